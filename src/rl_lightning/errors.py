@@ -1,0 +1,24 @@
+"""The two kinds of failure that are reported without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A mistake in a setting, a file or a choice of environment. The CLI exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A failure while running whose message says all there is to know. The CLI exits with 1."""
+
+
+def install_hint(extra: str) -> str:
+    return f'install the "{extra}" extra: in a checkout of rl_lightning, pip install ".[{extra}]"'
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that an optional extra provides, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error.name or module} is missing; {install_hint(extra)}") from error
