@@ -58,8 +58,8 @@ class SettingError(InputError):
 
 
 def _groups_in(annotation: Any) -> list[type]:
-    if dataclasses.is_dataclass(annotation):
-        return [cast(type, annotation)]
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        return [annotation]
     return [group for part in typing.get_args(annotation) for group in _groups_in(part)]
 
 
