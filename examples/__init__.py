@@ -1,0 +1,1 @@
+"""Small Gymnasium environments and an encoder, to train on and to copy from."""
