@@ -1,0 +1,90 @@
+"""Learning curves with confidence bands."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
+from rl_lightning.analysis.tables import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_CURVES = 8
+_POINTS = 200
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    middle: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def curve_band(group: Group, metric: str, against: Literal["steps", "seconds"]) -> Band | None:
+    """The interquartile mean over a group's runs, with its bootstrap interval.
+
+    A run that ended before the others keeps its last value.
+    """
+    curves = []
+    for run in group.runs:
+        if metric in run.curves:
+            steps, values = run.curves[metric]
+            x = steps if against == "steps" else run.seconds_at(steps)
+            curves += [(x, values)] if np.isfinite(x).all() else []
+    if not curves:
+        return None
+    start, end = max(x[0] for x, _ in curves), max(x[-1] for x, _ in curves)
+    grid = np.unique(np.linspace(start, end, _POINTS))
+    scores = np.stack([np.interp(grid, x, values) for x, values in curves], axis=-1)
+    middle = interquartile_mean(scores)
+    # Which run is highest changes along a curve, so each point is resampled by itself.
+    return Band(grid, middle, *bootstrap_interval(interquartile_mean, scores, resamples=2000))
+
+
+def draw_curves(
+    axes: "Axes",
+    groups: Sequence[Group],
+    metric: str,
+    against: Literal["steps", "seconds"] = "steps",
+) -> None:
+    """Draw each group's curve and band, labelled for a legend."""
+    from matplotlib.ticker import EngFormatter
+
+    for index, group in enumerate(groups):
+        if band := curve_band(group, metric, against):
+            seeds = "1 seed" if len(group.runs) == 1 else f"{len(group.runs)} seeds"
+            label = f"#{index + 1} {printable(group.label)}, {seeds}".replace("$", r"\$")
+            marker = "o" if len(band.x) == 1 else None
+            axes.plot(band.x, band.middle, color=f"C{index}", label=label, marker=marker)
+            axes.fill_between(band.x, band.low, band.high, color=f"C{index}", alpha=0.18, lw=0)
+    if against == "steps":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlabel("environment steps" if against == "steps" else "training time (s)")
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot_comparison(comparison: Comparison) -> "Figure":
+    """Curves of the best groups, against env steps and against wall time."""
+    from matplotlib.figure import Figure  # not pyplot, which would look for a display
+
+    groups = comparison.groups[:_MOST_CURVES]
+    figure = Figure(figsize=(10, 4 + 0.2 * len(groups)), dpi=120, layout="constrained")
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    draw_curves(by_steps, groups, comparison.metric, "steps")
+    draw_curves(by_time, groups, comparison.metric, "seconds")
+    if comparison.threshold is not None:
+        for axes in (by_steps, by_time):
+            axes.axhline(comparison.threshold, color="grey", linestyle="--", linewidth=1)
+    by_steps.set_ylabel(comparison.metric)
+    title = f"{printable(comparison.environment)}: interquartile mean and 95% interval"
+    if len(groups) < len(comparison.groups):
+        title += f" (best {len(groups)} of {len(comparison.groups)})"
+    figure.suptitle(title, parse_math=False)
+    figure.legend(*by_steps.get_legend_handles_labels(), loc="outside lower left", frameon=False)
+    return figure

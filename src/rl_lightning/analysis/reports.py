@@ -1,0 +1,163 @@
+"""Comparisons written out, for people and for programs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.statistics import Estimate
+from rl_lightning.analysis.tables import (
+    Rows,
+    csv_table,
+    escape_markdown,
+    markdown_table,
+    printable,
+    text_table,
+)
+
+
+def format_return(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def format_estimate(estimate: Estimate) -> str:
+    value, low, high = (None if n is None else format_return(n) for n in estimate)
+    return f"{value}" if low is None else f"{value} [{low}, {high}]"
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def _steps_to_threshold(comparison: Comparison, group: Group) -> tuple[float | None, int | None]:
+    """The median, which exists when most runs got there, and the number that did."""
+    if comparison.threshold is None:
+        return None, None
+    steps = group.steps_to(comparison.threshold, comparison.metric)
+    return _finite(np.median(steps)), int(np.isfinite(steps).sum())
+
+
+def _ranking(comparison: Comparison) -> Rows:
+    best = comparison.groups[0]
+    rows = []
+    for rank, group in enumerate(comparison.groups, 1):
+        row = {
+            "#": str(rank),
+            "config": group.label,
+            "seeds": str(len(group.runs)),
+            "IQM return [95% CI]": format_estimate(group.final_return),
+            "mean": format_return(group.returns.mean()),
+        }
+        if len(comparison.groups) > 1:
+            row["P(#1 is better)"] = format_estimate(best.improvement_over(group)) * (rank > 1)
+        if comparison.threshold is not None:
+            steps, reached = _steps_to_threshold(comparison, group)
+            median = "never" if steps is None else f"{steps:,.0f}"
+            row[f"steps to {comparison.threshold:g}"] = f"{median} ({reached}/{len(group.runs)})"
+        seconds = _finite(group.seconds)
+        rows.append(
+            row | {"steps": f"{group.steps:,}", "time": f"{seconds:,.1f} s" if seconds else ""}
+        )
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _differing_settings(comparison: Comparison) -> Rows:
+    rows = [["setting", *(f"#{rank}" for rank in range(1, len(comparison.groups) + 1))]]
+    for key in comparison.differences:
+        rows.append([key, *(group.settings.get(key, "") for group in comparison.groups)])
+    # A search has many groups and few settings: the long side goes down the page.
+    return rows if len(rows) >= len(rows[0]) else list(zip(*rows, strict=True))
+
+
+def _runs(comparison: Comparison) -> Rows:
+    rows = [["#", "run", "seed", "final return"]]
+    for rank, group in enumerate(comparison.groups, 1):
+        rows += [
+            [str(rank), r.name, r.seed or "", format_return(r.final_return)] for r in group.runs
+        ]
+    return rows
+
+
+def _tables(comparison: Comparison) -> Iterator[Rows]:
+    if comparison.groups:
+        yield _ranking(comparison)
+    if comparison.differences:
+        yield _differing_settings(comparison)
+
+
+def as_text(comparisons: Sequence[Comparison]) -> str:
+    blocks = []
+    for comparison in comparisons:
+        blocks += [printable(comparison.environment), *map(text_table, _tables(comparison))]
+        blocks.append("\n".join(f"Warning: {printable(text)}" for text in comparison.warnings))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def as_markdown(comparisons: Sequence[Comparison]) -> str:
+    blocks = []
+    for comparison in comparisons:
+        blocks.append(f"## {escape_markdown(comparison.environment)}")
+        blocks += map(markdown_table, _tables(comparison))
+        blocks += [f"**Warning:** {escape_markdown(text)}" for text in comparison.warnings]
+        blocks.append(markdown_table(_runs(comparison)))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _numbers(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
+    for rank, group in enumerate(comparison.groups, 1):
+        better = comparison.groups[0].improvement_over(group) if rank > 1 else (None, None, None)
+        steps_to_threshold, reached = _steps_to_threshold(comparison, group)
+        yield (
+            group,
+            {
+                "rank": rank,
+                "config": group.label,
+                "seeds": len(group.runs),
+                **dict(zip(("iqm", "iqm_low", "iqm_high"), group.final_return, strict=True)),
+                "mean": float(group.returns.mean()),
+                **dict(zip(("p_best", "p_best_low", "p_best_high"), better, strict=True)),
+                "steps_to_threshold": steps_to_threshold,
+                "reached_threshold": reached,
+                "steps": group.steps,
+                "seconds": _finite(group.seconds),
+            },
+        )
+
+
+def as_csv(comparisons: Sequence[Comparison]) -> str:
+    """One row for each group, with a column for each setting that differs."""
+    keys = sorted({key for comparison in comparisons for key in comparison.differences})
+    rows = [
+        {"environment": comparison.environment, **numbers}
+        | {"runs": "; ".join(run.name for run in group.runs)}
+        | {f"setting.{key}": group.settings.get(key) for key in keys}
+        for comparison in comparisons
+        for group, numbers in _numbers(comparison)
+    ]
+    return csv_table([list(rows[0]), *(list(row.values()) for row in rows)]) if rows else ""
+
+
+def _json_group(comparison: Comparison, group: Group) -> dict[str, Any]:
+    return {
+        "settings": {key: group.settings.get(key) for key in comparison.differences},
+        "runs": [
+            {"id": run.id, "name": run.name, "seed": run.seed, "final_return": run.final_return}
+            for run in group.runs
+        ],
+    }
+
+
+def as_json(comparisons: Sequence[Comparison]) -> str:
+    records = [
+        {
+            "environment": c.environment,
+            "metric": c.metric,
+            "threshold": c.threshold,
+            "groups": [numbers | _json_group(c, group) for group, numbers in _numbers(c)],
+            "warnings": c.warnings,
+        }
+        for c in comparisons
+    ]
+    return json.dumps(records, indent=2, allow_nan=False) + "\n"

@@ -1,0 +1,37 @@
+import csv
+import io
+import json
+
+import pytest
+
+from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare
+from tests.analysis.runs import make_run, make_seeds
+
+RUNS = make_seeds([100, 200, 300], gamma=0.9) + make_seeds([-10, 20, 200], gamma=0.5)
+
+
+def test_every_format_holds_the_same_figures():
+    comparisons = compare(RUNS, threshold=100)
+    best, other = json.loads(as_json(comparisons))[0]["groups"]
+    assert (best["iqm"], best["steps_to_threshold"], best["seconds"]) == (200, 500, 10)
+    assert (other["steps_to_threshold"], other["reached_threshold"]) == (None, 1)
+    assert other["p_best"] == pytest.approx(7.5 / 9)
+    rows = list(csv.DictReader(io.StringIO(as_csv(comparisons))))
+    assert [(row["iqm"], row["setting.gamma"]) for row in rows] == [
+        ("200.0", "0.9"),
+        ("70.0", "0.5"),
+    ]
+    for text in (as_text(comparisons), as_markdown(comparisons)):
+        for figure in ("200.0 [100.0, 300.0]", "500 (3/3)", "never (1/3)", "0.833"):
+            assert figure in text
+
+
+def test_names_stay_text():
+    name = '=HYPERLINK("x") <b>|*a*\n\x1b[31m'
+    comparisons = compare([make_run(-1, name=name, note="@x"), make_run(-2, note=-5)])
+    first, second = csv.DictReader(io.StringIO(as_csv(comparisons)))
+    assert first["runs"].startswith('\'=HYPERLINK("x")')
+    assert (first["setting.note"], second["setting.note"], first["iqm"]) == ("'@x", "-5", "-1.0")
+    assert r'| =HYPERLINK("x") &lt;b&gt;\|\*a\*\\n\\x1b\[31m |' in as_markdown(comparisons)
+    assert json.loads(as_json(comparisons))[0]["groups"][0]["runs"][0]["name"] == name
+    assert "\x1b" not in as_text(compare([make_run(1, name=name, status="FAILED")]))
