@@ -24,7 +24,7 @@ def format_return(value: float) -> str:
 
 def format_estimate(estimate: Estimate) -> str:
     value, low, high = (None if n is None else format_return(n) for n in estimate)
-    return f"{value}" if low is None else f"{value} [{low}, {high}]"
+    return f"{value}" if low is None else f"{value} ({low} to {high})"
 
 
 def _finite(value: float) -> float | None:
@@ -47,7 +47,7 @@ def _ranking(comparison: Comparison) -> Rows:
             "#": str(rank),
             "config": group.label,
             "seeds": str(len(group.runs)),
-            "IQM return [95% CI]": format_estimate(group.final_return),
+            "IQM return (95% CI)": format_estimate(group.final_return),
             "mean": format_return(group.returns.mean()),
         }
         if len(comparison.groups) > 1:
