@@ -1,0 +1,147 @@
+"""The `fit` command: train a policy, or resume a run."""
+
+import contextlib
+import logging
+import os
+import shlex
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from rl_lightning.config.files import dump_yaml, packaged_configs
+from rl_lightning.config.load import load_config
+from rl_lightning.errors import InputError
+from rl_lightning.startup import importing
+from rl_lightning.tracking.store import check_server, chosen_uri, is_server, store_name
+
+if TYPE_CHECKING:
+    from rl_lightning.training import Outcome
+
+_HELP = """\
+usage: rl-lightning fit --config FILE [--KEY VALUE ...] [--ckpt_path PATH]
+
+Train a policy, or resume a run. It is tracked in MLflow and saved under mlruns/.
+
+options:
+  -c, --config FILE     a YAML file or a packaged config; later ones override earlier ones
+  --ckpt_path PATH      resume from a checkpoint; without --config, with the settings it holds
+  --ckpt_path last      resume the newest run with these settings, or start it if there is none
+  --print_config        print the config with every default filled in, and exit
+  --trust_code          import whatever classes the settings in a checkpoint name
+  --model.help          list all settings of the config's algorithm
+  --trainer.help        list all settings of Lightning's Trainer
+
+common settings (any key of the config can be set like this):
+  --model.env.id ID                       a Gymnasium id, or my_module:MyEnv-v0
+  --model.env.kwargs '{{KEY: VALUE}}'       arguments for the environment
+  --model.env.num_envs N                  copies of the environment
+  --model.total_steps N                   budget in environment steps, such as 1e6
+  --model.gamma X                         discount
+  --model.optimizer.lr X                  learning rate
+  --model.network.hidden_sizes '[64,64]'  layer sizes
+  --model.evaluation.every N              steps between evaluations, or null for none
+  --seed_everything N                     the seed
+  --trainer.devices N                     processes, with DDP if more than one
+  --trainer.precision bf16-mixed          mixed precision
+  --run.name NAME                         name in MLflow and of the run's folder
+  --run.checkpoint_seconds N              seconds between saves of last.ckpt
+
+packaged configs:
+{configs}
+
+examples:
+  rl-lightning fit --config ppo.yaml
+  rl-lightning fit --config ppo.yaml --model.env.id Acrobot-v1 --model.total_steps 3e5
+  rl-lightning fit --ckpt_path mlruns/CartPole-v1/ppo-seed0/last.ckpt --model.total_steps 1e6"""
+
+_FLAGS = ("-h", "--help", "--model.help", "--trainer.help", "--print_config", "--trust_code")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+
+
+class _Notes(logging.Handler):
+    """Prints the package's log messages without breaking the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        tqdm.write("warning: " * is_warning + record.getMessage(), file=stream)
+        stream.flush()
+
+
+@contextlib.contextmanager
+def _showing_notes() -> Iterator[None]:
+    logger, handler = logging.getLogger("rl_lightning"), _Notes()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def _summary(outcome: "Outcome") -> str:
+    from rl_lightning.callbacks.progress import format_return
+
+    is_script = Path(sys.argv[0]).stem == "rl-lightning"
+    program = "rl-lightning" if is_script else "python -m rl_lightning"
+    is_done = outcome.env_steps >= outcome.total_steps
+    cause = f" by {outcome.stopped_by.name}" if outcome.stopped_by else ""
+    heading = (
+        f"Finished at step {outcome.env_steps:,}."
+        if is_done
+        else f"Stopped{cause} at step {outcome.env_steps:,} of {outcome.total_steps:,}."
+    )
+    rows = {}
+    if outcome.score is not None:
+        rows["Score"] = f"{format_return(outcome.score)} mean return in the last evaluation"
+    if outcome.checkpoint:
+        rows["Checkpoint"] = str(outcome.checkpoint)
+    if outcome.best_checkpoint and outcome.best_score is not None:
+        rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)})"
+    if outcome.checkpoint:
+        label, command = ("Evaluate", "evaluate") if is_done else ("Resume", "fit")
+        rows[label] = f"{program} {command} --ckpt_path {shlex.quote(str(outcome.checkpoint))}"
+    if outcome.run_id:
+        rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program} ui"
+    return "\n".join([heading, *(f"  {label + ':':<12}{text}" for label, text in rows.items())])
+
+
+def main(argv: list[str]) -> int:
+    flags = {word for word in argv if word in _FLAGS}
+    if flags & {"-h", "--help"}:
+        names = ", ".join(packaged_configs())
+        configs = textwrap.fill(names, 96, break_on_hyphens=False)
+        print(_HELP.format(configs=textwrap.indent(configs, "  ")))
+        return 0
+    config = load_config([word for word in argv if word not in _FLAGS])
+    if flags & {"--model.help", "--trainer.help"}:
+        from rl_lightning.config.reference import model_help, trainer_help
+
+        print(model_help(config.get("model", {})) if "--model.help" in flags else trainer_help())
+        return 0
+    if "class_path" not in config.get("model", {}) and not config.get("ckpt_path"):
+        raise InputError("model.class_path is required; start from --config ppo.yaml")
+    is_first_rank = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
+    is_tracked = config.get("trainer", {}).get("logger") is not False
+    if is_first_rank and is_tracked and "--print_config" not in flags:
+        check_server()  # ahead of the slow imports
+    with importing("lightning"):
+        from rl_lightning.training import resolve, train
+
+    trust_code = "--trust_code" in flags
+    if "--print_config" in flags:
+        print(dump_yaml(resolve(config, trust_code=trust_code)), end="")
+        return 0
+    with _showing_notes():
+        outcome = train(config, trust_code=trust_code)
+    if outcome.rank == 0:
+        print(_summary(outcome), flush=True)
+    return 128 + outcome.stopped_by if outcome.stopped_by else 0

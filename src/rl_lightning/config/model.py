@@ -1,0 +1,41 @@
+"""The `model` section of a config. The algorithm's constructor checks its own arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import rl_lightning
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.errors import InputError
+from rl_lightning.settings import SettingError, import_object
+
+
+def algorithm_class(class_path: Any) -> type[Algorithm]:
+    """The class that a path such as `rl_lightning.PPO`, or just `PPO`, names."""
+    if not isinstance(class_path, str):
+        raise SettingError("model.class_path", "is required; start from --config ppo.yaml")
+    try:
+        cls = import_object(class_path if "." in class_path else f"rl_lightning.{class_path}")
+    except InputError as error:
+        raise SettingError("model.class_path", str(error)) from None
+    if not (isinstance(cls, type) and issubclass(cls, Algorithm)) or cls is Algorithm:
+        raise SettingError("model.class_path", f"{class_path} is not an algorithm such as PPO")
+    return cls
+
+
+def class_path_of(cls: type[Algorithm]) -> str:
+    is_public = getattr(rl_lightning, cls.__name__, None) is cls
+    return f"{'rl_lightning' if is_public else cls.__module__}.{cls.__qualname__}"
+
+
+def build_algorithm(section: Mapping[str, Any]) -> Algorithm:
+    cls = algorithm_class(section.get("class_path"))
+    arguments: dict[str, Any] = {}
+    for key in ("init_args", "dict_kwargs"):
+        given = section.get(key, {})
+        if not isinstance(given, Mapping):
+            raise SettingError(f"model.{key}", f"should be a mapping of settings, not {given!r}")
+        arguments |= {str(name): value for name, value in given.items()}
+    try:
+        return cls(**arguments)
+    except SettingError as error:
+        raise SettingError(f"model.{error.key}", error.problem) from None

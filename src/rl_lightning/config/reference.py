@@ -1,0 +1,69 @@
+"""Help on every setting, taken from the code that defines it."""
+
+import dataclasses
+import inspect
+import textwrap
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import docstring_parser
+import yaml
+from lightning.pytorch import Trainer
+
+from rl_lightning.config.model import algorithm_class
+from rl_lightning.config.trainer import DEFAULTS
+from rl_lightning.settings import as_plain
+
+
+def _descriptions(cls: type) -> dict[str, str]:
+    """From the `Args:` of constructors, and from the docstrings that follow fields."""
+    found = {}
+    for base in reversed(cls.__mro__[:-1]):
+        if dataclasses.is_dataclass(base):
+            parsed = [docstring_parser.parse_from_object(base)]
+        else:
+            texts = (base.__doc__, getattr(vars(base).get("__init__"), "__doc__", None))
+            parsed = [docstring_parser.parse(text) for text in texts if text]
+        found |= {each.arg_name: each.description or "" for doc in parsed for each in doc.params}
+    return found
+
+
+def _entry(option: str, default: Any, description: str) -> str:
+    shown = yaml.safe_dump([as_plain(default)], default_flow_style=True, width=1000).strip()[1:-1]
+    text = textwrap.indent(textwrap.fill(" ".join(description.split()), 92), " " * 6)
+    return f"  --{option} {shown}\n{text}".rstrip()
+
+
+def _group_of(annotation: Any) -> Any:
+    """The group that a setting holds, unless it is a list of them or may be a plain number."""
+    options = (annotation, *typing.get_args(annotation))
+    is_single = typing.get_origin(annotation) not in (dict, tuple)
+    group = next((option for option in options if dataclasses.is_dataclass(option)), None)
+    return group if is_single else None
+
+
+def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]:
+    descriptions = _descriptions(cls)
+    parameters = inspect.signature(cls.__init__, eval_str=True).parameters  # type: ignore[misc]
+    for name, parameter in list(parameters.items())[1:]:
+        default = values.get(name, parameter.default)
+        group = _group_of(parameter.annotation)
+        if dataclasses.is_dataclass(default) and group:
+            yield from _entries(group, f"{prefix}{name}.", vars(default))
+        elif name == "env" and group:
+            yield from _entries(group, f"{prefix}{name}.", vars(group()))
+        else:
+            shown = "REQUIRED" if default is parameter.empty else default
+            yield _entry(f"{prefix}{name}", shown, descriptions.get(name, ""))
+
+
+def model_help(section: Mapping[str, Any]) -> str:
+    cls = algorithm_class(section.get("class_path", "PPO"))
+    heading = f"Settings of {cls.__name__}, with their defaults where no config sets them:\n"
+    return "\n".join([heading, *_entries(cls, "model.", {})])
+
+
+def trainer_help() -> str:
+    heading = "Settings of Lightning's Trainer, with their defaults where no config sets them:\n"
+    return "\n".join([heading, *_entries(Trainer, "trainer.", DEFAULTS)])
