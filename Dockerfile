@@ -1,0 +1,34 @@
+# Any Linux base with Python 3.11 or newer, its venv module and useradd. It needs no CUDA:
+# PyPI's torch brings those libraries, and `docker run --gpus all` brings the host's driver.
+ARG BASE_IMAGE=python:3.11-slim
+FROM ${BASE_IMAGE}
+
+ARG UID=1000
+RUN useradd --uid "${UID}" --create-home trainer \
+    && install -d -o trainer -g trainer /workspace /workspace/mlruns \
+    && python3 -m venv /opt/venv
+
+ENV PATH=/opt/venv/bin:${PATH} \
+    PYTHONUNBUFFERED=1 \
+    NUMBA_CACHE_DIR=/workspace/mlruns/.numba \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# Dependencies come before the source, so that editing it reuses their layers.
+COPY constraints.txt /opt/project/
+RUN pip install --no-cache-dir --constraint /opt/project/constraints.txt torch
+
+# Comma-separated, such as mujoco,export. An empty package stands in for the source.
+ARG EXTRAS=""
+COPY pyproject.toml /opt/project/
+RUN cd /opt/project && touch README.md && mkdir -p src/rl_lightning \
+    && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[${EXTRAS}]}"
+
+COPY . /opt/project/
+RUN pip install --no-cache-dir --no-deps --force-reinstall /opt/project
+
+USER trainer
+WORKDIR /workspace
+VOLUME /workspace/mlruns
+# No shell in between: the trainer is process 1, and `docker stop` reaches it as SIGTERM.
+ENTRYPOINT ["rl-lightning"]
+CMD ["--help"]

@@ -1,0 +1,45 @@
+# Every target sets up .venv first, with the versions in constraints.txt.
+
+PYTHON ?= python3
+CONFIG ?= ppo.yaml
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# Two workers with a thread each: the tests' networks are too small to gain from more threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
+
+.PHONY: train test test-slow lint benchmark dev
+
+train: $(VENV)/core.installed
+	$(BIN)/python -m rl_lightning fit --config $(CONFIG) $(ARGS)
+
+test: dev
+	$(PYTEST) $(ARGS)
+
+test-slow: dev
+	$(PYTEST) -m slow $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+dev: $(VENV)/dev.installed
+
+$(VENV)/core.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	touch $@ $(VENV)/core.installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
