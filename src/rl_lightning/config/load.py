@@ -5,10 +5,10 @@ from typing import Any
 
 from rl_lightning.config.files import find_config, read_config
 from rl_lightning.config.merge import merge
-from rl_lightning.tracking.config import RunConfig
 from rl_lightning.config.syntax import parse_value
 from rl_lightning.errors import InputError
 from rl_lightning.settings import SettingError, suggestion
+from rl_lightning.tracking.config import RunConfig
 
 SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path")
 _TEXT_OPTIONS = ("ckpt_path", "run.name")

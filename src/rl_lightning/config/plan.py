@@ -15,11 +15,11 @@ from rl_lightning.config.files import dump_yaml, read_config
 from rl_lightning.config.load import check_config
 from rl_lightning.config.merge import merge
 from rl_lightning.config.model import build_algorithm, class_path_of
-from rl_lightning.tracking.config import RunConfig
 from rl_lightning.config.trainer import DEFAULTS
 from rl_lightning.config.trust import check_trusted
 from rl_lightning.errors import InputError
 from rl_lightning.settings import SettingError, as_plain, flatten
+from rl_lightning.tracking.config import RunConfig
 from rl_lightning.tracking.folder import CONFIG, LAST, ROOT, last_checkpoints
 from rl_lightning.tracking.origin import RUN_KEY, Origin
 from rl_lightning.tracking.plan import Plan

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
+import typing
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,11 @@ from rl_lightning.settings import SettingError, suggestion
 DEFAULTS = {"accelerator": "auto", "devices": 1}
 
 _AT_LEAST = {"gradient_clip_val": 0, "accumulate_grad_batches": 1, "num_nodes": 1}
+_BOILERPLATE = (
+    *("Parser key", "Does not validate", "Subtypes", "Errors", "Given value", "Problem with"),
+    *("Expected a", "Unexpected import", "Not a valid subclass", "Subclass types expect"),
+    *("a class path", "a dict with", "a dict without"),
+)
 
 
 @functools.cache
@@ -30,21 +37,43 @@ def _parser() -> LightningArgumentParser:
     return parser
 
 
-def _gist(error: Exception) -> str:
-    """jsonargparse lists why a value is none of the types it may be. Keep what tells the most."""
-    lines = [line.strip(" -") for line in str(error).splitlines()]
-    noise = ("Parser key", "Does not validate", "Subtypes", "Errors", "Given value", "Problem with")
-    reasons = [line for line in lines if line and not line.startswith(noise)]
-    telling = [line for line in reasons if not line.startswith(("Expected a", "Unexpected import"))]
-    return (telling or reasons or lines)[0]
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [str(choice) for choice in typing.get_args(annotation)]
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+    return ["null" if annotation is types.NoneType else annotation.__name__]
+
+
+def _reason(error: ArgumentError) -> str | None:
+    """jsonargparse lists every type that a value is not. Find a line that says more."""
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    return next((line for line in lines if line and not line.startswith(_BOILERPLATE)), None)
 
 
 @contextlib.contextmanager
-def _refused_as(key: str) -> Iterator[None]:
+def _refused_as(key: str, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (ArgumentError, MisconfigurationException, ValueError) as error:
-        raise SettingError(key, _gist(error)) from None
+    except (MisconfigurationException, ValueError, *also) as error:
+        raise SettingError(key, " ".join(str(error).split())) from None
+
+
+def _argument(parameter: inspect.Parameter, value: Any) -> Any:
+    name, key = parameter.name, f"trainer.{parameter.name}"
+    if value is None and parameter.default is not None:
+        raise SettingError(key, "should have a value, not null")
+    try:
+        parsed = _parser().parse_object({"trainer": {name: value}})
+    except ArgumentError as error:
+        choices = ", ".join(dict.fromkeys(_choices(parameter.annotation)))
+        problem = _reason(error) or f"should be one of {choices}; not {value!r}"
+        raise SettingError(key, problem) from None
+    with _refused_as(key):
+        value = _parser().instantiate(parsed).trainer[name]
+    if name in _AT_LEAST and value is not None and not value >= _AT_LEAST[name]:
+        raise SettingError(key, f"should be at least {_AT_LEAST[name]}, not {value}")
+    return value
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,19 +81,11 @@ def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
     known = inspect.signature(Trainer).parameters
     if str(Path.cwd()) not in sys.path:  # for the user's own callbacks
         sys.path.append(str(Path.cwd()))
-    arguments = {}
-    for name, value in section.items():
-        key = f"trainer.{name}"
+    for name in section:
         if name not in known:
-            raise SettingError(key, f"unknown setting; {suggestion(str(name), known)}")
-        if value is None and known[name].default is not None:
-            raise SettingError(key, "should have a value, not null")
-        with _refused_as(key):
-            parsed = _parser().parse_object({"trainer": {name: value}})
-            arguments[name] = value = _parser().instantiate(parsed).trainer[name]
-        if name in _AT_LEAST and value is not None and not value >= _AT_LEAST[name]:
-            raise SettingError(key, f"should be at least {_AT_LEAST[name]}, not {value}")
-    return arguments
+            hint = suggestion(str(name), known)
+            raise SettingError(f"trainer.{name}", f"unknown setting; {hint}")
+    return {name: _argument(known[name], value) for name, value in section.items()}
 
 
 def listed(value: Any) -> list[Any]:
@@ -76,11 +97,12 @@ def listed(value: Any) -> list[Any]:
 
 def build_trainer(arguments: Mapping[str, Any]) -> Trainer:
     arguments = dict(arguments)
-    with _refused_as("trainer"):
-        if (duration := arguments.pop("max_time", None)) is not None:
-            # Lightning's own limit stops in mid-epoch, where a resume is not exact.
+    if (duration := arguments.pop("max_time", None)) is not None:
+        # Lightning's own limit stops in mid-epoch, where a resume is not exact.
+        with _refused_as("trainer.max_time", TypeError):
             timer = Timer(duration, interval="epoch")
-            arguments["callbacks"] = [*listed(arguments.get("callbacks")), timer]
+        arguments["callbacks"] = [*listed(arguments.get("callbacks")), timer]
+    with _refused_as("trainer", ModuleNotFoundError):
         trainer = Trainer(**arguments)
     if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
         raise InputError("trainer.strategy: fit starts each rank as a command; use ddp")

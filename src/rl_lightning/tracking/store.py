@@ -113,10 +113,10 @@ def open_store(*, create: bool = False) -> "MlflowClient":
     uri = chosen_uri()
     if uri is None and not create and not DATABASE.exists():
         raise InputError(f"there are no runs here: {DATABASE} does not exist; start one with fit")
-    if uri is not None and (uri.startswith("file:") or re.match(r"[./~]|[^:]*[/\\]", uri)):
+    if uri is not None and not re.match(r"(?!file:)[\w+-]+://|databricks|arn:", uri):
         raise InputError(
-            f"MLFLOW_TRACKING_URI={uri} is a folder, which MLflow no longer stores runs in; "
-            f"give a server or a database, or unset it to use {DATABASE}"
+            f"MLFLOW_TRACKING_URI should be a server (http://HOST:PORT) or a database "
+            f"(sqlite:///FILE), not {store_name()}; unset it to use {DATABASE}"
         )
     check_server()
     configure_mlflow()

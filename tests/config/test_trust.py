@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from rl_lightning.config.trust import check_trusted
+from rl_lightning.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def own_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_own_envs.py").write_text("raise AssertionError('only to be found')")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"id": "CartPole-v1", "factory": None},
+        {"id": "my_own_envs:Maze-v0"},
+        {"factory": "my_own_envs.make"},
+        {"wrappers": [{"class_path": "gymnasium.wrappers.TimeLimit"}]},
+        {"strategy": "ddp", "callbacks": [{"class_path": "my_own_envs.Callback"}]},
+    ],
+)
+def test_our_classes_and_the_users_own_code_need_no_flag(settings):
+    assert check_trusted(settings, Path("x.ckpt")) is None
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"factory": "os.system"},
+        {"factory": "subprocess.run"},
+        {"factory": "builtins.exec"},
+        {"factory": "numpy.load"},
+        {"factory": "gymnasium.make"},
+        {"factory": "rl_lightning.settings.import_module"},
+        {"id": "this:Env-v0"},
+        {"wrappers": [{"class_path": "this.Wrapper"}]},
+        {"callbacks": ["this.Callback"]},
+        {"callbacks": [{"class_path": "LambdaCallback"}]},
+    ],
+)
+def test_other_code_needs_trust(settings):
+    with pytest.raises(InputError, match=r"x\.ckpt asks to run .* --trust_code"):
+        check_trusted(settings, Path("x.ckpt"))

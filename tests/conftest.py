@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import pytest
+
+from rl_lightning.tracking.store import open_store
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("store"))
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        open_store(create=True)
+        return Path("mlruns/mlflow.db").read_bytes()
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def folder_with_store(empty_folder, empty_database):
+    """Saves each test the seconds that creating a store takes."""
+    Path("mlruns").mkdir()
+    Path("mlruns/mlflow.db").write_bytes(empty_database)
+    return empty_folder
