@@ -5,9 +5,11 @@ import difflib
 import functools
 import importlib
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
@@ -35,6 +37,7 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_number)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 
@@ -186,21 +189,40 @@ def qualified_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
+def import_module(name: str) -> ModuleType:
+    """Import an installed module, one in the working folder, or one of the shipped `examples`."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{name!r} is not the name of a module")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    shipped = [f"rl_lightning.{name}"] if name.startswith("examples.") else []
+    for candidate in [name, *shipped]:
+        try:
+            return importlib.import_module(candidate)
+        except ModuleNotFoundError as error:
+            if not f"{candidate}.".startswith(f"{error.name}."):
+                raise  # the module exists, and an import inside it failed
+    raise InputError(f"there is no module {name}, installed or in the working folder")
+
+
 def import_object(path: str) -> Any:
     """What a dotted path such as `my_module.MyClass` names."""
     module_name, _, name = path.rpartition(".")
-    if not all(part.isidentifier() for part in path.split(".")) or not module_name:
+    if not (module_name and name.isidentifier()):
         raise InputError(f"{path!r} is not a dotted path such as my_module.MyClass")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # the user's module exists, and an import inside it failed
-        raise InputError(f"{path}: there is no module {error.name}") from None
+    module = import_module(module_name)
     if not hasattr(module, name):
         names = [known for known in dir(module) if not known.startswith("_")]
         raise InputError(f"{path}: {module_name} has no {name}; {suggestion(name, names)}")
     return getattr(module, name)
+
+
+def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Refuse arguments that `function` does not take, so a typo is not mistaken for a bug."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"{what}: {error}") from None
 
 
 @group
@@ -216,8 +238,5 @@ class Component:
         cls = import_object(self.class_path)
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"{self.class_path} is not a subclass of {base.__name__}")
-        try:
-            inspect.signature(cls).bind(*arguments, **self.init_args)
-        except TypeError as error:
-            raise InputError(f"init_args of {self.class_path}: {error}") from None
+        check_call(f"init_args of {self.class_path}", cls, *arguments, **self.init_args)
         return cls(*arguments, **self.init_args)

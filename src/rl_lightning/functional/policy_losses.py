@@ -1,0 +1,32 @@
+"""Losses that improve a stochastic policy. Arguments are [batch]."""
+
+import torch
+from torch import Tensor
+
+
+def policy_gradient_loss(log_probs: Tensor, advantages: Tensor) -> Tensor:
+    """−A log π(a|s) (Mnih et al., 2016)."""
+    return -(log_probs * advantages).mean()
+
+
+def clipped_surrogate_loss(
+    ratio: Tensor, advantages: Tensor, clip_range: float | Tensor, dual_clip: float | None = None
+) -> Tensor:
+    """−J, where J = min(ρ A, clip(ρ, 1 − ε, 1 + ε) A) (Schulman et al., 2017).
+
+    A dual clip c bounds it from below where A < 0: J = max(J, c A) (Ye et al., 2020).
+    """
+    # The minimum only ever binds on the side that A points to, so one clamp of ρ computes it.
+    improves = advantages >= 0
+    lowest = torch.where(improves, 0.0, 1 - clip_range)
+    highest = torch.where(improves, 1 + clip_range, torch.inf if dual_clip is None else dual_clip)
+    return -(ratio.clamp(lowest, highest) * advantages).mean()
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """(ρ − 1) − log ρ: an unbiased, never negative estimate of KL(old ‖ new) from old's samples."""
+    return (log_ratio.expm1() - log_ratio).mean()
+
+
+def clip_fraction(log_ratio: Tensor, clip_range: float | Tensor) -> Tensor:
+    return (log_ratio.expm1().abs() > clip_range).float().mean()
