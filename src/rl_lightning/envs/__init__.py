@@ -1,0 +1,1 @@
+"""Gymnasium environments as batches of arrays. Nothing here imports torch."""

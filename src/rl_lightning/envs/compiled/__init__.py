@@ -1,0 +1,1 @@
+"""Environments as numba functions, for the fused collector."""

@@ -1,0 +1,150 @@
+"""From a policy's raw actions to actions that the environment accepts.
+
+A raw action is one float vector: an index for each discrete choice, then the continuous values,
+for which [−1, 1] spans the bounds.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs.spaces import Path, assemble, choices, key_of, leaves, pick
+from rl_lightning.errors import InputError
+from rl_lightning.settings import SettingError
+
+_UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array in an action."""
+
+    key: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    sizes: tuple[int, ...] = ()
+    """The number of values of each entry; empty for a Box."""
+
+    @property
+    def is_integer(self) -> bool:
+        return np.dtype(self.dtype).kind != "f"
+
+    def affine(self) -> list[tuple[float, float]]:
+        """The scale and shift of each entry."""
+        if self.sizes:
+            return [(1.0, low) for low in self.low]
+        return [_box_affine(low, high) for low, high in zip(self.low, self.high, strict=True)]
+
+
+def _box_affine(low: float, high: float) -> tuple[float, float]:
+    if low > -_UNBOUNDED:
+        return ((high - low) / 2, (high + low) / 2) if high < _UNBOUNDED else (1.0, low + 1)
+    return (1.0, high - 1) if high < _UNBOUNDED else (1.0, 0.0)
+
+
+def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
+    parts = []
+    for path, leaf in leaves(space):
+        common = key_of(path, "action"), path, tuple(map(int, leaf.shape or ())), str(leaf.dtype)
+        if discrete := choices(leaf):
+            sizes, starts = discrete
+            lasts = tuple(start + size - 1 for size, start in zip(sizes, starts, strict=True))
+            parts.append(Part(*common, starts, lasts, sizes))
+        elif isinstance(leaf, spaces.Box):
+            low, high = (tuple(map(float, bound.ravel())) for bound in (leaf.low, leaf.high))
+            parts.append(Part(*common, low, high))
+        else:
+            raise InputError(
+                f"no algorithm can act in a {type(leaf).__name__} space; use Discrete, "
+                "MultiDiscrete, MultiBinary, Box, or a Tuple or Dict of them"
+            )
+    return tuple(parts)
+
+
+def _check_simplex(boxes: Sequence[Part]) -> None:
+    if not boxes or any(box.is_integer or max(box.low) > 0 or min(box.high) < 1 for box in boxes):
+        raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
+
+
+class Actions:
+    """The layout of raw actions. With `simplex`, each Box gets the softmax of its raw values."""
+
+    def __init__(self, parts: Sequence[Part], simplex: bool = False) -> None:
+        self.parts, self.simplex = tuple(parts), simplex
+        if simplex:
+            _check_simplex([part for part in parts if not part.sizes])
+        ordered = sorted(parts, key=lambda part: not part.sizes)
+        self.sizes = tuple(size for part in ordered for size in part.sizes)
+        self.mask_size = sum(self.sizes)
+        self.columns: dict[str, slice] = {}
+        self.width = 0
+        for part in ordered:
+            self.columns[part.key] = slice(self.width, self.width + math.prod(part.shape))
+            self.width += math.prod(part.shape)
+        self.continuous_size = self.width - len(self.sizes)
+        self.noise_size = self.mask_size + self.continuous_size
+        self.transform = np.concatenate([self._transform_of(part) for part in ordered], axis=1)
+        """Four rows: the scale, shift, low and high of each column."""
+        self._choice_starts = np.cumsum((0, *self.sizes[:-1]))
+
+    def _transform_of(self, part: Part) -> np.ndarray:
+        affine = [(1.0, 0.0)] * len(part.low) if self.on_simplex(part) else part.affine()
+        return np.array([*zip(*affine, strict=True), part.low, part.high], np.float64)
+
+    def on_simplex(self, part: Part) -> bool:
+        return self.simplex and not part.sizes
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
+
+    def values(self, raw: Any, transform: Any = None, library: Any = np) -> Any:
+        """The environment's values, [batch, width]. Export passes a tensor `transform` and torch."""
+        if self.simplex:
+            blocks = []
+            for part in sorted(self.parts, key=lambda part: self.columns[part.key].start):
+                block = raw[:, self.columns[part.key]]
+                if self.on_simplex(part):
+                    block = library.exp(block - library.amax(block, 1)[:, None])
+                    block = block / block.sum(1)[:, None]
+                blocks.append(block)
+            raw = library.concatenate(blocks, 1)
+        scale, shift, low, high = self.transform if transform is None else transform
+        return library.minimum(library.maximum(raw * scale + shift, low), high)
+
+    def unpack(self, values: np.ndarray) -> Any:
+        """One row of `values` as an element of the action space."""
+        action: dict[Path, Any] = {}
+        for part in self.parts:
+            entries = values[self.columns[part.key]]
+            if part.sizes and not part.shape:
+                action[part.path] = int(entries[0])
+            else:
+                entries = entries.round() if part.is_integer else entries
+                action[part.path] = entries.astype(part.dtype).reshape(part.shape)
+        return assemble(action)
+
+    def read_mask(self, mask: Any) -> np.ndarray:
+        """One flag for each value of each discrete choice, from a flat or a nested mask."""
+        if isinstance(mask, Mapping):
+            mask = [pick(mask, part.path) for part in self.parts if part.sizes]
+        flags = _flatten(mask)
+        if flags.size != self.mask_size:
+            raise InputError(f"the action mask has {flags.size} entries, not {self.mask_size}")
+        return flags
+
+    def has_legal_action(self, mask: np.ndarray) -> bool:
+        return bool(np.logical_or.reduceat(mask, self._choice_starts).all())
+
+
+def _flatten(mask: Any) -> np.ndarray:
+    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([_flatten(each) for each in mask if each is not None])
+    return np.array(mask, bool).ravel()

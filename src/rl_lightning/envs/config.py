@@ -1,0 +1,58 @@
+"""The `env` group of settings."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from rl_lightning.settings import Component, Count, Positive, SettingError, Whole, group
+
+
+@group
+class EnvConfig:
+    """Which environment to train on, and how to step it."""
+
+    id: str | None = None
+    """A Gymnasium id, or `my_module:MyEnv-v0` to import a module first."""
+    factory: str | Callable[..., Any] | None = None
+    """Instead of `id`: a function or class that returns an environment, or its dotted path."""
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Keyword arguments for `gymnasium.make` or the factory."""
+    wrappers: tuple[Component, ...] = ()
+    """Gymnasium wrappers, innermost first."""
+    num_envs: Count = 1
+    """Copies of the environment in each training process."""
+    workers: Whole = 0
+    """Subprocesses that share the copies. With 0 they step in the training process."""
+    compiled: bool | Literal["auto"] = "auto"
+    """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
+    action_masks: bool = True
+    """Use the environment's action masks, if it has any."""
+    reward_clip: Positive | None = None
+    """Learn from rewards clipped to this size. Logged returns stay unclipped."""
+
+    def __post_init__(self) -> None:
+        if self.id is not None and self.factory is not None:
+            raise SettingError("factory", "contradicts id; set one of them to null")
+        if self.workers > self.num_envs:
+            raise SettingError("workers", f"is more than num_envs, {self.num_envs}")
+        if self.workers and self.compiled is True:
+            raise SettingError("workers", "contradicts compiled: true, which steps in-process")
+
+    @property
+    def name(self) -> str:
+        if self.id is not None:
+            return self.id.rpartition(":")[2]
+        if isinstance(self.factory, str):
+            return self.factory.rpartition(".")[2]
+        return getattr(self.factory, "__name__", type(self.factory).__name__)
+
+
+EnvLike: TypeAlias = EnvConfig | str | Callable[..., Any]
+
+
+def as_env_config(env: EnvLike, num_envs: int = 1) -> EnvConfig:
+    if isinstance(env, EnvConfig):
+        return env
+    if isinstance(env, str):
+        return EnvConfig(id=env, num_envs=num_envs)
+    return EnvConfig(factory=env, num_envs=num_envs)
