@@ -1,0 +1,1 @@
+"""Reading checkpoints, without Lightning or MLflow."""

@@ -1,0 +1,48 @@
+"""The `network` group of settings."""
+
+import dataclasses
+from typing import Literal
+
+from rl_lightning.settings import Component, Count, Positive, SettingError, group
+
+LOG_STD_BOUNDS = (-5.0, 2.0)
+
+
+@group
+class NetworkConfig:
+    """Encoders, then hidden layers, then memory, then a head that follows from the actions."""
+
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    """Widths of the hidden layers, of actor and critic alike."""
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
+    """Follows each hidden layer."""
+    initialization: Literal["orthogonal", "torch"] = "orthogonal"
+    """Orthogonal weights with a small last layer, or torch's defaults."""
+    normalize_observations: bool = False
+    """Standardise Box vectors by their running mean and spread, and clip them to ±10."""
+    observation_keys: tuple[str, ...] | None = None
+    """The keys of a Dict or Tuple observation that the policy sees; null for all."""
+    encoder: Component | None = None
+    """Your own `nn.Module`, built as `cls(shape, **init_args)` for each key."""
+    encoders: dict[str, Component] = dataclasses.field(default_factory=dict)
+    """Your own encoders by observation key. They take precedence over `encoder`."""
+    image_features: Count = 256
+    """Output width of the built-in CNN."""
+    head: Literal["standard", "simplex", "dueling"] = "standard"
+    """`simplex` (PPO, A2C) makes Box actions sum to 1; `dueling` is for DQN."""
+    initial_std: Positive = 1.0
+    """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
+    memory: Literal["lstm", "gru"] | None = None
+    """PPO, A2C: a recurrent layer after the hidden layers."""
+    memory_size: Count = 64
+    """Width of the recurrent layer."""
+    shared: bool = False
+    """PPO, A2C: the critic reads the actor's features instead of having layers of its own."""
+
+    def __post_init__(self) -> None:
+        if not 0.01 <= self.initial_std <= 7:
+            raise SettingError("initial_std", f"should be from 0.01 to 7, not {self.initial_std}")
+
+    @property
+    def custom_encoders(self) -> list[Component]:
+        return [*self.encoders.values(), *([self.encoder] if self.encoder else [])]

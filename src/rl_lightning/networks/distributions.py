@@ -1,0 +1,134 @@
+"""Distributions over raw actions. Each method returns one number a sample, for the whole action.
+
+They sample by transforming noise that the caller supplies, so every collector draws alike.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rl_lightning.envs.actions import Actions
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
+
+
+def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
+    """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
+    discrete, continuous = uniform.clamp(min=2**-25).tensor_split([actions.mask_size], -1)
+    return torch.cat([-(-discrete.log()).log(), torch.special.ndtri(continuous)], -1)
+
+
+def hide_illegal(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else torch.where(mask, scores, _ILLEGAL)
+
+
+def best_choices(scores: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    return torch.stack([group.argmax(1) for group in scores.split(list(sizes), 1)], 1).float()
+
+
+def uniform_actions(noise: Tensor, mask: Tensor | None, actions: Actions) -> Tensor:
+    """Uniform over the legal choices, or over the bounds."""
+    if actions.sizes:
+        return best_choices(hide_illegal(noise, mask), actions.sizes)
+    return torch.erf(noise / math.sqrt(2))
+
+
+class Distribution(Protocol):
+    def sample(self, noise: Tensor | None) -> Tensor:
+        """The most likely action when `noise` is None."""
+
+    def log_prob(self, actions: Tensor) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
+
+    def parameters(self) -> Tensor:
+        """One row a sample, to store for `kl_from`."""
+
+    def kl_from(self, parameters: Tensor) -> Tensor:
+        """The exact KL(other ‖ self), given the other's `parameters()`."""
+
+
+class Categorical:
+    """Independent choices, whose logits lie side by side."""
+
+    def __init__(self, logits: Tensor, sizes: tuple[int, ...], mask: Tensor | None = None) -> None:
+        logits, self.sizes = hide_illegal(logits, mask), sizes
+        if len(sizes) == 1:
+            self.groups = [logits.log_softmax(1)]
+            self.log_probs = self.groups[0]
+        else:
+            self.groups = [group.log_softmax(1) for group in logits.split(list(sizes), 1)]
+            self.log_probs = torch.cat(self.groups, 1)
+
+    def sample(self, noise: Tensor | None) -> Tensor:
+        return best_choices(self.log_probs if noise is None else self.log_probs + noise, self.sizes)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        choices = actions.long().split(1, 1)
+        first, *rest = (g.gather(1, c) for g, c in zip(self.groups, choices, strict=True))
+        return sum(rest, first).squeeze(1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(1)
+
+    def parameters(self) -> Tensor:
+        return self.log_probs
+
+    def kl_from(self, parameters: Tensor) -> Tensor:
+        return (parameters.exp() * (parameters - self.log_probs)).sum(1)
+
+
+class Gaussian:
+    """Independent normal values. `log_std` may be one row for the whole batch."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    def sample(self, noise: Tensor | None) -> Tensor:
+        return self.mean if noise is None else self.mean + self.log_std.exp() * noise
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self.log_prob_of_noise((actions - self.mean) / self.log_std.exp())
+
+    def log_prob_of_noise(self, noise: Tensor) -> Tensor:
+        return (-0.5 * noise.square() - (self.log_std + _HALF_LOG_TWO_PI)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TWO_PI)).sum(-1).expand(len(self.mean))
+
+    def parameters(self) -> Tensor:
+        return torch.cat([self.mean, self.log_std.expand_as(self.mean)], 1)
+
+    def kl_from(self, parameters: Tensor) -> Tensor:
+        mean, log_std = parameters.chunk(2, 1)
+        log_ratio, distance = log_std - self.log_std, (mean - self.mean) / self.log_std.exp()
+        return (0.5 * ((2 * log_ratio).expm1() + distance.square()) - log_ratio).sum(1)
+
+
+class Mixed:
+    """Discrete choices and continuous values, independent of each other."""
+
+    def __init__(self, discrete: Categorical, continuous: Gaussian) -> None:
+        self.discrete, self.continuous = discrete, continuous
+        self._logits = sum(discrete.sizes)
+
+    def sample(self, noise: Tensor | None) -> Tensor:
+        gumbel, normal = (None, None) if noise is None else noise.tensor_split([self._logits], 1)
+        return torch.cat([self.discrete.sample(gumbel), self.continuous.sample(normal)], 1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        choices, values = actions.tensor_split([len(self.discrete.sizes)], 1)
+        return self.discrete.log_prob(choices) + self.continuous.log_prob(values)
+
+    def entropy(self) -> Tensor:
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def parameters(self) -> Tensor:
+        return torch.cat([self.discrete.parameters(), self.continuous.parameters()], 1)
+
+    def kl_from(self, parameters: Tensor) -> Tensor:
+        log_probs, moments = parameters.tensor_split([self._logits], 1)
+        return self.discrete.kl_from(log_probs) + self.continuous.kl_from(moments)

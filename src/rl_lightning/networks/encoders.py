@@ -1,0 +1,124 @@
+"""One encoder for each key of an observation."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.envs.observations import Field
+from rl_lightning.errors import InputError
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.layers import initialize
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.settings import SettingError, suggestion
+
+_SMALLEST_ATARI_SIDE = 36
+_ROWS_AT_ONCE = 512  # a whole rollout of images, as floats, may not fit in memory
+
+
+def image_encoder(shape: tuple[int, ...], features: int) -> nn.Sequential:
+    """The CNN of Mnih et al. (2015), or a lighter one for images too small for its strides."""
+    channels, *sides = shape
+    if min(sides) >= _SMALLEST_ATARI_SIDE:
+        convolutions = [
+            nn.Conv2d(channels, 32, 8, 4),
+            nn.Conv2d(32, 64, 4, 2),
+            nn.Conv2d(64, 64, 3),
+        ]
+    else:
+        stride = 2 if max(sides) > 12 else 1
+        convolutions = [nn.Conv2d(channels, 16, 3, stride, 1), nn.Conv2d(16, 32, 3, 2, 1)]
+    layers = nn.Sequential(*(m for layer in convolutions for m in (layer, nn.ReLU())), nn.Flatten())
+    width = layers(torch.zeros(1, *shape)).shape[1]
+    return layers.extend([nn.Linear(width, features), nn.ReLU()])
+
+
+class Preparation(nn.Module):
+    """Turns a field into floats: one-hot if discrete, channels first in [0, 1] if an image."""
+
+    offsets: Tensor
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.field = field
+        firsts = itertools.accumulate(field.sizes, initial=0)
+        offsets = [first - start for first, start in zip(firsts, field.starts, strict=False)]
+        self.register_buffer("offsets", torch.tensor(offsets, dtype=torch.int64), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        field = self.field
+        if field.kind == "discrete":
+            positions = values.reshape(-1, len(field.sizes)) + self.offsets
+            blank = values.new_zeros((values.shape[0], *field.input_shape), dtype=torch.float32)
+            return blank.scatter(1, positions, 1.0)
+        if field.kind == "image":
+            values = values.permute(0, *(axis + 1 for axis in field.axes))
+            values = values.reshape(-1, *field.input_shape).contiguous()
+            return values.float() / field.brightest
+        return values if field.shape else values[:, None]
+
+
+class FieldEncoder(nn.Module):
+    """The user's module, a CNN for an image, or else the prepared values as they are."""
+
+    def __init__(self, field: Field, config: NetworkConfig) -> None:
+        super().__init__()
+        self.field, self.prepare = field, Preparation(field)
+        self.module: nn.Module | None = None
+        self.width = math.prod(field.input_shape)
+        if custom := config.encoders.get(field.key, config.encoder):
+            self.module = custom.build(nn.Module, field.input_shape)
+            self.width = _output_width(self.module, field, custom.class_path)
+        elif field.kind == "image":
+            self.module = image_encoder(field.input_shape, config.image_features)
+            self.width = config.image_features
+            initialize(self.module, config)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.module is None:
+            return self.prepare(values).flatten(1)
+        rows = values.shape[0]  # not an int while exporting
+        if not torch.is_grad_enabled() and isinstance(rows, int) and rows > _ROWS_AT_ONCE:
+            return torch.cat([self(piece) for piece in values.split(_ROWS_AT_ONCE)])
+        return self.module(self.prepare(values))
+
+
+def _output_width(encoder: nn.Module, field: Field, name: str) -> int:
+    with torch.no_grad(), acting(encoder):
+        features = encoder(torch.zeros(2, *field.input_shape))
+    if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
+        got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(f"{name} should return [batch, features], but a batch of 2 gave {got}")
+    return features.shape[1]
+
+
+class Encoder(nn.ModuleList):
+    """The features of all keys, side by side."""
+
+    def __init__(self, fields: Sequence[Field], config: NetworkConfig) -> None:
+        self.keys = [field.key for field in fields]
+        for key in config.encoders.keys() - self.keys:
+            raise SettingError("network.encoders", f"no key {key}; {suggestion(key, self.keys)}")
+        encoders = [FieldEncoder(field, config) for field in fields]
+        super().__init__(encoders)
+        self.width = sum(encoder.width for encoder in encoders)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        features = [encoder(inputs[key]) for key, encoder in zip(self.keys, self, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+@contextmanager
+def acting(*modules: nn.Module) -> Iterator[None]:
+    """Switch off dropout and batch statistics, which a user's encoder may have."""
+    modes = [module.training for module in modules]
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.train(mode)

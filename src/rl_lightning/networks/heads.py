@@ -1,0 +1,120 @@
+"""What a network's outputs mean."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from rl_lightning.envs.actions import Actions
+from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
+from rl_lightning.networks.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Mixed,
+    best_choices,
+    hide_illegal,
+)
+
+
+def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
+    """A sigmoid between the bounds, since a clamp has no gradient to bring a value back."""
+    low, high = LOG_STD_BOUNDS
+    return low + (high - low) * torch.sigmoid(free + math.log((at_zero - low) / (high - at_zero)))
+
+
+class Head(nn.Module, ABC):
+    output_gain = 0.01
+
+    def __init__(self, actions: Actions, config: NetworkConfig) -> None:
+        super().__init__()
+        self.actions, self.config = actions, config
+
+    @property
+    def output_size(self) -> int:
+        return self.actions.noise_size
+
+    @abstractmethod
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        """Raw actions; the greedy ones when `noise` is None."""
+
+
+class StochasticHead(Head):
+    """Logits, then the means of a Gaussian whose learned spread is the same in every state."""
+
+    def __init__(self, actions: Actions, config: NetworkConfig) -> None:
+        super().__init__(actions, config)
+        if actions.continuous_size:
+            self.spread = nn.Parameter(torch.zeros(actions.continuous_size))
+
+    def log_std(self) -> Tensor:
+        return bounded_log_std(self.spread, math.log(self.config.initial_std))
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
+        sizes, logits = self.actions.sizes, self.actions.mask_size
+        if not self.actions.continuous_size:
+            return Categorical(outputs, sizes, mask)
+        if not sizes:
+            return Gaussian(outputs, self.log_std())
+        discrete = Categorical(outputs[:, :logits], sizes, mask)
+        return Mixed(discrete, Gaussian(outputs[:, logits:], self.log_std()))
+
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return self.distribution(outputs, mask).sample(noise)
+
+
+class QHead(Head):
+    """A value for each action. A dueling head has advantages, then the state's value."""
+
+    output_gain = 1.0
+
+    @property
+    def output_size(self) -> int:
+        return self.actions.mask_size + (self.config.head == "dueling")
+
+    def values(self, outputs: Tensor) -> Tensor:
+        if self.config.head != "dueling":
+            return outputs
+        advantages, value = outputs[:, :-1], outputs[:, -1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return best_choices(hide_illegal(self.values(outputs), mask), self.actions.sizes)
+
+
+class SquashedHead(Head):
+    """The tanh of a Gaussian whose mean and spread both depend on the state."""
+
+    @property
+    def output_size(self) -> int:
+        return 2 * self.actions.continuous_size
+
+    def _gaussian(self, outputs: Tensor) -> Gaussian:
+        mean, spread = outputs.chunk(2, 1)
+        return Gaussian(mean, bounded_log_std(spread))
+
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return self._gaussian(outputs).sample(noise).tanh()
+
+    def sample_with_log_prob(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        gaussian = self._gaussian(outputs)
+        unsquashed = gaussian.sample(noise)
+        # log(1 − tanh² u), in a form that stays finite when tanh saturates
+        log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+        return unsquashed.tanh(), gaussian.log_prob_of_noise(noise) - log_slope.sum(1)
+
+
+class DeterministicHead(Head):
+    """tanh of the outputs. Sampling adds Gaussian noise of spread `noise_std`."""
+
+    noise_std: Tensor
+
+    def __init__(self, actions: Actions, config: NetworkConfig) -> None:
+        super().__init__(actions, config)
+        self.register_buffer("noise_std", torch.zeros(()))
+
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        actions = outputs.tanh()
+        return actions if noise is None else (actions + self.noise_std * noise).clamp(-1, 1)

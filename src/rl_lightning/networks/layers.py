@@ -1,0 +1,49 @@
+"""Fully connected layers and their initialisation."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rl_lightning.networks.config import NetworkConfig
+
+
+def initialize(module: nn.Module, config: NetworkConfig, gain: float = math.sqrt(2)) -> None:
+    if config.initialization == "orthogonal":
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, gain)
+                nn.init.zeros_(layer.bias)
+
+
+class OutputLayer(nn.Linear):
+    """Float32 under any precision: three digits are too few for a value or a narrow Gaussian."""
+
+    def __init__(self, inputs: int, outputs: int, config: NetworkConfig, gain: float) -> None:
+        super().__init__(inputs, outputs)
+        initialize(self, config, gain)
+
+    def forward(self, features: Tensor) -> Tensor:
+        device = features.device.type
+        if not torch.is_autocast_enabled(device):
+            return super().forward(features)
+        with torch.autocast(device, enabled=False):
+            return super().forward(features.float())
+
+
+class HiddenLayers(nn.ModuleList):
+    """Linear layers, each followed by the activation."""
+
+    def __init__(self, inputs: int, config: NetworkConfig) -> None:
+        widths = (inputs, *config.hidden_sizes)
+        super().__init__(itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+        self.activation, self.width = config.activation, widths[-1]
+        initialize(self, config)
+
+    def forward(self, features: Tensor) -> Tensor:
+        activate = getattr(functional, self.activation)
+        for layer in self:
+            features = activate(layer(features))
+        return features

@@ -1,0 +1,41 @@
+"""A recurrent layer whose state is one tensor, cleared where an episode starts."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Context(NamedTuple):
+    """Makes a flat batch of `steps × sequences` samples, in that order, into sequences."""
+
+    state: Tensor
+    """[sequences, state size], before the first step."""
+    starts: Tensor | None = None
+    """[steps, sequences], true at an episode's first step. None for a single step."""
+
+
+class Memory(nn.Module):
+    """The output is the first `width` entries of the state."""
+
+    def __init__(self, kind: Literal["lstm", "gru"], inputs: int, width: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTMCell(inputs, width) if kind == "lstm" else nn.GRUCell(inputs, width)
+        self.width, self.state_size = width, 2 * width if kind == "lstm" else width
+
+    def forward(self, features: Tensor, context: Context) -> Tensor:
+        """The state after each sample."""
+        if context.starts is None:
+            return self._step(features, context.state)
+        state, states = context.state, []
+        steps = features.unflatten(0, context.starts.shape)
+        for inputs, continues in zip(steps, ~context.starts[..., None], strict=True):
+            state = self._step(inputs, state * continues)
+            states.append(state)
+        return torch.cat(states)
+
+    def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
+        if isinstance(self.cell, nn.GRUCell):
+            return self.cell(inputs.float(), state).float()
+        hidden, cell = state[:, : self.width], state[:, self.width :]
+        return torch.cat(self.cell(inputs.float(), (hidden, cell)), 1).float()
