@@ -1,0 +1,1 @@
+"""Acting in environments. Collectors return raw facts and hold no learning maths."""
