@@ -1,0 +1,1 @@
+"""Datasets that collect as they are read. They never import an algorithm."""

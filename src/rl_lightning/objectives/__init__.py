@@ -1,0 +1,1 @@
+"""Extra terms of an on-policy loss that own state."""

@@ -1,0 +1,1 @@
+"""Stored transitions for off-policy learning."""

@@ -1,0 +1,106 @@
+"""Annotated samples, and minibatches of them.
+
+A sequence is `length` consecutive steps of one env; without memory it is a single step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.networks.memory import Context
+from rl_lightning.networks.normalization import Tensors
+
+
+@dataclass(frozen=True)
+class Samples:
+    inputs: Tensors
+    """Normalised observations."""
+    columns: Tensors
+
+    def __len__(self) -> int:
+        return len(self.columns["actions"])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        return Samples(
+            {key: change(rows) for key, rows in self.inputs.items()},
+            {key: change(rows) for key, rows in self.columns.items()},
+        )
+
+    def by_sequence(self, envs: int, length: int) -> "Samples":
+        """From the order `steps × envs` to one sequence after another, the oldest first."""
+        if length == 1:
+            return self
+        return self.map(lambda x: x.unflatten(0, (-1, length, envs)).transpose(1, 2).flatten(0, 2))
+
+    def followed_by(self, newer: "Samples", keep: int) -> "Samples":
+        """The last `keep` samples of the two."""
+
+        def join(old: Tensors, new: Tensors) -> Tensors:
+            return {key: torch.cat([old[key], rows])[-keep:] for key, rows in new.items()}
+
+        return Samples(join(self.inputs, newer.inputs), join(self.columns, newer.columns))
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    inputs: Tensors
+    columns: Tensors
+    """The properties below, and whatever the objectives stored."""
+    length: int
+    ends_pass: bool
+    ends_cycle: bool
+
+    @property
+    def actions(self) -> Tensor:
+        return self.columns["actions"]
+
+    @property
+    def log_probs(self) -> Tensor:
+        """Under the policy that collected the actions."""
+        return self.columns["log_probs"]
+
+    @property
+    def advantages(self) -> Tensor:
+        return self.columns["advantages"]
+
+    @property
+    def values(self) -> Tensor:
+        """[batch, streams], at the time of collection, in the critic's units."""
+        return self.columns["values"]
+
+    @property
+    def targets(self) -> Tensor:
+        return self.columns["targets"]
+
+    def context(self, network: str) -> Context | None:
+        """Each sequence's stored starting state, if the "policy" or "critic" has memory."""
+        if (states := self.columns.get(f"{network}_memory")) is None:
+            return None
+        starts = self.columns["starts"].view(self.length, -1)
+        return Context(states[: starts.shape[1]], starts)
+
+
+def minibatches(
+    samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
+) -> list[RolloutBatch]:
+    """A batch for each array of sequence numbers, in the order `steps × sequences`."""
+    rows = [(share * length + np.arange(length)[:, None]).ravel() for share in shares]
+    order = torch.from_numpy(np.concatenate(rows)).to(samples.columns["actions"].device)
+    sizes = [len(each) for each in rows]
+
+    def cut(tensors: Tensors) -> list[Tensors]:
+        pieces = [
+            tensor.index_select(0, order).split_with_sizes(sizes) for tensor in tensors.values()
+        ]
+        return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
+
+    ends = [False] * (len(rows) - 1) + [True]
+    return [
+        RolloutBatch(inputs, columns, length, ends_pass, ends_pass and is_last_pass)
+        for inputs, columns, ends_pass in zip(
+            cut(samples.inputs), cut(samples.columns), ends, strict=True
+        )
+    ]
