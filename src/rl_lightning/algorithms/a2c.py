@@ -1,0 +1,70 @@
+"""Advantage actor-critic (Mnih et al., 2016), with synchronous environments."""
+
+from torch import Tensor
+
+from rl_lightning.algorithms.on_policy import OnPolicy
+from rl_lightning.algorithms.optimization import OptimizerConfig
+from rl_lightning.algorithms.runtime import RuntimeConfig
+from rl_lightning.data.config import RewardStream, RolloutConfig
+from rl_lightning.data.minibatches import RolloutBatch
+from rl_lightning.envs.config import EnvLike
+from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.functional.policy_losses import policy_gradient_loss
+from rl_lightning.functional.value_losses import value_loss
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.schedules import Schedule
+from rl_lightning.settings import Count, Fraction, NonNegative, SettingError, validated
+
+_ROLLOUT = RolloutConfig(
+    steps=16, epochs=1, minibatch_size=None, gae_lambda=1.0, normalize_advantages=False
+)
+
+
+class A2C(OnPolicy):
+    """One policy-gradient step on each short rollout.
+
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        total_steps: The budget, in env steps over all envs and ranks.
+        gamma: The discount.
+        value_weight: Weight of the value loss.
+        entropy_weight: Weight of the entropy bonus.
+        streams: Named rewards, each with a value head. Empty for the environment's one reward.
+    """
+
+    @validated
+    def __init__(
+        self,
+        *,
+        env: EnvLike,
+        total_steps: Count,
+        gamma: Fraction = 0.99,
+        value_weight: NonNegative = 0.5,
+        entropy_weight: NonNegative | Schedule = 0.0,
+        streams: dict[str, RewardStream] = {},  # noqa: B006
+        rollout: RolloutConfig = _ROLLOUT,
+        network: NetworkConfig = NetworkConfig(normalize_observations=True),
+        optimizer: OptimizerConfig = OptimizerConfig(lr=7e-4),
+        evaluation: EvaluationConfig = EvaluationConfig(),
+        runtime: RuntimeConfig = RuntimeConfig(),
+    ) -> None:
+        reuse = {"epochs": rollout.epochs > 1, "window": rollout.window, "updates": rollout.updates}
+        for key in filter(reuse.get, reuse):
+            raise SettingError(
+                f"rollout.{key}", "reuses samples, which A2C cannot correct; PPO can"
+            )
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        self.build(network, rollout, streams)
+        self.schedules["entropy_weight"] = entropy_weight
+        self.value_weight = value_weight
+
+    def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
+        prediction = self.predict(batch)
+        log_probs = prediction.distribution.log_prob(batch.actions)
+        actor_loss = policy_gradient_loss(log_probs, batch.advantages)
+        critic_loss = value_loss(prediction.values, batch.targets, batch.values)
+        entropy = prediction.distribution.entropy().mean()
+        loss = actor_loss + self.value_weight * critic_loss - self.now["entropy_weight"] * entropy
+        metrics = {"loss/policy": actor_loss, "loss/value": critic_loss, "policy/entropy": entropy}
+        return self.with_objectives(loss, metrics, prediction, batch)

@@ -1,0 +1,95 @@
+"""An actor and a critic that learn from fresh rollouts."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.collect.collector import Collector
+from rl_lightning.data.annotate import Annotator
+from rl_lightning.data.config import RewardStream, RolloutConfig
+from rl_lightning.data.minibatches import RolloutBatch
+from rl_lightning.data.rollouts import RolloutDataset, sequence_length
+from rl_lightning.data.streams import RewardStreams
+from rl_lightning.envs.adapter import Layout
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import ValueCritic
+from rl_lightning.networks.encoders import acting
+from rl_lightning.networks.heads import StochasticHead
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import Policy
+from rl_lightning.objectives.base import Objective, Prediction
+from rl_lightning.objectives.curiosity import Curiosity
+from rl_lightning.settings import SettingError
+
+
+class OnPolicy(Algorithm[RolloutBatch]):
+    policy: Policy[StochasticHead]
+    dataset: RolloutDataset
+
+    def build(
+        self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
+    ) -> None:
+        """Make the policy and the critic."""
+        if network.head == "dueling":
+            raise SettingError("network.head", "dueling is for DQN")
+        sequence_length(rollout, self.env.num_envs, network.memory is not None)
+        info, self.rollout = self.env_info, rollout
+        self.policy = self.make_policy(network, StochasticHead)
+        self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
+        self.critic = ValueCritic(self.policy, len(self.streams.names))
+        self.objectives = nn.ModuleDict()
+        if self.streams.has_curiosity:
+            self.objectives["curiosity"] = Curiosity(self.policy.fields)
+
+    def predict(self, batch: RolloutBatch) -> Prediction:
+        outputs, features, _ = self.policy.network(batch.inputs, batch.context("policy"))
+        values, _ = self.critic(batch.inputs, features, batch.context("critic"))
+        distribution = self.policy.head.distribution(outputs, self.policy.mask_of(batch.inputs))
+        return Prediction(batch.inputs, features, distribution, values)
+
+    def with_objectives(
+        self, loss: Tensor, metrics: Tensors, prediction: Prediction, batch: RolloutBatch
+    ) -> tuple[Tensor, Tensors]:
+        """Add the terms of curiosity, the KL penalty and the teacher, where they are on."""
+        for objective in self.objectives.values():
+            term, its_metrics = objective(prediction, batch.columns)
+            loss, metrics = loss + term, metrics | its_metrics
+        return loss, metrics
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """The precision of `training_step`. In any other, the first ratio would not be 1."""
+        with (
+            torch.no_grad(),
+            self.trainer.precision_plugin.train_step_context(),
+            acting(*([self.policy, self.critic] if self.policy.config.custom_encoders else [])),
+        ):
+            yield
+
+    def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
+        return {
+            "actor": self.policy.parameters(),
+            "critic": self.critic.parameters(),
+            "other": self.objectives.parameters(),
+        }
+
+    def _objectives(self) -> list[Objective]:
+        return cast(list[Objective], list(self.objectives.values()))
+
+    def env_layout(self) -> Layout:
+        wanted = [*self.policy.fields, *(f for each in self._objectives() for f in each.fields)]
+        keys = {field.key for field in wanted}
+        fields = tuple(field for field in self.env_info.fields if field.key in keys)
+        return replace(super().env_layout(), fields=fields, info_rewards=self.streams.info_keys)
+
+    def make_dataset(self, collector: Collector) -> RolloutDataset:
+        networks = self.policy, self.critic, self.streams, self._objectives()
+        annotate = Annotator(
+            *networks, self.rollout, self.env.num_envs, self.reporter.metrics.record
+        )
+        return RolloutDataset(collector, annotate, self.rollout, self.total_steps, self.inference)

@@ -1,0 +1,115 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning.algorithms.on_policy import OnPolicy
+from rl_lightning.algorithms.optimization import OptimizerConfig
+from rl_lightning.algorithms.runtime import RuntimeConfig
+from rl_lightning.data.config import RewardStream, RolloutConfig
+from rl_lightning.data.minibatches import RolloutBatch
+from rl_lightning.distributed import mean_over_ranks
+from rl_lightning.envs.config import EnvLike
+from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.functional.policy_losses import (
+    approximate_kl,
+    clip_fraction,
+    clipped_surrogate_loss,
+)
+from rl_lightning.functional.value_losses import value_loss
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.objectives.distillation import Distillation, TeacherConfig
+from rl_lightning.objectives.kl import KLConfig, KLPenalty
+from rl_lightning.schedules import Schedule
+from rl_lightning.settings import Count, Fraction, NonNegative, Positive, SettingError, validated
+
+
+class PPO(OnPolicy):
+    """Several passes over each rollout, with a clipped objective that keeps the steps small.
+
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        total_steps: The budget, in env steps over all envs and ranks.
+        gamma: The discount.
+        clip_range: ε: how far the probability ratio may move from 1 before it gains nothing.
+        dual_clip: c > 1: where the advantage is negative, a ratio beyond this costs no more.
+        value_clip: How far a value may move from its old estimate before it gains nothing.
+        value_weight: Weight of the value loss.
+        entropy_weight: Weight of the entropy bonus.
+        streams: Named rewards, each with a value head. Empty for the environment's one reward.
+        teacher: A trained policy that supervises this one.
+    """
+
+    @validated
+    def __init__(
+        self,
+        *,
+        env: EnvLike,
+        total_steps: Count,
+        gamma: Fraction = 0.99,
+        clip_range: Positive | Schedule = 0.2,
+        dual_clip: Positive | None = None,
+        value_clip: Positive | None = None,
+        value_weight: NonNegative = 0.5,
+        entropy_weight: NonNegative | Schedule = 0.0,
+        kl: KLConfig = KLConfig(),
+        streams: dict[str, RewardStream] = {},  # noqa: B006
+        teacher: TeacherConfig | None = None,
+        rollout: RolloutConfig = RolloutConfig(),
+        network: NetworkConfig = NetworkConfig(normalize_observations=True),
+        optimizer: OptimizerConfig = OptimizerConfig(),
+        evaluation: EvaluationConfig = EvaluationConfig(),
+        runtime: RuntimeConfig = RuntimeConfig(),
+    ) -> None:
+        if dual_clip is not None and dual_clip <= 1:
+            raise SettingError("dual_clip", f"should be greater than 1, not {dual_clip}")
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        self.build(network, rollout, streams)
+        self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
+        self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight
+        self.kl = kl
+        if kl.is_on:
+            self.objectives["kl"] = KLPenalty(kl)
+        if teacher is not None:
+            self.objectives["teacher"] = Distillation(teacher, self.policy, self.env_info)
+
+    def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
+        prediction, clip_range = self.predict(batch), self.now["clip_range"]
+        log_ratio = prediction.distribution.log_prob(batch.actions) - batch.log_probs
+        actor_loss = clipped_surrogate_loss(
+            log_ratio.exp(), batch.advantages, clip_range, self.dual_clip
+        )
+        critic_loss = value_loss(prediction.values, batch.targets, batch.values, self.value_clip)
+        entropy = prediction.distribution.entropy().mean()
+        loss = actor_loss + self.value_weight * critic_loss - self.now["entropy_weight"] * entropy
+        metrics = {
+            "loss/policy": actor_loss,
+            "loss/value": critic_loss,
+            "policy/entropy": entropy,
+            "policy/kl": approximate_kl(log_ratio.detach()),
+            "policy/clip_fraction": clip_fraction(log_ratio.detach(), clip_range),
+        }
+        return self.with_objectives(loss, metrics, prediction, batch)
+
+    def on_train_batch_end(self, outputs: Any, batch: RolloutBatch, batch_idx: int) -> None:
+        """After a pass, stop early if the policy has moved too far; after the last, adapt."""
+        may_stop = batch.ends_pass and self.kl.stop_at is not None
+        if not (may_stop or (batch.ends_cycle and self.kl.is_on)):
+            return
+        kl = self._kl_from_old_policy()
+        if batch.ends_cycle or kl > (self.kl.stop_at or torch.inf):
+            self.dataset.skip_remaining_passes()
+            self.objectives["kl"].adapt(kl)  # type: ignore[operator]
+            self.reporter.metrics.record({"policy/exact_kl": kl})
+
+    def _kl_from_old_policy(self) -> float:
+        """Measured after the pass's last update, and the same on every rank."""
+        with self.inference():
+            divergences = [
+                KLPenalty.divergence(self.predict(batch).distribution, batch.columns)
+                for batch in self.dataset.current_pass
+            ]
+        return mean_over_ranks(float(torch.stack(divergences).mean()))

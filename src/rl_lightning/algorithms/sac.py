@@ -1,0 +1,98 @@
+"""Soft actor-critic (Haarnoja et al., 2018)."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
+from rl_lightning.algorithms.optimization import OptimizerConfig
+from rl_lightning.algorithms.runtime import RuntimeConfig
+from rl_lightning.data.replay import ReplayBatch
+from rl_lightning.envs.config import EnvLike
+from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import call_frozen, frozen_copy, move_towards
+from rl_lightning.networks.heads import SquashedHead
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import Policy
+from rl_lightning.replay.config import ReplayConfig
+from rl_lightning.settings import Count, Fraction, Positive, Real, SettingError, Share, validated
+
+
+class SAC(ContinuousControl):
+    """A squashed Gaussian policy that maximises return plus entropy.
+
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        total_steps: The budget, in env steps over all envs and ranks.
+        gamma: The discount.
+        temperature: α, the weight of entropy; its starting value if it is learned.
+        learn_temperature: Adjust α to hold the entropy at its target.
+        target_entropy: Null for minus the number of action dimensions.
+        tau: The share of the critics' weights that their targets take on at each update.
+    """
+
+    policy: Policy[SquashedHead]
+
+    @validated
+    def __init__(
+        self,
+        *,
+        env: EnvLike,
+        total_steps: Count,
+        gamma: Fraction = 0.99,
+        temperature: Positive = 1.0,
+        learn_temperature: bool = True,
+        target_entropy: Real | None = None,
+        tau: Share = 0.005,
+        replay: ReplayConfig = ReplayConfig(),
+        network: NetworkConfig = CONTINUOUS_NETWORK,
+        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
+        evaluation: EvaluationConfig = EvaluationConfig(),
+        runtime: RuntimeConfig = RuntimeConfig(),
+    ) -> None:
+        if target_entropy is not None and not learn_temperature:
+            raise SettingError("target_entropy", "contradicts learn_temperature: false")
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        self.build(network, replay, SquashedHead)
+        self.target_critics, self.tau = frozen_copy(self.critics), tau
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)
+        width = self.policy.actions.width
+        self.target_entropy = -width if target_entropy is None else target_entropy
+
+    def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
+        return super().parameters_by_role() | {"other": [self.log_temperature]}
+
+    def _sample(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.policy.head.sample_with_log_prob(self.policy.network(inputs).outputs, noise)
+
+    def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
+        temperature = self.log_temperature.detach().exp()
+        actions, log_probs = self._sample(batch.inputs, torch.randn_like(batch.actions))
+        worth = call_frozen(self.critics, batch.inputs, actions).amin(0)
+        actor_loss = (temperature * log_probs - worth).mean()
+
+        with torch.no_grad():
+            noise = torch.randn_like(batch.actions)
+            next_actions, next_log_probs = self._sample(batch.next_inputs, noise)
+            next_worth = self.target_critics(batch.next_inputs, next_actions).amin(0)
+            next_values = next_worth - temperature * next_log_probs
+        values = self.critics(batch.inputs, batch.actions)
+        critic_loss = self.bellman_loss(values, next_values, batch)
+
+        entropy = -log_probs.detach().mean()
+        loss = actor_loss + critic_loss
+        if self.log_temperature.requires_grad:
+            loss = loss + self.log_temperature * (entropy - self.target_entropy)
+        return loss, {
+            "loss/policy": actor_loss,
+            "loss/value": critic_loss,
+            "policy/entropy": entropy,
+            "policy/temperature": temperature,
+            "value/mean_q": values.detach().mean(),
+        }
+
+    def update_targets(self) -> None:
+        move_towards(self.target_critics, self.critics, self.tau)

@@ -1,0 +1,97 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+import torch
+from torch import Tensor
+
+from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
+from rl_lightning.algorithms.optimization import OptimizerConfig
+from rl_lightning.algorithms.runtime import RuntimeConfig
+from rl_lightning.data.replay import ReplayBatch
+from rl_lightning.envs.config import EnvLike
+from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import call_frozen, frozen_copy, move_towards
+from rl_lightning.networks.heads import DeterministicHead
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import Policy
+from rl_lightning.replay.config import ReplayConfig
+from rl_lightning.schedules import Schedule
+from rl_lightning.settings import Count, Fraction, NonNegative, Share, validated
+
+
+class TD3(ContinuousControl):
+    """A deterministic policy, trained against the lower of two critics.
+
+    Noise is measured with the action bounds at ±1.
+
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        total_steps: The budget, in env steps over all envs and ranks.
+        gamma: The discount.
+        exploration_noise: Standard deviation of the noise on actions in the environment.
+        target_noise: Standard deviation of the noise that smooths the target's action.
+        target_noise_clip: The largest size of that noise.
+        actor_every: Critic updates for each update of the actor and the targets.
+        tau: The share of the online weights that the targets take on at each of their updates.
+    """
+
+    policy: Policy[DeterministicHead]
+
+    @validated
+    def __init__(
+        self,
+        *,
+        env: EnvLike,
+        total_steps: Count,
+        gamma: Fraction = 0.99,
+        exploration_noise: NonNegative | Schedule = 0.1,
+        target_noise: NonNegative = 0.2,
+        target_noise_clip: NonNegative = 0.5,
+        actor_every: Count = 2,
+        tau: Share = 0.005,
+        replay: ReplayConfig = ReplayConfig(),
+        network: NetworkConfig = CONTINUOUS_NETWORK,
+        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
+        evaluation: EvaluationConfig = EvaluationConfig(),
+        runtime: RuntimeConfig = RuntimeConfig(),
+    ) -> None:
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        self.build(network, replay, DeterministicHead)
+        self.target_actor = frozen_copy(self.policy.network)
+        self.target_critics = frozen_copy(self.critics)
+        self.schedules["exploration_noise"] = exploration_noise
+        self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
+        self.actor_every, self.tau = actor_every, tau
+        self.actor_rests = True
+
+    def on_cycle_start(self) -> None:
+        super().on_cycle_start()
+        self.policy.head.noise_std.fill_(self.now["exploration_noise"])
+
+    def on_train_batch_start(self, batch: ReplayBatch, batch_idx: int) -> None:
+        self.actor_rests = (self.global_step + 1) % self.actor_every != 0
+
+    def resting_roles(self) -> tuple[str, ...]:
+        return ("actor",) if self.actor_rests else ()
+
+    def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
+        act = self.policy.head.act
+        with torch.no_grad():
+            noise = self.target_noise * torch.randn_like(batch.actions)
+            noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
+            next_actions = act(self.target_actor(batch.next_inputs).outputs, None, None) + noise
+            next_values = self.target_critics(batch.next_inputs, next_actions.clamp(-1, 1)).amin(0)
+        values = self.critics(batch.inputs, batch.actions)
+        critic_loss = self.bellman_loss(values, next_values, batch)
+        metrics = {"loss/value": critic_loss, "value/mean_q": values.detach().mean()}
+        if self.actor_rests:
+            return critic_loss, metrics
+
+        actions = act(self.policy.network(batch.inputs).outputs, None, None)
+        actor_loss = -call_frozen(self.critics[0], batch.inputs, actions=actions).outputs.mean()
+        return critic_loss + actor_loss, metrics | {"loss/policy": actor_loss}
+
+    def update_targets(self) -> None:
+        if not self.actor_rests:
+            move_towards(self.target_critics, self.critics, self.tau)
+            move_towards(self.target_actor, self.policy.network, self.tau)
