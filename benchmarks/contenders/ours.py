@@ -1,0 +1,56 @@
+"""rl_lightning through the function that `fit` calls, with MLflow, progress and checkpoints on."""
+
+import time
+from typing import Any
+
+from benchmarks.contenders.interface import CHECK_EVERY, Trained, Until
+from benchmarks.contenders.our_config import config
+from benchmarks.workloads import Workload
+from rl_lightning.startup import importing
+
+with importing("lightning"):  # as the command line does
+    import lightning
+    import torch
+
+    from rl_lightning import training
+
+VERSION = f"with lightning {lightning.__version__}, torch {torch.__version__}"
+
+
+class Stopwatch(lightning.Callback):
+    def __init__(self, until: Until | None) -> None:
+        self.until = until
+        self.first_update_at: float | None = None
+
+    def on_train_start(self, trainer: lightning.Trainer, algorithm: Any) -> None:
+        self.algorithm = algorithm
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.first_update_at = self.first_update_at or time.time()
+
+    def on_report(self, trainer: lightning.Trainer, algorithm: Any, metrics: Any) -> None:
+        if self.until and self.until(self.act):
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: lightning.Trainer, algorithm: Any) -> None:
+        self.seconds = time.perf_counter() - self.start
+        self.updates = trainer.global_step
+
+    def act(self, observation: Any, greedy: bool) -> Any:
+        return self.algorithm.policy.act(observation, deterministic=greedy)
+
+
+def train(workload: Workload, seed: int, until: Until | None = None) -> Trained:
+    watch = Stopwatch(until)
+    overrides = {"model.runtime.epoch_steps": CHECK_EVERY} if until else {}
+    outcome = training.train(config(workload, seed) | overrides, callbacks=[watch])
+    weights = watch.algorithm.parameters()
+    return Trained(
+        act=watch.act,
+        seconds=watch.seconds,
+        steps=outcome.env_steps,
+        updates=watch.updates,
+        parameters=sum(weight.numel() for weight in weights if weight.requires_grad),
+        first_update_at=watch.first_update_at,
+    )
