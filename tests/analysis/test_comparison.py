@@ -47,7 +47,7 @@ def test_a_repeated_seed_counts_once():
 
 
 def test_fresh_seeds_are_not_pooled_with_the_runs_they_were_chosen_on():
-    [comparison] = compare([make_run(9, 0), make_run(5, 1, tags={"sweep.stage": "rescore"})])
+    [comparison] = compare([make_run(9, 0), make_run(5, 1, tags={"sweep.stage": "best"})])
     assert [group.label for group in comparison.groups] == ["PPO", "PPO (fresh seeds)"]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lightning.analysis.runs import (
     EVALUATION_RETURN,
+    FRESH_SEEDS,
     PRUNED_TAG,
     STAGE_TAG,
     TRAINING_RETURN,
@@ -25,7 +26,7 @@ from rl_lightning.analysis.statistics import (
 ENOUGH_SEEDS = 5
 _SETTINGS_IN_A_LABEL = 3
 # These leave what is learned unchanged.
-_IGNORED = ("seed", "evaluation.every", "env.workers", "trainer.enable_", "trainer.logger")
+_IGNORED = ("seed", "run.", "evaluation.every", "env.workers", "trainer.enable_", "trainer.logger")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +84,8 @@ class Comparison:
 def _settings(run: Run) -> dict[str, str]:
     settings = {k: v for k, v in sorted(run.params.items()) if not k.startswith(_IGNORED)}
     # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
-    if run.tags.get(STAGE_TAG) == "rescore":
-        settings[STAGE_TAG] = "rescore"
+    if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
+        settings[STAGE_TAG] = FRESH_SEEDS
     return settings
 
 

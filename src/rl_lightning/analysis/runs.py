@@ -21,6 +21,8 @@ ELAPSED = "time/elapsed"
 SWEEP_TAG = "sweep.name"
 STAGE_TAG = "sweep.stage"
 PRUNED_TAG = "sweep.pruned"
+FRESH_SEEDS = "best"
+"""The stage in which a sweep trains its best config again."""
 
 
 class Curve(NamedTuple):
@@ -94,13 +96,16 @@ def _read_curve(client: "MlflowClient", run_id: str, metric: str) -> Curve:
 
 def _read_run(client: "MlflowClient", run: "entities.Run", experiment: str) -> Run:
     metrics = run.data.metrics.keys() & {FINAL_RETURN, EVALUATION_RETURN, TRAINING_RETURN, ELAPSED}
+    # MLflow's parameters cannot change, so a setting that changed on resume is a tag.
+    tags = run.data.tags
+    changed = {k.removeprefix("changed."): v for k, v in tags.items() if k.startswith("changed.")}
     return Run(
         id=run.info.run_id,
         name=run.info.run_name,
         experiment=experiment,
         status=run.info.status,
-        params=run.data.params,
-        tags=run.data.tags,
+        params=run.data.params | changed,
+        tags=tags,
         curves={metric: _read_curve(client, run.info.run_id, metric) for metric in metrics},
     )
 
@@ -113,6 +118,8 @@ def _names_of(run: "entities.Run") -> set[str]:
         tags.get(SWEEP_TAG),
         tags.get("mlflow.parentRunId"),
     }
+    if tags.get(STAGE_TAG) == FRESH_SEEDS:
+        names.add(f"{tags.get(SWEEP_TAG)}-{FRESH_SEEDS}")
     return {name for name in names if name}
 
 
@@ -131,7 +138,8 @@ def find_runs(
 
     Args:
         client: The store.
-        names: Names or ids of runs or sweeps. Without any, every run is read.
+        names: Names or ids of runs or sweeps, or SWEEP-best for a sweep's runs on fresh seeds.
+            Without any, every run is read.
         envs: Keep only runs on these environments.
     """
     # Names are matched here rather than in an MLflow filter, which has no way to escape a quote.

@@ -1,0 +1,87 @@
+"""The `check` command: diagnose an environment before training on it."""
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.config.files import dump_yaml
+from rl_lightning.config.load import load_config
+from rl_lightning.config.merge import merge
+from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
+from rl_lightning.diagnosis.report import describe
+from rl_lightning.diagnosis.starter import starting_config
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.errors import InputError
+from rl_lightning.settings import SettingError
+from rl_lightning.tracking.atomic import replacing
+
+_DESCRIPTION = """\
+Run Gymnasium's checker and a short random run on an environment, and report what training would
+meet. Name it by id, or with --config and --model.env.* as in fit. The exit code is 1 if there is
+a problem that would stop training."""
+
+_EXAMPLES = """\
+examples:
+  rl-lightning check CartPole-v1
+  rl-lightning check my_module:MyEnv-v0 --model.env.kwargs '{size: 5}' --output my_env.yaml
+  rl-lightning check --config my_env.yaml"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rl-lightning check",
+        usage="%(prog)s ENV_ID [--model.env.KEY VALUE ...] [options]",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--steps", type=int, default=2000, metavar="N", help="random steps (default: %(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="of the random run (default: 0)")
+    add("--output", type=Path, metavar="FILE.yaml", help="write a starting config for fit")
+    add(
+        "--algorithm",
+        type=str.upper,
+        choices=ALGORITHMS,
+        default="PPO",
+        help="of that config (default: PPO)",
+    )
+    return parser
+
+
+def _given(words: list[str]) -> dict[str, Any]:
+    if not words or words[0].startswith("-"):
+        return load_config(words)
+    return merge(load_config(words[1:]), {"model.env.id": words[0]})
+
+
+def _env(config: Mapping[str, Any]) -> EnvConfig:
+    settings = config.get("model", {}).get("init_args", {}).get("env")
+    if not isinstance(settings, dict) or not (settings.get("id") or settings.get("factory")):
+        raise InputError("name an environment, as in: rl-lightning check CartPole-v1")
+    try:
+        return EnvConfig(**settings)
+    except SettingError as error:
+        raise SettingError(f"model.env.{error.key}", error.problem) from None
+
+
+def main(argv: list[str]) -> int:
+    options, words = _parser().parse_known_args(argv)
+    if options.steps < 1 or options.seed < 0:
+        raise InputError("--steps should be at least 1, and --seed at least 0")
+    if options.output and options.output.exists():
+        raise InputError(f"{options.output} exists; remove it, or choose another --output")
+    given = _given(words)
+    diagnosis = diagnose(_env(given), steps=options.steps, seed=options.seed)
+    print(describe(diagnosis), flush=True)
+    if diagnosis.problems:
+        return 1
+    if options.output:
+        config = starting_config(diagnosis, options.algorithm, given)
+        with replacing(options.output) as file:
+            file.write(dump_yaml(config).encode())
+        print(f"\nTrain with: rl-lightning fit --config {shlex.quote(str(options.output))}")
+    return 0

@@ -1,0 +1,79 @@
+"""The `compare` command: statistics and learning curves over runs."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
+from rl_lightning.analysis.publishing import CURVES, log_comparison
+from rl_lightning.analysis.tables import printable
+from rl_lightning.errors import InputError
+from rl_lightning.tracking.atomic import replacing
+from rl_lightning.tracking.store import open_store, store_errors
+
+_FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}
+
+_DESCRIPTION = """\
+Group runs by their settings across seeds, and rank the groups on each environment by the
+interquartile mean (IQM) of their final returns, with a 95% bootstrap interval. Learning curves
+and the tables are logged to MLflow."""
+
+_EXAMPLES = """\
+examples:
+  rl-lightning compare
+  rl-lightning compare --env CartPole-v1 --threshold 475 --output results.md
+  rl-lightning compare my-sweep ppo-seed0 --json"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rl-lightning compare",
+        usage="%(prog)s [NAME ...] [options]",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="names or ids of runs or sweeps (default: all)")
+    add("--env", action="append", default=[], metavar="ID", help="only runs on this environment")
+    add("--threshold", type=float, metavar="RETURN", help="report the steps taken to reach this")
+    add(
+        "--output",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="write .md, .csv or .json",
+    )
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--no_log", action="store_true", help="draw no curves and add nothing to MLflow")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_intermixed_args(argv)
+    if options.threshold is not None and not math.isfinite(options.threshold):
+        raise InputError(f"--threshold should be a finite number, not {options.threshold}")
+    for path in options.output:
+        if path.suffix.lower() not in _FORMATS:
+            raise InputError(f"--output {path} should end in one of {', '.join(_FORMATS)}")
+    client = open_store()
+    with store_errors():
+        runs = find_runs(client, options.names, envs=options.env)
+    comparisons = compare(runs, threshold=options.threshold)
+    if not any(comparison.groups for comparison in comparisons):
+        reasons = " ".join(text for comparison in comparisons for text in comparison.warnings)
+        raise InputError(f"there is no finished run to compare. {printable(reasons)}")
+    print((as_json if options.json else as_text)(comparisons), end="", flush=True)
+    notes = sys.stderr if options.json else sys.stdout
+    print(file=notes)
+    for path in options.output:
+        with replacing(path) as file:
+            file.write(_FORMATS[path.suffix.lower()](comparisons).encode())
+        print(f"Wrote:  {path}", file=notes)
+    for comparison in comparisons:
+        if comparison.groups and not options.no_log:
+            with store_errors():
+                print(f"Curves: {log_comparison(client, comparison) / CURVES}", file=notes)
+    return 0

@@ -1,0 +1,104 @@
+"""The `export` command: write a policy as ONNX."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_lightning.analysis.tables import printable
+from rl_lightning.errors import InputError, import_extra
+from rl_lightning.startup import importing
+from rl_lightning.tracking.atomic import replacing
+from rl_lightning.tracking.store import open_store, store_errors
+
+if TYPE_CHECKING:
+    from rl_lightning.export.graph import Port
+
+_DESCRIPTION = """\
+Write a checkpoint's greedy policy as one ONNX file: batches of raw observations in, actions that
+the environment accepts out. The normaliser, action bounds, masks and memory are inside. It is
+written only if onnxruntime agrees with the policy to 1e-4."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rl-lightning export",
+        usage="%(prog)s --ckpt_path PATH [--output FILE.onnx] [options]",
+        description=_DESCRIPTION,
+    )
+    add = parser.add_argument
+    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
+    add("--output", type=Path, metavar="FILE.onnx", help="by default beside the checkpoint")
+    add("--mlflow", action="store_true", help="also log it as an MLflow model, with a signature")
+    add("--trust_code", action="store_true", help="import the custom encoder that it names")
+    return parser
+
+
+def _ports(ports: "list[Port]") -> list[str]:
+    return [f"{p.name}: {p.dtype} [{', '.join(map(str, ('batch', *p.shape)))}]" for p in ports]
+
+
+def _wrappers(env: Mapping[str, Any]) -> Iterator[str]:
+    """What stands between the environment and the policy, and is not in the file."""
+    if env["factory"]:
+        yield f"any that {env['factory']} applies"
+    for wrapper in env["wrappers"]:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in wrapper["init_args"].items())
+        yield f"{wrapper['class_path']}({arguments})"
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    output = options.output or options.ckpt_path.parent / f"{options.ckpt_path.stem}.onnx"
+    if output.is_dir() or output.resolve() == options.ckpt_path.resolve():
+        raise InputError(f"--output should name a new file, such as policy.onnx, not {output}")
+    with importing("torch"):
+        from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+        from rl_lightning.checkpoints.loading import load_policy
+        from rl_lightning.envs.config import EnvConfig
+        from rl_lightning.export.graph import input_ports, output_ports, to_onnx
+        from rl_lightning.export.mlflow_model import log_model
+        from rl_lightning.export.verification import OBSERVATIONS, verify
+        from rl_lightning.tracking.origin import Origin
+
+        policy = load_policy(options.ckpt_path, trust_code=options.trust_code)
+        for module in ("onnx", "onnxruntime", "onnxscript"):
+            import_extra(module, "export")
+    checkpoint = read_checkpoint(options.ckpt_path)
+    env, origin = checkpoint["hyper_parameters"]["env"], Origin.of(options.ckpt_path, checkpoint)
+    env_name = EnvConfig(**env).name
+    client = open_store(create=True) if options.mlflow else None
+
+    print("Exporting...", file=sys.stderr, flush=True)
+    model = to_onnx(policy)
+    about = {"algorithm": checkpoint[SECTION]["algorithm"], "env": env_name}
+    for key, value in (about | {"wrappers": json.dumps(env["wrappers"])}).items():
+        model.metadata_props.add(key=key, value=value)
+    content = model.SerializeToString()
+    difference = verify(policy, content)
+    with replacing(output) as file:
+        file.write(content)
+
+    wrappers = list(_wrappers(env))
+    rows = {
+        "Wrote": [f"{output} ({len(content) / 1000:,.0f} kB)"],
+        "Inputs": _ports(input_ports(policy)),
+        "Outputs": _ports(output_ports(policy)),
+        "Verified": [f"differs by at most {difference:.1g} on {OBSERVATIONS} random observations"],
+        "Wrappers": ["apply these yourself, innermost first:", *wrappers]
+        if wrappers
+        else ["none to apply"],
+    }
+    if policy.memory_size:
+        rows["Memory"] = ["zeros at the start of an episode, then the last next_memory"]
+    if client is not None:
+        with store_errors():
+            logged = log_model(
+                client, policy, model, env=env_name, run_id=origin.run_id, step=origin.env_steps
+            )
+        rows["MLflow"] = [logged.model_uri]
+    for label, lines in rows.items():
+        print(f"{label + ':':<10}" + f"\n{'':<10}".join(map(printable, lines)))
+    return 0

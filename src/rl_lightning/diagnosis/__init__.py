@@ -1,0 +1,1 @@
+"""What an environment is like, and what is wrong with it, before any training."""

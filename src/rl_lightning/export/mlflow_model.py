@@ -1,0 +1,75 @@
+"""An exported policy as an MLflow model, which `mlflow.pyfunc` loads without this package."""
+
+import tempfile
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rl_lightning.export.graph import Port, input_ports, output_ports
+from rl_lightning.networks.policy import Policy
+from rl_lightning.tracking.store import experiment_id
+
+if TYPE_CHECKING:
+    import onnx
+    from mlflow import MlflowClient
+    from mlflow.entities import LoggedModel, Run
+    from mlflow.types import Schema
+
+
+def _schema(ports: Sequence[Port]) -> "Schema":
+    from mlflow.types import Schema, TensorSpec
+
+    return Schema(
+        [TensorSpec(np.dtype(port.dtype), (-1, *port.shape), port.name) for port in ports]
+    )
+
+
+def _active_run(client: "MlflowClient", run_id: str | None) -> "Run | None":
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = client.get_run(run_id) if run_id else None
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return run if run and run.info.lifecycle_stage == "active" else None
+
+
+def log_model(
+    client: "MlflowClient",
+    policy: Policy[Any],
+    model: "onnx.ModelProto",
+    *,
+    env: str,
+    run_id: str | None,
+    step: int,
+) -> "LoggedModel":
+    """Log it in the environment's experiment, as an output of its run if the store has that."""
+    import mlflow.onnx
+    from mlflow.entities import LoggedModelOutput
+    from mlflow.models import Model, ModelSignature
+
+    run = _active_run(client, run_id)
+    experiment = run.info.experiment_id if run else experiment_id(client, env)
+    logged = client.create_logged_model(experiment, "policy", run and run_id)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = str(Path(scratch, "model"))
+        mlflow.onnx.save_model(
+            model,
+            folder,
+            mlflow_model=Model(run_id=run and run_id, model_id=logged.model_id),
+            signature=ModelSignature(_schema(input_ports(policy)), _schema(output_ports(policy))),
+            # Given, or MLflow would start a process to find them out.
+            pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
+            onnx_execution_providers=["CPUExecutionProvider"],
+            metadata={entry.key: entry.value for entry in model.metadata_props},
+            save_as_external_data=False,
+        )
+        client.log_model_artifacts(logged.model_id, folder)
+    if run:
+        client.log_outputs(run.info.run_id, [LoggedModelOutput(logged.model_id, step)])
+    return client.finalize_logged_model(logged.model_id, "READY")

@@ -1,0 +1,90 @@
+"""What a sweep is asked to do."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from rl_lightning.config.merge import merge
+from rl_lightning.errors import InputError
+from rl_lightning.settings import Count, Whole, as_plain, group
+from rl_lightning.sweep.space import Point, Range, grid_points
+
+
+def digest(data: Any) -> str:
+    """A short name for plain data, which is also safe in an MLflow filter."""
+    return hashlib.sha256(json.dumps(as_plain(data), sort_keys=True).encode()).hexdigest()[:16]
+
+
+@group
+class Sweep:
+    """A config, the seeds to train it on, and at most one of a grid and a search."""
+
+    config: dict[str, Any]
+    """As `fit` reads it."""
+    seeds: Count = 5
+    """Seeds for each config. A config's score is the mean over them."""
+    first_seed: Annotated[Whole, Field(lt=2**31)] = 0
+    """The others count up from it."""
+    episodes: Count = 100
+    """Episodes on which each run's last checkpoint is scored."""
+    grid: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """A list of values for each dotted key. Every combination is trained."""
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """A list of values or a `Range` for each dotted key, for Optuna to sample."""
+    trials: Count = 20
+    """Configs that a search tries, over all its workers."""
+    prune: bool = True
+    """Stop a trial whose first seed is doing worse than the median of earlier ones."""
+    rescore: Whole = 5
+    """Fresh seeds on which the best config of a grid or search is trained again."""
+    workers: Count = 1
+    """Runs at a time on this machine."""
+    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """By default the algorithm and a digest of the settings."""
+    storage: str | None = None
+    """The database URL of the Optuna study. By default a file in the sweep's folder."""
+
+    def __post_init__(self) -> None:
+        if self.grid and self.search:
+            raise InputError(
+                "give a grid or a search, not both; a search takes lists of values too"
+            )
+        if self.storage and not self.search:
+            raise InputError("a storage holds the study of a search, and there is no search")
+        if self.config.get("ckpt_path"):
+            raise InputError("a sweep takes no ckpt_path; run the same command again to carry on")
+        for key, values in (self.grid | self.search).items():
+            if not key.startswith(("model.", "trainer.")):
+                raise InputError(f"cannot sweep {key}; keys start with model. or trainer.")
+            if isinstance(values, Range) and self.grid:
+                raise InputError(f"{key}: a grid takes a list of values; a search takes a range")
+            if not isinstance(values, Range) and not (isinstance(values, list | tuple) and values):
+                raise InputError(f"{key}: should be a list of values, not {values!r}")
+
+    @property
+    def tuning_seeds(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
+
+    @property
+    def fresh_seeds(self) -> range:
+        first = self.first_seed + max(1000, self.seeds)
+        return range(first, first + self.rescore)
+
+    @property
+    def fingerprint(self) -> str:
+        """What must stay the same for a sweep to carry on. More seeds or trials extend it."""
+        seeds = list(self.tuning_seeds) if self.search else None  # they define a trial's value
+        return digest([self.config, self.grid, self.search, self.episodes, seeds])
+
+    def config_at(self, point: Point) -> dict[str, Any]:
+        return merge(merge({}, self.config), point)
+
+    def describe(self) -> str:
+        first, last = self.tuning_seeds[0], self.tuning_seeds[-1]
+        seeds = f"seed {first}" if first == last else f"seeds {first} to {last}"
+        if self.search:
+            return f"{self.trials} trials on {seeds}"
+        return f"{len(grid_points(self.grid))} grid points on {seeds}" if self.grid else seeds

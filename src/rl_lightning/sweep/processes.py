@@ -1,0 +1,164 @@
+"""A fresh process for each run, forked from one that has already imported everything.
+
+A crash, a leak or a changed global then ends with its run, and no run pays for the imports.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import FrameType
+from typing import Any
+
+from rl_lightning.errors import InputError, RunError
+from rl_lightning.settings import import_object
+
+Ask = Callable[[Any], Any]
+"""Sends a message from a task to its caller, and returns the reply."""
+
+
+class Stopped(Exception):
+    """A signal stopped the sweep before it was done. Running it again carries on."""
+
+    by = signal.SIGTERM
+
+
+def _stop_when_orphaned() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _serve(connection: Connection, environment: dict[str, str], task: str, argument: Any) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # Ctrl-C comes through the caller only, so that it arrives once
+    os.environ.clear()
+    os.environ.update(environment)
+    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+
+    def ask(message: Any) -> Any:
+        try:
+            connection.send(("ask", message))
+            return connection.recv()
+        except (OSError, EOFError):
+            return None  # orphaned, and about to be stopped
+
+    try:
+        outcome = "return", import_object(task)(argument, ask)
+    except Stopped as error:
+        outcome = "raise", error
+    except InputError as error:
+        outcome = "raise", InputError(str(error))
+    except RunError as error:
+        outcome = "raise", RunError(str(error))
+    except Exception:
+        outcome = "raise", RunError(traceback.format_exc().rstrip())
+    with contextlib.suppress(OSError):
+        connection.send(outcome)
+
+
+def _start_fork_server(preload: str) -> None:
+    """Its imports then overlap with the caller's."""
+    from multiprocessing import forkserver, resource_tracker
+
+    forkserver.set_forkserver_preload([preload])
+    resource_tracker.ensure_running()  # first, as it unblocks signals
+    # The server inherits the mask, or Ctrl-C during its imports would print a traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class Processes:
+    """Runs tasks, from any number of threads, until `stop` is called."""
+
+    def __init__(self, preload: str) -> None:
+        can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+        self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+        if can_fork:
+            _start_fork_server(preload)
+        self._running: set[BaseProcess] = set()
+        self.stopping = threading.Event()
+
+    def run(self, task: str, argument: Any, answer: Ask = lambda message: None) -> Any:
+        """Call `task(argument, ask)` in a new process. Only that process imports the task."""
+        if self.stopping.is_set():
+            raise Stopped
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(
+            target=_serve, args=(theirs, dict(os.environ), task, argument)
+        )
+        process.start()
+        theirs.close()
+        self._running.add(process)
+        try:
+            if self.stopping.is_set():  # while it was starting
+                process.terminate()
+            return self._converse(process, ours, answer)
+        except BaseException:
+            process.terminate()
+            raise
+        finally:
+            ours.close()
+            process.join()
+            self._running.discard(process)
+
+    def _converse(self, process: BaseProcess, connection: Connection, answer: Ask) -> Any:
+        # Env workers may hold the pipe open after a crash, so the process is watched as well.
+        while connection in wait([connection, process.sentinel]):
+            try:
+                kind, content = connection.recv()
+            except (EOFError, OSError):
+                break
+            if kind != "ask":
+                process.join()
+                if kind == "raise":
+                    raise content
+                return content
+            reply = answer(content)
+            with contextlib.suppress(OSError):
+                connection.send(reply)
+        process.join()
+        if self.stopping.is_set():
+            raise Stopped
+        raise RunError(f"its process died with exit code {process.exitcode}")
+
+    def stop(self, *, kill: bool = False) -> None:
+        """Ask the running tasks to save their work and end, or kill them."""
+        self.stopping.set()
+        for process in list(self._running):
+            (process.kill if kill else process.terminate)()
+
+    @contextlib.contextmanager
+    def stopped_by_signals(self) -> Iterator[None]:
+        """Ctrl-C or SIGTERM stops the tasks, and a second Ctrl-C kills them."""
+        received: list[signal.Signals] = []
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            self.stop(kill=number == signal.SIGINT and number in received)
+            if not received:
+                with contextlib.suppress(OSError):  # `print` is not safe in a signal handler
+                    os.write(
+                        2, b"\nStopping after this epoch; press Ctrl-C again to quit at once.\n"
+                    )
+            received.append(signal.Signals(number))
+
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        previous = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        except Stopped as stopped:
+            stopped.by = received[0] if received else stopped.by
+            raise
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

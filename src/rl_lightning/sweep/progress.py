@@ -1,0 +1,46 @@
+"""A line for each result, and between them how far the runs have got."""
+
+import sys
+import threading
+import time
+
+from tqdm import tqdm
+
+from rl_lightning.analysis.tables import printable
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    """In a terminal the status is one line that changes. In a log it is repeated now and then."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, float] = {}
+        self._lock = threading.Lock()
+        self._printed_at = time.monotonic()
+        self._status = tqdm(
+            bar_format="{elapsed} {desc}", file=sys.stdout, leave=False, disable=None, miniters=0
+        )
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._status.write("\n".join(map(printable, text.splitlines())), sys.stdout)
+            sys.stdout.flush()
+            self._printed_at = time.monotonic()
+
+    def update(self, name: str, share: float | None) -> None:
+        """How much of its budget a run has spent, or None when it has ended."""
+        with self._lock:
+            if share is None:
+                self._running.pop(name, None)
+            else:
+                self._running[name] = share
+            status = ", ".join(f"{run} {spent:.0%}" for run, spent in self._running.items())
+            self._status.set_description_str(status, refresh=False)
+            self._status.update(0)
+        is_due = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        if self._status.disable and is_due and status:
+            self.say(f"running: {status}")
+
+    def close(self) -> None:
+        self._status.close()

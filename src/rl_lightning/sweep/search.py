@@ -1,0 +1,141 @@
+"""Optuna's search, and the rescoring of its winner, shared among any number of machines."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import filelock
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import FrozenTrial, Trial, TrialState
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from rl_lightning.analysis.runs import FRESH_SEEDS
+from rl_lightning.errors import InputError, RunError
+from rl_lightning.sweep.definition import digest
+from rl_lightning.sweep.job import Report
+from rl_lightning.sweep.runner import Pruner, Runner
+from rl_lightning.sweep.space import Point, Range
+from rl_lightning.sweep.trials import TrialQueue, Work
+from rl_lightning.tracking.store import cause_of, sqlite_uri
+
+_STAGES = 10  # trials are compared after each tenth of their budget
+_STAGES_BEFORE_PRUNING = 3
+
+
+def _distribution(values: Range | Sequence[Any]) -> BaseDistribution:
+    if not isinstance(values, Range):
+        # Optuna stores only scalars, and a choice may be a list or a mapping.
+        return CategoricalDistribution([json.dumps(value) for value in values])
+    if values.scale == "int":
+        return IntDistribution(int(values.low), int(values.high))
+    return FloatDistribution(values.low, values.high, log=values.scale == "log")
+
+
+def _point(trial: Trial | FrozenTrial) -> Point:
+    params = sorted(trial.params.items())
+    return {key: json.loads(value) if isinstance(value, str) else value for key, value in params}
+
+
+def _pruner(trial: Trial) -> Pruner:
+    reported = 0
+
+    def prune(report: Report) -> bool:
+        nonlocal reported
+        stage = int(report.progress * _STAGES)
+        if report.latest_return is None or not reported < stage < _STAGES:
+            return False
+        for reported in range(reported + 1, stage + 1):  # noqa: B020 - an epoch may span several
+            trial.report(report.latest_return, reported)
+        return trial.should_prune()
+
+    return prune
+
+
+@contextlib.contextmanager
+def _storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ImportError) as error:
+        raise InputError(f"cannot use the Optuna storage: {cause_of(error)}") from None
+    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        raise RunError(f"cannot use the Optuna storage: {cause_of(error)}") from None
+
+
+def _open_storage(url: str) -> optuna.storages.RDBStorage:
+    options: dict[str, Any] = {"pool_pre_ping": True}
+    if url.startswith("sqlite"):
+        options["connect_args"] = {"timeout": 60}
+    with contextlib.suppress(SQLAlchemyError):
+        return optuna.storages.RDBStorage(url, options)
+    time.sleep(2)  # another machine may have been creating the tables too
+    return optuna.storages.RDBStorage(url, options)
+
+
+class Search:
+    def __init__(self, runner: Runner, folder: Path) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._runner, self._sweep = runner, runner.sweep
+        self._lock = filelock.FileLock(folder / ".study.lock")
+        with self._lock, _storage_errors():
+            self._storage = _open_storage(self._sweep.storage or sqlite_uri(folder / "study.db"))
+
+    def _queue(self, name: str, space: dict[str, Any], budget: int) -> TrialQueue:
+        with self._lock, _storage_errors():
+            study = optuna.create_study(
+                storage=self._storage,
+                study_name=name,
+                direction="maximize",
+                load_if_exists=True,
+                # The liar keeps workers that ask at the same time from trying the same place.
+                sampler=optuna.samplers.TPESampler(constant_liar=True),
+                pruner=optuna.pruners.MedianPruner(n_warmup_steps=_STAGES_BEFORE_PRUNING),
+            )
+        if study.user_attrs.get("fingerprint", self._sweep.fingerprint) != self._sweep.fingerprint:
+            raise InputError(f"the study {name!r} exists with other settings; choose another name")
+        study.set_user_attr("fingerprint", self._sweep.fingerprint)
+        distributions = {key: _distribution(values) for key, values in space.items()}
+        return TrialQueue(study, distributions, budget, self._lock)
+
+    def _drain(self, queue: TrialQueue, work: Work) -> list[FrozenTrial]:
+        stopping = self._runner.processes.stopping
+        with _storage_errors():
+            workers = range(self._sweep.workers)
+            self._runner.in_parallel(lambda _: queue.drain(work, stopping), workers)
+            return queue.ended()
+
+    def _try(self, trial: Trial, index: int) -> float | TrialState:
+        scores: list[float] = []
+        for seed in self._sweep.tuning_seeds:
+            prune = _pruner(trial) if self._sweep.prune and not scores else None
+            result = self._runner.run("trial", index, _point(trial), seed, prune)
+            if result.score is None:
+                return TrialState.PRUNED if result.pruned else TrialState.FAIL
+            scores.append(result.score)
+        return fmean(scores)
+
+    def tune(self) -> list[tuple[Point, float]]:
+        """The points that were trained to the end, by any worker, and their scores."""
+        queue = self._queue(self._runner.record.name, self._sweep.search, self._sweep.trials)
+        completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
+        return [(_point(trial), trial.values[0]) for trial in completed]
+
+    def rescore(self, point: Point) -> list[float | None]:
+        """Each fresh seed is a trial of a second study, so that workers share those too."""
+
+        def work(trial: Trial, index: int) -> float | TrialState:
+            score = self._runner.run(FRESH_SEEDS, None, point, seeds.start + index).score
+            return TrialState.FAIL if score is None else score
+
+        seeds = self._sweep.fresh_seeds
+        queue = self._queue(f"{self._runner.record.name}/rescore-{digest(point)}", {}, len(seeds))
+        return [trial.value for trial in self._drain(queue, work)]

@@ -1,0 +1,24 @@
+import pytest
+
+from rl_lightning.errors import InputError
+from rl_lightning.tracking.store import open_store
+from rl_lightning.training import train
+from tests.fitting import assert_same_weights, stored_runs, tiny
+
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
+VIDEO = "--trainer.callbacks+=rl_lightning.callbacks.video.LogVideo"
+
+
+def test_clips_are_artifacts_and_leave_training_alone(monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    filmed = train(tiny(VIDEO, "--trainer.callbacks.every=150"), quiet=True)
+    names = [file.path for file in open_store().list_artifacts(filmed.run_id)]
+    assert [name for name in names if "mp4" in name] == ["step-0192.mp4", "step-0256.mp4"]
+    assert_same_weights(filmed.checkpoint, train(tiny(), quiet=True).checkpoint)
+
+
+def test_an_environment_that_cannot_render_is_refused_before_training():
+    with pytest.raises(InputError, match="rgb_array"):
+        train(tiny(VIDEO, "--model.env.id=tests.diagnosis.flawed:Flawed-v0"), quiet=True)
+    assert not stored_runs()

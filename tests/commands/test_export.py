@@ -1,0 +1,86 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from rl_lightning import load_policy
+from rl_lightning.__main__ import main
+from rl_lightning.config.load import load_config
+from rl_lightning.tracking.store import open_store
+from rl_lightning.training import train
+from tests.fitting import tiny
+
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
+LOAD_WITH_PYFUNC = """
+import json, sys
+sys.modules["torch"] = sys.modules["rl_lightning"] = None
+import mlflow, numpy as np
+mlflow.set_tracking_uri("sqlite:///mlruns/mlflow.db")
+model = mlflow.pyfunc.load_model(sys.argv[1])
+observations = np.load("observations.npy")
+memory = np.zeros((len(observations), 64), np.float32)
+outputs = model.predict({"observation": observations, "memory": memory})
+print(json.dumps([model.metadata.signature.outputs.input_names(), outputs["action"].tolist()]))
+"""
+
+
+def first_actions(checkpoint, observations):
+    policy, actions = load_policy(checkpoint), []
+    for observation in observations:
+        policy.reset()
+        actions.append(policy.act(observation))
+    return actions
+
+
+def test_names_wrappers_and_logs_a_model_that_loads_without_torch(capsys):
+    wrapper = "{class_path: gymnasium.wrappers.FrameStackObservation, init_args: {stack_size: 2}}"
+    settings = ["--model.env.id=Pendulum-v1", "--model.network.memory=gru"]
+    outcome = train(tiny(*settings, f"--model.env.wrappers=[{wrapper}]"), quiet=True)
+    assert main(["export", "--ckpt_path", str(outcome.checkpoint), "--mlflow"]) == 0
+    output = capsys.readouterr().out
+    assert "FrameStackObservation(stack_size=2)" in output
+    assert "observation: float32 [batch, 2, 3]" in output
+    metadata = onnxruntime.InferenceSession(outcome.folder / "last.onnx").get_modelmeta()
+    assert "FrameStackObservation" in metadata.custom_metadata_map["wrappers"]
+    [logged] = open_store().get_run(outcome.run_id).outputs.model_outputs
+    [uri] = re.findall(r"models:/\S+", output)
+    assert uri.endswith(logged.model_id)
+
+    observations = np.random.default_rng(0).normal(size=(5, 2, 3)).astype(np.float32)
+    np.save("observations.npy", observations)
+    printed = subprocess.check_output([sys.executable, "-c", LOAD_WITH_PYFUNC, uri])
+    names, actions = json.loads(printed)
+    assert names == ["action", "next_memory"]
+    np.testing.assert_allclose(actions, first_actions(outcome.checkpoint, observations), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c", "dqn", "sac", "td3"])
+def test_every_algorithm(algorithm):
+    config = load_config([f"--config={algorithm}.yaml", "--model.total_steps=1500"])
+    checkpoint = train(config, quiet=True).checkpoint
+    assert main(["export", "--ckpt_path", str(checkpoint), "--output", "out/policy.onnx"]) == 0
+    session = onnxruntime.InferenceSession("out/policy.onnx")
+    size = session.get_inputs()[0].shape[1]
+    observations = np.random.default_rng(0).normal(size=(50, size)).astype(np.float32)
+    [actions] = session.run(None, {"observation": observations})
+    np.testing.assert_allclose(actions, first_actions(checkpoint, observations), rtol=0, atol=1e-4)
+
+
+def test_bad_input(monkeypatch, capsys):
+    checkpoint = str(train(tiny(), quiet=True).checkpoint)
+    assert main(["export", "--ckpt_path", "absent.ckpt"]) == 2
+    assert main(["export", "--ckpt_path", checkpoint, "--output", checkpoint]) == 2
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert main(["export", "--ckpt_path", checkpoint]) == 2
+    missing, overwriting, extra = capsys.readouterr().err.splitlines()
+    assert "absent.ckpt is missing" in missing
+    assert "--output" in overwriting
+    assert '".[export]"' in extra
+    assert not list(Path().rglob("*.onnx"))

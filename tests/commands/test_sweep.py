@@ -1,0 +1,184 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from rl_lightning.__main__ import main
+from rl_lightning.config.files import read_config
+from tests.fitting import TINY, assert_same_weights, saved_step, steps, stored_runs
+from tests.sweep.payout import PAYOUT, REWARD
+
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
+
+def runs_by_name():
+    runs = stored_runs()
+    assert len({run.info.run_name for run in runs}) == len(runs)
+    return {run.info.run_name: run for run in runs}
+
+
+def test_seeds_are_scored_nested_and_extended(capsys):
+    name = "it's \"=<b>"
+    command = ["sweep", *TINY, "--episodes=4", "--first_seed=7", "--workers=2", "--name", name]
+    assert main([*command, "--seeds=1"]) == 0
+    assert main([*command, "--seeds=2"]) == 0
+    assert capsys.readouterr().out.count("done before") == 1
+    parent, *children = stored_runs()
+    assert (parent.info.run_name, parent.info.status) == (name, "FINISHED")
+    assert [run.data.params["seed"] for run in children] == ["7", "8"]
+    assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
+
+    checkpoint = f"{children[0].data.tags['run_folder']}/last.ckpt"
+    main(["evaluate", "--ckpt_path", checkpoint, "--episodes=4", "--seed=1000028", "--json"])
+    scores = [run.data.metrics["final/mean_return"] for run in children]
+    assert json.loads(capsys.readouterr().out)["mean_return"] == scores[0]
+    main(["compare", name, "--json", "--no_log"])
+    [group] = json.loads(capsys.readouterr().out)[0]["groups"]
+    assert [run["final_return"] for run in group["runs"]] == scores
+
+    assert main([*command, "--model.gamma=0.5"]) == 2
+    assert "exists with other settings" in capsys.readouterr().err
+
+
+def test_a_grid_survives_failures_and_rescores_its_best(capsys):
+    grid = ["--grid", f"{REWARD}=raise,2,crash,1", "--seeds=1", "--rescore=1", "--workers=2"]
+    assert main(["sweep", *PAYOUT, *grid, "--name=g"]) == 0
+    output = capsys.readouterr().out
+    assert "the simulator broke" in output
+    assert "died with exit code 7" in output
+    runs = runs_by_name()
+    statuses = [runs[f"g-point{index}-seed0"].info.status for index in range(4)]
+    assert statuses == ["FAILED", "FINISHED", "FAILED", "FINISHED"]
+    assert runs["g-best-seed1000"].data.metrics["final/mean_return"] == 2
+    assert runs["g"].data.metrics == {"sweep/best_return": 2, "sweep/fresh_return": 2}
+    best = read_config(Path("mlruns/Payout-v0/sweep-g/best.yaml"))
+    assert best["model"]["init_args"]["env"]["kwargs"] == {"reward": 2}
+
+
+def test_a_search_finds_its_best_trial():
+    search = ["--search", f"{REWARD}=uniform:0:1", "model.network.hidden_sizes=[4],[4,4]"]
+    assert main(["sweep", *PAYOUT, *search, "--trials=2", "--rescore=1", "--name=s"]) == 0
+    runs = runs_by_name()
+    rewards = [float(runs[f"s-trial{n}-seed0"].data.params["env.kwargs.reward"]) for n in (0, 1)]
+    assert runs["s"].data.metrics["sweep/fresh_return"] == pytest.approx(max(rewards))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--grid", "model.gama=0.9"], "did you mean gamma"),
+        (["--grid", "model.gamma=0.9,1.5"], "model.gamma"),
+        (["--search", "model.gama=uniform:0:1"], "did you mean gamma"),
+        (["--grid", "model.gamma=uniform:0:1"], "a search takes a range"),
+        (["--grid", "seed_everything=1,2"], "cannot sweep"),
+        (["--seed_everything=3"], "--first_seed"),
+        (["--seeds=0"], "--seeds"),
+        (["--trials=3"], "needs --search"),
+        (["--trainer.devices=2"], "one device"),
+        (["--trainer.logger=false"], "leave them on"),
+        (["--search", "model.gamma=0.9", "--storage=nonsense"], "Optuna storage"),
+    ],
+)
+def test_bad_input_trains_nothing(arguments, message, capsys):
+    assert main(["sweep", *TINY, *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path("mlruns").rglob("config.yaml"))
+
+
+def test_a_search_names_its_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    assert main(["sweep", *TINY, "--search", "model.gamma=0.9"]) == 2
+    assert '".[sweep]"' in capsys.readouterr().err
+
+
+@pytest.fixture
+def start(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    processes = []
+
+    def start(*arguments, **options):
+        command = [sys.executable, "-m", "rl_lightning", "sweep", *arguments]
+        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stop", "code", "space"),
+    [
+        (signal.SIGINT, 130, "--search"),
+        (signal.SIGTERM, 143, "--grid"),
+        (signal.SIGKILL, -9, "--grid"),
+    ],
+)
+def test_an_interrupted_sweep_carries_on_exactly(start, stop, code, space):
+    arguments = [*TINY, "--model.total_steps=6400", space, "model.gamma=0.9", "--seeds=1"]
+    arguments += ["--episodes=2", "--rescore=0", *["--trials=1"] * (space == "--search")]
+    process, deadline = start(*arguments, "--name=cut"), time.monotonic() + 120
+    while not (saved := list(Path("mlruns").rglob("last.ckpt"))):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    process.send_signal(stop)
+    process.communicate(timeout=60)  # the pipe closes only when no process of the sweep is left
+    assert process.returncode == code
+    assert saved_step(saved[0]) < 6400
+
+    assert main(["sweep", *arguments, "--name=cut"]) == 0
+    assert main(["sweep", *arguments, "--name=whole"]) == 0
+    _, cut, _, whole = stored_runs()
+    assert steps(cut.info.run_id) == steps(whole.info.run_id)
+    assert_same_weights(saved[0], Path(whole.data.tags["run_folder"], "last.ckpt"))
+
+
+@pytest.mark.slow
+def test_two_machines_share_a_search(start, tmp_path, monkeypatch):
+    """Each has a working folder of its own. They have only the two databases in common."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlruns/mlflow.db")
+    arguments = [*PAYOUT, "--model.env.kwargs.delay=0.002", "--model.total_steps=640"]
+    arguments += ["--search", f"{REWARD}=uniform:0:1", "--trials=12", "--rescore=3", "--name=s"]
+    machines = [tmp_path / "one", tmp_path / "other"]
+    for machine in machines:
+        machine.mkdir()
+    storage = f"--storage=sqlite:///{tmp_path}/study.db"
+    workers = [start(*arguments, storage, cwd=machine) for machine in machines]
+    outputs = [worker.communicate(timeout=400)[0] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert all("\ntrial" in output for output in outputs)
+    one, other = (read_config(m / "mlruns/Payout-v0/sweep-s/best.yaml") for m in machines)
+    assert one == other
+
+    runs = [run for run in stored_runs() if "env.id" in run.data.params]
+    trials = [run for run in runs if run.data.tags["sweep.stage"] == "trial"]
+    assert len({run.info.run_name for run in runs}) == len(runs)
+    # Two machines that ask at the same moment may each take the last place.
+    assert len(trials) in (12, 13)
+    assert len(runs) - len(trials) in (3, 4)
+    best = max(float(run.data.params["env.kwargs.reward"]) for run in trials)
+    assert one["model"]["init_args"]["env"]["kwargs"]["reward"] == best
+
+
+@pytest.mark.slow
+def test_a_trial_below_the_median_is_pruned(capsys):
+    import optuna
+
+    Path("mlruns/Payout-v0/sweep-s").mkdir(parents=True)
+    storage = "sqlite:///mlruns/Payout-v0/sweep-s/study.db"
+    study = optuna.create_study(storage=storage, study_name="s", direction="maximize")
+    for reward in (0.5, 0.5, 0.5, 0.5, 0.5, 0.1, 0.9):
+        study.enqueue_trial({REWARD: reward})
+    search = ["--search", f"{REWARD}=uniform:0:1", "--trials=7", "--rescore=0", "--name=s"]
+    assert main(["sweep", *PAYOUT, "--model.total_steps=640", *search]) == 0
+    worse, better = (runs_by_name()[f"s-trial{index}-seed0"] for index in (5, 6))
+    assert (worse.info.status, steps(worse.info.run_id)[-1]) == ("KILLED", 192)
+    assert (better.info.status, steps(better.info.run_id)[-1]) == ("FINISHED", 640)
+    main(["compare", "s", "--no_log"])
+    assert "Left out, pruned: s-trial5-seed0" in capsys.readouterr().out
