@@ -36,6 +36,8 @@ def test_our_classes_and_the_users_own_code_need_no_flag(settings):
         {"factory": "gymnasium.make"},
         {"factory": "rl_lightning.settings.import_module"},
         {"id": "this:Env-v0"},
+        {"optimizer": {"name": "this.Optimizer"}},
+        {"teacher": {"trust_code": True}},
         {"wrappers": [{"class_path": "this.Wrapper"}]},
         {"callbacks": ["this.Callback"]},
         {"callbacks": [{"class_path": "LambdaCallback"}]},

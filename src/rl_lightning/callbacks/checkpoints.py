@@ -1,5 +1,6 @@
 """Keeps a run's last.ckpt and best.ckpt, and never leaves half of either."""
 
+import io
 import math
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.callbacks.record import RunRecord
 from rl_lightning.distributed import gather
+from rl_lightning.errors import RunError
 from rl_lightning.tracking.atomic import replacing
 from rl_lightning.tracking.folder import BEST, LAST
 from rl_lightning.tracking.origin import Origin
@@ -78,6 +80,20 @@ class RunCheckpoints(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_saved:
             self._save_last(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """One callback that keeps a numpy number would make the whole file refuse to load."""
+        for name, state in checkpoint.get("callbacks", {}).items():
+            file = io.BytesIO()
+            torch.save(state, file)
+            file.seek(0)
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+                raise RunError(
+                    f"the state of the callback {name} could not be loaded safely, as it holds "
+                    f"{', '.join(sorted(unsafe))}; keep it to tensors and Python's own types"
+                )
 
     def _save_last(self, trainer: Trainer) -> None:
         start = time.monotonic()

@@ -29,10 +29,11 @@ class Progress(Callback):
         algorithm = cast(Algorithm, pl_module)
         self._first_step = self._printed_step = algorithm.env_steps
         self._start = time.monotonic()
-        if trainer.is_global_zero and sys.stdout.isatty() and not trainer.should_stop:
+        has_work = algorithm.env_steps < algorithm.total_steps
+        if trainer.is_global_zero and sys.stdout.isatty() and has_work:
             self._bar = tqdm(
                 total=algorithm.total_steps,
-                initial=min(algorithm.env_steps, algorithm.total_steps),
+                initial=algorithm.env_steps,
                 bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}",
                 unit_scale=True,
                 dynamic_ncols=True,

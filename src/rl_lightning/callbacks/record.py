@@ -37,7 +37,7 @@ _WAITS_IN_A_HURRY = (0, 1)
 class RunRecord(Callback):
     """A run's newest checkpoint carries that run on. An older one starts a branch of it.
 
-    Nothing is recorded before the first epoch, so a setting refused at set-up leaves no run.
+    Nothing is recorded before training starts, so a setting refused at set-up leaves no run.
     """
 
     def __init__(self, plan: Plan, logger: RunLogger | None) -> None:
@@ -79,8 +79,9 @@ class RunRecord(Callback):
                 self._continues = origin.run_id
         return RunFolder.create(self.plan.algorithm.env.name, self.plan.name)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start()
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.plan.algorithm.env_steps < self.plan.algorithm.total_steps:
+            self._start()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._folder and not self._folder.is_new:

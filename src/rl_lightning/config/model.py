@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import rl_lightning
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.errors import InputError
 from rl_lightning.settings import SettingError, import_object
@@ -20,11 +19,6 @@ def algorithm_class(class_path: Any) -> type[Algorithm]:
     if not (isinstance(cls, type) and issubclass(cls, Algorithm)) or cls is Algorithm:
         raise SettingError("model.class_path", f"{class_path} is not an algorithm such as PPO")
     return cls
-
-
-def class_path_of(cls: type[Algorithm]) -> str:
-    is_public = getattr(rl_lightning, cls.__name__, None) is cls
-    return f"{'rl_lightning' if is_public else cls.__module__}.{cls.__qualname__}"
 
 
 def build_algorithm(section: Mapping[str, Any]) -> Algorithm:

@@ -10,11 +10,11 @@ from typing import Any
 from lightning.pytorch import seed_everything
 
 from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.config.files import dump_yaml, read_config
 from rl_lightning.config.load import check_config
 from rl_lightning.config.merge import merge
-from rl_lightning.config.model import build_algorithm, class_path_of
+from rl_lightning.config.model import build_algorithm
 from rl_lightning.config.trainer import DEFAULTS
 from rl_lightning.config.trust import check_trusted
 from rl_lightning.errors import InputError
@@ -48,7 +48,7 @@ def _resolve(config: Mapping[str, Any]) -> tuple[Algorithm, dict[str, Any]]:
     algorithm = build_algorithm(config.get("model", {}))
     return algorithm, {
         "seed_everything": seed,
-        "model": {"class_path": class_path_of(type(algorithm)), "init_args": algorithm.settings},
+        "model": {"class_path": algorithm.class_path, "init_args": algorithm.settings},
         "trainer": as_plain(DEFAULTS | config.get("trainer", {})),
         "run": as_plain(RunConfig.of(config)),
     }
@@ -56,7 +56,7 @@ def _resolve(config: Mapping[str, Any]) -> tuple[Algorithm, dict[str, Any]]:
 
 def _saved_config(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     model = {
-        "class_path": checkpoint["rl_lightning"]["algorithm"],
+        "class_path": checkpoint[SECTION]["algorithm"],
         "init_args": checkpoint["hyper_parameters"],
     }
     return {**checkpoint.get(RUN_KEY, {}).get("config", {}), "model": model}

@@ -1,6 +1,7 @@
 """The `trainer` section of a config, read by LightningCLI's own parser."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -64,7 +65,8 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     if value is None and parameter.default is not None:
         raise SettingError(key, "should have a value, not null")
     try:
-        parsed = _parser().parse_object({"trainer": {name: value}})
+        # A copy, as the parser writes its own objects into what it is given.
+        parsed = _parser().parse_object({"trainer": {name: copy.deepcopy(value)}})
     except ArgumentError as error:
         choices = ", ".join(dict.fromkeys(_choices(parameter.annotation)))
         problem = _reason(error) or f"should be one of {choices}; not {value!r}"

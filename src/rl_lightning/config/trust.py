@@ -32,21 +32,28 @@ def _is_own_code(module: str) -> bool:
     )
 
 
-def _foreign_names(value: Any, key: Any = None) -> Iterator[str]:
+def _names_code(key: str, value: str) -> bool:
+    last = key.rpartition(".")[2]
+    if last in _TRAINER_CLASSES or key.endswith("optimizer.name"):
+        return "." in value
+    return last in ("class_path", "factory") or (last == "id" and ":" in value)
+
+
+def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
-        for inner_key, item in value.items():
-            yield from _foreign_names(item, inner_key)
+        for name, item in value.items():
+            yield from _foreign_names(item, f"{key}.{name}")
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _foreign_names(item, key)
-    elif isinstance(value, str):
-        is_class = key == "class_path" or (key in _TRAINER_CLASSES and "." in value)
-        if is_class or key == "factory" or (key == "id" and ":" in value):
-            package = value.partition(":")[0].partition(".")[0]
-            is_known = package in _KNOWN_PACKAGES and key != "factory"
-            is_short = is_class and "." not in value  # jsonargparse finds it in Lightning
-            if is_short or not (is_known or _is_own_code(package)):
-                yield value
+    elif key.endswith(".trust_code") and value:
+        yield "the code that another checkpoint names"
+    elif isinstance(value, str) and _names_code(key, value):
+        package = value.partition(":")[0].partition(".")[0]
+        is_known = package in _KNOWN_PACKAGES and not key.endswith(".factory")
+        is_short = package == value  # jsonargparse finds such a class in Lightning
+        if is_short or not (is_known or _is_own_code(package)):
+            yield value
 
 
 def check_trusted(settings: Mapping[str, Any], checkpoint: Path) -> None:

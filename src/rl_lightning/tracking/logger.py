@@ -147,7 +147,7 @@ class RunLogger(Logger):
     ) -> None:
         flat = flatten(vars(params) if isinstance(params, Namespace) else params)
         self._params |= {_valid_name(key): str(value)[:_MAX_TEXT] for key, value in flat.items()}
-        if self._uploader:
+        if self._uploader and self._params.keys() - self._logged_params:
             self._uploader.submit(self._take_new_params())
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

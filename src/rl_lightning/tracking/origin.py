@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.tracking.folder import LAST, ROOT, run_folder_of
 
 RUN_KEY = "run"
@@ -23,7 +23,7 @@ class Origin:
     @classmethod
     def of(cls, path: Path, checkpoint: Mapping[str, Any]) -> Self:
         run = checkpoint.get(RUN_KEY, {})  # a plain Trainer's checkpoint has none
-        steps = checkpoint["rl_lightning"]["env_steps"]
+        steps = checkpoint[SECTION]["env_steps"]
         return cls(path, steps, run.get("id"), run.get("folder"), run.get("score"))
 
     @classmethod

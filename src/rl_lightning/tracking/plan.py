@@ -27,8 +27,8 @@ class Plan:
 
     @property
     def params(self) -> dict[str, Any]:
-        """MLflow parameters beside the algorithm's settings, which it logs itself."""
         return {
+            **self.algorithm.settings,
             "algorithm": type(self.algorithm).__name__,
             "seed": self.config["seed_everything"],
             "trainer": self.config["trainer"],

@@ -1,0 +1,122 @@
+import contextlib
+import signal
+import socket
+from pathlib import Path
+
+import lightning
+import pytest
+
+from rl_lightning.tracking.store import configure_mlflow, open_store
+from rl_lightning.training import train
+from tests.faults.processes import Job, fit, free_port, wait_until
+from tests.fitting import EPOCH, FOLDER, TINY, steps, stored_runs, tiny
+
+
+def test_a_server_that_is_down_fails_before_the_slow_imports(empty_folder):
+    settings = {
+        "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}",
+        "PYTHONPROFILEIMPORTTIME": "1",
+    }
+    with fit(*TINY, env=settings) as job:
+        job.finish(1)
+        assert "does not answer" in job.errors.splitlines()[-1]
+        assert "torch" not in job.errors
+    assert not list(empty_folder.iterdir())
+
+
+@pytest.mark.slow
+def test_eight_fits_share_a_new_store(empty_folder):
+    with contextlib.ExitStack() as stack:
+        for job in [stack.enter_context(fit(*TINY)) for _ in range(8)]:
+            job.finish()
+            assert job.errors == ""
+    runs = stored_runs()
+    assert len({run.info.run_name for run in runs}) == 8
+    assert len({run.info.experiment_id for run in runs}) == 1
+    for run in runs:
+        assert (run.info.status, steps(run.info.run_id)) == ("FINISHED", [64, 128, 192, 256])
+
+
+class Server(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.port = folder, free_port()
+
+    def listens(self):
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def start(self):
+        configure_mlflow()
+        options = (
+            f"--backend-store-uri=sqlite:///{self.folder}/server.db",
+            f"--artifacts-destination={self.folder}/artifacts",
+            f"--port={self.port}",
+            "--workers=1",
+        )
+        settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self.job = self.enter_context(Job("server", *options, module="mlflow", env=settings))
+        self.job.until(self.listens)
+
+    def crash(self):
+        self.close()
+        wait_until(lambda: not self.listens(), "the server to end")
+
+
+@pytest.fixture
+def server(empty_folder, tmp_path_factory, monkeypatch):
+    with Server(tmp_path_factory.mktemp("server")) as server:
+        server.start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.port}")
+        yield server
+
+
+class AtEpochs(lightning.Callback):
+    def __init__(self, actions):
+        self.actions = actions
+
+    def on_train_epoch_end(self, trainer, algorithm):
+        if action := self.actions.get(trainer.current_epoch):
+            action()
+
+
+def assert_server_has_all(run_id, epochs):
+    client = open_store()
+    assert client.get_run(run_id).info.status == "FINISHED"
+    assert steps(run_id) == [EPOCH * (epoch + 1) for epoch in range(epochs)]
+    for name in ("config.yaml", "last.ckpt", "best.ckpt"):
+        fetched = client.download_artifacts(run_id, name, "mlruns")
+        assert Path(fetched).read_bytes() == (FOLDER / name).read_bytes()
+    assert not Path("mlruns/mlflow.db").exists()
+
+
+@pytest.mark.slow
+def test_an_outage_in_mid_run_costs_one_warning(server, caplog):
+    def restart_once_missed():
+        wait_until(lambda: "cannot log" in caplog.text, "the warning")
+        server.start()
+
+    outage = AtEpochs({2: server.crash, 60: restart_once_missed})
+    outcome = train(tiny(f"--model.total_steps={64 * EPOCH}"), callbacks=[outage])
+    assert caplog.text.count("cannot log") == 1
+    assert_server_has_all(outcome.run_id, 64)
+
+
+@pytest.mark.slow
+def test_training_does_not_wait_for_a_frozen_server(server):
+    freeze, thaw = (
+        lambda number=number: server.job.signal_group(number)
+        for number in (signal.SIGSTOP, signal.SIGCONT)
+    )
+    frozen = AtEpochs({0: freeze, 299: thaw})
+    outcome = train(tiny(f"--model.total_steps={300 * EPOCH}"), callbacks=[frozen])
+    assert_server_has_all(outcome.run_id, 300)
+
+
+@pytest.mark.slow
+def test_a_server_that_is_down_at_the_end_gets_the_rest_from_a_resume(server, caplog):
+    outcome = train(tiny(), callbacks=[AtEpochs({1: server.crash})])
+    assert f"resuming from {outcome.checkpoint} sends the rest" in caplog.text
+    server.start()
+    train(tiny(f"--ckpt_path={outcome.checkpoint}"))
+    assert_server_has_all(outcome.run_id, 4)
