@@ -64,7 +64,4 @@ class A2C(OnPolicy):
         log_probs = prediction.distribution.log_prob(batch.actions)
         actor_loss = policy_gradient_loss(log_probs, batch.advantages)
         critic_loss = value_loss(prediction.values, batch.targets, batch.values)
-        entropy = prediction.distribution.entropy().mean()
-        loss = actor_loss + self.value_weight * critic_loss - self.now["entropy_weight"] * entropy
-        metrics = {"loss/policy": actor_loss, "loss/value": critic_loss, "policy/entropy": entropy}
-        return self.with_objectives(loss, metrics, prediction, batch)
+        return self.total_loss(actor_loss, critic_loss, prediction, batch)

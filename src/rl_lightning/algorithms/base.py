@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,7 +14,12 @@ from torch.optim import Optimizer
 from rl_lightning.algorithms.optimization import Optimization, OptimizerConfig
 from rl_lightning.algorithms.reporting import Reporter
 from rl_lightning.algorithms.resume import Changes, RankState, changed_settings
-from rl_lightning.algorithms.runtime import RuntimeConfig, apply_runtime, check_trainer
+from rl_lightning.algorithms.runtime import (
+    RuntimeConfig,
+    apply_runtime,
+    check_trainer,
+    fast_cpu_path,
+)
 from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_format
 from rl_lightning.checkpoints.loading import describe_policy
 from rl_lightning.collect.actors import is_small
@@ -43,6 +48,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
     """The outermost constructor's arguments, which `validated` keeps."""
     policy: Policy[Any]
     dataset: CycleDataset[Batch]
+    roles_may_rest = False
+    """Set where `resting_roles` is overridden."""
 
     def __init__(
         self,
@@ -72,6 +79,13 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         self.now: dict[str, Any] = {}
         self._state = RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._saves_replay = True
+        self._resources = ExitStack()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it some forty times an update
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     # What a subclass defines
 
@@ -142,8 +156,12 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         self.trainer.log_every_n_steps = 1
 
     def configure_optimizers(self) -> Optimizer:
-        mixed = self.trainer.precision != "32-true"
-        self._optimization = Optimization(self.optimizer_config, self.parameters_by_role(), mixed)
+        self._optimization = Optimization(
+            self.optimizer_config,
+            self.parameters_by_role(),
+            apart=self.roles_may_rest,
+            has_scaler=getattr(self.trainer, "scaler", None) is not None,
+        )
         return self._optimization.optimizer
 
     def train_dataloader(self) -> CycleDataset[Batch]:
@@ -162,10 +180,13 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             self.dataset.on_cycle_start = self.on_cycle_start
             steps = min(self.runtime.epoch_steps, self.evaluation.every or self.runtime.epoch_steps)
             self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
+            self._resources.callback(self.reporter.close)
+            self._resources.callback(state.detach)
             state.attach(self.dataset)
         return self.dataset
 
     def on_train_start(self) -> None:
+        self._resources.enter_context(fast_cpu_path(self, self.runtime))
         notify(f"Using the {self.collection_path}.", logging.INFO)
         for logger in self.loggers:
             logger.log_hyperparams(flatten(self.settings))
@@ -183,8 +204,7 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
 
     def close(self) -> None:
         """Close the environments. The end of a fit does this."""
-        if self._state.detach():
-            self.reporter.close()
+        self._resources.close()
 
     # One update
 
@@ -230,8 +250,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
     ) -> None:
         for role in self.resting_roles():
             self._optimization.rest(role)
-        self.reporter.metrics.record({"optimizer/gradient_norm": self._optimization.clip_by_role()})
-        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        norm = self._optimization.clip(gradient_clip_val, gradient_clip_algorithm == "value")
+        self.reporter.metrics.record({"optimizer/gradient_norm": norm})
 
     # Checkpoints
 

@@ -30,6 +30,7 @@ from rl_lightning.settings import SettingError
 class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
+    value_weight: float
 
     def build(
         self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
@@ -52,10 +53,17 @@ class OnPolicy(Algorithm[RolloutBatch]):
         distribution = self.policy.head.distribution(outputs, self.policy.mask_of(batch.inputs))
         return Prediction(batch.inputs, features, distribution, values)
 
-    def with_objectives(
-        self, loss: Tensor, metrics: Tensors, prediction: Prediction, batch: RolloutBatch
+    def total_loss(
+        self, actor_loss: Tensor, critic_loss: Tensor, prediction: Prediction, batch: RolloutBatch
     ) -> tuple[Tensor, Tensors]:
-        """Add the terms of curiosity, the KL penalty and the teacher, where they are on."""
+        """actor + value weight × critic − entropy weight × entropy + each objective that is on"""
+        loss = actor_loss.add(critic_loss, alpha=self.value_weight)
+        metrics = {"loss/policy": actor_loss, "loss/value": critic_loss}
+        rewards_entropy = self.schedules["entropy_weight"] != 0
+        if rewards_entropy or batch.ends_pass:
+            metrics["policy/entropy"] = prediction.distribution.entropy().mean()
+        if rewards_entropy:
+            loss = loss - self.now["entropy_weight"] * metrics["policy/entropy"]
         for objective in self.objectives.values():
             term, its_metrics = objective(prediction, batch.columns)
             loss, metrics = loss + term, metrics | its_metrics

@@ -1,8 +1,7 @@
 """One optimizer for all of an algorithm's networks, with a parameter group for each role."""
 
 import dataclasses
-import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from rl_lightning.settings import Positive, SettingError, group, import_object, 
 
 # These treat every number alike, so they can step one flat tensor in place of many small ones.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
+_FUSED = (torch.optim.Adam, torch.optim.AdamW)
 
 
 @group
@@ -57,78 +57,96 @@ class OptimizerConfig:
         return cls
 
 
-class _Flat:
-    """One tensor of weights and one of gradients, which a group's parameters become views of."""
-
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.weights = nn.Parameter(torch.cat([each.detach().flatten() for each in parameters]))
-        self.gradients = torch.zeros_like(self.weights)
-        sizes = [each.numel() for each in parameters]
-        self._views = []
-        for parameter, weights, gradients in zip(
-            parameters, self.weights.data.split(sizes), self.gradients.split(sizes), strict=True
-        ):
-            parameter.data = weights.view_as(parameter)
-            parameter.grad = gradients.view_as(parameter)
-            self._views.append((parameter, parameter.grad))
-
-    def gather_gradients(self) -> None:
-        """Backward adds into the views, unless DDP or a callback has replaced one."""
-        for parameter, view in self._views:
-            if parameter.grad is not view:
-                view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
-                parameter.grad = view
-        self.weights.grad = self.gradients
-
-
 class Optimization:
+    """Parameters and their gradients become views of two flat tensors.
+
+    Zeroing, measuring, clipping and stepping then each cost one operation, not one a parameter.
+    """
+
     def __init__(
-        self, config: OptimizerConfig, roles: Mapping[str, Iterable[nn.Parameter]], mixed: bool
+        self,
+        config: OptimizerConfig,
+        roles: Mapping[str, Iterable[nn.Parameter]],
+        *,
+        apart: bool,
+        has_scaler: bool,
     ) -> None:
-        """`roles` are "actor", "critic" and "other"; `mixed` is whether precision is mixed."""
-        cls, kwargs = config.optimizer_class(), dict(config.kwargs)
-        if mixed and kwargs.get("fused"):
-            raise SettingError("optimizer.kwargs.fused", "rules out clipping in mixed precision")
+        """`roles` are "actor", "critic" and "other". `apart` gives each a group even at one rate."""
         trained = {role: [p for p in each if p.requires_grad] for role, each in roles.items()}
-        groups = {role: parameters for role, parameters in trained.items() if parameters}
-        self._flats = {}
-        if cls in _ELEMENTWISE:
-            self._flats = {role: _Flat(parameters) for role, parameters in groups.items()}
-            groups = {role: [flat.weights] for role, flat in self._flats.items()}
-            can_fuse = "fused" in inspect.signature(cls).parameters and "foreach" not in kwargs
-            if can_fuse and not mixed:
-                kwargs.setdefault("fused", True)
-        self._groups = groups
-        self._clips = {"actor": config.actor_clip, "critic": config.critic_clip}
-        # The rates are set before each cycle, from their schedules.
-        with_names = [{"params": parameters, "name": role} for role, parameters in groups.items()]
-        self.optimizer = cls(with_names, lr=1.0, **kwargs)  # type: ignore[call-arg]
+        parameters = [parameter for each in trained.values() for parameter in each]
+        weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        self._gradients = torch.zeros_like(weights)
+        self._views: list[tuple[Tensor, Tensor]] = []
+        spans, end = {}, 0
+        for role, members in trained.items():
+            start = end
+            for parameter in members:
+                span, end = slice(end, end + parameter.numel()), end + parameter.numel()
+                parameter.data = weights[span].view_as(parameter)
+                self._views.append((parameter, self._gradients[span].view_as(parameter)))
+            if members:
+                spans[role] = slice(start, end)
+        limits = {"actor": config.actor_clip, "critic": config.critic_clip}
+        self._role_clips = [(self._gradients[spans[r]], x) for r, x in limits.items() if x]
+
+        if not apart and config.critic_lr is None:
+            spans, trained = {"all": slice(end)}, {"all": parameters}
+        self._groups = {role: trained[role] for role in spans}
+        if config.optimizer_class() in _ELEMENTWISE:
+            for role, span in spans.items():
+                self._groups[role] = [nn.Parameter(weights[span])]
+                self._views.append((self._groups[role][0], self._gradients[span]))
+        self.optimizer = _make_optimizer(config, self._groups, has_scaler)
 
     def set_rates(self, lr: float, critic_lr: float) -> None:
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = critic_lr if parameter_group["name"] == "critic" else lr
 
     def zero_gradients(self) -> None:
-        if not self._flats:
-            self.optimizer.zero_grad()
-        for flat in self._flats.values():
-            flat.gradients.zero_()
+        self._gradients.zero_()
+        for parameter, view in self._views:
+            if parameter.grad is not view:
+                parameter.grad = view
 
     def gather_gradients(self) -> None:
-        for flat in self._flats.values():
-            flat.gather_gradients()
+        """Backward adds into the views, unless DDP or a callback has replaced one."""
+        for parameter, view in self._views:
+            if parameter.grad is not view:
+                if parameter.grad is not None:
+                    view.copy_(parameter.grad)
+                parameter.grad = view
 
     def rest(self, role: str) -> None:
         """Leave a group out of this step. A zero gradient would still let momentum move it."""
         for parameter in self._groups[role]:
             parameter.grad = None
 
-    def clip_by_role(self) -> Tensor:
-        """Returns the norm of the whole gradient before any clipping."""
-        norms = []
-        for role, parameters in self._groups.items():
-            own = [torch.linalg.vector_norm(p.grad) for p in parameters if p.grad is not None]
-            if own and (limit := self._clips.get(role)):
-                nn.utils.clip_grads_with_norm_(parameters, limit, torch.stack(own).norm())
-            norms += own
-        return torch.linalg.vector_norm(torch.stack(norms))
+    def clip(self, limit: float | None, by_value: bool) -> Tensor:
+        """Clip each role, then the whole. Returns the norm of the whole before any clipping."""
+        unclipped = norm = torch.linalg.vector_norm(self._gradients)
+        if self._role_clips:
+            for gradients, role_limit in self._role_clips:
+                _clip_norm(gradients, torch.linalg.vector_norm(gradients), role_limit)
+            norm = torch.linalg.vector_norm(self._gradients)
+        if limit and by_value:
+            self._gradients.clamp_(-limit, limit)
+        elif limit:
+            _clip_norm(self._gradients, norm, limit)
+        return unclipped
+
+
+def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:
+    gradients.div_((norm / limit).clamp_(min=1))
+
+
+def _make_optimizer(
+    config: OptimizerConfig, groups: Mapping[str, list[nn.Parameter]], has_scaler: bool
+) -> Optimizer:
+    cls, kwargs = config.optimizer_class(), dict(config.kwargs)
+    # A fused step unscales by itself, so clipping would see the scaled gradients.
+    if has_scaler and kwargs.get("fused"):
+        raise SettingError("optimizer.kwargs.fused", "cannot work with precision 16-mixed")
+    if cls in _FUSED and not has_scaler and "foreach" not in kwargs:
+        kwargs.setdefault("fused", True)
+    named = [{"params": parameters, "name": role} for role, parameters in groups.items()]
+    return cls(named, lr=1.0, **kwargs)  # type: ignore[call-arg]  # each cycle sets the rates

@@ -83,16 +83,11 @@ class PPO(OnPolicy):
             log_ratio.exp(), batch.advantages, clip_range, self.dual_clip
         )
         critic_loss = value_loss(prediction.values, batch.targets, batch.values, self.value_clip)
-        entropy = prediction.distribution.entropy().mean()
-        loss = actor_loss + self.value_weight * critic_loss - self.now["entropy_weight"] * entropy
-        metrics = {
-            "loss/policy": actor_loss,
-            "loss/value": critic_loss,
-            "policy/entropy": entropy,
-            "policy/kl": approximate_kl(log_ratio.detach()),
-            "policy/clip_fraction": clip_fraction(log_ratio.detach(), clip_range),
-        }
-        return self.with_objectives(loss, metrics, prediction, batch)
+        loss, metrics = self.total_loss(actor_loss, critic_loss, prediction, batch)
+        if batch.ends_pass:
+            metrics["policy/kl"] = approximate_kl(log_ratio.detach())
+            metrics["policy/clip_fraction"] = clip_fraction(log_ratio.detach(), clip_range)
+        return loss, metrics
 
     def on_train_batch_end(self, outputs: Any, batch: RolloutBatch, batch_idx: int) -> None:
         """After a pass, stop early if the policy has moved too far; after the last, adapt."""

@@ -38,7 +38,12 @@ def changed_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Ch
     changes = dict(_differences(saved, current, ""))
     for key, (old, new) in changes.items():
         adds_or_drops_a_stream = key.startswith("streams.") and key.count(".") == 1
-        if adds_or_drops_a_stream or any(fnmatchcase(key, pattern) for pattern in _FIXED):
+        regroups = key == "optimizer.critic_lr" and None in (old, new)
+        if (
+            adds_or_drops_a_stream
+            or regroups
+            or any(fnmatchcase(key, pattern) for pattern in _FIXED)
+        ):
             raise InputError(
                 f"{key} cannot change on resume: the checkpoint has {old!r}, and this run {new!r}"
             )
@@ -104,8 +109,7 @@ class RankState:
         """Keep the state, so that a checkpoint can be saved once the environments are closed."""
         self._saved = self._capture(with_replay=True)
 
-    def detach(self) -> bool:
+    def detach(self) -> None:
         dataset, self.dataset = self.dataset, None
         if dataset is not None:
             dataset.collector.close()
-        return dataset is not None

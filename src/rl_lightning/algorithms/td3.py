@@ -36,6 +36,7 @@ class TD3(ContinuousControl):
     """
 
     policy: Policy[DeterministicHead]
+    roles_may_rest = True
 
     @validated
     def __init__(

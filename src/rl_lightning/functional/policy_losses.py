@@ -1,6 +1,5 @@
 """Losses that improve a stochastic policy. Arguments are [batch]."""
 
-import torch
 from torch import Tensor
 
 
@@ -16,11 +15,11 @@ def clipped_surrogate_loss(
 
     A dual clip c bounds it from below where A < 0: J = max(J, c A) (Ye et al., 2020).
     """
-    # The minimum only ever binds on the side that A points to, so one clamp of ρ computes it.
-    improves = advantages >= 0
-    lowest = torch.where(improves, 0.0, 1 - clip_range)
-    highest = torch.where(improves, 1 + clip_range, torch.inf if dual_clip is None else dual_clip)
-    return -(ratio.clamp(lowest, highest) * advantages).mean()
+    # The clip only binds on the side that A points to, where it is (1 ± ε) A = A + ε |A|.
+    objective = (ratio * advantages).clamp(max=advantages + clip_range * advantages.abs())
+    if dual_clip is not None:
+        objective = objective.clamp(min=dual_clip * advantages.clamp(max=0))
+    return -objective.mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -67,9 +67,11 @@ class Categorical:
         return best_choices(self.log_probs if noise is None else self.log_probs + noise, self.sizes)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        choices = actions.long().split(1, 1)
-        first, *rest = (g.gather(1, c) for g, c in zip(self.groups, choices, strict=True))
-        return sum(rest, first).squeeze(1)
+        choices = actions.long()
+        if len(self.groups) == 1:
+            return self.log_probs.gather(1, choices).squeeze(1)
+        pairs = zip(self.groups, choices.split(1, 1), strict=True)
+        return torch.cat([group.gather(1, choice) for group, choice in pairs], 1).sum(1)
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum(1)

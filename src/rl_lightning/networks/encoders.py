@@ -105,8 +105,13 @@ class Encoder(nn.ModuleList):
         encoders = [FieldEncoder(field, config) for field in fields]
         super().__init__(encoders)
         self.width = sum(encoder.width for encoder in encoders)
+        self._is_one_vector = encoders[0].module is None and [
+            (field.kind, field.shape) for field in fields
+        ] == [("vector", (self.width,))]
 
     def forward(self, inputs: Tensors) -> Tensor:
+        if self._is_one_vector:
+            return inputs[self.keys[0]]
         features = [encoder(inputs[key]) for key, encoder in zip(self.keys, self, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 

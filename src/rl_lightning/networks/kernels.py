@@ -1,4 +1,4 @@
-"""A small MLP policy in numba. Tests hold these kernels to the torch modules that they mirror."""
+"""Pieces of small MLPs in numba. Tests hold these kernels to the torch modules that they mirror."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from numpy import float32, ndarray
 from rl_lightning.jit import vector_kernel
 
 ACTIVATIONS = ("tanh", "relu")
-_RELU = ACTIVATIONS.index("relu")
+_TANH, _RELU, LINEAR = range(3)
 
 # Lambert's continued fraction for tanh x / x, cut at depth 12, as polynomials in x². It is exact
 # to float32 up to 9, where tanh rounds to 1, and unlike a call to libm it vectorises.
@@ -30,11 +30,36 @@ def activate(values: ndarray, activation: int) -> None:
     if activation == _RELU:
         for i in range(len(values)):
             values[i] = float32(0) if values[i] < 0 else values[i]
-    else:
+    elif activation == _TANH:
         for i in range(len(values)):
             x = float32(9) if values[i] > 9 else values[i]
             x = float32(-9) if x < -9 else x
             values[i] = x * _polynomial(_TOP, x * x) / _polynomial(_BOTTOM, x * x)
+
+
+@vector_kernel
+def add_bias_and_activate(rows: ndarray, bias: ndarray, activation: int) -> None:
+    for row in range(len(rows)):
+        for unit in range(len(bias)):
+            rows[row, unit] += bias[unit]
+    activate(rows.ravel(), activation)
+
+
+@vector_kernel
+def through_activation(gradient: ndarray, activated: ndarray, activation: int) -> ndarray:
+    """Multiply `gradient` by the activation's slope, in place. Returns the bias's gradient."""
+    flat, outputs = gradient.ravel(), activated.ravel()
+    if activation == _RELU:
+        for i in range(len(flat)):
+            flat[i] = flat[i] if outputs[i] > 0 else float32(0)
+    elif activation == _TANH:
+        for i in range(len(flat)):
+            flat[i] *= float32(1) - outputs[i] * outputs[i]
+    of_bias = np.zeros(gradient.shape[1], float32)
+    for row in range(len(gradient)):
+        for unit in range(len(of_bias)):
+            of_bias[unit] += gradient[row, unit]
+    return of_bias
 
 
 class PackedPolicy(NamedTuple):

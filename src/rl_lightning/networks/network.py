@@ -1,6 +1,6 @@
 """The body that every policy and critic has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,8 @@ class Network(nn.Module):
             self.memory = Memory(config.memory, self.hidden.width, config.memory_size)
             self.feature_size, self.memory_size = self.memory.width, self.memory.state_size
         self.output = OutputLayer(self.feature_size, outputs, config, output_gain)
+        self.fast_mlp: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+        """Stands in for the hidden and output layers during a fit, where one applies."""
 
     def forward(
         self, inputs: Tensors, context: Context | None = None, actions: Tensor | None = None
@@ -50,6 +52,8 @@ class Network(nn.Module):
         encoded = self.encoder(inputs)
         if actions is not None:
             encoded = torch.cat([encoded, actions], 1)
+        if self.fast_mlp is not None:
+            return Activations(*self.fast_mlp(encoded), None)
         features, states = self.hidden(encoded), None
         if self.memory is not None:
             states = self.memory(features, context)
