@@ -58,3 +58,12 @@ def test_a_sweeps_score_is_the_final_return_until_the_run_trains_on():
     [comparison] = compare([scored, outdated])
     assert comparison.groups[0].returns.tolist() == [7, 10]
     assert "measured in different ways" in comparison.warnings[-1]
+
+
+def test_a_schedule_is_one_setting():
+    parts = {"kind": "linear", "start": 0.001, "end": 0.0, "steps": None, "fraction": None}
+    scheduled = make_run(2, **{f"lr.{part}": value for part, value in parts.items()})
+    [comparison] = compare([scheduled, make_run(1, lr=0.00123456789)])
+    labels = [group.label for group in comparison.groups]
+    assert labels == ["PPO lr=linear 0.001 to 0.0", "PPO lr=0.001235"]
+    assert comparison.differences == ("lr",)

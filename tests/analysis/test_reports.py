@@ -22,7 +22,7 @@ def test_every_format_holds_the_same_figures():
         ("70.0", "0.5"),
     ]
     for text in (as_text(comparisons), as_markdown(comparisons)):
-        for figure in ("200.0 (100.0 to 300.0)", "500 (3/3)", "never (1/3)", "0.833"):
+        for figure in ("200.0 (100.0 to 300.0)", "500 (3/3)", "- (1/3)", "0.83 ("):
             assert figure in text
 
 

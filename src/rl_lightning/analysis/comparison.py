@@ -9,12 +9,11 @@ import numpy as np
 
 from rl_lightning.analysis.runs import (
     EVALUATION_RETURN,
-    FRESH_SEEDS,
     PRUNED_TAG,
-    STAGE_TAG,
     TRAINING_RETURN,
     Run,
 )
+from rl_lightning.analysis.settings import differences, label, settings_of
 from rl_lightning.analysis.statistics import (
     Estimate,
     estimate,
@@ -24,9 +23,6 @@ from rl_lightning.analysis.statistics import (
 )
 
 ENOUGH_SEEDS = 5
-_SETTINGS_IN_A_LABEL = 3
-# These leave what is learned unchanged.
-_IGNORED = ("seed", "run.", "evaluation.every", "env.workers", "trainer.enable_", "trainer.logger")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,48 +72,9 @@ class Comparison:
     differences: tuple[str, ...]
     """The settings on which the groups differ."""
     metric: str
-    """The return that curves and the threshold refer to."""
+    """The return that the threshold refers to."""
     threshold: float | None
     warnings: tuple[str, ...]
-
-
-def _settings(run: Run) -> dict[str, str]:
-    settings = {k: v for k, v in sorted(run.params.items()) if not k.startswith(_IGNORED)}
-    # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
-    if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
-        settings[STAGE_TAG] = FRESH_SEEDS
-    return settings
-
-
-def _varying(settings: Sequence[dict[str, str]]) -> list[str]:
-    keys = sorted({key for one in settings for key in one})
-    return [key for key in keys if len({one.get(key) for one in settings}) > 1]
-
-
-def _varying_beside(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> list[str]:
-    return _varying([one for one in everyone if one.get("algorithm") == own.get("algorithm")])
-
-
-def _label(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> str:
-    keys = [key for key in _varying_beside(own, everyone) if key in own and key != STAGE_TAG]
-    words = [own.get("algorithm", "run").rpartition(".")[2]]
-    words += [f"{key}={_short(own[key])}" for key in keys[:_SETTINGS_IN_A_LABEL]]
-    words += ["..."] * (len(keys) > _SETTINGS_IN_A_LABEL) + ["(fresh seeds)"] * (STAGE_TAG in own)
-    return " ".join(words)
-
-
-def _short(value: str) -> str:
-    try:
-        return value if value.isdigit() else f"{float(value):.4g}"
-    except ValueError:
-        return value if len(value) <= 30 else f"{value[:27]}..."
-
-
-def _differences(everyone: Sequence[dict[str, str]]) -> tuple[str, ...]:
-    """Keys that differ, leaving out those that one algorithm has and another lacks."""
-    keys = {key for own in everyone for key in _varying_beside(own, everyone)}
-    keys |= {k for k in _varying(everyone) if len({one[k] for one in everyone if k in one}) > 1}
-    return tuple(sorted(keys - {STAGE_TAG}))
 
 
 def _left_out_because(run: Run) -> str | None:
@@ -157,13 +114,13 @@ def _compare_on(environment: str, runs: Sequence[Run], threshold: float | None) 
         if reason := _left_out_because(run):
             left_out[reason].append(run)
             continue
-        by_seed, seed = seeds[tuple(_settings(run).items())], run.seed or run.id
+        by_seed, seed = seeds[tuple(settings_of(run).items())], run.seed or run.id
         if seed in by_seed:
             left_out["repeated later with the same seed and settings"].append(by_seed[seed])
         by_seed[seed] = run
     everyone = [dict(settings) for settings in seeds]
     groups = [
-        Group(label=_label(own, everyone), settings=own, runs=tuple(by_seed.values()))
+        Group(label=label(own, everyone), settings=own, runs=tuple(by_seed.values()))
         for own, by_seed in zip(everyone, seeds.values(), strict=True)
     ]
     groups.sort(key=lambda group: -group.final_return.value)
@@ -171,7 +128,7 @@ def _compare_on(environment: str, runs: Sequence[Run], threshold: float | None) 
     return Comparison(
         environment=environment,
         groups=tuple(groups),
-        differences=_differences(everyone),
+        differences=differences(everyone),
         metric=EVALUATION_RETURN if evaluated else TRAINING_RETURN,
         threshold=threshold,
         warnings=tuple(_warnings(groups, left_out)),

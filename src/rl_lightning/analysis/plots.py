@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.runs import TRAINING_RETURN
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
 from rl_lightning.analysis.tables import printable
 
@@ -64,27 +65,33 @@ def draw_curves(
     if against == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("environment steps" if against == "steps" else "training time (s)")
-    axes.set_xlim(left=0)
+    axes.update_datalim([(0, 0)], updatey=False)
+    axes.margins(x=0.01)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def plot_comparison(comparison: Comparison) -> "Figure":
-    """Curves of the best groups, against env steps and against wall time."""
+    """Evaluation and training return of the best groups, against env steps and wall time."""
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
 
     groups = comparison.groups[:_MOST_CURVES]
-    figure = Figure(figsize=(10, 4 + 0.2 * len(groups)), dpi=120, layout="constrained")
-    by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    draw_curves(by_steps, groups, comparison.metric, "steps")
-    draw_curves(by_time, groups, comparison.metric, "seconds")
+    metrics = list(dict.fromkeys([comparison.metric, TRAINING_RETURN]))
+    height = 0.6 + 3.2 * len(metrics) + 0.2 * len(groups)
+    figure = Figure(figsize=(10, height), dpi=120, layout="constrained")
+    rows = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
+    for (by_steps, by_time), metric in zip(rows, metrics, strict=True):
+        draw_curves(by_steps, groups, metric, "steps")
+        draw_curves(by_time, groups, metric, "seconds")
+        by_steps.set_ylabel(metric)
+    for axes in rows.flat:
+        axes.label_outer()
     if comparison.threshold is not None:
-        for axes in (by_steps, by_time):
+        for axes in rows[0]:
             axes.axhline(comparison.threshold, color="grey", linestyle="--", linewidth=1)
-    by_steps.set_ylabel(comparison.metric)
     title = f"{printable(comparison.environment)}: interquartile mean and 95% interval"
     if len(groups) < len(comparison.groups):
         title += f" (best {len(groups)} of {len(comparison.groups)})"
     figure.suptitle(title, parse_math=False)
-    figure.legend(*by_steps.get_legend_handles_labels(), loc="outside lower left", frameon=False)
+    figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower left", frameon=False)
     return figure

@@ -1,7 +1,7 @@
 """Comparisons written out, for people and for programs."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,11 @@ from rl_lightning.analysis.tables import (
 
 
 def format_return(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
 
 
-def format_estimate(estimate: Estimate) -> str:
-    value, low, high = (None if n is None else format_return(n) for n in estimate)
+def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:
+    value, low, high = (None if n is None else number(n) for n in estimate)
     return f"{value}" if low is None else f"{value} ({low} to {high})"
 
 
@@ -51,10 +51,11 @@ def _ranking(comparison: Comparison) -> Rows:
             "mean": format_return(group.returns.mean()),
         }
         if len(comparison.groups) > 1:
-            row["P(#1 is better)"] = format_estimate(best.improvement_over(group)) * (rank > 1)
+            better = format_estimate(best.improvement_over(group), "{:.2f}".format)
+            row["P(#1 is better)"] = better if rank > 1 else ""
         if comparison.threshold is not None:
             steps, reached = _steps_to_threshold(comparison, group)
-            median = "never" if steps is None else f"{steps:,.0f}"
+            median = "-" if steps is None else f"{steps:,.0f}"
             row[f"steps to {comparison.threshold:g}"] = f"{median} ({reached}/{len(group.runs)})"
         seconds = _finite(group.seconds)
         rows.append(

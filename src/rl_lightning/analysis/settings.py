@@ -1,0 +1,63 @@
+"""The settings that define a group of runs, and that tell groups apart."""
+
+import re
+from collections.abc import Sequence
+
+from rl_lightning.analysis.runs import FRESH_SEEDS, STAGE_TAG, Run
+
+_SETTINGS_IN_A_LABEL = 3
+# These leave what is learned unchanged.
+_IGNORED = ("seed", "run.", "evaluation.every", "env.workers", "trainer.enable_", "trainer.logger")
+
+
+def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
+    """Each schedule as one setting, so that it lines up with a constant."""
+    folded = dict(params)
+    for key in (key.removesuffix(".kind") for key in params if key.endswith(".kind")):
+        parts = [f"{key}.{part}" for part in ("kind", "start", "end", "steps", "fraction")]
+        if all(part in params for part in parts):
+            kind, start, end, steps, fraction = map(folded.pop, parts)
+            folded[key] = f"{kind} {start} to {end}"
+            folded[key] += f" over {steps} steps" * (steps != "None")
+            folded[key] += f" over {fraction} of the budget" * (fraction != "None")
+    return folded
+
+
+def settings_of(run: Run) -> dict[str, str]:
+    """Runs for which this is equal belong to one group."""
+    params = sorted(_fold_schedules(run.params).items())
+    settings = {key: value for key, value in params if not key.startswith(_IGNORED)}
+    # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
+    if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
+        settings[STAGE_TAG] = FRESH_SEEDS
+    return settings
+
+
+def _varying(settings: Sequence[dict[str, str]]) -> list[str]:
+    keys = sorted({key for one in settings for key in one})
+    return [key for key in keys if len({one.get(key) for one in settings}) > 1]
+
+
+def _varying_beside(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> list[str]:
+    return _varying([one for one in everyone if one.get("algorithm") == own.get("algorithm")])
+
+
+def label(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> str:
+    """The algorithm, and what sets this group apart from others of that algorithm."""
+    keys = [key for key in _varying_beside(own, everyone) if key in own and key != STAGE_TAG]
+    words = [own.get("algorithm", "run").rpartition(".")[2]]
+    words += [f"{key}={_short(own[key])}" for key in keys[:_SETTINGS_IN_A_LABEL]]
+    words += ["..."] * (len(keys) > _SETTINGS_IN_A_LABEL) + ["(fresh seeds)"] * (STAGE_TAG in own)
+    return " ".join(words)
+
+
+def _short(value: str) -> str:
+    value = re.sub(r"\d+\.\d{7,}(e-\d+)?", lambda number: f"{float(number[0]):.4g}", value)
+    return value if len(value) <= 30 else f"{value[:27]}..."
+
+
+def differences(everyone: Sequence[dict[str, str]]) -> tuple[str, ...]:
+    """Keys that differ, leaving out those that one algorithm has and another lacks."""
+    keys = {key for own in everyone for key in _varying_beside(own, everyone)}
+    keys |= {k for k in _varying(everyone) if len({one[k] for one in everyone if k in one}) > 1}
+    return tuple(sorted(keys - {STAGE_TAG}))
