@@ -1,0 +1,54 @@
+"""Every recipe learns, at its shipped settings and seed, through what `fit` runs."""
+
+import pytest
+
+from benchmarks.recipes import STUDIES
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
+
+
+def study(name):
+    return {row: score for row, (score,) in STUDIES[name]([0])}
+
+
+def test_minimal_ppo_balances_the_pole():
+    scores = study("minimal_ppo")
+    assert scores["trained"] > 10 * scores["random"]
+
+
+def test_dqn_balances_the_pole_for_a_while():
+    scores = study("dqn")
+    assert scores["trained"] > 4 * scores["random"]
+
+
+def test_reward_streams_catch_most_balls():
+    scores = study("reward_streams")
+    assert scores["trained"] > 0.5 > -0.5 > scores["random"]
+
+
+def test_curiosity_finds_the_goal():
+    scores = study("curiosity")
+    assert scores["with curiosity"] > 0.9 > 0.1 > scores["random"]
+
+
+def test_the_student_beats_even_selling_without_seeing_the_future():
+    scores = study("teacher")
+    assert scores["student with teacher"] > max(scores["even selling"], scores["random"]) + 1
+    assert scores["teacher"] > scores["student with teacher"] + 5
+
+
+def test_the_portfolio_beats_equal_weights_on_held_out_prices():
+    scores = study("portfolio")
+    assert scores["trained"] > max(scores["equal weights"], scores["random"]) + 3
+
+
+def test_cue_recall_needs_memory():
+    scores = study("memory")
+    assert scores["memory: gru"] > 0.99
+    assert scores["memory: null"] == pytest.approx(0.25, abs=0.05)
+
+
+def test_taxi_is_learned_without_an_illegal_action():
+    """The study's wrapper raises at the first one, in training or in evaluation."""
+    scores = study("masks")
+    assert scores["trained"] > 0 > -100 > scores["random"]
