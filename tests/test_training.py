@@ -78,6 +78,13 @@ def test_a_resume_carries_on_the_run_exactly(with_config):
     assert curve(resumed.run_id) == curve(whole.run_id)
 
 
+def test_a_run_that_ended_in_mid_epoch_extends_exactly():
+    longer = ["--model.runtime.epoch_steps=128", "--model.total_steps=512"]
+    train(tiny(*longer, "--model.total_steps=192"))
+    train(tiny(*longer, f"--ckpt_path={LAST}"))
+    assert_same_weights(LAST, train(tiny(*longer)).checkpoint)
+
+
 def test_steps_lost_in_a_crash_are_trained_again_but_charted_once():
     with pytest.raises(ZeroDivisionError):
         train(tiny(), callbacks=[Crash(3 * EPOCH)])

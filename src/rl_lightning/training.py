@@ -12,7 +12,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from rl_lightning.callbacks.checkpoints import AtomicCheckpointIO, RunCheckpoints
@@ -22,7 +22,7 @@ from rl_lightning.callbacks.record import RunRecord
 from rl_lightning.callbacks.signals import StopOnSignal
 from rl_lightning.config.merge import merge
 from rl_lightning.config.plan import make_plan
-from rl_lightning.config.trainer import DEFAULTS, build_trainer, listed, trainer_arguments
+from rl_lightning.config.trainer import build_trainer, listed, trainer_arguments
 from rl_lightning.errors import InputError, RunError
 from rl_lightning.tracking.folder import BEST, LAST, ROOT
 from rl_lightning.tracking.logger import RunLogger
@@ -75,16 +75,16 @@ def _without_tips() -> Iterator[None]:
 
 
 def _assemble(
-    plan: Plan, section: Mapping[str, Any], extra: Sequence[Callback], *, quiet: bool
+    plan: Plan, stop: StopOnSignal, extra: Sequence[Callback], *, quiet: bool
 ) -> tuple[Trainer, RunRecord, RunCheckpoints]:
     """The user's Trainer, with our logger, callbacks and way of saving beside their own."""
-    given = trainer_arguments(DEFAULTS | dict(section))
+    given = trainer_arguments(plan.config["trainer"])
     is_bare = given.get("barebones", False)
     is_tracked = given.get("logger") is not False and not (is_bare or given.get("fast_dev_run"))
     logger = RunLogger(lambda: plan.algorithm.env_steps) if is_tracked else None
     record = RunRecord(plan, logger)
     checkpoints = RunCheckpoints(record, plan.run.checkpoint_seconds)
-    callbacks = [record, *listed(given.get("callbacks")), *extra]
+    callbacks = [stop, record, *listed(given.get("callbacks")), *extra]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if given.get("enable_progress_bar") is not False and not (quiet or has_own_bar):
         callbacks.append(Progress())
@@ -121,10 +121,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
 def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) -> None:
     status = "FAILED"
     try:
-        with contextlib.suppress(SIGTERMException):  # it came before we took over from Lightning
-            trainer.fit(
-                plan.algorithm, ckpt_path=plan.origin and plan.origin.path, weights_only=True
-            )
+        path = plan.origin.path if plan.origin else None
+        trainer.fit(plan.algorithm, ckpt_path=path, weights_only=True)
         status = "FINISHED"
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
@@ -135,11 +133,11 @@ def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) ->
             raise RunError(f"rank {trainer.global_rank}: {error}") from error
         raise
     finally:
-        if stop.insisted or (stop.received and status == "FINISHED"):
+        if stop.quit_at_once or (stop.received and status == "FINISHED"):
             status = "KILLED"
         if status != "FINISHED":
             leave_in_order(trainer)
-        record.close(status, in_a_hurry=stop.insisted)
+        record.close(status, in_a_hurry=stop.quit_at_once)
 
 
 def resolve(config: Mapping[str, Any], *, trust_code: bool = False) -> dict[str, Any]:
@@ -147,7 +145,7 @@ def resolve(config: Mapping[str, Any], *, trust_code: bool = False) -> dict[str,
     with _without_tips():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm):
-            _assemble(plan, plan.config["trainer"], (), quiet=True)
+            _assemble(plan, StopOnSignal(), (), quiet=True)
     return plan.config
 
 
@@ -172,18 +170,18 @@ def train(
     with _without_tips():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:
-            section = plan.config["trainer"]
-            trainer, record, checkpoints = _assemble(plan, section, [*callbacks, stop], quiet=quiet)
+            trainer, record, checkpoints = _assemble(plan, stop, callbacks, quiet=quiet)
             if trainer.is_global_zero and not quiet:
                 _announce(plan, trainer)
             _fit(plan, trainer, record, stop)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))
     has_best = best is not None and best.exists()
+    resumed_from = plan.origin.path if plan.origin else None
     return Outcome(
         run_id=record.run_id,
         folder=folder,
-        checkpoint=last if last and last.exists() else plan.origin and plan.origin.path,
+        checkpoint=last if last and last.exists() else resumed_from,
         best_checkpoint=best if has_best else None,
         score=record.score,
         best_score=checkpoints.best_score if has_best else None,

@@ -75,6 +75,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("model:\n  gamma:\n  lr: 1\n", "line 2: gamma has no value"),
         ("model:\n  sizes:\n    - 1\n    -\n", "line 4: a list item has no value"),
         ("model:\n\tgamma: 0.9\n", "line 2: YAML allows no tabs"),
+        ("model:\n  gamma:\xa00.9\n", "line 2: there is a no-break space"),
         ("model:\n  gamma: [1\n", "line 3: while parsing a flow sequence"),
         ("a: 1\n---\nb: 2\n", "line 2: expected a single document"),
         ("a: 1\nb: \x01\n", "line 2: special characters"),

@@ -62,7 +62,9 @@ def test_ctrl_c_in_a_terminal_spares_the_env_workers_until_the_save(folder_with_
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_epoch(folder_with_store):
-    with fit(*TINY, ENDLESS, "--model.runtime.epoch_steps=1e7") as job:
+    with fit(
+        *TINY, ENDLESS, "--model.runtime.epoch_steps=1e7", "--model.evaluation.every=null"
+    ) as job:
         job.until(stored_runs)
         time.sleep(2)
         job.signal_group(signal.SIGINT)

@@ -11,15 +11,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 _SECONDS_TO_LINGER = 90
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+_LOST_PEER = re.compile(r"\bgloo\b.*(by peer|Broken pipe)|NCCL.*remote process exited", re.DOTALL)
 
 
 def lost_a_rank(trainer: Trainer, error: BaseException) -> bool:
-    return (
-        trainer.world_size > 1
-        and type(error).__module__.startswith(("builtins", "torch"))
-        and (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None)
-    )
+    """Whether `error` is only torch's report that another rank has gone."""
+    is_torchs = trainer.world_size > 1 and isinstance(error, RuntimeError)
+    return is_torchs and _LOST_PEER.search(str(error)) is not None
 
 
 def leave_in_order(trainer: Trainer) -> None:

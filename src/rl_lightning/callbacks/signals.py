@@ -19,13 +19,16 @@ _STOPS = [signal.Signals[name] for name in _NAMES if hasattr(signal, name)]
 
 
 class StopOnSignal(Callback):
-    """Handles the signals inside a `with` block. One that reaches any rank stops them all."""
+    """Handles the signals inside a `with` block. One that reaches any rank stops them all.
+
+    Before training starts there is nothing to save, so a signal quits at once.
+    """
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.received: signal.Signals | None = None
-        self.insisted = False
+        self.quit_at_once = False
         self._quiet = quiet
-        self._interrupted = False
+        self._training = self._interrupted = False
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -38,14 +41,15 @@ class StopOnSignal(Callback):
             signal.signal(number, handler)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training = True
         # Lightning has just installed its own handler, which quits without saving.
         for number in self._previous:
             signal.signal(number, self._handle)
         self._quiet |= not trainer.is_global_zero
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self._interrupted:
-            self.insisted = True
+        if not self._training or (number == signal.SIGINT and self._interrupted):
+            self.quit_at_once = True
             # Not KeyboardInterrupt, which Lightning turns into exit code 1.
             raise SystemExit(128 + number)
         self._interrupted |= number == signal.SIGINT

@@ -93,11 +93,11 @@ def _summary(outcome: "Outcome") -> str:
     is_script = Path(sys.argv[0]).stem == "rl-lightning"
     program = "rl-lightning" if is_script else "python -m rl_lightning"
     is_done = outcome.env_steps >= outcome.total_steps
-    cause = f" by {outcome.stopped_by.name}" if outcome.stopped_by else ""
+    cause = outcome.stopped_by.name if outcome.stopped_by else "a limit or callback of the Trainer"
     heading = (
         f"Finished at step {outcome.env_steps:,}."
         if is_done
-        else f"Stopped{cause} at step {outcome.env_steps:,} of {outcome.total_steps:,}."
+        else f"Stopped by {cause} at step {outcome.env_steps:,} of {outcome.total_steps:,}."
     )
     rows = {}
     if outcome.score is not None:
@@ -107,7 +107,7 @@ def _summary(outcome: "Outcome") -> str:
     if outcome.best_checkpoint and outcome.best_score is not None:
         rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)})"
     if outcome.checkpoint:
-        label, command = ("Evaluate", "evaluate") if is_done else ("Resume", "fit")
+        label, command = ("Resume", "fit") if outcome.stopped_by else ("Evaluate", "evaluate")
         rows[label] = f"{program} {command} --ckpt_path {shlex.quote(str(outcome.checkpoint))}"
     if outcome.run_id:
         rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program} ui"

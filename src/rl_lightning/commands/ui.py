@@ -1,9 +1,11 @@
 """The `ui` command: MLflow's own UI on this folder's store."""
 
 import argparse
+import contextlib
 import http.client
 import os
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -59,7 +61,7 @@ def _store_uri() -> str:
     if not DATABASE.exists():
         hint = f"the server has its own UI at {store_name()}" if uri else "start one with fit"
         raise InputError(f"there are no runs here: {DATABASE} does not exist; {hint}")
-    with store_errors():
+    with store_errors(), contextlib.suppress(sqlite3.OperationalError):  # it may be read-only
         link_artifacts()
     return sqlite_uri(DATABASE)
 

@@ -65,5 +65,7 @@ def load_config(argv: Sequence[str]) -> dict[str, Any]:
         else:
             value = text if key in _TEXT_OPTIONS and text else parse_value(text, f"--{key}")
             config = merge(config, {key: value})
+    if isinstance(seed := config.get("seed_everything"), str) and seed.isdecimal():
+        config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
     check_config(config)
     return config

@@ -17,6 +17,7 @@ _REAL = re.compile(
     rf"[-+]?(?:(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?"
     r"|\.(?:inf|Inf|INF|nan|NaN|NAN))$"
 )
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.]+: *)?\xa0", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -90,6 +91,10 @@ def _check_tree(root: yaml.Node) -> None:
 
 
 def _parse(text: str) -> Any:
+    if pasted := _NO_BREAK_SPACE.search(text):
+        mark = yaml.Mark("", 0, text.count("\n", 0, pasted.end()), 0, None, 0)
+        problem = "there is a no-break space, as web pages have; type a plain one"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
     loader = _Loader(text)
     root = loader.get_single_node()
     if root is None:
