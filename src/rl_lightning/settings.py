@@ -92,11 +92,11 @@ def _convert(annotation: Any, value: Any, default: Any, key: str) -> Any:
     if groups and origin not in (dict, tuple):
         if isinstance(value, groups[0]):
             return value
-        if isinstance(value, Mapping) or annotation is groups[0]:
+        if annotation is groups[0]:
             return _build_group(groups[0], value, default, key)
         others = tuple(part for part in typing.get_args(annotation) if part is not groups[0])
-        if others == (type(None),) and value is not None:
-            return _build_group(groups[0], value, default, key)
+        if isinstance(value, Mapping) or (others == (type(None),) and value is not None):
+            return _build_group(groups[0], value, None, key)  # a schedule replaces its default
         annotation = typing.Union[others]  # noqa: UP007
     try:
         return _adapter(annotation).validate_python(value)

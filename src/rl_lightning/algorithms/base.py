@@ -25,7 +25,7 @@ from rl_lightning.checkpoints.loading import describe_policy
 from rl_lightning.collect.actors import is_small
 from rl_lightning.collect.collector import Collector, describe_path
 from rl_lightning.data.cycles import CycleDataset
-from rl_lightning.distributed import gather, notify
+from rl_lightning.distributed import notify
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.info import EnvInfo, inspect_env
@@ -272,7 +272,7 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             "algorithm": self.class_path,
             "env_steps": self.env_steps,
             "policy": describe_policy(self.policy),
-            "ranks": gather(self._state.snapshot(self._saves_replay)) if resumable else [],
+            "ranks": self._state.snapshots(self._saves_replay) if resumable else [],
         }
 
     def check_resume(self, checkpoint: dict[str, Any]) -> Changes:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.data.cycles import CycleDataset
-from rl_lightning.distributed import notify
+from rl_lightning.distributed import gather, notify
 from rl_lightning.errors import InputError
 from rl_lightning.plain import from_plain, to_plain
 from rl_lightning.randomness import global_states, seed_globals, set_global_states
@@ -24,6 +24,7 @@ _FIXED = (
     *("replay.capacity", "replay.prioritized", "replay.priority_exponent"),
     *("teacher", "kl.weight", "temperature", "learn_temperature"),
 )
+_FIXED_ON_OR_OFF = ("optimizer.critic_lr", "kl.stop_at")
 
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
@@ -38,10 +39,10 @@ def changed_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Ch
     changes = dict(_differences(saved, current, ""))
     for key, (old, new) in changes.items():
         adds_or_drops_a_stream = key.startswith("streams.") and key.count(".") == 1
-        regroups = key == "optimizer.critic_lr" and None in (old, new)
+        switches = key in _FIXED_ON_OR_OFF and None in (old, new)
         if (
             adds_or_drops_a_stream
-            or regroups
+            or switches
             or any(fnmatchcase(key, pattern) for pattern in _FIXED)
         ):
             raise InputError(
@@ -102,8 +103,9 @@ class RankState:
             "generators": global_states(),
         }
 
-    def snapshot(self, with_replay: bool) -> Any:
-        return to_plain(self._capture(with_replay))
+    def snapshots(self, with_replay: bool) -> list[Any]:
+        """Of all ranks, which must call this together."""
+        return [to_plain(state) for state in gather(self._capture(with_replay))]
 
     def park(self) -> None:
         """Keep the state, so that a checkpoint can be saved once the environments are closed."""

@@ -95,6 +95,9 @@ class Policy(nn.Module, Generic[HeadType]):
         unless `action_mask` is given.
         """
         arrays = {field.key: field.read(observation)[None] for field in self.fields}
+        for key, array in arrays.items():
+            if array.dtype == np.float32 and not np.isfinite(array).all():
+                raise InputError(f"{key} holds NaN or infinity")
         if action_mask is None and self.masked and isinstance(observation, Mapping):
             action_mask = observation.get(MASK)
         if action_mask is not None:
