@@ -29,7 +29,7 @@ def test_the_ui_serves_runs_and_their_files_on_loopback_only(folder_with_store):
     run_id = train(tiny()).run_id
     with Job("ui") as job:
         job.until(lambda: "MLflow is at" in job.output)
-        address = re.search(r"http://\S+", job.output)[0]
+        address = re.search(r"(http://\S+)/#/experiments/1/runs", job.output)[1]
 
         def get(path, **query):
             return requests.get(address + path, query, timeout=60)

@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
-import http.client
 import os
 import socket
 import sqlite3
 import subprocess
 import sys
 import time
+from typing import Any
+
+import requests
 
 from rl_lightning.errors import InputError, RunError
 from rl_lightning.tracking.folder import ROOT
@@ -24,6 +26,7 @@ from rl_lightning.tracking.store import (
 )
 
 _USUAL_PORTS = range(5000, 5020)
+_SERVER_CHATTER = ("[MLflow] Security middleware", "Registry store URI not provided")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,16 +69,29 @@ def _store_uri() -> str:
     return sqlite_uri(DATABASE)
 
 
-def _answers(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=1)
-    try:
-        connection.request("GET", "/health")
-        connection.getresponse()
-    except OSError:
-        return False
-    finally:
-        connection.close()
-    return True
+def _curves_page(address: str) -> str | None:
+    """The charts of the newest run's experiment, or None while the server is starting.
+
+    MLflow's front page leads to its tools for language models instead.
+    """
+    with requests.Session() as session:
+        session.trust_env = False  # no proxy
+
+        def search(what: str, **query: object) -> list[Any]:
+            url = f"{address}/api/2.0/mlflow/{what}/search"
+            return list(session.post(url, json=query, timeout=30).json().get(what, []))
+
+        try:
+            ids = [each["experiment_id"] for each in search("experiments", max_results=1000)]
+            runs = search("runs", experiment_ids=ids, max_results=1)
+        except requests.JSONDecodeError:  # it is up, but does not answer to this host name
+            runs = []
+        except requests.RequestException:
+            return None
+    if not runs:
+        return address
+    view = "workflowType=machine_learning&compareRunsMode=CHART"
+    return f"{address}/#/experiments/{runs[0]['info']['experiment_id']}/runs?{view}"
 
 
 def main(argv: list[str]) -> int:
@@ -92,18 +108,29 @@ def main(argv: list[str]) -> int:
     settings = {
         "MLFLOW_BACKEND_STORE_URI": uri,  # not an argument, where others could read a password
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # several more processes, for LLM scorers
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_LOGGING_LEVEL": "WARNING",
+        "PYTHONWARNINGS": "ignore",
     }
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     print("Starting MLflow...", flush=True)
-    with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        command,
+        env=os.environ | settings,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as server:
         try:
-            while server.poll() is None and not _answers(host, port):
+            while server.poll() is None:
+                if page := _curves_page(address):
+                    print(f"MLflow is at {page}\nCtrl-C stops it.", flush=True)
+                    break
                 time.sleep(0.2)
-            if server.poll() is None:
-                address = f"[{host}]" if ":" in host else host
-                print(f"MLflow is at http://{address}:{port} (Ctrl-C stops it)", flush=True)
-            server.wait()
+            for line in server.stdout or ():
+                if not line.startswith(_SERVER_CHATTER):
+                    print(line, end="", file=sys.stderr)
         finally:
             server.terminate()
             server.wait()

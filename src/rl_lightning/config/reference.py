@@ -16,7 +16,7 @@ from rl_lightning.config.trainer import DEFAULTS
 from rl_lightning.settings import as_plain
 
 
-def _descriptions(cls: type) -> dict[str, str]:
+def descriptions_of(cls: type) -> dict[str, str]:
     """From the `Args:` of constructors, and from the docstrings that follow fields."""
     found = {}
     for base in reversed(cls.__mro__[:-1]):
@@ -44,7 +44,7 @@ def _group_of(annotation: Any) -> Any:
 
 
 def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]:
-    descriptions = _descriptions(cls)
+    descriptions = descriptions_of(cls)
     parameters = inspect.signature(cls.__init__, eval_str=True).parameters  # type: ignore[misc]
     for name, parameter in list(parameters.items())[1:]:
         default = values.get(name, parameter.default)

@@ -154,7 +154,7 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
     from mlflow.exceptions import MlflowException
 
     location = None if is_server(chosen_uri()) else (ROOT / folder_name(name)).resolve().as_uri()
-    kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI then opens on the runs
+    kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI would guess
     names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
     while True:
         candidate = next(names)
