@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Contender
-from benchmarks.workloads import DQN, WIDE, Workload
+from benchmarks.workloads import DQN, NARROW, WIDE, Workload
 
 HEADER = ("Workload", "Steps", "Seconds", "µs a step", "Peak MB", "MB above warm-up")
 
@@ -24,7 +24,7 @@ CASES = {
 
 
 def smallest(workload: Workload) -> Workload:
-    return PPO if workload.on_policy else replace(REPLAY, capacity=2 * REPLAY.cycle_steps)
+    return NARROW if workload.on_policy else replace(REPLAY, capacity=2 * REPLAY.cycle_steps)
 
 
 def rows(folder: Path) -> Iterator[list[str]]:

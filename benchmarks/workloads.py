@@ -47,6 +47,11 @@ class Workload:
     def epochs(self) -> int:
         return self.updates * self.batch_size // self.cycle_steps
 
+    @property
+    def random_steps(self) -> int:
+        """Off-policy: steps before the first update."""
+        return (self.idle_cycles + 1) * self.cycle_steps
+
     def scaled(self, factor: float) -> "Workload":
         """With `factor` times the steps, but at least one cycle that updates."""
         return replace(self, cycles=max(round(self.cycles * factor), self.idle_cycles + 1))

@@ -118,12 +118,15 @@ def test_installed_package_trains_and_writes_only_mlruns(origin, source, tmp_pat
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/rl-lightning"
     found = run(python, "-c", "import rl_lightning.examples as e; print(e.__file__)", cwd=work)
     assert Path(found.strip()).is_relative_to(package)
+    # Importing Lightning imports matplotlib, which caches its list of fonts.
+    run(python, "-c", "import lightning", cwd=work, HOME=str(home))
+    caches = files(home)
     fit = ("fit", "--config", "ppo.yaml", "--model.total_steps", "4096")
     run(command, *fit, cwd=work, HOME=str(home))
 
     assert [path.name for path in work.iterdir()] == ["mlruns"]
     assert {"mlflow.db", "config.yaml", "last.ckpt"} <= {path.name for path in files(work)}
-    assert not files(home)
+    assert files(home) == caches
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def settings(workload: Workload) -> dict[str, Any]:
     }
     replay = {
         "capacity": workload.capacity,
-        "warmup_steps": workload.idle_cycles * workload.cycle_steps,
+        "warmup_steps": workload.random_steps,
         "batch_size": workload.batch_size,
         "steps": workload.steps,
         "updates": workload.updates,

@@ -43,7 +43,7 @@ def settings(workload: Workload) -> dict[str, Any]:
     }
     off_policy = {
         "buffer_size": workload.capacity,
-        "learning_starts": workload.idle_cycles * workload.cycle_steps,
+        "learning_starts": workload.random_steps - 1,  # it waits for more than this
         "batch_size": workload.batch_size,
         "train_freq": workload.steps,
         "gradient_steps": workload.updates,
@@ -79,11 +79,13 @@ def train(workload: Workload, seed: int, until: Until | None = None) -> Trained:
     seconds = time.perf_counter() - start
 
     optimizer = (model.actor if workload.algorithm == "SAC" else model.policy).optimizer
-    weights = model.policy.named_parameters()
+    weights = [weight for name, weight in model.policy.named_parameters() if "target" not in name]
+    if workload.algorithm == "SAC":
+        weights.append(model.log_ent_coef)
     return Trained(
         act=act,
         seconds=seconds,
         steps=model.num_timesteps,
         updates=int(next(iter(optimizer.state.values()))["step"]),
-        parameters=sum(weight.numel() for name, weight in weights if "target" not in name),
+        parameters=sum(weight.numel() for weight in weights),
     )
