@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 TUTORIAL = (Path(__file__).parents[1] / "docs/tutorial.md").read_text("utf-8")
+UNINSTALLED = 'hash rl-lightning 2>&- || rl-lightning() { python -m rl_lightning "$@"; }\n'
 
 
 @pytest.mark.slow
@@ -22,7 +23,11 @@ def test_tutorial(tmp_path):
             for module in ("torch", "rl_lightning"):
                 (tmp_path / f"{module}.py").write_text("raise ImportError")
         result = subprocess.run(
-            ["bash", "-ec", commands], cwd=tmp_path, env=environment, text=True, capture_output=True
+            ["bash", "-ec", UNINSTALLED + commands],
+            cwd=tmp_path,
+            env=environment,
+            text=True,
+            capture_output=True,
         )
         print(commands, result.stdout, result.stderr, sep="")
         assert result.returncode == 0

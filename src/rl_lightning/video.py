@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +32,23 @@ _FORMATS = {
     ".gif": ("gif", "pal8", _OWN_PALETTES),
 }
 _DEFAULT_FPS = 30
+_OFFSCREEN = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "egl"}
 
 
-def prefer_headless_rendering() -> None:
-    """MuJoCo draws through a window unless told otherwise. Call before it is imported."""
-    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-        os.environ.setdefault("MUJOCO_GL", "egl")
+@contextmanager
+def _offscreen() -> Iterator[None]:
+    """Without a display, keep pygame and MuJoCo from looking for one."""
+    has_display = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+    added = set() if has_display else _OFFSCREEN.keys() - os.environ.keys()
+    os.environ.update({name: _OFFSCREEN[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
+@_offscreen()
 def frame_rate(env: EnvConfig, evaluation: EvaluationConfig) -> float:
     """The environment's frames a second. Refuses an environment that cannot be recorded."""
     import_extra("imageio_ffmpeg", "video")
@@ -104,13 +113,13 @@ class _Encoder:
             self._stream.close()
 
 
+@_offscreen()
 def record(
     policy: Policy[Any], env: EnvConfig, evaluation: EvaluationConfig, path: Path, *, seed: int = 0
 ) -> Score:
     """Evaluate the policy, and write its episodes one after another as .mp4, .webm or .gif."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"the video {path} should end in one of {', '.join(_FORMATS)}")
-    prefer_headless_rendering()
     fps = frame_rate(env, evaluation)
     partial = path.with_name(f".partial{os.getpid()}{path.suffix}")
     try:

@@ -40,8 +40,7 @@ def log_comparison(client: "MlflowClient", comparison: Comparison) -> Path:
     finally:
         folder.release(used=True)
     experiment = experiment_id(client, comparison.environment)
-    # The UI renders this tag as the run's description.
-    tags = {"mlflow.note.content": texts["report.md"][:5000].rpartition("\n")[0]}
+    tags = {"mlflow.note.content": "The curves and tables are under Artifacts."}
     run_id = client.create_run(experiment, tags=tags, run_name=folder.path.name).info.run_id
     attach_folder(client, run_id, folder.path, [*texts, CURVES])
     client.set_terminated(run_id)

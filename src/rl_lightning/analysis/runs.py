@@ -68,7 +68,7 @@ class Run:
         if ELAPSED not in self.curves:
             return np.full(np.shape(steps), np.nan)
         elapsed = self.curves[ELAPSED]
-        return np.interp(steps, np.r_[0, elapsed.steps], np.r_[0, elapsed.values])
+        return np.asarray(np.interp(steps, np.r_[0, elapsed.steps], np.r_[0, elapsed.values]))
 
 
 def search_all(

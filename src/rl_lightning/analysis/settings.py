@@ -7,7 +7,7 @@ from rl_lightning.analysis.runs import FRESH_SEEDS, STAGE_TAG, Run
 
 _SETTINGS_IN_A_LABEL = 3
 # These leave what is learned unchanged.
-_IGNORED = ("seed", "run.", "evaluation.every", "env.workers", "trainer.enable_", "trainer.logger")
+_IGNORED = re.compile(r"seed|evaluation\.every|env\.workers|(run\.|trainer\.(enable_|logger)).*")
 
 
 def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
@@ -17,6 +17,8 @@ def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
         parts = [f"{key}.{part}" for part in ("kind", "start", "end", "steps", "fraction")]
         if all(part in params for part in parts):
             kind, start, end, steps, fraction = map(folded.pop, parts)
+            if kind == "None":  # a resume replaced it with a constant
+                continue
             folded[key] = f"{kind} {start} to {end}"
             folded[key] += f" over {steps} steps" * (steps != "None")
             folded[key] += f" over {fraction} of the budget" * (fraction != "None")
@@ -26,7 +28,7 @@ def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
 def settings_of(run: Run) -> dict[str, str]:
     """Runs for which this is equal belong to one group."""
     params = sorted(_fold_schedules(run.params).items())
-    settings = {key: value for key, value in params if not key.startswith(_IGNORED)}
+    settings = {key: value for key, value in params if not _IGNORED.fullmatch(key)}
     # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
     if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
         settings[STAGE_TAG] = FRESH_SEEDS

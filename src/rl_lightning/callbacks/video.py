@@ -13,7 +13,7 @@ from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.errors import InputError
 from rl_lightning.settings import Count, validated
 from rl_lightning.tracking.logger import RunLogger
-from rl_lightning.video import frame_rate, prefer_headless_rendering, record
+from rl_lightning.video import frame_rate, record
 
 
 class LogVideo(Callback):
@@ -28,7 +28,6 @@ class LogVideo(Callback):
     def __init__(self, *, every: Count | None = None, max_steps: Count = 1000) -> None:
         self.every, self.max_steps = every, max_steps
         self._recorded_at = 0
-        prefer_headless_rendering()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Fail now rather than after hours of training."""

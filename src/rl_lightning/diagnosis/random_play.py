@@ -102,17 +102,17 @@ def random_steps(env: gymnasium.Env, about: EnvInfo, seed: int) -> Iterator[Step
     while True:
         start = time.perf_counter()
         observation, info = checked_reset(env, reset_seed)
-        reset_seed, reward, terminated, truncated = None, [], False, False
+        reset_seed, rewards, terminated, truncated = None, np.zeros(0), False, False
         while True:
             seconds = time.perf_counter() - start
             arrays = {each.key: each.read(observation) for each in about.fields}
-            rewards = np.array(reward, np.float64).ravel()
             yield Step(observation, arrays, rewards, terminated, truncated, seconds)
             if terminated or truncated:
                 break
             action = _random_action(about, _read_mask(env, about, observation, info), generator)
             start = time.perf_counter()
             observation, reward, terminated, truncated, info = checked_step(env, action)
+            rewards = np.array(reward, np.float64).ravel()
 
 
 def play_randomly(env: gymnasium.Env, about: EnvInfo, steps: int, seed: int) -> RandomPlay:

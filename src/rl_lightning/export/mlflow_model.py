@@ -55,13 +55,14 @@ def log_model(
 
     run = _active_run(client, run_id)
     experiment = run.info.experiment_id if run else experiment_id(client, env)
-    logged = client.create_logged_model(experiment, "policy", run and run_id)
+    run_id = run_id if run else None
+    logged = client.create_logged_model(experiment, "policy", run_id)
     with tempfile.TemporaryDirectory() as scratch:
         folder = str(Path(scratch, "model"))
         mlflow.onnx.save_model(
             model,
             folder,
-            mlflow_model=Model(run_id=run and run_id, model_id=logged.model_id),
+            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
             signature=ModelSignature(_schema(input_ports(policy)), _schema(output_ports(policy))),
             # Given, or MLflow would start a process to find them out.
             pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],

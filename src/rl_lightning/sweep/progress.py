@@ -19,7 +19,12 @@ class Progress:
         self._lock = threading.Lock()
         self._printed_at = time.monotonic()
         self._status = tqdm(
-            bar_format="{elapsed} {desc}", file=sys.stdout, leave=False, disable=None, miniters=0
+            bar_format="{elapsed} {desc}",
+            file=sys.stdout,
+            leave=False,
+            disable=None,
+            miniters=0,
+            dynamic_ncols=True,
         )
 
     def say(self, text: str) -> None:
@@ -35,12 +40,18 @@ class Progress:
                 self._running.pop(name, None)
             else:
                 self._running[name] = share
-            status = ", ".join(f"{run} {spent:.0%}" for run, spent in self._running.items())
+        if self._running:
+            self.show()
+
+    def show(self) -> None:
+        with self._lock:
+            runs = ", ".join(f"{run} {spent:.0%}" for run, spent in self._running.items())
+            status = f"running: {runs}" if runs else "waiting for other workers' trials"
             self._status.set_description_str(status, refresh=False)
             self._status.update(0)
         is_due = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
-        if self._status.disable and is_due and status:
-            self.say(f"running: {status}")
+        if self._status.disable and is_due:
+            self.say(status)
 
     def close(self) -> None:
         self._status.close()

@@ -46,6 +46,11 @@ class Record:
         parent = {"mlflow.parentRunId": self.run_id, SWEEP_TAG: self.name}
         return parent | {_KEY_TAG: key, STAGE_TAG: stage}
 
+    def mark_abandoned(self, run: "Run") -> None:
+        """A run that was killed could not say so itself."""
+        if run.info.status == "RUNNING":
+            self.client.set_terminated(run.info.run_id, "KILLED")
+
     def mark_pruned(self, key: str) -> None:
         self._mark(key, "KILLED", PRUNED_TAG, "true")
 

@@ -63,6 +63,8 @@ class Runner:
         if earlier and (score := earlier.data.metrics.get(FINAL_RETURN)) is not None:
             self.progress.say(f"{title}: {format_return(score)} (done before)")
             return Result(score)
+        if earlier:
+            self.record.mark_abandoned(earlier)
         settings = {
             "seed_everything": seed,
             "run.name": f"{self.record.name}-{label}",

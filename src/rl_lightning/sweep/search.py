@@ -107,10 +107,10 @@ class Search:
         return TrialQueue(study, distributions, budget, self._lock)
 
     def _drain(self, queue: TrialQueue, work: Work) -> list[FrozenTrial]:
-        stopping = self._runner.processes.stopping
+        stopping, on_wait = self._runner.processes.stopping, self._runner.progress.show
         with _storage_errors():
             workers = range(self._sweep.workers)
-            self._runner.in_parallel(lambda _: queue.drain(work, stopping), workers)
+            self._runner.in_parallel(lambda _: queue.drain(work, stopping, on_wait), workers)
             return queue.ended()
 
     def _try(self, trial: Trial, index: int) -> float | TrialState:

@@ -60,7 +60,9 @@ class TrialQueue:
         self.study, self._distributions = study, dict(distributions)
         self._budget, self._lock = budget, lock
 
-    def drain(self, work: Work, stopping: threading.Event) -> None:
+    def drain(
+        self, work: Work, stopping: threading.Event, on_wait: Callable[[], None] = lambda: None
+    ) -> None:
         """Work on trials until all have ended, waiting for those that other workers hold."""
         while not stopping.is_set():
             with self._lock:
@@ -68,6 +70,7 @@ class TrialQueue:
                 if trial is None and not self._in_state(TrialState.RUNNING):
                     return
             if trial is None:
+                on_wait()
                 stopping.wait(0.5)
             else:
                 self._attempt(trial, work)
