@@ -16,7 +16,6 @@ from rl_lightning.envs.info import inspect_env
 from rl_lightning.envs.make import env_maker, missing_dependency
 from rl_lightning.envs.observations import Arrays, stack
 from rl_lightning.networks.distributions import to_noise
-from rl_lightning.networks.encoders import acting
 from rl_lightning.networks.policy import Policy, to_tensors
 from rl_lightning.randomness import globals_preserved, seed_globals
 from rl_lightning.settings import Count, group
@@ -99,7 +98,7 @@ class Evaluator:
         on_episode: Callable[[float, int], None] | None = None,
     ) -> Score:
         episodes: list[_Episode] = []
-        with globals_preserved(), torch.no_grad(), acting(self._policy):
+        with globals_preserved(), torch.no_grad(), self._policy.acting():
             for first in range(0, len(seeds), self._at_once):
                 for episode in self._play(seeds[first : first + self._at_once], on_frame):
                     episodes.append(episode)

@@ -44,9 +44,10 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid name, or all of them."""
-    names = list(choices)
-    nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(names)}"
+    names = {name.lower(): name for name in choices}
+    if nearest := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5):
+        return f"did you mean {names[nearest[0]]}?"
+    return f"choose from {', '.join(names.values())}"
 
 
 class SettingError(InputError):
@@ -223,6 +224,8 @@ def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"{what}: {error}") from None
+    except ValueError:
+        pass  # a class written in C may have no signature
 
 
 @group

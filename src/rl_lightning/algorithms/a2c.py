@@ -25,7 +25,7 @@ class A2C(OnPolicy):
     """One policy-gradient step on each short rollout.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        env: The `env` group, or for 8 copies just a Gymnasium id or a function that makes one.
         total_steps: The budget, in env steps over all envs and ranks.
         gamma: The discount.
         value_weight: Weight of the value loss.

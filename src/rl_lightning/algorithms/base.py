@@ -48,6 +48,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
     """The outermost constructor's arguments, which `validated` keeps."""
     policy: Policy[Any]
     dataset: CycleDataset[Batch]
+    default_num_envs = 1
+    """For an `env` that is only an id or a factory."""
     roles_may_rest = False
     """Set where `resting_roles` is overridden."""
 
@@ -61,7 +63,7 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         runtime: RuntimeConfig,
     ) -> None:
         super().__init__()
-        self.env = self.arguments["env"] = as_env_config(env)
+        self.env = self.arguments["env"] = as_env_config(env, self.default_num_envs)
         self.total_steps, self.gamma = total_steps, gamma
         self.optimizer_config, self.evaluation, self.runtime = optimizer, evaluation, runtime
         with globals_preserved():

@@ -13,8 +13,8 @@ from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.evaluation import EvaluationConfig
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import frozen_copy, move_towards
 from rl_lightning.networks.distributions import hide_illegal
+from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import Tensors

@@ -63,7 +63,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         batch: ReplayBatch,
         huber_delta: float | None = None,
     ) -> Tensor:
-        """Fit `values`, [batch] or [critics, batch], to their targets; the errors set priorities."""
+        """Fit `values`, [batch] or [critics, batch], to their targets. Errors set priorities."""
         targets = td_target(batch.rewards, batch.discounts, next_values)
         if self.replay.prioritized:
             self.dataset.note_errors((values - targets).abs().view(-1, len(targets)).mean(0))

@@ -18,7 +18,6 @@ from rl_lightning.data.streams import RewardStreams
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
-from rl_lightning.networks.encoders import acting
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -31,6 +30,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
     value_weight: float
+    default_num_envs = 8
 
     def build(
         self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
@@ -75,7 +75,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         with (
             torch.no_grad(),
             self.trainer.precision_plugin.train_step_context(),
-            acting(*([self.policy, self.critic] if self.policy.config.custom_encoders else [])),
+            self.policy.acting(self.critic),
         ):
             yield
 

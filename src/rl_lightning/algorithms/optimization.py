@@ -71,18 +71,18 @@ class Optimization:
         apart: bool,
         has_scaler: bool,
     ) -> None:
-        """`roles` are "actor", "critic" and "other". `apart` gives each a group even at one rate."""
+        """`roles` are "actor", "critic" and "other". With `apart`, each is always a group."""
         trained = {role: [p for p in each if p.requires_grad] for role, each in roles.items()}
         parameters = [parameter for each in trained.values() for parameter in each]
-        weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        weights = parameters[0].new_zeros(sum(map(_padded_size, parameters)))
         self._gradients = torch.zeros_like(weights)
         self._views: list[tuple[Tensor, Tensor]] = []
         spans, end = {}, 0
         for role, members in trained.items():
             start = end
             for parameter in members:
-                span, end = slice(end, end + parameter.numel()), end + parameter.numel()
-                parameter.data = weights[span].view_as(parameter)
+                span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
+                parameter.data = weights[span].view_as(parameter).copy_(parameter.data)
                 self._views.append((parameter, self._gradients[span].view_as(parameter)))
             if members:
                 spans[role] = slice(start, end)
@@ -133,6 +133,11 @@ class Optimization:
         elif limit:
             _clip_norm(self._gradients, norm, limit)
         return unclipped
+
+
+def _padded_size(parameter: Tensor) -> int:
+    """Keeps each view aligned as a tensor of its own is, so that products round alike in both."""
+    return -(-parameter.numel() // 16) * 16
 
 
 def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:

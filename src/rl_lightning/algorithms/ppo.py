@@ -31,7 +31,7 @@ class PPO(OnPolicy):
     """Several passes over each rollout, with a clipped objective that keeps the steps small.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, or the `env` group.
+        env: The `env` group, or for 8 copies just a Gymnasium id or a function that makes one.
         total_steps: The budget, in env steps over all envs and ranks.
         gamma: The discount.
         clip_range: ε: how far the probability ratio may move from 1 before it gains nothing.

@@ -13,7 +13,7 @@ from rl_lightning.data.replay import ReplayBatch
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation import EvaluationConfig
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import call_frozen, frozen_copy, move_towards
+from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy

@@ -9,7 +9,6 @@ import torch
 from rl_lightning.envs.observations import MASK, Arrays
 from rl_lightning.networks import kernels
 from rl_lightning.networks.distributions import uniform_actions
-from rl_lightning.networks.encoders import acting
 from rl_lightning.networks.heads import QHead, StochasticHead
 from rl_lightning.networks.normalization import CLIP
 from rl_lightning.networks.policy import Policy, to_tensors
@@ -59,7 +58,7 @@ class TorchActor:
         policy, device = self._policy, self._policy.device
         tensors, draws = to_tensors(observations, device), torch.from_numpy(noise).to(device)
         memory = torch.from_numpy(self.memory).to(device) if policy.memory_size else None
-        with acting(*([policy] if policy.config.custom_encoders else [])):
+        with policy.acting():
             actions, memory = policy(tensors, memory, draws)
         if memory is not None:
             self.memory = memory.numpy(force=True)

@@ -82,7 +82,7 @@ class Collector:
         self._observations = self._envs.reset(self.rng.integers(2**31, size=self.num_envs).tolist())
 
     def collect(self, steps: int, random_share: np.ndarray | None = None) -> Rollout:
-        """Step with the current weights. `random_share` is each step's chance of a random action."""
+        """Step with the current weights. `random_share` is each step's chance to explore."""
         began, shape, actions = time.perf_counter(), (steps, self.num_envs), self.layout.actions
         uniform = self.rng.random((*shape, actions.noise_size), np.float32)
         noise = to_noise(torch.from_numpy(uniform), actions).numpy()

@@ -99,7 +99,7 @@ class Annotator:
         )
 
     def _next_values(self, rollout: Rollout, seen: _Pass, cut: np.ndarray) -> np.ndarray:
-        """After a time limit: the last observation's value, with the memory from before the reset."""
+        """At a time limit: the last observation's value, with the memory from before the reset."""
         next_values = seen.values[cut.shape[1] :].reshape(*cut.shape, -1).copy()
         if cut.any():
             finals = select(rollout.final_observations, cut[rollout.ended])

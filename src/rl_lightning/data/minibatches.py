@@ -87,6 +87,8 @@ def minibatches(
     samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
 ) -> list[RolloutBatch]:
     """A batch for each array of sequence numbers, in the order `steps × sequences`."""
+    if length == 1 and len(shares[0]) == len(samples):  # the order within a batch is no matter
+        return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass)]
     rows = [(share * length + np.arange(length)[:, None]).ravel() for share in shares]
     order = torch.from_numpy(np.concatenate(rows)).to(samples.columns["actions"].device)
     sizes = [len(each) for each in rows]

@@ -75,7 +75,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         return value_at(self._epsilon, step, self.total_steps)
 
     def note_errors(self, errors: Tensor) -> None:
-        """The last batch's TD errors. They are read later, so that an update waits for no device."""
+        """The last batch's TD errors. They are read later, so an update waits for no device."""
         if self._priorities is not None:
             self._last_errors = errors.detach()
 

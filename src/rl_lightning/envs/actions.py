@@ -68,9 +68,10 @@ def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _check_simplex(boxes: Sequence[Part]) -> None:
-    if not boxes or any(box.is_integer or max(box.low) > 0 or min(box.high) < 1 for box in boxes):
-        raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
+def allows_simplex(parts: Sequence[Part]) -> bool:
+    boxes = [part for part in parts if not part.sizes]
+    fits = (not box.is_integer and max(box.low) <= 0 and min(box.high) >= 1 for box in boxes)
+    return bool(boxes) and all(fits)
 
 
 class Actions:
@@ -78,8 +79,8 @@ class Actions:
 
     def __init__(self, parts: Sequence[Part], simplex: bool = False) -> None:
         self.parts, self.simplex = tuple(parts), simplex
-        if simplex:
-            _check_simplex([part for part in parts if not part.sizes])
+        if simplex and not allows_simplex(parts):
+            raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
         ordered = sorted(parts, key=lambda part: not part.sizes)
         self.sizes = tuple(size for part in ordered for size in part.sizes)
         self.mask_size = sum(self.sizes)
@@ -106,7 +107,7 @@ class Actions:
         return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
 
     def values(self, raw: Any, transform: Any = None, library: Any = np) -> Any:
-        """The environment's values, [batch, width]. Export passes a tensor `transform` and torch."""
+        """The environment's values, [batch, width]. Export passes `transform` and torch."""
         if self.simplex:
             blocks = []
             for part in sorted(self.parts, key=lambda part: self.columns[part.key].start):

@@ -50,7 +50,7 @@ class EnvConfig:
 EnvLike: TypeAlias = EnvConfig | str | Callable[..., Any]
 
 
-def as_env_config(env: EnvLike, num_envs: int = 1) -> EnvConfig:
+def as_env_config(env: EnvLike, num_envs: int) -> EnvConfig:
     if isinstance(env, EnvConfig):
         return env
     if isinstance(env, str):

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
-from rl_lightning.envs.actions import Actions, describe_actions
+from rl_lightning.envs.actions import Actions, allows_simplex, describe_actions
 from rl_lightning.envs.adapter import EnvAdapter, Layout, MaskSource, checked_reset, checked_step
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.compiled.lookup import find_compiled
@@ -96,7 +96,9 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
         mask = EnvAdapter(env, Layout((), actions, mask_source, 1), config.name).reset(0)[MASK]
         choices = np.split(mask, np.cumsum(actions.sizes)[:-1])
         raw[: len(choices)] = [legal.argmax() for legal in choices]
-    _, reward, _, _, info = checked_step(env, actions.unpack(actions.values(raw[None])[0]))
+    # Equal weights where the space allows them, as the environment may insist on a sum of 1.
+    trial = Actions(actions.parts, simplex=allows_simplex(actions.parts))
+    _, reward, _, _, info = checked_step(env, trial.unpack(trial.values(raw[None])[0]))
 
     compiled, not_compiled_because = find_compiled(env, config, fields, mask_source, reward)
     limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]

@@ -9,7 +9,6 @@ import torch
 from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.errors import RunError
 from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
-from rl_lightning.networks.encoders import acting
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.policy import Policy, to_tensors
 
@@ -101,7 +100,7 @@ def verify(policy: Policy[Any], model: bytes) -> float:
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     rng, errors = np.random.default_rng(0), []
-    with acting(policy):
+    with policy.acting():
         for size in _BATCH_SIZES:
             memory = policy.blank_memory(size)
             carried = {} if memory is None else {MEMORY: memory.numpy(force=True)}

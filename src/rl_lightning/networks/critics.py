@@ -1,7 +1,6 @@
 """Networks that estimate returns."""
 
-import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,6 @@ from rl_lightning.networks.memory import Context
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import RunningMoments, Tensors
 from rl_lightning.networks.policy import Policy
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class ValueCritic(nn.Module):
@@ -67,21 +64,3 @@ class TwinCritics(nn.ModuleList):
     def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
         """[2, batch]"""
         return torch.stack([critic(inputs, actions=actions).outputs.squeeze(1) for critic in self])
-
-
-def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Gradients reach the arguments, but not the module's own weights."""
-    weights = {name: weight.detach() for name, weight in module.named_parameters()}
-    return torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
-
-
-def frozen_copy(module: Module) -> Module:
-    return copy.deepcopy(module).requires_grad_(False)
-
-
-@torch.no_grad()
-def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
-    """target ← (1 − share) target + share source"""
-    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
-    for ours, theirs in zip(target.buffers(), source.buffers(), strict=True):
-        ours.copy_(theirs)

@@ -17,8 +17,12 @@ _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
 
 def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
-    discrete, continuous = uniform.clamp(min=2**-25).tensor_split([actions.mask_size], -1)
-    return torch.cat([-(-discrete.log()).log(), torch.special.ndtri(continuous)], -1)
+    noise = uniform.clamp(min=2**-25)
+    if actions.mask_size:
+        noise[..., : actions.mask_size].log_().neg_().log_().neg_()
+    if actions.continuous_size:
+        noise[..., actions.mask_size :] = torch.special.ndtri(noise[..., actions.mask_size :])
+    return noise
 
 
 def hide_illegal(scores: Tensor, mask: Tensor | None) -> Tensor:

@@ -87,7 +87,7 @@ class FieldEncoder(nn.Module):
 
 
 def _output_width(encoder: nn.Module, field: Field, name: str) -> int:
-    with torch.no_grad(), acting(encoder):
+    with torch.no_grad(), in_eval_mode(encoder):
         features = encoder(torch.zeros(2, *field.input_shape))
     if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
         got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
@@ -117,7 +117,7 @@ class Encoder(nn.ModuleList):
 
 
 @contextmanager
-def acting(*modules: nn.Module) -> Iterator[None]:
+def in_eval_mode(*modules: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics, which a user's encoder may have."""
     modes = [module.training for module in modules]
     for module in modules:

@@ -21,18 +21,23 @@ from rl_lightning.networks.network import Network
 
 
 class FastMLP:
+    """Shares memory with the weights, so make it once they are in their final place."""
+
     def __init__(self, network: Network) -> None:
         self._activation = ACTIVATIONS.index(network.hidden.activation)
-        # Looked up on each call, since `call_frozen` swaps them.
-        self._layers = [layer._parameters for layer in (*network.hidden, network.output)]
+        self._weights = [*network.hidden.parameters(), *network.output.parameters()]
+        self._arrays = [weight.detach().numpy() for weight in self._weights]
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and what the last layer read."""
-        weights: list[Any] = [weight for layer in self._layers for weight in layer.values()]
         if torch.is_grad_enabled():
-            return _MLP.apply(inputs, self._activation, *weights)
-        *_, features, outputs = _forward(inputs, self._activation, [w.numpy() for w in weights])
+            return _MLP.apply(inputs, self._activation, self._arrays, *self._weights)
+        *_, features, outputs = _forward(inputs, self._activation, self._arrays)
         return torch.from_numpy(outputs), torch.from_numpy(features)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the network gets None instead, as it would not share the copy's memory."""
+        return type(None), ()
 
 
 def use_fast_mlps(module: nn.Module, on: bool) -> None:
@@ -54,15 +59,17 @@ def _forward(inputs: Tensor, activation: int, parameters: list[ndarray]) -> list
 
 class _MLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, activation: int, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, inputs: Tensor, activation: int, arrays: list[ndarray], *weights: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.activation, ctx.parameters = activation, [weight.numpy() for weight in weights]
+        ctx.activation, ctx.parameters = activation, arrays
         ctx.layers = _forward(inputs, activation, ctx.parameters)
         return torch.from_numpy(ctx.layers[-1]), torch.from_numpy(ctx.layers[-2])
 
     @staticmethod
     def backward(ctx: Any, of_outputs: Tensor | None, of_features: Tensor | None) -> Any:
-        layers, wants_inputs, learns = ctx.layers, ctx.needs_input_grad[0], ctx.needs_input_grad[2]
+        layers, wants_inputs, learns = ctx.layers, ctx.needs_input_grad[0], ctx.needs_input_grad[3]
         gradient = np.zeros_like(layers[-1]) if of_outputs is None else of_outputs.numpy().copy()
         gradients: list[Tensor | None] = [None] * len(ctx.parameters)
         last = len(layers) - 2
@@ -76,4 +83,4 @@ class _MLP(torch.autograd.Function):
                 gradient = np.dot(gradient, ctx.parameters[2 * layer])
             if layer == last and of_features is not None:
                 gradient += of_features.numpy()
-        return torch.from_numpy(gradient) if wants_inputs else None, None, *gradients
+        return torch.from_numpy(gradient) if wants_inputs else None, None, None, *gradients

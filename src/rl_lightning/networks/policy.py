@@ -1,6 +1,7 @@
 """The one module that is evaluated, saved for use and exported."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import to_noise
+from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import Head
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.network import Network
@@ -57,6 +59,10 @@ class Policy(nn.Module, Generic[HeadType]):
     def mask_of(self, observations: Tensors) -> Tensor | None:
         """With `env.action_masks` off, a key of this name is an input like any other."""
         return None if self._observes_mask else observations.get(MASK)
+
+    def acting(self, *others: nn.Module) -> AbstractContextManager[None]:
+        """Eval mode for this and the other modules. Only a custom encoder could tell."""
+        return in_eval_mode(self, *others) if self.config.custom_encoders else nullcontext()
 
     def blank_memory(self, batch_size: int) -> Tensor | None:
         return self.transform.new_zeros(batch_size, self.memory_size) if self.memory_size else None
@@ -108,7 +114,8 @@ class Policy(nn.Module, Generic[HeadType]):
                 torch.rand(1, self.actions.noise_size, device=self.device), self.actions
             )
         memory = self.blank_memory(1) if self._memory is None else self._memory
-        raw, self._memory = self(to_tensors(arrays, self.device), memory, noise)
+        with self.acting():
+            raw, self._memory = self(to_tensors(arrays, self.device), memory, noise)
         return self.actions.unpack(self.actions.values(raw.numpy(force=True))[0])
 
     def _read_mask(self, action_mask: Any) -> np.ndarray:

@@ -9,7 +9,6 @@ from torch.nn.functional import mse_loss
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.errors import InputError
-from rl_lightning.networks.encoders import acting
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -58,7 +57,7 @@ class Distillation(Objective):
     def annotate(self, experience: Experience) -> Tensors:
         teacher, observations = self.teacher, experience.observations
         context = experience.context("teacher", teacher.memory_size)
-        with acting(teacher):
+        with teacher.acting():
             outputs, features, states = teacher.network(teacher.normalizer(observations), context)
         if states is not None:
             experience.memories["teacher"] = states[-experience.starts.shape[1] :]
