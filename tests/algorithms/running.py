@@ -1,0 +1,143 @@
+"""Small runs of every algorithm under a plain Trainer."""
+
+import lightning
+import torch
+
+from rl_lightning import A2C, DQN, PPO, SAC, TD3
+from tests import toys
+
+ALGORITHMS = [PPO, A2C, DQN, SAC, TD3]
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def merged(base, changes):
+    return base | {
+        key: base[key] | value
+        if isinstance(base.get(key), dict) and isinstance(value, dict)
+        else value
+        for key, value in changes.items()
+    }
+
+
+def is_continuous(algorithm):
+    return algorithm in (SAC, TD3)
+
+
+def action_space(algorithm):
+    return toys.LINE if is_continuous(algorithm) else toys.TWO
+
+
+def toy(factory, num_envs=2, **kwargs):
+    return {"id": None, "factory": factory, "kwargs": kwargs, "num_envs": num_envs}
+
+
+def small(algorithm, seed=0, **changes):
+    """Four epochs of 32 steps."""
+    settings = {
+        "env": {"id": "Pendulum-v1" if is_continuous(algorithm) else "CartPole-v1", "num_envs": 2},
+        "total_steps": 128,
+        "network": {"hidden_sizes": [16], "normalize_observations": True, "image_features": 8},
+        "evaluation": {"every": None},
+        "runtime": {"epoch_steps": 32},
+    }
+    if algorithm is PPO:
+        settings["rollout"] = {"steps": 8, "epochs": 2, "minibatch_size": 8, "sequence_length": 4}
+    elif algorithm is A2C:
+        settings["rollout"] = {"steps": 8, "sequence_length": 4}
+    else:
+        replay = {"capacity": 80, "batch_size": 8, "warmup_steps": 16, "steps": 4, "updates": 3}
+        settings["replay"] = replay
+    lightning.seed_everything(seed, verbose=False)
+    return algorithm(**merged(settings, changes))
+
+
+class Watch(lightning.Callback):
+    """Keeps each report with its step, and each batch."""
+
+    def __init__(self):
+        self.reports, self.steps, self.batches = [], [], []
+
+    def on_report(self, trainer, algorithm, metrics):
+        self.reports.append(metrics)
+        self.steps.append(algorithm.env_steps)
+
+    def on_train_batch_start(self, trainer, algorithm, batch, index):
+        self.batches.append(batch)
+
+    def curve(self, name):
+        return [report[name] for report in self.reports if name in report]
+
+
+def fit(model, *callbacks, ckpt_path=None, save_to=None, **options):
+    watch = Watch()
+    trainer = lightning.Trainer(callbacks=[watch, *callbacks], **QUIET | options)
+    trainer.fit(model, ckpt_path=ckpt_path)
+    if save_to is not None:
+        trainer.save_checkpoint(save_to)
+    return watch
+
+
+def trained(algorithm, **changes):
+    model = small(algorithm, **changes)
+    fit(model)
+    return model
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def policies_differ(one, other):
+    pairs = zip(one.policy.parameters(), other.policy.parameters(), strict=True)
+    return not all(torch.allclose(ours, theirs, rtol=0, atol=1e-6) for ours, theirs in pairs)
+
+
+PRIORITIZED = {"prioritized": True, "n_steps": 3}
+DECAY = {"lr": {"start": 1e-2, "end": 1e-4}}
+# Between them, these use every option that has state.
+VARIANTS = {
+    "ppo": (PPO, {"optimizer": DECAY}),
+    "ppo-box-python-env": (
+        PPO,
+        {"env": {"id": "Pendulum-v1", "compiled": False}, "rollout": {"scale_rewards": True}},
+    ),
+    "ppo-window-kl": (
+        PPO,
+        {
+            "rollout": {"window": 40, "normalize_returns": True, "epochs": 3},
+            "optimizer": DECAY,
+            "kl": {"weight": 0.5, "target": 1e-4, "stop_at": 1e-3},
+        },
+    ),
+    "ppo-lstm-mixed-streams": (
+        PPO,
+        {
+            "env": toy(toys.Everything, actions="mixed"),
+            "network": {"memory": "lstm", "memory_size": 8},
+            "streams": {"task": {}, "cost": {"source": "info"}, "new": {"source": "curiosity"}},
+        },
+    ),
+    "a2c": (A2C, {"optimizer": {"name": "RMSprop", "critic_lr": 1e-2, "critic_clip": 0.5}}),
+    "a2c-gru-masks": (
+        A2C,
+        {"env": {"id": "Taxi-v4"}, "network": {"memory": "gru", "memory_size": 8, "shared": True}},
+    ),
+    "dqn": (DQN, {"target_every": 10, "tau": 0.5}),
+    "dqn-dueling-prioritized-masks": (
+        DQN,
+        {"env": toy(toys.Everything), "network": {"head": "dueling"}, "replay": PRIORITIZED},
+    ),
+    "sac": (SAC, {"replay": PRIORITIZED}),
+    "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
+}
+
+
+def variant(name, seed=0, **changes):
+    algorithm, settings = VARIANTS[name]
+    return small(algorithm, seed, **merged(settings, changes))

@@ -1,0 +1,173 @@
+import copy
+
+import lightning
+import pytest
+import torch
+from gymnasium import spaces
+from torch.nn.utils import parameters_to_vector
+
+from rl_lightning import DQN, SAC, TD3, InputError
+from tests import toys
+from tests.algorithms.running import (
+    action_space,
+    fit,
+    merged,
+    policies_differ,
+    small,
+    toy,
+    trained,
+)
+
+FAST = {"optimizer": {"lr": 0.03}}
+SHARED_OPTIONS = [
+    {"gamma": 0.5},
+    {"replay": {"n_steps": 3}},
+    {"replay": {"prioritized": True}},
+    {"replay": {"warmup_steps": 40}},
+]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "option"),
+    [
+        *((algorithm, option) for algorithm in (DQN, SAC, TD3) for option in SHARED_OPTIONS),
+        (DQN, {"double": False}),
+        (DQN, {"huber_delta": None}),
+        (DQN, {"epsilon": 1.0}),
+        (DQN, {"target_every": 8}),
+        (DQN, {"optimizer": {"name": "AdamW", "kwargs": {"amsgrad": True}}}),
+        (DQN, {"optimizer": {"name": "Adafactor"}}),
+        (SAC, {"learn_temperature": False}),
+        (SAC, {"target_entropy": 5}),
+        (SAC, {"tau": 0.5}),
+        (TD3, {"exploration_noise": 0.5}),
+        (TD3, {"target_noise": 0.0}),
+        (TD3, {"target_noise_clip": 0.01}),
+        (TD3, {"actor_every": 3}),
+    ],
+    ids=str,
+)
+def test_each_option_changes_what_is_learned(algorithm, option):
+    assert policies_differ(trained(algorithm, **merged(FAST, option)), trained(algorithm, **FAST))
+
+
+@pytest.mark.parametrize(
+    "option", [{"priority_exponent": 1.0}, {"importance_exponent": 0.0}], ids=str
+)
+def test_priority_options_change_what_is_learned(option):
+    replay = {"prioritized": True}
+    assert policies_differ(trained(DQN, replay=replay | option), trained(DQN, replay=replay))
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3])
+@pytest.mark.parametrize("ends", ["terminated", "truncated"])
+def test_no_transition_crosses_a_reset(algorithm, ends):
+    env = toy(toys.Counter, ends=ends, action_space=action_space(algorithm))
+    model = small(algorithm, env=env, network={"normalize_observations": False}, total_steps=320)
+    for batch in fit(model).batches:
+        now, following = batch.inputs["observation"][:, 0], batch.next_inputs["observation"][:, 0]
+        bootstraps = batch.discounts > 0
+        assert torch.equal(bootstraps, (now < 2) | (ends == "truncated"))
+        assert torch.equal(following[bootstraps], now[bootstraps] + 1)
+
+
+def test_target_updates_fire_on_crossing():
+    """Every 10 steps with 3 envs and cycles of 12 steps: 12 times in 120 steps."""
+    replay = {"warmup_steps": 1000}
+    model = small(
+        DQN, env={"num_envs": 3}, total_steps=120, target_every=10, tau=0.1, replay=replay
+    )
+    with torch.no_grad():
+        model.target.output.bias.copy_(model.policy.network.output.bias + 1)
+    assert fit(model).steps[-1] == 120
+    gap = model.target.output.bias - model.policy.network.output.bias
+    assert gap.tolist() == pytest.approx([0.9**12] * 2)
+
+
+def test_dueling_values_average_to_the_states_value():
+    head = small(DQN, network={"head": "dueling"}).policy.head
+    assert head.values(torch.tensor([[1.0, 3.0, 10.0]])).tolist() == [[9.0, 11.0]]
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_each_term_moves_only_its_own_network(algorithm, bf16):
+    model = small(algorithm)
+    batch = fit(model).batches[-1]
+    model.actor_rests = False
+    with torch.autocast("cpu", enabled=bf16):
+        _, terms = model.loss(batch)
+
+    def moves(term, network):
+        weights = list(network.parameters())
+        gradients = torch.autograd.grad(terms[term], weights, retain_graph=True, allow_unused=True)
+        return any(gradient is not None and gradient.any() for gradient in gradients)
+
+    assert moves("loss/policy", model.policy)
+    assert moves("loss/value", model.critics)
+    assert not moves("loss/policy", model.critics)
+    assert not moves("loss/value", model.policy)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam"])
+def test_td3_leaves_the_actor_and_its_momentum_alone_on_skipped_steps(name):
+    moved = []
+
+    class Compare(lightning.Callback):
+        def state(self, trainer, model):
+            optimizer = trainer.optimizers[0]
+            actor = next(group for group in optimizer.param_groups if group["name"] == "actor")
+            moments = [
+                optimizer.state.get(p, {}).get("exp_avg", torch.zeros(1)) for p in actor["params"]
+            ]
+            networks = model.policy, model.target_actor, model.target_critics
+            parts = [*(each.parameters() for each in networks), moments, model.critics.parameters()]
+            return copy.deepcopy([parameters_to_vector(part).detach() for part in parts])
+
+        def on_train_batch_start(self, trainer, model, *_):
+            self.before = self.state(trainer, model)
+
+        def on_train_batch_end(self, trainer, model, *_):
+            pairs = zip(self.before, self.state(trainer, model), strict=True)
+            moved.append([not torch.equal(old, new) for old, new in pairs])
+
+    fit(small(TD3, optimizer={"name": name}, actor_every=3, total_steps=32), Compare())
+    assert moved == [[False] * 4 + [True], [False] * 4 + [True], [True] * 5] * 3
+
+
+@pytest.mark.parametrize(("target", "rises"), [(5.0, True), (-5.0, False)])
+def test_the_temperature_moves_the_entropy_towards_its_target(target, rises):
+    assert (trained(SAC, target_entropy=target).log_temperature.item() > 0) == rises
+
+
+def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
+    model = small(DQN)
+
+    class Save(lightning.Callback):
+        def on_report(self, trainer, model, metrics):
+            with model.without_replay():
+                trainer.save_checkpoint(tmp_path / "light.ckpt")
+
+    fit(model, Save(), max_epochs=3)
+    assert len(fit(small(DQN), ckpt_path=tmp_path / "light.ckpt").batches) == 3 * 3
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        (DQN, {"env": {"id": "Pendulum-v1"}}, "DQN cannot train on Pendulum-v1: .* SAC and TD3"),
+        (DQN, {"env": toy(toys.Spaces, action_space=spaces.MultiBinary(2))}, "PPO and A2C"),
+        (SAC, {"env": {"id": "CartPole-v1"}}, "SAC cannot train on CartPole-v1: .* DQN"),
+        (TD3, {"env": toy(toys.Spaces, action_space=spaces.Box(0, float("inf")))}, "finite bounds"),
+        (DQN, {"env": toy(toys.Constant, reward=[1, 2])}, "the reward is a vector; PPO"),
+        (DQN, {"network": {"memory": "lstm"}}, "network.memory: is for PPO and A2C"),
+        (DQN, {"optimizer": {"critic_lr": 0.1}}, "optimizer.critic_lr"),
+        (DQN, {"replay": {"capacity": 1e14}}, r"replay.capacity: needs .* memory, [\d.,]+ GB"),
+        (DQN, {"replay": {"capacity": 4}}, "replay.capacity: should be at least"),
+        (SAC, {"target_entropy": 1, "learn_temperature": False}, "target_entropy: contradicts"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused_at_the_start(algorithm, settings, message):
+    with pytest.raises(InputError, match=message):
+        small(algorithm, **settings)

@@ -1,0 +1,55 @@
+import lightning
+import numpy as np
+import pytest
+import torch
+
+from rl_lightning import A2C
+from rl_lightning.networks.memory import Context
+from tests import toys
+from tests.algorithms.running import fit, small, toy
+
+FROZEN = {"lr": {"kind": "constant", "start": 0.0}}
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(memory, shared):
+    """Episodes of three steps span rollouts of eight, and every one must look the same."""
+    network = {"memory": memory, "shared": shared, "normalize_observations": False}
+    model = small(
+        A2C, env=toy(toys.Counter), network=network, optimizer=FROZEN, rollout={"gae_lambda": 0}
+    )
+    batches = fit(model).batches
+    episode = {"observation": torch.arange(4.0)[:, None]}
+    context = Context(torch.zeros(1, model.policy.memory_size), torch.zeros(4, 1, dtype=torch.bool))
+    with torch.no_grad():
+        values, _ = model.critic(episode, model.policy.network(episode, context).features, context)
+        for batch in batches:
+            times = batch.inputs["observation"][:, 0].long()
+            torch.testing.assert_close(batch.values, values[times])
+            torch.testing.assert_close(model.predict(batch).values, values[times])
+            torch.testing.assert_close(batch.targets, 1 + 0.99 * values[times + 1])
+
+
+def test_the_advantage_is_the_weighted_sum_of_the_streams():
+    streams = {"a": {"index": 0, "weight": 2}, "b": {"index": 1, "weight": -0.5, "gamma": 0.5}}
+    batch = fit(small(A2C, env=toy(toys.Constant, reward=[1, -2]), streams=streams)).batches[-1]
+    expected = (batch.targets - batch.values) @ torch.tensor([2, -0.5])
+    torch.testing.assert_close(batch.advantages, expected)
+
+
+def test_scaling_divides_by_the_spread_and_keeps_each_sign():
+    streams = small(A2C, gamma=0, rollout={"scale_rewards": True}).streams
+    rewards = np.array([100.0, 300, 500, -100]).reshape(4, 1, 1)
+    scaled = streams.scale(rewards, np.zeros((4, 1, 1), bool), np.zeros((1, 1)))
+    np.testing.assert_allclose(scaled, rewards / rewards.std(), rtol=1e-6)
+
+
+def test_the_normaliser_counts_each_observation_once():
+    class Count(lightning.Callback):
+        def on_report(self, trainer, model, metrics):
+            assert model.policy.normalizer.moments[0].count == model.env_steps
+
+    model = small(A2C, env=toy(toys.Counter, length=4))
+    fit(model, Count())
+    assert model.policy.normalizer.moments[0].mean.item() == pytest.approx(1.5)

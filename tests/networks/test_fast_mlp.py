@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+
+from rl_lightning import PPO, SAC, NetworkConfig
+from rl_lightning.envs.observations import Field
+from rl_lightning.networks.fast_mlp import use_fast_mlps
+from rl_lightning.networks.kernels import activate
+from rl_lightning.networks.network import Network
+from tests.algorithms.running import trained
+
+
+def test_tanh_is_accurate_and_keeps_nan():
+    values = np.append(np.linspace(-30, 30, 100_001), [1e-20, np.inf, np.nan]).astype(np.float32)
+    expected = np.tanh(values.astype(np.float64))
+    activate(values, 0)
+    np.testing.assert_allclose(values, expected, rtol=5e-7)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("hidden_sizes", [(7,), (16, 5, 9)])
+@pytest.mark.parametrize("used", [("outputs",), ("features",), ("outputs", "features")])
+def test_outputs_and_gradients_are_torchs(activation, hidden_sizes, used):
+    torch.manual_seed(0)
+    config = NetworkConfig(hidden_sizes=hidden_sizes, activation=activation, initialization="torch")
+    network = Network([Field("x", (), "vector", (3,), "float32")], config, 2)
+    inputs, results = torch.randn(11, 3, requires_grad=True), []
+    for on in (False, True):
+        use_fast_mlps(network, on)
+        activations = network({"x": inputs})
+        loss = sum(getattr(activations, name).sin().sum() for name in used)
+        gradients = torch.autograd.grad(
+            loss, [inputs, *network.parameters()], materialize_grads=True
+        )
+        with torch.no_grad():
+            results.append((activations[:2], gradients, network({"x": inputs})[:2]))
+    assert "MLP" in type(activations.outputs.grad_fn).__name__
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_a_fit_learns_the_same_with_it_as_without(algorithm):
+    threads, optimizer = torch.get_num_threads(), {"name": "SGD", "lr": 1e-3}
+    try:
+        plain, fast = (
+            trained(algorithm, optimizer=optimizer, runtime={"threads": n}) for n in (2, 1)
+        )
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-4)
+    assert fast.policy.network.fast_mlp is None

@@ -1,0 +1,160 @@
+"""Tiny environments whose right answers are known."""
+
+import os
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+TWO = spaces.Discrete(2)
+LINE = spaces.Box(-1, 1, (1,))
+
+
+class Constant(gymnasium.Env):
+    """The same observation and reward until the episode ends, if it ever does."""
+
+    observation_space = LINE
+
+    def __init__(self, reward=1.0, length=None, ends="truncated", action_space=TWO):
+        self.reward, self.length, self.ends, self.action_space = reward, length, ends, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.ones(1, np.float32)
+
+    def step(self, action):
+        self.time += 1
+        done = self.time == self.length
+        flags = done and self.ends == "terminated", done and self.ends == "truncated"
+        return self.observe(), self.reward, *flags, {}
+
+
+class Counter(Constant):
+    """Counts 0, 1, 2, 3 and starts again."""
+
+    def __init__(self, ends="truncated", length=3, action_space=TWO):
+        super().__init__(length=length, ends=ends, action_space=action_space)
+
+    def observe(self):
+        return np.array([self.time], np.float32)
+
+
+class Spaces(gymnasium.Env):
+    """Random observations of any space. Insists that actions lie in theirs."""
+
+    def __init__(self, observation_space=LINE, action_space=TWO):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        ends = self.np_random.random() < 0.2
+        return self.observation_space.sample(), self.np_random.random(), ends, False, {}
+
+
+class Faulty(Constant):
+    """Goes wrong at its seventh step."""
+
+    observation_space = spaces.Dict(position=LINE)
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def observe(self):
+        value = np.nan if (self.fault, self.time) == ("observation", 7) else 1.0
+        return {"position": np.array([value], np.float32)}
+
+    def action_masks(self):
+        return np.full(2, (self.fault, self.time) != ("mask", 7))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if self.time == 7:
+            if self.fault == "raises":
+                raise ZeroDivisionError("a bug of my own")
+            if self.fault == "dies":
+                os._exit(3)
+            reward = np.inf if self.fault == "reward" else reward
+        return observation, reward, *rest
+
+
+class Masked(gymnasium.Env):
+    """Two of four actions are legal, and a higher one pays more. An illegal one is an error."""
+
+    def __init__(self, convention="info"):
+        self.convention = convention
+        self.action_space = spaces.Discrete(4)
+        self.observation_space = spaces.Dict(position=LINE)
+        if convention == "observation":
+            self.observation_space["action_mask"] = spaces.MultiBinary(4)
+        if convention == "method":
+            self.action_masks = lambda: self.legal.tolist()
+
+    def _deal(self):
+        self.legal = self.np_random.permutation([1, 1, 0, 0]).astype(np.int8)
+        observation = {"position": np.ones(1, np.float32)}
+        if self.convention == "observation":
+            observation["action_mask"] = self.legal
+        return observation, {"action_mask": self.legal} if self.convention == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._deal()
+
+    def step(self, action):
+        assert self.legal[action], "an illegal action"
+        observation, info = self._deal()
+        return observation, float(action), self.np_random.random() < 0.2, False, info
+
+
+class Everything(gymnasium.Env):
+    """Dict observations with an image and a secret, masks, two rewards and a state hook."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (6, 6, 3), np.uint8),
+        position=spaces.Box(-9, 9, (2,)),
+        secret=spaces.Discrete(3),
+    )
+
+    def __init__(self, actions="discrete"):
+        choice = spaces.Discrete(3)
+        mixed = spaces.Dict(choice=choice, force=LINE)
+        self.action_space = {"discrete": choice, "box": LINE, "mixed": mixed}[actions]
+
+    def _observe(self):
+        self.secret = int(self.np_random.integers(3))
+        observation = {
+            "image": self.np_random.integers(256, size=(6, 6, 3), dtype=np.uint8),
+            "position": np.array([self.time, self.np_random.normal()], np.float32),
+            "secret": self.secret,
+        }
+        return observation, {"action_mask": np.arange(3) != self.time % 3, "cost": -0.1 * self.time}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._observe()
+
+    def step(self, action):
+        choice = action["choice"] if isinstance(action, dict) else action
+        if isinstance(choice, int):
+            assert choice != self.time % 3, "an illegal action"
+        reward = -float(np.abs(np.sum(choice) - self.secret))
+        self.time += 1
+        observation, info = self._observe()
+        return observation, reward, self.np_random.random() < 0.1, self.time == 7, info
+
+    def state_dict(self):
+        return {"time": self.time, "secret": self.secret}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
