@@ -1,0 +1,118 @@
+"""Write configuration.md from the docstrings: `python -m docs.write_configuration`."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import rl_lightning as rl
+from rl_lightning.config.reference import descriptions_of
+from rl_lightning.settings import as_plain
+from rl_lightning.tracking.config import RunConfig
+
+PAGE = Path(__file__).with_name("configuration.md")
+ALGORITHMS = (rl.PPO, rl.A2C, rl.DQN, rl.SAC, rl.TD3)
+GROUPS = {
+    "env": rl.EnvConfig,
+    "network": rl.NetworkConfig,
+    "optimizer": rl.OptimizerConfig,
+    "rollout": rl.RolloutConfig,
+    "replay": rl.ReplayConfig,
+    "evaluation": rl.EvaluationConfig,
+    "runtime": rl.RuntimeConfig,
+    "kl": rl.KLConfig,
+    "teacher": rl.TeacherConfig,
+    "streams": rl.RewardStream,
+    "schedule": rl.Schedule,
+    "component": rl.Component,
+    "run": RunConfig,
+}
+INTRODUCTION = """\
+# Configuration
+
+<!-- Written by `python -m docs.write_configuration`; edit the settings' docstrings. -->
+
+A config has `seed_everything`, `model`, Lightning's own `trainer`, and [`run`](#run).
+[Commands](commands.md) covers files and overrides.
+Here is every key under `model.init_args`.
+
+```yaml
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    env: {id: Acrobot-v1, num_envs: 8}
+    total_steps: 200_000
+    optimizer:
+      lr: {kind: linear, start: 1.0e-3, end: 0.0}
+```
+
+In Python the same keys are the constructor's arguments. A group is a dict, whose missing keys keep
+the algorithm's defaults, or an instance of the class named in its section, which has the class's.
+The shipped configs, such as `ppo.yaml`, set some keys to other values than the defaults here.
+"""
+
+
+def parameters_of(cls: type) -> list[inspect.Parameter]:
+    return list(inspect.signature(cls.__init__, eval_str=True).parameters.values())[1:]
+
+
+def shown(value: Any) -> str:
+    if value is inspect.Parameter.empty:
+        return "required"
+    plain = as_plain(value)
+    if isinstance(plain, dict):
+        plain = {key: item for key, item in plain.items() if item is not None}
+    return f"`{yaml.safe_dump([plain], default_flow_style=True, sort_keys=False).strip()[1:-1]}`"
+
+
+def default_of(cls: type, parameter: inspect.Parameter) -> Any:
+    fields = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+    factory = getattr(fields.get(parameter.name), "default_factory", dataclasses.MISSING)
+    return parameter.default if factory is dataclasses.MISSING else factory()
+
+
+def other_defaults(group: type, key: str, usual: Any) -> Iterator[str]:
+    for algorithm in ALGORITHMS:
+        for parameter in parameters_of(algorithm):
+            if type(parameter.default) is group and getattr(parameter.default, key) != usual:
+                yield f"{algorithm.__name__}: {shown(getattr(parameter.default, key))}"
+
+
+def meaning(cls: type, parameter: inspect.Parameter) -> str:
+    text = " ".join(descriptions_of(cls).get(parameter.name, "").split())
+    parts = typing.get_args(parameter.annotation)
+    if typing.get_origin(parameter.annotation) is typing.Literal:
+        text += f" One of {', '.join(f'`{choice}`' for choice in parts)}."
+    if rl.Schedule in parts:
+        text += " May be a [schedule](#schedule)."
+    for name, group in GROUPS.items():
+        if group is not rl.Schedule and group in (parameter.annotation, *parts):
+            text += f" See [{name}](#{name})."
+    return text.strip()
+
+
+def section(title: str, cls: type) -> Iterator[str]:
+    name = f" In Python, `rl_lightning.{cls.__name__}`." if cls.__name__ in rl.__all__ else ""
+    yield f"## {title}\n\n{inspect.getdoc(cls).splitlines()[0]}{name}\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|"
+    for parameter in parameters_of(cls):
+        default = default_of(cls, parameter)
+        cell = "" if dataclasses.is_dataclass(parameter.annotation) else shown(default)
+        if cls is not rl.Schedule:
+            cell = "; ".join([cell, *other_defaults(cls, parameter.name, default)])
+        yield f"| `{parameter.name}` | {cell} | {meaning(cls, parameter)} |"
+    yield ""
+
+
+def page() -> str:
+    sections = {algorithm.__name__: algorithm for algorithm in ALGORITHMS} | GROUPS
+    lines = (line for title, cls in sections.items() for line in section(title, cls))
+    return "\n".join([INTRODUCTION, *lines])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from docs import write_configuration
+from examples.expected_sarsa import ExpectedSarsa
+from rl_lightning.config.load import load_config
+from rl_lightning.config.model import algorithm_class
+from tests import toys
+from tests.algorithms.running import assert_same_weights, fit, small, toy
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+CONFIGS = sorted(str(path.relative_to(ROOT / "configs")) for path in ROOT.glob("configs/**/*.yaml"))
+
+
+def test_the_configuration_page_has_every_key_as_the_code_describes_it():
+    page = write_configuration.page()
+    assert write_configuration.PAGE.read_text("utf-8") == page
+    assert not re.search(r"\|  \|$", page, re.MULTILINE), "a key has no description"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("recipes")])
+def test_every_shipped_config_builds(name):
+    model = load_config(["--config", name, "--model.total_steps", "7"])["model"]
+    assert algorithm_class(model["class_path"])(**model["init_args"]).total_steps == 7
+
+
+def test_the_python_example_runs(empty_folder):
+    text = (ROOT / "docs/from-stable-baselines3.md").read_text("utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1].replace("10_000", "1024"), names)
+    assert names["action"] in (0, 1)
+
+
+def test_the_example_algorithm_learns_and_resumes_exactly(tmp_path):
+    def model():
+        env = toy(toys.Constant, reward=7, length=1, ends="terminated")
+        return small(ExpectedSarsa, env=env, optimizer={"lr": 0.1}, total_steps=960)
+
+    assert fit(model()).curve("loss/value")[-1] < 0.01
+    fit(whole := small(ExpectedSarsa))
+    fit(small(ExpectedSarsa), max_epochs=2, save_to=tmp_path / "half.ckpt")
+    fit(resumed := small(ExpectedSarsa, seed=1), ckpt_path=tmp_path / "half.ckpt")
+    assert_same_weights(resumed, whole)
