@@ -7,7 +7,7 @@ import torch
 
 from rl_lightning.config.files import read_config
 from rl_lightning.config.load import load_config
-from rl_lightning.errors import InputError
+from rl_lightning.errors import InputError, RunError
 from rl_lightning.tracking.store import open_store
 from rl_lightning.training import resolve, train
 from tests.fitting import (
@@ -136,6 +136,13 @@ def test_an_older_checkpoint_starts_a_branch_and_leaves_its_run_alone():
     assert curve(branch.run_id)[:2] == curve(trunk.run_id)[:2]
 
 
+def test_best_branches_even_when_it_is_as_new_as_last():
+    first = train(tiny("--model.total_steps=128"))
+    assert saved_step(first.best_checkpoint) == 128
+    branch = train(tiny(f"--ckpt_path={first.best_checkpoint}"))
+    assert (saved_step(LAST), saved_step(branch.checkpoint)) == (128, 256)
+
+
 def test_a_checkpoint_from_another_machine_never_takes_over_a_namesake(monkeypatch):
     first = train(tiny("--trainer.max_epochs=2"))
     moved = first.checkpoint.resolve()
@@ -212,6 +219,15 @@ def test_the_users_callbacks_and_logger_work_beside_ours():
     assert [saved_step(path) for path in FOLDER.glob("checkpoints/*")] == [3 * EPOCH]
     rate = next(key for key in stored_runs()[0].data.metrics if key.startswith("lr-"))
     assert steps(outcome.run_id, rate) == [0, EPOCH, 2 * EPOCH]
+
+
+def test_early_stopping_on_a_missing_metric_is_a_short_error():
+    with pytest.raises(RunError, match=r"`eval/mean_return` which is not .* strict: false"):
+        train(
+            tiny(
+                "--trainer.callbacks=EarlyStopping", "--trainer.callbacks.monitor=eval/mean_return"
+            )
+        )
 
 
 def test_a_time_limit_stops_at_an_epochs_end():

@@ -127,6 +127,10 @@ def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) ->
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
     except Exception as error:
+        if str(error).startswith("Early stopping conditioned on metric"):  # a plain RuntimeError
+            raise RunError(
+                f"{error}; for one that only some epochs have, set strict: false"
+            ) from None
         if lost_a_rank(trainer, error):
             raise RunError(f"rank {trainer.global_rank} lost contact with another rank") from error
         if isinstance(error, RunError) and trainer.world_size > 1:

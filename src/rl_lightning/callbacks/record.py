@@ -69,7 +69,9 @@ class RunRecord(Callback):
         origin = self.plan.origin
         newest = origin.newest_of_its_run() if origin else None
         if origin and newest:
-            if origin.env_steps >= newest.env_steps and (folder := run_folder_of(newest.path)):
+            # best.ckpt has no replay, so even at the same step it must not replace last.ckpt.
+            is_newest = origin.env_steps >= newest.env_steps and origin.path.name != BEST
+            if is_newest and (folder := run_folder_of(newest.path)):
                 self._continues = origin.run_id
                 return RunFolder(folder)
             self._branches_from = Spool(newest.path.parent / METRICS)

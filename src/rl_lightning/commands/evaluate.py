@@ -121,10 +121,10 @@ def main(argv: list[str]) -> int:
             file=sys.stderr,
         )
     text = (
-        "{env}, {episodes} episodes, {actions} actions\n"
-        "  Return:  {mean_return:.5g} (std {std_return:.3g}, from {min_return:.5g} to "
-        "{max_return:.5g})\n  Length:  {mean_length:,.1f} steps"
+        "{env}, {actions} actions\n  Episodes: {episodes}\n"
+        "  Return:   {mean_return:.5g} (std {std_return:.3g}, from {min_return:.5g} to "
+        "{max_return:.5g})\n  Length:   {mean_length:,.1f} steps"
     ).format(**result, actions="sampled" if options.sample else "greedy")
-    text += f"\n  Video:   {options.video}" if options.video else ""
+    text += f"\n  Video:    {options.video}" if options.video else ""
     print(json.dumps(result) if options.json else text)
     return 0

@@ -77,7 +77,7 @@ def _curves_page(address: str) -> str | None:
     with requests.Session() as session:
         session.trust_env = False  # no proxy
 
-        def search(what: str, **query: object) -> list[Any]:
+        def search(what: str, **query: Any) -> list[Any]:
             url = f"{address}/api/2.0/mlflow/{what}/search"
             return list(session.post(url, json=query, timeout=30).json().get(what, []))
 

@@ -18,7 +18,7 @@ from rl_lightning.settings import as_plain
 
 def descriptions_of(cls: type) -> dict[str, str]:
     """From the `Args:` of constructors, and from the docstrings that follow fields."""
-    found = {}
+    found: dict[str, str] = {}
     for base in reversed(cls.__mro__[:-1]):
         if dataclasses.is_dataclass(base):
             parsed = [docstring_parser.parse_from_object(base)]

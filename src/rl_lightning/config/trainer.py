@@ -54,9 +54,10 @@ def _reason(error: ArgumentError) -> str | None:
 
 @contextlib.contextmanager
 def _refused_as(key: str, *also: type[Exception]) -> Iterator[None]:
+    refusals: tuple[type[Exception], ...] = (MisconfigurationException, ValueError, *also)
     try:
         yield
-    except (MisconfigurationException, ValueError, *also) as error:
+    except refusals as error:
         raise SettingError(key, " ".join(str(error).split())) from None
 
 
