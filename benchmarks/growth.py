@@ -24,7 +24,7 @@ CASES = {
 
 
 def smallest(workload: Workload) -> Workload:
-    return NARROW if workload.on_policy else replace(REPLAY, capacity=2 * REPLAY.cycle_steps)
+    return NARROW if workload.on_policy else replace(REPLAY, capacity=3 * REPLAY.cycle_steps)
 
 
 def rows(folder: Path) -> Iterator[list[str]]:
