@@ -31,8 +31,8 @@ def test_the_ui_serves_runs_and_their_files_on_loopback_only(folder_with_store):
         job.until(lambda: "MLflow is at" in job.output)
         address = re.search(r"(http://\S+)/#/experiments/1/runs", job.output)[1]
 
-        def get(path, **query):
-            return requests.get(address + path, query, timeout=60)
+        def get(route, **query):
+            return requests.get(address + route, query, timeout=60)
 
         assert "<title>MLflow</title>" in get("/").text
         run = get("/api/2.0/mlflow/runs/get", run_id=run_id).json()["run"]

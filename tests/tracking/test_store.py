@@ -1,5 +1,7 @@
 import os
 import socket
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from rl_lightning.tracking.store import (
     experiment_id,
     link_artifacts,
     open_store,
+    store_errors,
 )
 
 
@@ -40,6 +43,16 @@ def test_a_damaged_store_is_a_short_error(folder_with_store):
     DATABASE.write_text("not a database" * 100)
     with pytest.raises(RunError, match=r"mlruns/mlflow\.db: file is not a database"):
         open_store()
+
+
+def test_a_failed_write_is_one_line_and_prints_no_traceback(folder_with_store, capsys):
+    client = open_store()
+    run_id = client.create_run("0").info.run_id
+    with closing(sqlite3.connect(DATABASE)) as database:
+        database.execute("DROP TABLE metrics")
+    with pytest.raises(RunError, match=r"no such table: metrics$"), store_errors():
+        client.log_metric(run_id, "a", 1.0)
+    assert capsys.readouterr().err == ""
 
 
 def test_a_deleted_experiment_stays_deleted_and_gets_a_successor(folder_with_store):

@@ -123,8 +123,9 @@ def open_store(*, create: bool = False) -> "MlflowClient":
     with importing("mlflow"):
         from mlflow import MlflowClient
 
+        # These print a traceback for each failed try, of errors that we report in one line.
         for chatty in ("mlflow.store.db.utils", "urllib3.connectionpool"):
-            logging.getLogger(chatty).setLevel(logging.ERROR)
+            logging.getLogger(chatty).setLevel(logging.CRITICAL)
         with store_errors():
             if uri is None and not DATABASE.exists():
                 _create_database()
