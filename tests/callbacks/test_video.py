@@ -1,7 +1,11 @@
 import pytest
+from lightning import Trainer
+from lightning.pytorch.loggers import MLFlowLogger
 
+from rl_lightning.callbacks.video import LogVideo
+from rl_lightning.config.model import build_algorithm
 from rl_lightning.errors import InputError
-from rl_lightning.tracking.store import open_store
+from rl_lightning.tracking.store import DATABASE, open_store, sqlite_uri
 from rl_lightning.training import train
 from tests.fitting import assert_same_weights, stored_runs, tiny
 
@@ -22,3 +26,12 @@ def test_an_environment_that_cannot_render_is_refused_before_training():
     with pytest.raises(InputError, match="rgb_array"):
         train(tiny(VIDEO, "--model.env.id=tests.diagnosis.flawed:Flawed-v0"), quiet=True)
     assert not stored_runs()
+
+
+def test_a_plain_trainer_gets_the_clip_too():
+    logger = MLFlowLogger(tracking_uri=sqlite_uri(DATABASE))
+    trainer = Trainer(logger=logger, callbacks=[LogVideo(max_steps=5)], enable_checkpointing=False)
+    trainer.fit(build_algorithm(tiny()["model"]))
+    assert [file.path for file in logger.experiment.list_artifacts(logger.run_id)] == [
+        "step-0256.mp4"
+    ]
