@@ -19,6 +19,7 @@ class Progress:
         self._lock = threading.Lock()
         self._printed_at = time.monotonic()
         self._status = tqdm(
+            desc="starting",
             bar_format="{elapsed} {desc}",
             file=sys.stdout,
             leave=False,
