@@ -10,7 +10,7 @@ model:
         - class_path: rl_lightning.envs.atari.AtariFrames
       reward_clip: 1.0
     total_steps: 10_000_000
-    epsilon: {kind: linear, start: 1.0, end: 0.01, steps: 1_000_000, fraction: null}
+    epsilon: {kind: linear, start: 1.0, end: 0.01, steps: 1_000_000}
     target_every: 1_000
     replay:
       capacity: 1_000_000  # 7.1 GB once full, in memory and in last.ckpt

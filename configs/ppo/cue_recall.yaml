@@ -6,8 +6,8 @@ model:
     env:
       id: examples.cue_recall:CueRecall-v0
       num_envs: 8
-    total_steps: 20_000
-    entropy_weight: 0.01
+    total_steps: 30_000
+    entropy_weight: 0.05  # with less, one answer can die out before its cue is learned
     rollout:
       steps: 64
       epochs: 4

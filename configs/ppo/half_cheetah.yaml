@@ -1,20 +1,15 @@
-# PPO on MuJoCo with the usual settings. Needs the mujoco extra. For another task, change env.id.
+# PPO on MuJoCo's HalfCheetah. Needs the mujoco extra.
 seed_everything: 0
 model:
   class_path: rl_lightning.PPO
   init_args:
-    env:
-      id: HalfCheetah-v5
-    total_steps: 1_000_000
-    rollout:
-      steps: 2_048
-      epochs: 10
-      minibatch_size: 64
-      scale_rewards: true
+    env: {id: HalfCheetah-v5, num_envs: 8}
+    total_steps: 500_000
+    gamma: 0.98
+    rollout: {steps: 256, epochs: 10, minibatch_size: 512, gae_lambda: 0.92, normalize_returns: true}
+    network: {initial_std: 0.3, activation: relu}
     optimizer:
-      lr: {kind: linear, start: 3.0e-4, end: 0.0}
-      kwargs: {eps: 1.0e-5}
-    evaluation:
-      every: 50_000
+      lr: {start: 1.0e-3, end: 0.0}
+    evaluation: {every: 250_000, episodes: 5}
 trainer:
   gradient_clip_val: 0.5

@@ -8,7 +8,7 @@ model:
       id: CartPole-v1
     total_steps: 10_000
     gamma: 0.99
-    epsilon: {kind: exponential, start: 0.9, end: 0.05, steps: 1_000, fraction: null}
+    epsilon: {kind: exponential, start: 0.9, end: 0.05, steps: 1_000}
     tau: 0.05
     target_every: 10
     replay:

@@ -1,0 +1,13 @@
+# PPO on Acrobot.
+seed_everything: 0
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    env: {id: Acrobot-v1, num_envs: 32}
+    total_steps: 999_424  # whole rollouts within 1,000,000
+    rollout: {steps: 256, epochs: 6, minibatch_size: 2_048, gae_lambda: 0.94, normalize_returns: true}
+    optimizer:
+      lr: {start: 3.0e-3, end: 0.0}
+    evaluation: {every: 100_000}
+trainer:
+  gradient_clip_val: 0.5
