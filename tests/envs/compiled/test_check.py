@@ -71,5 +71,9 @@ def test_truncation_outside_the_time_limit_is_refused():
 def test_nothing_to_check_is_an_error():
     with pytest.raises(InputError, match=r"no compiled\(\) method"):
         check_compiled(gymnasium.make("FrozenLake-v1"))
+    declining = gymnasium.make("CartPole-v1")
+    declining.unwrapped.compiled = lambda: None
+    with pytest.raises(InputError, match="returned None"):
+        check_compiled(declining)
     with pytest.raises(InputError, match="steps must be at least 1"):
         check_compiled(gymnasium.make("CartPole-v1"), steps=0)

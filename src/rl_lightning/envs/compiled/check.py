@@ -40,7 +40,9 @@ def check_compiled(
 
 def _compiled_version(env: gymnasium.Env) -> CompiledEnv:
     if hasattr(env.unwrapped, "compiled"):
-        return env.unwrapped.compiled()
+        if (own := env.unwrapped.compiled()) is None:
+            raise InputError(f"compiled() of {env.unwrapped} returned None")
+        return own
     if env.spec and env.spec.id in CLASSIC_CONTROL:
         return CLASSIC_CONTROL[env.spec.id]
     raise InputError(f"{env.unwrapped} has no compiled() method and no built-in compiled version")
