@@ -12,7 +12,7 @@ model:
       steps: 16
       gae_lambda: 0.95
       normalize_advantages: true
-      normalize_returns: true
+      scale_rewards: true
     network:
       hidden_sizes: [64, 64]
       normalize_observations: true

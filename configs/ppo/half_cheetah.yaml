@@ -4,12 +4,12 @@ model:
   class_path: rl_lightning.PPO
   init_args:
     env: {id: HalfCheetah-v5, num_envs: 8}
-    total_steps: 500_000
+    total_steps: 400_000
     gamma: 0.98
     rollout: {steps: 256, epochs: 10, minibatch_size: 512, gae_lambda: 0.92, normalize_returns: true}
     network: {initial_std: 0.3, activation: relu}
     optimizer:
       lr: {start: 1.0e-3, end: 0.0}
-    evaluation: {every: 250_000, episodes: 5}
+    evaluation: {every: 200_000, episodes: 5}
 trainer:
   gradient_clip_val: 0.5

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rl_lightning.algorithms.sac import SAC as SAC
     from rl_lightning.algorithms.td3 import TD3 as TD3
     from rl_lightning.checkpoints.loading import load_policy as load_policy
+    from rl_lightning.components import Component as Component
     from rl_lightning.data.config import RewardStream as RewardStream
     from rl_lightning.data.config import RolloutConfig as RolloutConfig
     from rl_lightning.envs.compiled.check import check_compiled as check_compiled
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from rl_lightning.objectives.kl import KLConfig as KLConfig
     from rl_lightning.replay.config import ReplayConfig as ReplayConfig
     from rl_lightning.schedules import Schedule as Schedule
-    from rl_lightning.settings import Component as Component
 
 _MODULE_OF = {
     "A2C": "algorithms.a2c",
@@ -39,7 +39,7 @@ _MODULE_OF = {
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
     "CompiledEnv": "envs.compiled.interface",
-    "Component": "settings",
+    "Component": "components",
     "EnvConfig": "envs.config",
     "EvaluationConfig": "evaluation",
     "InputError": "errors",

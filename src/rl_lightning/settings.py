@@ -3,13 +3,10 @@
 import dataclasses
 import difflib
 import functools
-import importlib
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path, PurePath
-from types import ModuleType
+from pathlib import PurePath
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
@@ -163,7 +160,8 @@ def as_plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: as_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {as_plain(key): as_plain(item) for key, item in value.items()}
+        keys = (str(key) if isinstance(key, tuple) else as_plain(key) for key in value)
+        return dict(zip(keys, map(as_plain, value.values()), strict=True))
     if isinstance(value, list | tuple):
         return [as_plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
@@ -188,58 +186,3 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def qualified_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
-
-
-def import_module(name: str) -> ModuleType:
-    """Import an installed module, one in the working folder, or one of the shipped `examples`."""
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise InputError(f"{name!r} is not the name of a module")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    shipped = [f"rl_lightning.{name}"] if name.startswith("examples.") else []
-    for candidate in [name, *shipped]:
-        try:
-            return importlib.import_module(candidate)
-        except ModuleNotFoundError as error:
-            if not f"{candidate}.".startswith(f"{error.name}."):
-                raise  # the module exists, and an import inside it failed
-    raise InputError(f"there is no module {name}, installed or in the working folder")
-
-
-def import_object(path: str) -> Any:
-    """What a dotted path such as `my_module.MyClass` names."""
-    module_name, _, name = path.rpartition(".")
-    if not (module_name and name.isidentifier()):
-        raise InputError(f"{path!r} is not a dotted path such as my_module.MyClass")
-    module = import_module(module_name)
-    if not hasattr(module, name):
-        names = [known for known in dir(module) if not known.startswith("_")]
-        raise InputError(f"{path}: {module_name} has no {name}; {suggestion(name, names)}")
-    return getattr(module, name)
-
-
-def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Refuse arguments that `function` does not take, so a typo is not mistaken for a bug."""
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(f"{what}: {error}") from None
-    except ValueError:
-        pass  # a class written in C may have no signature
-
-
-@group
-class Component:
-    """A class of your own, by name."""
-
-    class_path: str
-    """Dotted path, such as `my_module.MyClass`."""
-    init_args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Keyword arguments for its constructor."""
-
-    def build(self, base: type[T], *arguments: Any) -> T:
-        cls = import_object(self.class_path)
-        if not (isinstance(cls, type) and issubclass(cls, base)):
-            raise InputError(f"{self.class_path} is not a subclass of {base.__name__}")
-        check_call(f"init_args of {self.class_path}", cls, *arguments, **self.init_args)
-        return cls(*arguments, **self.init_args)

@@ -1,6 +1,7 @@
 import warnings
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -102,3 +103,30 @@ def test_runtime_settings_reach_torch():
     finally:
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision(precision)
+
+
+def test_a_frozen_layer_leaves_the_others_learning():
+    model = small(PPO)
+    network = model.policy.network
+    network.hidden[0].requires_grad_(False)
+    before = [layer.weight.clone() for layer in (network.hidden[0], network.output)]
+    fit(model)
+    assert torch.equal(network.hidden[0].weight, before[0])
+    assert not torch.equal(network.output.weight, before[1])
+
+
+class Legacy(toys.Everything):
+    def __init__(self, walls=None):
+        super().__init__()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, np.random.random(), *rest
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_env_with_odd_kwargs_and_global_randomness_resumes_exactly(workers, tmp_path):
+    env = toy(Legacy, walls={(0, 1): np.array([np.nan])}) | {"workers": workers}
+    fit(small(PPO, env=env), max_epochs=2, save_to=tmp_path / "half.ckpt")
+    fit(resumed := small(PPO, 1, env=env), ckpt_path=tmp_path / "half.ckpt")
+    assert_same_weights(resumed, trained(PPO, env=env))

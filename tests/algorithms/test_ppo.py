@@ -173,7 +173,8 @@ def test_everything_at_once(tmp_path):
         ({"network": {"head": "dueling"}}, "network.head: dueling is for DQN"),
         ({"network": {"observation_keys": ["speed"]}}, "no key speed"),
         ({"streams": {"a": {"index": 1}}}, "streams.a.index"),
-        ({"streams": {"cost": {"source": "info"}}}, "streams.cost.key"),
+        ({"env": toy(toys.Everything), "streams": {"costs": {"source": "info"}}}, "mean cost"),
+        ({"optimizer": {"name": "Muon"}}, "optimizer.name: Muon"),
         ({"streams": {"a b": {}}}, "streams.a b"),
         ({"env": toy(toys.Constant, reward=[1, 2])}, "streams: the reward has 2 entries"),
         ({"env": {"compiled": True, "kwargs": {"sutton_barto_reward": True}}}, "env.compiled"),
@@ -194,3 +195,19 @@ def test_a_teacher_that_does_not_fit_is_refused(tmp_path):
         InputError, match=r"teacher.checkpoint: .* reads observation as vector \(2,"
     ):
         small(PPO, teacher={"checkpoint": tmp_path / "other.ckpt", "action_weight": 1})
+
+
+def test_another_teacher_is_refused_on_resume(tmp_path):
+    def student(name):
+        fit(small(PPO), max_epochs=1, save_to=tmp_path / name)
+        return small(PPO, teacher={"checkpoint": tmp_path / name, "action_weight": 1})
+
+    fit(student("a.ckpt"), max_epochs=1, save_to=tmp_path / "student.ckpt")
+    with pytest.raises(InputError, match=r"teacher\.checkpoint cannot change"):
+        fit(student("b.ckpt"), ckpt_path=tmp_path / "student.ckpt")
+
+
+def test_a_stream_from_info_takes_the_python_env_and_warns_if_it_is_absent(caplog):
+    model = trained(PPO, streams={"task": {}, "bonus": {"source": "info"}})
+    assert "has no info for the streams" in model.collection_path
+    assert "the first step's info has no bonus" in caplog.text

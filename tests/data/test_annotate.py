@@ -45,6 +45,13 @@ def test_scaling_divides_by_the_spread_and_keeps_each_sign():
     np.testing.assert_allclose(scaled, rewards / rewards.std(), rtol=1e-6)
 
 
+def test_scaling_keeps_large_rewards_apart():
+    streams = small(A2C, gamma=0, rollout={"scale_rewards": True}).streams
+    rewards = np.array([100.0, 101]).reshape(2, 1, 1)
+    low, high = streams.scale(rewards, np.zeros((2, 1, 1), bool), np.zeros((1, 1))).ravel()
+    assert high / low == pytest.approx(1.01)
+
+
 def test_the_normaliser_counts_each_observation_once():
     class Count(lightning.Callback):
         def on_report(self, trainer, model, metrics):

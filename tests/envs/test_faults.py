@@ -103,6 +103,7 @@ def wrapped(name, **init_args):
         ({"id": None}, "env.id: is required"),
         ({"kwargs": {"gravity": 1}}, "env.kwargs: .* 'gravity'"),
         (toy(toys.Constant, size=1), "env.kwargs for Constant"),
+        (toy(lambda env=toys.Constant(): env), "a new environment on each call"),
         (toy(dict), "env.factory: returned dict"),
         (wrapped("TimeLimt"), "did you mean TimeLimit"),
         (wrapped("TimeLimit"), "init_args of gymnasium.wrappers.TimeLimit"),
@@ -113,7 +114,6 @@ def wrapped(name, **init_args):
             r"no algorithm can read b, a Text space; .*observation_keys: \['a'\]",
         ),
     ],
-    ids=str,
 )
 def test_a_mistake_gets_its_cause_and_fix(env, message):
     with pytest.raises(InputError, match=message):

@@ -121,3 +121,23 @@ def test_a_custom_encoder_trains_and_loads_only_when_trusted(tmp_path):
         toys.Everything().reset(seed=0)[0],
     )
     assert policy.act(observation) == model.policy.act(observation)
+
+
+class FrozenThenRecurrent(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.frozen, self.recurrent = nn.BatchNorm1d(shape[0]).eval(), nn.GRU(1, 3)
+
+    def forward(self, values):
+        return self.recurrent(self.frozen(values).T[..., None])[1][0]
+
+
+def test_an_encoder_keeps_its_own_modes_and_weight_storage():
+    model = small(PPO, network={"encoder": {"class_path": f"{__name__}.FrozenThenRecurrent"}})
+    encoder = model.policy.network.encoder[0].module
+    weight = encoder.recurrent.weight_hh_l0
+    before, address = weight.clone(), weight.data_ptr()
+    fit(model)
+    assert encoder.frozen.num_batches_tracked == 0
+    assert weight.data_ptr() == address
+    assert not torch.equal(weight, before)

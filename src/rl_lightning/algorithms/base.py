@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ from rl_lightning.algorithms.runtime import (
     fast_cpu_path,
 )
 from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_format
-from rl_lightning.checkpoints.loading import describe_policy
+from rl_lightning.checkpoints.loading import describe_policy, name_of_head
 from rl_lightning.collect.actors import is_small
 from rl_lightning.collect.collector import Collector, describe_path
 from rl_lightning.data.cycles import CycleDataset
@@ -70,8 +71,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             self.env_info = inspect_env(self.env)
             if evaluation.env_kwargs:  # a mistake there should not wait for the first evaluation
                 inspect_env(self.env, **evaluation.env_kwargs)
-        if self.env.compiled is True and self.env_info.compiled is None:
-            raise SettingError("env.compiled", f"is true, but {self.env_info.not_compiled_because}")
+        if reason := self.env_info.not_compiled_because:
+            self.rule_out_compiled(reason)
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
         self.schedules: dict[str, float | Schedule] = {"learning_rate": optimizer.lr}
@@ -111,8 +112,17 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         """The roles that this optimizer step must not move."""
         return ()
 
+    def rule_out_compiled(self, reason: str) -> None:
+        if self.env.compiled is True:
+            raise SettingError("env.compiled", f"is true, but {reason}")
+        if self.env_info.compiled is not None:
+            with globals_preserved():
+                info = inspect_env(replace(self.env, compiled=False))
+            self.env_info = replace(info, not_compiled_because=reason)
+
     def make_policy(self, network: NetworkConfig, head: type[HeadType]) -> Policy[HeadType]:
         info = self.env_info
+        name_of_head(head)
         fields = info.select_fields(network.observation_keys)
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
 
@@ -142,7 +152,7 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
 
     # Start and end
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined,untyped-decorator]
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         # No hook comes before Lightning's own default, which stops at 1,000 epochs.
@@ -163,6 +173,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             self.parameters_by_role(),
             apart=self.roles_may_rest,
             has_scaler=getattr(self.trainer, "scaler", None) is not None,
+            # cuDNN moves the weights of a custom encoder's nn.LSTM into a buffer of its own.
+            flat_weights=not any(isinstance(part, nn.RNNBase) for part in self.modules()),
         )
         return self._optimization.optimizer
 

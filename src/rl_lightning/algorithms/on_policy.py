@@ -42,6 +42,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
         info, self.rollout = self.env_info, rollout
         self.policy = self.make_policy(network, StochasticHead)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
+        if self.streams.info_keys:
+            self.rule_out_compiled("the compiled version has no info for the streams to read")
         self.critic = ValueCritic(self.policy, len(self.streams.names))
         self.objectives = nn.ModuleDict()
         if self.streams.has_curiosity:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.components import import_object
 from rl_lightning.schedules import Schedule
-from rl_lightning.settings import Positive, SettingError, group, import_object, suggestion
+from rl_lightning.settings import Positive, SettingError, group, suggestion
 
 # These treat every number alike, so they can step one flat tensor in place of many small ones.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
@@ -39,11 +40,12 @@ class OptimizerConfig:
         cls = self.optimizer_class()
         if issubclass(cls, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise SettingError("name", f"{self.name} cannot learn from dense minibatch gradients")
-        if self.kwargs:
+        if self.kwargs or cls not in _ELEMENTWISE:
+            trial = [nn.Parameter(torch.zeros(shape)) for shape in ((1, 1), (1,))]
             try:
-                cls([nn.Parameter(torch.zeros(1, 1))], lr=1.0, **self.kwargs)  # type: ignore[call-arg]
+                cls(trial, lr=1.0, **self.kwargs)  # type: ignore[call-arg]
             except (TypeError, ValueError, RuntimeError) as error:
-                raise SettingError("kwargs", str(error)) from None
+                raise SettingError("kwargs" if self.kwargs else "name", str(error)) from None
 
     def optimizer_class(self) -> type[Optimizer]:
         cls = (
@@ -70,6 +72,7 @@ class Optimization:
         *,
         apart: bool,
         has_scaler: bool,
+        flat_weights: bool,
     ) -> None:
         """`roles` are "actor", "critic" and "other". With `apart`, each is always a group."""
         trained = {role: [p for p in each if p.requires_grad] for role, each in roles.items()}
@@ -82,7 +85,8 @@ class Optimization:
             start = end
             for parameter in members:
                 span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
-                parameter.data = weights[span].view_as(parameter).copy_(parameter.data)
+                if flat_weights:
+                    parameter.data = weights[span].view_as(parameter).copy_(parameter.data)
                 self._views.append((parameter, self._gradients[span].view_as(parameter)))
             if members:
                 spans[role] = slice(start, end)
@@ -92,7 +96,7 @@ class Optimization:
         if not apart and config.critic_lr is None:
             spans, trained = {"all": slice(end)}, {"all": parameters}
         self._groups = {role: trained[role] for role in spans}
-        if config.optimizer_class() in _ELEMENTWISE:
+        if flat_weights and config.optimizer_class() in _ELEMENTWISE:
             for role, span in spans.items():
                 self._groups[role] = [nn.Parameter(weights[span])]
                 self._views.append((self._groups[role][0], self._gradients[span]))

@@ -22,7 +22,7 @@ _FIXED = (
     *("rollout.normalize_returns", "rollout.scale_rewards"),
     *("streams.*.source", "streams.*.index", "streams.*.key", "streams.*.episodic"),
     *("replay.capacity", "replay.prioritized", "replay.priority_exponent"),
-    *("teacher", "kl.weight", "temperature", "learn_temperature"),
+    *("teacher", "teacher.checkpoint", "kl.weight", "temperature", "learn_temperature"),
 )
 _FIXED_ON_OR_OFF = ("optimizer.critic_lr", "kl.stop_at")
 
@@ -31,7 +31,7 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any,
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in {**old, **new}:
             yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
+    elif old != new and repr(old) != repr(new):  # NaN is unequal to itself
         yield key, (old, new)
 
 
@@ -46,7 +46,8 @@ def changed_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Ch
             or any(fnmatchcase(key, pattern) for pattern in _FIXED)
         ):
             raise InputError(
-                f"{key} cannot change on resume: the checkpoint has {old!r}, and this run {new!r}"
+                f"{key} cannot change on resume: the checkpoint has {old!r:.200}, "
+                f"and this run {new!r:.200}"
             )
     return changes
 

@@ -75,5 +75,5 @@ def check_trainer(trainer: Trainer) -> None:
         )
     if trainer.min_steps:
         raise InputError("trainer.min_steps contradicts total_steps, which ends the run")
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise InputError("trainer.overfit_batches cannot work, as no batch is ever read twice")

@@ -24,12 +24,20 @@ _HEADS: dict[str, type[Head]] = {
 }
 
 
+def name_of_head(head: type[Head]) -> str:
+    """Refuses any other head, a subclass too, since no checkpoint could rebuild it."""
+    for name, known in _HEADS.items():
+        if head is known:
+            return name
+    raise InputError(f"{head.__name__} is not one of the built-in heads")
+
+
 def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
     return {
         "fields": [dataclasses.asdict(field) for field in policy.fields],
         "actions": [dataclasses.asdict(part) for part in policy.actions.parts],
         "network": as_plain(policy.config),
-        "head": next(name for name, head in _HEADS.items() if isinstance(policy.head, head)),
+        "head": name_of_head(type(policy.head)),
         "masked": policy.masked,
     }
 

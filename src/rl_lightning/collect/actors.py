@@ -1,6 +1,7 @@
 """Two ways to run a policy on a batch of observations. Given the same noise, they act alike."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -89,9 +90,9 @@ class CompiledActor:
         policy, normalized = self._policy, self._policy.normalizer.by_key()
         mean, std = np.zeros(self._widths[0], np.float32), np.ones(self._widths[0], np.float32)
         first = 0
-        for encoder in policy.network.encoder:
-            columns, first = slice(first, first + encoder.width), first + encoder.width
-            if moments := normalized.get(encoder.field.key):
+        for field in policy.fields:
+            columns = slice(first, first := first + math.prod(field.shape))
+            if moments := normalized.get(field.key):
                 mean[columns] = moments.mean.numpy(force=True).ravel()
                 std[columns] = moments.std.numpy(force=True).ravel()
         action_std = np.zeros(0, np.float32)

@@ -28,7 +28,7 @@ def _spelt_out(value: Any, path: tuple[str, ...]) -> Any:
 
 def _with_init_args(new: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Settings for a class, where `init_args` may be left out of the keys."""
-    kind = _Path if isinstance(new, _Path) else dict
+    kind: type[dict[str, Any]] = _Path if isinstance(new, _Path) else dict
     return [
         kind({key: value}) if key in _CLASS_KEYS else kind(init_args=kind({key: value}))
         for key, value in new.items()

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.components import import_object
 from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError, import_object
+from rl_lightning.settings import SettingError
 
 
 def algorithm_class(class_path: Any) -> type[Algorithm]:

@@ -1,5 +1,6 @@
 """From a rollout's reward columns to the reward of each stream."""
 
+import difflib
 import re
 from collections.abc import Mapping
 
@@ -7,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from rl_lightning.data.config import RewardStream
+from rl_lightning.distributed import notify
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.functional.returns import running_totals
 from rl_lightning.networks.normalization import CLIP, RunningMoments
@@ -44,10 +46,10 @@ class RewardStreams(nn.Module):
             return 0  # overwritten with the novelty
         if stream.source == "info":
             if (key := stream.key or name) not in info.info_keys:
-                raise SettingError(
-                    f"streams.{name}.key",
-                    f"the first step's info has no {key}, only {list(info.info_keys)}",
-                )
+                lacks = f"the first step's info has no {key}"
+                for near in difflib.get_close_matches(key, map(str, info.info_keys), 1, 0.8):
+                    raise SettingError(f"streams.{name}.key", f"{lacks}; did you mean {near}?")
+                notify(f"streams.{name}: {lacks}. Steps that lack it count as 0.")
             return info.reward_size + self.info_keys.index(key)
         if (stream.index is None and info.reward_size > 1) or (
             stream.index or 0
@@ -74,5 +76,7 @@ class RewardStreams(nn.Module):
         if not self._scaled.any():
             return rewards
         self.spread.update(running_totals(rewards, ended, self.gammas, carried))
-        scaled = (rewards / self.spread.std.numpy(force=True)).clip(-CLIP, CLIP)
+        # Without the floor, rewards that are large and nearly constant would all be clipped alike.
+        spread = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
+        scaled = (rewards / spread.numpy(force=True)).clip(-CLIP, CLIP)
         return np.where(self._scaled, scaled, rewards)

@@ -69,7 +69,7 @@ class EnvAdapter:
         self._episode_steps += 1
         action = self.layout.actions.unpack(values)
         observation, reward, terminated, truncated, info = checked_step(self.env, action)
-        rewards = [float(reward)] if np.isscalar(reward) else np.ravel(reward).tolist()
+        rewards = [float(reward)] if isinstance(reward, float | int) else _floats(reward)
         if len(rewards) != self.layout.reward_size:
             raise self._fault(f"{len(rewards)} rewards instead of {self.layout.reward_size}")
         if not math.isfinite(sum(rewards)):
@@ -118,6 +118,10 @@ class EnvAdapter:
     def restore(self, snapshot: dict[str, Any]) -> None:
         set_env_state(self.env, snapshot["env"])
         self._steps, self._episode_steps = snapshot["steps"]
+
+
+def _floats(reward: Any) -> list[float]:
+    return np.asarray(reward, np.float64).ravel().tolist()
 
 
 def _in_range(array: np.ndarray, field: Field) -> bool:

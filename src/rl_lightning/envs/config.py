@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from rl_lightning.settings import Component, Count, Positive, SettingError, Whole, group
+from rl_lightning.components import Component
+from rl_lightning.settings import Count, Positive, SettingError, Whole, group
 
 
 @group

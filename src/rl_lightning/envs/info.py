@@ -77,6 +77,10 @@ class EnvInfo:
 
 def inspect_env(config: EnvConfig, **extra_kwargs: Any) -> EnvInfo:
     with closing(make_env(config, **extra_kwargs)) as env:
+        if config.factory is not None:
+            with closing(make_env(config, **extra_kwargs)) as second:
+                if second.unwrapped is env.unwrapped:
+                    raise SettingError("env.factory", "should make a new environment on each call")
         return describe_env(env, config)
 
 

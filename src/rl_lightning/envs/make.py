@@ -9,15 +9,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
+from rl_lightning.components import Component, check_call, import_module, import_object
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.errors import InputError, import_extra, install_hint
-from rl_lightning.settings import (
-    Component,
-    SettingError,
-    check_call,
-    import_module,
-    import_object,
-)
+from rl_lightning.settings import SettingError
 
 EnvMaker = Callable[[], gymnasium.Env]
 

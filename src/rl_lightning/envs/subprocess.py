@@ -99,6 +99,25 @@ def _stop(workers: list[_Worker]) -> None:
         worker.process.join()
 
 
+class _WorkerEnvs(LocalEnvs):
+    """Also seeds and saves the worker's global generators, which an environment may draw from."""
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        random.seed(seeds[0])
+        np.random.seed(seeds[0])
+        return super().reset(seeds)
+
+    def snapshot(self) -> list[Any]:
+        first, *rest = super().snapshot()
+        return [first | {"generators": (random.getstate(), np.random.get_state())}, *rest]
+
+    def restore(self, snapshots: list[Any]) -> None:
+        super().restore(snapshots)
+        if generators := snapshots[0].get("generators"):
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])
+
+
 def _exit_with_parent() -> None:
     """Even when the environment is stuck in a step and never reads the closed pipe."""
     parent = multiprocessing.parent_process()
@@ -117,10 +136,7 @@ def _serve(pipe: Connection, job: bytes) -> None:
         while True:
             method, arguments = pipe.recv()
             try:
-                if method == "reset":  # for environments that use the global generators
-                    random.seed(arguments[0][0])
-                    np.random.seed(arguments[0][0])
-                envs = envs or LocalEnvs(*cloudpickle.loads(job))
+                envs = envs or _WorkerEnvs(*cloudpickle.loads(job))
                 reply = "done", getattr(envs, method)(*arguments)
             except (InputError, RunError) as error:
                 reply = "refused", error

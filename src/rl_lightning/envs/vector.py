@@ -65,5 +65,5 @@ class LocalEnvs:
             env.restore(snapshot)
 
     def close(self) -> None:
-        for adapter in self._envs:
-            adapter.env.close()
+        while self._envs:
+            self._envs.pop().env.close()

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from rl_lightning.settings import Component, Count, Positive, SettingError, group
+from rl_lightning.components import Component
+from rl_lightning.settings import Count, Positive, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 

@@ -119,11 +119,11 @@ class Encoder(nn.ModuleList):
 @contextmanager
 def in_eval_mode(*modules: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics, which a user's encoder may have."""
-    modes = [module.training for module in modules]
+    modes = {part: part.training for module in modules for part in module.modules()}
     for module in modules:
         module.eval()
     try:
         yield
     finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.train(mode)
+        for part, mode in modes.items():
+            part.training = mode

@@ -69,15 +69,16 @@ class _MLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_outputs: Tensor | None, of_features: Tensor | None) -> Any:
-        layers, wants_inputs, learns = ctx.layers, ctx.needs_input_grad[0], ctx.needs_input_grad[3]
+        layers, (wants_inputs, _, _, *learns) = ctx.layers, ctx.needs_input_grad
         gradient = np.zeros_like(layers[-1]) if of_outputs is None else of_outputs.numpy().copy()
         gradients: list[Tensor | None] = [None] * len(ctx.parameters)
         last = len(layers) - 2
         for layer in range(last, -1, -1):
             activation = LINEAR if layer == last else ctx.activation
             of_bias = through_activation(gradient, layers[layer + 1], activation)
-            if learns:
+            if learns[2 * layer]:
                 gradients[2 * layer] = torch.from_numpy(np.dot(gradient.T, layers[layer]))
+            if learns[2 * layer + 1]:
                 gradients[2 * layer + 1] = torch.from_numpy(of_bias)
             if layer > 0 or wants_inputs:
                 gradient = np.dot(gradient, ctx.parameters[2 * layer])

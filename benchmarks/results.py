@@ -1,0 +1,120 @@
+"""Train each tuned config on its report seeds and write docs/results.md and its pictures.
+
+python -m benchmarks.results FOLDER
+
+The runs go to FOLDER/mlruns. Run again, it carries on from there.
+"""
+
+import argparse
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from rl_lightning.analysis import Group, compare, find_runs
+from rl_lightning.analysis.plots import draw_curves
+from rl_lightning.analysis.runs import TRAINING_RETURN
+from rl_lightning.analysis.statistics import estimate
+from rl_lightning.analysis.tables import markdown_table
+from rl_lightning.config.load import load_config
+from rl_lightning.sweep import Sweep, run_sweep
+from rl_lightning.sweep.definition import digest
+from rl_lightning.tracking.store import open_store
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+FIRST_SEED = 100
+TABLE_START, TABLE_END = "<!-- table -->\n", "\n<!-- end of table -->"
+
+
+class Published(NamedTuple):
+    mean: float
+    budget: str
+    source: str = "Zoo"
+    seeds: int = 5
+
+
+PUBLISHED = {
+    "ppo/acrobot": Published(-73.5, "1M"),
+    "ppo/mountain_car": Published(-110.4, "1M"),
+    "ppo/pendulum": Published(-172.2, "100k"),
+    "ppo/lunar_lander": Published(242, "1M", "Zoo, on v2"),
+    "ppo/hopper": Published(2383, "1M", "CleanRL, on v4", seeds=3),
+    "ppo/half_cheetah": Published(1443, "1M", "CleanRL, on v4", seeds=3),
+    "a2c/acrobot": Published(-83.4, "500k"),
+    "a2c/pendulum": Published(-163.0, "1M"),
+    "dqn/acrobot": Published(-76.6, "100k"),
+    "dqn/mountain_car": Published(-100.8, "120k"),
+    "dqn/lunar_lander": Published(154, "100k", "Zoo, on v2"),
+    "sac/pendulum": Published(-157.0, "20k"),
+    "td3/pendulum": Published(-151.9, "20k"),
+}
+
+
+def measure(name: str, workers: int) -> Group:
+    config, seeds = load_config(["--config", f"{name}.yaml"]), PUBLISHED[name].seeds
+    # Named after the settings, so that an edited config is trained anew.
+    title = f"{name.replace('/', '-')}-{digest(config)[:6]}"
+    run_sweep(Sweep(config=config, seeds=seeds, first_seed=FIRST_SEED, workers=workers, name=title))
+    [comparison] = compare(find_runs(open_store(), [title]))
+    [group] = comparison.groups
+    if len(group.runs) != seeds:
+        raise SystemExit(f"{name}: only {len(group.runs)} of {seeds} runs finished")
+    return group
+
+
+def _mean(scores: np.ndarray) -> np.ndarray:
+    return scores.mean(-1)
+
+
+def verdict(mean: float, published: float) -> str:
+    shortfall = (published - mean) / abs(published)
+    return "above" if shortfall <= 0 else f"{shortfall:.1%} below"
+
+
+def table(groups: dict[str, Group]) -> str:
+    rows = [["Config", "Steps", "Mean return", "95% interval", "Worst seed", "Seconds"]]
+    rows[0] += ["Published", "Ours is"]
+    for name, group in groups.items():
+        published, (mean, low, high) = PUBLISHED[name], estimate(_mean, group.returns)
+        ours = [f"{group.steps:,}", f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}"]
+        ours += [f"{group.returns.min():,.1f}", f"{group.seconds:.0f}"]
+        theirs = f"{published.mean:,} at {published.budget} ({published.source})"
+        rows.append([name, *ours, theirs, verdict(mean, published.mean)])
+    return markdown_table(rows)
+
+
+def draw(groups: dict[str, Group], columns: int, path: Path) -> None:
+    rows = -(-len(groups) // columns)
+    figure = Figure(figsize=(3 * columns, 2.4 * rows), dpi=90, layout="constrained")
+    for index, (name, group) in enumerate(groups.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, title=name)
+        draw_curves(axes, [group], TRAINING_RETURN)
+        axes.axhline(PUBLISHED[name].mean, color="grey", linestyle="--", linewidth=1)
+        axes.set_ylabel("training return" if index % columns == 0 else "")
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="train these; write nothing")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.chdir(arguments.folder):
+        groups = {name: measure(name, arguments.workers) for name in arguments.only or PUBLISHED}
+    print(table(groups))
+    if arguments.only:
+        return
+    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(TABLE_START)
+    page = before + TABLE_START + table(groups) + TABLE_END + rest.partition(TABLE_END)[2]
+    (DOCS / "results.md").write_text(page, "utf-8")
+    draw(groups, 4, DOCS / "results.png")
+    shown = ("ppo/lunar_lander", "ppo/hopper", "dqn/acrobot", "sac/pendulum")
+    draw({name: groups[name] for name in shown}, 4, DOCS / "curves.png")
+
+
+if __name__ == "__main__":
+    main()

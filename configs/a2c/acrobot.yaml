@@ -1,0 +1,14 @@
+# A2C on Acrobot.
+seed_everything: 0
+model:
+  class_path: rl_lightning.A2C
+  init_args:
+    env: {id: Acrobot-v1, num_envs: 16}
+    total_steps: 499_968  # whole rollouts within 500,000
+    # Until the goal is found every advantage is noise, which normalising would amplify.
+    rollout: {steps: 8, gae_lambda: 1.0, normalize_advantages: false, scale_rewards: true}
+    optimizer:
+      lr: {start: 2.0e-3, end: 0.0}
+    evaluation: {every: 100_000}
+trainer:
+  gradient_clip_val: 0.5

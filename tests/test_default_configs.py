@@ -1,0 +1,43 @@
+"""The shipped defaults learn, as `fit` runs them."""
+
+import pytest
+
+from rl_lightning import EnvConfig, EvaluationConfig, load_policy
+from rl_lightning.config.load import load_config
+from rl_lightning.evaluation import evaluate
+from rl_lightning.training import train
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
+
+
+def score(name, seed, *overrides):
+    config = load_config(["--config", name, f"--seed_everything={seed}", *overrides])
+    policy = load_policy(train(config, quiet=True).checkpoint)
+    env = EnvConfig(**config["model"]["init_args"]["env"])
+    mean = evaluate(policy, env, EvaluationConfig(episodes=100)).mean_return
+    print(f"{name} {' '.join(overrides)} seed {seed}: {mean:.1f}")
+    return mean
+
+
+@pytest.mark.parametrize(("name", "needed"), [("ppo.yaml", 5), ("a2c.yaml", 4), ("dqn.yaml", 4)])
+def test_cartpole_is_solved(name, needed):
+    assert sum(score(name, seed) >= 475 for seed in range(5)) >= needed
+
+
+@pytest.mark.parametrize("name", ["sac.yaml", "td3.yaml"])
+@pytest.mark.parametrize("seed", range(3))
+def test_pendulum_is_solved(name, seed):
+    assert score(name, seed) >= -200
+
+
+@pytest.mark.parametrize("name", ["ppo.yaml", "a2c.yaml", "dqn.yaml"])
+def test_bf16_learns_cartpole(name):
+    assert score(name, 0, "--trainer.precision=bf16-mixed", "--trainer.accelerator=cpu") >= 300
+
+
+@pytest.mark.parametrize(
+    ("env_id", "steps", "least"),
+    [("Acrobot-v1", 100_000, -100), ("examples.catch:Catch-v0", 20_000, 0.5)],
+)
+def test_ppo_learns_other_tasks_with_only_the_id_and_budget_changed(env_id, steps, least):
+    assert score("ppo.yaml", 0, f"--model.env.id={env_id}", f"--model.total_steps={steps}") >= least
