@@ -34,7 +34,7 @@ def test_outputs_and_gradients_are_torchs(activation, hidden_sizes, used):
         )
         with torch.no_grad():
             results.append((activations[:2], gradients, network({"x": inputs})[:2]))
-    assert "MLP" in type(activations.outputs.grad_fn).__name__
+    assert "_Node" in type(activations.outputs.grad_fn).__name__
     torch.testing.assert_close(*results)
 
 

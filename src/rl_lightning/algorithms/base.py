@@ -1,5 +1,6 @@
 """What every algorithm shares: Lightning's hooks around one dataset, one loss and one optimizer."""
 
+import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -200,7 +201,7 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         return self.dataset
 
     def on_train_start(self) -> None:
-        self._resources.enter_context(fast_cpu_path(self, self.runtime))
+        self._resources.enter_context(fast_cpu_path(self, self.runtime, self._optimization.join))
         notify(f"Using the {self.collection_path}.", logging.INFO)
         for logger in self.loggers:
             logger.log_hyperparams(flatten(self.settings))
@@ -249,6 +250,9 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             trained = (weight for weight in self.parameters() if weight.requires_grad)
             loss = loss + 0.0 * torch.stack([weight.view(-1)[0] for weight in trained]).sum()
         return loss
+
+    # Lightning inspects this method at every update.
+    training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         self._optimization.zero_gradients()

@@ -85,14 +85,18 @@ class DQN(OffPolicy):
     def _values(self, network: Network, inputs: Tensors) -> Tensor:
         return self.policy.head.values(network(inputs).outputs)
 
+    def _next_values(self, inputs: Tensors) -> Tensor:
+        values, mask = self._values(self.target, inputs), self.policy.mask_of(inputs)
+        if not self.uses_double:
+            return hide_illegal(values, mask).amax(1)
+        best = hide_illegal(self._values(self.policy.network, inputs), mask).argmax(1, True)
+        return values.gather(1, best).squeeze(1)
+
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        online = self.policy.network
-        values = self._values(online, batch.inputs).gather(1, batch.actions.long()).squeeze(1)
+        all_values = self._values(self.policy.network, batch.inputs)
+        values = all_values.gather(1, batch.actions.long()).squeeze(1)
         with torch.no_grad():
-            next_values = self._values(self.target, batch.next_inputs)
-            ranking = self._values(online, batch.next_inputs) if self.uses_double else next_values
-            best = hide_illegal(ranking, self.policy.mask_of(batch.next_inputs)).argmax(1, True)
-            next_values = next_values.gather(1, best).squeeze(1)
+            next_values = self._next_values(batch.next_inputs)
         loss = self.bellman_loss(values, next_values, batch, self.huber_delta)
         return loss, {"loss/value": loss, "value/mean_q": values.detach().mean()}
 

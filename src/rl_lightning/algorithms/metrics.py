@@ -33,7 +33,9 @@ class EpochMetrics:
             values = np.concatenate([rank[name] for rank in ranks if name in rank])
             if name == "optimizer/gradient_norm":  # a float16 scaler overflows on purpose
                 values = values[np.isfinite(values)]
-            if len(values):
+            if len(values) == 1:
+                means[name] = float(values[0])
+            elif len(values):
                 self._mean.reset()
                 self._mean.update(torch.from_numpy(values))
                 means[name] = float(self._mean.compute())

@@ -1,7 +1,7 @@
 """One optimizer for all of an algorithm's networks, with a parameter group for each role."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -78,7 +78,8 @@ class Optimization:
         trained = {role: [p for p in each if p.requires_grad] for role, each in roles.items()}
         parameters = [parameter for each in trained.values() for parameter in each]
         weights = parameters[0].new_zeros(sum(map(_padded_size, parameters)))
-        self._gradients = torch.zeros_like(weights)
+        self._weights, self._gradients = weights, torch.zeros_like(weights)
+        self._starts: dict[Tensor, int] = {}
         self._views: list[tuple[Tensor, Tensor]] = []
         spans, end = {}, 0
         for role, members in trained.items():
@@ -87,6 +88,7 @@ class Optimization:
                 span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
                 if flat_weights:
                     parameter.data = weights[span].view_as(parameter).copy_(parameter.data)
+                    self._starts[parameter] = span.start
                 self._views.append((parameter, self._gradients[span].view_as(parameter)))
             if members:
                 spans[role] = slice(start, end)
@@ -98,9 +100,22 @@ class Optimization:
         self._groups = {role: trained[role] for role in spans}
         if flat_weights and config.optimizer_class() in _ELEMENTWISE:
             for role, span in spans.items():
-                self._groups[role] = [nn.Parameter(weights[span])]
-                self._views.append((self._groups[role][0], self._gradients[span]))
+                self._groups[role] = [self._parameter_over(span)]
         self.optimizer = _make_optimizer(config, self._groups, has_scaler)
+
+    def _parameter_over(self, span: slice) -> nn.Parameter:
+        parameter = nn.Parameter(self._weights[span])
+        self._views.append((parameter, self._gradients[span]))
+        return parameter
+
+    def join(self, parameters: Sequence[Tensor]) -> Tensor | None:
+        """One parameter over all of these, if they lie one after another in the flat tensors."""
+        start = end = self._starts.get(parameters[0], 0)
+        for parameter in parameters:
+            if self._starts.get(parameter) != end:
+                return None
+            end += _padded_size(parameter)
+        return self._parameter_over(slice(start, end))
 
     def set_rates(self, lr: float, critic_lr: float) -> None:
         for parameter_group in self.optimizer.param_groups:

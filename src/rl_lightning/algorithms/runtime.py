@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from threadpoolctl import threadpool_limits
 
 from rl_lightning.errors import InputError
-from rl_lightning.networks.fast_mlp import use_fast_mlps
+from rl_lightning.networks.fast_mlp import Join, use_fast_mlps
 from rl_lightning.settings import Count, group
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
@@ -48,13 +48,15 @@ def apply_runtime(config: RuntimeConfig, small_networks: bool) -> None:
 
 
 @contextmanager
-def fast_cpu_path(module: LightningModule, config: RuntimeConfig) -> Iterator[None]:
+def fast_cpu_path(module: LightningModule, config: RuntimeConfig, join: Join) -> Iterator[None]:
     """Run MLPs through `FastMLP` where it applies, with numpy on one thread as torch is."""
     is_plain = module.trainer.precision == "32-true" and not config.compile
     if not (is_plain and module.device.type == "cpu" and torch.get_num_threads() == 1):
         yield
         return
-    use_fast_mlps(module, True)
+    # DDP listens for the gradient of each of the module's own parameters.
+    is_alone = isinstance(module.trainer.strategy, SingleDeviceStrategy)
+    use_fast_mlps(module, True, join if is_alone else lambda weights: None)
     try:
         with threadpool_limits(1, "blas"):
             yield

@@ -20,7 +20,7 @@ def value_loss(
 
 def td_target(rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor:
     """y = r + discount V(s'), where the discount is γⁿ, or 0 after termination."""
-    return rewards + discounts * next_values
+    return rewards.addcmul(discounts, next_values)
 
 
 def td_loss(

@@ -4,6 +4,7 @@ At these sizes torch spends more on dispatching its operations than on their ari
 tanh is several times slower than a vectorised one. Tests hold outputs and gradients to torch's.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,69 +20,99 @@ from rl_lightning.networks.kernels import (
 )
 from rl_lightning.networks.network import Network
 
+Join = Callable[[Sequence[Tensor]], Tensor | None]
+"""Gives one flat tensor that the given ones are views of, in weights and gradients, if it can."""
+
 
 class FastMLP:
     """Shares memory with the weights, so make it once they are in their final place."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, join: Join) -> None:
         self._activation = ACTIVATIONS.index(network.hidden.activation)
-        self._weights = [*network.hidden.parameters(), *network.output.parameters()]
-        self._arrays = [weight.detach().numpy() for weight in self._weights]
+        self.weights = [*network.hidden.parameters(), *network.output.parameters()]
+        self._arrays = [weight.detach().numpy() for weight in self.weights]
+        self._joined = join(self.weights)
+        if self._joined is not None:
+            first = self._joined.storage_offset()
+            self._offsets = [weight.storage_offset() - first for weight in self.weights]
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and what the last layer read."""
-        if torch.is_grad_enabled():
-            return _MLP.apply(inputs, self._activation, self._arrays, *self._weights)
-        *_, features, outputs = _forward(inputs, self._activation, self._arrays)
-        return torch.from_numpy(outputs), torch.from_numpy(features)
+        if not torch.is_grad_enabled():
+            return _results(self.forward(inputs))
+        # Autograd's cost is by the tensor, so one gradient for all is cheaper than one each.
+        if self._joined is not None and all(weight.requires_grad for weight in self.weights):
+            return _Node.apply(self, inputs, self._joined)
+        return _Node.apply(self, inputs, *self.weights)
+
+    def forward(self, inputs: Tensor) -> list[ndarray]:
+        """The input, then each layer's output."""
+        layers, arrays = [inputs.numpy()], self._arrays
+        for index in range(0, len(arrays), 2):
+            layers.append(np.dot(layers[-1], arrays[index].T))
+            activation = LINEAR if index + 2 == len(arrays) else self._activation
+            add_bias_and_activate(layers[-1], arrays[index + 1], activation)
+        return layers
+
+    def blank_gradients(self, wanted: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+        """Arrays to fill for each weight, and the arrays that hold them, for autograd."""
+        if len(wanted) > 1:
+            pairs = zip(self._arrays, wanted, strict=True)
+            arrays = [np.empty_like(array) if is_wanted else None for array, is_wanted in pairs]
+            return arrays, arrays
+        assert self._joined is not None
+        flat = np.zeros(self._joined.numel(), np.float32)
+        places = zip(self._offsets, self._arrays, strict=True)
+        return [flat[at : at + like.size].reshape(like.shape) for at, like in places], [flat]
+
+    def backward(
+        self, layers: list[ndarray], gradient: ndarray, of_features: Tensor | None, out: list[Any]
+    ) -> ndarray:
+        """Fill `out`. Returns the gradient of the first layer's output, before its activation."""
+        last = len(layers) - 2
+        for layer in range(last, -1, -1):
+            activation = LINEAR if layer == last else self._activation
+            of_bias = through_activation(gradient, layers[layer + 1], activation)
+            if out[2 * layer] is not None:
+                np.dot(gradient.T, layers[layer], out[2 * layer])
+            if out[2 * layer + 1] is not None:
+                out[2 * layer + 1][:] = of_bias
+            if layer > 0:
+                gradient = np.dot(gradient, self._arrays[2 * layer])
+            if layer == last and of_features is not None:
+                gradient += of_features.numpy()
+        return gradient
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of the network gets None instead, as it would not share the copy's memory."""
         return type(None), ()
 
 
-def use_fast_mlps(module: nn.Module, on: bool) -> None:
+def _results(layers: list[ndarray]) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(layers[-1]), torch.from_numpy(layers[-2])
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mlp: FastMLP, inputs: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.mlp, ctx.layers = mlp, mlp.forward(inputs)
+        return _results(ctx.layers)
+
+    @staticmethod
+    def backward(ctx: Any, of_outputs: Tensor | None, of_features: Tensor | None) -> Any:
+        mlp, layers, (_, wants_inputs, *wanted) = ctx.mlp, ctx.layers, ctx.needs_input_grad
+        gradient = np.zeros_like(layers[-1]) if of_outputs is None else of_outputs.numpy().copy()
+        out, gradients = mlp.blank_gradients(wanted)
+        gradient = mlp.backward(layers, gradient, of_features, out)
+        of_inputs = np.dot(gradient, mlp.weights[0].detach().numpy()) if wants_inputs else None
+        arrays = (None, of_inputs, *gradients)
+        return tuple(None if array is None else torch.from_numpy(array) for array in arrays)
+
+
+def use_fast_mlps(module: nn.Module, on: bool, join: Join = lambda weights: None) -> None:
     for network in module.modules():
         if isinstance(network, Network):
             hidden = network.hidden
             applies = len(hidden) > 0 and hidden.activation in ACTIVATIONS and not network.memory
-            network.fast_mlp = FastMLP(network) if on and applies else None
-
-
-def _forward(inputs: Tensor, activation: int, parameters: list[ndarray]) -> list[ndarray]:
-    layers = [inputs.numpy()]
-    for index in range(0, len(parameters), 2):
-        layers.append(np.dot(layers[-1], parameters[index].T))
-        is_last = index + 2 == len(parameters)
-        add_bias_and_activate(layers[-1], parameters[index + 1], LINEAR if is_last else activation)
-    return layers
-
-
-class _MLP(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, activation: int, arrays: list[ndarray], *weights: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.activation, ctx.parameters = activation, arrays
-        ctx.layers = _forward(inputs, activation, ctx.parameters)
-        return torch.from_numpy(ctx.layers[-1]), torch.from_numpy(ctx.layers[-2])
-
-    @staticmethod
-    def backward(ctx: Any, of_outputs: Tensor | None, of_features: Tensor | None) -> Any:
-        layers, (wants_inputs, _, _, *learns) = ctx.layers, ctx.needs_input_grad
-        gradient = np.zeros_like(layers[-1]) if of_outputs is None else of_outputs.numpy().copy()
-        gradients: list[Tensor | None] = [None] * len(ctx.parameters)
-        last = len(layers) - 2
-        for layer in range(last, -1, -1):
-            activation = LINEAR if layer == last else ctx.activation
-            of_bias = through_activation(gradient, layers[layer + 1], activation)
-            if learns[2 * layer]:
-                gradients[2 * layer] = torch.from_numpy(np.dot(gradient.T, layers[layer]))
-            if learns[2 * layer + 1]:
-                gradients[2 * layer + 1] = torch.from_numpy(of_bias)
-            if layer > 0 or wants_inputs:
-                gradient = np.dot(gradient, ctx.parameters[2 * layer])
-            if layer == last and of_features is not None:
-                gradient += of_features.numpy()
-        return torch.from_numpy(gradient) if wants_inputs else None, None, None, *gradients
+            network.fast_mlp = FastMLP(network, join) if on and applies else None
