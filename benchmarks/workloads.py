@@ -66,7 +66,7 @@ CHEETAH = Workload(
     steps=2048,
     updates=320,
     batch_size=64,
-    cycles=10,
+    cycles=6,
     lr=3e-4,
 )
 DQN = Workload(
@@ -94,7 +94,7 @@ WORKLOADS = {
         steps=1,
         updates=1,
         batch_size=256,
-        cycles=2500,
+        cycles=1500,
         idle_cycles=100,
         hidden_sizes=(256, 256),
         activation="relu",

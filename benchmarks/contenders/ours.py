@@ -13,11 +13,12 @@ with importing("lightning"):  # as the command line does
     import torch
 
     from rl_lightning import training
+    from rl_lightning.callbacks.epochs import BetweenEpochs
 
 VERSION = f"with lightning {lightning.__version__}, torch {torch.__version__}"
 
 
-class Stopwatch(lightning.Callback):
+class Stopwatch(BetweenEpochs):
     def __init__(self, until: Until | None) -> None:
         self.until = until
         self.first_update_at: float | None = None

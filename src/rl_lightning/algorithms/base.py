@@ -165,8 +165,6 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         apply_runtime(self.runtime, is_small(self.policy))
         self._loss = torch.compile(self.loss) if self.runtime.compile else self.loss
         self._is_distributed = self.trainer.world_size > 1
-        # Nothing calls `self.log`, so Lightning's warning about its interval would mislead.
-        self.trainer.log_every_n_steps = 1
 
     def configure_optimizers(self) -> Optimizer:
         self._optimization = Optimization(
@@ -195,6 +193,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             self.dataset.on_cycle_start = self.on_cycle_start
             steps = min(self.runtime.epoch_steps, self.evaluation.every or self.runtime.epoch_steps)
             self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
+            # Metrics are logged by the epoch, so Lightning's warning about this would mislead.
+            trainer.log_every_n_steps = min(trainer.log_every_n_steps, len(self.dataset))
             self._resources.callback(self.reporter.close)
             self._resources.callback(state.detach)
             state.attach(self.dataset)

@@ -160,7 +160,11 @@ def _padded_size(parameter: Tensor) -> int:
 
 
 def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:
-    gradients.div_((norm / limit).clamp_(min=1))
+    # Only on the CPU is the norm there to be read without waiting.
+    if not norm.is_cpu:
+        gradients.div_((norm / limit).clamp_(min=1))
+    elif (length := norm.item()) > limit:
+        gradients.mul_(limit / length)
 
 
 def _make_optimizer(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -16,6 +17,7 @@ from rl_lightning.networks.fast_mlp import Join, use_fast_mlps
 from rl_lightning.settings import Count, group
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_LARGE_BLOCK = 24 * 2**20
 
 
 @group
@@ -54,6 +56,9 @@ def fast_cpu_path(module: LightningModule, config: RuntimeConfig, join: Join) ->
     if not (is_plain and module.device.type == "cpu" and torch.get_num_threads() == 1):
         yield
         return
+    # Once glibc has seen a block this large freed, it stops handing smaller ones back to the
+    # system, which would have to fault their pages in again for every rollout.
+    np.empty(_LARGE_BLOCK, np.uint8)
     # DDP listens for the gradient of each of the module's own parameters.
     is_alone = isinstance(module.trainer.strategy, SingleDeviceStrategy)
     use_fast_mlps(module, True, join if is_alone else lambda weights: None)

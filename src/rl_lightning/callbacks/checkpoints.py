@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.callbacks.epochs import BetweenEpochs
 from rl_lightning.callbacks.record import RunRecord
 from rl_lightning.distributed import gather
 from rl_lightning.errors import RunError
@@ -41,7 +42,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise
 
 
-class RunCheckpoints(Checkpoint):
+class RunCheckpoints(BetweenEpochs, Checkpoint):
     """Saves only at an epoch's end, where a resume is exact, and never after an error.
 
     last.ckpt is saved after the first epoch, then every `seconds`, and at the end. best.ckpt is

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import cast
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.callbacks.epochs import BetweenEpochs
 
 _SHOWN = {"rollout/episode_return": "return", "eval/mean_return": "eval"}
 _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 1.0, 60.0
@@ -18,7 +19,7 @@ def format_return(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
-class Progress(Callback):
+class Progress(BetweenEpochs):
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._returns: dict[str, float] = {}

@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.callbacks.epochs import BetweenEpochs
 from rl_lightning.distributed import gather
 from rl_lightning.errors import InputError
 from rl_lightning.tracking.atomic import replacing
@@ -34,7 +35,7 @@ _WAITS = {"FINISHED": (20, math.inf), "FAILED": (3, 60), "KILLED": (3, 20)}
 _WAITS_IN_A_HURRY = (0, 1)
 
 
-class RunRecord(Callback):
+class RunRecord(BetweenEpochs):
     """A run's newest checkpoint carries that run on. An older one starts a branch of it.
 
     Nothing is recorded before training starts, so a setting refused at set-up leaves no run.

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, Self
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.callbacks.epochs import BetweenEpochs
 from rl_lightning.distributed import gather
 
 # SLURM warns of a time limit with SIGUSR1, on which Lightning would save in mid-epoch.
@@ -18,7 +19,7 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
 _STOPS = [signal.Signals[name] for name in _NAMES if hasattr(signal, name)]
 
 
-class StopOnSignal(Callback):
+class StopOnSignal(BetweenEpochs):
     """Handles the signals inside a `with` block. One that reaches any rank stops them all.
 
     Before training starts there is nothing to save, so a signal quits at once.

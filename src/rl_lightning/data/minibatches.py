@@ -83,6 +83,11 @@ class RolloutBatch:
         return Context(states[: starts.shape[1]], starts)
 
 
+def split(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
+    pieces = (tensor.split_with_sizes(sizes) for tensor in tensors.values())
+    return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
+
+
 def minibatches(
     samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
 ) -> list[RolloutBatch]:
@@ -94,10 +99,7 @@ def minibatches(
     sizes = [len(each) for each in rows]
 
     def cut(tensors: Tensors) -> list[Tensors]:
-        pieces = [
-            tensor.index_select(0, order).split_with_sizes(sizes) for tensor in tensors.values()
-        ]
-        return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
+        return split({key: each.index_select(0, order) for key, each in tensors.items()}, sizes)
 
     ends = [False] * (len(rows) - 1) + [True]
     return [

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl_lightning.collect.collector import Collector
 from rl_lightning.data.cycles import CycleDataset
+from rl_lightning.data.minibatches import split
 from rl_lightning.distributed import notify
 from rl_lightning.envs.observations import MASK, select
 from rl_lightning.networks.normalization import Tensors
@@ -132,15 +133,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             device,
         )
 
-        def batch_of(tensors: Tensors, first: int) -> Tensors:
-            return {key: rows[first : first + size] for key, rows in tensors.items()}
-
-        for first in range(0, len(slots), size):
-            yield ReplayBatch(
-                inputs=batch_of(inputs, first),
-                next_inputs=batch_of(next_inputs, first),
-                **batch_of(columns, first),
-            )
+        parts = (split(tensors, [size] * batches) for tensors in (inputs, next_inputs, columns))
+        for now, following, rest in zip(*parts, strict=True):
+            yield ReplayBatch(inputs=now, next_inputs=following, **rest)
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
         self._update_priorities()

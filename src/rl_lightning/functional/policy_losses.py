@@ -15,11 +15,13 @@ def clipped_surrogate_loss(
 
     A dual clip c bounds it from below where A < 0: J = max(J, c A) (Ye et al., 2020).
     """
-    # The clip only binds on the side that A points to, where it is (1 ± ε) A = A + ε |A|.
-    objective = (ratio * advantages).clamp(max=advantages + clip_range * advantages.abs())
+    # The clip only binds on the side that A points to, where it is (1 ± ε) A = A + ε |A|. Working
+    # with −A from the start keeps the sign out of the graph.
+    costs = -advantages
+    losses = (ratio * costs).clamp_min(costs - costs.abs().mul_(clip_range))
     if dual_clip is not None:
-        objective = objective.clamp(min=dual_clip * advantages.clamp(max=0))
-    return -objective.mean()
+        losses = losses.clamp_max(dual_clip * costs.clamp_min(0))
+    return losses.mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -61,8 +61,8 @@ class Categorical:
     def __init__(self, logits: Tensor, sizes: tuple[int, ...], mask: Tensor | None = None) -> None:
         logits, self.sizes = hide_illegal(logits, mask), sizes
         if len(sizes) == 1:
-            self.groups = [logits.log_softmax(1)]
-            self.log_probs = self.groups[0]
+            self.log_probs = logits.log_softmax(1)
+            self.groups = [self.log_probs]
         else:
             self.groups = [group.log_softmax(1) for group in logits.split(list(sizes), 1)]
             self.log_probs = torch.cat(self.groups, 1)

@@ -29,11 +29,11 @@ def activate(values: ndarray, activation: int) -> None:
     """In place, on a vector. NaN stays NaN."""
     if activation == _RELU:
         for i in range(len(values)):
-            values[i] = float32(0) if values[i] < 0 else values[i]
+            values[i] = float32(0) if values[i] < float32(0) else values[i]
     elif activation == _TANH:
         for i in range(len(values)):
-            x = float32(9) if values[i] > 9 else values[i]
-            x = float32(-9) if x < -9 else x
+            x = float32(9) if values[i] > float32(9) else values[i]
+            x = float32(-9) if x < float32(-9) else x
             values[i] = x * _polynomial(_TOP, x * x) / _polynomial(_BOTTOM, x * x)
 
 
@@ -51,7 +51,7 @@ def through_activation(gradient: ndarray, activated: ndarray, activation: int) -
     flat, outputs = gradient.ravel(), activated.ravel()
     if activation == _RELU:
         for i in range(len(flat)):
-            flat[i] = flat[i] if outputs[i] > 0 else float32(0)
+            flat[i] = flat[i] if outputs[i] > float32(0) else float32(0)
     elif activation == _TANH:
         for i in range(len(flat)):
             flat[i] *= float32(1) - outputs[i] * outputs[i]
