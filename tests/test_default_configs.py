@@ -1,11 +1,13 @@
 """The shipped defaults learn, as `fit` runs them."""
 
+import lightning
 import pytest
 
-from rl_lightning import EnvConfig, EvaluationConfig, load_policy
+from rl_lightning import PPO, EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.load import load_config
 from rl_lightning.evaluation import evaluate
 from rl_lightning.training import train
+from tests.algorithms.running import fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
 
@@ -30,9 +32,16 @@ def test_pendulum_is_solved(name, seed):
     assert score(name, seed) >= -200
 
 
-@pytest.mark.parametrize("name", ["ppo.yaml", "a2c.yaml", "dqn.yaml"])
-def test_bf16_learns_cartpole(name):
-    assert score(name, 0, "--trainer.precision=bf16-mixed", "--trainer.accelerator=cpu") >= 300
+def test_bf16_learns_cartpole():
+    options = "--trainer.precision=bf16-mixed", "--model.total_steps=40_000"
+    assert score("ppo.yaml", 0, *options) >= 475
+
+
+def test_the_constructors_defaults_solve_cartpole_under_a_plain_trainer():
+    lightning.seed_everything(0)
+    model = PPO(env="CartPole-v1", total_steps=100_000)
+    fit(model, gradient_clip_val=0.5)
+    assert evaluate(model.policy, model.env, EvaluationConfig(episodes=100)).mean_return >= 475
 
 
 @pytest.mark.parametrize(

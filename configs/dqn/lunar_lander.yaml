@@ -3,11 +3,13 @@ seed_everything: 0
 model:
   class_path: rl_lightning.DQN
   init_args:
-    env: {id: LunarLander-v3, num_envs: 4}
+    # Unclipped, the −100 of early crashes teaches it to hover. Logged returns stay unclipped.
+    env: {id: LunarLander-v3, num_envs: 4, reward_clip: 15}
     total_steps: 100_000
-    epsilon: {start: 1.0, end: 0.05, fraction: 0.12}
-    target_every: 400
-    replay: {capacity: 100_000, batch_size: 128, steps: 20, updates: 16, n_steps: 5}
+    double: false
+    epsilon: {start: 1.0, end: 0.1, fraction: 0.12}
+    target_every: 240
+    replay: {capacity: 30_000, batch_size: 128, steps: 20, updates: 24, n_steps: 3}
     network: {hidden_sizes: [128, 128], head: dueling}
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}

@@ -3,21 +3,13 @@ seed_everything: 0
 model:
   class_path: rl_lightning.PPO
   init_args:
-    env:
-      id: LunarLander-v3
-      num_envs: 16
-    total_steps: 500_000
+    env: {id: LunarLander-v3, num_envs: 16}
+    total_steps: 800_000
     gamma: 0.999  # the landing pays hundreds of steps after the descent begins
-    entropy_weight: 0.01
-    rollout:
-      steps: 256
-      epochs: 8
-      minibatch_size: 512
-      gae_lambda: 0.98
-      normalize_returns: true
+    entropy_weight: {start: 0.01, end: 0.0, fraction: 0.6}  # it must learn to leave the engines off
+    rollout: {steps: 256, epochs: 8, minibatch_size: 512, gae_lambda: 0.98, normalize_returns: true}
     optimizer:
-      lr: {kind: linear, start: 1.0e-3, end: 0.0}
-    evaluation:
-      every: 50_000
+      lr: {start: 1.5e-3, end: 0.0}
+    evaluation: {every: 200_000, episodes: 5}
 trainer:
   gradient_clip_val: 0.5

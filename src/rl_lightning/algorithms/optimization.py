@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.algorithms.direct_adam import step_directly
 from rl_lightning.components import import_object
 from rl_lightning.schedules import Schedule
 from rl_lightning.settings import Positive, SettingError, group, suggestion
@@ -102,6 +103,9 @@ class Optimization:
             for role, span in spans.items():
                 self._groups[role] = [self._parameter_over(span)]
         self.optimizer = _make_optimizer(config, self._groups, has_scaler)
+        is_fused_adam = type(self.optimizer) in _FUSED and self.optimizer.defaults["fused"]
+        if flat_weights and is_fused_adam and weights.is_cpu:
+            step_directly(cast(torch.optim.Adam, self.optimizer))
 
     def _parameter_over(self, span: slice) -> nn.Parameter:
         parameter = nn.Parameter(self._weights[span])

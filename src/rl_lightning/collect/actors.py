@@ -115,5 +115,6 @@ class CompiledActor:
         rows = [observations[field.key].reshape(envs, -1) for field in policy.fields]
         masks = observations[MASK] if policy.masked else self.no_masks
         actions = np.empty((envs, policy.actions.width), np.float32)
-        kernels.act(self.packed, np.concatenate(rows, 1), masks, noise, at_random, actions)
+        inputs = rows[0] if len(rows) == 1 else np.concatenate(rows, 1)
+        kernels.act(self.packed, inputs, masks, noise, at_random, actions)
         return actions

@@ -5,7 +5,7 @@ import numpy as np
 from rl_lightning.collect.actors import CompiledActor, TorchActor
 from rl_lightning.collect.rollout import Rollout, diverged
 from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.observations import Arrays, select, stack
+from rl_lightning.envs.observations import Arrays, is_finite, select, stack
 from rl_lightning.envs.vector import VectorEnv
 
 
@@ -20,7 +20,7 @@ def stepwise_rollout(
     observations, rows, finals = [first_observations], [], []
     for step_noise, step_at_random in zip(noise, at_random, strict=True):
         actions = actor.act(observations[-1], step_noise, step_at_random)
-        if layout.continuous_size and not np.isfinite(actions).all():
+        if layout.continuous_size and not is_finite(actions):
             raise diverged()
         step = envs.step(layout.values(actions))
         if step.final_observations:

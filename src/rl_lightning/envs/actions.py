@@ -93,6 +93,8 @@ class Actions:
         self.noise_size = self.mask_size + self.continuous_size
         self.transform = np.concatenate([self._transform_of(part) for part in ordered], axis=1)
         """Four rows: the scale, shift, low and high of each column."""
+        self._transform_rows = tuple(self.transform)
+        self._is_one_choice = [(p.path, p.shape, len(p.sizes)) for p in parts] == [((), (), 1)]
         self._choice_starts = np.cumsum((0, *self.sizes[:-1]))
 
     def _transform_of(self, part: Part) -> np.ndarray:
@@ -117,11 +119,13 @@ class Actions:
                     block = block / block.sum(1)[:, None]
                 blocks.append(block)
             raw = library.concatenate(blocks, 1)
-        scale, shift, low, high = self.transform if transform is None else transform
+        scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
     def unpack(self, values: np.ndarray) -> Any:
         """One row of `values` as an element of the action space."""
+        if self._is_one_choice:
+            return int(values[0])
         action: dict[Path, Any] = {}
         for part in self.parts:
             entries = values[self.columns[part.key]]

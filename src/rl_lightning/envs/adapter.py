@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.observations import MASK, Arrays, Field
+from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
 from rl_lightning.envs.state import env_state, set_env_state
 from rl_lightning.errors import InputError, RunError
 
@@ -85,7 +85,7 @@ class EnvAdapter:
         arrays = {}
         for field in self.layout.fields:
             array = arrays[field.key] = field.read(observation)
-            if field.dtype == "float32" and not np.isfinite(array).all():
+            if field.dtype == "float32" and not is_finite(array):
                 raise self._fault(f"NaN or infinity in the observation, key {field.key!r},")
             if field.kind == "discrete" and not _in_range(array, field):
                 raise self._fault(f"{array} for key {field.key!r}, which is outside its space,")

@@ -92,6 +92,11 @@ def _image_axes(box: spaces.Box) -> tuple[int, ...]:
     return (*stack, *axes) if is_image else ()
 
 
+def is_finite(array: np.ndarray) -> bool:
+    # The sum of squares is several times quicker, but can overflow.
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
 def stack(observations: Sequence[Arrays]) -> Arrays:
     return {key: np.array([each[key] for each in observations]) for key in observations[0]}
 

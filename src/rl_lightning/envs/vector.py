@@ -43,9 +43,9 @@ class LocalEnvs:
 
     def step(self, values: np.ndarray) -> Step:
         rows, finals = [], []
-        for env, action in zip(self._envs, values, strict=True):
+        for index, env in enumerate(self._envs):
             try:
-                observation, rewards, terminated, truncated = env.step(action)
+                observation, rewards, terminated, truncated = env.step(values[index])
                 if terminated or truncated:
                     finals.append(observation)
                     observation = env.reset()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.envs.actions import Actions, Part
-from rl_lightning.envs.observations import MASK, Arrays, Field
+from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
 from rl_lightning.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import to_noise
@@ -102,7 +102,7 @@ class Policy(nn.Module, Generic[HeadType]):
         """
         arrays = {field.key: field.read(observation)[None] for field in self.fields}
         for key, array in arrays.items():
-            if array.dtype == np.float32 and not np.isfinite(array).all():
+            if array.dtype == np.float32 and not is_finite(array):
                 raise InputError(f"{key} holds NaN or infinity")
         if action_mask is None and self.masked and isinstance(observation, Mapping):
             action_mask = observation.get(MASK)
