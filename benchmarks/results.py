@@ -100,20 +100,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="train these; write nothing")
+    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="leave the others out")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):
         groups = {name: measure(name, arguments.workers) for name in arguments.only or PUBLISHED}
     print(table(groups))
-    if arguments.only:
-        return
     before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(TABLE_START)
     page = before + TABLE_START + table(groups) + TABLE_END + rest.partition(TABLE_END)[2]
     (DOCS / "results.md").write_text(page, "utf-8")
-    draw(groups, 4, DOCS / "results.png")
-    shown = ("ppo/lunar_lander", "ppo/hopper", "dqn/acrobot", "sac/pendulum")
-    draw({name: groups[name] for name in shown}, 4, DOCS / "curves.png")
+    draw(groups, 3, DOCS / "results.png")
+    draw(dict(list(groups.items())[:3]), 3, DOCS / "curves.png")
 
 
 if __name__ == "__main__":

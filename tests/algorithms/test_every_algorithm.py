@@ -217,10 +217,12 @@ def test_precisions_that_cannot_work_are_refused(precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "ppo-box-python-env", "a2c", "dqn", "sac", "td3"])
-def test_a_compiled_loss_learns_the_same(name, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)
+def test_a_compiled_loss_learns_the_same(name):
+    from torch._inductor import config
+
     eager = variant(name, optimizer={"name": "SGD", "lr": 1e-4})
     fit(eager)
     compiled = variant(name, optimizer={"name": "SGD", "lr": 1e-4}, runtime={"compile": True})
-    fit(compiled)
+    with config.patch(fallback_random=True):  # the same noise as without compiling
+        fit(compiled)
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-5)

@@ -70,13 +70,13 @@ class SAC(ContinuousControl):
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
         temperature = self.log_temperature.detach().exp()
-        actions, log_probs = self._sample(batch.inputs, torch.randn_like(batch.actions))
+        noise, next_noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
+        actions, log_probs = self._sample(batch.inputs, noise)
         worth = call_frozen(self.critics, batch.inputs, actions).amin(0)
         actor_loss = (temperature * log_probs - worth).mean()
 
         with torch.no_grad():
-            noise = torch.randn_like(batch.actions)
-            next_actions, next_log_probs = self._sample(batch.next_inputs, noise)
+            next_actions, next_log_probs = self._sample(batch.next_inputs, next_noise)
             next_worth = self.target_critics(batch.next_inputs, next_actions).amin(0)
             next_values = next_worth - temperature * next_log_probs
         values = self.critics(batch.inputs, batch.actions)
