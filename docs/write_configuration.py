@@ -85,8 +85,9 @@ def other_defaults(group: type, key: str, usual: Any) -> Iterator[str]:
 def meaning(cls: type, parameter: inspect.Parameter) -> str:
     text = " ".join(descriptions_of(cls).get(parameter.name, "").split())
     parts = typing.get_args(parameter.annotation)
-    if typing.get_origin(parameter.annotation) is typing.Literal:
-        text += f" One of {', '.join(f'`{choice}`' for choice in parts)}."
+    for part in (parameter.annotation, *parts):
+        if typing.get_origin(part) is typing.Literal and len(choices := typing.get_args(part)) > 1:
+            text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     if rl.Schedule in parts:
         text += " May be a [schedule](#schedule)."
     for name, group in GROUPS.items():

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.envs.compiled.interface import CompiledEnv
+from rl_lightning import CompiledEnv
 
 DT = 0.1
 GUST = 0.2

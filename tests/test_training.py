@@ -39,7 +39,7 @@ class Crash(lightning.Callback):
 
 
 def test_a_run_is_recorded_and_writes_only_under_mlruns():
-    outcome = train(tiny("--trainer.gradient_clip_val=0.5", "--run.tags.a=1"), tags={"b": "2"})
+    outcome = train(tiny("--trainer.gradient_clip_val=0.5", "--run.tags.a=1", "--run.tags.b=2"))
     (run,) = stored_runs()
     assert (run.info.run_id, run.info.run_name) == (outcome.run_id, "ppo-seed0")
     assert run.info.status == "FINISHED"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rl_lightning.algorithms.td3 import TD3 as TD3
     from rl_lightning.checkpoints.loading import load_policy as load_policy
     from rl_lightning.components import Component as Component
+    from rl_lightning.config.load import load_config as load_config
     from rl_lightning.data.config import RewardStream as RewardStream
     from rl_lightning.data.config import RolloutConfig as RolloutConfig
     from rl_lightning.envs.compiled.check import check_compiled as check_compiled
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from rl_lightning.objectives.kl import KLConfig as KLConfig
     from rl_lightning.replay.config import ReplayConfig as ReplayConfig
     from rl_lightning.schedules import Schedule as Schedule
+    from rl_lightning.tracking.store import open_store as open_store
+    from rl_lightning.training import train as train
 
 _MODULE_OF = {
     "A2C": "algorithms.a2c",
@@ -55,7 +58,10 @@ _MODULE_OF = {
     "Schedule": "schedules",
     "TeacherConfig": "objectives.distillation",
     "check_compiled": "envs.compiled.check",
+    "load_config": "config.load",
     "load_policy": "checkpoints.loading",
+    "open_store": "tracking.store",
+    "train": "training",
 }
 __all__ = list(_MODULE_OF)
 

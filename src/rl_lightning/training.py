@@ -157,7 +157,6 @@ def train(
     config: Mapping[str, Any],
     *,
     callbacks: Sequence[Callback] = (),
-    tags: Mapping[str, str] | None = None,
     quiet: bool = False,
     trust_code: bool = False,
 ) -> Outcome:
@@ -166,11 +165,10 @@ def train(
     Args:
         config: As in a YAML file. Its top-level keys may be dotted, as in `"run.name"`.
         callbacks: More callbacks, which are not recorded in the config.
-        tags: More MLflow tags.
         quiet: Show no progress.
         trust_code: Run whatever classes the config inside a checkpoint names.
     """
-    config = merge(merge({}, config), {"run": {"tags": dict(tags or {})}})
+    config = merge({}, config)
     with _without_tips():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:

@@ -189,6 +189,11 @@ def test_contradictions_are_refused_by_name(settings, message):
         small(PPO, **settings)
 
 
+def test_an_environment_instance_is_refused_with_what_to_pass_instead():
+    with pytest.raises(InputError, match="env: should be an id, or a function that makes"):
+        PPO(env=toys.Everything(), total_steps=1)
+
+
 def test_a_teacher_that_does_not_fit_is_refused(tmp_path):
     fit(small(DQN, env={"id": "MountainCar-v0"}), max_epochs=1, save_to=tmp_path / "other.ckpt")
     with pytest.raises(

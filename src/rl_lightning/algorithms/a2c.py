@@ -50,10 +50,10 @@ class A2C(OnPolicy):
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
         reuse = {"epochs": rollout.epochs > 1, "window": rollout.window, "updates": rollout.updates}
-        for key in filter(reuse.get, reuse):
-            raise SettingError(
-                f"rollout.{key}", "reuses samples, which A2C cannot correct; PPO can"
-            )
+        for key, reuses in reuse.items():
+            if reuses:
+                problem = "reuses samples, which A2C cannot correct; PPO can"
+                raise SettingError(f"rollout.{key}", problem)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         self.build(network, rollout, streams)
         self.schedules["entropy_weight"] = entropy_weight

@@ -13,16 +13,12 @@ from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.algorithms.fast_cpu import fast_cpu_path
 from rl_lightning.algorithms.optimization import Optimization, OptimizerConfig
 from rl_lightning.algorithms.reporting import Reporter
-from rl_lightning.algorithms.resume import Changes, RankState, changed_settings
-from rl_lightning.algorithms.runtime import (
-    RuntimeConfig,
-    apply_runtime,
-    check_trainer,
-    fast_cpu_path,
-)
-from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_format
+from rl_lightning.algorithms.resume import RankState, check_resume
+from rl_lightning.algorithms.runtime import RuntimeConfig, apply_runtime, check_trainer
+from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION
 from rl_lightning.checkpoints.loading import describe_policy, name_of_head
 from rl_lightning.collect.actors import is_small
 from rl_lightning.collect.collector import Collector, describe_path
@@ -34,6 +30,7 @@ from rl_lightning.envs.info import EnvInfo, inspect_env
 from rl_lightning.errors import InputError
 from rl_lightning.evaluation import EvaluationConfig, Evaluator
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.heads import check_head
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import HeadType, Policy
 from rl_lightning.randomness import globals_preserved
@@ -123,7 +120,8 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
 
     def make_policy(self, network: NetworkConfig, head: type[HeadType]) -> Policy[HeadType]:
         info = self.env_info
-        name_of_head(head)
+        name_of_head(head)  # refuses one that a checkpoint could not name
+        check_head(head, network)
         fields = info.select_fields(network.observation_keys)
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
 
@@ -201,7 +199,9 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
         return self.dataset
 
     def on_train_start(self) -> None:
-        self._resources.enter_context(fast_cpu_path(self, self.runtime, self._optimization.join))
+        self._resources.enter_context(
+            fast_cpu_path(self, self.runtime, self._optimization.flat.join)
+        )
         notify(f"Using the {self.collection_path}.", logging.INFO)
         for logger in self.loggers:
             logger.log_hyperparams(flatten(self.settings))
@@ -255,10 +255,10 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
     training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        self._optimization.zero_gradients()
+        self._optimization.flat.zero_gradients()
 
     def on_after_backward(self) -> None:
-        self._optimization.gather_gradients()
+        self._optimization.flat.gather_gradients()
 
     def configure_gradient_clipping(
         self,
@@ -293,19 +293,10 @@ class Algorithm(LightningModule, ABC, Generic[Batch]):
             "ranks": self._state.snapshots(self._saves_replay) if resumable else [],
         }
 
-    def check_resume(self, checkpoint: dict[str, Any]) -> Changes:
-        """The settings that differ from the checkpoint's. Refuses those that cannot."""
-        check_format(checkpoint, "the checkpoint")
-        if (saved := checkpoint[SECTION]["algorithm"]) != self.class_path:
-            raise InputError(f"the checkpoint is of {saved}, not of {self.class_path}")
-        if not checkpoint[SECTION]["ranks"]:
-            raise InputError("the checkpoint holds weights only, so training cannot resume from it")
-        return changed_settings(checkpoint["hyper_parameters"], self.settings)
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is None:  # `load_from_checkpoint` takes the weights alone
             return
-        for key, (old, new) in self.check_resume(checkpoint).items():
+        for key, (old, new) in check_resume(checkpoint, self.class_path, self.settings).items():
             notify(f"{key} changes from {old} to {new}.", logging.INFO)
         self.close()
         self._state.load(

@@ -58,10 +58,10 @@ class DQN(OffPolicy):
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
-        for key in filter(vars(optimizer).get, ("critic_lr", "critic_clip", "actor_clip")):
-            raise SettingError(
-                f"optimizer.{key}", "needs an actor and a critic; DQN has one network"
-            )
+        for key in ("critic_lr", "critic_clip", "actor_clip"):
+            if getattr(optimizer, key):
+                problem = "needs an actor and a critic; DQN has one network"
+                raise SettingError(f"optimizer.{key}", problem)
         if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
             raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)

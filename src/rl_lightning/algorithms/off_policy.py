@@ -38,8 +38,6 @@ class OffPolicy(Algorithm[ReplayBatch]):
         for key in ("memory", "shared", "initial_std"):
             if getattr(network, key) != getattr(standard, key):
                 raise SettingError(f"network.{key}", "is for PPO and A2C")
-        if network.head == "simplex":
-            raise SettingError("network.head", "simplex is for PPO and A2C")
         self.policy, self.replay = self.make_policy(network, head), replay
         stack = self.env_info.frame_stack
         size = Ring.bytes_per_slot(stored_shapes(self.policy), self.policy.actions.width, stack)
@@ -92,8 +90,6 @@ class ContinuousControl(OffPolicy):
 
     def build(self, network: NetworkConfig, replay: ReplayConfig, head: type[Head]) -> None:
         """Make the policy and the critics."""
-        if network.head == "dueling":
-            raise SettingError("network.head", "dueling is for DQN")
         super().build(network, replay, head)
         self.critics = TwinCritics(self.policy)
 

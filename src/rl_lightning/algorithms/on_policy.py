@@ -23,7 +23,6 @@ from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.objectives.base import Objective, Prediction
 from rl_lightning.objectives.curiosity import Curiosity
-from rl_lightning.settings import SettingError
 
 
 class OnPolicy(Algorithm[RolloutBatch]):
@@ -36,8 +35,6 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
     ) -> None:
         """Make the policy and the critic."""
-        if network.head == "dueling":
-            raise SettingError("network.head", "dueling is for DQN")
         sequence_length(rollout, self.env.num_envs, network.memory is not None)
         info, self.rollout = self.env_info, rollout
         self.policy = self.make_policy(network, StochasticHead)

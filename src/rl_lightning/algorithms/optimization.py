@@ -1,7 +1,7 @@
 """One optimizer for all of an algorithm's networks, with a parameter group for each role."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning.algorithms.direct_adam import step_directly
+from rl_lightning.algorithms.flat_parameters import FlatParameters
 from rl_lightning.components import import_object
 from rl_lightning.schedules import Schedule
 from rl_lightning.settings import Positive, SettingError, group, suggestion
@@ -61,10 +62,7 @@ class OptimizerConfig:
 
 
 class Optimization:
-    """Parameters and their gradients become views of two flat tensors.
-
-    Zeroing, measuring, clipping and stepping then each cost one operation, not one a parameter.
-    """
+    """The optimizer, its rates and the clipping of its gradients."""
 
     def __init__(
         self,
@@ -77,67 +75,26 @@ class Optimization:
     ) -> None:
         """`roles` are "actor", "critic" and "other". With `apart`, each is always a group."""
         trained = {role: [p for p in each if p.requires_grad] for role, each in roles.items()}
-        parameters = [parameter for each in trained.values() for parameter in each]
-        weights = parameters[0].new_zeros(sum(map(_padded_size, parameters)))
-        self._weights, self._gradients = weights, torch.zeros_like(weights)
-        self._starts: dict[Tensor, int] = {}
-        self._views: list[tuple[Tensor, Tensor]] = []
-        spans, end = {}, 0
-        for role, members in trained.items():
-            start = end
-            for parameter in members:
-                span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
-                if flat_weights:
-                    parameter.data = weights[span].view_as(parameter).copy_(parameter.data)
-                    self._starts[parameter] = span.start
-                self._views.append((parameter, self._gradients[span].view_as(parameter)))
-            if members:
-                spans[role] = slice(start, end)
-        limits = {"actor": config.actor_clip, "critic": config.critic_clip}
-        self._role_clips = [(self._gradients[spans[r]], x) for r, x in limits.items() if x]
+        self.flat = flat = FlatParameters(trained, move_weights=flat_weights)
+        spans, limits = flat.spans, {"actor": config.actor_clip, "critic": config.critic_clip}
+        self._role_clips = [(flat.gradients[spans[r]], x) for r, x in limits.items() if x]
 
         if not apart and config.critic_lr is None:
-            spans, trained = {"all": slice(end)}, {"all": parameters}
-        self._groups = {role: trained[role] for role in spans}
-        if flat_weights and config.optimizer_class() in _ELEMENTWISE:
-            for role, span in spans.items():
-                self._groups[role] = [self._parameter_over(span)]
+            spans = {"all": slice(None)}
+            trained = {"all": [parameter for each in trained.values() for parameter in each]}
+        steps_flat = flat_weights and config.optimizer_class() in _ELEMENTWISE
+        self._groups = {
+            role: [flat.parameter_over(span)] if steps_flat else trained[role]
+            for role, span in spans.items()
+        }
         self.optimizer = _make_optimizer(config, self._groups, has_scaler)
         is_fused_adam = type(self.optimizer) in _FUSED and self.optimizer.defaults["fused"]
-        if flat_weights and is_fused_adam and weights.is_cpu:
+        if steps_flat and is_fused_adam and flat.gradients.is_cpu:
             step_directly(cast(torch.optim.Adam, self.optimizer))
-
-    def _parameter_over(self, span: slice) -> nn.Parameter:
-        parameter = nn.Parameter(self._weights[span])
-        self._views.append((parameter, self._gradients[span]))
-        return parameter
-
-    def join(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        """One parameter over all of these, if they lie one after another in the flat tensors."""
-        start = end = self._starts.get(parameters[0], 0)
-        for parameter in parameters:
-            if self._starts.get(parameter) != end:
-                return None
-            end += _padded_size(parameter)
-        return self._parameter_over(slice(start, end))
 
     def set_rates(self, lr: float, critic_lr: float) -> None:
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = critic_lr if parameter_group["name"] == "critic" else lr
-
-    def zero_gradients(self) -> None:
-        self._gradients.zero_()
-        for parameter, view in self._views:
-            if parameter.grad is not view:
-                parameter.grad = view
-
-    def gather_gradients(self) -> None:
-        """Backward adds into the views, unless DDP or a callback has replaced one."""
-        for parameter, view in self._views:
-            if parameter.grad is not view:
-                if parameter.grad is not None:
-                    view.copy_(parameter.grad)
-                parameter.grad = view
 
     def rest(self, role: str) -> None:
         """Leave a group out of this step. A zero gradient would still let momentum move it."""
@@ -146,21 +103,16 @@ class Optimization:
 
     def clip(self, limit: float | None, by_value: bool) -> Tensor:
         """Clip each role, then the whole. Returns the norm of the whole before any clipping."""
-        unclipped = norm = torch.linalg.vector_norm(self._gradients)
+        unclipped = norm = torch.linalg.vector_norm(self.flat.gradients)
         if self._role_clips:
             for gradients, role_limit in self._role_clips:
                 _clip_norm(gradients, torch.linalg.vector_norm(gradients), role_limit)
-            norm = torch.linalg.vector_norm(self._gradients)
+            norm = torch.linalg.vector_norm(self.flat.gradients)
         if limit and by_value:
-            self._gradients.clamp_(-limit, limit)
+            self.flat.gradients.clamp_(-limit, limit)
         elif limit:
-            _clip_norm(self._gradients, norm, limit)
+            _clip_norm(self.flat.gradients, norm, limit)
         return unclipped
-
-
-def _padded_size(parameter: Tensor) -> int:
-    """Keeps each view aligned as a tensor of its own is, so that products round alike in both."""
-    return -(-parameter.numel() // 16) * 16
 
 
 def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.checkpoints.format import SECTION, check_format
 from rl_lightning.data.cycles import CycleDataset
 from rl_lightning.distributed import gather, notify
 from rl_lightning.errors import InputError
@@ -35,8 +36,14 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any,
         yield key, (old, new)
 
 
-def changed_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Changes:
-    changes = dict(_differences(saved, current, ""))
+def check_resume(checkpoint: dict[str, Any], class_path: str, settings: dict[str, Any]) -> Changes:
+    """The settings that differ from the checkpoint's. Refuses those that cannot."""
+    check_format(checkpoint, "the checkpoint")
+    if (saved := checkpoint[SECTION]["algorithm"]) != class_path:
+        raise InputError(f"the checkpoint is of {saved}, not of {class_path}")
+    if not checkpoint[SECTION]["ranks"]:
+        raise InputError("the checkpoint holds weights only, so training cannot resume from it")
+    changes = dict(_differences(checkpoint["hyper_parameters"], settings, ""))
     for key, (old, new) in changes.items():
         adds_or_drops_a_stream = key.startswith("streams.") and key.count(".") == 1
         switches = key in _FIXED_ON_OR_OFF and None in (old, new)

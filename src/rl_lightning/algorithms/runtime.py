@@ -2,22 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
-import numpy as np
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from threadpoolctl import threadpool_limits
 
 from rl_lightning.errors import InputError
-from rl_lightning.networks.fast_mlp import Join, use_fast_mlps
 from rl_lightning.settings import Count, group
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
-_LARGE_BLOCK = 24 * 2**20
 
 
 @group
@@ -47,26 +41,6 @@ def apply_runtime(config: RuntimeConfig, small_networks: bool) -> None:
         torch.set_num_threads(config.threads)
     elif small_networks and not user_chose:
         torch.set_num_threads(1)
-
-
-@contextmanager
-def fast_cpu_path(module: LightningModule, config: RuntimeConfig, join: Join) -> Iterator[None]:
-    """Run MLPs through `FastMLP` where it applies, with numpy on one thread as torch is."""
-    is_plain = module.trainer.precision == "32-true" and not config.compile
-    if not (is_plain and module.device.type == "cpu" and torch.get_num_threads() == 1):
-        yield
-        return
-    # Once glibc has seen a block this large freed, it stops handing smaller ones back to the
-    # system, which would have to fault their pages in again for every rollout.
-    np.empty(_LARGE_BLOCK, np.uint8)
-    # DDP listens for the gradient of each of the module's own parameters.
-    is_alone = isinstance(module.trainer.strategy, SingleDeviceStrategy)
-    use_fast_mlps(module, True, join if is_alone else lambda weights: None)
-    try:
-        with threadpool_limits(1, "blas"):
-            yield
-    finally:
-        use_fast_mlps(module, False)
 
 
 def check_trainer(trainer: Trainer) -> None:

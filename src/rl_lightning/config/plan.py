@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import seed_everything
 
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.resume import check_resume
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.config.files import dump_yaml, read_config
 from rl_lightning.config.load import check_config
@@ -84,7 +85,7 @@ def _latest_like(config: Mapping[str, Any] | None, *, any_seed: bool = False) ->
 def _changes(
     algorithm: Algorithm, config: Mapping[str, Any], checkpoint: dict[str, Any]
 ) -> dict[str, tuple[Any, Any]]:
-    changes = dict(algorithm.check_resume(checkpoint))
+    changes = check_resume(checkpoint, algorithm.class_path, algorithm.settings)
     if RUN_KEY in checkpoint:
         old, new = (
             flatten({**each, "model": None}) for each in (_saved_config(checkpoint), config)

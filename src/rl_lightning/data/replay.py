@@ -77,8 +77,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
 
     def note_errors(self, errors: Tensor) -> None:
         """The last batch's TD errors. They are read later, so an update waits for no device."""
-        if self._priorities is not None:
-            self._last_errors = errors.detach()
+        self._last_errors = errors.detach()
 
     def cycle(self) -> Iterator[ReplayBatch]:
         self._update_priorities()

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator
 
 from rl_lightning.components import Component
 from rl_lightning.settings import Count, Positive, SettingError, Whole, group
@@ -48,7 +50,13 @@ class EnvConfig:
         return getattr(self.factory, "__name__", type(self.factory).__name__)
 
 
-EnvLike: TypeAlias = EnvConfig | str | Callable[..., Any]
+def _env_id(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("should be an id, or a function that makes a new environment at each call")
+    return value
+
+
+EnvLike: TypeAlias = EnvConfig | Annotated[str, BeforeValidator(_env_id)] | Callable[..., Any]
 
 
 def as_env_config(env: EnvLike, num_envs: int) -> EnvConfig:

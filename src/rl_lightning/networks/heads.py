@@ -17,6 +17,7 @@ from rl_lightning.networks.distributions import (
     best_choices,
     hide_illegal,
 )
+from rl_lightning.settings import SettingError
 
 
 def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
@@ -118,3 +119,11 @@ class DeterministicHead(Head):
     def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         actions = outputs.tanh()
         return actions if noise is None else (actions + self.noise_std * noise).clamp(-1, 1)
+
+
+def check_head(head: type[Head], config: NetworkConfig) -> None:
+    """Refuse a `network.head` that this kind of head would ignore."""
+    if config.head == "dueling" and head is not QHead:
+        raise SettingError("network.head", "dueling is for DQN")
+    if config.head == "simplex" and head is not StochasticHead:
+        raise SettingError("network.head", "simplex is for PPO and A2C")

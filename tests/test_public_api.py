@@ -1,0 +1,60 @@
+"""public_api.txt is what users may rely on. Add to it with care, and never take from a release."""
+
+import inspect
+from pathlib import Path
+
+import rl_lightning
+from rl_lightning import analysis, extending, sweep
+from rl_lightning.components import import_object
+
+NAMED_ELSEWHERE = [
+    "rl_lightning.Policy.act",
+    "rl_lightning.Policy.reset",
+    "rl_lightning.analysis.Group.improvement_over",
+    "rl_lightning.callbacks.live_plot.LivePlot",
+    "rl_lightning.callbacks.video.LogVideo",
+    "rl_lightning.envs.atari.AtariFrames",
+    "rl_lightning.envs.minigrid.MiniGridCells",
+    "rl_lightning.extending.OffPolicy.bellman_loss",
+    "rl_lightning.extending.OffPolicy.build",
+    "rl_lightning.extending.OnPolicy.build",
+    "rl_lightning.extending.OnPolicy.predict",
+    "rl_lightning.extending.OnPolicy.total_loss",
+]
+# Users are handed these, or only name them, so their constructors are free to change.
+NEVER_CALLED = {
+    *("Policy", "EnvInfo", "ReplayBatch", "RolloutBatch", "Comparison", "Group", "Run", "Summary"),
+    *("DeterministicHead", "QHead", "SquashedHead"),
+}
+
+
+def find(path):
+    owner, _, name = path.rpartition(".")
+    is_method = owner.rpartition(".")[2][0].isupper()
+    return getattr(import_object(owner), name) if is_method else import_object(path)
+
+
+def describe(path):
+    found = find(path)
+    is_function = inspect.isfunction(found)
+    is_built = inspect.isclass(found) and not issubclass(found, BaseException)
+    if not (is_function or is_built) or found.__name__ in NEVER_CALLED:
+        return path
+    signature = inspect.signature(found if is_function else found.__init__)
+    words = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        if parameter.name != "self":
+            words.append(parameter.name + "=" * (parameter.default is not parameter.empty))
+    return f"{path}({', '.join(words)})"
+
+
+def surface():
+    modules = (rl_lightning, analysis, extending, sweep)
+    exported = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
+    return [describe(path) for path in sorted([*exported, *NAMED_ELSEWHERE])]
+
+
+def test_the_public_names_and_arguments_are_those_listed():
+    assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
