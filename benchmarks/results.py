@@ -13,18 +13,18 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from rl_lightning import load_config, open_store
 from rl_lightning.analysis import Group, compare, find_runs
 from rl_lightning.analysis.plots import draw_curves
 from rl_lightning.analysis.runs import TRAINING_RETURN
 from rl_lightning.analysis.statistics import estimate
 from rl_lightning.analysis.tables import markdown_table
-from rl_lightning.config.load import load_config
 from rl_lightning.sweep import Sweep, run_sweep
 from rl_lightning.sweep.definition import digest
-from rl_lightning.tracking.store import open_store
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-FIRST_SEED = 100
+FIRST_SEED = 200  # no config may be tuned on these
+HEADLINES = ("ppo/lunar_lander", "ppo/half_cheetah", "dqn/mountain_car")
 TABLE_START, TABLE_END = "<!-- table -->\n", "\n<!-- end of table -->"
 
 
@@ -32,7 +32,13 @@ class Published(NamedTuple):
     mean: float
     budget: str
     source: str = "Zoo"
+    spread: float | None = None
     seeds: int = 5
+    """Of ours."""
+
+    def __str__(self) -> str:
+        spread = f" ± {self.spread}" if self.spread else ""
+        return f"{self.mean:,}{spread} at {self.budget} ({self.source})"
 
 
 PUBLISHED = {
@@ -40,8 +46,8 @@ PUBLISHED = {
     "ppo/mountain_car": Published(-110.4, "1M"),
     "ppo/pendulum": Published(-172.2, "100k"),
     "ppo/lunar_lander": Published(242, "1M", "Zoo, on v2"),
-    "ppo/hopper": Published(2383, "1M", "CleanRL, on v4", seeds=3),
-    "ppo/half_cheetah": Published(1443, "1M", "CleanRL, on v4", seeds=3),
+    "ppo/hopper": Published(2383, "1M", "CleanRL, on v4", spread=272, seeds=3),
+    "ppo/half_cheetah": Published(1443, "1M", "CleanRL, on v4", spread=46, seeds=3),
     "a2c/acrobot": Published(-83.4, "500k"),
     "a2c/pendulum": Published(-163.0, "1M"),
     "dqn/acrobot": Published(-76.6, "100k"),
@@ -80,8 +86,7 @@ def table(groups: dict[str, Group]) -> str:
         published, (mean, low, high) = PUBLISHED[name], estimate(_mean, group.returns)
         ours = [f"{group.steps:,}", f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}"]
         ours += [f"{group.returns.min():,.1f}", f"{group.seconds:.0f}"]
-        theirs = f"{published.mean:,} at {published.budget} ({published.source})"
-        rows.append([name, *ours, theirs, verdict(mean, published.mean)])
+        rows.append([name, *ours, str(published), verdict(mean, published.mean)])
     return markdown_table(rows)
 
 
@@ -96,21 +101,26 @@ def draw(groups: dict[str, Group], columns: int, path: Path) -> None:
     figure.savefig(path)
 
 
+def publish(groups: dict[str, Group]) -> None:
+    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(TABLE_START)
+    page = before + TABLE_START + table(groups) + TABLE_END + rest.partition(TABLE_END)[2]
+    (DOCS / "results.md").write_text(page, "utf-8")
+    draw(groups, 3, DOCS / "results.png")
+    draw({name: groups[name] for name in HEADLINES}, 3, DOCS / "curves.png")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="leave the others out")
+    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="print these; write no page")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):
         groups = {name: measure(name, arguments.workers) for name in arguments.only or PUBLISHED}
     print(table(groups))
-    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(TABLE_START)
-    page = before + TABLE_START + table(groups) + TABLE_END + rest.partition(TABLE_END)[2]
-    (DOCS / "results.md").write_text(page, "utf-8")
-    draw(groups, 3, DOCS / "results.png")
-    draw(dict(list(groups.items())[:3]), 3, DOCS / "curves.png")
+    if not arguments.only:
+        publish(groups)
 
 
 if __name__ == "__main__":

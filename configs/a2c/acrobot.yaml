@@ -5,8 +5,8 @@ model:
   init_args:
     env: {id: Acrobot-v1, num_envs: 16}
     total_steps: 499_968  # whole rollouts within 500,000
-    # Until the goal is found every advantage is noise, which normalising would amplify.
-    rollout: {steps: 8, gae_lambda: 1.0, normalize_advantages: false, scale_rewards: true}
+    rollout: {steps: 16, gae_lambda: 0.95, normalize_advantages: true, normalize_returns: true}
+    network: {activation: tanh}  # with ReLU it may never find the goal
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}
     evaluation: {every: 100_000}

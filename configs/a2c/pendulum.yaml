@@ -10,7 +10,7 @@ model:
     rollout: {steps: 16, gae_lambda: 0.9, normalize_advantages: true, normalize_returns: true}
     network: {activation: relu, initial_std: 0.5}
     optimizer:
-      lr: {start: 2.0e-3, end: 0.0}
+      lr: {start: 7.0e-4, end: 0.0}  # at three times this, some seeds fail
       critic_lr: {start: 1.0e-2, end: 0.0}
     evaluation: {every: 100_000}
 trainer:

@@ -4,10 +4,12 @@ model:
   class_path: rl_lightning.DQN
   init_args:
     # Unclipped, the −100 of early crashes teaches it to hover. Logged returns stay unclipped.
-    env: {id: LunarLander-v3, num_envs: 4, reward_clip: 15}
+    env: {id: LunarLander-v3, num_envs: 4, reward_clip: 30}
     total_steps: 100_000
+    gamma: 0.995
     double: false
-    epsilon: {start: 1.0, end: 0.1, fraction: 0.12}
+    huber_delta: null
+    epsilon: {start: 1.0, end: 0.02, fraction: 0.3}
     target_every: 240
     replay: {capacity: 30_000, batch_size: 128, steps: 20, updates: 24, n_steps: 3}
     network: {hidden_sizes: [128, 128], head: dueling}

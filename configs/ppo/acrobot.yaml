@@ -5,7 +5,7 @@ model:
   init_args:
     env: {id: Acrobot-v1, num_envs: 32}
     total_steps: 999_424  # whole rollouts within 1,000,000
-    rollout: {steps: 256, epochs: 6, minibatch_size: 2_048, gae_lambda: 0.94, normalize_returns: true}
+    rollout: {steps: 128, epochs: 6, minibatch_size: 512, gae_lambda: 0.94, normalize_returns: true}
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}
     evaluation: {every: 100_000}

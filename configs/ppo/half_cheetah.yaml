@@ -4,7 +4,7 @@ model:
   class_path: rl_lightning.PPO
   init_args:
     env: {id: HalfCheetah-v5, num_envs: 8}
-    total_steps: 400_000
+    total_steps: 999_424  # whole rollouts within 1,000,000
     gamma: 0.98
     rollout: {steps: 256, epochs: 10, minibatch_size: 512, gae_lambda: 0.92, normalize_returns: true}
     network: {initial_std: 0.3, activation: relu}

@@ -4,7 +4,7 @@ model:
   class_path: rl_lightning.PPO
   init_args:
     env: {id: LunarLander-v3, num_envs: 16}
-    total_steps: 800_000
+    total_steps: 802_816  # whole rollouts
     gamma: 0.999  # the landing pays hundreds of steps after the descent begins
     entropy_weight: {start: 0.01, end: 0.0, fraction: 0.6}  # it must learn to leave the engines off
     rollout: {steps: 256, epochs: 8, minibatch_size: 512, gae_lambda: 0.98, normalize_returns: true}
