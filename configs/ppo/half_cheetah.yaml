@@ -6,6 +6,7 @@ model:
     env: {id: HalfCheetah-v5, num_envs: 8}
     total_steps: 999_424  # whole rollouts within 1,000,000
     gamma: 0.98
+    entropy_weight: {start: 0.006, end: 0.0}  # keeps the Gaussian from narrowing too soon
     rollout: {steps: 256, epochs: 10, minibatch_size: 512, gae_lambda: 0.92, normalize_returns: true}
     network: {initial_std: 0.3, activation: relu}
     optimizer:
