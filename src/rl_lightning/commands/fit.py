@@ -125,7 +125,9 @@ def main(argv: list[str]) -> int:
     if flags & {"--model.help", "--trainer.help"}:
         from rl_lightning.config.reference import model_help, trainer_help
 
-        print(model_help(config.get("model", {})) if "--model.help" in flags else trainer_help())
+        text = model_help(config.get("model", {})) if "--model.help" in flags else trainer_help()
+        with contextlib.suppress(BrokenPipeError):  # it is long, so often piped into `head`
+            print(text, flush=True)
         return 0
     if "class_path" not in config.get("model", {}) and not config.get("ckpt_path"):
         raise InputError("model.class_path is required; start from --config ppo.yaml")
