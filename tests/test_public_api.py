@@ -1,11 +1,11 @@
 """public_api.txt is what users may rely on. Add to it with care, and never take from a release."""
 
 import inspect
+import pkgutil
 from pathlib import Path
 
 import rl_lightning
 from rl_lightning import analysis, extending, sweep
-from rl_lightning.components import import_object
 
 NAMED_ELSEWHERE = [
     "rl_lightning.Policy.act",
@@ -28,14 +28,8 @@ NEVER_CALLED = {
 }
 
 
-def find(path):
-    owner, _, name = path.rpartition(".")
-    is_method = owner.rpartition(".")[2][0].isupper()
-    return getattr(import_object(owner), name) if is_method else import_object(path)
-
-
 def describe(path):
-    found = find(path)
+    found = pkgutil.resolve_name(path)
     is_function = inspect.isfunction(found)
     is_built = inspect.isclass(found) and not issubclass(found, BaseException)
     if not (is_function or is_built) or found.__name__ in NEVER_CALLED:
