@@ -30,8 +30,8 @@ def measure(algorithm: str) -> list[Reading]:
     # Imported late, since torch reads its thread count on import.
     from lightning import Callback
 
-    from rl_lightning.config.load import load_config
-    from rl_lightning.training import train
+    from rl_lightning.config.command_line import load_config
+    from rl_lightning.runs.training import train
 
     readings = []
 

@@ -17,10 +17,10 @@ from benchmarks.harness import positive, print_table, scratch_folder
 from examples.order_execution import even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
-from rl_lightning.config.load import load_config
+from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.make import make_env
-from rl_lightning.evaluation import evaluate
-from rl_lightning.training import train
+from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.runs.training import train
 
 Rows = Iterator[tuple[str, list[float]]]
 FIRST_EPISODE_SEED = 1_000_000

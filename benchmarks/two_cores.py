@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.contenders.our_config import config
 from benchmarks.workloads import CHEETAH, NARROW, WIDE, Workload
-from rl_lightning.tracking.store import open_store
+from rl_lightning.runs.tracking.store import open_store
 
 HEADER = ("Workload", "Set-up", "Steps/s in all", "× one process")
 

@@ -11,8 +11,9 @@ import yaml
 
 import rl_lightning as rl
 from rl_lightning.config.reference import descriptions_of
-from rl_lightning.settings import as_plain
-from rl_lightning.tracking.config import RunConfig
+from rl_lightning.config.run import RunConfig
+from rl_lightning.core import arguments
+from rl_lightning.core.settings import OnResume, alternatives, as_plain, fields_of, marks
 
 PAGE = Path(__file__).with_name("configuration.md")
 ALGORITHMS = (rl.PPO, rl.A2C, rl.DQN, rl.SAC, rl.TD3)
@@ -30,6 +31,10 @@ GROUPS = {
     "schedule": rl.Schedule,
     "component": rl.Component,
     "run": RunConfig,
+}
+RESUME_NOTES = {
+    OnResume.FIXED: " Fixed on resume.",
+    OnResume.FIXED_ON_OR_OFF: " A resume cannot switch it on or off.",
 }
 INTRODUCTION = """\
 # Configuration
@@ -57,7 +62,9 @@ The shipped configs, such as `ppo.yaml`, set some keys to other values than the 
 
 
 def parameters_of(cls: type) -> list[inspect.Parameter]:
-    return list(inspect.signature(cls.__init__, eval_str=True).parameters.values())[1:]
+    return list(
+        (fields_of(cls) if dataclasses.is_dataclass(cls) else arguments.parameters_of(cls)).values()
+    )
 
 
 def shown(value: Any) -> str:
@@ -69,12 +76,6 @@ def shown(value: Any) -> str:
     return f"`{yaml.safe_dump([plain], default_flow_style=True, sort_keys=False).strip()[1:-1]}`"
 
 
-def default_of(cls: type, parameter: inspect.Parameter) -> Any:
-    fields = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
-    factory = getattr(fields.get(parameter.name), "default_factory", dataclasses.MISSING)
-    return parameter.default if factory is dataclasses.MISSING else factory()
-
-
 def other_defaults(group: type, key: str, usual: Any) -> Iterator[str]:
     for algorithm in ALGORITHMS:
         for parameter in parameters_of(algorithm):
@@ -84,15 +85,18 @@ def other_defaults(group: type, key: str, usual: Any) -> Iterator[str]:
 
 def meaning(cls: type, parameter: inspect.Parameter) -> str:
     text = " ".join(descriptions_of(cls).get(parameter.name, "").split())
-    parts = typing.get_args(parameter.annotation)
-    for part in (parameter.annotation, *parts):
+    kinds = list(alternatives(parameter.annotation))
+    parts = [*kinds, *(part for kind in kinds for part in typing.get_args(kind))]
+    for part in kinds:
         if typing.get_origin(part) is typing.Literal and len(choices := typing.get_args(part)) > 1:
             text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     if rl.Schedule in parts:
         text += " May be a [schedule](#schedule)."
     for name, group in GROUPS.items():
-        if group is not rl.Schedule and group in (parameter.annotation, *parts):
+        if group is not rl.Schedule and group in parts:
             text += f" See [{name}](#{name})."
+    for mark, note in RESUME_NOTES.items():
+        text += note * (mark in marks(parameter.annotation))
     return text.strip()
 
 
@@ -101,7 +105,7 @@ def section(title: str, cls: type) -> Iterator[str]:
     yield f"## {title}\n\n{inspect.getdoc(cls).splitlines()[0]}{name}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for parameter in parameters_of(cls):
-        default = default_of(cls, parameter)
+        default = parameter.default
         cell = "" if dataclasses.is_dataclass(parameter.annotation) else shown(default)
         if cls is not rl.Schedule:
             cell = "; ".join([cell, *other_defaults(cls, parameter.name, default)])

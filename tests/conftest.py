@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.tracking.store import open_store
+from rl_lightning.runs.tracking.store import open_store
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from rl_lightning.config.load import load_config
-from rl_lightning.tracking.store import open_store
+from rl_lightning.config.command_line import load_config
+from rl_lightning.runs.tracking.store import open_store
 
 EPOCH = 64
 TINY = [

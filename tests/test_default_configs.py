@@ -4,9 +4,9 @@ import lightning
 import pytest
 
 from rl_lightning import PPO, EnvConfig, EvaluationConfig, load_policy
-from rl_lightning.config.load import load_config
-from rl_lightning.evaluation import evaluate
-from rl_lightning.training import train
+from rl_lightning.config.command_line import load_config
+from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.runs.training import train
 from tests.algorithms.running import fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]

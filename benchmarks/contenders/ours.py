@@ -6,14 +6,14 @@ from typing import Any
 from benchmarks.contenders.interface import CHECK_EVERY, Trained, Until
 from benchmarks.contenders.our_config import config
 from benchmarks.workloads import Workload
-from rl_lightning.startup import importing
+from rl_lightning.core.startup import importing
 
 with importing("lightning"):  # as the command line does
     import lightning
     import torch
 
-    from rl_lightning import training
-    from rl_lightning.callbacks.epochs import BetweenEpochs
+    from rl_lightning.runs import training
+    from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 
 VERSION = f"with lightning {lightning.__version__}, torch {torch.__version__}"
 

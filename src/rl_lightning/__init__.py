@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rl_lightning.algorithms.a2c import A2C as A2C
     from rl_lightning.algorithms.dqn import DQN as DQN
-    from rl_lightning.algorithms.optimization import OptimizerConfig as OptimizerConfig
+    from rl_lightning.algorithms.objectives.distillation import TeacherConfig as TeacherConfig
+    from rl_lightning.algorithms.objectives.kl import KLConfig as KLConfig
     from rl_lightning.algorithms.ppo import PPO as PPO
-    from rl_lightning.algorithms.runtime import RuntimeConfig as RuntimeConfig
     from rl_lightning.algorithms.sac import SAC as SAC
     from rl_lightning.algorithms.td3 import TD3 as TD3
     from rl_lightning.checkpoints.loading import load_policy as load_policy
-    from rl_lightning.components import Component as Component
-    from rl_lightning.config.load import load_config as load_config
-    from rl_lightning.data.config import RewardStream as RewardStream
-    from rl_lightning.data.config import RolloutConfig as RolloutConfig
-    from rl_lightning.envs.compiled.check import check_compiled as check_compiled
+    from rl_lightning.config.command_line import load_config as load_config
+    from rl_lightning.core.components import Component as Component
+    from rl_lightning.core.errors import InputError as InputError
+    from rl_lightning.core.errors import RunError as RunError
+    from rl_lightning.core.schedules import Schedule as Schedule
+    from rl_lightning.engine.optimization import OptimizerConfig as OptimizerConfig
+    from rl_lightning.engine.runtime import RuntimeConfig as RuntimeConfig
     from rl_lightning.envs.compiled.interface import CompiledEnv as CompiledEnv
+    from rl_lightning.envs.compiled.parity import check_compiled as check_compiled
     from rl_lightning.envs.config import EnvConfig as EnvConfig
-    from rl_lightning.errors import InputError as InputError
-    from rl_lightning.errors import RunError as RunError
-    from rl_lightning.evaluation import EvaluationConfig as EvaluationConfig
+    from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
+    from rl_lightning.experience.replay.config import ReplayConfig as ReplayConfig
+    from rl_lightning.experience.rollouts.config import RewardStream as RewardStream
+    from rl_lightning.experience.rollouts.config import RolloutConfig as RolloutConfig
     from rl_lightning.networks.config import NetworkConfig as NetworkConfig
     from rl_lightning.networks.policy import Policy as Policy
-    from rl_lightning.objectives.distillation import TeacherConfig as TeacherConfig
-    from rl_lightning.objectives.kl import KLConfig as KLConfig
-    from rl_lightning.replay.config import ReplayConfig as ReplayConfig
-    from rl_lightning.schedules import Schedule as Schedule
-    from rl_lightning.tracking.store import open_store as open_store
-    from rl_lightning.training import train as train
+    from rl_lightning.runs.tracking.store import open_store as open_store
+    from rl_lightning.runs.training import train as train
 
 _MODULE_OF = {
     "A2C": "algorithms.a2c",
@@ -42,26 +42,26 @@ _MODULE_OF = {
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
     "CompiledEnv": "envs.compiled.interface",
-    "Component": "components",
+    "Component": "core.components",
     "EnvConfig": "envs.config",
-    "EvaluationConfig": "evaluation",
-    "InputError": "errors",
-    "KLConfig": "objectives.kl",
+    "EvaluationConfig": "evaluation.config",
+    "InputError": "core.errors",
+    "KLConfig": "algorithms.objectives.kl",
     "NetworkConfig": "networks.config",
-    "OptimizerConfig": "algorithms.optimization",
+    "OptimizerConfig": "engine.optimization",
     "Policy": "networks.policy",
-    "ReplayConfig": "replay.config",
-    "RewardStream": "data.config",
-    "RolloutConfig": "data.config",
-    "RunError": "errors",
-    "RuntimeConfig": "algorithms.runtime",
-    "Schedule": "schedules",
-    "TeacherConfig": "objectives.distillation",
-    "check_compiled": "envs.compiled.check",
-    "load_config": "config.load",
+    "ReplayConfig": "experience.replay.config",
+    "RewardStream": "experience.rollouts.config",
+    "RolloutConfig": "experience.rollouts.config",
+    "RunError": "core.errors",
+    "RuntimeConfig": "engine.runtime",
+    "Schedule": "core.schedules",
+    "TeacherConfig": "algorithms.objectives.distillation",
+    "check_compiled": "envs.compiled.parity",
+    "load_config": "config.command_line",
     "load_policy": "checkpoints.loading",
-    "open_store": "tracking.store",
-    "train": "training",
+    "open_store": "runs.tracking.store",
+    "train": "runs.training",
 }
 __all__ = list(_MODULE_OF)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
-from rl_lightning.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError
 
 COMMANDS = {
     "fit": "train a policy, or resume a run",
@@ -45,7 +45,7 @@ def _dispatch(argv: list[str]) -> int:
         print(version("rl-lightning"))
         return 0
     if name not in COMMANDS:
-        from rl_lightning.settings import suggestion
+        from rl_lightning.core.settings import suggestion
 
         raise InputError(f"{name} is not a command; {suggestion(name, COMMANDS)}")
     return int(importlib.import_module(f"rl_lightning.commands.{name}").main(arguments))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_lightning.analysis.runs import Curve, Run
+from rl_lightning.analysis.reading import Curve, Run
 
 
 def make_run(final, seed=0, *, steps=1000, status="FINISHED", name=None, tags=None, **params):

@@ -1,7 +1,7 @@
 import numpy as np
 
 from rl_lightning.analysis import compare
-from rl_lightning.analysis.runs import Curve
+from rl_lightning.analysis.reading import Curve
 from tests.analysis.runs import make_run, make_seeds
 
 

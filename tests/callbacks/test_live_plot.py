@@ -6,8 +6,8 @@ import nbformat
 import pytest
 
 from rl_lightning.callbacks.live_plot import LivePlot
-from rl_lightning.errors import InputError
-from rl_lightning.training import train
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.training import train
 from tests.fitting import curve, tiny
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/live_plot.ipynb"

@@ -4,9 +4,9 @@ from lightning.pytorch.loggers import MLFlowLogger
 
 from rl_lightning.callbacks.video import LogVideo
 from rl_lightning.config.model import build_algorithm
-from rl_lightning.errors import InputError
-from rl_lightning.tracking.store import DATABASE, open_store, sqlite_uri
-from rl_lightning.training import train
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.tracking.store import DATABASE, open_store, sqlite_uri
+from rl_lightning.runs.training import train
 from tests.fitting import assert_same_weights, stored_runs, tiny
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")

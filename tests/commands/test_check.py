@@ -5,7 +5,7 @@ import pytest
 
 from rl_lightning.__main__ import main
 from rl_lightning.config.files import read_config
-from rl_lightning.training import resolve
+from rl_lightning.runs.training import resolve
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 

@@ -6,7 +6,7 @@ import pytest
 from mlflow.entities import Metric, Param
 
 from rl_lightning.__main__ import main
-from rl_lightning.tracking.store import experiment_id, open_store
+from rl_lightning.runs.tracking.store import experiment_id, open_store
 from tests.fitting import stored_runs
 
 AWKWARD = "=1+1 it's \"<b>|`%"

@@ -7,7 +7,7 @@ import pytest
 
 import rl_lightning
 from rl_lightning.__main__ import main
-from rl_lightning.training import train
+from rl_lightning.runs.training import train
 from tests.fitting import tiny
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from rl_lightning import load_policy
 from rl_lightning.__main__ import main
-from rl_lightning.config.load import load_config
-from rl_lightning.tracking.store import open_store
-from rl_lightning.training import train
+from rl_lightning.config.command_line import load_config
+from rl_lightning.runs.tracking.store import open_store
+from rl_lightning.runs.training import train
 from tests.fitting import tiny
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")

@@ -11,7 +11,7 @@ def test_help_imports_nothing_heavy(command):
     line = [sys.executable, "-X", "importtime", "-m", "rl_lightning", *command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "rl_lightning.errors" in imported
+    assert "rl_lightning.core.errors" in imported
     assert not imported & {"torch", "lightning", "mlflow", "numba"}
     assert result.stdout.startswith(" ".join(["usage: rl-lightning", *command]))
 

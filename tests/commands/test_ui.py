@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from rl_lightning.__main__ import main
-from rl_lightning.training import train
+from rl_lightning.runs.training import train
 from tests.faults.processes import Job, is_running, wait_until
 from tests.fitting import FOLDER, tiny
 

@@ -2,7 +2,7 @@ import pytest
 from lightning.pytorch.callbacks import EarlyStopping
 
 from rl_lightning.config.trainer import build_trainer, trainer_arguments
-from rl_lightning.errors import InputError
+from rl_lightning.core.errors import InputError
 
 
 def test_classes_are_built_by_short_name_and_from_the_working_folder(tmp_path, monkeypatch):

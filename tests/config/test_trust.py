@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.config.trust import check_trusted
-from rl_lightning.errors import InputError
+from rl_lightning.core.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_our_classes_and_the_users_own_code_need_no_flag(settings):
         {"factory": "builtins.exec"},
         {"factory": "numpy.load"},
         {"factory": "gymnasium.make"},
-        {"factory": "rl_lightning.settings.import_module"},
+        {"factory": "rl_lightning.core.components.import_module"},
         {"id": "this:Env-v0"},
         {"optimizer": {"name": "this.Optimizer"}},
         {"teacher": {"trust_code": True}},

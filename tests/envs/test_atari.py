@@ -2,8 +2,8 @@ import gymnasium
 import numpy as np
 import pytest
 
+from rl_lightning.core.errors import InputError
 from rl_lightning.envs.atari import AtariFrames
-from rl_lightning.errors import InputError
 
 pytest.importorskip("ale_py")
 

@@ -2,9 +2,9 @@ import gymnasium
 import numpy as np
 import pytest
 
+from rl_lightning.core.errors import InputError
 from rl_lightning.envs.minigrid import MiniGridCells
 from rl_lightning.envs.observations import describe_observations
-from rl_lightning.errors import InputError
 
 wrappers = pytest.importorskip("minigrid.wrappers")
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from examples import maze, order_execution, portfolio
-from rl_lightning.envs.compiled.check import check_compiled
+from rl_lightning.envs.compiled.parity import check_compiled
 
 CATCH = "examples.catch:Catch-v0"
 CUE_RECALL = "examples.cue_recall:CueRecall-v0"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
-from rl_lightning.errors import RunError
+from rl_lightning.core.errors import RunError
 from rl_lightning.export.graph import to_onnx
 from rl_lightning.export.verification import verify
 from tests.export.policies import make_policy

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.config.load import load_config
+from rl_lightning.config.command_line import load_config
 from tests.faults.processes import fit
 
 

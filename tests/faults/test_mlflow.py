@@ -6,8 +6,8 @@ from pathlib import Path
 import lightning
 import pytest
 
-from rl_lightning.tracking.store import configure_mlflow, open_store
-from rl_lightning.training import train
+from rl_lightning.runs.tracking.store import configure_mlflow, open_store
+from rl_lightning.runs.training import train
 from tests.faults.processes import Job, fit, free_port, wait_until
 from tests.fitting import EPOCH, FOLDER, TINY, steps, stored_runs, tiny
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.tracking.folder import METRICS
-from rl_lightning.tracking.spool import Spool
-from rl_lightning.training import train
+from rl_lightning.runs.folder import METRICS
+from rl_lightning.runs.tracking.spool import Spool
+from rl_lightning.runs.training import train
 from tests.faults.processes import ENDLESS, fit, is_running, wait_until
 from tests.fitting import (
     EPOCH,

@@ -4,8 +4,8 @@ import torch
 
 from rl_lightning import PPO, SAC, NetworkConfig
 from rl_lightning.envs.observations import Field
+from rl_lightning.native.mlp import activate
 from rl_lightning.networks.fast_mlp import use_fast_mlps
-from rl_lightning.networks.kernels import activate
 from rl_lightning.networks.network import Network
 from tests.algorithms.running import trained
 

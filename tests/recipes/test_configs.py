@@ -5,10 +5,10 @@ import pytest
 
 from benchmarks.recipes import RefuseIllegal
 from rl_lightning import InputError, load_policy
-from rl_lightning.config.load import load_config
+from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import make_env
-from rl_lightning.training import train
+from rl_lightning.runs.training import train
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")
 

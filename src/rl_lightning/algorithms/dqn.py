@@ -6,12 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.off_policy import OffPolicy
-from rl_lightning.algorithms.optimization import OptimizerConfig
-from rl_lightning.algorithms.runtime import RuntimeConfig
-from rl_lightning.data.replay import ReplayBatch
+from rl_lightning.core.arguments import validated
+from rl_lightning.core.schedules import Schedule, crossings
+from rl_lightning.core.settings import Count, Fraction, Positive, PositiveFraction, SettingError
+from rl_lightning.engine.optimization import OptimizerConfig
+from rl_lightning.engine.runtime import RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.info import EnvInfo
-from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.dataset import ReplayBatch
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
 from rl_lightning.networks.freezing import frozen_copy, move_towards
@@ -19,9 +23,6 @@ from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.replay.config import ReplayConfig
-from rl_lightning.schedules import Schedule, crossings
-from rl_lightning.settings import Count, Fraction, Positive, SettingError, Share, validated
 
 
 class DQN(OffPolicy):
@@ -50,7 +51,7 @@ class DQN(OffPolicy):
         epsilon: Fraction | Schedule = Schedule(start=1.0, end=0.05, fraction=0.2),
         double: bool = True,
         huber_delta: Positive | None = 1.0,
-        tau: Share = 1.0,
+        tau: PositiveFraction = 1.0,
         target_every: Count = 500,
         replay: ReplayConfig = ReplayConfig(batch_size=64, steps=4),
         network: NetworkConfig = NetworkConfig(activation="relu", initialization="torch"),

@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.collect.collector import Collector
-from rl_lightning.data.replay import ReplayBatch, ReplayDataset, stored_shapes
+from rl_lightning.core.settings import SettingError
+from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.info import EnvInfo
+from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.dataset import ReplayBatch, ReplayDataset, stored_shapes
+from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.functional.value_losses import td_loss, td_target
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import TwinCritics
 from rl_lightning.networks.heads import Head
-from rl_lightning.replay.config import ReplayConfig
-from rl_lightning.replay.ring import Ring
-from rl_lightning.settings import SettingError
 
 CONTINUOUS_NETWORK = NetworkConfig(
     hidden_sizes=(256, 256), activation="relu", initialization="torch"

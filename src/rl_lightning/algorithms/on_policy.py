@@ -8,21 +8,21 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.collect.collector import Collector
-from rl_lightning.data.annotate import Annotator
-from rl_lightning.data.config import RewardStream, RolloutConfig
-from rl_lightning.data.minibatches import RolloutBatch
-from rl_lightning.data.rollouts import RolloutDataset, sequence_length
-from rl_lightning.data.streams import RewardStreams
+from rl_lightning.algorithms.objectives.curiosity import Curiosity
+from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
+from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.rollouts.annotate import Annotator
+from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
+from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
+from rl_lightning.experience.rollouts.minibatches import RolloutBatch
+from rl_lightning.experience.rollouts.objective import Objective, Prediction
+from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.objectives.base import Objective, Prediction
-from rl_lightning.objectives.curiosity import Curiosity
 
 
 class OnPolicy(Algorithm[RolloutBatch]):

@@ -7,18 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
-from rl_lightning.algorithms.optimization import OptimizerConfig
-from rl_lightning.algorithms.runtime import RuntimeConfig
-from rl_lightning.data.replay import ReplayBatch
+from rl_lightning.core.arguments import validated
+from rl_lightning.core.settings import (
+    Count,
+    Fixed,
+    Fraction,
+    Positive,
+    PositiveFraction,
+    Real,
+    SettingError,
+)
+from rl_lightning.engine.optimization import OptimizerConfig
+from rl_lightning.engine.runtime import RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.dataset import ReplayBatch
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.replay.config import ReplayConfig
-from rl_lightning.settings import Count, Fraction, Positive, Real, SettingError, Share, validated
 
 
 class SAC(ContinuousControl):
@@ -43,10 +52,10 @@ class SAC(ContinuousControl):
         env: EnvLike,
         total_steps: Count,
         gamma: Fraction = 0.99,
-        temperature: Positive = 1.0,
-        learn_temperature: bool = True,
+        temperature: Fixed[Positive] = 1.0,
+        learn_temperature: Fixed[bool] = True,
         target_entropy: Real | None = None,
-        tau: Share = 0.005,
+        tau: PositiveFraction = 0.005,
         replay: ReplayConfig = ReplayConfig(),
         network: NetworkConfig = CONTINUOUS_NETWORK,
         optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
@@ -72,13 +81,13 @@ class SAC(ContinuousControl):
         temperature = self.log_temperature.detach().exp()
         noise, next_noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
         actions, log_probs = self._sample(batch.inputs, noise)
-        worth = call_frozen(self.critics, batch.inputs, actions).amin(0)
-        actor_loss = (temperature * log_probs - worth).mean()
+        q = call_frozen(self.critics, batch.inputs, actions).amin(0)
+        actor_loss = (temperature * log_probs - q).mean()
 
         with torch.no_grad():
             next_actions, next_log_probs = self._sample(batch.next_inputs, next_noise)
-            next_worth = self.target_critics(batch.next_inputs, next_actions).amin(0)
-            next_values = next_worth - temperature * next_log_probs
+            next_q = self.target_critics(batch.next_inputs, next_actions).amin(0)
+            next_values = next_q - temperature * next_log_probs
         values = self.critics(batch.inputs, batch.actions)
         critic_loss = self.bellman_loss(values, next_values, batch)
 

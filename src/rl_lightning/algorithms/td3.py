@@ -4,19 +4,20 @@ import torch
 from torch import Tensor
 
 from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
-from rl_lightning.algorithms.optimization import OptimizerConfig
-from rl_lightning.algorithms.runtime import RuntimeConfig
-from rl_lightning.data.replay import ReplayBatch
+from rl_lightning.core.arguments import validated
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import Count, Fraction, NonNegative, PositiveFraction
+from rl_lightning.engine.optimization import OptimizerConfig
+from rl_lightning.engine.runtime import RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.evaluation import EvaluationConfig
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.dataset import ReplayBatch
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards
 from rl_lightning.networks.heads import DeterministicHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.replay.config import ReplayConfig
-from rl_lightning.schedules import Schedule
-from rl_lightning.settings import Count, Fraction, NonNegative, Share, validated
 
 
 class TD3(ContinuousControl):
@@ -49,7 +50,7 @@ class TD3(ContinuousControl):
         target_noise: NonNegative = 0.2,
         target_noise_clip: NonNegative = 0.5,
         actor_every: Count = 2,
-        tau: Share = 0.005,
+        tau: PositiveFraction = 0.005,
         replay: ReplayConfig = ReplayConfig(),
         network: NetworkConfig = CONTINUOUS_NETWORK,
         optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_lightning.analysis.runs import (
+from rl_lightning.analysis.grouping import differences, label, settings_of, with_later_settings
+from rl_lightning.analysis.reading import (
     EVALUATION_RETURN,
     PRUNED_TAG,
     TRAINING_RETURN,
     Run,
 )
-from rl_lightning.analysis.settings import differences, label, settings_of
 from rl_lightning.analysis.statistics import (
     Estimate,
     estimate,
@@ -137,6 +137,7 @@ def _compare_on(environment: str, runs: Sequence[Run], threshold: float | None) 
 
 def compare(runs: Sequence[Run], *, threshold: float | None = None) -> list[Comparison]:
     """One comparison for each environment among the runs, which come oldest first."""
+    runs = with_later_settings(runs)
     return [
         _compare_on(name, [run for run in runs if run.experiment == name], threshold)
         for name in sorted({run.experiment for run in runs})

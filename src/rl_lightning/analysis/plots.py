@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from rl_lightning.analysis.comparison import Comparison, Group
-from rl_lightning.analysis.runs import TRAINING_RETURN
+from rl_lightning.analysis.reading import TRAINING_RETURN
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
 from rl_lightning.analysis.tables import printable
 

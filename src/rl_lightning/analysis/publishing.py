@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from rl_lightning.analysis.comparison import Comparison
 from rl_lightning.analysis.plots import plot_comparison
 from rl_lightning.analysis.reports import as_csv, as_markdown
-from rl_lightning.tracking.atomic import replacing
-from rl_lightning.tracking.folder import RunFolder
-from rl_lightning.tracking.store import FOLDER_TAG, chosen_uri, experiment_id, link_artifacts
+from rl_lightning.core.atomic import replacing
+from rl_lightning.runs.folder import RunFolder
+from rl_lightning.runs.tracking.store import FOLDER_TAG, chosen_uri, experiment_id, link_artifacts
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -1,0 +1,1 @@
+"""Callbacks that a config or a script can add."""

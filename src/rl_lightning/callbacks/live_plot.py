@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from rl_lightning.errors import import_extra
+from rl_lightning.core.errors import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from rl_lightning.algorithms.base import Algorithm
+    from rl_lightning.engine.algorithm import Algorithm
 
 _PANELS = (("rollout/episode_return", "eval/mean_return"), ("loss/total",))
 

@@ -9,11 +9,12 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger
 
-from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.errors import InputError
-from rl_lightning.settings import Count, validated
-from rl_lightning.tracking.logger import RunLogger
-from rl_lightning.video import frame_rate, record
+from rl_lightning.core.arguments import validated
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import Count
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.evaluation.recording import frame_rate, record
+from rl_lightning.runs.tracking.logger import RunLogger
 
 
 class LogVideo(Callback):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rl_lightning.errors import InputError
+from rl_lightning.core.errors import InputError
 
 SECTION = "rl_lightning"
 FORMAT_VERSION = 1

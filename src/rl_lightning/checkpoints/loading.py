@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.saved_settings import saved_group
+from rl_lightning.core.settings import as_plain
 from rl_lightning.envs.actions import Part
 from rl_lightning.envs.observations import Field
-from rl_lightning.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import DeterministicHead, Head, QHead, SquashedHead, StochasticHead
 from rl_lightning.networks.policy import Policy
-from rl_lightning.settings import as_plain
 
 # A file chooses among these by name; it never names something to import.
 _HEADS: dict[str, type[Head]] = {
@@ -52,7 +53,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
     checkpoint = read_checkpoint(path)
     try:
         description = checkpoint[SECTION]["policy"]
-        config = NetworkConfig(**description["network"])
+        config = saved_group(NetworkConfig, description["network"])
         fields = [Field(**field) for field in description["fields"]]
         parts = [Part(**part) for part in description["actions"]]
         head, masked = _HEADS[description["head"]], description["masked"]
@@ -64,7 +65,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
     if config.custom_encoders and not trust_code:
-        names = ", ".join(encoder.class_path for encoder in config.custom_encoders)
+        names = ", ".join(encoder.name for encoder in config.custom_encoders)
         raise InputError(
             f"{path} needs to import the custom encoder {names}; if you trust it, "
             "pass trust_code=True, or --trust_code on the command line"

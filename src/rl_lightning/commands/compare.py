@@ -8,9 +8,9 @@ from pathlib import Path
 from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
 from rl_lightning.analysis.publishing import CURVES, log_comparison
 from rl_lightning.analysis.tables import printable
-from rl_lightning.errors import InputError
-from rl_lightning.tracking.atomic import replacing
-from rl_lightning.tracking.store import open_store, store_errors
+from rl_lightning.core.atomic import replacing
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.tracking.store import open_store, store_errors
 
 _FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}
 

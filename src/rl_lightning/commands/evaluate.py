@@ -13,13 +13,15 @@ from tqdm import tqdm
 
 from rl_lightning.config.syntax import parse_value
 from rl_lightning.config.trust import check_trusted
-from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError
-from rl_lightning.startup import importing
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.saved_settings import saved_group
+from rl_lightning.core.settings import SettingError
+from rl_lightning.core.startup import importing
 
 if TYPE_CHECKING:
     from rl_lightning.envs.config import EnvConfig
-    from rl_lightning.evaluation import EvaluationConfig, Score
+    from rl_lightning.evaluation.config import EvaluationConfig
+    from rl_lightning.evaluation.evaluator import Score
 
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 
@@ -49,7 +51,7 @@ def _configs(
     saved: Mapping[str, Any], options: argparse.Namespace
 ) -> tuple["EnvConfig", "EvaluationConfig"]:
     from rl_lightning.envs.config import EnvConfig
-    from rl_lightning.evaluation import EvaluationConfig
+    from rl_lightning.evaluation.config import EvaluationConfig
 
     if not options.trust_code:
         check_trusted(saved["env"], options.ckpt_path)
@@ -66,19 +68,19 @@ def _configs(
         )
     except SettingError as error:
         raise InputError(f"--{error}") from None
-    return EnvConfig(**saved["env"]), config
+    return saved_group(EnvConfig, saved["env"]), config
 
 
 def _play(options: argparse.Namespace) -> tuple[str, "Score"]:
     with importing("torch"):
         from rl_lightning.checkpoints.format import read_checkpoint
         from rl_lightning.checkpoints.loading import load_policy
-        from rl_lightning.evaluation import evaluate
+        from rl_lightning.evaluation.evaluator import evaluate
 
     policy = load_policy(options.ckpt_path, trust_code=options.trust_code)
     env, config = _configs(read_checkpoint(options.ckpt_path)["hyper_parameters"], options)
     if options.video:
-        from rl_lightning.video import record
+        from rl_lightning.evaluation.recording import record
 
         return env.name, record(policy, env, config, options.video, seed=options.seed)
     with tqdm(total=config.episodes, unit="episode", leave=False, disable=None, delay=1) as bar:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning.analysis.tables import printable
-from rl_lightning.errors import InputError, import_extra
-from rl_lightning.startup import importing
-from rl_lightning.tracking.atomic import replacing
-from rl_lightning.tracking.store import open_store, store_errors
+from rl_lightning.core.atomic import replacing
+from rl_lightning.core.errors import InputError, import_extra
+from rl_lightning.core.startup import importing
+from rl_lightning.runs.tracking.store import open_store, store_errors
 
 if TYPE_CHECKING:
     from rl_lightning.export.graph import Port
@@ -61,7 +61,7 @@ def main(argv: list[str]) -> int:
         from rl_lightning.export.graph import input_ports, output_ports, to_onnx
         from rl_lightning.export.mlflow_model import log_model
         from rl_lightning.export.verification import OBSERVATIONS, verify
-        from rl_lightning.tracking.origin import Origin
+        from rl_lightning.runs.origin import Origin
 
         policy = load_policy(options.ckpt_path, trust_code=options.trust_code)
         for module in ("onnx", "onnxruntime", "onnxscript"):

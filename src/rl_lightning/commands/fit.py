@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from rl_lightning.config.command_line import load_config
 from rl_lightning.config.files import dump_yaml, packaged_configs
-from rl_lightning.config.load import load_config
-from rl_lightning.errors import InputError
-from rl_lightning.startup import importing
-from rl_lightning.tracking.store import check_server, chosen_uri, is_server, store_name
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.startup import importing
+from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
 
 if TYPE_CHECKING:
-    from rl_lightning.training import Outcome
+    from rl_lightning.runs.training import Outcome
 
 _HELP = """\
 usage: rl-lightning fit --config FILE [--KEY VALUE ...] [--ckpt_path PATH]
@@ -88,7 +88,7 @@ def _showing_notes() -> Iterator[None]:
 
 
 def _summary(outcome: "Outcome") -> str:
-    from rl_lightning.callbacks.progress import format_return
+    from rl_lightning.runs.callbacks.progress import format_return
 
     is_script = Path(sys.argv[0]).stem == "rl-lightning"
     program = "rl-lightning" if is_script else "python -m rl_lightning"
@@ -136,7 +136,7 @@ def main(argv: list[str]) -> int:
     if is_first_rank and is_tracked and "--print_config" not in flags:
         check_server()  # ahead of the slow imports
     with importing("lightning"):
-        from rl_lightning.training import resolve, train
+        from rl_lightning.runs.training import resolve, train
 
     trust_code = "--trust_code" in flags
     if "--print_config" in flags:

@@ -12,9 +12,9 @@ from typing import Any
 
 import requests
 
-from rl_lightning.errors import InputError, RunError
-from rl_lightning.tracking.folder import ROOT
-from rl_lightning.tracking.store import (
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.runs.folder import ROOT
+from rl_lightning.runs.tracking.store import (
     DATABASE,
     chosen_uri,
     configure_mlflow,

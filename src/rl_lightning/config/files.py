@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.config.syntax import dump_yaml, parse_yaml
-from rl_lightning.errors import InputError
-from rl_lightning.settings import suggestion
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import suggestion
 
 __all__ = ["dump_yaml", "find_config", "packaged_configs", "read_config"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.components import import_object
-from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError
+from rl_lightning.core.components import import_object
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError
+from rl_lightning.engine.algorithm import Algorithm
 
 
 def algorithm_class(class_path: Any) -> type[Algorithm]:

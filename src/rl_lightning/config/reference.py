@@ -1,9 +1,7 @@
 """Help on every setting, taken from the code that defines it."""
 
 import dataclasses
-import inspect
 import textwrap
-import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +11,8 @@ from lightning.pytorch import Trainer
 
 from rl_lightning.config.model import algorithm_class
 from rl_lightning.config.trainer import DEFAULTS
-from rl_lightning.settings import as_plain
+from rl_lightning.core.arguments import parameters_of
+from rl_lightning.core.settings import as_plain, group_of
 
 
 def descriptions_of(cls: type) -> dict[str, str]:
@@ -35,20 +34,11 @@ def _entry(option: str, default: Any, description: str) -> str:
     return f"  --{option} {shown}\n{text}".rstrip()
 
 
-def _group_of(annotation: Any) -> Any:
-    """The group that a setting holds, unless it is a list of them or may be a plain number."""
-    options = (annotation, *typing.get_args(annotation))
-    is_single = typing.get_origin(annotation) not in (dict, tuple)
-    group = next((option for option in options if dataclasses.is_dataclass(option)), None)
-    return group if is_single else None
-
-
 def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]:
     descriptions = descriptions_of(cls)
-    parameters = inspect.signature(cls.__init__, eval_str=True).parameters  # type: ignore[misc]
-    for name, parameter in list(parameters.items())[1:]:
+    for name, parameter in parameters_of(cls).items():
         default = values.get(name, parameter.default)
-        group = _group_of(parameter.annotation)
+        group = group_of(parameter.annotation)
         if dataclasses.is_dataclass(default) and group:
             yield from _entries(group, f"{prefix}{name}.", vars(default))
         elif name == "env" and group:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from rl_lightning.errors import InputError
+from rl_lightning.core.errors import InputError
 
 MAX_VALUES = 100_000
 

@@ -15,11 +15,11 @@ from jsonargparse import ArgumentError
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError, suggestion
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.engine.lightning_internals import starts_ranks_by_multiprocessing
 
 DEFAULTS = {"accelerator": "auto", "devices": 1}
 
@@ -65,6 +65,8 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     name, key = parameter.name, f"trainer.{parameter.name}"
     if value is None and parameter.default is not None:
         raise SettingError(key, "should have a value, not null")
+    if type(value) is int and {"int", "float"} <= set(_choices(parameter.annotation)):
+        return value  # a count of batches, which the parser would turn into a share of them
     try:
         # A copy, as the parser writes its own objects into what it is given.
         parsed = _parser().parse_object({"trainer": {name: copy.deepcopy(value)}})
@@ -107,6 +109,6 @@ def build_trainer(arguments: Mapping[str, Any]) -> Trainer:
         arguments["callbacks"] = [*listed(arguments.get("callbacks")), timer]
     with _refused_as("trainer", ModuleNotFoundError):
         trainer = Trainer(**arguments)
-    if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+    if starts_ranks_by_multiprocessing(trainer):
         raise InputError("trainer.strategy: fit starts each rank as a command; use ddp")
     return trainer

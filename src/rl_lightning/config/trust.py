@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.errors import InputError
+from rl_lightning.core.errors import InputError
 
 # A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
 _KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid")

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import gymnasium
 from gymnasium.utils.env_checker import check_env
 
-from rl_lightning.components import import_object
+from rl_lightning.core.components import import_object
+from rl_lightning.core.errors import InputError
 from rl_lightning.diagnosis.random_play import RandomPlay, first_divergence, play_randomly
-from rl_lightning.envs.compiled.check import check_compiled
+from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.info import EnvInfo, describe_env
 from rl_lightning.envs.make import env_maker
-from rl_lightning.errors import InputError
 
 ALGORITHMS = ("PPO", "A2C", "DQN", "SAC", "TD3")
 _SEEDING_STEPS = 500

@@ -11,11 +11,11 @@ import gymnasium
 import numpy as np
 from tqdm import tqdm
 
+from rl_lightning.core.errors import RunError
 from rl_lightning.envs.adapter import checked_reset, checked_step
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.make import EnvMaker
 from rl_lightning.envs.observations import MASK, Arrays
-from rl_lightning.errors import RunError
 
 
 class Step(NamedTuple):

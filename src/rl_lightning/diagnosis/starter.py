@@ -5,8 +5,8 @@ from typing import Any
 
 from rl_lightning.config.files import packaged_configs, read_config
 from rl_lightning.config.merge import merge
+from rl_lightning.core.errors import InputError
 from rl_lightning.diagnosis.findings import Diagnosis
-from rl_lightning.errors import InputError
 
 
 def starting_config(

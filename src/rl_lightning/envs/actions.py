@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.spaces import Path, assemble, choices, key_of, leaves, pick
-from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 
+from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.envs.actions import Actions
 from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
 from rl_lightning.envs.state import env_state, set_env_state
-from rl_lightning.errors import InputError, RunError
 
 MaskSource = Literal["info", "observation", "method"]
 

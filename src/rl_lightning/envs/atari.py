@@ -3,7 +3,7 @@
 import gymnasium
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from rl_lightning.errors import InputError, import_extra
+from rl_lightning.core.errors import InputError, import_extra
 
 
 class AtariFrames(FrameStackObservation):

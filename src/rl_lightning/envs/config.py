@@ -6,29 +6,29 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator
 
-from rl_lightning.components import Component
-from rl_lightning.settings import Count, Positive, SettingError, Whole, group
+from rl_lightning.core.components import Component
+from rl_lightning.core.settings import Count, Fixed, NonNegativeInt, Positive, SettingError, group
 
 
 @group
 class EnvConfig:
     """Which environment to train on, and how to step it."""
 
-    id: str | None = None
+    id: Fixed[str | None] = None
     """A Gymnasium id, or `my_module:MyEnv-v0` to import a module first."""
-    factory: str | Callable[..., Any] | None = None
+    factory: Fixed[str | Callable[..., Any] | None] = None
     """Instead of `id`: a function or class that returns an environment, or its dotted path."""
-    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kwargs: Fixed[dict[str, Any]] = dataclasses.field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
-    wrappers: tuple[Component, ...] = ()
+    wrappers: Fixed[tuple[Component, ...]] = ()
     """Gymnasium wrappers, innermost first."""
-    num_envs: Count = 1
+    num_envs: Fixed[Count] = 1
     """Copies of the environment in each training process."""
-    workers: Whole = 0
+    workers: NonNegativeInt = 0
     """Subprocesses that share the copies. With 0 they step in the training process."""
     compiled: bool | Literal["auto"] = "auto"
     """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
-    action_masks: bool = True
+    action_masks: Fixed[bool] = True
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None
     """Learn from rewards clipped to this size. Logged returns stay unclipped."""

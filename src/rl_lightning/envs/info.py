@@ -9,6 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError, suggestion
 from rl_lightning.envs.actions import Actions, allows_simplex, describe_actions
 from rl_lightning.envs.adapter import EnvAdapter, Layout, MaskSource, checked_reset, checked_step
 from rl_lightning.envs.compiled.interface import CompiledEnv
@@ -17,8 +19,6 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import layers, make_env
 from rl_lightning.envs.observations import MASK, Field, describe_observations
 from rl_lightning.envs.state import why_inexact
-from rl_lightning.errors import InputError
-from rl_lightning.settings import SettingError, suggestion
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from rl_lightning.components import Component, check_call, import_module, import_object
+from rl_lightning.core.components import Component, check_call, import_module, import_object
+from rl_lightning.core.errors import InputError, import_extra, install_hint
+from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.errors import InputError, import_extra, install_hint
-from rl_lightning.settings import SettingError
 
 EnvMaker = Callable[[], gymnasium.Env]
 

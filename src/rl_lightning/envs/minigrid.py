@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.errors import InputError, import_extra
+from rl_lightning.core.errors import InputError, import_extra
 
 _STATES = 4  # a door is open, closed or locked; the agent faces one of four ways
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from rl_lightning.core.errors import InputError
 from rl_lightning.envs.spaces import Path, choices, key_of, leaves, pick
-from rl_lightning.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 

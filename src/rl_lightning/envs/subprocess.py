@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.make import EnvMaker
 from rl_lightning.envs.observations import Arrays, concatenate
 from rl_lightning.envs.vector import LocalEnvs, Step
-from rl_lightning.errors import InputError, RunError
 
 _SECONDS_TO_CLOSE = 2.0
 

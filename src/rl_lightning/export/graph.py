@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.errors import RunError
 from rl_lightning.envs.observations import MASK
 from rl_lightning.envs.spaces import Path
-from rl_lightning.errors import RunError
 from rl_lightning.networks.policy import Policy
 
 if TYPE_CHECKING:

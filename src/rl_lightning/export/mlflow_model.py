@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_lightning.export.graph import Port, input_ports, output_ports
 from rl_lightning.networks.policy import Policy
-from rl_lightning.tracking.store import experiment_id
+from rl_lightning.runs.tracking.store import experiment_id
 
 if TYPE_CHECKING:
     import onnx

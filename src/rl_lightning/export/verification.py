@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rl_lightning.core.errors import RunError
 from rl_lightning.envs.observations import MASK, Arrays, Field
-from rl_lightning.errors import RunError
 from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.policy import Policy, to_tensors

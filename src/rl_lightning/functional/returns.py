@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_lightning.jit import kernel
+from rl_lightning.core.jit import kernel
 
 
 def generalized_advantages(

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from rl_lightning.components import Component
-from rl_lightning.settings import Count, Positive, SettingError, group
+from rl_lightning.core.components import Component
+from rl_lightning.core.settings import Count, Fixed, Positive, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
@@ -13,31 +13,31 @@ LOG_STD_BOUNDS = (-5.0, 2.0)
 class NetworkConfig:
     """Encoders, then hidden layers, then memory, then a head that follows from the actions."""
 
-    hidden_sizes: tuple[Count, ...] = (64, 64)
+    hidden_sizes: Fixed[tuple[Count, ...]] = (64, 64)
     """Widths of the hidden layers, of actor and critic alike."""
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
+    activation: Fixed[Literal["tanh", "relu", "elu", "gelu", "silu"]] = "tanh"
     """Follows each hidden layer."""
-    initialization: Literal["orthogonal", "torch"] = "orthogonal"
+    initialization: Fixed[Literal["orthogonal", "torch"]] = "orthogonal"
     """Orthogonal weights with a small last layer, or torch's defaults."""
-    normalize_observations: bool = False
+    normalize_observations: Fixed[bool] = False
     """Standardise Box vectors by their running mean and spread, and clip them to ±10."""
-    observation_keys: tuple[str, ...] | None = None
+    observation_keys: Fixed[tuple[str, ...] | None] = None
     """The keys of a Dict or Tuple observation that the policy sees; null for all."""
-    encoder: Component | None = None
+    encoder: Fixed[Component | None] = None
     """Your own `nn.Module`, built as `cls(shape, **init_args)` for each key."""
-    encoders: dict[str, Component] = dataclasses.field(default_factory=dict)
+    encoders: Fixed[dict[str, Component]] = dataclasses.field(default_factory=dict)
     """Your own encoders by observation key. They take precedence over `encoder`."""
-    image_features: Count = 256
+    image_features: Fixed[Count] = 256
     """Output width of the built-in CNN."""
-    head: Literal["standard", "simplex", "dueling"] = "standard"
+    head: Fixed[Literal["standard", "simplex", "dueling"]] = "standard"
     """`simplex` (PPO, A2C) makes Box actions sum to 1; `dueling` is for DQN."""
-    initial_std: Positive = 1.0
+    initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
-    memory: Literal["lstm", "gru"] | None = None
+    memory: Fixed[Literal["lstm", "gru"] | None] = None
     """PPO, A2C: a recurrent layer after the hidden layers."""
-    memory_size: Count = 64
+    memory_size: Fixed[Count] = 64
     """Width of the recurrent layer."""
-    shared: bool = False
+    shared: Fixed[bool] = False
     """PPO, A2C: the critic reads the actor's features instead of having layers of its own."""
 
     def __post_init__(self) -> None:

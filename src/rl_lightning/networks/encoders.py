@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError, suggestion
 from rl_lightning.envs.observations import Field
-from rl_lightning.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.layers import initialize
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.settings import SettingError, suggestion
 
 _SMALLEST_ATARI_SIDE = 36
 _ROWS_AT_ONCE = 512  # a whole rollout of images, as floats, may not fit in memory
@@ -71,7 +71,7 @@ class FieldEncoder(nn.Module):
         self.width = math.prod(field.input_shape)
         if custom := config.encoders.get(field.key, config.encoder):
             self.module = custom.build(nn.Module, field.input_shape)
-            self.width = _output_width(self.module, field, custom.class_path)
+            self.width = _output_width(self.module, field, custom.name)
         elif field.kind == "image":
             self.module = image_encoder(field.input_shape, config.image_features)
             self.width = config.image_features

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from rl_lightning.networks.kernels import (
+from rl_lightning.native.mlp import (
     ACTIVATIONS,
     LINEAR,
     add_bias_and_activate,

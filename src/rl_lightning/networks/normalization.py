@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.distributed import gather
+from rl_lightning.core.distributed import gather
 from rl_lightning.envs.observations import Field
 
 Tensors = dict[str, Tensor]

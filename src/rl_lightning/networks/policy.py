@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.errors import InputError
 from rl_lightning.envs.actions import Actions, Part
 from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
-from rl_lightning.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.encoders import in_eval_mode

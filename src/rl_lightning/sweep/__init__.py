@@ -2,7 +2,7 @@
 
 from rl_lightning.sweep.definition import Sweep
 from rl_lightning.sweep.processes import Stopped
-from rl_lightning.sweep.space import Range
+from rl_lightning.sweep.ranges import Range
 from rl_lightning.sweep.stages import Summary, run_sweep
 
 __all__ = ["Range", "Stopped", "Summary", "Sweep", "run_sweep"]

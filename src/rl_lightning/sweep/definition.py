@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rl_lightning.config.merge import merge
-from rl_lightning.errors import InputError
-from rl_lightning.settings import Count, Whole, as_plain, group
-from rl_lightning.sweep.space import Point, Range, grid_points
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import Count, NonNegativeInt, as_plain, group
+from rl_lightning.sweep.ranges import Point, Range, grid_points
 
 
 def digest(data: Any) -> str:
@@ -26,7 +26,7 @@ class Sweep:
     """As `fit` reads it."""
     seeds: Count = 5
     """Seeds for each config. A config's score is the mean over them."""
-    first_seed: Annotated[Whole, Field(lt=2**31)] = 0
+    first_seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
     """The others count up from it."""
     episodes: Count = 100
     """Episodes on which each run's last checkpoint is scored."""
@@ -38,7 +38,7 @@ class Sweep:
     """Configs that a search tries, over all its workers."""
     prune: bool = True
     """Stop a trial whose first seed is doing worse than the median of earlier ones."""
-    rescore: Whole = 5
+    rescore: NonNegativeInt = 5
     """Fresh seeds on which the best config of a grid or search is trained again."""
     workers: Count = 1
     """Runs at a time on this machine."""

@@ -4,9 +4,9 @@ import itertools
 from collections import defaultdict
 from statistics import fmean
 
-from rl_lightning.analysis.runs import FRESH_SEEDS
+from rl_lightning.analysis.reading import FRESH_SEEDS
+from rl_lightning.sweep.ranges import Point, grid_points
 from rl_lightning.sweep.runner import Runner
-from rl_lightning.sweep.space import Point, grid_points
 
 
 class Grid:

@@ -15,8 +15,8 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-from rl_lightning.components import import_object
-from rl_lightning.errors import InputError, RunError
+from rl_lightning.core.components import import_object
+from rl_lightning.core.errors import InputError, RunError
 
 Ask = Callable[[Any], Any]
 """Sends a message from a task to its caller, and returns the reply."""

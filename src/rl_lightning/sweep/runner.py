@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from rl_lightning.analysis.reading import FINAL_RETURN, PRUNED_TAG
 from rl_lightning.analysis.reports import format_return
-from rl_lightning.analysis.runs import FINAL_RETURN, PRUNED_TAG
-from rl_lightning.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.runs.folder import CONFIG, LAST
+from rl_lightning.runs.tracking.store import FOLDER_TAG
 from rl_lightning.sweep.definition import Sweep, digest
 from rl_lightning.sweep.job import Job, Report
+from rl_lightning.sweep.parent_run import Record
 from rl_lightning.sweep.processes import Processes
-from rl_lightning.sweep.progress import Progress
-from rl_lightning.sweep.record import Record
-from rl_lightning.sweep.space import Point, describe_point
-from rl_lightning.tracking.folder import CONFIG, LAST
-from rl_lightning.tracking.store import FOLDER_TAG
+from rl_lightning.sweep.ranges import Point, describe_point
+from rl_lightning.sweep.status_lines import Progress
 
 if TYPE_CHECKING:
     from mlflow.entities import Run

@@ -19,14 +19,14 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial, Trial, TrialState
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from rl_lightning.analysis.runs import FRESH_SEEDS
-from rl_lightning.errors import InputError, RunError
+from rl_lightning.analysis.reading import FRESH_SEEDS
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.runs.tracking.store import cause_of, sqlite_uri
 from rl_lightning.sweep.definition import digest
 from rl_lightning.sweep.job import Report
+from rl_lightning.sweep.ranges import Point, Range
 from rl_lightning.sweep.runner import Pruner, Runner
-from rl_lightning.sweep.space import Point, Range
 from rl_lightning.sweep.trials import TrialQueue, Work
-from rl_lightning.tracking.store import cause_of, sqlite_uri
 
 _STAGES = 10  # trials are compared after each tenth of their budget
 _STAGES_BEFORE_PRUNING = 3

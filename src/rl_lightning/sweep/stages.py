@@ -10,17 +10,17 @@ from typing import Protocol
 import filelock
 
 from rl_lightning.config.files import dump_yaml
-from rl_lightning.errors import InputError, RunError, import_extra
+from rl_lightning.core.atomic import replacing, write_failure
+from rl_lightning.core.errors import InputError, RunError, import_extra
+from rl_lightning.runs.folder import ROOT, folder_name
+from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
 from rl_lightning.sweep.definition import Sweep
 from rl_lightning.sweep.grid import Grid
+from rl_lightning.sweep.parent_run import Record
 from rl_lightning.sweep.processes import Processes, Stopped
-from rl_lightning.sweep.progress import Progress
-from rl_lightning.sweep.record import Record
+from rl_lightning.sweep.ranges import Point, corners, grid_points
 from rl_lightning.sweep.runner import Runner
-from rl_lightning.sweep.space import Point, corners, grid_points
-from rl_lightning.tracking.atomic import replacing, write_failure
-from rl_lightning.tracking.folder import ROOT, folder_name
-from rl_lightning.tracking.store import configure_mlflow, open_store, store_errors
+from rl_lightning.sweep.status_lines import Progress
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import importlib
 
-from rl_lightning.startup import importing
+from rl_lightning.core.startup import importing
 
 with importing("rl_lightning.sweep.worker"):
     for module in (

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.analysis.runs import EVALUATION_RETURN, FINAL_RETURN, TRAINING_RETURN
+from rl_lightning.analysis.reading import EVALUATION_RETURN, FINAL_RETURN, TRAINING_RETURN
 from rl_lightning.checkpoints.loading import load_policy
+from rl_lightning.core.errors import InputError
+from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.errors import InputError
-from rl_lightning.evaluation import evaluate
+from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.runs.tracking.store import open_store, store_errors
+from rl_lightning.runs.training import Outcome, resolve, train
 from rl_lightning.sweep.job import Job, Report
 from rl_lightning.sweep.processes import Ask, Stopped
-from rl_lightning.tracking.store import open_store, store_errors
-from rl_lightning.training import Outcome, resolve, train
 
 
 def check_configs(configs: Sequence[dict[str, Any]], ask: Ask) -> tuple[str, str]:

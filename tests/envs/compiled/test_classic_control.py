@@ -2,8 +2,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rl_lightning.envs.compiled.check import check_compiled
 from rl_lightning.envs.compiled.classic_control import CLASSIC_CONTROL
+from rl_lightning.envs.compiled.parity import check_compiled
 
 RNG = np.random.default_rng(0)
 

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 from numpy.random import Generator
 
+from rl_lightning.core.jit import kernel
 from rl_lightning.envs.compiled.interface import CompiledEnv
-from rl_lightning.jit import kernel
 
 
 @kernel

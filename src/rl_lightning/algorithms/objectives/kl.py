@@ -1,0 +1,65 @@
+"""Holding the policy near the one that collected the data."""
+
+import torch
+from torch import Tensor
+
+from rl_lightning.core.settings import (
+    Fixed,
+    FixedOnOrOff,
+    NonNegative,
+    Positive,
+    SettingError,
+    group,
+)
+from rl_lightning.experience.rollouts.objective import Experience, Objective, Prediction
+from rl_lightning.networks.distributions import Distribution
+from rl_lightning.networks.normalization import Tensors
+
+_WEIGHT_BOUNDS = (1e-8, 1e8)  # from 0 or infinity, no factor could bring the weight back
+
+
+@group
+class KLConfig:
+    """A penalty on the exact KL divergence from the old policy, and an early stop on it."""
+
+    weight: Fixed[NonNegative] = 0.0
+    """The penalty's weight; its starting value if there is a target."""
+    target: Positive | None = None
+    """After each cycle, the weight grows ×1.5 above twice this KL and halves below half of it."""
+    stop_at: FixedOnOrOff[Positive | None] = None
+    """Skip a rollout's remaining passes once the KL after a pass exceeds this."""
+
+    def __post_init__(self) -> None:
+        if self.target is not None and self.weight == 0:
+            raise SettingError("target", "adapts the weight, so kl.weight should be above 0")
+
+    @property
+    def is_on(self) -> bool:
+        return self.weight > 0 or self.stop_at is not None
+
+
+class KLPenalty(Objective):
+    """weight × KL(old ‖ new) (Schulman et al., 2017, section 4)."""
+
+    weight: Tensor
+
+    def __init__(self, config: KLConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.register_buffer("weight", torch.tensor(config.weight))
+
+    def annotate(self, experience: Experience) -> Tensors:
+        return {"old_distribution": experience.distribution.parameters()}
+
+    @staticmethod
+    def divergence(distribution: Distribution, stored: Tensors) -> Tensor:
+        return distribution.kl_from(stored["old_distribution"]).mean()
+
+    def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
+        penalty = self.weight * self.divergence(prediction.distribution, stored)
+        return penalty, {"loss/kl_penalty": penalty, "policy/kl_weight": self.weight.clone()}
+
+    def adapt(self, kl: float) -> None:
+        if (target := self.config.target) is not None:
+            factor = 1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0
+            self.weight.mul_(factor).clamp_(*_WEIGHT_BOUNDS)

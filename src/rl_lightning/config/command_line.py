@@ -1,0 +1,71 @@
+"""A command line of `--config` files and dotted overrides, as one plain dict."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rl_lightning.config.files import find_config, read_config
+from rl_lightning.config.merge import merge
+from rl_lightning.config.run import RunConfig
+from rl_lightning.config.syntax import parse_value
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError, suggestion
+
+SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path")
+_TEXT_OPTIONS = ("ckpt_path", "run.name")
+
+
+def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
+    words = iter(argv)
+    for word in words:
+        option, has_value, value = word.partition("=")
+        if option == "-c":
+            option = "--config"
+        if not option.startswith("--") or not all(option[2:].split(".")):
+            raise InputError(f"unexpected {word!r}; write --config FILE or --model.KEY VALUE")
+        key = option[2:]
+        _check_section(key.split(".")[0], "--", ("config", "print_config", "trust_code"))
+        if not has_value:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise InputError(f"{option} needs a value")
+        yield key, value
+
+
+def _check_section(name: str, prefix: str, others: Sequence[str] = ()) -> None:
+    if name not in (*SECTIONS, *others):
+        known = [*SECTIONS, *others, "model.env.id", "model.total_steps", "model.gamma"]
+        hint = suggestion(name, known)
+        if name == "seed":
+            hint = "did you mean seed_everything?"
+        raise InputError(f"{prefix}{name}: unknown setting; {hint}")
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Refuse what can be seen to be wrong without importing the algorithm or the Trainer."""
+    for name in config:
+        _check_section(name, "")
+    for name in ("model", "trainer", "run"):
+        if not isinstance(config.get(name, {}), Mapping):
+            raise SettingError(name, f"should be a mapping of settings, not {config[name]!r}")
+    seed = config.get("seed_everything")
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**32):
+        problem = f"should be a whole number from 0 to {2**32 - 1}, or true, not {seed!r}"
+        raise SettingError("seed_everything", problem)
+    if not isinstance(config.get("ckpt_path"), str | None):
+        raise SettingError("ckpt_path", f"should be a path or last, not {config['ckpt_path']!r}")
+    RunConfig.of(config)
+
+
+def load_config(argv: Sequence[str]) -> dict[str, Any]:
+    """Merge files and overrides from left to right. The algorithm's go under `init_args`."""
+    config: dict[str, Any] = {}
+    for key, text in _options(argv):
+        if key == "config":
+            config = merge(config, read_config(find_config(text)))
+        else:
+            value = text if key in _TEXT_OPTIONS and text else parse_value(text, f"--{key}")
+            config = merge(config, {key: value})
+    if isinstance(seed := config.get("seed_everything"), str) and seed.isdecimal():
+        config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
+    check_config(config)
+    return config

@@ -1,0 +1,1 @@
+"""Settings, errors, schedules, randomness and agreement between ranks."""

@@ -1,0 +1,79 @@
+"""The user's own modules and classes, named in settings."""
+
+import dataclasses
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import as_plain, group, suggestion
+
+T = TypeVar("T")
+
+
+def import_module(name: str) -> ModuleType:
+    """Import an installed module, one in the working folder, or one of the shipped `examples`."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{name!r} is not the name of a module")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    shipped = [f"rl_lightning.{name}"] if name.startswith("examples.") else []
+    for candidate in [name, *shipped]:
+        try:
+            return importlib.import_module(candidate)
+        except ModuleNotFoundError as error:
+            if not f"{candidate}.".startswith(f"{error.name}."):
+                raise  # the module exists, and an import inside it failed
+    raise InputError(f"there is no module {name}, installed or in the working folder")
+
+
+def import_object(path: str) -> Any:
+    """What a dotted path such as `my_module.MyClass` names."""
+    module_name, _, name = path.rpartition(".")
+    if not (module_name and name.isidentifier()):
+        raise InputError(f"{path!r} is not a dotted path such as my_module.MyClass")
+    module = import_module(module_name)
+    if not hasattr(module, name):
+        names = [known for known in dir(module) if not known.startswith("_")]
+        raise InputError(f"{path}: {module_name} has no {name}; {suggestion(name, names)}")
+    return getattr(module, name)
+
+
+def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Refuse arguments that `function` does not take, so a typo is not mistaken for a bug."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"{what}: {error}") from None
+    except ValueError:
+        pass  # a class written in C may have no signature
+
+
+@group
+class Component:
+    """A class of your own. Without arguments, its path alone will do."""
+
+    class_path: str | type
+    """Dotted path, such as `my_module.MyClass`. In Python, also the class itself."""
+    init_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Keyword arguments for its constructor."""
+
+    @staticmethod
+    def spelt_out(value: Any) -> Any:
+        return {"class_path": value} if isinstance(value, str | type) else value
+
+    @property
+    def name(self) -> str:
+        return as_plain(self.class_path)
+
+    def build(self, base: type[T], *arguments: Any) -> T:
+        named = self.class_path
+        cls = import_object(named) if isinstance(named, str) else named
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise InputError(f"{self.name} is not a subclass of {base.__name__}")
+        check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)
+        return cls(*arguments, **self.init_args)

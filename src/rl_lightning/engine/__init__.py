@@ -1,0 +1,1 @@
+"""The LightningModule under every algorithm: stepping, reporting and resuming."""

@@ -1,0 +1,1 @@
+"""Scoring a policy, and recording its episodes."""

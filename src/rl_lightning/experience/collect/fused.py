@@ -1,0 +1,79 @@
+"""A whole rollout in one kernel: an MLP policy in compiled environments."""
+
+from collections.abc import Callable
+
+import numba
+import numpy as np
+from numba import types
+from numpy import ndarray
+
+from rl_lightning.core.jit import address_of, kernel, with_signature
+from rl_lightning.envs.actions import Actions
+from rl_lightning.envs.compiled.batch import Batch, CompiledEnvs, Outcomes
+from rl_lightning.envs.observations import Arrays
+from rl_lightning.experience.collect.actors import CompiledActor
+from rl_lightning.experience.collect.rollout import Rollout, diverged
+from rl_lightning.native.mlp import PackedPolicy, act
+
+
+@kernel
+def _rollout(
+    act: Callable[..., None],
+    step_all: Callable[..., None],
+    reset: Callable[..., None],
+    step: Callable[..., tuple[float, bool]],
+    observe: Callable[..., None],
+    rng: np.random.Generator,
+    batch: Batch,
+    out: Outcomes,
+    policy: PackedPolicy,
+    transform: ndarray,
+    noise: ndarray,
+    at_random: ndarray,
+    actions: ndarray,
+) -> None:
+    steps, envs, width = actions.shape
+    no_masks, values = np.empty((envs, 0), np.bool_), np.empty((envs, width))
+    for t in range(steps):
+        act(policy, out.observations[t], no_masks, noise[t], at_random[t], actions[t])
+        for env in range(envs):
+            for i in range(width):
+                value = actions[t, env, i] * transform[0, i] + transform[1, i]
+                values[env, i] = min(max(value, transform[2, i]), transform[3, i])
+        step_all(reset, step, observe, rng, batch, values, out, t)
+
+
+class FusedRollout:
+    def __init__(self, envs: CompiledEnvs, actor: CompiledActor, layout: Actions) -> None:
+        self._envs, self._actor, self._layout = envs, actor, layout
+        policy, rows, flags = numba.typeof(actor.packed), types.float32[:, ::1], types.boolean
+        acting = types.none(policy, rows, flags[:, ::1], rows, flags[::1], rows)
+        stepping = types.none(*envs.step_types)
+        self._functions = address_of(act, acting), address_of(envs.step_all, stepping)
+        *env_types, _, outcomes, _ = envs.step_types
+        self._kernel = with_signature(
+            _rollout,
+            *(types.FunctionType(acting), types.FunctionType(stepping), *env_types, outcomes),
+            *(policy, types.float64[:, ::1], types.float32[:, :, ::1], flags[:, ::1]),
+            types.float32[:, :, ::1],
+        )
+
+    def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
+        envs, out = self._envs, self._envs.blank_outcomes(len(noise))
+        out.observations[0] = first_observations[envs.field.key].reshape(at_random.shape[1], -1)
+        actions = np.empty((*at_random.shape, self._layout.width), np.float32)
+        self._kernel(
+            *(*self._functions, *envs.functions, envs.rng, envs.batch, out),
+            *(self._actor.packed, self._layout.transform, noise, at_random, actions),
+        )
+        if not np.isfinite(actions).all() and np.isfinite(out.observations).all():
+            raise diverged()
+        envs.check_finite(out)
+        return Rollout(
+            observations=envs.as_arrays(out.observations),
+            actions=actions,
+            rewards=out.rewards[..., None],
+            terminated=out.terminated,
+            truncated=out.truncated,
+            final_observations=envs.as_arrays(out.finals[out.terminated | out.truncated]),
+        )

@@ -1,0 +1,32 @@
+"""What a collector returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_lightning.core.errors import RunError
+from rl_lightning.envs.observations import Arrays
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Arrays are [steps, envs, ...]."""
+
+    observations: Arrays
+    """One step longer than the rest. After an episode's end comes the next one's first."""
+    actions: np.ndarray
+    """Raw actions, before clipping and rescaling."""
+    rewards: np.ndarray
+    """The last axis has the environment's reward, then any entries of `info`."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observations: Arrays
+    """[episodes, ...]: the last observation of each episode, in the order of `ended.nonzero()`."""
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+
+def diverged() -> RunError:
+    return RunError("the policy's actions are not finite: training diverged; try a lower rate")

@@ -1,0 +1,55 @@
+"""What both kinds of dataset share: an epoch is a whole number of collect-and-update cycles."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import IterableDataset
+
+from rl_lightning.experience.collect.collector import Collector
+
+Batch = TypeVar("Batch")
+
+
+class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
+    """Lightning prefetches from an iterable with no length, which would make rollouts stale.
+
+    So this has one, as an upper bound. Nothing may be left to do after a cycle's last batch, since
+    Lightning stops reading there.
+    """
+
+    def __init__(self, collector: Collector, steps_per_env: int, total_steps: int) -> None:
+        self.collector, self.total_steps = collector, total_steps
+        self.cycle_steps = steps_per_env * collector.stride
+        self.cycles_per_epoch = 1
+        self.on_cycle_start: Callable[[], None] = lambda: None
+
+    @property
+    @abstractmethod
+    def updates_per_cycle(self) -> int:
+        """At most."""
+
+    @abstractmethod
+    def cycle(self) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def snapshot(self, with_replay: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any], episodes_continue: bool) -> None: ...
+
+    def size_epochs(self, steps: int, accumulate: int) -> None:
+        """About `steps` env steps an epoch, and a whole number of accumulated updates."""
+        multiple = accumulate // math.gcd(accumulate, self.updates_per_cycle)
+        self.cycles_per_epoch = max(1, steps // self.cycle_steps // multiple) * multiple
+
+    def __len__(self) -> int:
+        return self.cycles_per_epoch * self.updates_per_cycle
+
+    def __iter__(self) -> Iterator[Batch]:
+        for _ in range(self.cycles_per_epoch):
+            if self.collector.env_steps >= self.total_steps:
+                return
+            self.on_cycle_start()
+            yield from self.cycle()

@@ -1,0 +1,57 @@
+"""The `replay` group of settings."""
+
+import os
+from pathlib import Path
+
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import Count, Fixed, Fraction, NonNegativeInt, SettingError, group
+
+
+@group
+class ReplayConfig:
+    """Each cycle collects `steps` from every env, then makes `updates`."""
+
+    capacity: Fixed[Count] = 100_000
+    """Transitions kept by each training process."""
+    batch_size: Count = 256
+    """Transitions in an update."""
+    warmup_steps: NonNegativeInt = 1_000
+    """Env steps of uniformly random actions before learning starts."""
+    steps: Count = 1
+    """Steps per env per cycle."""
+    updates: Count = 1
+    """Updates per cycle."""
+    n_steps: Count = 1
+    """Rewards summed in a target before it bootstraps."""
+    prioritized: Fixed[bool] = False
+    """Sample in proportion to the TD error, with importance weights."""
+    priority_exponent: Fixed[Fraction] = 0.6
+    """α: 0 is uniform, 1 is proportional."""
+    importance_exponent: Fraction | Schedule = Schedule(start=0.4, end=1.0)
+    """β: 1 removes the bias of prioritised sampling."""
+
+    def check_fits(self, envs: int, frame_stack: int, bytes_per_slot: int) -> None:
+        least = envs * (2 * self.steps + frame_stack + 2)
+        if self.capacity < least:
+            raise SettingError(
+                "replay.capacity", f"should be at least {least} to hold a cycle of {envs} envs"
+            )
+        needed = self.capacity * (bytes_per_slot + 32 * self.prioritized)
+        if needed > (limit := memory_limit()):
+            raise SettingError(
+                "replay.capacity",
+                f"needs {needed / 1e9:,.1f} GB, but the limit is this machine's memory, "
+                f"{limit / 1e9:,.1f} GB",
+            )
+
+
+def memory_limit() -> float:
+    """Physical memory, or the container's limit if that is lower."""
+    limits = [float("inf")]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        file = Path("/sys/fs/cgroup", name)
+        if file.is_file() and (text := file.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits)

@@ -1,0 +1,1 @@
+"""Fresh on-policy samples: annotated, then cut into minibatches."""

@@ -1,0 +1,65 @@
+"""The `rollout` and `streams` groups of settings."""
+
+from typing import Literal
+
+from rl_lightning.core.settings import (
+    Count,
+    Fixed,
+    Fraction,
+    NonNegativeInt,
+    Real,
+    SettingError,
+    group,
+)
+
+
+@group
+class RolloutConfig:
+    """Each cycle collects a rollout, estimates its advantages, and learns from it."""
+
+    steps: Count = 128
+    """Steps per env per rollout."""
+    epochs: Count = 4
+    """Passes over the rollout."""
+    minibatch_size: Count | None = 256
+    """Most samples in an update; null for all of them. An uneven split is spread evenly."""
+    window: Fixed[Count | None] = None
+    """Learn from the last this many samples, each with the log-probability it was collected at."""
+    updates: Count | None = None
+    """Instead of `epochs`: this many random minibatches a cycle."""
+    gae_lambda: Fraction = 0.95
+    """λ: 0 gives one-step targets, 1 Monte Carlo returns up to the rollout's end."""
+    n_steps: Count | None = None
+    """Bootstrap after at most this many steps. With `gae_lambda: 1`, the n-step target."""
+    normalize_advantages: bool = True
+    """Standardise advantages over the rollout or window."""
+    normalize_returns: Fixed[bool] = False
+    """The critic predicts standardised returns, by their running mean and spread."""
+    scale_rewards: Fixed[bool] = False
+    """Divide rewards by the running spread of their discounted sum, and clip them to ±10."""
+    sequence_length: Fixed[Count] = 16
+    """With memory: steps that gradients flow back through. It should divide `steps`."""
+
+
+@group
+class RewardStream:
+    """A reward with a value head and advantages of its own."""
+
+    source: Fixed[Literal["reward", "info", "curiosity"]] = "reward"
+    """The environment's reward, an entry of `info`, or the error of a distilled random network."""
+    index: Fixed[NonNegativeInt | None] = None
+    """For `reward`: which entry of a vector reward."""
+    key: Fixed[str | None] = None
+    """For `info`: which entry; null for the stream's name. Steps that lack it count as 0."""
+    weight: Real = 1.0
+    """Its share in the advantage, A = Σ weightₖ Aₖ."""
+    gamma: Fraction | None = None
+    """Its discount; null for the algorithm's."""
+    episodic: Fixed[bool | None] = None
+    """Whether termination ends its return. Null: yes, except for curiosity."""
+
+    def __post_init__(self) -> None:
+        if self.index is not None and self.source != "reward":
+            raise SettingError("index", f"contradicts source: {self.source}")
+        if self.key is not None and self.source != "info":
+            raise SettingError("key", f"contradicts source: {self.source}")

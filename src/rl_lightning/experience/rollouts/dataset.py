@@ -1,0 +1,104 @@
+"""Fresh on-policy minibatches: collect, annotate, shuffle."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core.settings import SettingError
+from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.experience.rollouts.annotate import Annotator
+from rl_lightning.experience.rollouts.config import RolloutConfig
+from rl_lightning.experience.rollouts.minibatches import RolloutBatch, Samples, minibatches
+
+
+def sequence_length(config: RolloutConfig, envs: int, has_memory: bool) -> int:
+    """Also refuses sizes that contradict each other."""
+    length = min(config.sequence_length, config.steps) if has_memory else 1
+    if config.steps % length:
+        raise SettingError(
+            "rollout.sequence_length", f"should divide rollout.steps, {config.steps}"
+        )
+    if (config.minibatch_size or length) < length:
+        raise SettingError("rollout.minibatch_size", f"is less than a sequence of {length} steps")
+    if (config.window or math.inf) < config.steps * envs:
+        raise SettingError("rollout.window", f"is less than a rollout of {config.steps * envs}")
+    return length
+
+
+class RolloutDataset(CycleDataset[RolloutBatch]):
+    def __init__(
+        self,
+        collector: Collector,
+        annotate: Annotator,
+        config: RolloutConfig,
+        total_steps: int,
+        inference: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`inference` runs the networks as `training_step` does, but without gradients."""
+        super().__init__(collector, config.steps, total_steps)
+        self._annotate, self._config, self._inference = annotate, config, inference
+        envs = collector.num_envs
+        self._length = sequence_length(config, envs, annotate.policy.memory_size > 0)
+        self._sequences = (config.window or config.steps * envs) // self._length
+        self._per_batch = (config.minibatch_size or self._sequences * self._length) // self._length
+        self._window: Samples | None = None
+        self._skipping = False
+        self.current_pass: list[RolloutBatch] = []
+
+    @property
+    def updates_per_cycle(self) -> int:
+        batches = math.ceil(self._sequences / self._per_batch)
+        return self._config.updates or self._config.epochs * batches
+
+    def skip_remaining_passes(self) -> None:
+        self._skipping = True
+
+    def cycle(self) -> Iterator[RolloutBatch]:
+        samples = self._fresh_samples()
+        sequences, passes = (
+            len(samples) // self._length,
+            self._config.updates or self._config.epochs,
+        )
+        self._skipping = False
+        for number in range(1, passes + 1):
+            order = self.collector.rng.permutation(sequences)
+            if self._config.updates:
+                shares = [order[: self._per_batch]]
+            else:
+                shares = np.array_split(order, math.ceil(sequences / self._per_batch))
+            self.current_pass = minibatches(samples, shares, self._length, number == passes)
+            yield from self.current_pass
+            if self._skipping:
+                return
+
+    def _fresh_samples(self) -> Samples:
+        rollout = self.collector.collect(self._config.steps)
+        with self._inference():
+            samples = self._annotate(rollout).by_sequence(self.collector.num_envs, self._length)
+        if self._config.window:
+            if self._window is not None:
+                samples = self._window.followed_by(samples, self._sequences * self._length)
+            self._window = samples
+        columns = dict(samples.columns)
+        if self._config.normalize_advantages and len(samples) > 1:
+            advantages = columns["advantages"]
+            columns["advantages"] = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        if self._config.normalize_returns:
+            for key in ("values", "targets"):
+                columns[key] = self._annotate.critic.returns(columns[key])
+        return Samples(samples.inputs, columns)
+
+    def snapshot(self, with_replay: bool) -> dict[str, Any]:
+        window = None if self._window is None else vars(self._window.map(lambda rows: rows.cpu()))
+        return {"annotator": self._annotate.snapshot(), "window": window}
+
+    def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+        if episodes_continue:
+            self._annotate.restore(state["annotator"])
+        if state["window"] is not None:
+            device = self._annotate.policy.device
+            self._window = Samples(**state["window"]).map(lambda rows: rows.to(device))

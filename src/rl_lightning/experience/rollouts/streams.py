@@ -1,0 +1,82 @@
+"""From a rollout's reward columns to the reward of each stream."""
+
+import difflib
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from torch import nn
+
+from rl_lightning.core.distributed import notify
+from rl_lightning.core.settings import SettingError
+from rl_lightning.envs.info import EnvInfo
+from rl_lightning.experience.rollouts.config import RewardStream
+from rl_lightning.functional.returns import running_totals
+from rl_lightning.networks.normalization import CLIP, RunningMoments
+
+
+class RewardStreams(nn.Module):
+    def __init__(
+        self, streams: Mapping[str, RewardStream], gamma: float, scale: bool, info: EnvInfo
+    ) -> None:
+        super().__init__()
+        if not streams and info.reward_size > 1:
+            raise SettingError(
+                "streams",
+                f"the reward has {info.reward_size} entries; name a stream for each index",
+            )
+        # Sorted, since the value heads must not depend on the order of keys in a file.
+        named = dict(sorted(streams.items())) or {"reward": RewardStream()}
+        self.names, self.are_named = list(named), bool(streams)
+        self.info_keys = tuple(s.key or name for name, s in named.items() if s.source == "info")
+        self._columns = [self._column(name, stream, info) for name, stream in named.items()]
+        self._curious = np.array([s.source == "curiosity" for s in named.values()])
+        self._scaled = self._curious | scale
+        self.gammas = np.array([gamma if s.gamma is None else s.gamma for s in named.values()])
+        self.weights = np.array([s.weight for s in named.values()])
+        self.episodic = np.array(
+            [s.source != "curiosity" if s.episodic is None else s.episodic for s in named.values()]
+        )
+        self.spread = RunningMoments((len(named),))
+
+    def _column(self, name: str, stream: RewardStream, info: EnvInfo) -> int:
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            raise SettingError(f"streams.{name}", "a name may have letters, digits, _ and -")
+        if stream.source == "curiosity":
+            return 0  # overwritten with the novelty
+        if stream.source == "info":
+            if (key := stream.key or name) not in info.info_keys:
+                lacks = f"the first step's info has no {key}"
+                for near in difflib.get_close_matches(key, map(str, info.info_keys), 1, 0.8):
+                    raise SettingError(f"streams.{name}.key", f"{lacks}; did you mean {near}?")
+                notify(f"streams.{name}: {lacks}. Steps that lack it count as 0.")
+            return info.reward_size + self.info_keys.index(key)
+        if (stream.index is None and info.reward_size > 1) or (
+            stream.index or 0
+        ) >= info.reward_size:
+            raise SettingError(
+                f"streams.{name}.index",
+                f"should be from 0 to {info.reward_size - 1} for this reward",
+            )
+        return stream.index or 0
+
+    @property
+    def has_curiosity(self) -> bool:
+        return bool(self._curious.any())
+
+    def rewards(self, columns: np.ndarray, novelty: np.ndarray | None) -> np.ndarray:
+        """[steps, envs, streams]"""
+        rewards = columns.take(self._columns, 2)
+        if novelty is not None:
+            rewards[..., self._curious] = novelty[..., None]
+        return rewards
+
+    def scale(self, rewards: np.ndarray, ended: np.ndarray, carried: np.ndarray) -> np.ndarray:
+        """Subtracting a mean would change which policy is best, so this only divides."""
+        if not self._scaled.any():
+            return rewards
+        self.spread.update(running_totals(rewards, ended, self.gammas, carried))
+        # Without the floor, rewards that are large and nearly constant would all be clipped alike.
+        spread = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
+        scaled = (rewards / spread.numpy(force=True)).clip(-CLIP, CLIP)
+        return np.where(self._scaled, scaled, rewards)

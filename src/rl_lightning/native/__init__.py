@@ -1,0 +1,1 @@
+"""Numba kernels that stand in for torch modules."""

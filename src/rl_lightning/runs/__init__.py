@@ -1,0 +1,1 @@
+"""What `fit` does: a plan in, a tracked and checkpointed run out."""

@@ -1,0 +1,1 @@
+"""The callbacks that `fit` adds to the user's Trainer."""

@@ -1,0 +1,163 @@
+"""Gives a run its folder and its MLflow run, new or carried on."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from rl_lightning.core.atomic import replacing
+from rl_lightning.core.distributed import gather
+from rl_lightning.core.errors import InputError
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.runs.callbacks.epochs import BetweenEpochs
+from rl_lightning.runs.folder import (
+    BEST,
+    CONFIG,
+    LAST,
+    METRICS,
+    ROOT,
+    RunFolder,
+    run_folder_of,
+)
+from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.runs.plan import Plan
+from rl_lightning.runs.tracking.logger import RunLogger
+from rl_lightning.runs.tracking.provenance import provenance
+from rl_lightning.runs.tracking.spool import Spool
+from rl_lightning.runs.tracking.store import NON_DEFAULT_TAG, store_name
+
+log = logging.getLogger(__name__)
+
+# Seconds to wait at the end for a store that fails, and for one that is only slow.
+_WAITS = {"FINISHED": (20, math.inf), "FAILED": (3, 60), "KILLED": (3, 20)}
+_WAITS_IN_A_HURRY = (0, 1)
+
+
+class RunRecord(BetweenEpochs):
+    """A run's newest checkpoint carries that run on. An older one starts a branch of it.
+
+    Nothing is recorded before training starts, so a setting refused at set-up leaves no run.
+    """
+
+    def __init__(self, plan: Plan, logger: RunLogger | None) -> None:
+        self.plan, self.logger = plan, logger
+        self.path = ROOT
+        self.started = False
+        self.score = plan.origin.score if plan.origin else None
+        self._folder: RunFolder | None = None  # held by rank 0
+        self._continues: str | None = None
+        self._branches_from: Spool | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        return self.logger.run_id if self.logger else None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        origin = self.plan.origin
+        if len(set(gather(origin and origin.env_steps))) > 1:
+            raise InputError("the ranks found different checkpoints; all must read the same file")
+        if trainer.is_global_zero:
+            if self.logger:
+                self.logger.connect()
+            self._folder = self._take_folder()
+        self.path = gather(self._folder.path if self._folder else ROOT)[0]
+        if self.logger:
+            self.logger.folder = self.path
+
+    def _take_folder(self) -> RunFolder:
+        origin = self.plan.origin
+        newest = origin.newest_of_its_run() if origin else None
+        if origin and newest:
+            # best.ckpt has no replay, so even at the same step it must not replace last.ckpt.
+            is_newest = origin.env_steps >= newest.env_steps and origin.path.name != BEST
+            if is_newest and (folder := run_folder_of(newest.path)):
+                self._continues = origin.run_id
+                return RunFolder(folder)
+            self._branches_from = Spool(newest.path.parent / METRICS)
+        elif origin and origin.run_id and self.logger:  # it may be on a server that we share
+            reached = self.logger.newest_report(origin.run_id)
+            if reached and reached.step <= origin.env_steps:
+                self._continues = origin.run_id
+        return RunFolder.create(self.plan.algorithm.env.name, self.plan.name)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.plan.algorithm.env_steps < self.plan.algorithm.total_steps:
+            self._start()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._folder and not self._folder.is_new:
+            self._start()  # there was nothing to train, but there may be metrics left to send
+
+    def _start(self) -> None:
+        if self.started or self._folder is None:
+            return
+        with replacing(self.path / CONFIG) as file:
+            file.write(self.plan.yaml.encode())
+        if self.logger:
+            self._copy_earlier_curves()
+            self.logger.log_hyperparams(self.plan.params)
+            self.logger.start(
+                experiment=self.plan.algorithm.env.name,
+                name=self.plan.run.name or self.path.name,
+                tags=self._tags(),
+                continues=self._continues,
+                repeats=not self.plan.changes,
+            )
+            self.logger.upload(self.path / CONFIG)
+        self.started = True
+
+    def _copy_earlier_curves(self) -> None:
+        if self._branches_from and self.plan.origin:
+            for report, _ in self._branches_from.read():
+                if report.step <= self.plan.origin.env_steps:
+                    Spool(self.path / METRICS).append(report)
+
+    def _tags(self) -> dict[str, object]:
+        origin, changes = self.plan.origin, self.plan.changes
+        tags: dict[str, object] = {**provenance(), **self.plan.run.tags}
+        tags[NON_DEFAULT_TAG] = " ".join(self.plan.non_default_keys)
+        if origin is None:
+            return tags
+        story = [f"{key}: {old} -> {new}" for key, (old, new) in changes.items()]
+        tags[f"resumed.at_step_{origin.env_steps}"] = "; ".join([f"from {origin.path}", *story])
+        if self._continues:
+            tags |= {f"changed.{key}": new for key, (_, new) in changes.items()}
+            if "run.name" in changes:
+                tags["mlflow.runName"] = self.plan.name
+        elif origin.run_id:
+            tags["resumed.from_run"] = origin.run_id
+        return tags
+
+    def on_report(
+        self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
+    ) -> None:
+        self.score = metrics.get("eval/mean_return", self.score)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[RUN_KEY] = {
+            "id": self.run_id,
+            "folder": self.path.as_posix(),
+            "config": self.plan.config,
+            "score": self.score,
+        }
+
+    def close(self, status: str, *, in_a_hurry: bool = False) -> None:
+        """Mark the MLflow run FINISHED, FAILED or KILLED, and let go of the folder."""
+        try:
+            if self.logger:
+                self.logger.set_status(status)
+                for name in () if in_a_hurry else (BEST, LAST):
+                    self.logger.upload(self.path / name)
+                if not self.logger.close(*_WAITS_IN_A_HURRY if in_a_hurry else _WAITS[status]):
+                    log.warning(
+                        "%s does not have all of this run yet; resuming from %s sends the rest",
+                        store_name(),
+                        self.path / LAST,
+                    )
+        finally:
+            if self._folder:
+                self._folder.release(used=self.started)

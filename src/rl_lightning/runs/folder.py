@@ -1,0 +1,71 @@
+"""A run's folder, mlruns/ENV/NAME, which one process holds at a time."""
+
+import itertools
+import re
+import shutil
+from pathlib import Path
+from typing import Self
+
+import filelock
+
+from rl_lightning.core.atomic import write_failure
+from rl_lightning.core.errors import InputError
+
+ROOT = Path("mlruns")
+CONFIG, LAST, BEST, METRICS = "config.yaml", "last.ckpt", "best.ckpt", "metrics.jsonl"
+
+
+def folder_name(name: str) -> str:
+    """`name` as one harmless path component."""
+    return re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
+
+
+def run_folder_of(checkpoint: Path) -> Path | None:
+    """The run folder under this working folder that directly holds `checkpoint`, if any."""
+    folder = checkpoint.resolve().parent
+    is_ours = folder.parent.parent == ROOT.resolve() and (folder / CONFIG).is_file()
+    return ROOT / folder.parent.name / folder.name if is_ours else None
+
+
+def last_checkpoints() -> list[Path]:
+    """The last.ckpt of every run, newest first."""
+    return sorted(ROOT.glob(f"*/*/{LAST}"), key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+class RunFolder:
+    """Holds a folder until `release`, or until this process ends in any way."""
+
+    def __init__(self, path: Path, *, is_new: bool = False) -> None:
+        self.path, self.is_new = path, is_new
+        self._lock = filelock.FileLock(path.resolve() / ".lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is still training the run in {path}") from None
+        except OSError as error:
+            raise write_failure(path, error) from error
+
+    @classmethod
+    def create(cls, env: str, name: str) -> Self:
+        """A new folder, called NAME-2, NAME-3 and so on where NAME is taken."""
+        first = ROOT / folder_name(env) / folder_name(name)
+        others = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+        try:
+            first.parent.mkdir(parents=True, exist_ok=True)
+            path = next(filter(_claim, itertools.chain([first], others)))
+        except OSError as error:
+            raise write_failure(first, error) from error
+        return cls(path, is_new=True)
+
+    def release(self, *, used: bool) -> None:
+        self._lock.release()
+        if self.is_new and not used:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _claim(path: Path) -> bool:
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""The checkpoint that a run resumes from."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.runs.folder import LAST, ROOT, run_folder_of
+
+RUN_KEY = "run"
+"""Where `fit` keeps a run's id, folder, config and latest score in a checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    path: Path
+    env_steps: int
+    run_id: str | None
+    folder: str | None
+    score: float | None
+
+    @classmethod
+    def of(cls, path: Path, checkpoint: Mapping[str, Any]) -> Self:
+        run = checkpoint.get(RUN_KEY, {})  # a plain Trainer's checkpoint has none
+        steps = checkpoint[SECTION]["env_steps"]
+        return cls(path, steps, run.get("id"), run.get("folder"), run.get("score"))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.of(path, read_checkpoint(path))
+
+    def newest_of_its_run(self) -> "Origin | None":
+        """The last.ckpt of the run that saved this checkpoint, if that run's folder is here."""
+        if self.path.name == LAST and run_folder_of(self.path):
+            return self
+        last = Path(self.folder or ROOT) / LAST
+        if not (self.run_id and last.is_file() and run_folder_of(last)):
+            return None
+        newest = Origin.read(last)
+        return newest if newest.run_id == self.run_id else None

@@ -1,0 +1,193 @@
+"""What the `fit` command runs: a config in, a tracked and checkpointed run out."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from rl_lightning.config.merge import merge
+from rl_lightning.config.trainer import build_trainer, listed, trainer_arguments
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.runs.callbacks.progress import Progress
+from rl_lightning.runs.callbacks.ranks import leave_in_order, lost_a_rank
+from rl_lightning.runs.callbacks.run_record import RunRecord
+from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
+from rl_lightning.runs.callbacks.signals import StopOnSignal
+from rl_lightning.runs.folder import BEST, LAST, ROOT
+from rl_lightning.runs.plan import Plan, make_plan
+from rl_lightning.runs.tracking.logger import RunLogger
+
+log = logging.getLogger(__name__)
+
+_CHATTY_LOGGERS = (
+    "lightning.fabric.utilities.distributed",
+    "lightning.fabric.utilities.rank_zero",
+    "lightning.fabric.utilities.seed",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.pytorch.trainer.connectors.signal_connector",
+    "lightning.pytorch.utilities.rank_zero",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a run ended. Under DDP only rank 0 has a run id, a folder and checkpoints."""
+
+    run_id: str | None
+    folder: Path | None
+    checkpoint: Path | None
+    """last.ckpt, or the checkpoint resumed from if there was nothing to train."""
+    best_checkpoint: Path | None
+    score: float | None
+    """Mean return of the latest evaluation."""
+    best_score: float | None
+    env_steps: int
+    total_steps: int
+    stopped_by: signal.Signals | None
+    rank: int
+
+
+@contextlib.contextmanager
+def _without_tips() -> Iterator[None]:
+    """Silence Lightning's banners, and its advice about data loaders, which does not apply."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+        try:
+            for logger in levels:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
+
+
+def _assemble(
+    plan: Plan, stop: StopOnSignal, extra: Sequence[Callback], *, quiet: bool
+) -> tuple[Trainer, RunRecord, RunCheckpoints]:
+    """The user's Trainer, with our logger, callbacks and way of saving beside their own."""
+    given = trainer_arguments(plan.config["trainer"])
+    is_bare = given.get("barebones", False)
+    is_tracked = given.get("logger") is not False and not (is_bare or given.get("fast_dev_run"))
+    logger = RunLogger(lambda: plan.algorithm.env_steps) if is_tracked else None
+    record = RunRecord(plan, logger)
+    checkpoints = RunCheckpoints(record, plan.run.checkpoint_seconds)
+    callbacks = [stop, record, *listed(given.get("callbacks")), *extra]
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if given.get("enable_progress_bar") is not False and not (quiet or has_own_bar):
+        callbacks.append(Progress())
+    if given.get("enable_checkpointing") is not False and not is_bare:
+        callbacks.append(checkpoints)
+    plugins = listed(given.get("plugins"))
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO())
+    ours = {
+        "logger": [*listed(logger), *listed(given.get("logger"))] or False,
+        "callbacks": callbacks,
+        "plugins": plugins,
+        "enable_progress_bar": has_own_bar,
+        "enable_model_summary": bool(given.get("enable_model_summary")),
+        "default_root_dir": given.get("default_root_dir") or ROOT,
+    }
+    return build_trainer(given | ours), record, checkpoints
+
+
+def _announce(plan: Plan, trainer: Trainer) -> None:
+    algorithm = plan.algorithm
+    ranks = f" in {trainer.world_size} processes" if trainer.world_size > 1 else ""
+    log.info(
+        f"{type(algorithm).__name__} on {algorithm.env.name} for {algorithm.total_steps:,} steps, "
+        f"seed {plan.config['seed_everything']}, on {trainer.strategy.root_device.type}{ranks}"
+    )
+    if plan.origin:
+        log.info(f"Resuming from {plan.origin.path} at step {plan.origin.env_steps:,}")
+    for key, (old, new) in plan.changes.items():
+        if key.startswith("trainer."):  # the algorithm reports its own
+            log.info(f"{key} changes from {old} to {new}")
+
+
+def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) -> None:
+    status = "FAILED"
+    try:
+        path = plan.origin.path if plan.origin else None
+        trainer.fit(plan.algorithm, ckpt_path=path, weights_only=True)
+        status = "FINISHED"
+    except MisconfigurationException as error:
+        raise InputError(str(error)) from None
+    except Exception as error:
+        if str(error).startswith("Early stopping conditioned on metric"):  # a plain RuntimeError
+            raise RunError(
+                f"{error}; for one that only some epochs have, set strict: false"
+            ) from None
+        if lost_a_rank(trainer, error):
+            raise RunError(f"rank {trainer.global_rank} lost contact with another rank") from error
+        if isinstance(error, RunError) and trainer.world_size > 1:
+            raise RunError(f"rank {trainer.global_rank}: {error}") from error
+        raise
+    finally:
+        if stop.quit_at_once or (stop.received and status == "FINISHED"):
+            status = "KILLED"
+        if status != "FINISHED":
+            leave_in_order(trainer)
+        record.close(status, in_a_hurry=stop.quit_at_once)
+
+
+def resolve(config: Mapping[str, Any], *, trust_code: bool = False) -> dict[str, Any]:
+    """Check a whole config as `train` would, and return it with its defaults. No run is made."""
+    with _without_tips():
+        plan = make_plan(config, trust_code=trust_code)
+        with contextlib.closing(plan.algorithm):
+            _assemble(plan, StopOnSignal(), (), quiet=True)
+    return plan.config
+
+
+def train(
+    config: Mapping[str, Any],
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+    trust_code: bool = False,
+) -> Outcome:
+    """Train, or resume from the config's `ckpt_path`.
+
+    Args:
+        config: As in a YAML file. Its top-level keys may be dotted, as in `"run.name"`.
+        callbacks: More callbacks, which are not recorded in the config.
+        quiet: Show no progress.
+        trust_code: Run whatever classes the config inside a checkpoint names.
+    """
+    config = merge({}, config)
+    with _without_tips():
+        plan = make_plan(config, trust_code=trust_code)
+        with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:
+            trainer, record, checkpoints = _assemble(plan, stop, callbacks, quiet=quiet)
+            if trainer.is_global_zero and not quiet:
+                _announce(plan, trainer)
+            _fit(plan, trainer, record, stop)
+    folder = record.path if record.started else None
+    last, best = (folder / name if folder else None for name in (LAST, BEST))
+    has_best = best is not None and best.exists()
+    resumed_from = plan.origin.path if plan.origin else None
+    return Outcome(
+        run_id=record.run_id,
+        folder=folder,
+        checkpoint=last if last and last.exists() else resumed_from,
+        best_checkpoint=best if has_best else None,
+        score=record.score,
+        best_score=checkpoints.best_score if has_best else None,
+        env_steps=algorithm.env_steps,
+        total_steps=algorithm.total_steps,
+        stopped_by=stop.received,
+        rank=trainer.global_rank,
+    )

@@ -1,0 +1,72 @@
+"""A sweep in MLflow: a parent run, and nested runs that say which work is done."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_lightning.analysis.publishing import attach_folder
+from rl_lightning.analysis.reading import PRUNED_TAG, STAGE_TAG, SWEEP_TAG, search_all
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.folder import folder_name
+from rl_lightning.runs.tracking.store import experiment_id
+from rl_lightning.sweep.definition import Sweep, digest
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+_KEY_TAG = "sweep.key"
+_FINGERPRINT_TAG = "sweep.fingerprint"
+_MAX_TEXT = 6000
+
+
+class Record:
+    """Opens the parent run of this name, or creates it."""
+
+    def __init__(self, client: "MlflowClient", sweep: Sweep, name: str, env: str) -> None:
+        self.client, self.name = client, name
+        parent = self.find(digest(name))
+        if parent is None:
+            tags = {_KEY_TAG: digest(name), _FINGERPRINT_TAG: sweep.fingerprint, SWEEP_TAG: name}
+            for key, values in (sweep.grid | sweep.search).items():
+                tags[f"sweep.space.{folder_name(key)}"] = str(values)[:_MAX_TEXT]
+            parent = client.create_run(experiment_id(client, env), tags=tags, run_name=name)
+        elif parent.data.tags[_FINGERPRINT_TAG] != sweep.fingerprint:
+            raise InputError(f"the sweep {name!r} exists with other settings; choose another name")
+        self.run_id: str = parent.info.run_id
+        client.update_run(self.run_id, status="RUNNING")
+
+    def find(self, key: str) -> "Run | None":
+        """The newest run with this key. A grid over environments has runs in many experiments."""
+        experiments = [each.experiment_id for each in self.client.search_experiments()]
+        runs = list(search_all(self.client, experiments, f"tags.`{_KEY_TAG}` = '{key}'"))
+        return runs[-1] if runs else None
+
+    def tags_of_child(self, key: str, stage: str) -> dict[str, str]:
+        parent = {"mlflow.parentRunId": self.run_id, SWEEP_TAG: self.name}
+        return parent | {_KEY_TAG: key, STAGE_TAG: stage}
+
+    def mark_abandoned(self, run: "Run") -> None:
+        """A run that was killed could not say so itself."""
+        if run.info.status == "RUNNING":
+            self.client.set_terminated(run.info.run_id, "KILLED")
+
+    def mark_pruned(self, key: str) -> None:
+        self._mark(key, "KILLED", PRUNED_TAG, "true")
+
+    def mark_failed(self, key: str, error: str) -> None:
+        self._mark(key, "FAILED", "sweep.error", error[-_MAX_TEXT:])
+
+    def _mark(self, key: str, status: str, tag: str, value: str) -> None:
+        if run := self.find(key):
+            self.client.set_tag(run.info.run_id, tag, value)
+            self.client.set_terminated(run.info.run_id, status)
+
+    def log_result(self, metrics: Mapping[str, float], best_config: Path | None) -> None:
+        for name, value in metrics.items():
+            self.client.log_metric(self.run_id, name, value)
+        if best_config:
+            attach_folder(self.client, self.run_id, best_config.parent, [best_config.name])
+
+    def close(self, status: str) -> None:
+        self.client.set_terminated(self.run_id, status)
