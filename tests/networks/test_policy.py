@@ -96,7 +96,7 @@ def test_act_carries_memory_until_reset_as_training_does(memory):
 
 def test_bad_input_to_act_is_explained():
     policy = small(PPO).policy
-    with pytest.raises(InputError, match=r"observation has shape \(3,\), but its space has \(4,\)"):
+    with pytest.raises(InputError, match=r"shape \(3,\) instead of \(4,\) in the observation"):
         policy.act(np.zeros(3))
     with pytest.raises(InputError, match="no legal action"):
         policy.act(np.zeros(4), action_mask=[0, 0])

@@ -15,7 +15,9 @@ from rl_lightning.core.errors import RunError
 from rl_lightning.envs.adapter import checked_reset, checked_step
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.make import EnvMaker
-from rl_lightning.envs.observations import MASK, Arrays
+from rl_lightning.envs.masks import raw_mask
+from rl_lightning.envs.observations import Arrays
+from rl_lightning.envs.spaces import pick
 
 
 class Step(NamedTuple):
@@ -76,12 +78,7 @@ class RandomPlay:
 def _read_mask(env: gymnasium.Env, about: EnvInfo, observation: Any, info: Any) -> np.ndarray:
     if about.mask_source is None:
         return np.ones(about.actions.mask_size, bool)
-    if about.mask_source == "method":
-        return about.actions.read_mask(env.get_wrapper_attr("action_masks")())
-    holder = info if about.mask_source == "info" else observation
-    if MASK not in holder:
-        raise RunError(f"{MASK} is in the {about.mask_source} at some steps only")
-    return about.actions.read_mask(holder[MASK])
+    return about.actions.read_mask(raw_mask(env, about.mask_source, observation, info))
 
 
 def _random_action(about: EnvInfo, mask: np.ndarray, generator: np.random.Generator) -> Any:
@@ -105,7 +102,10 @@ def random_steps(env: gymnasium.Env, about: EnvInfo, seed: int) -> Iterator[Step
         reset_seed, rewards, terminated, truncated = None, np.zeros(0), False, False
         while True:
             seconds = time.perf_counter() - start
-            arrays = {each.key: each.read(observation) for each in about.fields}
+            arrays = {
+                each.key: np.array(pick(observation, each.path), each.dtype)
+                for each in about.fields
+            }
             yield Step(observation, arrays, rewards, terminated, truncated, seconds)
             if terminated or truncated:
                 break

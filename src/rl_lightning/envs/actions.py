@@ -15,6 +15,7 @@ from gymnasium import spaces
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.spaces import Path, assemble, choices, key_of, leaves, pick
+from rl_lightning.envs.values import UnfitValue, as_numbers
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 
@@ -136,20 +137,62 @@ class Actions:
                 action[part.path] = entries.astype(part.dtype).reshape(part.shape)
         return assemble(action)
 
+    def unpack_batch(self, values: np.ndarray) -> Any:
+        """`values` in the action space's nesting, with a leading batch axis on each array."""
+        actions: dict[Path, Any] = {}
+        for part in self.parts:
+            entries = values[:, self.columns[part.key]]
+            entries = entries.round() if part.is_integer else entries
+            actions[part.path] = entries.astype(part.dtype).reshape(len(values), *part.shape)
+        return assemble(actions)
+
     def read_mask(self, mask: Any) -> np.ndarray:
         """One flag for each value of each discrete choice, from a flat or a nested mask."""
+        if type(mask) is np.ndarray and mask.shape == (self.mask_size,):
+            return _flags(mask)
+        return self._joined([_flags(piece).ravel() for piece in self._pieces(mask)])
+
+    def read_masks(self, masks: Any, rows: int) -> np.ndarray:
+        """[rows, mask_size], from a list of masks, or from one whose arrays have a batch axis."""
+        if isinstance(masks, list) or (isinstance(masks, np.ndarray) and masks.dtype == object):
+            pieces = [np.array([self.read_mask(mask) for mask in masks])]
+        else:
+            pieces = [_flags(piece) for piece in self._pieces(masks)]
+        for piece in pieces:
+            if piece.shape[:1] != (rows,):
+                raise UnfitValue(f"action masks of shape {piece.shape} for a batch of {rows}")
+        return self._joined([piece.reshape(rows, -1) for piece in pieces])
+
+    def _pieces(self, mask: Any) -> list[Any]:
         if isinstance(mask, Mapping):
-            mask = [pick(mask, part.path) for part in self.parts if part.sizes]
-        flags = _flatten(mask)
-        if flags.size != self.mask_size:
-            raise InputError(f"the action mask has {flags.size} entries, not {self.mask_size}")
+            try:
+                mask = [pick(mask, part.path) for part in self.parts if part.sizes]
+            except (LookupError, TypeError) as error:
+                raise UnfitValue(f"an action mask without the key {error}") from None
+        if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
+            return [piece for each in mask if each is not None for piece in self._pieces(each)]
+        return [mask]
+
+    def _joined(self, pieces: list[np.ndarray]) -> np.ndarray:
+        flags = np.concatenate(pieces, -1) if pieces else np.zeros(0, bool)
+        if (size := flags.shape[-1]) != self.mask_size:
+            raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
         return flags
 
+    def legal_rows(self, masks: np.ndarray) -> np.ndarray:
+        """For each mask of a batch, whether it leaves each choice a legal value."""
+        return np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1)
+
     def has_legal_action(self, mask: np.ndarray) -> bool:
-        return bool(np.logical_or.reduceat(mask, self._choice_starts).all())
+        """Of one mask, or of every mask in a batch."""
+        if mask.ndim == len(self.sizes) == 1:
+            return np.count_nonzero(mask) > 0
+        return bool(self.legal_rows(mask).all())
 
 
-def _flatten(mask: Any) -> np.ndarray:
-    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flatten(each) for each in mask if each is not None])
-    return np.array(mask, bool).ravel()
+def _flags(mask: Any) -> np.ndarray:
+    array = as_numbers(mask, "the action mask")
+    # A mask that is added to the logits, 0 or −inf, would be read the wrong way round.
+    if array.dtype.kind == "f" and not (array >= 0).all():
+        raise UnfitValue(f"{array.min()} in the action mask, where 1 means legal and 0 illegal")
+    return array.astype(bool)

@@ -1,19 +1,22 @@
 """One Gymnasium environment, checked and translated to arrays."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
+from rl_lightning.envs.masks import MaskSource as MaskSource
+from rl_lightning.envs.masks import raw_mask
+from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.envs.state import env_state, set_env_state
+from rl_lightning.envs.values import UnfitValue, as_numbers
 
-MaskSource = Literal["info", "observation", "method"]
-
+_SCALARS = (float, int, np.floating, np.integer)
 _OLD_GYM = "as in old Gym; port the environment to Gymnasium's API or wrap it with shimmy"
 
 
@@ -28,6 +31,60 @@ class Layout:
     info_rewards: tuple[str, ...] = ()
     """Entries of `info` that follow the environment's own reward as further columns."""
 
+    def read_observation(
+        self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
+    ) -> Arrays:
+        """Checked copies of the fields, and the mask. Raises `UnfitValue`."""
+        arrays = {}
+        for field in self.fields:
+            arrays[field.key] = field.read(observation)
+        if self.mask_source is None:
+            return arrays
+        if needs_action:
+            mask = self.actions.read_mask(raw_mask(env, self.mask_source, observation, info))
+            if not self.actions.has_legal_action(mask):
+                raise UnfitValue("an action mask with no legal action")
+        else:
+            mask = np.ones(self.actions.mask_size, bool)
+        arrays[MASK] = mask
+        return arrays
+
+    def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
+        """One step's reward columns. Raises `UnfitValue`."""
+        rewards = _floats(reward, self.reward_size, "the reward")
+        for key in self.info_rewards:
+            rewards += _floats(info.get(key, 0.0), 1, f"the reward info[{key!r}]")
+        return rewards
+
+
+def _floats(reward: Any, size: int, where: str) -> list[float]:
+    if isinstance(reward, _SCALARS):
+        rewards = [float(reward)]
+    else:
+        rewards = as_numbers(reward, where).astype(np.float64).ravel().tolist()
+    if len(rewards) != size:
+        raise UnfitValue(f"{len(rewards)} numbers instead of {size} in {where}")
+    if not math.isfinite(sum(rewards)):
+        raise UnfitValue(f"NaN or infinity in {where}")
+    return rewards
+
+
+def env_fault(name: str, what: str, step: int, episode_step: int | None = None) -> RunError:
+    """The error for an environment that returned `what`."""
+    in_episode = "" if episode_step is None else f" (step {episode_step} of its episode)"
+    return RunError(f"{name} returned {what}{',' * (',' in what)} at step {step}{in_episode}")
+
+
+def _exited(method: str, error: SystemExit) -> RunError:
+    """Left alone, `sys.exit(0)` would end the run as if it had finished."""
+    return RunError(f"the environment called sys.exit({error.code!r}) in {method}()")
+
+
+def _unfit_info(method: str, info: Any) -> UnfitValue:
+    return UnfitValue(
+        f"{info!r:.40} as the info of {method}(), which should be a dict, even if empty"
+    )
+
 
 def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
     try:
@@ -36,7 +93,12 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
         if any(f"unexpected keyword argument '{n}'" in str(error) for n in ("seed", "options")):
             raise InputError(f"reset() takes no seed or options, {_OLD_GYM}") from None
         raise
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+    except SystemExit as error:
+        raise _exited("reset", error) from error
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and result[1] is None:
+        raise _unfit_info("reset", None)
+    if not (is_pair and isinstance(result[1], dict)):
         raise InputError(f"reset() returned no (observation, info) pair, {_OLD_GYM}")
     return result
 
@@ -51,66 +113,54 @@ def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool,
                 f"step() returned four values, not five with terminated and truncated, {_OLD_GYM}"
             ) from None
         raise
-    return observation, reward, bool(terminated), bool(truncated), info
+    except SystemExit as error:
+        raise _exited("step", error) from error
+    if type(info) is not dict and not isinstance(info, Mapping):
+        raise _unfit_info("step", info)
+    try:
+        return observation, reward, bool(terminated), bool(truncated), info
+    except (ValueError, RuntimeError):
+        raise UnfitValue("an array as terminated or truncated, where one flag belongs") from None
 
 
 class EnvAdapter:
     def __init__(self, env: gymnasium.Env, layout: Layout, name: str) -> None:
         self.env, self.layout, self.name = env, layout, name
+        self.info: dict[str, Any] = {}
+        """Of the last step or reset."""
         self._steps = self._episode_steps = 0
+        self._is_plain_reward = layout.reward_size == 1 and not layout.info_rewards
 
     def reset(self, seed: int | None = None) -> Arrays:
         self._episode_steps = 0
-        return self._read(*checked_reset(self.env, seed), needs_action=True)
+        try:
+            observation, self.info = checked_reset(self.env, seed)
+            return self.layout.read_observation(observation, self.info, self.env)
+        except (UnfitValue, RunError) as error:
+            raise self._located(error) from None
 
     def step(self, values: np.ndarray) -> tuple[Arrays, list[float], bool, bool]:
         """Take one row of `Actions.values`. Returns observation, rewards and both end flags."""
         self._steps += 1
         self._episode_steps += 1
-        action = self.layout.actions.unpack(values)
-        observation, reward, terminated, truncated, info = checked_step(self.env, action)
-        rewards = [float(reward)] if isinstance(reward, float | int) else _floats(reward)
-        if len(rewards) != self.layout.reward_size:
-            raise self._fault(f"{len(rewards)} rewards instead of {self.layout.reward_size}")
-        if not math.isfinite(sum(rewards)):
-            raise self._fault("NaN or infinity in the reward")
-        for key in self.layout.info_rewards:
-            rewards.append(float(info.get(key, 0.0)))
-            if not math.isfinite(rewards[-1]):
-                raise self._fault(f"NaN or infinity in the reward info[{key!r}]")
-        arrays = self._read(observation, info, needs_action=not terminated)
+        layout, env = self.layout, self.env
+        try:
+            action = layout.actions.unpack(values)
+            observation, reward, terminated, truncated, info = checked_step(env, action)
+            self.info = info
+            if self._is_plain_reward and isinstance(reward, _SCALARS) and math.isfinite(reward):
+                rewards = [float(reward)]
+            else:
+                rewards = layout.read_rewards(reward, info)
+            arrays = layout.read_observation(observation, info, env, not terminated)
+        except (UnfitValue, RunError) as error:
+            raise self._located(error) from None
         return arrays, rewards, terminated, truncated
 
-    def _read(self, observation: Any, info: dict[str, Any], needs_action: bool) -> Arrays:
-        arrays = {}
-        for field in self.layout.fields:
-            array = arrays[field.key] = field.read(observation)
-            if field.dtype == "float32" and not is_finite(array):
-                raise self._fault(f"NaN or infinity in the observation, key {field.key!r},")
-            if field.kind == "discrete" and not _in_range(array, field):
-                raise self._fault(f"{array} for key {field.key!r}, which is outside its space,")
-        if self.layout.mask_source is not None:
-            actions = self.layout.actions
-            arrays[MASK] = np.ones(actions.mask_size, bool)
-            if needs_action:
-                arrays[MASK] = actions.read_mask(self._mask(observation, info))
-                if not actions.has_legal_action(arrays[MASK]):
-                    raise self._fault("an action mask with no legal action")
-        return arrays
-
-    def _mask(self, observation: Any, info: dict[str, Any]) -> Any:
-        if self.layout.mask_source == "method":
-            return self.env.get_wrapper_attr("action_masks")()
-        holder = info if self.layout.mask_source == "info" else observation
-        if MASK not in holder:
-            raise self._fault(f"no {MASK} in its {self.layout.mask_source}")
-        return holder[MASK]
-
-    def _fault(self, what: str) -> RunError:
-        return RunError(
-            f"{self.name} returned {what} at step {self._steps} "
-            f"(step {self._episode_steps} of its episode)"
-        )
+    def _located(self, error: UnfitValue | RunError) -> RunError:
+        if isinstance(error, UnfitValue):
+            return env_fault(self.name, error.what, self._steps, self._episode_steps)
+        return RunError(f"{self.name} stopped at step {self._steps}: {error}")
 
     def snapshot(self) -> dict[str, Any]:
         return {"env": env_state(self.env), "steps": (self._steps, self._episode_steps)}
@@ -118,12 +168,3 @@ class EnvAdapter:
     def restore(self, snapshot: dict[str, Any]) -> None:
         set_env_state(self.env, snapshot["env"])
         self._steps, self._episode_steps = snapshot["steps"]
-
-
-def _floats(reward: Any) -> list[float]:
-    return np.asarray(reward, np.float64).ravel().tolist()
-
-
-def _in_range(array: np.ndarray, field: Field) -> bool:
-    entries = zip(array.ravel().tolist(), field.starts, field.sizes, strict=True)
-    return all(start <= value < start + size for value, start, size in entries)

@@ -1,5 +1,7 @@
 """Observations of any supported space, as a flat dict of arrays."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.core.errors import InputError
 from rl_lightning.envs.spaces import Path, choices, key_of, leaves, pick
+from rl_lightning.envs.values import UnfitValue, as_numbers, changed_by_cast, first_row
+from rl_lightning.envs.values import is_finite as is_finite
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,6 +37,8 @@ class Field:
     """Image: the order of axes that puts height and width last."""
     brightest: float = 1.0
     """Image: the value that becomes 1."""
+    box_dtype: str = dataclasses.field(default="", compare=False)
+    """Box: the type that its space declares, which has to hold each value."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -46,16 +51,85 @@ class Field:
         return self.shape or (1,)
 
     def read(self, observation: Any) -> np.ndarray:
-        """A copy of this field, since an environment may reuse its arrays."""
+        """A checked copy of this field, since an environment may reuse its arrays."""
+        value = self._pick(observation) if self.path else observation
+        # The usual cases come first, as this runs at every step of every environment.
+        if type(value) is np.ndarray:
+            if value.shape == self.shape and value.dtype in self._trusted_dtypes:
+                array = value.astype(self._dtype, "C")
+                if self.dtype != "float32" or is_finite(array):
+                    return array
+        elif type(value) in (int, np.int64) and int(value) in self._scalar_values:
+            return np.array(value, self._dtype)
         try:
-            array = np.array(pick(observation, self.path), self.dtype, order="C")
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"cannot read {self.key} from the observation: {error!r}") from None
-        if array.shape == self.shape:
-            return array
-        if array.squeeze().shape != tuple(size for size in self.shape if size != 1):
-            raise InputError(f"{self.key} has shape {array.shape}, but its space has {self.shape}")
-        return array.reshape(self.shape)
+            return self._checked(as_numbers(value, self._where)[None])[0, ...]
+        except UnfitValue as error:
+            raise UnfitValue(error.what) from None
+
+    def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
+        """The same for arrays with a leading batch axis, of `rows` rows if that is given."""
+        array = as_numbers(self._pick(observations), self._where)
+        if not array.ndim or rows not in (None, len(array)):
+            expected = (rows or "batch", *self.shape)
+            raise UnfitValue(f"shape {array.shape} instead of {expected} in {self._where}")
+        return self._checked(array)
+
+    def _pick(self, observation: Any) -> Any:
+        try:
+            return pick(observation, self.path)
+        except (LookupError, TypeError):
+            kind = type(observation).__name__
+            raise UnfitValue(f"an observation ({kind}) without the key {self.key!r}") from None
+
+    def _checked(self, batch: np.ndarray) -> np.ndarray:
+        if (shape := batch.shape[1:]) != self.shape:
+            if [size for size in shape if size != 1] != [size for size in self.shape if size != 1]:
+                raise UnfitValue(f"shape {shape} instead of {self.shape} in {self._where}")
+            batch = batch.reshape(len(batch), *self.shape)
+        if batch.dtype.kind == "f" and not is_finite(batch):
+            raise UnfitValue(f"NaN or infinity in {self._where}", first_row(~np.isfinite(batch)))
+        for dtype in self._holding_dtypes:
+            if not np.can_cast(batch.dtype, dtype):
+                self._refuse(batch, changed_by_cast(batch, dtype), f"which {dtype} cannot hold")
+        if self.kind == "discrete":
+            low, high = self._bounds
+            self._refuse(batch, (batch < low) | (batch >= high), "which is outside its space")
+        elif self.kind == "binary":
+            self._refuse(batch, (batch != 0) & (batch != 1), "which is neither 0 nor 1")
+        return batch.astype(self._dtype, "C")
+
+    def _refuse(self, batch: np.ndarray, is_wrong: np.ndarray, why: str) -> None:
+        if is_wrong.any():
+            raise UnfitValue(
+                f"{batch[is_wrong][0]:g}, {why}, in {self._where}", first_row(is_wrong)
+            )
+
+    @functools.cached_property
+    def _where(self) -> str:
+        return f"the observation, key {self.key!r}"
+
+    @functools.cached_property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
+
+    @functools.cached_property
+    def _holding_dtypes(self) -> list[np.dtype]:
+        return [np.dtype(name) for name in dict.fromkeys((self.box_dtype, self.dtype)) if name]
+
+    @functools.cached_property
+    def _trusted_dtypes(self) -> list[np.dtype]:
+        """Arrays of these types need no check but that they are finite."""
+        return self._holding_dtypes[:1] if self.kind in ("vector", "image") else []
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.reshape(self.starts, self.shape)
+        return starts, starts + np.reshape(self.sizes, self.shape)
+
+    @functools.cached_property
+    def _scalar_values(self) -> range:
+        is_scalar = self.kind == "discrete" and not self.shape
+        return range(self.starts[0], self.starts[0] + self.sizes[0]) if is_scalar else range(0)
 
 
 def describe_observations(space: spaces.Space[Any]) -> tuple[tuple[Field, ...], dict[str, str]]:
@@ -73,9 +147,11 @@ def describe_observations(space: spaces.Space[Any]) -> tuple[tuple[Field, ...], 
             dtype = "uint8" if leaf.dtype in (np.uint8, np.bool_) else "float32"
             high = float(leaf.high.max())
             brightest = high if 1 < high < 2**16 else 1.0
-            fields.append(Field(key, path, "image", shape, dtype, axes=axes, brightest=brightest))
+            fields.append(
+                Field(key, path, "image", shape, dtype, (), (), axes, brightest, str(leaf.dtype))
+            )
         else:
-            fields.append(Field(key, path, "vector", shape, "float32"))
+            fields.append(Field(key, path, "vector", shape, "float32", box_dtype=str(leaf.dtype)))
     return tuple(fields), unsupported
 
 
@@ -90,11 +166,6 @@ def _image_axes(box: spaces.Box) -> tuple[int, ...]:
     axes = (last, first, middle) if shape[last] <= shape[first] else (first, middle, last)
     is_image = is_bytes or min(shape[axis] for axis in axes[1:]) >= 5
     return (*stack, *axes) if is_image else ()
-
-
-def is_finite(array: np.ndarray) -> bool:
-    # The sum of squares is several times quicker, but can overflow.
-    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def stack(observations: Sequence[Arrays]) -> Arrays:

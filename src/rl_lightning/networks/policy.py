@@ -1,6 +1,7 @@
 """The one module that is evaluated, saved for use and exported."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.actions import Actions, Part
-from rl_lightning.envs.observations import MASK, Arrays, Field, is_finite
+from rl_lightning.envs.observations import MASK, Arrays, Field
+from rl_lightning.envs.values import UnfitValue
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.encoders import in_eval_mode
@@ -20,6 +22,12 @@ from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
 
 HeadType = TypeVar("HeadType", bound=Head, covariant=True)
+
+_BATCH = ("act_batch",)
+_NO_MASK = (
+    "this policy was trained with action masks but was given none, so its action may be illegal; "
+    "pass action_mask"
+)
 
 
 def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
@@ -50,7 +58,8 @@ class Policy(nn.Module, Generic[HeadType]):
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
-        self._memory: Tensor | None = None
+        self._memories: dict[Hashable, Tensor] = {}
+        """Of `act` by agent, and of `act_batch`."""
 
     @property
     def device(self) -> torch.device:
@@ -89,39 +98,95 @@ class Policy(nn.Module, Generic[HeadType]):
             tensors[part.key] = entries.reshape(-1, *part.shape)
         return tensors
 
-    def reset(self) -> None:
-        """Call at the start of an episode. Clears the memory."""
-        self._memory = None
+    def reset(self, rows: Any = None, *, agent: Hashable = None) -> None:
+        """Call at the start of an episode. Clears all memory, or only a part of it.
 
-    @torch.no_grad()
-    def act(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        Args:
+            rows: Rows of `act_batch`, as indices or as one flag a row, such as
+                `terminated | truncated`.
+            agent: An agent that `act` was given.
+        """
+        if rows is None and agent is None:
+            self._memories.clear()
+        if agent is not None:
+            self._memories.pop(agent, None)
+        if rows is not None and (memory := self._memories.get(_BATCH)) is not None:
+            memory = self._memories[_BATCH] = memory.clone()
+            index = torch.as_tensor(rows, device=memory.device)
+            try:
+                memory[index if index.numel() else []] = 0
+            except IndexError as error:
+                raise InputError(
+                    f"rows should pick from a batch of {len(memory)}: {error}"
+                ) from None
+
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        *,
+        agent: Hashable = None,
+    ) -> Any:
         """The action for one observation, ready for `env.step`.
 
         Sampling draws from torch's global generator. A mask inside the observation is used
-        unless `action_mask` is given.
+        unless `action_mask` is given. Each `agent` has a memory of its own.
         """
-        arrays = {field.key: field.read(observation)[None] for field in self.fields}
-        for key, array in arrays.items():
-            if array.dtype == np.float32 and not is_finite(array):
-                raise InputError(f"{key} holds NaN or infinity")
-        if action_mask is None and self.masked and isinstance(observation, Mapping):
-            action_mask = observation.get(MASK)
-        if action_mask is not None:
-            arrays[MASK] = self._read_mask(action_mask)[None]
-        noise = None
-        if not deterministic:
-            noise = to_noise(
-                torch.rand(1, self.actions.noise_size, device=self.device), self.actions
-            )
-        memory = self.blank_memory(1) if self._memory is None else self._memory
-        with self.acting():
-            raw, self._memory = self(to_tensors(arrays, self.device), memory, noise)
-        return self.actions.unpack(self.actions.values(raw.numpy(force=True))[0])
+        try:
+            arrays = {field.key: field.read(observation)[None] for field in self.fields}
+            if (mask := self._mask_to_use(observation, action_mask)) is not None:
+                arrays[MASK] = self.actions.read_mask(mask)[None]
+        except UnfitValue as error:
+            raise InputError(f"act was given {error}") from None
+        return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
 
-    def _read_mask(self, action_mask: Any) -> np.ndarray:
-        if self._observes_mask or not self.actions.sizes:
+    def act_batch(
+        self, observations: Any, deterministic: bool = True, action_mask: Any = None
+    ) -> Any:
+        """Like `act`, with a leading batch axis on each array, as in a Gymnasium vector env.
+
+        Each row has a memory of its own, which `reset(rows)` clears.
+        """
+        arrays, rows = {}, None
+        try:
+            for field in self.fields:
+                arrays[field.key] = field.read_batch(observations, rows)
+                rows = len(arrays[field.key])
+            if not rows:
+                raise UnfitValue("no rows")
+            if (masks := self._mask_to_use(observations, action_mask)) is not None:
+                arrays[MASK] = self.actions.read_masks(masks, rows)
+        except UnfitValue as error:
+            raise InputError(f"act_batch was given a batch that does not fit: {error}") from None
+        return self.actions.unpack_batch(self._act(arrays, deterministic, _BATCH))
+
+    def _mask_to_use(self, observation: Any, given: Any) -> Any:
+        if given is not None and (self._observes_mask or not self.actions.sizes):
             raise InputError("this policy takes no action_mask")
-        mask = self.actions.read_mask(action_mask)
-        if not self.actions.has_legal_action(mask):
+        if given is None and self.masked:
+            given = observation.get(MASK) if isinstance(observation, Mapping) else None
+            if given is None:
+                warnings.warn(_NO_MASK, stacklevel=3)
+        return given
+
+    @torch.no_grad()
+    def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
+        """The environment's values for a checked batch, with the memory of `owner`."""
+        rows, noise = len(next(iter(arrays.values()))), None
+        has_mask = MASK in arrays and not self._observes_mask
+        if has_mask and not self.actions.has_legal_action(arrays[MASK]):
             raise InputError("the action mask has no legal action")
-        return mask
+        if not deterministic:
+            uniform = torch.rand(rows, self.actions.noise_size, device=self.device)
+            noise = to_noise(uniform, self.actions)
+        memory = self._memories[owner] if owner in self._memories else self.blank_memory(rows)
+        if memory is not None and len(memory) != rows:
+            raise InputError(
+                f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
+            )
+        with self.acting():
+            raw, memory = self(to_tensors(arrays, self.device), memory, noise)
+        if memory is not None:
+            self._memories[owner] = memory
+        return self.actions.values(raw.numpy(force=True))
