@@ -1,5 +1,6 @@
 import pytest
 
+from rl_lightning.config.command_line import load_config
 from rl_lightning.config.files import dump_yaml, find_config, packaged_configs, read_config
 from rl_lightning.config.syntax import parse_value, parse_yaml
 from rl_lightning.core.errors import InputError
@@ -66,6 +67,8 @@ def test_aliases_and_merge_keys_work(tmp_path):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+DEEP_BY_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(60))
+LONG = "x" * 200_000
 
 
 @pytest.mark.parametrize(
@@ -88,12 +91,43 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         pytest.param(BOMB, "limit of 100,000 values", id="alias bomb"),
         pytest.param("a: &a [*a]\n", "limit of 100,000 values", id="alias loop"),
         pytest.param("a: " + "[" * 900 + "]" * 900, "nested too deeply", id="deep"),
+        pytest.param("a: " + "{a: " * 400 + "1" + "}" * 400, "50 levels", id="deep mappings"),
+        pytest.param("a:\n" + "- " * 400 + "1", "50 levels", id="deep blocks"),
+        pytest.param(DEEP_BY_ALIASES, "50 levels", id="deep by aliases"),
+        pytest.param(f"a: &a {LONG}\nb: [{'*a,' * 20_000}]", "1,000,000 char", id="long alias"),
+        pytest.param(f"a: &a {LONG}\nb: [{'{*a : 1},' * 99}]", "1,000,000 char", id="long keys"),
+        pytest.param(f"a: [{'1,' * 400_000}]", "limit of 100,000 values", id="many values"),
+        pytest.param("a: " + "1" * 8000, "limit of 300 digits", id="long number"),
+        pytest.param("a: !!float ''", "does not fit its tag", id="empty number"),
         pytest.param("#" * 1_000_001, "limit of 1,000,000 bytes", id="huge"),
     ],
 )
 def test_slips_are_refused_with_their_place(tmp_path, content, message):
     with pytest.raises(InputError, match=f"réglages.yaml.*{message}"):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("digits", ["1" * 300_000, "1_" * 150_000, "1." + "1" * 300_000], ids=len)
+def test_a_long_near_miss_of_a_number_is_text(digits):
+    """A pattern that backtracks would take an hour over these."""
+    assert parse_value(f"{digits}x", "--key") == f"{digits}x"
+    assert "x" in dump_yaml({"key": f"{digits[:50_000]}x"})
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--model.env.kwargs.a=" + "[" * 400 + "]" * 400,
+        "--model.env.kwargs" + ".a" * 400 + "=1",
+        f"--model.env.kwargs.a=[&a {LONG[:50_000]}, {'*a,' * 20_000}]",
+        "--model.gamma=" + "1" * 8000,
+    ],
+    ids=len,
+)
+def test_the_command_line_has_the_same_limits(option):
+    with pytest.raises(InputError, match="limit") as refusal:
+        load_config([option])
+    assert len(str(refusal.value)) < 150
 
 
 def test_a_name_is_a_file_first_and_then_a_packaged_config(tmp_path, monkeypatch):

@@ -16,10 +16,7 @@ from rl_lightning.analysis.tables import (
     printable,
     text_table,
 )
-
-
-def format_return(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
+from rl_lightning.core.formatting import format_return
 
 
 def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:

@@ -6,11 +6,12 @@ import sys
 from typing import Any
 
 from rl_lightning.analysis import compare, find_runs
-from rl_lightning.analysis.reports import as_text, format_estimate, format_return
+from rl_lightning.analysis.reports import as_text, format_estimate
 from rl_lightning.analysis.statistics import estimate, interquartile_mean
 from rl_lightning.analysis.tables import printable
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.formatting import format_return
 from rl_lightning.core.settings import SettingError
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.sweep import Stopped, Summary, Sweep, run_sweep

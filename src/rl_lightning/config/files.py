@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rl_lightning.config.limits import MAX_BYTES
 from rl_lightning.config.syntax import dump_yaml, parse_yaml
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import suggestion
 
 __all__ = ["dump_yaml", "find_config", "packaged_configs", "read_config"]
-
-MAX_BYTES = 1_000_000
 
 
 def packaged_configs() -> dict[str, Path]:
@@ -25,8 +24,11 @@ def packaged_configs() -> dict[str, Path]:
 def find_config(name: str) -> Path:
     """The file at `name`, or else the packaged config of that name."""
     path = Path(name).expanduser()
-    if path.exists() and not path.is_dir():
-        return path
+    try:
+        if path.exists() and not path.is_dir():
+            return path
+    except OSError as error:
+        raise InputError(f"cannot read {name:.200}: {error.strerror}") from None
     packaged = packaged_configs()
     short = path.as_posix().removeprefix("configs/")
     if found := packaged.get(short) or packaged.get(f"{short}.yaml"):

@@ -1,12 +1,14 @@
 """Laying settings over a config, by the rules of LightningCLI."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
+from rl_lightning.config.limits import MAX_DEPTH, TOO_DEEP
+from rl_lightning.core.errors import InputError
+
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 # Arguments for someone else's code: a new mapping replaces the old one, or none could be removed.
-_REPLACED_WHOLE = ("kwargs", "env_kwargs")
+_KWARGS = ("kwargs", "env_kwargs")
 
 
 class _Path(dict[str, Any]):
@@ -14,7 +16,25 @@ class _Path(dict[str, Any]):
 
 
 def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _check_depth(path: tuple[str, ...]) -> None:
+    # A dotted key and its value may each reach the limit.
+    if len(path) > 2 * MAX_DEPTH:
+        raise InputError(f"{'.'.join(map(str, path)):.60}...: {TOO_DEEP}")
+
+
+def _copied(value: Any, path: tuple[str, ...]) -> Any:
+    """New dicts and lists around the same values, which may be large or impossible to copy."""
+    _check_depth(path)
+    if type(value) is dict and path and path[-1] in _KWARGS:
+        return dict(value)
+    if type(value) is dict:
+        return {key: _copied(item, (*path, key)) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item, (*path, "item")) for item in value]
+    return value
 
 
 def _spelt_out(value: Any, path: tuple[str, ...]) -> Any:
@@ -36,16 +56,20 @@ def _with_init_args(new: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
+    _check_depth(path)
+    is_kwarg = any(name in _KWARGS for name in path[:-1])
+    if is_kwarg and not isinstance(new, _Path) and not type(old) is type(new) is dict:
+        return new
     new = _spelt_out(new, path)
     if not isinstance(new, Mapping):
-        return copy.deepcopy(new)
+        return _copied(new, path)
     if isinstance(new, _Path):
         if isinstance(old, list) and old:  # --trainer.callbacks.patience sets the last callback's
             return [*old[:-1], _merge(old[-1], new, path)]
         if isinstance(old, str) and path[:1] == ("trainer",):
             old = {"class_path": old}
-    elif path and path[-1] in _REPLACED_WHOLE:
-        old = None
+    elif path and path[-1] in _KWARGS:
+        return dict(new)
     merged = dict(old) if isinstance(old, Mapping) else {}
     is_model = path == ("model",)
     old_class = merged.get("class_path")
@@ -65,11 +89,14 @@ def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
     """A copy of `config` with `settings` laid over it.
 
     The top-level keys of `settings` may be dotted, as in `{"model.optimizer.lr": 1e-3}`, and a
-    key that ends in + appends to a list.
+    key that ends in + appends to a list. The values in an env's kwargs are passed on as they are.
     """
-    merged = copy.deepcopy(dict(config))
+    merged: dict[str, Any] = _copied(dict(config), ())
     for key, value in settings.items():
-        for name in reversed(str(key).split(".")):
+        names = str(key).split(".")
+        if len(names) > MAX_DEPTH:
+            raise InputError(f"{key:.60}...: {TOO_DEEP}")
+        for name in reversed(names):
             value = _Path({name: value})
         merged = _merge(merged, value, ())
     return merged

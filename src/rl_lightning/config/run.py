@@ -15,6 +15,8 @@ class RunConfig:
 
     name: Annotated[str, Field(min_length=1, max_length=250)] | None = None
     """Its name in MLflow and of its folder. By default the algorithm and seed, as in ppo-seed0."""
+    experiment: Annotated[str, Field(min_length=1, max_length=480)] | None = None
+    """Its MLflow experiment. By default MLFLOW_EXPERIMENT_NAME, or else the environment's name."""
     tags: dict[str, str | int | float | bool] = dataclasses.field(default_factory=dict)
     """MLflow tags of your own."""
     checkpoint_seconds: NonNegative | None = None

@@ -6,12 +6,11 @@ from typing import Any
 
 import yaml
 
+from rl_lightning.config.limits import MAX_DIGITS, check_size
 from rl_lightning.core.errors import InputError
 
-MAX_VALUES = 100_000
-
 _TAG = "tag:yaml.org,2002:"
-_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_DIGITS = r"[0-9]++(?:_[0-9]++)*+"  # possessive, or a long near miss would take quadratic time
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
 _REAL = re.compile(
     rf"[-+]?(?:(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?"
@@ -24,6 +23,8 @@ class _Loader(yaml.SafeLoader):
     """Unlike YAML 1.1, it reads 3e-4 as a number, 010 as ten and 12:30:00 as text."""
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
+        if len(node.value) > MAX_DIGITS:
+            raise _refusal(node, f"a number is longer than the limit of {MAX_DIGITS} digits")
         return int(node.value)
 
     def construct_real(self, node: yaml.ScalarNode) -> float:
@@ -65,15 +66,14 @@ def _check_entries(mapping: yaml.MappingNode) -> None:
         if not isinstance(key, yaml.ScalarNode):
             raise _refusal(key, "a key should be a plain name")
         if key.value in lines:
-            raise _refusal(key, f"{key.value} is already set on line {lines[key.value]}")
+            raise _refusal(key, f"{key.value:.100} is already set on line {lines[key.value]}")
         if _is_blank(value):
-            raise _refusal(key, f"{key.value} has no value; give one, or write null for none")
+            raise _refusal(key, f"{key.value:.100} has no value; give one, or write null for none")
         lines[key.value] = key.start_mark.line + 1
 
 
 def _check_tree(root: yaml.Node) -> None:
-    """Visit every value with aliases expanded, as later code will, but only so many."""
-    pending, count = [root], 1
+    pending = [root]
     while pending:
         node = pending.pop()
         children = []
@@ -84,9 +84,6 @@ def _check_tree(root: yaml.Node) -> None:
             children = node.value
             if blank := next(filter(_is_blank, children), None):
                 raise _refusal(blank, "a list item has no value")
-        count += len(children)
-        if count > MAX_VALUES:
-            raise _refusal(node, f"it expands to more than the limit of {MAX_VALUES:,} values")
         pending.extend(children)
 
 
@@ -95,6 +92,7 @@ def _parse(text: str) -> Any:
         mark = yaml.Mark("", 0, text.count("\n", 0, pasted.end()), 0, None, 0)
         problem = "there is a no-break space, as web pages have; type a plain one"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+    check_size(text)
     loader = _Loader(text)
     root = loader.get_single_node()
     if root is None:
@@ -115,14 +113,12 @@ def parse_yaml(text: str, source: str) -> Any:
             problem = f"{error.context}, {error.problem}"
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
-        raise InputError(f"{source}{line}: {problem}") from None
+        raise InputError(f"{source}{line}: {problem:.300}") from None
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}, line {number}: {error.reason}") from None
-    except RecursionError:
-        raise InputError(f"{source}: it is nested too deeply") from None
-    except (ValueError, KeyError) as error:  # such as `!!int x`
-        raise InputError(f"{source}: a value does not fit its tag: {error}") from None
+    except (ValueError, LookupError, AttributeError, TypeError) as error:  # such as `!!int x`
+        raise InputError(f"{source}: a value does not fit its tag: {error!s:.200}") from None
 
 
 def parse_value(text: str, option: str) -> Any:

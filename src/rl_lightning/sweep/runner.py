@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from rl_lightning.analysis.reading import FINAL_RETURN, PRUNED_TAG
-from rl_lightning.analysis.reports import format_return
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.formatting import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.store import FOLDER_TAG
 from rl_lightning.sweep.definition import Sweep, digest

@@ -1,0 +1,58 @@
+import collections
+import threading
+
+import numpy as np
+import pytest
+
+from rl_lightning.config.merge import merge
+from rl_lightning.core.errors import InputError
+
+LOOP = []
+LOOP.append(LOOP)
+KWARGS = {
+    "lock": threading.Lock(),
+    "prices": np.zeros(3),
+    "goal": (3, 0),
+    "counts": collections.defaultdict(int),
+    "rows": [[1], [2]],
+    "loop": LOOP,
+    "languages": {"C++": 1, "class_path": "text"},
+}
+
+
+def kwargs_of(config):
+    return config["model"]["init_args"]["env"]["kwargs"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": {"env": {"kwargs": KWARGS}}},
+        {"model.env.kwargs": KWARGS},
+        {f"model.env.kwargs.{name}": value for name, value in KWARGS.items()},
+    ],
+)
+def test_kwargs_are_passed_on_as_they_are(settings):
+    config = merge({}, merge(merge({}, settings), {"model.gamma": 0.9}))
+    assert [id(value) for value in kwargs_of(config).values()] == list(map(id, KWARGS.values()))
+
+
+def test_the_arguments_of_a_wrapper_keep_their_types():
+    arguments = {"shape": (8, 8), "lock": KWARGS["lock"]}
+    config = merge({}, {"model.env.wrappers": ({"class_path": "a.B", "init_args": arguments},)})
+    config = merge(config, {"model.env.wrappers+": "a.C"})
+    first, second = config["model"]["init_args"]["env"]["wrappers"]
+    assert (first["init_args"], second) == (arguments, {"class_path": "a.C"})
+
+
+def test_the_configs_that_are_merged_stay_as_they_were():
+    base = merge({}, {"model.env.kwargs": {"map": {"size": 4}}, "trainer.callbacks": ["A"]})
+    merged = merge(base, {"model.env.kwargs.map.holes": 2})
+    merged["trainer"]["callbacks"].append("B")
+    assert kwargs_of(merged) == {"map": {"size": 4, "holes": 2}}
+    assert (kwargs_of(base), base["trainer"]) == ({"map": {"size": 4}}, {"callbacks": ["A"]})
+
+
+def test_a_setting_that_holds_itself_is_refused():
+    with pytest.raises(InputError, match="nested too deeply"):
+        merge({}, {"trainer.callbacks": LOOP})
