@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from rl_lightning.envs.actions import describe_actions
-from rl_lightning.envs.observations import describe_observations
+from rl_lightning.envs.readings import describe_observations
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy

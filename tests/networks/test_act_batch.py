@@ -6,7 +6,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from rl_lightning import InputError
 from rl_lightning.envs.actions import describe_actions
-from rl_lightning.envs.observations import describe_observations
+from rl_lightning.envs.readings import describe_observations
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy
@@ -74,5 +74,5 @@ def test_a_batch_that_does_not_fit_is_explained():
     policy = policy_for(LINE, LINE)
     with pytest.raises(InputError, match=r"shape \(\) instead of \(2,\)"):
         policy.act_batch(np.zeros(2))
-    with pytest.raises(InputError, match="row 1 has NaN"):
+    with pytest.raises(InputError, match=r"NaN.* for row 1"):
         policy.act_batch([[0, 0], [0, np.nan]])

@@ -3,11 +3,14 @@
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import as_plain, group, suggestion
@@ -53,6 +56,33 @@ def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs:
         pass  # a class written in C may have no signature
 
 
+def _as_declared(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """YAML has only lists, so make each the tuple or array that its parameter asks for."""
+    converted = dict(kwargs)
+    for name, value in kwargs.items():
+        if isinstance(value, list) and (parameter := _find_parameter(cls, name)):
+            # As text, since an annotation may name what exists for type checkers alone.
+            words = set(re.findall("[a-z]+", str(parameter.annotation).lower()))
+            if not words & {"list", "sequence", "iterable"}:
+                if "ndarray" in words:
+                    converted[name] = np.array(value)
+                elif "tuple" in words or isinstance(parameter.default, tuple):
+                    converted[name] = _as_tuple(value)
+    return converted
+
+
+def _find_parameter(cls: type, name: str) -> inspect.Parameter | None:
+    """Also in the parents, which `**kwargs` may reach."""
+    inits = filter(inspect.isfunction, (vars(base).get("__init__") for base in cls.__mro__))
+    return next(
+        filter(None, (inspect.signature(init).parameters.get(name) for init in inits)), None
+    )
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
+
+
 @group
 class Component:
     """A class of your own. Without arguments, its path alone will do."""
@@ -76,4 +106,4 @@ class Component:
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"{self.name} is not a subclass of {base.__name__}")
         check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)
-        return cls(*arguments, **self.init_args)
+        return cls(*arguments, **_as_declared(cls, self.init_args))

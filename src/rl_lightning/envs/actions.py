@@ -6,7 +6,7 @@ for which [−1, 1] spans the bounds.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,15 @@ from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.spaces import Path, assemble, choices, key_of, leaves, pick
+from rl_lightning.envs.spaces import (
+    Path,
+    assemble,
+    choices,
+    is_empty,
+    named_leaves,
+    numbered_dicts,
+    pick,
+)
 from rl_lightning.envs.values import UnfitValue, as_numbers
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
@@ -32,6 +40,8 @@ class Part:
     high: tuple[float, ...]
     sizes: tuple[int, ...] = ()
     """The number of values of each entry; empty for a Box."""
+    numbered_dicts: tuple[int, ...] = field(default=(), compare=False)
+    """The places in `path` where an integer is the key of a Dict."""
 
     @property
     def is_integer(self) -> bool:
@@ -52,15 +62,17 @@ def _box_affine(low: float, high: float) -> tuple[float, float]:
 
 def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
     parts = []
-    for path, leaf in leaves(space):
-        common = key_of(path, "action"), path, tuple(map(int, leaf.shape or ())), str(leaf.dtype)
+    for key, (path, leaf) in named_leaves(space, "action").items():
+        if is_empty(leaf):
+            raise InputError(f"the action space has nothing to choose in {key}; remove that entry")
+        common = key, path, tuple(map(int, leaf.shape or ())), str(leaf.dtype)
         if discrete := choices(leaf):
             sizes, starts = discrete
             lasts = tuple(start + size - 1 for size, start in zip(sizes, starts, strict=True))
-            parts.append(Part(*common, starts, lasts, sizes))
+            parts.append(Part(*common, starts, lasts, sizes, numbered_dicts(space, path)))
         elif isinstance(leaf, spaces.Box):
             low, high = (tuple(map(float, bound.ravel())) for bound in (leaf.low, leaf.high))
-            parts.append(Part(*common, low, high))
+            parts.append(Part(*common, low, high, (), numbered_dicts(space, path)))
         else:
             raise InputError(
                 f"no algorithm can act in a {type(leaf).__name__} space; use Discrete, "
@@ -96,6 +108,8 @@ class Actions:
         """Four rows: the scale, shift, low and high of each column."""
         self._transform_rows = tuple(self.transform)
         self._is_one_choice = [(p.path, p.shape, len(p.sizes)) for p in parts] == [((), (), 1)]
+        self._is_one_box = [(p.path, p.is_integer) for p in parts] == [((), False)]
+        self._dicts = {part.path[:depth] for part in parts for depth in part.numbered_dicts}
         self._choice_starts = np.cumsum((0, *self.sizes[:-1]))
 
     def _transform_of(self, part: Part) -> np.ndarray:
@@ -127,6 +141,10 @@ class Actions:
         """One row of `values` as an element of the action space."""
         if self._is_one_choice:
             return int(values[0])
+        if self._is_one_box:
+            (box,) = self.parts
+            entries = values.astype(box.dtype)
+            return entries if len(box.shape) == 1 else entries.reshape(box.shape)
         action: dict[Path, Any] = {}
         for part in self.parts:
             entries = values[self.columns[part.key]]
@@ -135,7 +153,7 @@ class Actions:
             else:
                 entries = entries.round() if part.is_integer else entries
                 action[part.path] = entries.astype(part.dtype).reshape(part.shape)
-        return assemble(action)
+        return assemble(action, self._dicts)
 
     def unpack_batch(self, values: np.ndarray) -> Any:
         """`values` in the action space's nesting, with a leading batch axis on each array."""
@@ -144,7 +162,7 @@ class Actions:
             entries = values[:, self.columns[part.key]]
             entries = entries.round() if part.is_integer else entries
             actions[part.path] = entries.astype(part.dtype).reshape(len(values), *part.shape)
-        return assemble(actions)
+        return assemble(actions, self._dicts)
 
     def read_mask(self, mask: Any) -> np.ndarray:
         """One flag for each value of each discrete choice, from a flat or a nested mask."""

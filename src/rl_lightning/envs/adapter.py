@@ -11,7 +11,7 @@ import numpy as np
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.envs.actions import Actions
 from rl_lightning.envs.masks import MaskSource as MaskSource
-from rl_lightning.envs.masks import raw_mask
+from rl_lightning.envs.masks import raw_mask, refuse_late_mask
 from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.envs.state import env_state, set_env_state
 from rl_lightning.envs.values import UnfitValue, as_numbers
@@ -30,6 +30,8 @@ class Layout:
     reward_size: int
     info_rewards: tuple[str, ...] = ()
     """Entries of `info` that follow the environment's own reward as further columns."""
+    refuses_masks: bool = False
+    """Masks are wanted but the first reset had none, so one that turns up later is a fault."""
 
     def read_observation(
         self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
@@ -39,6 +41,8 @@ class Layout:
         for field in self.fields:
             arrays[field.key] = field.read(observation)
         if self.mask_source is None:
+            if self.refuses_masks and MASK in info:
+                refuse_late_mask(info)
             return arrays
         if needs_action:
             mask = self.actions.read_mask(raw_mask(env, self.mask_source, observation, info))

@@ -27,3 +27,12 @@ def raw_mask(env: Any, source: MaskSource, observation: Any, info: Mapping[str, 
     if not isinstance(holder, Mapping) or holder.get(MASK) is None:
         raise UnfitValue(f"no {MASK} in its {source}")
     return holder[MASK]
+
+
+def refuse_late_mask(info: Mapping[str, Any]) -> None:
+    """For the `info` of a step, where the first reset had no mask."""
+    if info.get(MASK) is not None:
+        raise UnfitValue(
+            f"an {MASK} from step() but none from reset(), which the first action needs; "
+            "return one from both, or set env.action_masks to false"
+        )

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium import spaces
 
-from rl_lightning.envs.spaces import Path, choices, key_of, leaves, pick
+from rl_lightning.envs.spaces import Path, pick
 from rl_lightning.envs.values import UnfitValue, as_numbers, changed_by_cast, first_row
 from rl_lightning.envs.values import is_finite as is_finite
 
@@ -18,6 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 MASK = "action_mask"
 """Masks travel among the observations under this key, so whatever stores those stores them too."""
+_LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,19 @@ class Field:
             return math.prod(channels), height, width
         return self.shape or (1,)
 
+    def fits(self, other: "Field") -> bool:
+        """Whether this can read the other's values, even if it lays them out differently."""
+        return (self.shape, self.sizes) == (other.shape, other.sizes)
+
     def read(self, observation: Any) -> np.ndarray:
         """A checked copy of this field, since an environment may reuse its arrays."""
         value = self._pick(observation) if self.path else observation
         # The usual cases come first, as this runs at every step of every environment.
-        if type(value) is np.ndarray:
-            if value.shape == self.shape and value.dtype in self._trusted_dtypes:
-                array = value.astype(self._dtype, "C")
-                if self.dtype != "float32" or is_finite(array):
-                    return array
+        if type(value) is np.ndarray and value.dtype in self._trusted_dtypes:
+            # One quick test for NaN, infinity and values too large for float32.
+            is_sound = value.dtype.kind != "f" or float(np.vdot(value, value)) < _LARGEST_SQUARE
+            if is_sound and value.shape == self.shape:
+                return value.astype(self._dtype, "C")
         elif type(value) in (int, np.int64) and int(value) in self._scalar_values:
             return np.array(value, self._dtype)
         try:
@@ -132,40 +136,10 @@ class Field:
         return range(self.starts[0], self.starts[0] + self.sizes[0]) if is_scalar else range(0)
 
 
-def describe_observations(space: spaces.Space[Any]) -> tuple[tuple[Field, ...], dict[str, str]]:
-    """The fields of a space, and by key the leaves that no network can read."""
-    fields, unsupported = [], {}
-    for path, leaf in leaves(space):
-        key, shape = key_of(path, "observation"), tuple(map(int, leaf.shape or ()))
-        if isinstance(leaf, spaces.MultiBinary):
-            fields.append(Field(key, path, "binary", shape, "float32"))
-        elif discrete := choices(leaf):
-            fields.append(Field(key, path, "discrete", shape, "int64", *discrete))
-        elif not isinstance(leaf, spaces.Box):
-            unsupported[key] = type(leaf).__name__
-        elif axes := _image_axes(leaf):
-            dtype = "uint8" if leaf.dtype in (np.uint8, np.bool_) else "float32"
-            high = float(leaf.high.max())
-            brightest = high if 1 < high < 2**16 else 1.0
-            fields.append(
-                Field(key, path, "image", shape, dtype, (), (), axes, brightest, str(leaf.dtype))
-            )
-        else:
-            fields.append(Field(key, path, "vector", shape, "float32", box_dtype=str(leaf.dtype)))
-    return tuple(fields), unsupported
+def describe_observations(space: Any, read_as: Any = None) -> Any:
+    from rl_lightning.envs import readings
 
-
-def _image_axes(box: spaces.Box) -> tuple[int, ...]:
-    """The shorter of the first and last axes holds the channels; a fourth axis stacks frames."""
-    shape, is_bytes = box.shape, box.dtype == np.uint8
-    if len(shape) == 2:
-        return (0, 1) if is_bytes and min(shape) >= 16 else ()
-    if len(shape) not in (3, 4):
-        return ()
-    *stack, first, middle, last = range(len(shape))
-    axes = (last, first, middle) if shape[last] <= shape[first] else (first, middle, last)
-    is_image = is_bytes or min(shape[axis] for axis in axes[1:]) >= 5
-    return (*stack, *axes) if is_image else ()
+    return readings.describe_observations(space, read_as)
 
 
 def stack(observations: Sequence[Arrays]) -> Arrays:

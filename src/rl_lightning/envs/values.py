@@ -16,7 +16,8 @@ class UnfitValue(InputError):
         self.what, self.row = what, row
 
     def __str__(self) -> str:
-        return self.what if self.row is None else f"row {self.row} has {self.what}"
+        who = "the environment" if self.row is None else f"env {self.row}"
+        return f"{who} returned {self.what}"
 
 
 def as_numbers(value: Any, where: str) -> np.ndarray:

@@ -58,6 +58,8 @@ class Preparation(nn.Module):
             values = values.permute(0, *(axis + 1 for axis in field.axes))
             values = values.reshape(-1, *field.input_shape).contiguous()
             return values.float() / field.brightest
+        if not values.is_floating_point():  # a teacher's vector may be its student's image
+            values = values.float()
         return values if field.shape else values[:, None]
 
 

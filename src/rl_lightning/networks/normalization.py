@@ -1,6 +1,7 @@
 """Running statistics, which agree across ranks."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,14 @@ Tensors = dict[str, Tensor]
 
 CLIP = 10.0
 _SMALLEST_VARIANCE = 1e-8
+_SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that weighs less than this
+
+
+def _merged(mean: Any, variance: Any, added_mean: Any, added_variance: Any, share: Any) -> Any:
+    """The moments of two sets, the second `share` of both (Chan et al., 1979)."""
+    shift = added_mean - mean
+    variance = (1 - share) * (variance + share * shift**2) + share * added_variance
+    return mean + share * shift, variance
 
 
 class RunningMoments(nn.Module):
@@ -21,32 +30,77 @@ class RunningMoments(nn.Module):
     mean: Tensor
     std: Tensor
     count: Tensor
+    remainder: Tensor
+    """What `mean` and `std` lost to rounding. A state dict has it only once it is in use."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("remainder", torch.zeros(2, *shape), persistent=False)
+        self.register_state_dict_post_hook(_save_remainder)
+        self.register_load_state_dict_pre_hook(_load_remainder)
 
-    def update(self, samples: np.ndarray) -> None:
-        """Merge in every rank's samples (Chan et al., 1979). All ranks must call this together."""
-        samples = samples.reshape(-1, *self.mean.shape).astype(np.float64)
-        count, mean = int(self.count), self.mean.numpy(force=True).astype(np.float64)
-        variance = self.std.numpy(force=True).astype(np.float64) ** 2
-        for added, added_mean, added_variance in gather(
-            (len(samples), samples.mean(0), samples.var(0))
-        ):
+    @torch.no_grad()
+    def update(self, samples: np.ndarray | Tensor) -> None:
+        """Merge in every rank's samples. All ranks must call this together.
+
+        In one process, a tensor is merged on this module's device, and the host waits for nothing.
+        """
+        samples = samples.reshape(-1, *self.mean.shape)
+        if isinstance(samples, np.ndarray):
+            self._update_on_host(samples)
+        elif torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._update_on_host(samples.float().numpy(force=True))
+        elif len(samples):
+            self._update_on_device(samples)
+
+    def _update_on_host(self, samples: np.ndarray) -> None:
+        samples = samples.astype(np.float64)
+        ours = (len(samples), samples.mean(0), samples.var(0)) if len(samples) else None
+        batches = [batch for batch in gather(ours) if batch is not None]
+        if not batches:
+            return
+        count = count_before = int(self.count)
+        mean, std = self.remainder.numpy(force=True).astype(np.float64)
+        mean = mean + self.mean.numpy(force=True)
+        variance = (std + self.std.numpy(force=True)) ** 2
+        for added, added_mean, added_variance in batches:
             count += added
-            share, shift = added / count, added_mean - mean
-            mean = mean + share * shift
-            variance = (1 - share) * (variance + share * shift**2) + share * added_variance
-        std = np.sqrt(np.maximum(variance, _SMALLEST_VARIANCE))
-        self.mean.copy_(torch.from_numpy(np.asarray(mean)))
-        self.std.copy_(torch.from_numpy(np.asarray(std)))
+            mean, variance = _merged(mean, variance, added_mean, added_variance, added / count)
+        exact = np.array([mean, np.sqrt(np.maximum(variance, _SMALLEST_VARIANCE))])
+        is_small = count - count_before < _SMALL_SHARE * count
+        self.mean.copy_(torch.from_numpy(exact[0, ...]))
+        self.std.copy_(torch.from_numpy(exact[1, ...]))
+        self.remainder.copy_(torch.from_numpy((exact - exact.astype(np.float32)) * is_small))
         self.count.fill_(count)
+
+    def _update_on_device(self, samples: Tensor) -> None:
+        dtype = torch.float32 if self.mean.device.type == "mps" else torch.float64
+        added_variance, added_mean = torch.var_mean(
+            samples.to(self.mean.device, dtype), 0, correction=0
+        )
+        mean, std = torch.stack([self.mean, self.std]).to(dtype) + self.remainder
+        self.count += len(samples)
+        share = len(samples) / self.count.to(dtype)
+        mean, variance = _merged(mean, std**2, added_mean, added_variance, share)
+        exact = torch.stack([mean, variance.clamp(min=_SMALLEST_VARIANCE).sqrt()])
+        self.mean.copy_(exact[0])
+        self.std.copy_(exact[1])
+        self.remainder.copy_(exact - torch.stack([self.mean, self.std]))
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.std
+
+
+def _save_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if module.remainder.any():
+        state[f"{prefix}remainder"] = module.remainder
+
+
+def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    module.remainder.copy_(state.pop(f"{prefix}remainder", torch.zeros(())))
 
 
 class ObservationNormalizer(nn.Module):
@@ -60,7 +114,7 @@ class ObservationNormalizer(nn.Module):
     def by_key(self) -> dict[str, RunningMoments]:
         return dict(zip(self.keys, self.moments, strict=True))  # type: ignore[arg-type]
 
-    def update(self, observations: Mapping[str, np.ndarray]) -> None:
+    def update(self, observations: Mapping[str, np.ndarray | Tensor]) -> None:
         for key, moments in self.by_key().items():
             moments.update(observations[key])
 

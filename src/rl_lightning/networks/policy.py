@@ -138,7 +138,7 @@ class Policy(nn.Module, Generic[HeadType]):
             if (mask := self._mask_to_use(observation, action_mask)) is not None:
                 arrays[MASK] = self.actions.read_mask(mask)[None]
         except UnfitValue as error:
-            raise InputError(f"act was given {error}") from None
+            raise InputError(f"act was given {error.what}") from None
         return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
 
     def act_batch(
@@ -158,7 +158,8 @@ class Policy(nn.Module, Generic[HeadType]):
             if (masks := self._mask_to_use(observations, action_mask)) is not None:
                 arrays[MASK] = self.actions.read_masks(masks, rows)
         except UnfitValue as error:
-            raise InputError(f"act_batch was given a batch that does not fit: {error}") from None
+            place = "each row" if error.row is None else f"row {error.row}"
+            raise InputError(f"act_batch was given {error.what}, for {place}") from None
         return self.actions.unpack_batch(self._act(arrays, deterministic, _BATCH))
 
     def _mask_to_use(self, observation: Any, given: Any) -> Any:
