@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +18,7 @@ Arrays = dict[str, np.ndarray]
 
 MASK = "action_mask"
 """Masks travel among the observations under this key, so whatever stores those stores them too."""
+_FEW_ENTRIES = 128
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 
 
@@ -58,13 +60,17 @@ class Field:
         """A checked copy of this field, since an environment may reuse its arrays."""
         value = self._pick(observation) if self.path else observation
         # The usual cases come first, as this runs at every step of every environment.
-        if type(value) is np.ndarray and value.dtype in self._trusted_dtypes:
-            # One quick test for NaN, infinity and values too large for float32.
-            is_sound = value.dtype.kind != "f" or float(np.vdot(value, value)) < _LARGEST_SQUARE
-            if is_sound and value.shape == self.shape:
+        if type(value) is not np.ndarray:
+            if type(value) in (int, np.int64) and not self.shape and self._in_ranges([int(value)]):
+                return np.array(value, self._dtype)
+            value = as_numbers(value, self._where)
+        if value.shape == self.shape and value.dtype in self._trusted_dtypes:
+            if self._ranges:
+                is_sound = self._in_ranges(value.ravel().tolist())
+            else:  # one quick test for NaN, infinity and values too large for float32
+                is_sound = value.dtype.kind != "f" or float(np.vdot(value, value)) < _LARGEST_SQUARE
+            if is_sound:
                 return value.astype(self._dtype, "C")
-        elif type(value) in (int, np.int64) and int(value) in self._scalar_values:
-            return np.array(value, self._dtype)
         try:
             return self._checked(as_numbers(value, self._where)[None])[0, ...]
         except UnfitValue as error:
@@ -77,6 +83,9 @@ class Field:
             expected = (rows or "batch", *self.shape)
             raise UnfitValue(f"shape {array.shape} instead of {expected} in {self._where}")
         return self._checked(array)
+
+    def _in_ranges(self, values: list[int]) -> bool:
+        return bool(self._ranges) and all(map(operator.contains, self._ranges, values))
 
     def _pick(self, observation: Any) -> Any:
         try:
@@ -121,9 +130,15 @@ class Field:
         return [np.dtype(name) for name in dict.fromkeys((self.box_dtype, self.dtype)) if name]
 
     @functools.cached_property
-    def _trusted_dtypes(self) -> list[np.dtype]:
-        """Arrays of these types need no check but that they are finite."""
-        return self._holding_dtypes[:1] if self.kind in ("vector", "image") else []
+    def _trusted_dtypes(self) -> frozenset[np.dtype]:
+        """The types of array for which the quick tests in `read` are enough."""
+        if self.kind in ("discrete", "binary"):
+            codes = np.typecodes["AllInteger"] + "?" if self._ranges else ""
+        elif self._holding_dtypes[0] in (np.float32, np.float64):
+            codes = np.typecodes["AllInteger"] + "?fd"
+        else:
+            codes = self._holding_dtypes[0].char
+        return frozenset(map(np.dtype, codes))
 
     @functools.cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -131,9 +146,13 @@ class Field:
         return starts, starts + np.reshape(self.sizes, self.shape)
 
     @functools.cached_property
-    def _scalar_values(self) -> range:
-        is_scalar = self.kind == "discrete" and not self.shape
-        return range(self.starts[0], self.starts[0] + self.sizes[0]) if is_scalar else range(0)
+    def _ranges(self) -> list[range]:
+        """The values of each entry, where entries are few enough for Python to beat NumPy."""
+        if (entries := math.prod(self.shape)) > _FEW_ENTRIES:
+            return []
+        if self.kind == "binary":
+            return [range(2)] * entries
+        return [range(a, a + size) for a, size in zip(self.starts, self.sizes, strict=True)]
 
 
 def describe_observations(space: Any, read_as: Any = None) -> Any:
