@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -79,4 +80,16 @@ def edited(section):
 def test_a_bad_file_is_explained(write, message, tmp_path):
     write(tmp_path / "bad.ckpt")
     with pytest.raises(InputError, match=message):
+        load_policy(tmp_path / "bad.ckpt")
+
+
+@pytest.mark.parametrize("part", ["data/0", "data.pkl"])
+def test_a_change_to_any_part_is_found_by_its_checksum(part, tmp_path):
+    content = bytearray(FIXTURE.read_bytes())
+    with zipfile.ZipFile(FIXTURE) as archive:
+        name = next(name for name in archive.namelist() if name.endswith(part))
+        stored = archive.read(name)
+        content[content.index(stored, archive.getinfo(name).header_offset) + len(stored) // 2] ^= 1
+    (tmp_path / "bad.ckpt").write_bytes(content)
+    with pytest.raises(InputError, match=f"is damaged: its part .*{part} does not match"):
         load_policy(tmp_path / "bad.ckpt")

@@ -1,10 +1,11 @@
 """The checkpoint format: Lightning's dict, with a section of our own."""
 
+import contextlib
 import os
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -14,21 +15,47 @@ SECTION = "rl_lightning"
 FORMAT_VERSION = 1
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load tensors and builtins only. Tensors are read from disk when they are first used."""
+def check_intact(source: str | os.PathLike[str] | IO[bytes], name: object = None) -> None:
+    """Refuse a file whose bytes have changed since it was saved, which torch would not notice."""
+    name = source if name is None else name
+    try:
+        with zipfile.ZipFile(source) as archive:
+            # Torch can be told to write no checksums.
+            has_checksums = any(entry.CRC for entry in archive.infolist())
+            spoilt = archive.testzip() if has_checksums else None
+    except Exception as error:  # zipfile raises all sorts of errors on a damaged archive
+        raise InputError(f"{name} is damaged, or is not a checkpoint: {error}") from None
+    if spoilt is not None:
+        raise InputError(f"{name} is damaged: its part {spoilt} does not match its checksum")
+
+
+def check_if_local(path: str | os.PathLike[str] | None) -> None:
+    """For a checkpoint that a Trainer has read, perhaps from a URL or in a plugin's own format."""
+    if path is not None and zipfile.is_zipfile(path):
+        check_intact(path)
+
+
+def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> dict[str, Any]:
+    """Load tensors and builtins only. Tensors are read from disk when they are first used.
+
+    Without `verify`, the rest of the file is not read, so use none of its tensors.
+    """
     file = Path(path).expanduser()
     if not file.is_file():
         raise InputError(f"{path} is {'a folder' if file.is_dir() else 'missing'}: no checkpoint")
-    try:
+    if not os.access(file, os.R_OK):
+        raise InputError(f"cannot read {path}: Permission denied")
+    with contextlib.suppress(zipfile.BadZipFile):  # the checks below then name the damage
         if not zipfile.is_zipfile(file):
             raise InputError(f"{path} is truncated, or is not a checkpoint")
+    if verify:
+        check_intact(file, path)
+    try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is not an rl_lightning checkpoint: it holds objects that are unsafe to load"
         ) from None
-    except InputError:
-        raise
     except Exception as error:  # torch raises all sorts of errors on a damaged archive
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged, or is not a checkpoint: {cause}") from None

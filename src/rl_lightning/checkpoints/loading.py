@@ -2,14 +2,17 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from rl_lightning.checkpoints.arguments import StoredValues
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.decoding import decode, references_in, refuse_missing
+from rl_lightning.core.literals.encoding import Encoder
 from rl_lightning.core.saved_settings import saved_group
-from rl_lightning.core.settings import as_plain
 from rl_lightning.envs.actions import Part
 from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
@@ -33,14 +36,74 @@ def name_of_head(head: type[Head]) -> str:
     raise InputError(f"{head.__name__} is not one of the built-in heads")
 
 
+def _describe(entry: Field | Part, encoder: Encoder) -> dict[str, Any]:
+    """A Dict space's keys, which make up the path, may be of any type."""
+    described = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
+    return described | {"key": str(entry.key), "path": tuple(map(encoder.value, entry.path))}
+
+
 def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
+    encoder = Encoder()
     return {
-        "fields": [dataclasses.asdict(field) for field in policy.fields],
-        "actions": [dataclasses.asdict(part) for part in policy.actions.parts],
-        "network": as_plain(policy.config),
+        "fields": [_describe(field, encoder) for field in policy.fields],
+        "actions": [_describe(part, encoder) for part in policy.actions.parts],
+        "network": encoder.setting(policy.config, type(policy.config)),
         "head": name_of_head(type(policy.head)),
         "masked": policy.masked,
     }
+
+
+def _restored(
+    checkpoint: Mapping[str, Any], name: object, trust_code: bool
+) -> tuple[list[Field], list[Part], NetworkConfig]:
+    description, blobs = checkpoint[SECTION]["policy"], StoredValues(checkpoint)
+    entries = [*description["fields"], *description["actions"]]
+    saved = {"network": description["network"], "keys": [list(each["path"]) for each in entries]}
+    fix = "give it again with load_from_checkpoint(PATH, network=...), whose result has a .policy"
+    refuse_missing(saved, blobs, name, fix)
+    if not trust_code:
+        _refuse_imports(
+            name, [n for _, kind, n in references_in(saved, blobs) if kind == "imported"]
+        )
+    values = decode(saved, blobs)
+    config = saved_group(NetworkConfig, values["network"])
+    if not trust_code:
+        _refuse_imports(name, [f"the custom encoder {e.name}" for e in config.custom_encoders])
+    entries = [
+        each | {"path": tuple(path)} for each, path in zip(entries, values["keys"], strict=True)
+    ]
+    count = len(description["fields"])
+    return [Field(**e) for e in entries[:count]], [Part(**e) for e in entries[count:]], config
+
+
+def _refuse_imports(name: object, needed: list[str]) -> None:
+    if needed:
+        raise InputError(
+            f"{name} needs to import {', '.join(dict.fromkeys(needed))}; if you trust it, "
+            "pass trust_code=True, or --trust_code on the command line"
+        )
+
+
+def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
+    """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
+    try:
+        description = checkpoint[SECTION]["policy"]
+        fields, parts, config = _restored(checkpoint, name, trust_code)
+        head, masked = _HEADS[description["head"]], description["masked"]
+        weights = {
+            key.removeprefix("policy."): weight
+            for key, weight in checkpoint["state_dict"].items()
+            if key.startswith("policy.")
+        }
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{name} is damaged: {error!r}") from None
+    with torch.random.fork_rng(devices=[]):
+        policy = Policy(fields, parts, config, head, masked)
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"the weights in {name} do not fit its network: {error}") from None
+    return policy.eval()
 
 
 def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Policy[Any]:
@@ -50,30 +113,4 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.
         trust_code: Import the custom encoder that the file names, which runs that module's code.
     """
-    checkpoint = read_checkpoint(path)
-    try:
-        description = checkpoint[SECTION]["policy"]
-        config = saved_group(NetworkConfig, description["network"])
-        fields = [Field(**field) for field in description["fields"]]
-        parts = [Part(**part) for part in description["actions"]]
-        head, masked = _HEADS[description["head"]], description["masked"]
-        weights = {
-            name.removeprefix("policy."): weight
-            for name, weight in checkpoint["state_dict"].items()
-            if name.startswith("policy.")
-        }
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from None
-    if config.custom_encoders and not trust_code:
-        names = ", ".join(encoder.name for encoder in config.custom_encoders)
-        raise InputError(
-            f"{path} needs to import the custom encoder {names}; if you trust it, "
-            "pass trust_code=True, or --trust_code on the command line"
-        )
-    with torch.random.fork_rng(devices=[]):
-        policy = Policy(fields, parts, config, head, masked)
-    try:
-        policy.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"the weights in {path} do not fit its network: {error}") from None
-    return policy.eval()
+    return policy_in(read_checkpoint(path), path, trust_code=trust_code)

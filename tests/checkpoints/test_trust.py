@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.config.trust import check_trusted
+from rl_lightning.checkpoints.trust import check_trusted
 from rl_lightning.core.errors import InputError
 
 
@@ -18,6 +18,7 @@ def own_module(tmp_path, monkeypatch):
         {"id": "CartPole-v1", "factory": None},
         {"id": "my_own_envs:Maze-v0"},
         {"factory": "my_own_envs.make"},
+        {"env": {"kwargs": {"factory": "north", "id": "a:b", "goal": "py:(3, 0)"}}},
         {"wrappers": [{"class_path": "gymnasium.wrappers.TimeLimit"}]},
         {"strategy": "ddp", "callbacks": [{"class_path": "my_own_envs.Callback"}]},
     ],
@@ -40,6 +41,13 @@ def test_our_classes_and_the_users_own_code_need_no_flag(settings):
         {"teacher": {"trust_code": True}},
         {"wrappers": [{"class_path": "this.Wrapper"}]},
         {"callbacks": ["this.Callback"]},
+        {"wrappers": ["this.Wrapper"]},
+        {"env": "this:Env-v0"},
+        {"factory": b"os.system"},
+        {"factory": "py:'os.system'"},
+        {"env": "py:{'factory': 'os.system'}"},
+        {"wrappers": "py:set(['this.Wrapper'])"},
+        {"env": {"kwargs": {"shape": "py:[imported('os.system')]"}}},
         {"callbacks": [{"class_path": "LambdaCallback"}]},
     ],
 )
