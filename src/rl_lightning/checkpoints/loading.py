@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -113,4 +114,6 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.
         trust_code: Import the custom encoder that the file names, which runs that module's code.
     """
-    return policy_in(read_checkpoint(path), path, trust_code=trust_code)
+    policy = policy_in(read_checkpoint(path), path, trust_code=trust_code)
+    vars(policy)["loaded_from"] = Path(path).expanduser().absolute()  # `evaluate` finds its env
+    return policy

@@ -16,7 +16,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals.decoding import decode, references_in
 
 # A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
-_KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid")
+_KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
 # We pass these on without reading any name in them.
 _DATA = tuple(

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from rl_lightning.config.command_line import load_config
 from rl_lightning.config.files import dump_yaml, packaged_configs
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.formatting import format_return
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
 
@@ -88,8 +89,6 @@ def _showing_notes() -> Iterator[None]:
 
 
 def _summary(outcome: "Outcome") -> str:
-    from rl_lightning.runs.callbacks.progress import format_return
-
     is_script = Path(sys.argv[0]).stem == "rl-lightning"
     program = "rl-lightning" if is_script else "python -m rl_lightning"
     is_done = outcome.env_steps >= outcome.total_steps

@@ -21,7 +21,7 @@ def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
         if option == "-c":
             option = "--config"
         if not option.startswith("--") or not all(option[2:].split(".")):
-            raise InputError(f"unexpected {word!r}; write --config FILE or --model.KEY VALUE")
+            raise InputError(f"unexpected {word!r:.200}; write --config FILE or --model.KEY VALUE")
         key = option[2:]
         _check_section(key.split(".")[0], "--", ("config", "print_config", "trust_code"))
         if not has_value:
@@ -46,13 +46,15 @@ def check_config(config: Mapping[str, Any]) -> None:
         _check_section(name, "")
     for name in ("model", "trainer", "run"):
         if not isinstance(config.get(name, {}), Mapping):
-            raise SettingError(name, f"should be a mapping of settings, not {config[name]!r}")
+            raise SettingError(name, f"should be a mapping of settings, not {config[name]!r:.200}")
     seed = config.get("seed_everything")
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**32):
-        problem = f"should be a whole number from 0 to {2**32 - 1}, or true, not {seed!r}"
+        problem = f"should be a whole number from 0 to {2**32 - 1}, or true, not {seed!r:.200}"
         raise SettingError("seed_everything", problem)
     if not isinstance(config.get("ckpt_path"), str | None):
-        raise SettingError("ckpt_path", f"should be a path or last, not {config['ckpt_path']!r}")
+        raise SettingError(
+            "ckpt_path", f"should be a path or last, not {config['ckpt_path']!r:.200}"
+        )
     RunConfig.of(config)
 
 
@@ -65,7 +67,11 @@ def load_config(argv: Sequence[str]) -> dict[str, Any]:
         else:
             value = text if key in _TEXT_OPTIONS and text else parse_value(text, f"--{key}")
             config = merge(config, {key: value})
-    if isinstance(seed := config.get("seed_everything"), str) and seed.isdecimal():
+    if (
+        isinstance(seed := config.get("seed_everything"), str)
+        and seed.isdecimal()
+        and len(seed) < 99
+    ):
         config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
     check_config(config)
     return config

@@ -28,7 +28,9 @@ def build_algorithm(section: Mapping[str, Any]) -> Algorithm:
     for key in ("init_args", "dict_kwargs"):
         given = section.get(key, {})
         if not isinstance(given, Mapping):
-            raise SettingError(f"model.{key}", f"should be a mapping of settings, not {given!r}")
+            raise SettingError(
+                f"model.{key}", f"should be a mapping of settings, not {given!r:.200}"
+            )
         arguments |= {str(name): value for name, value in given.items()}
     try:
         return cls(**arguments)

@@ -72,7 +72,7 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
         parsed = _parser().parse_object({"trainer": {name: copy.deepcopy(value)}})
     except ArgumentError as error:
         choices = ", ".join(dict.fromkeys(_choices(parameter.annotation)))
-        problem = _reason(error) or f"should be one of {choices}; not {value!r}"
+        problem = _reason(error) or f"should be one of {choices}; not {value!r:.200}"
         raise SettingError(key, problem) from None
     with _refused_as(key):
         value = _parser().instantiate(parsed).trainer[name]

@@ -1,5 +1,6 @@
 """A run's folder, mlruns/ENV/NAME, which one process holds at a time."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -23,7 +24,9 @@ def folder_name(name: str) -> str:
 def run_folder_of(checkpoint: Path) -> Path | None:
     """The run folder under this working folder that directly holds `checkpoint`, if any."""
     folder = checkpoint.resolve().parent
-    is_ours = folder.parent.parent == ROOT.resolve() and (folder / CONFIG).is_file()
+    is_ours = folder.parent.parent == ROOT.resolve() and any(
+        (folder / name).is_file() for name in (CONFIG, LAST)
+    )
     return ROOT / folder.parent.name / folder.name if is_ours else None
 
 
@@ -37,13 +40,16 @@ class RunFolder:
 
     def __init__(self, path: Path, *, is_new: bool = False) -> None:
         self.path, self.is_new = path, is_new
-        self._lock = filelock.FileLock(path.resolve() / ".lock")
+        # Beside the folder, since MLflow lists all that is inside it as the run's artifacts.
+        self._lock = filelock.FileLock(path.resolve().with_name(f".{path.resolve().name}.lock"))
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(f"another process is still training the run in {path}") from None
         except OSError as error:
             raise write_failure(path, error) from error
+        with contextlib.suppress(OSError):
+            (path / ".lock").unlink()  # where the first release had it
 
     @classmethod
     def create(cls, env: str, name: str) -> Self:
@@ -61,6 +67,8 @@ class RunFolder:
         self._lock.release()
         if self.is_new and not used:
             shutil.rmtree(self.path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                Path(self._lock.lock_file).unlink()
 
 
 def _claim(path: Path) -> bool:

@@ -8,15 +8,12 @@ from typing import cast
 from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
+from rl_lightning.core.formatting import format_return
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 
 _SHOWN = {"rollout/episode_return": "return", "eval/mean_return": "eval"}
 _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 1.0, 60.0
-
-
-def format_return(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 class Progress(BetweenEpochs):
