@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_lightning.checkpoints.arguments import BLOBS, saved_init_args
 from rl_lightning.checkpoints.format import SECTION, check_format
+from rl_lightning.checkpoints.saved_arguments import BLOBS, saved_init_args
 from rl_lightning.core.arguments import Arguments
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals.encoding import saved_arguments

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_lightning.checkpoints.arguments import overlaid, restore, split_overrides
+from rl_lightning.checkpoints.saved_arguments import overlaid, restore, split_overrides
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals import PREFIX
 from rl_lightning.core.saved_settings import saved_group

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from rl_lightning.checkpoints.arguments import StoredValues
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.checkpoints.saved_arguments import StoredValues
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals.decoding import decode, references_in, refuse_missing
 from rl_lightning.core.literals.encoding import Encoder

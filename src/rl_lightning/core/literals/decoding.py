@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals import PREFIX
-from rl_lightning.core.literals.reading import read, references
+from rl_lightning.core.literals.from_text import read, references
 from rl_lightning.core.settings import SettingError
 
 

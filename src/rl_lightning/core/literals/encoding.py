@@ -14,7 +14,7 @@ from typing import Any
 from rl_lightning.core.arguments import Arguments
 from rl_lightning.core.literals import PREFIX, Blobs
 from rl_lightning.core.literals.decoding import listing, missing
-from rl_lightning.core.literals.writing import UnsavableError, Writer, is_importable, name_of
+from rl_lightning.core.literals.to_text import UnsavableError, Writer, is_importable, name_of
 from rl_lightning.core.settings import alternatives, fields_of
 
 _MAX_PLAIN_ITEMS, _MAX_PLAIN_DEPTH = 2_000, 8

@@ -21,7 +21,7 @@ import numpy as np
 
 from rl_lightning.core.components import import_module
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.writing import BUILTIN_TYPES, name_of
+from rl_lightning.core.literals.to_text import BUILTIN_TYPES, name_of
 
 _NAMES = {"nan": math.nan, "inf": math.inf, "Ellipsis": ...}
 _SCALARS = [name for name, kind in np.sctypeDict.items() if np.dtype(kind).kind in "biufc"]
