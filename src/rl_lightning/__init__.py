@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from rl_lightning.core.errors import InputError as InputError
     from rl_lightning.core.errors import RunError as RunError
     from rl_lightning.core.schedules import Schedule as Schedule
-    from rl_lightning.engine.optimization import OptimizerConfig as OptimizerConfig
-    from rl_lightning.engine.runtime import RuntimeConfig as RuntimeConfig
+    from rl_lightning.engine.config import OptimizerConfig as OptimizerConfig
+    from rl_lightning.engine.config import RuntimeConfig as RuntimeConfig
     from rl_lightning.envs.compiled.interface import CompiledEnv as CompiledEnv
     from rl_lightning.envs.compiled.parity import check_compiled as check_compiled
     from rl_lightning.envs.config import EnvConfig as EnvConfig
@@ -48,13 +48,13 @@ _MODULE_OF = {
     "InputError": "core.errors",
     "KLConfig": "algorithms.objectives.kl",
     "NetworkConfig": "networks.config",
-    "OptimizerConfig": "engine.optimization",
+    "OptimizerConfig": "engine.config",
     "Policy": "networks.policy",
     "ReplayConfig": "experience.replay.config",
     "RewardStream": "experience.rollouts.config",
     "RolloutConfig": "experience.rollouts.config",
     "RunError": "core.errors",
-    "RuntimeConfig": "engine.runtime",
+    "RuntimeConfig": "engine.config",
     "Schedule": "core.schedules",
     "TeacherConfig": "algorithms.objectives.distillation",
     "check_compiled": "envs.compiled.parity",

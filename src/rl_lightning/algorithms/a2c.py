@@ -6,8 +6,7 @@ from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import Count, Fraction, NonNegative, SettingError
-from rl_lightning.engine.optimization import OptimizerConfig
-from rl_lightning.engine.runtime import RuntimeConfig
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig

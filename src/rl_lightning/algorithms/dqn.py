@@ -9,8 +9,7 @@ from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule, crossings
 from rl_lightning.core.settings import Count, Fraction, Positive, PositiveFraction, SettingError
-from rl_lightning.engine.optimization import OptimizerConfig
-from rl_lightning.engine.runtime import RuntimeConfig
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig

@@ -1,10 +1,8 @@
 """Learning values from replayed transitions."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from rl_lightning.core.settings import SettingError
 from rl_lightning.engine.algorithm import Algorithm
@@ -64,17 +62,8 @@ class OffPolicy(Algorithm[ReplayBatch]):
         """Fit `values`, [batch] or [critics, batch], to their targets. Errors set priorities."""
         targets = td_target(batch.rewards, batch.discounts, next_values)
         if self.replay.prioritized:
-            self.dataset.note_errors((values - targets).abs().view(-1, len(targets)).mean(0))
+            self.feedback["td_errors"] = (values - targets).abs().view(-1, len(targets)).mean(0)
         return td_loss(values, targets, batch.weights, huber_delta)
-
-    def update_targets(self) -> None:
-        """Called after each optimizer step."""
-
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Optimizer | Any, optimizer_closure: Any = None
-    ) -> None:
-        optimizer.step(closure=optimizer_closure)
-        self.update_targets()
 
 
 class ContinuousControl(OffPolicy):

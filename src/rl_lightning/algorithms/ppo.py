@@ -1,7 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,8 +10,7 @@ from rl_lightning.core.arguments import validated
 from rl_lightning.core.distributed import mean_over_ranks
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import Count, Fraction, NonNegative, Positive, SettingError
-from rl_lightning.engine.optimization import OptimizerConfig
-from rl_lightning.engine.runtime import RuntimeConfig
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
@@ -90,7 +87,7 @@ class PPO(OnPolicy):
             metrics["policy/clip_fraction"] = clip_fraction(log_ratio.detach(), clip_range)
         return loss, metrics
 
-    def on_train_batch_end(self, outputs: Any, batch: RolloutBatch, batch_idx: int) -> None:
+    def after_update(self, batch: RolloutBatch) -> None:
         """After a pass, stop early if the policy has moved too far; after the last, adapt."""
         may_stop = batch.ends_pass and self.kl.stop_at is not None
         if not (may_stop or (batch.ends_cycle and self.kl.is_on)):

@@ -17,8 +17,7 @@ from rl_lightning.core.settings import (
     Real,
     SettingError,
 )
-from rl_lightning.engine.optimization import OptimizerConfig
-from rl_lightning.engine.runtime import RuntimeConfig
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.replay.config import ReplayConfig

@@ -7,8 +7,7 @@ from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousCon
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import Count, Fraction, NonNegative, PositiveFraction
-from rl_lightning.engine.optimization import OptimizerConfig
-from rl_lightning.engine.runtime import RuntimeConfig
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.replay.config import ReplayConfig
@@ -70,7 +69,7 @@ class TD3(ContinuousControl):
         super().on_cycle_start()
         self.policy.head.noise_std.fill_(self.now["exploration_noise"])
 
-    def on_train_batch_start(self, batch: ReplayBatch, batch_idx: int) -> None:
+    def before_update(self, batch: ReplayBatch) -> None:
         self.actor_rests = (self.global_step + 1) % self.actor_every != 0
 
     def resting_roles(self) -> tuple[str, ...]:

@@ -51,6 +51,12 @@ class Arguments:
                     self._declare(named[name])
         self._forwards_keywords &= _takes_keywords(parameters)
 
+    def settle(self, name: str, given: Any, value: Any) -> None:
+        """Record the form in which the innermost constructor uses an argument."""
+        self.values[name] = value
+        if self.init_args.get(name) is given:
+            self.init_args[name] = value
+
     def _declare(self, parameter: Parameter) -> None:
         """A subclass that passes an argument on keeps its own default and its parent's rules."""
         outer = self.parameters.get(parameter.name)

@@ -108,4 +108,4 @@ def non_default_keys(parameters: Parameters, settings: Mapping[str, Any]) -> Ite
                 yield name
             yield from (f"{name}.{key}" for key in non_default_keys(inner, value))
         elif name not in filled or _differ(filled[name], value):
-            yield name
+            yield f"{name}.*" if isinstance(value, Mapping) and value else name

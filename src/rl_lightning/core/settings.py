@@ -128,7 +128,7 @@ def _located(error: pydantic.ValidationError, name: str, value: Any) -> SettingE
     if isinstance(cause, InputError):
         return SettingError(key, str(cause))
     message = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
-    return SettingError(key, f"{message}, not {value!r}")
+    return SettingError(key, f"{message}, not {value!r:.200}")
 
 
 def check_value(parameter: Parameter, value: Any) -> Any:

@@ -1,22 +1,10 @@
-"""Every use of a part of Lightning that is not public. A test fails when one of them changes.
-
-Where a part is missing, training still works, and only the convenience named here is lost.
-"""
+"""Every use of a part of Lightning that is not public. A test fails when one of them changes."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
-from lightning import LightningModule, Trainer
-
-CURRENT_HOOK = "_current_fx_name"
-"""Lightning sets this attribute of a module some forty times an update."""
-
-
-def attached_trainer(module: LightningModule) -> Trainer | None:
-    with contextlib.suppress(RuntimeError):
-        return module.trainer
-    return None
+from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
 
 
 def lift_default_epoch_limit(trainer: Trainer) -> None:
@@ -34,17 +22,32 @@ def starts_ranks_by_multiprocessing(trainer: Trainer) -> bool:
     return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
 
 
-def log_against(trainer: Trainer, axis: Callable[[], int] | None) -> None:
-    """Chart what `self.log` records against `axis`, or with None against updates again."""
-    connector: Any = getattr(trainer, "_logger_connector", None)
-    if not hasattr(connector, "log_metrics"):
-        return
-    vars(connector).pop("log_metrics", None)
-    if axis is not None:
-        log_metrics = connector.log_metrics
+def logging_step(trainer: Trainer) -> int:
+    """The step at which Lightning and its callbacks log."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
 
-        def log_on_axis(metrics: dict[str, Any], step: int | None = None) -> None:
-            if metrics:
-                log_metrics(metrics, None if "step" in metrics else axis())
 
-        connector.log_metrics = log_on_axis
+def update_counter(trainer: Trainer) -> Any:
+    """What `global_step` reads, as `completed`. Without it, Lightning makes every update."""
+    with contextlib.suppress(AttributeError):
+        progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
+        return progress.optimizer.step.total
+    return None
+
+
+def step_schedulers_after_short_epoch(trainer: Trainer) -> None:
+    """Lightning steps them after the last batch, which it misses if there are fewer than stated."""
+    loop = trainer.fit_loop.epoch_loop
+    with contextlib.suppress(AttributeError):
+        if loop.batch_progress.current.ready and not loop._num_ready_batches_reached():
+            loop.batch_progress.is_last_batch = True
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+
+def acts_within_epochs(callback: Any) -> bool:
+    """Whether a `ModelCheckpoint` or a `Timer` is set to act after a batch."""
+    with contextlib.suppress(AttributeError):
+        if isinstance(callback, Timer):
+            return callback._interval == "step"
+        return bool(callback._every_n_train_steps or callback._train_time_interval)
+    return True

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,30 +12,52 @@ from lightning import LightningModule
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.schedules import crossings
+from rl_lightning.engine.first_callback import averaged_weights
 from rl_lightning.engine.metrics import EpochMetrics
-from rl_lightning.engine.resume import RankState
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.engine.monitoring import Publisher
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.experience.collect.collector import Collector
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
 
 _FIRST_EVALUATION_SEED = 2**31  # training envs are seeded below this
 
 
 class Reporter:
-    def __init__(self, config: EvaluationConfig, make_evaluator: Callable[[], Evaluator]) -> None:
+    def __init__(self, algorithm: "Algorithm[Any]") -> None:
+        self._algorithm, self._config = algorithm, algorithm.evaluation
         self.metrics = EpochMetrics()
-        self._config = config
-        self._evaluator = None if config.every is None else make_evaluator()
-        self._said_cap = False
+        self.publisher = Publisher(evaluates=self._config.every is not None)
+        self.reached_target = False
+        """Whether an evaluation has reached `evaluation.stop_at`."""
+        self._scorer = None if self._config.every is None else _Scorer(algorithm)
         self.start(0)
 
     def start(self, env_steps: int) -> None:
         self._began, self._steps_before = time.perf_counter(), env_steps
 
-    def finish_epoch(
-        self, module: LightningModule, collector: Collector, state: RankState, is_last: bool
-    ) -> None:
-        steps = collector.env_steps
+    def finish_epoch(self) -> None:
+        algorithm, state, config = self._algorithm, self._algorithm.rank_state, self._config
+        metrics, steps = self._training_metrics(algorithm.dataset.collector), algorithm.env_steps
+        _check_finite(algorithm, metrics, steps)
+        state.is_sound = True
+        state.elapsed += metrics["time/collect"] + metrics["time/update"]
+        metrics["time/elapsed"] = state.elapsed
+        is_last = steps >= algorithm.total_steps
+        is_due = is_last or crossings(self._steps_before, steps, config.every or 1)
+        try:
+            if self._scorer and is_due:
+                with averaged_weights(algorithm):
+                    metrics |= self._scorer.score()
+                target = math.inf if config.stop_at is None else config.stop_at
+                self.reached_target = metrics["eval/mean_return"] >= target
+        finally:  # a failed evaluation does not cost the epoch its other metrics
+            algorithm.trainer.should_stop |= is_last or self.reached_target
+            self.publisher.publish(algorithm, metrics, steps)
+        self.start(steps)
+
+    def _training_metrics(self, collector: Collector) -> dict[str, float]:
         seconds, collecting = time.perf_counter() - self._began, collector.seconds
         collector.seconds = 0.0
         returns, lengths = collector.episodes.take_finished().T
@@ -43,27 +65,29 @@ class Reporter:
         self.metrics.record_all("rollout/episode_length", lengths)
         self.metrics.record(
             {
-                "time/steps_per_second": (steps - self._steps_before) / seconds,
+                "time/steps_per_second": (collector.env_steps - self._steps_before) / seconds,
                 "time/collect": collecting,
                 "time/update": seconds - collecting,
             }
         )
-        metrics = self.metrics.take_means()
-        _check_finite(module, metrics, steps)
-        every = self._config.every
-        if every is not None and (is_last or crossings(self._steps_before, steps, every)):
-            metrics |= self._evaluate(module, state.seed)
-        state.elapsed += metrics["time/collect"] + metrics["time/update"]
-        metrics["time/elapsed"] = state.elapsed
-        _publish(module, metrics, steps)
-        self.start(steps)
+        return self.metrics.take_means()
 
-    def _evaluate(self, module: LightningModule, seed: int) -> dict[str, float]:
-        """Every evaluation plays the same seeds, shared among the ranks."""
-        assert self._evaluator is not None
-        began, trainer = time.perf_counter(), module.trainer
-        first = _FIRST_EVALUATION_SEED + seed % 2**30
-        seeds = range(first, first + self._config.episodes)
+    def close(self) -> None:
+        if self._scorer is not None:
+            self._scorer.close()
+
+
+class _Scorer:
+    """Every evaluation plays the same seeds, shared among the ranks."""
+
+    def __init__(self, algorithm: "Algorithm[Any]") -> None:
+        self._algorithm, self._said_cap = algorithm, False
+        self._evaluator = Evaluator(algorithm.policy, algorithm.env, algorithm.evaluation)
+
+    def score(self) -> dict[str, float]:
+        algorithm, began, trainer = self._algorithm, time.perf_counter(), self._algorithm.trainer
+        first = _FIRST_EVALUATION_SEED + algorithm.rank_state.seed % 2**30
+        seeds = range(first, first + algorithm.evaluation.episodes)
         scores = gather(self._evaluator.run(seeds[trainer.global_rank :: trainer.world_size]))
         returns = np.concatenate([score.returns for score in scores])
         if any(score.capped for score in scores) and not self._said_cap:
@@ -80,8 +104,13 @@ class Reporter:
         }
 
     def close(self) -> None:
-        if self._evaluator is not None:
-            self._evaluator.close()
+        self._evaluator.close()
+
+
+def score_policy(algorithm: "Algorithm[Any]") -> dict[str, float]:
+    """One evaluation outside a fit."""
+    with closing(_Scorer(algorithm)) as scorer:
+        return scorer.score()
 
 
 @torch.no_grad()
@@ -94,19 +123,3 @@ def _check_finite(module: LightningModule, metrics: dict[str, float], steps: int
                 f"the {name} not finite by step {steps:,}: training diverged; "
                 "try a lower rate, gradient clipping or smaller rewards"
             )
-
-
-def _publish(module: LightningModule, metrics: dict[str, float], steps: int) -> None:
-    """`self.log` would count optimizer steps, and costs half a millisecond a key."""
-    trainer: Any = module.trainer
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=steps)
-        logger.save()
-    values = torch.tensor(list(metrics.values()), device="cpu")
-    trainer.callback_metrics.update(zip(metrics, values, strict=True))
-    if "rollout/episode_return" in metrics:
-        trainer.progress_bar_metrics["return"] = metrics["rollout/episode_return"]
-    trainer.progress_bar_metrics["env_steps"] = str(steps)
-    for callback in trainer.callbacks:
-        if hasattr(callback, "on_report"):
-            callback.on_report(trainer, module, metrics)

@@ -1,14 +1,26 @@
-"""The state that each rank carries from one fit to the next."""
+"""An algorithm's part of a checkpoint, and the state that each rank carries between fits."""
 
-from typing import Any
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rl_lightning.checkpoints.compatibility import check_resume, saved_init_args
+from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, read_checkpoint
+from rl_lightning.checkpoints.loading import describe_policy
 from rl_lightning.checkpoints.plain import from_plain, to_plain
+from rl_lightning.core.arguments import arguments_of, parameters_of
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
+from rl_lightning.engine.saved_readings import adopt_saved_readings
 from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.networks.customization import computed_weights
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
 
 
 class RankState:
@@ -17,6 +29,8 @@ class RankState:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.elapsed = 0.0
+        self.is_sound = False
+        self._saves_replay = True
         self.dataset: CycleDataset[Any] | None = None
         self._saved: dict[str, Any] | None = None
 
@@ -63,11 +77,19 @@ class RankState:
             "generators": global_states(),
         }
 
-    def snapshots(self, with_replay: bool) -> list[Any]:
-        """Of all ranks, which must call this together."""
-        return [to_plain(state) for state in gather(self._capture(with_replay))]
+    @contextmanager
+    def without_replay(self) -> Iterator[None]:
+        self._saves_replay = False
+        try:
+            yield
+        finally:
+            self._saves_replay = True
 
-    def park(self) -> None:
+    def snapshots(self) -> list[Any]:
+        """Of all ranks, which must call this together."""
+        return [to_plain(state) for state in gather(self._capture(self._saves_replay))]
+
+    def capture(self) -> None:
         """Keep the state, so that a checkpoint can be saved once the environments are closed."""
         self._saved = self._capture(with_replay=True)
 
@@ -75,3 +97,49 @@ class RankState:
         dataset, self.dataset = self.dataset, None
         if dataset is not None:
             dataset.collector.close()
+
+
+def save(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
+    checkpoint["hyper_parameters"] = algorithm.settings
+    checkpoint[SECTION] = section = {
+        "format": FORMAT_VERSION,
+        "algorithm": algorithm.class_path,
+        "env_steps": algorithm.env_steps,
+        "policy": describe_policy(algorithm.policy),
+        "ranks": algorithm.rank_state.snapshots() if "optimizer_states" in checkpoint else [],
+    }
+    if algorithm.init_args != algorithm.settings:
+        section["init_args"] = algorithm.init_args
+    if weights := computed_weights(algorithm.policy):
+        section["computed_weights"] = weights
+
+
+def load(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
+    trainer = None
+    with suppress(RuntimeError):  # it has none
+        trainer = algorithm.trainer
+    if adopt_saved_readings(algorithm, checkpoint) and trainer is not None:
+        algorithm.setup(trainer.state.fn or "fit")
+    if trainer is None or trainer.state.fn != "fit":  # `validate` and `test` take the weights alone
+        return
+    changes = check_resume(checkpoint, algorithm.class_path, arguments_of(algorithm))
+    for key, (old, new) in changes.items():
+        notify(f"{key} changes from {old} to {new}.", logging.INFO)
+    algorithm.close()
+    algorithm.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
+
+
+def rebuild(
+    cls: Any,
+    path: Any,
+    map_location: Any = None,
+    hparams_file: Any = None,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    **changes: Any,
+) -> Any:
+    checkpoint = read_checkpoint(path)
+    algorithm = cls(**saved_init_args(checkpoint, parameters_of(cls)) | changes)
+    algorithm.on_load_checkpoint(checkpoint)
+    algorithm.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
+    return algorithm

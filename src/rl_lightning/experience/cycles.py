@@ -23,7 +23,7 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
         self.collector, self.total_steps = collector, total_steps
         self.cycle_steps = steps_per_env * collector.stride
         self.cycles_per_epoch = 1
-        self.on_cycle_start: Callable[[], None] = lambda: None
+        self.on_cycle_start: Callable[[bool], None] = lambda is_first_of_epoch: None
 
     @property
     @abstractmethod
@@ -39,6 +39,14 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     @abstractmethod
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None: ...
 
+    def take_feedback(self, feedback: dict[str, Any]) -> None:
+        """What the loss found out about the last batch."""
+
+    @property
+    def epochs_left(self) -> int:
+        steps = self.total_steps - self.collector.env_steps
+        return math.ceil(steps / (self.cycle_steps * self.cycles_per_epoch))
+
     def size_epochs(self, steps: int, accumulate: int) -> None:
         """About `steps` env steps an epoch, and a whole number of accumulated updates."""
         multiple = accumulate // math.gcd(accumulate, self.updates_per_cycle)
@@ -48,8 +56,21 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
         return self.cycles_per_epoch * self.updates_per_cycle
 
     def __iter__(self) -> Iterator[Batch]:
-        for _ in range(self.cycles_per_epoch):
+        for index in range(self.cycles_per_epoch):
             if self.collector.env_steps >= self.total_steps:
                 return
-            self.on_cycle_start()
+            self.on_cycle_start(index == 0)
             yield from self.cycle()
+
+
+class WholeEpochs(IterableDataset[Iterator[Batch]]):
+    """One Lightning batch an epoch: an iterator over the dataset's own batches."""
+
+    def __init__(self, dataset: CycleDataset[Batch]) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Iterator[Batch]]:
+        yield iter(self._dataset)

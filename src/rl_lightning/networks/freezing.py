@@ -1,19 +1,15 @@
 """Networks that a loss reads but must not move: frozen calls, and target copies."""
 
 import copy
+import operator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+from rl_lightning.core.torch_internals import lerp_all
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-def _weights(module: nn.Module) -> list[Tensor]:
-    """Kept on the module, since walking a small network takes as long as running it."""
-    if "_weights" not in vars(module):
-        vars(module)["_weights"] = list(module.parameters())
-    return vars(module)["_weights"]
 
 
 def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +17,7 @@ def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # which cannot follow a change of `requires_grad`
         detached = {name: weight.detach() for name, weight in module.named_parameters()}
         return torch.func.functional_call(module, detached, args, kwargs, tie_weights=False)
-    trained = [weight for weight in _weights(module) if weight.requires_grad]
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
     for weight in trained:
         weight.requires_grad = False
     try:
@@ -38,5 +34,16 @@ def frozen_copy(module: Module) -> Module:
 
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
-    """target ← (1 − share) target + share source"""
-    torch._foreach_lerp_(_weights(target), _weights(source), share)
+    """The Polyak update: target ← (1 − share) target + share source."""
+    targets, sources = dict(target.named_parameters()), dict(source.named_parameters())
+    if targets.keys() == sources.keys():
+        followed = [sources[name] for name in targets]
+    else:
+        try:  # a pruned or parametrised weight is computed, and stored under another name
+            followed = [operator.attrgetter(name)(source) for name in targets]
+        except AttributeError:
+            followed = list(sources.values())
+    lerp_all(list(targets.values()), followed, share)
+
+
+polyak_update = move_towards

@@ -9,6 +9,7 @@ import torch
 
 from rl_lightning.envs.observations import MASK, Arrays
 from rl_lightning.native import mlp
+from rl_lightning.networks.customization import Seal, is_plain_mlp, is_stock
 from rl_lightning.networks.distributions import uniform_actions
 from rl_lightning.networks.heads import QHead, StochasticHead
 from rl_lightning.networks.normalization import CLIP
@@ -33,6 +34,8 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
             field.kind in ("image", "discrete") for field in policy.fields
         ),
         f"uses {config.activation}": config.activation not in mlp.ACTIVATIONS,
+        "has layers of other kinds": not (is_plain_mlp(policy.network) and is_stock(policy)),
+        "has hooks": not Seal(policy).holds(),
         "has a squashed head": not isinstance(policy.head, StochasticHead | QHead),
         "is large": not is_small(policy),
     }
@@ -45,10 +48,13 @@ class TorchActor:
     def __init__(self, policy: Policy[Any], envs: int) -> None:
         self._learner = self._policy = policy
         self.memory = np.zeros((envs, policy.memory_size), np.float32)
-        self._small = is_small(policy)
+        self._small, self._seal = is_small(policy), Seal(policy)
 
     def refresh(self) -> None:
         if self._learner.device.type == "cpu" or not self._small:
+            return
+        if not self._seal.holds():  # a copy would miss hooks and new layers
+            self._policy = self._learner
             return
         if self._policy is self._learner:
             self._policy = copy.deepcopy(self._learner).cpu()
@@ -83,10 +89,21 @@ class CompiledActor:
         widths = [policy.network.encoder.width, *(layer.out_features for layer in layers)]
         self._widths = np.array(widths)
         self._choice_sizes = np.array(policy.actions.sizes, np.int64)
+        self._seal = Seal(policy)
+        self._stand_in: TorchActor | None = None
         self.refresh()
+
+    @property
+    def runs_in_kernel(self) -> bool:
+        """False from a `refresh` that finds the policy hooked or rebuilt, when torch takes over."""
+        return self._stand_in is None
 
     @torch.no_grad()
     def refresh(self) -> None:
+        if not self._seal.holds():
+            self._stand_in = self._stand_in or TorchActor(self._policy, len(self.memory))
+            return self._stand_in.refresh()
+        self._stand_in = None
         policy, normalized = self._policy, self._policy.normalizer.by_key()
         mean, std = np.zeros(self._widths[0], np.float32), np.ones(self._widths[0], np.float32)
         first = 0
@@ -111,6 +128,8 @@ class CompiledActor:
         )
 
     def act(self, observations: Arrays, noise: np.ndarray, at_random: np.ndarray) -> np.ndarray:
+        if self._stand_in is not None:
+            return self._stand_in.act(observations, noise, at_random)
         policy, envs = self._policy, len(noise)
         rows = [observations[field.key].reshape(envs, -1) for field in policy.fields]
         masks = observations[MASK] if policy.masked else self.no_masks

@@ -75,9 +75,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             return 1.0
         return value_at(self._epsilon, step, self.total_steps)
 
-    def note_errors(self, errors: Tensor) -> None:
+    def take_feedback(self, feedback: Tensors) -> None:
         """The last batch's TD errors. They are read later, so an update waits for no device."""
-        self._last_errors = errors.detach()
+        self._last_errors = feedback["td_errors"].detach()
 
     def cycle(self) -> Iterator[ReplayBatch]:
         self._update_priorities()

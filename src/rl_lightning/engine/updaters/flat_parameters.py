@@ -12,13 +12,16 @@ class FlatParameters:
     """The gradients are always flat. With `move_weights`, so are the weights."""
 
     def __init__(self, roles: Mapping[str, Sequence[nn.Parameter]], *, move_weights: bool) -> None:
-        parameters = [parameter for members in roles.values() for parameter in members]
+        self.parameters = parameters = [
+            parameter for members in roles.values() for parameter in members
+        ]
         size = sum(map(_padded_size, parameters))
         self.gradients = parameters[0].new_zeros(size)
         self.spans: dict[str, slice] = {}
         """Where each role that has parameters lies."""
-        self._weights = parameters[0].new_zeros(size if move_weights else 0)
-        self._starts: dict[Tensor, int] = {}
+        self.weights = parameters[0].new_zeros(size if move_weights else 0)
+        self.starts: dict[Tensor, int] = {}
+        self._homes: list[tuple[Tensor, Tensor, int]] = []
         self._views: list[tuple[Tensor, Tensor]] = []
         end = 0
         for role, members in roles.items():
@@ -26,25 +29,34 @@ class FlatParameters:
             for parameter in members:
                 span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
                 if move_weights:
-                    parameter.data = self._weights[span].view_as(parameter).copy_(parameter.data)
-                    self._starts[parameter] = span.start
+                    parameter.data = self.weights[span].view_as(parameter).copy_(parameter.data)
+                    self._homes.append((parameter, parameter.data, parameter.data_ptr()))
+                self.starts[parameter] = span.start
                 self._views.append((parameter, self.gradients[span].view_as(parameter)))
             if members:
                 self.spans[role] = slice(start, end)
 
     def parameter_over(self, span: slice) -> nn.Parameter:
-        parameter = nn.Parameter(self._weights[span])
+        parameter = nn.Parameter(self.weights[span])
         self._views.append((parameter, self.gradients[span]))
         return parameter
 
     def join(self, parameters: Sequence[Tensor]) -> Tensor | None:
         """One parameter over all of these, if they lie one after another in the flat tensors."""
-        start = end = self._starts.get(parameters[0], 0)
+        if not self._homes:
+            return None
+        start = end = self.starts.get(parameters[0], 0)
         for parameter in parameters:
-            if self._starts.get(parameter) != end:
+            if self.starts.get(parameter) != end:
                 return None
             end += _padded_size(parameter)
         return self.parameter_over(slice(start, end))
+
+    def reclaim_weights(self) -> None:
+        """Take back any parameter whose `data` was replaced, with its new values."""
+        for parameter, home, address in self._homes:
+            if parameter.data_ptr() != address:
+                parameter.data = home.copy_(parameter.data)
 
     def zero_gradients(self) -> None:
         self.gradients.zero_()

@@ -6,28 +6,24 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from lightning import LightningModule
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from threadpoolctl import threadpool_limits
 
-from rl_lightning.engine.runtime import RuntimeConfig
 from rl_lightning.networks.fast_mlp import Join, use_fast_mlps
 
 _LARGE_BLOCK = 24 * 2**20
 
 
 @contextmanager
-def fast_cpu_path(module: LightningModule, config: RuntimeConfig, join: Join) -> Iterator[None]:
+def fast_cpu_path(module: LightningModule, join: Join) -> Iterator[None]:
     """Run MLPs through `FastMLP` where it applies, with numpy on one thread as torch is."""
-    is_plain = module.trainer.precision == "32-true" and not config.compile
+    is_plain = module.trainer.precision == "32-true"
     if not (is_plain and module.device.type == "cpu" and torch.get_num_threads() == 1):
         yield
         return
     # Once glibc has seen a block this large freed, it stops handing smaller ones back to the
     # system, which would have to fault their pages in again for every rollout.
     np.empty(_LARGE_BLOCK, np.uint8)
-    # DDP listens for the gradient of each of the module's own parameters.
-    is_alone = isinstance(module.trainer.strategy, SingleDeviceStrategy)
-    use_fast_mlps(module, True, join if is_alone else lambda weights: None)
+    use_fast_mlps(module, True, join)
     try:
         with threadpool_limits(1, "blas"):
             yield

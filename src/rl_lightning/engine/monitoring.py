@@ -1,0 +1,93 @@
+"""Giving an epoch's metrics to Lightning's loggers, and to the callbacks that monitor them."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import Logger
+
+from rl_lightning.engine.lightning_internals import logging_step
+
+# An epoch may pass without an update or a finished episode.
+_OCCASIONAL = frozenset({"rollout", "loss", "policy", "value", "optimizer"})
+
+
+def _family(name: str) -> str:
+    return name.partition("/")[0]
+
+
+class Publisher:
+    """`callback_metrics` holds this epoch's metrics alone, so that no monitor reads a stale one."""
+
+    def __init__(self, evaluates: bool) -> None:
+        self._latest: dict[str, torch.Tensor] = {}
+        self._occasional = _OCCASIONAL | ({"eval"} if evaluates else set())
+        self._strict: list[Any] = []
+
+    def publish(self, module: LightningModule, metrics: dict[str, float], steps: int) -> None:
+        """`self.log` would count optimizer steps, and costs half a millisecond a key."""
+        trainer: Any = module.trainer
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=steps)
+            logger.save()
+        values = torch.tensor(list(metrics.values()), device="cpu")
+        fresh = dict(zip(metrics, values, strict=True))
+        for name in self._latest.keys() - fresh.keys():
+            trainer.callback_metrics.pop(name, None)
+        trainer.callback_metrics.update(fresh)
+        self._latest |= fresh
+        self._let_monitors_wait(trainer)
+        if "rollout/episode_return" in metrics:
+            trainer.progress_bar_metrics["return"] = metrics["rollout/episode_return"]
+        trainer.progress_bar_metrics["env_steps"] = str(steps)
+        for callback in trainer.callbacks:
+            if hasattr(callback, "on_report"):
+                callback.on_report(trainer, module, metrics)
+
+    def _may_come(self, name: str) -> bool:
+        """A name that is missing from a family which has been reported is a mistake."""
+        reported = set(map(_family, self._latest))
+        return name in self._latest or _family(name) in self._occasional - reported
+
+    def _let_monitors_wait(self, trainer: Any) -> None:
+        """They skip an epoch that lacks their metric, so patience counts evaluations."""
+        stoppers = [each for each in trainer.callbacks if isinstance(each, EarlyStopping)]
+        plateaus = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+        self._strict += [
+            each for each in (*stoppers, *plateaus) if each.strict and each not in self._strict
+        ]
+        for monitor in self._strict:
+            monitor.strict = not self._may_come(monitor.monitor)
+        savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
+        for name in filter(None, (each.monitor for each in (*savers, *plateaus))):
+            if self._may_come(name):
+                subject = rf"`ModelCheckpoint\(monitor='{re.escape(name)}'\)` could not find"
+                subject += rf"|ReduceLROnPlateau conditioned on metric {re.escape(name)} "
+                warnings.filterwarnings("ignore", subject)
+
+    def finish(self, module: LightningModule) -> None:
+        """After a fit, `callback_metrics` has the latest value of every metric."""
+        module.trainer.callback_metrics.update(self._latest)
+        for monitor in self._strict:
+            monitor.strict = True
+
+
+@contextmanager
+def logging_against(env_steps: Callable[[], int], logger: Logger, trainer: Any) -> Iterator[None]:
+    """Chart on env steps whatever Lightning and its callbacks would chart on updates."""
+    log_metrics, own = logger.log_metrics, vars(logger).get("log_metrics")
+
+    def log_on_env_steps(metrics: Any, step: int | None = None) -> None:
+        log_metrics(metrics, env_steps() if step in (None, logging_step(trainer)) else step)
+
+    vars(logger)["log_metrics"] = log_on_env_steps
+    try:
+        yield
+    finally:
+        del vars(logger)["log_metrics"]
+        vars(logger).update({} if own is None else {"log_metrics": own})

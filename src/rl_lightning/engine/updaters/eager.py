@@ -1,0 +1,136 @@
+"""The updater seam, and the two updaters that run the loss as plain PyTorch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning.core.errors import RunError
+from rl_lightning.engine.lightning_internals import update_counter
+from rl_lightning.engine.updaters.fast_cpu import fast_cpu_path
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
+
+
+class Updater:
+    """The algorithm's Lightning hooks lead here. With this one, Lightning makes each update."""
+
+    def __init__(self, algorithm: "Algorithm[Any]", *, compiles_loss: bool = False) -> None:
+        self.algorithm, self.optimization = algorithm, algorithm.optimization
+        self._compiled_loss = torch.compile(algorithm.loss) if compiles_loss else None
+        self._is_distributed = algorithm.trainer.world_size > 1
+
+    def start(self, resources: ExitStack) -> None:
+        """The weights are loaded and in their final place."""
+        if self._compiled_loss is None:  # DDP or a user may want each weight's own gradient
+            resources.enter_context(fast_cpu_path(self.algorithm, lambda weights: None))
+
+    def start_epoch(self) -> None:
+        """Callbacks have had their turn, and may have changed the networks."""
+        self.optimization.flat.reclaim_weights()
+        self.optimization.adopt_unfrozen()
+        if self.optimization.unfrozen and self._is_distributed:
+            raise RunError(
+                "weights cannot be unfrozen during a DDP run, which would not share them"
+            )
+
+    def end_epoch(self) -> None:
+        """Hand the reporter any metrics that it does not have yet."""
+
+    def scheduled(self, values: dict[str, float]) -> dict[str, Any]:
+        """This cycle's scheduled values, as the loss is to read them."""
+        if self._compiled_loss is None:
+            return values
+        # The loss would be compiled again for each new float.
+        return {key: torch.tensor(x, device=self.algorithm.device) for key, x in values.items()}
+
+    def loss(self, batch: Any) -> Tensor:
+        algorithm = self.algorithm
+        loss, metrics = (self._compiled_loss or algorithm.loss)(batch)
+        algorithm.reporter.metrics.record({"loss/total": loss, **metrics})
+        if algorithm.feedback:
+            algorithm.dataset.take_feedback(dict(algorithm.feedback))
+            algorithm.feedback.clear()
+        return loss
+
+    def clip(self, limit: float | None, by_value: bool) -> None:
+        for role in self.algorithm.resting_roles():
+            self.optimization.skip_step(role)
+        norm = self.optimization.clip(limit, by_value)
+        self.algorithm.reporter.metrics.record({"optimizer/gradient_norm": norm})
+
+    # Lightning's hooks, in the order of their calls
+
+    def before_batch(self, batch: Any) -> None:
+        self.optimization.flat.reclaim_weights()
+        self.algorithm.before_update(batch)
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+        with self.optimization.holding_frozen():
+            optimizer.step(closure=closure)
+        self.algorithm.update_targets()
+
+    def training_step(self, batch: Any) -> Tensor:
+        loss = self.loss(batch)
+        if self._is_distributed:  # DDP waits for a gradient of every weight, used or not
+            weights = self.optimization.flat.parameters
+            loss = loss + 0.0 * torch.stack([weight.view(-1)[0] for weight in weights]).sum()
+        return loss
+
+    def zero_gradients(self) -> None:
+        self.optimization.zero_gradients()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        loss.backward(*args, **kwargs)
+
+    def after_batch(self, batch: Any) -> None:
+        self.algorithm.after_update(batch)
+
+
+class DirectUpdater(Updater):
+    """Makes its updates inside `training_step`, which saves a quarter of a small one.
+
+    A Lightning batch is either one batch, or an iterator over all the batches of an epoch.
+    """
+
+    def __init__(self, algorithm: "Algorithm[Any]") -> None:
+        super().__init__(algorithm)
+        trainer = algorithm.trainer
+        self._counter = update_counter(trainer)
+        self.clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm == "value"
+
+    def start(self, resources: ExitStack) -> None:
+        resources.enter_context(fast_cpu_path(self.algorithm, self.optimization.flat.join))
+
+    def update(self, batch: Any) -> Tensor:
+        optimization = self.optimization
+        loss = self.loss(batch)
+        optimization.zero_gradients()
+        loss.backward()
+        optimization.flat.gather_gradients()
+        self.clip(*self.clipping)
+        with optimization.holding_frozen():
+            optimization.optimizer.step()
+        self.algorithm.update_targets()
+        return loss
+
+    def training_step(self, batch: Any) -> Tensor:
+        algorithm, counter, loss = self.algorithm, self._counter, None
+        for each in batch if isinstance(batch, Iterator) else [batch]:
+            algorithm.before_update(each)
+            loss = self.update(each)
+            counter.ready += 1
+            counter.completed += 1
+            algorithm.after_update(each)
+        return torch.zeros((), device=algorithm.device) if loss is None else loss.detach()
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+        closure()
+
+    def _done_already(self, *args: Any, **kwargs: Any) -> None:
+        """`training_step` does this for each update."""
+
+    before_batch = zero_gradients = backward = after_batch = _done_already

@@ -1,0 +1,153 @@
+"""One optimizer for all of an algorithm's networks, with a parameter group for each role."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rl_lightning.core.distributed import notify
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import SettingError
+from rl_lightning.engine.config import ELEMENTWISE, OptimizerConfig
+from rl_lightning.engine.updaters.clipping import clip_gradients
+from rl_lightning.engine.updaters.flat_parameters import FlatParameters
+
+Roles = Mapping[str, Iterable[nn.Parameter]]
+
+_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+_UNFROZEN = "unfrozen"
+"""The key under which a group names its weights, if they were frozen when the fit began."""
+
+
+def _trained_by_role(module: nn.Module, roles: Roles) -> dict[str, list[nn.Parameter]]:
+    """A weight that has no role counts as "other", and comes after those that have one."""
+    trained: dict[str, list[nn.Parameter]] = {}
+    seen = set()
+    for role, weights in [*roles.items(), ("other", module.parameters())]:
+        for weight in weights:
+            if weight.requires_grad and weight not in seen:
+                trained.setdefault(role, []).append(weight)
+                seen.add(weight)
+    return trained
+
+
+class Optimization:
+    """The optimizer, its rates and the clipping of its gradients."""
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        module: nn.Module,
+        roles: Roles,
+        *,
+        group_by_role: bool,
+        has_scaler: bool,
+        flat_weights: bool,
+    ) -> None:
+        """`roles` are "actor", "critic" and "other"."""
+        self._module, self.roles = module, _trained_by_role(module, roles)
+        self.flat = flat = FlatParameters(self.roles, move_weights=flat_weights)
+        limits = {"actor": config.actor_clip, "critic": config.critic_clip}
+        self.role_clips = [
+            (span, x) for role, span in flat.spans.items() if (x := limits.get(role))
+        ]
+        self.group_spans, members = flat.spans, self.roles
+        if not group_by_role and config.critic_lr is None:
+            self.group_spans, members = {"all": slice(None)}, {"all": flat.parameters}
+        self.steps_flat = flat_weights and config.optimizer_class() in ELEMENTWISE
+        self._groups = {
+            role: [flat.parameter_over(span)] if self.steps_flat else members[role]
+            for role, span in self.group_spans.items()
+        }
+        self.optimizer = _make_optimizer(config, self._groups, has_scaler)
+        self.optimizer.register_load_state_dict_pre_hook(self._fit_saved_state)
+        self.unfrozen: list[nn.Parameter] = []
+        """Trained weights outside the flat tensors."""
+        self._lr_is_scheduled = isinstance(config.lr, Schedule)
+
+    def follow(self, values: dict[str, float], *, has_scheduler: bool = False) -> dict[str, float]:
+        """Set the rates among the scheduled values, and return the values with the real rates.
+
+        A scheduler owns the rates. A group that someone else added has no name, and keeps its own.
+        """
+        groups, rate = self.optimizer.param_groups, values["learning_rate"]
+        if has_scheduler and self._lr_is_scheduled:
+            self._lr_is_scheduled = False
+            notify("A torch scheduler sets the rate, so the schedule in optimizer.lr is not used.")
+        for group in groups:
+            is_critic = group.get("name") == "critic" and "critic_learning_rate" in values
+            key = "critic_learning_rate" if is_critic else "learning_rate"
+            if "name" in group and not has_scheduler:
+                group["lr"] = values[key] if is_critic else rate
+            if is_critic or group is groups[0]:
+                values[key] = float(group["lr"])
+        return values
+
+    def adopt_unfrozen(self) -> None:
+        """Start to train the weights that were frozen, or absent, when the fit began."""
+        known = {*self.flat.parameters, *self.unfrozen}
+        weights = self._module.named_parameters()
+        new = {name: each for name, each in weights if each.requires_grad and each not in known}
+        self.unfrozen += new.values()
+        stepped = {each for group in self.optimizer.param_groups for each in group["params"]}
+        if names := [name for name, each in new.items() if each not in stepped]:
+            self._add_group(names)
+
+    def _add_group(self, names: list[str]) -> None:
+        weights = [self._module.get_parameter(name) for name in names]
+        group = {"params": weights, "lr": self.optimizer.param_groups[0]["lr"], "name": names[0]}
+        self.optimizer.add_param_group(group | {_UNFROZEN: names})
+
+    def _fit_saved_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """Allow for groups added during the saved fit, and for weights that it did not train."""
+        groups = saved["param_groups"]
+        for group in groups[len(optimizer.param_groups) :]:
+            if _UNFROZEN in group:
+                self._add_group(group[_UNFROZEN])
+        ours = optimizer.state_dict()["param_groups"]
+        saved["param_groups"] = groups = [*groups, *ours[len(groups) :]]
+        if len(groups[-1]["params"]) < len(ours[-1]["params"]):
+            groups[-1] = groups[-1] | {"params": ours[-1]["params"]}
+        for index, (weights,) in enumerate(self._groups.values() if self.steps_flat else ()):
+            state = saved["state"].get(index, {})
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.ndim == 1 and len(value) < len(weights):
+                    state[key] = nn.functional.pad(value, (0, len(weights) - len(value)))
+
+    def zero_gradients(self) -> None:
+        self.flat.zero_gradients()
+        for weight in self.unfrozen:
+            weight.grad = None
+
+    def skip_step(self, role: str) -> None:
+        """Leave a role out of this step. A zero gradient would still let momentum move it."""
+        for weight in (*self._groups.get(role, ()), *self.roles.get(role, ())):
+            weight.grad = None
+
+    @contextmanager
+    def holding_frozen(self) -> Iterator[None]:
+        """Around a step, keep momentum from moving the weights that were frozen during the fit."""
+        frozen = [(each, each.clone()) for each in self.flat.parameters if not each.requires_grad]
+        yield
+        for weight, value in frozen:
+            weight.data.copy_(value)
+
+    def clip(self, limit: float | None, by_value: bool) -> Tensor:
+        others = [weight.grad for weight in self.unfrozen if weight.grad is not None]
+        return clip_gradients([self.flat.gradients, *others], self.role_clips, limit, by_value)
+
+
+def _make_optimizer(
+    config: OptimizerConfig, groups: Mapping[str, list[nn.Parameter]], has_scaler: bool
+) -> Optimizer:
+    cls, kwargs = config.optimizer_class(), dict(config.kwargs)
+    # A fused step unscales by itself, so clipping would see the scaled gradients.
+    if has_scaler and kwargs.get("fused"):
+        raise SettingError("optimizer.kwargs.fused", "cannot work with precision 16-mixed")
+    if cls in _FUSED and not has_scaler and "foreach" not in kwargs:
+        kwargs.setdefault("fused", True)
+    named = [{"params": parameters, "name": role} for role, parameters in groups.items()]
+    return cls(named, lr=1.0, **kwargs)  # type: ignore[call-arg]  # `follow` sets the rates

@@ -1,0 +1,76 @@
+"""Noticing what a user has done to a network, so that a fast path can stand aside."""
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from rl_lightning.core.torch_internals import has_hooks, members, pre_forward_hooks
+from rl_lightning.networks.layers import HiddenLayers, OutputLayer
+from rl_lightning.networks.network import Network
+
+_COMPUTING_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether all of it is of our classes or torch's, with no method replaced."""
+    return all(
+        type(part).__module__.startswith(("rl_lightning.", "torch.nn.modules."))
+        and "forward" not in vars(part)
+        and not parametrize.is_parametrized(part)
+        for part in module.modules()
+    )
+
+
+def is_plain_mlp(network: Network) -> bool:
+    """Whether, after its encoder, it is only linear layers and an activation that kernels have."""
+    hidden, output = network.hidden, network.output
+    if type(hidden) is not HiddenLayers or type(output) is not OutputLayer or network.memory:
+        return False
+    layers = [*hidden.children(), output]
+    return (
+        hidden.activation in ("tanh", "relu")
+        and is_stock(hidden)
+        and is_stock(output)
+        and all(isinstance(layer, nn.Linear) for layer in layers)
+        and all([name for name, _ in x.named_parameters()] == ["weight", "bias"] for x in layers)
+    )
+
+
+class Seal:
+    """Holds while some modules have no hooks, and the parts and weights that they had at first."""
+
+    def __init__(self, *roots: nn.Module) -> None:
+        self._modules = [module for root in roots for module in root.modules()]
+        self._weights = [weight for root in roots for weight in root.parameters()]
+        self._parts = members(self._modules)  # kept, so that no other object takes their ids
+        self._identity = self._identify()
+
+    def _identify(self) -> tuple[list[int], ...]:
+        return (
+            list(map(id, members(self._modules))),
+            ["forward" in vars(module) for module in self._modules],
+            [weight.data_ptr() for weight in self._weights],
+        )
+
+    def holds(self) -> bool:
+        return not has_hooks(self._modules, self._weights) and self._identify() == self._identity
+
+
+def computed_weights(module: nn.Module) -> dict[str, Tensor]:
+    """The present value of each weight that is pruned or parametrised, under its plain name."""
+    weights = {}
+    for prefix, part in module.named_modules():
+        names = list(getattr(part, "parametrizations", ()))
+        hooks = [hook for hook in pre_forward_hooks(part) if isinstance(hook, _COMPUTING_HOOKS)]
+        if not (names or hooks):
+            continue
+        was_training = part.training
+        part.eval()  # or a spectral norm would advance its estimate
+        for hook in hooks:
+            hook(part, ())
+        if hooks:
+            names += [name for name, value in vars(part).items() if isinstance(value, Tensor)]
+        weights |= {f"{prefix}.{name}": getattr(part, name).detach().clone() for name in names}
+        part.train(was_training)
+    return weights
