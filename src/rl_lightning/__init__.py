@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rl_lightning.algorithms.a2c import A2C as A2C
+    from rl_lightning.algorithms.bc import BC as BC
     from rl_lightning.algorithms.dqn import DQN as DQN
+    from rl_lightning.algorithms.iql import IQL as IQL
     from rl_lightning.algorithms.objectives.distillation import TeacherConfig as TeacherConfig
     from rl_lightning.algorithms.objectives.kl import KLConfig as KLConfig
     from rl_lightning.algorithms.ppo import PPO as PPO
+    from rl_lightning.algorithms.pqn import PQN as PQN
+    from rl_lightning.algorithms.qrdqn import QRDQN as QRDQN
     from rl_lightning.algorithms.sac import SAC as SAC
     from rl_lightning.algorithms.td3 import TD3 as TD3
+    from rl_lightning.algorithms.tqc import TQC as TQC
     from rl_lightning.checkpoints.loading import load_policy as load_policy
     from rl_lightning.config.command_line import load_config as load_config
     from rl_lightning.core.components import Component as Component
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
     from rl_lightning.envs.compiled.parity import check_compiled as check_compiled
     from rl_lightning.envs.config import EnvConfig as EnvConfig
     from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
+    from rl_lightning.evaluation.scoring import evaluate as evaluate
+    from rl_lightning.experience.logged.recorder import record as record
     from rl_lightning.experience.replay.config import ReplayConfig as ReplayConfig
     from rl_lightning.experience.rollouts.config import RewardStream as RewardStream
     from rl_lightning.experience.rollouts.config import RolloutConfig as RolloutConfig
@@ -41,6 +48,13 @@ _MODULE_OF = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
+    "QRDQN": "algorithms.qrdqn",
+    "PQN": "algorithms.pqn",
+    "TQC": "algorithms.tqc",
+    "BC": "algorithms.bc",
+    "IQL": "algorithms.iql",
+    "evaluate": "evaluation.scoring",
+    "record": "experience.logged.recorder",
     "CompiledEnv": "envs.compiled.interface",
     "Component": "core.components",
     "EnvConfig": "envs.config",

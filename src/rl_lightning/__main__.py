@@ -17,6 +17,8 @@ COMMANDS = {
     "sweep": "train over seeds, a grid or a search",
     "compare": "statistics and learning curves over runs",
     "export": "write a policy as ONNX",
+    "convert": "turn a Stable-Baselines3 agent into a checkpoint",
+    "record": "play a policy into a dataset",
 }
 
 

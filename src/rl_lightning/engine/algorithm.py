@@ -17,8 +17,9 @@ from rl_lightning.checkpoints.loading import name_of_head
 from rl_lightning.core.arguments import arguments_of, keep_arguments
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.encoding import saved_arguments
 from rl_lightning.core.schedules import Schedule, value_at
-from rl_lightning.core.settings import as_plain, flatten, qualified_name
+from rl_lightning.core.settings import flatten, qualified_name
 from rl_lightning.engine import resume
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.first_callback import FirstCallback
@@ -78,6 +79,7 @@ class Algorithm(Stepping[Batch]):
         arguments_of(self).settle("evaluation", evaluation, evaluation)
         self.total_steps, self.gamma = total_steps, gamma
         self.optimizer_config, self.evaluation, self.runtime = optimizer, evaluation, runtime
+        saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
         self.env_info = with_saved_readings(self, probe(self.env, evaluation))
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
@@ -121,12 +123,12 @@ class Algorithm(Stepping[Batch]):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return as_plain(arguments_of(self).values)
+        return saved_arguments(arguments_of(self)).settings
 
     @property
     def init_args(self) -> dict[str, Any]:
         """The settings that the constructor takes, which a subclass may have made fewer."""
-        return as_plain(arguments_of(self).init_args)
+        return saved_arguments(arguments_of(self)).init_args
 
     @property
     def is_built_in(self) -> bool:
@@ -193,7 +195,7 @@ class Algorithm(Stepping[Batch]):
 
     def configure_optimizers(self) -> Optimizer:
         # cuDNN moves an nn.LSTM's weights elsewhere, and fine-tuning looks the optimizer's up.
-        parts = [*self.modules(), *self.trainer.callbacks]  # type: ignore[attr-defined]
+        parts = [*self.modules(), *self.trainer.callbacks]
         is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
         self.optimization = self._make_optimization(flat_weights=is_flat)
         self.optimization.follow(self._scheduled_values())
@@ -227,6 +229,8 @@ class Algorithm(Stepping[Batch]):
         self.updater.start(self._resources)
         notify(f"Using the {self.collection_path}.", logging.INFO)
         notify(describe_readings(self.env_layout().fields), logging.INFO)
+        if warning := saved_arguments(arguments_of(self)).warning:
+            notify(warning)
         for logger in self.loggers:
             logger.log_hyperparams(flatten(self.settings))
         trainer.should_stop |= self.env_steps >= self.total_steps
@@ -287,6 +291,6 @@ class Algorithm(Stepping[Batch]):
         resume.load(self, checkpoint)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """The algorithm with a checkpoint's settings and weights. Nothing is unpickled."""
         return resume.rebuild(cls, checkpoint_path, *args, **kwargs)

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rl_lightning.checkpoints.compatibility import check_resume, saved_init_args
-from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, read_checkpoint
+from rl_lightning.checkpoints.compatibility import check_resume
+from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_local, read_checkpoint
 from rl_lightning.checkpoints.loading import describe_policy
 from rl_lightning.checkpoints.plain import from_plain, to_plain
+from rl_lightning.checkpoints.saved_arguments import restored_init_args, save_arguments
 from rl_lightning.core.arguments import arguments_of, parameters_of
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.encoding import saved_arguments
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
 from rl_lightning.engine.saved_readings import adopt_saved_readings
 from rl_lightning.experience.cycles import CycleDataset
@@ -100,7 +102,6 @@ class RankState:
 
 
 def save(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
-    checkpoint["hyper_parameters"] = algorithm.settings
     checkpoint[SECTION] = section = {
         "format": FORMAT_VERSION,
         "algorithm": algorithm.class_path,
@@ -108,8 +109,7 @@ def save(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
         "policy": describe_policy(algorithm.policy),
         "ranks": algorithm.rank_state.snapshots() if "optimizer_states" in checkpoint else [],
     }
-    if algorithm.init_args != algorithm.settings:
-        section["init_args"] = algorithm.init_args
+    save_arguments(checkpoint, saved_arguments(arguments_of(algorithm)))
     if weights := computed_weights(algorithm.policy):
         section["computed_weights"] = weights
 
@@ -118,6 +118,8 @@ def load(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
     trainer = None
     with suppress(RuntimeError):  # it has none
         trainer = algorithm.trainer
+    if trainer is not None:
+        check_if_local(trainer.ckpt_path)
     if adopt_saved_readings(algorithm, checkpoint) and trainer is not None:
         algorithm.setup(trainer.state.fn or "fit")
     if trainer is None or trainer.state.fn != "fit":  # `validate` and `test` take the weights alone
@@ -136,10 +138,14 @@ def rebuild(
     hparams_file: Any = None,
     strict: bool | None = None,
     weights_only: bool | None = None,
-    **changes: Any,
+    *,
+    trust_code: bool = False,
+    **given: Any,
 ) -> Any:
     checkpoint = read_checkpoint(path)
-    algorithm = cls(**saved_init_args(checkpoint, parameters_of(cls)) | changes)
+    algorithm = cls(
+        **restored_init_args(checkpoint, path, parameters_of(cls), given, trust_code=trust_code)
+    )
     algorithm.on_load_checkpoint(checkpoint)
     algorithm.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
     return algorithm

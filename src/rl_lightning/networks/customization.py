@@ -59,7 +59,7 @@ class Seal:
 
 def computed_weights(module: nn.Module) -> dict[str, Tensor]:
     """The present value of each weight that is pruned or parametrised, under its plain name."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for prefix, part in module.named_modules():
         names = list(getattr(part, "parametrizations", ()))
         hooks = [hook for hook in pre_forward_hooks(part) if isinstance(hook, _COMPUTING_HOOKS)]

@@ -5,7 +5,7 @@ import operator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rl_lightning.core.torch_internals import lerp_all
 
@@ -37,7 +37,7 @@ def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
     """The Polyak update: target ← (1 − share) target + share source."""
     targets, sources = dict(target.named_parameters()), dict(source.named_parameters())
     if targets.keys() == sources.keys():
-        followed = [sources[name] for name in targets]
+        followed: list[Tensor] = [sources[name] for name in targets]
     else:
         try:  # a pruned or parametrised weight is computed, and stored under another name
             followed = [operator.attrgetter(name)(source) for name in targets]
