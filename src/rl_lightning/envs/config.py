@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
 from rl_lightning.core.settings import Count, Fixed, NonNegativeInt, Positive, SettingError, group
+from rl_lightning.envs.readings import Reading
 
 
 @group
@@ -28,6 +29,8 @@ class EnvConfig:
     """Subprocesses that share the copies. With 0 they step in the training process."""
     compiled: bool | Literal["auto"] = "auto"
     """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
+    read_as: Fixed[dict[str, Reading]] = dataclasses.field(default_factory=dict)
+    """By observation key: `vector`, `image`, `channels_first` or `channels_last`, not a guess."""
     action_masks: Fixed[bool] = True
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None

@@ -17,7 +17,8 @@ from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.compiled.lookup import find_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import layers, make_env
-from rl_lightning.envs.observations import MASK, Field, describe_observations
+from rl_lightning.envs.observations import MASK, Field
+from rl_lightning.envs.readings import describe_observations
 from rl_lightning.envs.state import why_inexact
 
 
@@ -86,7 +87,7 @@ def inspect_env(config: EnvConfig, **extra_kwargs: Any) -> EnvInfo:
 
 def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
     """Resets the environment and takes one step."""
-    fields, unsupported = describe_observations(env.observation_space)
+    fields, unsupported = describe_observations(env.observation_space, config.read_as)
     actions = Actions(describe_actions(env.action_space))
     observation, info = checked_reset(env, 0)
     mask_source = None
