@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION
@@ -28,12 +29,15 @@ def adopt_saved_readings(algorithm: Any, checkpoint: Mapping[str, Any]) -> bool:
     differing = {}
     for saved in (Field(**field) for field in checkpoint[SECTION]["policy"]["fields"]):
         field = ours.get(saved.key)
-        is_guess = field is not None and saved.key not in algorithm.env.read_as
-        if is_guess and saved.fits(field) and (saved.kind, saved.axes) != (field.kind, field.axes):
-            differing[saved.key] = saved
+        if field is None or saved.key in algorithm.env.read_as:
+            continue
+        if saved.fits(field) and (saved.kind, saved.axes) != (field.kind, field.axes):
+            differing[saved.key] = dataclasses.replace(saved, path=field.path)
     if not differing:
         return False
-    init_args, trainer = arguments_of(algorithm).init_args, algorithm._trainer
+    init_args, trainer = arguments_of(algorithm).init_args, None
+    with suppress(RuntimeError):  # it has none
+        trainer = algorithm.trainer
     algorithm.close()
     vars(algorithm).clear()
     vars(algorithm)[_ATTRIBUTE] = differing

@@ -137,6 +137,19 @@ class Actions:
         scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
+    def random_values(self, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
+        """One row of `values`, uniform over the legal choices and the bounds."""
+        raw = rng.uniform(-1, 1, self.width)
+        if self.sizes:
+            if mask is not None and not self.has_legal_action(mask):
+                raise UnfitValue("an action mask with no legal action")
+            draws = (1 + rng.random(self.mask_size)) * (1 if mask is None else mask)
+            for column, (first, size) in enumerate(
+                zip(self._choice_starts, self.sizes, strict=True)
+            ):
+                raw[column] = draws[first : first + size].argmax()
+        return self.values(raw[None])[0]
+
     def unpack(self, values: np.ndarray) -> Any:
         """One row of `values` as an element of the action space."""
         if self._is_one_choice:

@@ -41,6 +41,10 @@ class Field:
     """Image: the value that becomes 1."""
     box_dtype: str = dataclasses.field(default="", compare=False)
     """Box: the type that its space declares, which has to hold each value."""
+    origin: Literal["observation", "agent", "state"] = "observation"
+    """With several agents, a field may also be the agent's identity, or the global state."""
+    agents: tuple[str, ...] = ()
+    """Identity: the agent that each value stands for."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -54,7 +58,7 @@ class Field:
 
     def fits(self, other: "Field") -> bool:
         """Whether this can read the other's values, even if it lays them out differently."""
-        return (self.shape, self.sizes) == (other.shape, other.sizes)
+        return (self.shape, self.sizes, self.agents) == (other.shape, other.sizes, other.agents)
 
     def read(self, observation: Any) -> np.ndarray:
         """A checked copy of this field, since an environment may reuse its arrays."""
@@ -83,6 +87,12 @@ class Field:
             expected = (rows or "batch", *self.shape)
             raise UnfitValue(f"shape {array.shape} instead of {expected} in {self._where}")
         return self._checked(array)
+
+    def identify(self, agent: Any) -> np.ndarray:
+        """The value of an identity field for an agent."""
+        if str(agent) not in self.agents:
+            raise UnfitValue(f"the agent {agent!r} instead of one of {', '.join(self.agents)}")
+        return np.array(self.agents.index(str(agent)), self._dtype)
 
     def _in_ranges(self, values: list[int]) -> bool:
         return bool(self._ranges) and all(map(operator.contains, self._ranges, values))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.settings import SettingError, suggestion
 from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
@@ -33,6 +34,7 @@ def image_encoder(shape: tuple[int, ...], features: int) -> nn.Sequential:
         convolutions = [nn.Conv2d(channels, 16, 3, stride, 1), nn.Conv2d(16, 32, 3, 2, 1)]
     layers = nn.Sequential(*(m for layer in convolutions for m in (layer, nn.ReLU())), nn.Flatten())
     width = layers(torch.zeros(1, *shape)).shape[1]
+    check_memory("network.image_features", 16 * width * features)
     return layers.extend([nn.Linear(width, features), nn.ReLU()])
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.actions import Actions, Part
 from rl_lightning.envs.observations import MASK, Arrays, Field
-from rl_lightning.envs.values import UnfitValue
+from rl_lightning.envs.values import UnfitValue, as_numbers
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.encoders import in_eval_mode
@@ -48,6 +49,10 @@ class Policy(nn.Module, Generic[HeadType]):
         masked: bool = False,
     ) -> None:
         super().__init__()
+        for field in fields:
+            if field.origin == "state":
+                problem = f"no agent sees {field.key}; name it in critic_observation_keys instead"
+                raise SettingError("network.observation_keys", problem)
         self.fields, self.config, self.masked = tuple(fields), config, masked
         self.actions = Actions(parts, simplex=config.head == "simplex")
         vectors = [field for field in fields if field.kind == "vector"]
@@ -58,7 +63,7 @@ class Policy(nn.Module, Generic[HeadType]):
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
-        self._memories: dict[Hashable, Tensor] = {}
+        self._memories: dict[Hashable, np.ndarray] = {}
         """Of `act` by agent, and of `act_batch`."""
 
     @property
@@ -111,10 +116,9 @@ class Policy(nn.Module, Generic[HeadType]):
         if agent is not None:
             self._memories.pop(agent, None)
         if rows is not None and (memory := self._memories.get(_BATCH)) is not None:
-            memory = self._memories[_BATCH] = memory.clone()
-            index = torch.as_tensor(rows, device=memory.device)
+            index = as_numbers(rows, "rows")
             try:
-                memory[index if index.numel() else []] = 0
+                memory[index if index.size else []] = 0
             except IndexError as error:
                 raise InputError(
                     f"rows should pick from a batch of {len(memory)}: {error}"
@@ -131,10 +135,14 @@ class Policy(nn.Module, Generic[HeadType]):
         """The action for one observation, ready for `env.step`.
 
         Sampling draws from torch's global generator. A mask inside the observation is used
-        unless `action_mask` is given. Each `agent` has a memory of its own.
+        unless `action_mask` is given. Each `agent` has a memory of its own, and a policy
+        trained with `env.agents.identity` needs to be told which one it is playing.
         """
         try:
-            arrays = {field.key: field.read(observation)[None] for field in self.fields}
+            arrays = {
+                f.key: (f.identify(agent) if f.origin == "agent" else f.read(observation))[None]
+                for f in self.fields
+            }
             if (mask := self._mask_to_use(observation, action_mask)) is not None:
                 arrays[MASK] = self.actions.read_mask(mask)[None]
         except UnfitValue as error:
@@ -142,16 +150,25 @@ class Policy(nn.Module, Generic[HeadType]):
         return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
 
     def act_batch(
-        self, observations: Any, deterministic: bool = True, action_mask: Any = None
+        self,
+        observations: Any,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        *,
+        agents: Sequence[Hashable] | None = None,
     ) -> Any:
         """Like `act`, with a leading batch axis on each array, as in a Gymnasium vector env.
 
-        Each row has a memory of its own, which `reset(rows)` clears.
+        Each row has a memory of its own, which `reset(rows)` clears. `agents` names each row's
+        agent, for a policy trained with `env.agents.identity`.
         """
         arrays, rows = {}, None
         try:
             for field in self.fields:
-                arrays[field.key] = field.read_batch(observations, rows)
+                holder = observations
+                if field.origin == "agent":
+                    holder = {field.key: [field.identify(agent) for agent in agents or [None]]}
+                arrays[field.key] = field.read_batch(holder, rows)
                 rows = len(arrays[field.key])
             if not rows:
                 raise UnfitValue("no rows")
@@ -171,23 +188,41 @@ class Policy(nn.Module, Generic[HeadType]):
                 warnings.warn(_NO_MASK, stacklevel=3)
         return given
 
-    @torch.no_grad()
     def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
-        rows, noise = len(next(iter(arrays.values()))), None
+        rows, memory = len(next(iter(arrays.values()))), self._memories.get(owner)
         has_mask = MASK in arrays and not self._observes_mask
         if has_mask and not self.actions.has_legal_action(arrays[MASK]):
             raise InputError("the action mask has no legal action")
-        if not deterministic:
-            uniform = torch.rand(rows, self.actions.noise_size, device=self.device)
-            noise = to_noise(uniform, self.actions)
-        memory = self._memories[owner] if owner in self._memories else self.blank_memory(rows)
         if memory is not None and len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
             )
-        with self.acting():
-            raw, memory = self(to_tensors(arrays, self.device), memory, noise)
+        uniform = None if deterministic else torch.rand(rows, self.actions.noise_size)
+        values, memory = self.act_on_arrays(arrays, memory, uniform)
         if memory is not None:
             self._memories[owner] = memory
-        return self.actions.values(raw.numpy(force=True))
+        return values
+
+    @torch.no_grad()
+    def act_on_arrays(
+        self, arrays: Arrays, memory: np.ndarray | None, uniform: np.ndarray | Tensor | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """`Actions.values` and the next memory, for code without torch. Greedy without draws."""
+        device, rows = self.device, len(next(iter(arrays.values())))
+        state = self.blank_memory(rows) if memory is None else torch.from_numpy(memory).to(device)
+        noise = None
+        if uniform is not None:
+            noise = to_noise(torch.as_tensor(uniform), self.actions).to(device)
+        with self.acting():
+            raw, state = self(to_tensors(arrays, device), state, noise)
+        values = self.actions.values(raw.float().numpy(force=True))
+        return values, None if state is None else state.float().numpy(force=True)
+
+    def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "Policy[HeadType]":
+        """A new policy on the CPU, with this one's weights unless others are given."""
+        with torch.random.fork_rng(devices=[]):
+            parts, head = self.actions.parts, type(self.head)
+            copy = Policy(self.fields, parts, self.config, head, self.masked)
+        copy.load_state_dict(self.state_dict() if weights is None else weights)
+        return copy.requires_grad_(False).eval()

@@ -1,0 +1,1 @@
+"""PettingZoo environments as a source, with other players in the seats that are not learning."""
