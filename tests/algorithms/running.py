@@ -99,6 +99,12 @@ def policies_differ(one, other):
 
 
 PRIORITIZED = {"prioritized": True, "n_steps": 3}
+PRIVILEGED = {
+    "observation_keys": ["image"],
+    "critic_observation_keys": ["position", "secret"],
+    "critic_hidden_sizes": [8, 8],
+    "layer_norm": True,
+}
 DECAY = {"lr": {"start": 1e-2, "end": 1e-4}}
 # Between them, these use every option that has state.
 VARIANTS = {
@@ -132,6 +138,10 @@ VARIANTS = {
     "dqn-dueling-prioritized-masks": (
         DQN,
         {"env": toy(toys.Everything), "network": {"head": "dueling"}, "replay": PRIORITIZED},
+    ),
+    "sac-privileged-critic": (
+        SAC,
+        {"env": toy(toys.Everything, actions="box"), "network": PRIVILEGED},
     ),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),

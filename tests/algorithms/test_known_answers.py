@@ -135,9 +135,15 @@ def test_no_illegal_action_is_ever_taken(algorithm, convention):
     evaluation = {"every": 64, "deterministic": convention == "info"}
     model = small(algorithm, env=toy(toys.Masked, convention=convention), evaluation=evaluation)
     watch = fit(model)
+    assert watch.batches
     assert model.env_info.mask_source == convention
     assert [field.key for field in model.policy.fields] == ["position"]
-    assert all(entropy <= np.log(2) + 1e-6 for entropy in watch.curve("policy/entropy"))
+    for batch in watch.batches:
+        legal = batch.inputs["action_mask"]
+        assert legal.sum(1).eq(2).all()
+        assert legal.gather(1, batch.actions.long()).all()
+    if algorithm in (PPO, A2C):
+        assert max(watch.curve("policy/entropy")) <= np.log(2) + 1e-6
     assert model.policy.act({"position": np.ones(1)}, action_mask=[0, 1, 0, 0]) == 1
 
 

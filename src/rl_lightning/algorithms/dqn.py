@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.algorithms.building import refuse_critic_settings
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule, crossings
@@ -58,10 +59,7 @@ class DQN(OffPolicy):
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
-        for key in ("critic_lr", "critic_clip", "actor_clip"):
-            if getattr(optimizer, key):
-                problem = "needs an actor and a critic; DQN has one network"
-                raise SettingError(f"optimizer.{key}", problem)
+        refuse_critic_settings(type(self).__name__, network, optimizer)
         if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
             raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)

@@ -1,13 +1,14 @@
 """An actor and a critic that learn from fresh rollouts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.algorithms.building import collected, divide
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
@@ -20,6 +21,7 @@ from rl_lightning.experience.rollouts.objective import Objective, Prediction
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
+from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -37,11 +39,13 @@ class OnPolicy(Algorithm[RolloutBatch]):
         """Make the policy and the critic."""
         sequence_length(rollout, self.env.num_envs, network.memory is not None)
         info, self.rollout = self.env_info, rollout
-        self.policy = self.make_policy(network, StochasticHead)
+        actor, critic = divide(network, info)
+        self._has_custom_encoders = bool(network.custom_encoders)
+        self.policy = self.make_policy(actor, StochasticHead)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
-        self.critic = ValueCritic(self.policy, len(self.streams.names))
+        self.critic = ValueCritic(self.policy, len(self.streams.names), critic)
         self.objectives = nn.ModuleDict()
         if self.streams.has_curiosity:
             self.objectives["curiosity"] = Curiosity(self.policy.fields)
@@ -74,7 +78,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         with (
             torch.no_grad(),
             self.trainer.precision_plugin.train_step_context(),
-            self.policy.acting(self.critic),
+            in_eval_mode(self.policy, self.critic) if self._has_custom_encoders else nullcontext(),
         ):
             yield
 
@@ -89,14 +93,13 @@ class OnPolicy(Algorithm[RolloutBatch]):
         return cast(list[Objective], list(self.objectives.values()))
 
     def env_layout(self) -> Layout:
-        wanted = [*self.policy.fields, *(f for each in self._objectives() for f in each.fields)]
-        keys = {field.key for field in wanted}
-        fields = tuple(field for field in self.env_info.fields if field.key in keys)
+        readers = self.policy, self.critic, *self._objectives()
+        fields = collected(self.env_info, [field for each in readers for field in each.fields])
         return replace(super().env_layout(), fields=fields, info_rewards=self.streams.info_keys)
 
     def make_dataset(self, collector: Collector) -> RolloutDataset:
         networks = self.policy, self.critic, self.streams, self._objectives()
         annotate = Annotator(
-            *networks, self.rollout, self.env.num_envs, self.reporter.metrics.record
+            *networks, self.rollout, collector.num_envs, self.reporter.metrics.record
         )
         return RolloutDataset(collector, annotate, self.rollout, self.total_steps, self.inference)

@@ -1,21 +1,26 @@
 """Scans over time. Arrays are [steps, envs, streams]."""
 
+from typing import TypeVar
+
 import numpy as np
+from torch import Tensor
 
 from rl_lightning.core.jit import kernel
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def generalized_advantages(
     *,
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: np.ndarray,
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    ended: Array,
+    gamma: Array,
     gae_lambda: float,
     horizon: int | None = None,
-) -> np.ndarray:
+) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016), with one γ a stream.
 
         δ = r + γ (1 − terminated) V(s') − V(s)
@@ -23,6 +28,7 @@ def generalized_advantages(
 
     `next_values` are of the observation before any reset, and `ended` is terminated or truncated.
     A `horizon` of n keeps the first n terms of the sum; with λ = 1, A + V is the n-step target.
+    Tensors stay on their device.
     """
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.shape[2:] != gamma.shape:
@@ -30,8 +36,12 @@ def generalized_advantages(
     errors = rewards + gamma * ~terminated * next_values - values
     decay = gamma * gae_lambda * ~ended
     if horizon is None:
-        return _discounted_sums(errors, decay)
-    advantages = errors.copy()
+        if isinstance(errors, np.ndarray):
+            return _discounted_sums(errors, decay)
+        for step in range(len(errors) - 2, -1, -1):
+            errors[step].addcmul_(decay[step], errors[step + 1])
+        return errors
+    advantages = errors + 0  # a copy, of an array or a tensor
     for _ in range(min(horizon, len(errors)) - 1):
         advantages[:-1] = errors[:-1] + decay[:-1] * advantages[1:]
     return advantages

@@ -14,7 +14,11 @@ class NetworkConfig:
     """Encoders, then hidden layers, then memory, then a head that follows from the actions."""
 
     hidden_sizes: Fixed[tuple[Count, ...]] = (64, 64)
-    """Widths of the hidden layers, of actor and critic alike."""
+    """Widths of the hidden layers."""
+    critic_hidden_sizes: Fixed[tuple[Count, ...] | None] = None
+    """Widths of the critic's hidden layers; null for `hidden_sizes`."""
+    layer_norm: Fixed[bool | Literal["critic"]] = False
+    """LayerNorm before the activation of each hidden layer; `critic` for the critic's only."""
     activation: Fixed[Literal["tanh", "relu", "elu", "gelu", "silu"]] = "tanh"
     """Follows each hidden layer."""
     initialization: Fixed[Literal["orthogonal", "torch"]] = "orthogonal"
@@ -23,6 +27,8 @@ class NetworkConfig:
     """Standardise Box vectors by their running mean and spread, and clip them to ±10."""
     observation_keys: Fixed[tuple[str, ...] | None] = None
     """The keys of a Dict or Tuple observation that the policy sees; null for all."""
+    critic_observation_keys: Fixed[tuple[str, ...] | None] = None
+    """The keys that the critic sees, which a saved policy does not need; null for the policy's."""
     encoder: Fixed[Component | None] = None
     """Your own `nn.Module`, built as `cls(shape, **init_args)` for each key."""
     encoders: Fixed[dict[str, Component]] = dataclasses.field(default_factory=dict)
@@ -43,6 +49,14 @@ class NetworkConfig:
     def __post_init__(self) -> None:
         if not 0.01 <= self.initial_std <= 7:
             raise SettingError("initial_std", f"should be from 0.01 to 7, not {self.initial_std}")
+        critics_own = {
+            "critic_hidden_sizes": self.critic_hidden_sizes is not None,
+            "critic_observation_keys": self.critic_observation_keys is not None,
+            "layer_norm": self.layer_norm == "critic",
+        }
+        for key, is_set in critics_own.items():
+            if is_set and self.shared:
+                raise SettingError(key, "contradicts shared, which leaves the critic no layers")
 
     @property
     def custom_encoders(self) -> list[Component]:

@@ -17,6 +17,8 @@ _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
 
 def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
+    if uniform.device.type == "mps":  # which has no kernel for ndtri
+        return to_noise(uniform.cpu(), actions).to(uniform.device)
     noise = uniform.clamp(min=2**-25)
     if actions.mask_size:
         noise[..., : actions.mask_size].log_().neg_().log_().neg_()

@@ -121,6 +121,15 @@ class DeterministicHead(Head):
         return actions if noise is None else (actions + self.noise_std * noise).clamp(-1, 1)
 
 
+HEADS: dict[str, type[Head]] = {
+    "stochastic": StochasticHead,
+    "q": QHead,
+    "squashed": SquashedHead,
+    "deterministic": DeterministicHead,
+}
+"""A checkpoint chooses among these by name; it never names something to import."""
+
+
 def check_head(head: type[Head], config: NetworkConfig) -> None:
     """Refuse a `network.head` that this kind of head would ignore."""
     if config.head == "dueling" and head is not QHead:

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.networks.config import NetworkConfig
+
+BYTES_PER_WEIGHT = 32  # the weight, its gradient and Adam's two moments, in actor and critic
 
 
 def initialize(module: nn.Module, config: NetworkConfig, gain: float = math.sqrt(2)) -> None:
@@ -33,12 +36,26 @@ class OutputLayer(nn.Linear):
             return super().forward(features.float())
 
 
+class NormalizedLinear(nn.Linear):
+    """A linear layer, then LayerNorm (Ba et al., 2016)."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.norm = nn.LayerNorm(outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.norm(super().forward(features))
+
+
 class HiddenLayers(nn.ModuleList):
     """Linear layers, each followed by the activation."""
 
     def __init__(self, inputs: int, config: NetworkConfig) -> None:
         widths = (inputs, *config.hidden_sizes)
-        super().__init__(itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+        shapes = list(itertools.pairwise(widths))
+        check_memory("network.hidden_sizes", BYTES_PER_WEIGHT * sum(map(math.prod, shapes)))
+        layer = NormalizedLinear if config.layer_norm is True else nn.Linear
+        super().__init__(itertools.starmap(layer, shapes))
         self.activation, self.width = config.activation, widths[-1]
         initialize(self, config)
 

@@ -80,6 +80,29 @@ def test_every_stored_transition_really_happened(seed, envs, stack, n_steps, ste
             player.restart()
 
 
+@settings(deadline=None, derandomize=True, max_examples=30)
+@given(seed=st.integers(0, 1000), steps=st.integers(1, 4))
+def test_invalid_rows_leave_the_ring_as_if_they_had_not_happened(seed, steps):
+    rng = np.random.default_rng(seed)
+    terminated, truncated = rng.random((2, 24, 1)) < 0.2
+    ended, frames = terminated | truncated, np.arange(25)[:, None]
+    pauses = np.concatenate([[1], ended[:, 0] * rng.integers(4, size=24)])
+    rows = np.concatenate([[-1] * pause + [row] for row, pause in enumerate(pauses)]).astype(int)
+
+    def filled(rows):
+        ring = Ring(12, 1, {"x": ((), "int64")}, 1)
+        for first in range(0, len(rows) - 1, steps):
+            seen = rows[first : first + steps + 1]
+            acted, valid = seen[:-1], seen[:-1, None] >= 0
+            flags = terminated[acted] & valid, truncated[acted] & valid
+            finals = {"x": 100 + frames[acted][ended[acted] & valid]}
+            columns = frames[acted, :, None], frames[acted] * valid, *flags
+            ring.add({"x": seen[:, None]}, *columns, finals, None if valid.all() else valid)
+        return ring.snapshot()
+
+    np.testing.assert_equal(filled(rows), filled(np.arange(25)))
+
+
 def test_the_n_step_target_discounts_the_bootstrap_once():
     ring, never = Ring(10, 1, {"x": ((), "int64")}, 1), np.zeros((4, 1), bool)
     ring.add({"x": np.arange(5)[:, None]}, np.zeros((4, 1, 1)), np.ones((4, 1)), never, never, {})

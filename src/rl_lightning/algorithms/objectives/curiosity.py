@@ -37,7 +37,9 @@ class Curiosity(Novelty):
 
     def rewards(self, next_inputs: Tensors) -> Tensor:
         prepared = self._prepare(next_inputs)
-        self.whitening.update({key: rows.numpy(force=True) for key, rows in prepared.items()})
+        self.whitening.update(
+            {key: rows.numpy() if rows.is_cpu else rows for key, rows in prepared.items()}
+        )
         return self._errors(prepared)
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:

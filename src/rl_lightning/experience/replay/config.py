@@ -1,8 +1,6 @@
 """The `replay` group of settings."""
 
-import os
-from pathlib import Path
-
+from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import Count, Fixed, Fraction, NonNegativeInt, SettingError, group
 
@@ -36,22 +34,5 @@ class ReplayConfig:
             raise SettingError(
                 "replay.capacity", f"should be at least {least} to hold a cycle of {envs} envs"
             )
-        needed = self.capacity * (bytes_per_slot + 32 * self.prioritized)
-        if needed > (limit := memory_limit()):
-            raise SettingError(
-                "replay.capacity",
-                f"needs {needed / 1e9:,.1f} GB, but the limit is this machine's memory, "
-                f"{limit / 1e9:,.1f} GB",
-            )
-
-
-def memory_limit() -> float:
-    """Physical memory, or the container's limit if that is lower."""
-    limits = [float("inf")]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        file = Path("/sys/fs/cgroup", name)
-        if file.is_file() and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+        check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
+        check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_slot * frame_stack)

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.schedules import Schedule, value_at
-from rl_lightning.envs.observations import MASK, select
+from rl_lightning.envs.observations import select
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.ring import Ring, Shapes
+from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.experience.rollouts.minibatches import split
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.networks.policy import to_tensors
 
 _BYTES_AT_ONCE = 2**22
 
@@ -36,25 +37,24 @@ class ReplayBatch:
     """Importance weights; 1 without priorities."""
 
 
-def stored_shapes(policy: Policy[Any]) -> Shapes:
-    shapes = {field.key: (field.shape, field.dtype) for field in policy.fields}
-    return shapes | ({MASK: ((policy.actions.mask_size,), "bool")} if policy.masked else {})
-
-
 class ReplayDataset(CycleDataset[ReplayBatch]):
     def __init__(
         self,
         collector: Collector,
-        policy: Policy[Any],
+        inputs: Inputs,
         config: ReplayConfig,
         total_steps: int,
         gamma: float,
         epsilon: float | Schedule,
         frame_stack: int,
+        warms_up_with_policy: bool = False,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
-        self._policy, self._config, self._gamma, self._epsilon = policy, config, gamma, epsilon
-        shapes, width = stored_shapes(policy), policy.actions.width
+        self._inputs, self._config, self._gamma, self._epsilon = inputs, config, gamma, epsilon
+        self._warm_up_epsilon = 1.0
+        if warms_up_with_policy:
+            self._warm_up_epsilon = epsilon.end if isinstance(epsilon, Schedule) else epsilon
+        shapes, width = inputs.shapes, inputs.policy.actions.width
         self.ring = Ring(config.capacity, collector.num_envs, shapes, width, frame_stack)
         self._priorities = (
             Priorities(self.ring, config.priority_exponent) if config.prioritized else None
@@ -72,7 +72,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
     def epsilon_at(self, step: int) -> float:
         """The chance of a random action. Its schedule counts from step 0, warm-up included."""
         if step < self._config.warmup_steps:
-            return 1.0
+            return self._warm_up_epsilon
         return value_at(self._epsilon, step, self.total_steps)
 
     def take_feedback(self, feedback: Tensors) -> None:
@@ -82,7 +82,8 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
     def cycle(self) -> Iterator[ReplayBatch]:
         self._update_priorities()
         self._collect()
-        if self.collector.env_steps >= self._empty_at + self._config.warmup_steps:
+        is_warm = self.collector.env_steps >= self._empty_at + self._config.warmup_steps
+        if is_warm and not self.ring.is_empty:
             for done in range(0, self._config.updates, self._batches_at_once):
                 yield from self._sample(min(self._batches_at_once, self._config.updates - done))
 
@@ -90,6 +91,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         collector, first = self.collector, self.collector.env_steps
         steps = range(first, first + self.cycle_steps, collector.stride)
         rollout = collector.collect(len(steps), np.array([self.epsilon_at(step) for step in steps]))
+        valid = getattr(rollout, "valid", None)
+        if getattr(rollout, "restarted", False):
+            self.ring.start_new_episodes()
         written = self.ring.add(
             rollout.observations,
             rollout.actions,
@@ -97,10 +101,13 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             rollout.terminated,
             rollout.truncated,
             rollout.final_observations,
+            valid,
         )
         if self._priorities is not None:
             self._priorities.add(written)
-        self._policy.normalizer.update(select(rollout.observations, slice(-1)))
+        if self._inputs.are_normalized:
+            acted_on = select(rollout.observations, slice(-1))
+            self._inputs.observe(acted_on if valid is None else select(acted_on, valid))
 
     def _update_priorities(self) -> None:
         if self._priorities is not None and self._last_errors is not None:
@@ -108,7 +115,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             self._last_errors = None
 
     def _sample(self, batches: int) -> Iterator[ReplayBatch]:
-        size, rng, device = self._config.batch_size, self.collector.rng, self._policy.device
+        size, rng, device = self._config.batch_size, self.collector.rng, self._inputs.policy.device
         if self._priorities is None:
             slots = uniform_slots(self.ring, batches * size, rng)
             weights = np.ones(len(slots), np.float32)
@@ -120,8 +127,8 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             slots, weights = self._priorities.sample(size, exponent, rng)
         self._last_slots = slots
         drawn = self.ring.transitions(slots, self._gamma, self._config.n_steps)
-        inputs = self._policy.normalizer(to_tensors(drawn.observations, device))
-        next_inputs = self._policy.normalizer(to_tensors(drawn.next_observations, device))
+        inputs = self._inputs(drawn.observations)
+        next_inputs = self._inputs(drawn.next_observations)
         columns = to_tensors(
             {
                 "actions": drawn.actions,

@@ -55,6 +55,10 @@ class Ring:
             for key, (shape, dtype) in shapes.items()
         )  # fmt: skip
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.is_transition[self.is_transition.argmax()]  # which stops at the first
+
     def _is_stacked(self, key: str) -> bool:
         return self.frame_stack > 1 and key != MASK
 
@@ -66,17 +70,25 @@ class Ring:
         terminated: ndarray,
         truncated: ndarray,
         final_observations: Arrays,
+        valid: ndarray | None = None,
     ) -> ndarray:
-        """Store a rollout's arrays. Returns the slots whose `is_transition` was written."""
+        """Store a rollout's valid rows. Returns the slots whose `is_transition` was written."""
         if self._episodes_were_cut:
             self._cursors = (self._cursors + self.envs) % self.size
             self._ages[self._cursors], self._episodes_were_cut = 0, False
         cut = truncated & ~terminated
-        slots = _assign_slots(self._cursors, self._ages, terminated | truncated, cut, self.envs)
+        ended, advances = terminated | truncated, np.ones_like(cut) if valid is None else valid
+        slots = _assign_slots(self._cursors, self._ages, advances, ended, cut)
         acted, finals = slots[:-1], (slots[:-1][cut] + self.envs) % self.size
-        self._write(slots, observations)
+        if valid is None:
+            self._write(slots, observations)
+        else:
+            kept = np.concatenate([valid, np.ones((1, self.envs), bool)])
+            self._write(slots[kept], select(observations, kept))
+            acted, actions, rewards = acted[valid], actions[valid], rewards[valid]
+            terminated = terminated[valid]
         if len(finals):
-            self._write(finals, select(final_observations, cut[terminated | truncated]))
+            self._write(finals, select(final_observations, cut[ended]))
         self._actions[acted], self._rewards[acted] = actions, rewards
         self._terminated[acted] = terminated
         # The oldest slots lose the earlier frames of their stacks.
@@ -134,17 +146,19 @@ class Ring:
 
 @kernel
 def _assign_slots(
-    cursors: ndarray, ages: ndarray, ended: ndarray, cut: ndarray, envs: int
+    cursors: ndarray, ages: ndarray, valid: ndarray, ended: ndarray, cut: ndarray
 ) -> ndarray:
     """The slot of each observation, [steps + 1, envs]. Moves the cursors and fills in `ages`."""
+    envs = len(cursors)
     slots = np.empty((len(ended) + 1, envs), np.int64)
     for env in range(envs):
         slot = slots[0, env] = cursors[env]
         for step in range(len(ended)):
-            age, slot = ages[slot] + 1, (slot + envs) % len(ages)
-            if cut[step, env]:
-                ages[slot], slot = age, (slot + envs) % len(ages)
-            ages[slot] = 0 if ended[step, env] else age
+            if valid[step, env]:
+                age, slot = ages[slot] + 1, (slot + envs) % len(ages)
+                if cut[step, env]:
+                    ages[slot], slot = age, (slot + envs) % len(ages)
+                ages[slot] = 0 if ended[step, env] else age
             slots[step + 1, env] = slot
         cursors[env] = slot
     return slots

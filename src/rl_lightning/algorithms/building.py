@@ -1,0 +1,56 @@
+"""Sharing out the `network` group between actor and critic, and refusing what does not apply."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.engine.config import OptimizerConfig
+from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.observations import Field
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import CriticDesign
+
+
+def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:
+    """Refuse any of these keys of a group that is not at the group's default."""
+    standard = type(settings)()
+    for key in keys:
+        if getattr(settings, key) != getattr(standard, key):
+            raise SettingError(f"{name}.{key}", problem)
+
+
+def refuse_critic_settings(
+    who: str, network: NetworkConfig, optimizer: OptimizerConfig = OptimizerConfig()
+) -> None:
+    problem = f"needs an actor and a critic; {who} has one network"
+    refuse_changed("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
+    refuse_changed("network", network, ("critic_observation_keys", "critic_hidden_sizes"), problem)
+    if network.layer_norm == "critic":
+        raise SettingError("network.layer_norm", f"critic {problem}, so use true")
+
+
+def divide(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, CriticDesign]:
+    """The actor's settings and the critic's. Each has the encoders of its own keys only."""
+    actor_fields = critic_fields = info.select_fields(network.observation_keys)
+    if network.critic_observation_keys is not None:
+        try:
+            critic_fields = info.select_fields(network.critic_observation_keys)
+        except SettingError as error:
+            problem = error.problem.replace("the policy", "the critic")
+            raise SettingError("network.critic_observation_keys", problem) from None
+    known = [field.key for field in (*actor_fields, *critic_fields)]
+    for key in network.encoders.keys() - known:
+        raise SettingError("network.encoders", f"no key {key}; {suggestion(key, known)}")
+
+    def for_fields(fields: Sequence[Field]) -> NetworkConfig:
+        keys = {field.key for field in fields}
+        return replace(network, encoders={k: e for k, e in network.encoders.items() if k in keys})
+
+    return for_fields(actor_fields), CriticDesign(critic_fields, for_fields(critic_fields))
+
+
+def collected(info: EnvInfo, wanted: Sequence[Field]) -> tuple[Field, ...]:
+    """Each wanted field once, in the environment's order."""
+    keys = {field.key for field in wanted}
+    return tuple(field for field in info.fields if field.key in keys)
