@@ -1,12 +1,17 @@
 """An algorithm's environment: probed before anything is built, and opened for a fit."""
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from rl_lightning.core.distributed import notify
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.settings import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.info import EnvInfo, inspect_env
+from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.sources.choice import describe_source, inspect_env
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.collector import Collector
 
@@ -16,12 +21,33 @@ if TYPE_CHECKING:
 
 def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
     with globals_preserved():
-        info = inspect_env(env)
+        info = inspect_env(env, also_evaluated=evaluation.every is not None)
         if evaluation.env_kwargs:  # a mistake there should not wait for the first evaluation
-            inspect_env(env, **evaluation.env_kwargs)
+            describe_source(env, evaluation.env_kwargs)
+    _check_metric_names(env, evaluation, info)
     if reason := info.not_compiled_because:
         return without_compiled(env, info, reason)
     return info
+
+
+def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvInfo) -> None:
+    reported = [] if info.source is None else info.source.metric_names(info)
+    known = {
+        "eval": ["mean_return", "std_return", "mean_length", *reported],
+        "rollout": ["episode_return", "episode_length", *reported],
+    }
+    wanted = {"evaluation.metric": f"eval/{evaluation.metric}"}
+    wanted |= {f"env.lessons.{name}.metric": each.metric for name, each in env.lessons.items()}
+    for key, metric in wanted.items():
+        family, slash, name = metric.partition("/")
+        if not slash:
+            raise SettingError(key, f"should be a whole name, such as rollout/{metric}")
+        if family in known and name not in known[family]:
+            in_info = f"add {name} to env.info_metrics" if name in info.info_keys else None
+            hint = in_info or suggestion(name, known[family])
+            raise SettingError(key, f"no {metric} is logged; {hint}")
+        if family == "eval" and key != "evaluation.metric" and evaluation.every is None:
+            raise SettingError(key, "needs evaluations, but evaluation.every is null")
 
 
 def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
@@ -31,7 +57,9 @@ def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
     if info.compiled is None:
         return info
     with globals_preserved():
-        return replace(inspect_env(replace(env, compiled=False)), not_compiled_because=reason)
+        return replace(
+            describe_source(replace(env, compiled=False), {}), not_compiled_because=reason
+        )
 
 
 def open_collector(algorithm: "Algorithm[Any]") -> Collector:
@@ -39,4 +67,11 @@ def open_collector(algorithm: "Algorithm[Any]") -> Collector:
     ranks = algorithm.trainer.global_rank, algorithm.trainer.world_size
     seed = algorithm.rank_state.begin(*ranks)
     policy, env, info = algorithm.policy, algorithm.env, algorithm.env_info
-    return Collector(policy, env, info, algorithm.env_layout(), seed, *ranks)
+    if info.source is not None and (seats := info.source.describe_seats()):
+        notify(seats, logging.INFO)
+    if info.device is not None and torch.device(info.device).type != policy.device.type:
+        notify(
+            f"The simulator is on {info.device} and the networks are on {policy.device}, so "
+            "tensors cross at every step; trainer.accelerator chooses the networks' device."
+        )
+    return Collector(policy, env, info, algorithm.env_layout(), seed, *ranks, algorithm.total_steps)

@@ -2,26 +2,24 @@
 
 import math
 import time
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from lightning import LightningModule
 
-from rl_lightning.core.distributed import gather, notify
+from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.schedules import crossings
 from rl_lightning.engine.first_callback import averaged_weights
 from rl_lightning.engine.metrics import EpochMetrics
 from rl_lightning.engine.monitoring import Publisher
-from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.engine.scorer import Scorer
+from rl_lightning.engine.scorer import score_policy as score_policy
+from rl_lightning.envs.config import EnvConfig
 from rl_lightning.experience.collect.collector import Collector
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm
-
-_FIRST_EVALUATION_SEED = 2**31  # training envs are seeded below this
 
 
 class Reporter:
@@ -31,7 +29,10 @@ class Reporter:
         self.publisher = Publisher(evaluates=self._config.every is not None)
         self.reached_target = False
         """Whether an evaluation has reached `evaluation.stop_at`."""
-        self._scorer = None if self._config.every is None else _Scorer(algorithm)
+        self._scorer = None if self._config.every is None else Scorer(algorithm)
+        if self._scorer is not None:
+            self._scorer.rehearse()
+        self._awaited = _awaited_metrics(algorithm.env)
         self.start(0)
 
     def start(self, env_steps: int) -> None:
@@ -39,7 +40,8 @@ class Reporter:
 
     def finish_epoch(self) -> None:
         algorithm, state, config = self._algorithm, self._algorithm.rank_state, self._config
-        metrics, steps = self._training_metrics(algorithm.dataset.collector), algorithm.env_steps
+        collector = algorithm.dataset.collector
+        metrics, steps = self._training_metrics(collector), algorithm.env_steps
         _check_finite(algorithm, metrics, steps)
         state.is_sound = True
         state.elapsed += metrics["time/collect"] + metrics["time/update"]
@@ -48,10 +50,13 @@ class Reporter:
         is_due = is_last or crossings(self._steps_before, steps, config.every or 1)
         try:
             if self._scorer and is_due:
+                collector.make_room()
                 with averaged_weights(algorithm):
                     metrics |= self._scorer.score()
                 target = math.inf if config.stop_at is None else config.stop_at
-                self.reached_target = metrics["eval/mean_return"] >= target
+                self.reached_target = metrics.get(f"eval/{config.metric}", -math.inf) >= target
+            collector.follow_metrics(metrics)
+            self._warn_of_missing(metrics)
         finally:  # a failed evaluation does not cost the epoch its other metrics
             algorithm.trainer.should_stop |= is_last or self.reached_target
             self.publisher.publish(algorithm, metrics, steps)
@@ -60,9 +65,8 @@ class Reporter:
     def _training_metrics(self, collector: Collector) -> dict[str, float]:
         seconds, collecting = time.perf_counter() - self._began, collector.seconds
         collector.seconds = 0.0
-        returns, lengths = collector.episodes.take_finished().T
-        self.metrics.record_all("rollout/episode_return", returns)
-        self.metrics.record_all("rollout/episode_length", lengths)
+        for name, values in collector.take_metrics().items():
+            self.metrics.record_all(name, values)
         self.metrics.record(
             {
                 "time/steps_per_second": (collector.env_steps - self._steps_before) / seconds,
@@ -72,45 +76,31 @@ class Reporter:
         )
         return self.metrics.take_means()
 
+    def _warn_of_missing(self, metrics: dict[str, float]) -> None:
+        """Once, for a metric that a setting names and that should have come by now."""
+        for name, key in list(self._awaited.items()):
+            family = name.partition("/")[0]
+            is_due = any(other.startswith(f"{family}/") for other in metrics)
+            if (
+                name in metrics
+                or is_due
+                or (family not in ("rollout", "eval") and "loss/total" in metrics)
+            ):
+                del self._awaited[name]
+                if name not in metrics:
+                    notify(f"{key} needs {name}, which has had no value so far.")
+
     def close(self) -> None:
         if self._scorer is not None:
             self._scorer.close()
 
 
-class _Scorer:
-    """Every evaluation plays the same seeds, shared among the ranks."""
-
-    def __init__(self, algorithm: "Algorithm[Any]") -> None:
-        self._algorithm, self._said_cap = algorithm, False
-        self._evaluator = Evaluator(algorithm.policy, algorithm.env, algorithm.evaluation)
-
-    def score(self) -> dict[str, float]:
-        algorithm, began, trainer = self._algorithm, time.perf_counter(), self._algorithm.trainer
-        first = _FIRST_EVALUATION_SEED + algorithm.rank_state.seed % 2**30
-        seeds = range(first, first + algorithm.evaluation.episodes)
-        scores = gather(self._evaluator.run(seeds[trainer.global_rank :: trainer.world_size]))
-        returns = np.concatenate([score.returns for score in scores])
-        if any(score.capped for score in scores) and not self._said_cap:
-            self._said_cap = True
-            notify(
-                f"Evaluation cut episodes at its cap of {self._evaluator.cap:,} steps; "
-                "evaluation.max_episode_steps sets it."
-            )
-        return {
-            "eval/mean_return": float(returns.mean()),
-            "eval/std_return": float(returns.std()),
-            "eval/mean_length": float(np.concatenate([score.lengths for score in scores]).mean()),
-            "time/evaluate": max(gather(time.perf_counter() - began)),
-        }
-
-    def close(self) -> None:
-        self._evaluator.close()
-
-
-def score_policy(algorithm: "Algorithm[Any]") -> dict[str, float]:
-    """One evaluation outside a fit."""
-    with closing(_Scorer(algorithm)) as scorer:
-        return scorer.score()
+def _awaited_metrics(env: EnvConfig | None) -> dict[str, str]:
+    """By metric, the setting that names it."""
+    if env is None:
+        return {}
+    awaited = {f"rollout/{key}": "env.info_metrics" for key in env.info_metrics}
+    return awaited | {each.metric: f"env.lessons.{name}" for name, each in env.lessons.items()}
 
 
 @torch.no_grad()

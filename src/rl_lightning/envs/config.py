@@ -1,14 +1,47 @@
 """The `env` group of settings."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
-from rl_lightning.core.settings import Count, Fixed, NonNegativeInt, Positive, SettingError, group
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import (
+    Count,
+    Fixed,
+    NonNegativeInt,
+    Positive,
+    Real,
+    SettingError,
+    group,
+)
+from rl_lightning.envs.multi_agent.config import AgentsConfig
 from rl_lightning.envs.readings import Reading
+
+_TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
+
+
+@group
+class Lessons:
+    """Values of an attribute. Each one lasts until a metric reaches a threshold."""
+
+    values: tuple[Any, ...]
+    """From the first lesson to the last, which lasts to the end."""
+    metric: str = "rollout/success_rate"
+    """The name of a logged metric, for which higher is better."""
+    threshold: Real | tuple[Real, ...]
+    """The value that ends a lesson, or one for each lesson but the last."""
+    min_steps: NonNegativeInt = 0
+    """Env steps that a lesson lasts at least."""
+
+    def __post_init__(self) -> None:
+        if len(self.values) < 2:
+            raise SettingError("values", "should list at least two lessons")
+        if isinstance(self.threshold, tuple) and len(self.threshold) != len(self.values) - 1:
+            raise SettingError("threshold", f"should be one number or {len(self.values) - 1}")
 
 
 @group
@@ -18,15 +51,19 @@ class EnvConfig:
     id: Fixed[str | None] = None
     """A Gymnasium id, or `my_module:MyEnv-v0` to import a module first."""
     factory: Fixed[str | Callable[..., Any] | None] = None
-    """Instead of `id`: a function or class that returns an environment, or its dotted path."""
+    """Instead of `id`: a function or class, or its dotted path, that returns an env or a batch."""
+    backend: Fixed[Literal["gymnasium", "vector", "envpool"]] = "gymnasium"
+    """What makes the `id`: `gymnasium.make`, the id's own vector entry point, or EnvPool."""
     kwargs: Fixed[dict[str, Any]] = dataclasses.field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
     wrappers: Fixed[tuple[Component, ...]] = ()
     """Gymnasium wrappers, innermost first."""
     num_envs: Fixed[Count] = 1
-    """Copies of the environment in each training process."""
+    """Copies of the environment in each training process. A factory's batch has its own size."""
+    max_open: Count | None = None
+    """The most copies that may be open at once, a batch being one copy; null for no limit."""
     workers: NonNegativeInt = 0
-    """Subprocesses that share the copies. With 0 they step in the training process."""
+    """Subprocesses that share the copies with the training process."""
     compiled: bool | Literal["auto"] = "auto"
     """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
     read_as: Fixed[dict[str, Reading]] = dataclasses.field(default_factory=dict)
@@ -35,6 +72,14 @@ class EnvConfig:
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None
     """Learn from rewards clipped to this size. Logged returns stay unclipped."""
+    agents: AgentsConfig = AgentsConfig()
+    """For a PettingZoo environment: who plays which agent."""
+    info_metrics: tuple[str, ...] = ()
+    """Keys of `info` to read at each episode's end, and log as `rollout/KEY` and `eval/KEY`."""
+    schedules: dict[str, Schedule] = dataclasses.field(default_factory=dict)
+    """By the name of an attribute of the training envs, the schedule that it follows."""
+    lessons: dict[str, Lessons] = dataclasses.field(default_factory=dict)
+    """By the name of an attribute of the training envs, the lessons that it goes through."""
 
     def __post_init__(self) -> None:
         if self.id is not None and self.factory is not None:
@@ -43,14 +88,30 @@ class EnvConfig:
             raise SettingError("workers", f"is more than num_envs, {self.num_envs}")
         if self.workers and self.compiled is True:
             raise SettingError("workers", "contradicts compiled: true, which steps in-process")
+        if self.backend != "gymnasium" and self.factory is not None:
+            raise SettingError("backend", "is for an id; a factory makes its batch itself")
+        for name in self.schedules.keys() & self.lessons.keys():
+            raise SettingError(f"lessons.{name}", f"contradicts schedules.{name}")
+        for key in self.info_metrics:
+            if not re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key) or key in _TAKEN_NAMES:
+                raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")
 
     @property
     def name(self) -> str:
         if self.id is not None:
             return self.id.rpartition(":")[2]
         if isinstance(self.factory, str):
-            return self.factory.rpartition(".")[2]
-        return getattr(self.factory, "__name__", type(self.factory).__name__)
+            module, _, name = self.factory.rpartition(".")
+        else:
+            module = getattr(self.factory, "__module__", None) or ""
+            name = getattr(self.factory, "__name__", type(self.factory).__name__)
+        # PettingZoo gives the same names to the functions of every game.
+        is_generic = name in ("env", "raw_env", "parallel_env")
+        return (
+            module.rpartition(".")[2]
+            if is_generic and module.startswith(("pettingzoo", "mpe2"))
+            else name
+        )
 
 
 def _env_id(value: Any) -> str:

@@ -1,9 +1,10 @@
 """What one short trial of an environment reveals about it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import dataclasses
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -11,15 +12,22 @@ from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError, suggestion
-from rl_lightning.envs.actions import Actions, allows_simplex, describe_actions
+from rl_lightning.envs.actions import Actions, Part, allows_simplex, describe_actions
 from rl_lightning.envs.adapter import EnvAdapter, Layout, MaskSource, checked_reset, checked_step
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.compiled.lookup import find_compiled
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.make import layers, make_env
+from rl_lightning.envs.make import layers
+from rl_lightning.envs.masks import find_mask, refuse_late_mask
 from rl_lightning.envs.observations import MASK, Field
 from rl_lightning.envs.readings import describe_observations
 from rl_lightning.envs.state import why_inexact
+from rl_lightning.envs.values import as_numbers
+
+if TYPE_CHECKING:
+    from rl_lightning.envs.sources.interface import Source
+
+GOAL_METHODS = ("compute_reward", "compute_terminated")
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,25 @@ class EnvInfo:
     compiled: CompiledEnv | None
     not_compiled_because: str | None
     inexact_because: str | None
+    rows: int = 1
+    """Of the batch that each training process acts in."""
+    goal_methods: tuple[str, ...] = ()
+    """Which of `GOAL_METHODS` the environment has."""
+    has_invalid_rows: bool = False
+    """Whether some steps of some rows are no transitions."""
+    source: "Source | None" = dataclasses.field(default=None, compare=False)
+    """Opens the environment. None where there are only spaces, as for a dataset."""
+    device: str | None = None
+    """Where a tensor simulator keeps its tensors."""
+    reward_clip: float | None = None
+    """What the simulator would have clipped its rewards to, had it not been asked for scores."""
+
+    @property
+    def observation_bytes(self) -> int:
+        return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in self.fields)
+
+    def layout(self, fields: Sequence[Field], actions: Actions) -> Layout:
+        return Layout(tuple(fields), actions, self.mask_source, self.reward_size)
 
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
         """The fields under the given keys, or all of them."""
@@ -55,79 +82,117 @@ class EnvInfo:
         fields = tuple(
             field
             for field in self.fields
-            if keys is None or any(is_under(field.key, chosen) for chosen in keys)
+            if (
+                field.origin != "state"
+                if keys is None
+                else any(is_under(field.key, k) for k in keys)
+            )
         )
         if not fields:
             raise SettingError(setting, "leaves the policy nothing to observe")
         return fields
 
-    def check_fits(self, fields: Sequence[Field], actions: Actions, who: str) -> None:
-        """Refuse a trained policy whose spaces are not this environment's."""
+    def check_fits(
+        self, fields: Sequence[Field], actions: Actions, who: str, *, exactly: bool = True
+    ) -> None:
+        """Refuse a trained policy whose spaces are not this environment's.
+
+        Unless they must fit `exactly`, its actions may cover only a part of the space.
+        """
         offered = {field.key: field for field in self.fields}
         for field in fields:
-            if (ours := offered.get(field.key)) is None:
+            if (found := offered.get(field.key)) is None:
                 raise InputError(f"{who} reads {field.key}; the environment has {list(offered)}")
-            if (ours.kind, ours.shape, ours.sizes) != (field.kind, field.shape, field.sizes):
+            if not field.fits(found):
                 raise InputError(
                     f"{who} reads {field.key} as {field.kind} {field.sizes or field.shape}, "
-                    f"but the environment's is {ours.kind} {ours.sizes or ours.shape}"
+                    f"but the environment's is {found.kind} {found.sizes or found.shape}"
                 )
-        if actions.parts != self.actions.parts:
+        ours, has_masks = self.actions.parts, self.mask_source is not None
+        lie_within = len(actions.parts) == len(ours) and all(map(_lies_within, actions.parts, ours))
+        is_unmasked_part = lie_within and not (has_masks and actions.sizes != self.actions.sizes)
+        if actions.parts != ours and (exactly or not is_unmasked_part):
             raise InputError(f"{who} was trained for another action space than the environment's")
 
 
-def inspect_env(config: EnvConfig, **extra_kwargs: Any) -> EnvInfo:
-    with closing(make_env(config, **extra_kwargs)) as env:
-        if config.factory is not None:
-            with closing(make_env(config, **extra_kwargs)) as second:
-                if second.unwrapped is env.unwrapped:
-                    raise SettingError("env.factory", "should make a new environment on each call")
-        return describe_env(env, config)
+def _lies_within(part: Part, other: Part) -> bool:
+    kinds = {(each.path, each.shape, each.is_integer, bool(each.sizes)) for each in (part, other)}
+    if len(kinds) > 1:
+        return False
+    return bool(
+        np.greater_equal(part.low, other.low).all() & np.less_equal(part.high, other.high).all()
+    )
 
 
-def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
-    """Resets the environment and takes one step."""
-    fields, unsupported = describe_observations(env.observation_space, config.read_as)
-    actions = Actions(describe_actions(env.action_space))
-    observation, info = checked_reset(env, 0)
-    mask_source = None
-    if config.action_masks and actions.sizes:
-        mask_source = _find_mask(env, observation, info)
+def describe_spaces(
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    config: EnvConfig,
+    mask_source: MaskSource | None = None,
+) -> EnvInfo:
+    """What the spaces alone tell. A source replaces the entries that it knows better."""
+    fields, unsupported = describe_observations(observation_space, config.read_as)
+    actions = Actions(describe_actions(action_space))
+    if not (config.action_masks and actions.sizes):
+        mask_source = None
     if mask_source is not None:
         fields = tuple(field for field in fields if field.path[:1] != (MASK,))
-
-    raw = np.zeros(actions.width)
-    if mask_source is not None:
-        mask = EnvAdapter(env, Layout((), actions, mask_source, 1), config.name).reset(0)[MASK]
-        choices = np.split(mask, np.cumsum(actions.sizes)[:-1])
-        raw[: len(choices)] = [legal.argmax() for legal in choices]
-    # Equal weights where the space allows them, as the environment may insist on a sum of 1.
-    trial = Actions(actions.parts, simplex=allows_simplex(actions.parts))
-    _, reward, _, _, info = checked_step(env, trial.unpack(trial.values(raw[None])[0]))
-
-    compiled, not_compiled_because = find_compiled(env, config, fields, mask_source, reward)
-    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
     return EnvInfo(
         fields=fields,
         unsupported=unsupported,
         actions=actions,
         mask_source=mask_source,
-        reward_size=np.size(reward),
+        reward_size=1,
+        info_keys=(),
+        max_episode_steps=None,
+        frame_stack=1,
+        compiled=None,
+        not_compiled_because=f"{config.name} has no compiled version",
+        inexact_because=f"{config.name} cannot save its state",
+        rows=config.num_envs,
+    )
+
+
+def trial_values(actions: Actions, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
+    """A harmless action for each row: the first legal choices, and the middle of the bounds."""
+    raw = np.zeros((rows, actions.width))
+    if masks is not None:
+        for column, legal in enumerate(np.split(masks, np.cumsum(actions.sizes)[:-1], 1)):
+            raw[:, column] = legal.argmax(1)
+    # Equal weights where the space allows them, as the environment may insist on a sum of 1.
+    return Actions(actions.parts, simplex=allows_simplex(actions.parts)).values(raw)
+
+
+def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
+    """One Gymnasium environment. Resets it and takes one step."""
+    spaces = env.observation_space, env.action_space
+    describe_spaces(*spaces, config)  # refuses spaces before the environment runs
+    about = describe_spaces(*spaces, config, find_mask(env, *checked_reset(env, 0)))
+    actions, masks = about.actions, None
+    if about.mask_source is not None:
+        masks = EnvAdapter(env, about.layout((), actions), config.name).reset(0)[MASK][None]
+    _, reward, _, _, info = checked_step(env, actions.unpack(trial_values(actions, masks)[0]))
+    if config.action_masks and actions.sizes and masks is None:
+        refuse_late_mask(info)
+    rewards = as_numbers(reward, "the reward")
+
+    compiled, reason = find_compiled(env, config, about.fields, about.mask_source, rewards)
+    return dataclasses.replace(
+        about,
+        reward_size=rewards.size,
         info_keys=tuple(info),
-        max_episode_steps=min(limits, default=None),
+        max_episode_steps=time_limit(env),
         frame_stack=_frame_stack(env),
+        goal_methods=tuple(filter(env.has_wrapper_attr, GOAL_METHODS)),
         compiled=compiled,
-        not_compiled_because=not_compiled_because,
+        not_compiled_because=reason,
         inexact_because=None if compiled else why_inexact(env),
     )
 
 
-def _find_mask(env: gymnasium.Env, observation: Any, info: dict[str, Any]) -> MaskSource | None:
-    if isinstance(observation, Mapping) and MASK in observation:
-        return "observation"
-    if MASK in info:
-        return "info"
-    return "method" if env.has_wrapper_attr("action_masks") else None
+def time_limit(env: gymnasium.Env) -> int | None:
+    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+    return min(limits, default=None)
 
 
 def _frame_stack(env: gymnasium.Env) -> int:

@@ -28,7 +28,7 @@ _STATELESS_WRAPPERS = tuple(
 )
 
 
-def _has_hook(layer: gymnasium.Env) -> bool:
+def has_state_hook(layer: gymnasium.Env) -> bool:
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
@@ -44,7 +44,7 @@ def _known_attributes(layer: gymnasium.Env) -> tuple[str, ...] | None:
 def why_inexact(env: gymnasium.Env) -> str | None:
     """What keeps this environment from resuming exactly, if anything does."""
     for layer in reversed(list(layers(env))):
-        if not _has_hook(layer) and _known_attributes(layer) is None:
+        if not has_state_hook(layer) and _known_attributes(layer) is None:
             return f"{type(layer).__name__} has no state_dict and load_state_dict methods"
     return None
 
@@ -52,7 +52,7 @@ def why_inexact(env: gymnasium.Env) -> str | None:
 def env_state(env: Any) -> dict[str, Any]:
     states = []
     for layer in layers(env):
-        if _has_hook(layer):
+        if has_state_hook(layer):
             states.append(layer.state_dict())  # type: ignore[attr-defined]
         else:
             names = _known_attributes(layer) or ()
@@ -63,7 +63,7 @@ def env_state(env: Any) -> dict[str, Any]:
 def set_env_state(env: gymnasium.Env, state: dict[str, Any]) -> None:
     """Restore an environment that has been reset at least once."""
     for layer, saved in zip(layers(env), copy.deepcopy(state["layers"]), strict=True):
-        if _has_hook(layer):
+        if has_state_hook(layer):
             layer.load_state_dict(saved)  # type: ignore[attr-defined]
         else:
             vars(layer).update(saved)

@@ -20,9 +20,12 @@ class EvaluationConfig:
     """Replace these entries of `env.kwargs`, for instance to score on held-out data."""
     max_episode_steps: Count | None = None
     """Cut episodes here. Null: the environment's own time limit, or else 10,000 steps."""
+    metric: str = "mean_return"
+    """The name under `eval/` that ranks policies, such as `success_rate`. Higher is better."""
     stop_at: Real | None = None
-    """End the run at the first evaluation whose mean return reaches this."""
+    """End the run at the first evaluation whose `metric` reaches this."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "metric", self.metric.removeprefix("eval/"))
         if self.stop_at is not None and self.every is None:
             raise SettingError("stop_at", "needs evaluations, but evaluation.every is null")

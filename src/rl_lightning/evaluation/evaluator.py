@@ -1,8 +1,7 @@
-"""Scoring a policy on Gymnasium's own environment."""
+"""Scoring a policy on the environment itself, never on its compiled version."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -10,50 +9,61 @@ import numpy as np
 import torch
 
 from rl_lightning.core.randomness import globals_preserved, seed_globals
-from rl_lightning.envs.adapter import EnvAdapter, Layout
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.info import inspect_env
-from rl_lightning.envs.make import env_maker, missing_dependency
-from rl_lightning.envs.observations import Arrays, stack
+from rl_lightning.envs.episode_metrics import SUCCESS_KEY
+from rl_lightning.envs.make import missing_dependency
+from rl_lightning.envs.observations import Arrays
+from rl_lightning.envs.sources.choice import describe_source
+from rl_lightning.envs.sources.interface import SEED_LIMIT
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.score import Score as Score
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy, to_tensors
 
 _CAP_WITHOUT_TIME_LIMIT = 10_000
-_MOST_ENVS = 16
+_MOST_COPIES = 16
 
 
-@dataclass(frozen=True)
-class Score:
-    returns: np.ndarray
-    lengths: np.ndarray
-    capped: int
-    """How many episodes were cut at `cap` steps before the environment ended them."""
-    cap: int
+class PolicyPlayer:
+    """A policy in several episodes at once, each with its own memory and noise."""
 
-    @property
-    def mean_return(self) -> float:
-        return float(self.returns.mean())
+    def __init__(self, policy: Policy[Any], deterministic: bool) -> None:
+        self.policy, self._deterministic = policy, deterministic
 
-    @property
-    def std_return(self) -> float:
-        return float(self.returns.std())
+    def begin(self, seeds: Sequence[int]) -> None:
+        seed_globals(seeds[0])
+        self._memory = self.policy.blank_memory(len(seeds))
+        # The generator's stream is not the one that the environment derives from the same seed.
+        self._generators = [np.random.default_rng([seed, 1]) for seed in seeds]
 
+    def act(self, observations: Arrays, rows: Sequence[int]) -> np.ndarray:
+        policy, rows = self.policy, list(rows)
+        memory = None if self._memory is None else self._memory[self._index(rows)]
+        raw, memory = policy(to_tensors(observations, policy.device), memory, self._noise(rows))
+        if self._memory is not None:
+            self._memory[self._index(rows)] = memory
+        return policy.actions.values(raw.numpy(force=True))
 
-@dataclass
-class _Episode:
-    env: EnvAdapter
-    observation: Arrays
-    rng: np.random.Generator
-    total: float = 0.0
-    length: int = 0
-    ended: bool = False
+    def forget(self, rows: Sequence[int]) -> None:
+        if self._memory is not None:
+            self._memory.index_fill_(0, self._index(rows), 0.0)
+
+    def _index(self, rows: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(rows, dtype=torch.int64).to(self.policy.device)
+
+    def _noise(self, rows: list[int]) -> torch.Tensor | None:
+        if self._deterministic:
+            return None
+        actions, generators = self.policy.actions, self._generators
+        uniform = np.stack([generators[row].random(actions.noise_size, np.float32) for row in rows])
+        return to_noise(torch.from_numpy(uniform), actions).to(self.policy.device)
 
 
 class Evaluator:
     """Plays one episode for each seed, so that short episodes are not favoured.
 
-    It keeps its environments between calls, and leaves the global generators as it found them.
+    It leaves the global generators as it found them. Unless `env.max_open` is set, it keeps its
+    environments between calls.
     """
 
     def __init__(
@@ -62,80 +72,51 @@ class Evaluator:
         env: EnvConfig,
         config: EvaluationConfig,
         render_mode: str | None = None,
+        copies: int | None = None,
     ) -> None:
-        self._policy, self._config = policy, config
+        """`copies` is the most that it may open at once; by default `env.max_open`."""
         with globals_preserved():
-            info = inspect_env(env, **config.env_kwargs)
-        info.check_fits(policy.fields, policy.actions, "the policy")
+            info = describe_source(env, config.env_kwargs)
+        assert info.source is not None
+        info.check_fits(policy.fields, policy.actions, "the policy", exactly=False)
         self.cap = config.max_episode_steps or info.max_episode_steps or _CAP_WITHOUT_TIME_LIMIT
-        self._layout = Layout(policy.fields, policy.actions, info.mask_source, info.reward_size)
-        rendering = {"render_mode": render_mode} if render_mode else {}
-        self._make = env_maker(env, **config.env_kwargs | rendering)
-        self._at_once = 1 if render_mode else _MOST_ENVS
-        self._envs: list[EnvAdapter] = []
+        self.reports_success = SUCCESS_KEY in info.info_keys
+        self._player = PolicyPlayer(policy, config.deterministic)
+        self._keeps_open = env.max_open is None
+        self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
+        layout = info.layout(policy.fields, policy.actions)
+        self._arena = info.source.arena(layout, self.copies, render_mode)
 
     def run(
         self,
         seeds: Sequence[int],
         on_frame: Callable[[Any], None] | None = None,
         on_episode: Callable[[float, int], None] | None = None,
+        cap: int | None = None,
     ) -> Score:
-        episodes: list[_Episode] = []
-        with globals_preserved(), torch.no_grad(), self._policy.acting():
-            for first in range(0, len(seeds), self._at_once):
-                for episode in self._play(seeds[first : first + self._at_once], on_frame):
+        episodes, cap = [], cap or self.cap
+        seeds = [int(seed) % SEED_LIMIT for seed in seeds]
+        with globals_preserved(), torch.no_grad(), self._player.policy.acting():
+            seed_globals(seeds[0] if seeds else 0)  # a constructor may draw from them too
+            try:
+                for episode in self._arena.play(self._player, seeds, cap, on_frame):
                     episodes.append(episode)
                     if on_episode is not None:
                         on_episode(episode.total, episode.length)
+            finally:
+                if not self._keeps_open:
+                    self.close()
         return Score(
             returns=np.array([episode.total for episode in episodes]),
             lengths=np.array([episode.length for episode in episodes]),
             capped=sum(not episode.ended for episode in episodes),
-            cap=self.cap,
+            cap=cap,
+            reported=[episode.report for episode in episodes],
+            has_success=self.reports_success,
         )
 
-    def _play(self, seeds: Sequence[int], on_frame: Callable[[Any], None] | None) -> list[_Episode]:
-        seed_globals(seeds[0] % 2**32)
-        while len(self._envs) < len(seeds):
-            name = f"evaluation env {len(self._envs)}"
-            self._envs.append(EnvAdapter(self._make(), self._layout, name))
-        # The generator's stream is not the one that the environment derives from the same seed.
-        episodes = [
-            _Episode(env, env.reset(seed), np.random.default_rng([seed, 1]))
-            for env, seed in zip(self._envs, seeds, strict=False)
-        ]
-        policy, running = self._policy, episodes
-        memory = policy.blank_memory(len(running))
-        for _ in range(self.cap):
-            if on_frame is not None:
-                on_frame(running[0].env.env.render())
-            observations = stack([episode.observation for episode in running])
-            raw, memory = policy(
-                to_tensors(observations, policy.device), memory, self._noise(running)
-            )
-            actions = policy.actions.values(raw.numpy(force=True))
-            for episode, action in zip(running, actions, strict=True):
-                episode.observation, rewards, terminated, truncated = episode.env.step(action)
-                episode.total += sum(rewards)
-                episode.length += 1
-                episode.ended = terminated or truncated
-            continuing = [index for index, episode in enumerate(running) if not episode.ended]
-            if not continuing:
-                break
-            running = [running[index] for index in continuing]
-            memory = None if memory is None else memory[continuing]
-        return episodes
-
-    def _noise(self, episodes: list[_Episode]) -> torch.Tensor | None:
-        if self._config.deterministic:
-            return None
-        actions = self._policy.actions
-        uniform = np.stack([each.rng.random(actions.noise_size, np.float32) for each in episodes])
-        return to_noise(torch.from_numpy(uniform), actions).to(self._policy.device)
-
     def close(self) -> None:
-        while self._envs:
-            self._envs.pop().env.close()
+        self._arena.close()
 
 
 def evaluate(

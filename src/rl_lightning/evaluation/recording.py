@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from tqdm import tqdm
 
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.envs.adapter import checked_reset
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.make import make_env, missing_dependency
+from rl_lightning.envs.make import missing_dependency
+from rl_lightning.envs.sources.choice import first_copy
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Score, evaluate
 from rl_lightning.networks.policy import Policy
@@ -55,13 +56,11 @@ def frame_rate(env: EnvConfig, evaluation: EvaluationConfig) -> float:
     import_extra("imageio_ffmpeg", "video")
     cannot = f'{env.name} cannot be recorded: it needs "rgb_array" in metadata["render_modes"]'
     with globals_preserved():
-        with closing(make_env(env, **evaluation.env_kwargs)) as plain:
+        with first_copy(replace(env, kwargs=env.kwargs | evaluation.env_kwargs)) as (source, plain):
             if "rgb_array" not in plain.metadata.get("render_modes", ()):
                 raise InputError(cannot)
-        with closing(
-            make_env(env, **evaluation.env_kwargs | {"render_mode": "rgb_array"})
-        ) as drawn:
-            checked_reset(drawn, 0)
+        with closing(source.maker(render_mode="rgb_array")()) as drawn:
+            drawn.reset(seed=0)
             try:
                 _as_rgb(drawn.render())
             except gymnasium.error.DependencyNotInstalled as error:

@@ -1,21 +1,17 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 from rl_lightning import DQN, PPO, SAC
 from rl_lightning.envs.compiled.classic_control import CLASSIC_CONTROL
-from rl_lightning.experience.collect import collector as module
+from rl_lightning.experience.collect import paths as module
 from rl_lightning.experience.collect.collector import Collector
 from tests import toys
 from tests.algorithms.running import small, toy
 
 
-def rollouts(model, random_share=None, **env):
-    collector = Collector(
-        model.policy, replace(model.env, **env), model.env_info, model.env_layout(), 0
-    )
+def rollouts(model, random_share=None):
+    collector = Collector(model.policy, model.env, model.env_info, model.env_layout(), 0)
     try:
         return [vars(collector.collect(20, random_share)) for _ in range(2)]
     finally:
@@ -69,8 +65,9 @@ def test_the_compiled_actor_matches_torch(algorithm, env, monkeypatch):
 
 
 def test_subprocesses_collect_the_same_as_this_process():
-    model = small(PPO, env=toy(toys.Everything, num_envs=3))
-    torch.testing.assert_close(rollouts(model, workers=2), rollouts(model), atol=0, rtol=0)
+    env = toy(toys.Everything, num_envs=3)
+    shared, alone = (rollouts(small(PPO, env=env | {"workers": workers})) for workers in (1, 0))
+    torch.testing.assert_close(shared, alone, atol=0, rtol=0)
 
 
 TIME_AWARE = {"class_path": "gymnasium.wrappers.TimeAwareObservation"}

@@ -9,11 +9,11 @@ import numpy as np
 from numba import types
 from numpy import ndarray
 
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.observations import Arrays, Field
-from rl_lightning.envs.vector import Step
+from rl_lightning.envs.vector import EnvBatch, Step
 
 _STATE = types.float64[::1]
 _RESET = types.none(_STATE, types.npy_rng)
@@ -63,7 +63,7 @@ def step_all(
         observe(state, out.observations[t + 1, env])
 
 
-class CompiledEnvs:
+class CompiledEnvs(EnvBatch):
     def __init__(self, env: CompiledEnv, field: Field, count: int, time_limit: int | None) -> None:
         self._env, self.field = env, field
         self.batch = Batch(
@@ -128,7 +128,8 @@ class CompiledEnvs:
         self.step_all(*self.functions, self.rng, self.batch, values, out, 0)
         self.check_finite(out)
         terminated, truncated = out.terminated[0], out.truncated[0]
-        finals = [self.as_arrays(row) for row in out.finals[0, terminated | truncated]]
+        ended = terminated | truncated
+        finals = self.as_arrays(out.finals[0, ended]) if ended.any() else None
         return Step(
             self.as_arrays(out.observations[1]), out.rewards.T, terminated, truncated, finals
         )
@@ -141,5 +142,17 @@ class CompiledEnvs:
         states, ages, _ = self.batch
         states[:], ages[:], self.rng.bit_generator.state, self._steps = snapshots
 
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        raise _no_attributes(name)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        raise _no_attributes(name)
+
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def _no_attributes(name: str) -> InputError:
+    return InputError(
+        f"the training envs are compiled, and have no {name} to reach; set env.compiled to false"
+    )

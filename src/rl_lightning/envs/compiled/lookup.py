@@ -25,6 +25,9 @@ def find_compiled(
         return None, "env.compiled is false"
     if config.workers:
         return None, "env.workers is set"
+    for setting in ("info_metrics", "schedules", "lessons"):
+        if getattr(config, setting):
+            return None, f"env.{setting} needs the Python version"
     if callable(own := getattr(inner, "compiled", None)):
         compiled = own()
     else:

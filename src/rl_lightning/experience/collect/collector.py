@@ -1,48 +1,34 @@
-"""One rank's environments, and the quickest way to act in them."""
+"""One rank's environments, and its place in their episodes."""
 
-import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from rl_lightning.core.distributed import gather
+from rl_lightning.core.errors import RunError
+from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.envs.adapter import Layout
-from rl_lightning.envs.compiled.batch import CompiledEnvs
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.curriculum import Curriculum
+from rl_lightning.envs.episode_metrics import SUCCESS_KEY
+from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.make import env_maker
-from rl_lightning.envs.observations import Arrays
-from rl_lightning.envs.subprocess import SubprocessEnvs
-from rl_lightning.envs.vector import LocalEnvs, VectorEnv
-from rl_lightning.experience.collect.actors import CompiledActor, TorchActor, why_not_compiled
+from rl_lightning.envs.sources.interface import SEED_LIMIT
+from rl_lightning.envs.vector import EnvBatch
 from rl_lightning.experience.collect.episodes import EpisodeLog
-from rl_lightning.experience.collect.fused import FusedRollout
+from rl_lightning.experience.collect.on_device import device_rollout, stays_on_device
+from rl_lightning.experience.collect.paths import describe_path as describe_path
+from rl_lightning.experience.collect.paths import make_actor, make_roll
 from rl_lightning.experience.collect.rollout import Rollout
-from rl_lightning.experience.collect.stepwise import stepwise_rollout
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy
 
-
-def why_not_fused(policy: Policy[Any], info: EnvInfo) -> str | None:
-    actions = policy.actions
-    is_plain = not actions.simplex and all(p.sizes or not p.is_integer for p in actions.parts)
-    return (
-        info.not_compiled_because
-        or why_not_compiled(policy)
-        or (None if is_plain else "the actions are on a simplex or rounded")
-    )
-
-
-def describe_path(policy: Policy[Any], config: EnvConfig, info: EnvInfo) -> str:
-    reason = why_not_fused(policy, info)
-    if reason is None:
-        return "fused collector: compiled environment and policy in one kernel"
-    envs = "compiled" if info.compiled else "subprocess" if config.workers else "Python"
-    actor = "torch" if why_not_compiled(policy) else "compiled"
-    return f"stepwise collector: {envs} environment, {actor} policy ({reason})"
+_MOST_IDLE_STEPS = 100_000
 
 
 class Collector:
@@ -55,82 +41,188 @@ class Collector:
         seed: int,
         rank: int = 0,
         world_size: int = 1,
+        total_steps: int = 1,
     ) -> None:
-        self.num_envs, self.layout = config.num_envs, layout
-        self.stride = config.num_envs * world_size
-        """Env steps, over all ranks, that one step here stands for."""
+        assert info.source is not None
+        self.num_envs, self.layout = info.rows, layout
+        self.stride = info.rows * world_size
+        """Env steps, over all ranks, that one step here stands for if every row is valid."""
         self.env_steps = 0
         self.seconds = 0.0
-        self.episodes = EpisodeLog(config.num_envs)
         self.rng = np.random.default_rng([seed, rank])
-        self._reward_clip, self._info = config.reward_clip, info
-        actor = TorchActor if why_not_compiled(policy) else CompiledActor
-        self._actor = actor(policy, config.num_envs)
-        self._envs = _make_envs(config, info, layout, first_index=rank * config.num_envs)
-        self._roll: Callable[[Arrays, np.ndarray, np.ndarray], Rollout]
-        if why_not_fused(policy, info) is None:
-            assert isinstance(self._envs, CompiledEnvs)
-            assert isinstance(self._actor, CompiledActor)
-            self._roll = FusedRollout(self._envs, self._actor, layout.actions)
-        else:
-            self._roll = functools.partial(
-                stepwise_rollout, self._envs, self._actor, layout.actions
-            )
-        self._start_episodes()
+        self.draw_noise: Callable[[int], np.ndarray] | None = None
+        """Gives the sampling noise of some steps, in place of independent draws."""
+        self.episodes = EpisodeLog(info.rows, layout.reward_size, SUCCESS_KEY in info.info_keys)
+        self.curriculum = Curriculum(config, total_steps)
+        self.envs = TrainingEnvs(self._open_batch, info.source.config.num_envs)
+        self._policy, self._info = policy, info
+        self._reward_clip = config.reward_clip or info.reward_clip
+        self._actor = make_actor(policy, info)
+        self._open = functools.partial(info.source.open, info, layout, rank, policy)
+        self._is_crowded = info.source.spare_copies(info, world_size) == 0
+        self._batch: EnvBatch | None = None
+        self._set_aside: dict[str, Any] | None = None
+        """The state of the environments while they are closed for another's turn."""
+        self._restarted = False
+        try:
+            self._open_batch()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_batch(self) -> EnvBatch:
+        if self._batch is None:
+            self._batch, self._attributes = self._open(), dict[str, Any]()
+            self._roll = make_roll(self._policy, self._info, self._batch, self._actor)
+            self.curriculum.check_attributes(self._batch)
+            self._follow_curriculum()
+            state, self._set_aside = self._set_aside, None
+            if state is None:
+                self._start_episodes()
+                return self._batch
+            with globals_preserved():
+                self.envs._assign_again()
+                if state["episodes"] is not None:  # an environment is restored after a reset
+                    self._batch.reset([0] * self.num_envs)
+                self._restarted = self._resume_episodes(state) is not None
+        return self._batch
 
     def _start_episodes(self) -> None:
-        self._observations = self._envs.reset(self.rng.integers(2**31, size=self.num_envs).tolist())
+        seeds = self.rng.integers(SEED_LIMIT, size=self.num_envs).tolist()
+        self._observations = self._open_batch().reset(seeds)
+        self._actor.memory[:] = self.episodes.running[:] = 0
+
+    def _follow_curriculum(self) -> None:
+        for name, value in self.curriculum.values(self.env_steps).items():
+            if name not in self._attributes or self._attributes[name] is not value:
+                self._open_batch().set_attr(name, [value] * self.envs.num_envs)
+                self._attributes[name] = value
+
+    def make_room(self) -> None:
+        """Close the environments until they are next needed, if `env.max_open` allows no other."""
+        if self._is_crowded and self._batch is not None:
+            self.episodes.add_reports(self._batch.take_reports())
+            self._set_aside = self._batch_state()
+            self.close()
 
     def collect(self, steps: int, random_share: np.ndarray | None = None) -> Rollout:
         """Step with the current weights. `random_share` is each step's chance to explore."""
-        began, shape, actions = time.perf_counter(), (steps, self.num_envs), self.layout.actions
-        uniform = self.rng.random((*shape, actions.noise_size), np.float32)
-        noise = to_noise(torch.from_numpy(uniform), actions).numpy()
+        return self._collect(functools.partial(self._roll_on_host, steps, random_share))
+
+    def collect_on_policy(self, steps: int, random_share: np.ndarray | None = None) -> Rollout:
+        """The same, with at least one valid row. A tensor simulator's tensors stay tensors."""
+
+        def roll() -> Rollout:
+            for _ in range(1 + _MOST_IDLE_STEPS // steps):
+                if random_share is None and stays_on_device(batch := self._open_batch()):
+                    actor, first = self._actor, self._observations
+                    rollout = device_rollout(batch, self._policy, first, actor.memory, steps)
+                else:
+                    rollout = self._roll_on_host(steps, random_share)
+                if rollout.valid is None or rollout.valid.any():
+                    return rollout
+                self._keep_last(rollout)
+            raise RunError(f"no agent has acted for {_MOST_IDLE_STEPS:,} steps")
+
+        return self._collect(roll)
+
+    def _roll_on_host(self, steps: int, random_share: np.ndarray | None) -> Rollout:
+        shape, actions = (steps, self.num_envs), self.layout.actions
+        if self.draw_noise is None:
+            uniform = self.rng.random((*shape, actions.noise_size), np.float32)
+            noise = to_noise(torch.from_numpy(uniform), actions).numpy()
+        else:
+            noise = self.draw_noise(steps)
         at_random = np.zeros(shape, bool)
         if random_share is not None:
             at_random = self.rng.random(shape) < random_share[:, None]
         self._actor.refresh()
-        rollout = self._roll(self._observations, noise, at_random)
+        return self._roll(self._observations, noise, at_random)
 
-        self._observations = {key: array[-1].copy() for key, array in rollout.observations.items()}
-        self.env_steps += steps * self.stride
-        self.episodes.add(rollout.rewards[..., : self.layout.reward_size].sum(2), rollout.ended)
+    def _collect(self, roll: Callable[[], Rollout]) -> Rollout:
+        began = time.perf_counter()
+        self._open_batch()
+        self._follow_curriculum()
+        rollout = roll()
+        self._keep_last(rollout)
+        if self._info.has_invalid_rows:
+            valid = np.ones_like(rollout.terminated) if rollout.valid is None else rollout.valid
+            rollout = replace(rollout, valid=valid)
+            self.env_steps += sum(gather(int(np.count_nonzero(valid))))
+        else:
+            assert rollout.valid is None, "the source should declare has_invalid_rows"
+            self.env_steps += len(rollout.terminated) * self.stride
+        self.episodes.add(rollout)
         if (limit := self._reward_clip) is not None:
-            rollout = dataclasses.replace(rollout, rewards=rollout.rewards.clip(-limit, limit))
+            rollout = replace(rollout, rewards=rollout.rewards.clip(-limit, limit))
+        if self._restarted:
+            rollout, self._restarted = replace(rollout, restarted=True), False
         self.seconds += time.perf_counter() - began
         return rollout
 
+    def _keep_last(self, rollout: Rollout) -> None:
+        self._observations = {
+            key: rows[-1].copy() if isinstance(rows, np.ndarray) else rows[-1].clone()
+            for key, rows in rollout.observations.items()
+        }
+
+    def take_metrics(self) -> dict[str, np.ndarray]:
+        """By name, the values to average and log for the time since the last call."""
+        if self._batch is not None:
+            self.episodes.add_reports(self._batch.take_reports())
+        lessons = self.curriculum.metrics(self.env_steps).items()
+        return self.episodes.take_metrics() | {name: np.array([value]) for name, value in lessons}
+
+    def follow_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Takes what an epoch logs, which is the same on every rank."""
+        self.curriculum.advance(metrics, self.env_steps)
+
     def snapshot(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"rng": self.rng.bit_generator.state, "episodes": None}
+        return (self._set_aside or self._batch_state()) | {
+            "rng": self.rng.bit_generator.state,
+            "curriculum": self.curriculum.state_dict(),
+            "has_success": self.episodes.has_success,
+        }
+
+    def _batch_state(self) -> dict[str, Any]:
+        batch, episodes = self._open_batch(), None
         if self._info.inexact_because is None:
-            state["episodes"] = {
+            episodes = {
                 "compiled": self._info.compiled is not None,
-                "envs": self._envs.snapshot(),
-                "observations": self._observations,
+                "envs": batch.snapshot(),
+                "observations": {
+                    key: rows if isinstance(rows, np.ndarray) else rows.numpy(force=True)
+                    for key, rows in self._observations.items()
+                },
                 "memory": self._actor.memory.copy(),
                 "totals": self.episodes.running.copy(),
             }
-        return state
+        return {"episodes": episodes, "batch": batch.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
         """Returns the reason if the episodes could not carry on, and were started afresh."""
-        self.rng.bit_generator.state, episodes = state["rng"], state["episodes"]
+        self.rng.bit_generator.state = state["rng"]
+        self.curriculum.load_state_dict(state.get("curriculum", {}))
+        self.episodes.has_success |= state.get("has_success", False)
+        self._follow_curriculum()
+        reason = self._resume_episodes(state)
+        self._attributes.clear()  # an environment's own state may have held older values
+        return reason
+
+    def _resume_episodes(self, state: dict[str, Any]) -> str | None:
+        batch, episodes = self._open_batch(), state["episodes"]
+        if state.get("batch") is not None:
+            batch.load_state_dict(state["batch"])
         if episodes is None or episodes["compiled"] != (self._info.compiled is not None):
             self._start_episodes()
             return self._info.inexact_because or "the checkpoint is from another kind of collector"
-        self._envs.restore(episodes["envs"])
-        self._observations = episodes["observations"]
-        self._actor.memory[:], self.episodes.running[:] = episodes["memory"], episodes["totals"]
+        batch.restore(episodes["envs"])
+        self._observations, totals = episodes["observations"], episodes["totals"]
+        self._actor.memory[:] = episodes["memory"]
+        self.episodes.running[:, : totals.shape[1]] = totals
         return None
 
     def close(self) -> None:
-        self._envs.close()
-
-
-def _make_envs(config: EnvConfig, info: EnvInfo, layout: Layout, first_index: int) -> VectorEnv:
-    if info.compiled is not None:
-        return CompiledEnvs(info.compiled, info.fields[0], config.num_envs, info.max_episode_steps)
-    indices = range(first_index, first_index + config.num_envs)
-    if config.workers:
-        return SubprocessEnvs(env_maker(config), layout, indices, config.workers)
-    return LocalEnvs(env_maker(config), layout, indices)
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            batch.close()

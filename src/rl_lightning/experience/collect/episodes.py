@@ -1,22 +1,72 @@
-"""Returns and lengths of the episodes played in training."""
+"""Returns, lengths and reported numbers of the episodes played in training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from rl_lightning.envs.episode_metrics import SUCCESS_RATE, Report, by_name
+from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.functional.returns import running_totals
+
+_MOST_UNREAD_ROWS = 10_000
 
 
 class EpisodeLog:
-    def __init__(self, envs: int) -> None:
-        self.running = np.zeros((envs, 2))
+    def __init__(self, envs: int, reward_size: int = 1, has_success: bool = False) -> None:
+        self._running = np.zeros((envs, 2))
+        self._unread: list[tuple[Any, ...]] = []
+        self.has_success = has_success
+        self._reward_size = reward_size
+        self._streams: dict[str, int] = {}
         self._finished: list[np.ndarray] = []
+        self._reports: list[Report] = []
 
-    def add(self, rewards: np.ndarray, ended: np.ndarray) -> None:
-        terms = np.ones((*ended.shape, 2))  # the second column counts steps
-        terms[..., 0] = rewards
-        totals = running_totals(terms, ended[..., None].repeat(2, 2), np.ones(2), self.running)
-        self._finished.append(totals[ended])
+    def follow_streams(self, columns: Mapping[str, int]) -> None:
+        """Also sum these columns of the rewards, by the stream's name."""
+        self._streams = dict(columns)
+        self._running = np.zeros((len(self._running), 2 + len(columns)))
 
-    def take_finished(self) -> np.ndarray:
-        """The return and length of each episode that ended since the last call."""
-        finished, self._finished = self._finished, []
-        return np.concatenate([np.zeros((0, 2)), *finished])
+    @property
+    def running(self) -> np.ndarray:
+        """Of each episode in progress: its return, its length, and each stream's return."""
+        self._add_up()
+        return self._running
+
+    def add(self, rollout: Rollout) -> None:
+        """The sums wait until they are needed, as some algorithms collect one step at a time."""
+        self._unread.append((rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid))
+        if len(self._unread) * rollout.terminated.size > _MOST_UNREAD_ROWS:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        if not self._unread:
+            return
+        *parts, valid = zip(*self._unread, strict=True)
+        rewards, terminated, truncated = map(np.concatenate, parts)
+        ended, width, self._unread = terminated | truncated, self._running.shape[1], []
+        terms, ends = np.empty((*ended.shape, width)), np.empty((*ended.shape, width), bool)
+        own = rewards[..., : self._reward_size]
+        terms[..., 0] = own[..., 0] if self._reward_size == 1 else own.sum(2)
+        terms[..., 1] = 1 if valid[0] is None else np.concatenate(valid)
+        for index, column in enumerate(self._streams.values(), 2):
+            terms[..., index] = rewards[..., column]
+        for index in range(width):
+            ends[..., index] = ended
+        totals = running_totals(terms, ends, np.ones(width), self._running)
+        self._finished.append(totals.reshape(-1, width)[np.flatnonzero(ended)])
+
+    def add_reports(self, reports: Sequence[Report]) -> None:
+        self._reports += reports
+
+    def take_metrics(self) -> dict[str, np.ndarray]:
+        """Under the names that they are logged by, a value for each episode since the last call."""
+        names = ["rollout/episode_return", "rollout/episode_length"]
+        names += [f"stream/{name}/episode_return" for name in self._streams]
+        reported, self._reports = by_name(self._reports, self.has_success), []
+        self.has_success |= SUCCESS_RATE in reported
+        totals = np.concatenate([self.running[:0], *self._finished])
+        self._finished = []
+        return dict(zip(names, totals.T, strict=True)) | {
+            f"rollout/{name}": np.array(values) for name, values in reported.items()
+        }

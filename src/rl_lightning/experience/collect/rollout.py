@@ -10,7 +10,10 @@ from rl_lightning.envs.observations import Arrays
 
 @dataclass(frozen=True)
 class Rollout:
-    """Arrays are [steps, envs, ...]."""
+    """Arrays are [steps, envs, ...].
+
+    From `Collector.collect_on_policy`, a tensor simulator's observations and actions are tensors.
+    """
 
     observations: Arrays
     """One step longer than the rest. After an episode's end comes the next one's first."""
@@ -22,6 +25,14 @@ class Rollout:
     truncated: np.ndarray
     final_observations: Arrays
     """[episodes, ...]: the last observation of each episode, in the order of `ended.nonzero()`."""
+    valid: np.ndarray | None = None
+    """False for a row that is no transition; None where the source has no such rows.
+
+    They lie only between episodes, with no end flag and no reward. The observation of the first
+    valid row after them is the episode's first.
+    """
+    restarted: bool = False
+    """Whether the episodes of the rollout before were abandoned, and these are new ones."""
 
     @property
     def ended(self) -> np.ndarray:

@@ -3,29 +3,36 @@
 import numpy as np
 
 from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.observations import Arrays, is_finite, select, stack
-from rl_lightning.envs.vector import VectorEnv
+from rl_lightning.envs.observations import Arrays, concatenate, is_finite, select, stack
+from rl_lightning.envs.vector import EnvBatch
 from rl_lightning.experience.collect.actors import CompiledActor, TorchActor
 from rl_lightning.experience.collect.rollout import Rollout, diverged
 
 
 def stepwise_rollout(
-    envs: VectorEnv,
+    envs: EnvBatch,
     actor: TorchActor | CompiledActor,
     layout: Actions,
     first_observations: Arrays,
     noise: np.ndarray,
     at_random: np.ndarray,
 ) -> Rollout:
-    observations, rows, finals = [first_observations], [], []
-    for step_noise, step_at_random in zip(noise, at_random, strict=True):
-        actions = actor.act(observations[-1], step_noise, step_at_random)
+    observations, rows, finals, valid = [first_observations], [], [], None
+    has_memory = actor.memory.size > 0
+    for t in range(len(noise)):
+        actions = actor.act(observations[t], noise[t], at_random[t])
         if layout.continuous_size and not is_finite(actions):
             raise diverged()
         step = envs.step(layout.values(actions))
-        if step.final_observations:
-            finals += step.final_observations
-            actor.memory[step.terminated | step.truncated] = 0
+        if step.final_observations is not None:
+            finals.append(step.final_observations)
+            if has_memory:
+                actor.memory[step.terminated | step.truncated] = 0
+        if step.valid is not None:
+            valid = np.ones(at_random.shape, bool) if valid is None else valid
+            valid[t] = step.valid
+            if has_memory:
+                actor.memory[~step.valid] = 0
         observations.append(step.observations)
         rows.append((actions, step.rewards, step.terminated, step.truncated))
     all_actions, rewards, terminated, truncated = map(np.array, zip(*rows, strict=True))
@@ -35,5 +42,6 @@ def stepwise_rollout(
         rewards=rewards,
         terminated=terminated,
         truncated=truncated,
-        final_observations=stack(finals) if finals else select(first_observations, slice(0)),
+        final_observations=concatenate(finals) if finals else select(first_observations, slice(0)),
+        valid=valid,
     )

@@ -1,35 +1,36 @@
 """One batched pass that adds log-probabilities, values and advantages to a rollout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.observations import MASK, Arrays, select
+from rl_lightning.envs.observations import MASK
 from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.rollouts.advantages import Estimator, like, next_rows
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import Samples
 from rl_lightning.experience.rollouts.objective import (
     Experience,
+    Imitation,
     Novelty,
     Objective,
     carried_context,
 )
 from rl_lightning.experience.rollouts.streams import RewardStreams
-from rl_lightning.functional.returns import explained_variance, generalized_advantages
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.networks.policy import Policy
 
 
 class _Pass(NamedTuple):
     inputs: Tensors
     outputs: Tensor
-    values: np.ndarray
+    values: Tensor
     states: Tensors
     """By network, the memory after each sample."""
 
@@ -37,7 +38,7 @@ class _Pass(NamedTuple):
 class Annotator:
     def __init__(
         self,
-        policy: Policy[StochasticHead],
+        policy: Policy[Any],
         critic: ValueCritic,
         streams: RewardStreams,
         objectives: Sequence[Objective],
@@ -45,22 +46,30 @@ class Annotator:
         envs: int,
         record: Callable[[dict[str, Any]], None],
     ) -> None:
-        self.policy, self.critic, self._streams = policy, critic, streams
-        self._objectives, self._config, self._record = objectives, config, record
+        self.policy, self.critic, self.streams = policy, critic, streams
+        self._objectives = objectives
+        self._estimator = Estimator(critic, streams, config, envs, record)
         self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
+        self._imitation = next((each for each in objectives if isinstance(each, Imitation)), None)
         self._memory_sizes = {"policy": policy.memory_size, "critic": critic.memory_size}
-        self._input_keys = [field.key for field in policy.fields] + [MASK] * policy.masked
+        keys = [field.key for field in (*policy.fields, *critic.fields)]
+        self._input_keys = list(dict.fromkeys(keys + [MASK] * policy.masked))
         self._memories: Tensors = {}
         self._starting = np.ones(envs, bool)
-        self._discounted_sums = np.zeros((envs, len(streams.names)))
 
     def __call__(self, rollout: Rollout) -> Samples:
-        """Samples in the order `steps × envs`. Call without gradients."""
-        device, (steps, envs) = self.policy.device, rollout.terminated.shape
-        count, ended = steps * envs, rollout.ended
+        """A sample for each row, valid or not, as `steps × envs`. Call without gradients."""
+        (steps, envs), valid = rollout.terminated.shape, rollout.valid
+        self._device, count, ended = self.policy.device, steps * envs, rollout.ended
+        if rollout.restarted:
+            self._starting = np.ones(envs, bool)
+            self._estimator.discounted_sums[:] = 0
         flat = {key: a.reshape(-1, *a.shape[2:]) for key, a in rollout.observations.items()}
-        observations = to_tensors(flat, device)
-        starts = torch.from_numpy(np.concatenate([self._starting[None], ended])).to(device)
+        observations = self._tensors(flat)
+        starting = np.concatenate(
+            [self._starting[None], ended if valid is None else ended | ~valid]
+        )
+        starts = self._tensor(starting)
         contexts = {
             name: context
             for name, size in self._memory_sizes.items()
@@ -69,89 +78,85 @@ class Annotator:
         seen = self._run(observations, contexts)
 
         inputs = {key: rows[:count] for key, rows in seen.inputs.items()}
-        distribution = self.policy.head.distribution(
-            seen.outputs[:count], self.policy.mask_of(inputs)
-        )
-        actions = torch.from_numpy(rollout.actions.reshape(count, -1)).to(device)
-        columns = {"actions": actions, "log_probs": distribution.log_prob(actions)}
-        columns |= to_tensors(self._estimates(rollout, seen), device)
+        columns = {"actions": self._tensor(rollout.actions.reshape(count, -1))}
+        paid = self._paid_rewards(rollout, seen, columns["actions"])
+        values: Any = seen.values
+        if isinstance(rollout.actions, np.ndarray):  # for a few samples, NumPy is quicker
+            values = values.numpy(force=True)
+        next_values = self._next_values(rollout, ended, seen, values)
+        columns |= self._tensors(self._estimator(rollout, paid, values[:count], next_values))
         for name, states in seen.states.items():
             columns[f"{name}_memory"] = torch.cat([contexts[name].state, states[: count - envs]])
             columns["starts"] = starts[:-1].flatten()
             self._memories[name] = states[count - envs : count]
-        raw = {key: rows[:count] for key, rows in observations.items()}
-        for objective in self._objectives:
-            columns |= objective.annotate(
-                Experience(raw, distribution, starts[:-1], self._memories)
-            )
+        if isinstance(head := self.policy.head, StochasticHead):
+            distribution = head.distribution(seen.outputs[:count], self.policy.mask_of(inputs))
+            columns["log_probs"] = distribution.log_prob(columns["actions"])
+            for objective in self._objectives:
+                raw = {key: rows[:count] for key, rows in observations.items()}
+                experience = Experience(raw, distribution, starts[:-1], self._memories)
+                columns |= objective.annotate(experience)
 
         # Samples keep the inputs that were acted on, so that the first ratio is 1.
-        self.policy.normalizer.update(select(flat, slice(count)))
-        self._starting = ended[-1]
+        for normalizer in (self.policy.normalizer, self.critic.normalizer):
+            if normalizer.keys:
+                normalizer.update(_valid_rows({key: flat[key] for key in normalizer.keys}, rollout))
+        self._starting = starting[-1]
         return Samples(inputs, columns)
 
-    def _run(self, observations: Tensors, contexts: dict[str, Context]) -> _Pass:
+    def _tensor(self, rows: Any) -> Tensor:
+        return (torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows).to(self._device)
+
+    def _tensors(self, arrays: Mapping[str, Any]) -> Tensors:
+        return {key: self._tensor(rows) for key, rows in arrays.items()}
+
+    def _normalized(self, observations: Tensors) -> Tensors:
         inputs = self.policy.normalizer({key: observations[key] for key in self._input_keys})
+        return self.critic.normalizer(inputs) if self.critic.normalizer.keys else inputs
+
+    def _run(self, observations: Tensors, contexts: dict[str, Context]) -> _Pass:
+        inputs = self._normalized(observations)
         outputs, features, policy_states = self.policy.network(inputs, contexts.get("policy"))
         values, critic_states = self.critic(inputs, features, contexts.get("critic"))
         states = {"policy": policy_states, "critic": critic_states}
         return _Pass(
             inputs,
             outputs,
-            self.critic.unnormalize(values).numpy(force=True),
+            self.critic.unnormalize(values),
             {name: state for name, state in states.items() if state is not None},
         )
 
-    def _next_values(self, rollout: Rollout, seen: _Pass, cut: np.ndarray) -> np.ndarray:
+    def _next_values(self, rollout: Rollout, ended: np.ndarray, seen: _Pass, values: Any) -> Any:
         """At a time limit: the last observation's value, with the memory from before the reset."""
-        next_values = seen.values[cut.shape[1] :].reshape(*cut.shape, -1).copy()
-        if cut.any():
-            finals = select(rollout.final_observations, cut[rollout.ended])
-            rows = torch.from_numpy(np.flatnonzero(cut)).to(self.policy.device)
-            contexts = {name: Context(states[rows]) for name, states in seen.states.items()}
-            next_values[cut] = self._run(to_tensors(finals, self.policy.device), contexts).values
+        next_values = values[like(next_rows(ended.shape, rollout.valid), values)]
+        cut = rollout.truncated & ~rollout.terminated
+        if np.count_nonzero(cut):
+            episodes, rows = np.flatnonzero(cut[ended]), np.flatnonzero(cut)
+            finals = {key: a[like(episodes, a)] for key, a in rollout.final_observations.items()}
+            contexts = {n: Context(states[self._tensor(rows)]) for n, states in seen.states.items()}
+            last = self._run(self._tensors(finals), contexts).values
+            is_array = isinstance(values, np.ndarray)
+            next_values[like(rows, values)] = last.numpy(force=True) if is_array else last
         return next_values
 
-    def _estimates(self, rollout: Rollout, seen: _Pass) -> Arrays:
-        streams, cut = self._streams, rollout.truncated & ~rollout.terminated
-        novelty = None
+    def _paid_rewards(
+        self, rollout: Rollout, seen: _Pass, actions: Tensor
+    ) -> dict[str, np.ndarray]:
+        """By source, the rewards that objectives pay for each valid row."""
+        paid, envs = {}, rollout.terminated.shape[1]
         if self._curiosity is not None:
-            following = {key: rows[cut.shape[1] :] for key, rows in seen.inputs.items()}
-            novelty = self._curiosity.rewards(following).numpy(force=True).reshape(cut.shape)
-        rewards = streams.rewards(rollout.rewards, novelty)
-        # A stream that termination does not end runs on into the next episode.
-        terminated = rollout.terminated[..., None] & streams.episodic
-        ended = terminated | cut[..., None]
-        values = seen.values[: cut.size].reshape(rewards.shape)
-        advantages = generalized_advantages(
-            rewards=streams.scale(rewards, ended, self._discounted_sums),
-            values=values,
-            next_values=self._next_values(rollout, seen, cut),
-            terminated=terminated,
-            ended=ended,
-            gamma=streams.gammas,
-            gae_lambda=self._config.gae_lambda,
-            horizon=self._config.n_steps,
-        )
-        targets = advantages + values
-        if self._config.normalize_returns:
-            self.critic.follow_returns(targets)
-        self._report(rewards, values, targets)
-        return {
-            "advantages": (advantages @ streams.weights).astype(np.float32).ravel(),
-            "values": values.reshape(cut.size, -1),
-            "targets": targets.astype(np.float32).reshape(cut.size, -1),
-        }
-
-    def _report(self, rewards: np.ndarray, values: np.ndarray, targets: np.ndarray) -> None:
-        for index, name in enumerate(self._streams.names):
-            fit = explained_variance(values[..., index], targets[..., index])
-            metrics = {"value/explained_variance": fit}
-            if self._streams.are_named:
-                metrics[f"stream/{name}/reward"] = rewards[..., index].mean()
-                metrics[f"stream/{name}/value"] = values[..., index].mean()
-                metrics[f"stream/{name}/explained_variance"] = fit
-            self._record({key: value for key, value in metrics.items() if value is not None})
+            following = {key: rows[envs:].clone() for key, rows in seen.inputs.items()}
+            if (ends := np.flatnonzero(rollout.ended)).size:  # not the next episode's first
+                finals = self._normalized(self._tensors(rollout.final_observations))
+                for key, rows in following.items():
+                    rows[self._tensor(ends)] = finals[key]
+            paid["curiosity"] = self._curiosity.rewards(_valid_rows(following, rollout))
+        if self._imitation is not None:
+            inputs = _valid_rows(seen.inputs, rollout)
+            paid["imitation"] = self._imitation.rewards(
+                inputs, _valid_rows({"": actions}, rollout)[""]
+            )
+        return {source: rewards.float().numpy(force=True) for source, rewards in paid.items()}
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -159,9 +164,17 @@ class Annotator:
                 name: state.to("cpu", copy=True) for name, state in self._memories.items()
             },
             "starting": self._starting,
-            "discounted_sums": self._discounted_sums.copy(),
+            "discounted_sums": self._estimator.discounted_sums.copy(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._memories = {name: s.to(self.policy.device) for name, s in state["memories"].items()}
-        self._starting, self._discounted_sums[:] = state["starting"], state["discounted_sums"]
+        self._starting = state["starting"]
+        self._estimator.discounted_sums[:] = state["discounted_sums"]
+
+
+def _valid_rows(flat: Mapping[str, Any], rollout: Rollout) -> dict[str, Any]:
+    if rollout.valid is None:
+        return {key: rows[: rollout.terminated.size] for key, rows in flat.items()}
+    index = np.flatnonzero(rollout.valid)
+    return {key: rows[like(index, rows)] for key, rows in flat.items()}

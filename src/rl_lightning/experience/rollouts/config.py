@@ -45,8 +45,8 @@ class RolloutConfig:
 class RewardStream:
     """A reward with a value head and advantages of its own."""
 
-    source: Fixed[Literal["reward", "info", "curiosity"]] = "reward"
-    """The environment's reward, an entry of `info`, or the error of a distilled random network."""
+    source: Fixed[Literal["reward", "info", "curiosity", "imitation"]] = "reward"
+    """The env's reward, an entry of `info`, novelty, or likeness to demonstrations."""
     index: Fixed[NonNegativeInt | None] = None
     """For `reward`: which entry of a vector reward."""
     key: Fixed[str | None] = None

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.core.distributed import gather
+from rl_lightning.core.memory_limit import check_memory
+from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.settings import SettingError
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.cycles import CycleDataset
@@ -14,9 +17,16 @@ from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch, Samples, minibatches
 
+_BYTES_BESIDE_OBSERVATION = 100
 
-def sequence_length(config: RolloutConfig, envs: int, has_memory: bool) -> int:
-    """Also refuses sizes that contradict each other."""
+
+def sequence_length(
+    config: RolloutConfig, envs: int, has_memory: bool, observation_bytes: int = 0
+) -> int:
+    """Also refuses sizes that contradict each other, or that no memory could hold."""
+    sample_bytes = observation_bytes + _BYTES_BESIDE_OBSERVATION
+    check_memory("rollout.steps", config.steps * envs * sample_bytes)
+    check_memory("rollout.window", (config.window or 0) * sample_bytes)
     length = min(config.sequence_length, config.steps) if has_memory else 1
     if config.steps % length:
         raise SettingError(
@@ -46,8 +56,11 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         self._sequences = (config.window or config.steps * envs) // self._length
         self._per_batch = (config.minibatch_size or self._sequences * self._length) // self._length
         self._window: Samples | None = None
-        self._skipping = False
+        self._skipping = self._has_invalid_rows = False
         self.current_pass: list[RolloutBatch] = []
+        self.epsilon: float | Schedule | None = None
+        """The chance of a random action, for a policy that does not sample its own."""
+        collector.episodes.follow_streams(annotate.streams.columns_by_name)
 
     @property
     def updates_per_cycle(self) -> int:
@@ -64,21 +77,42 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
             self._config.updates or self._config.epochs,
         )
         self._skipping = False
+        # Where rows can be invalid, ranks hold unequal numbers but must make equal updates.
+        most = max(gather(sequences)) if self._has_invalid_rows else sequences
         for number in range(1, passes + 1):
-            order = self.collector.rng.permutation(sequences)
-            if self._config.updates:
-                shares = [order[: self._per_batch]]
-            else:
-                shares = np.array_split(order, math.ceil(sequences / self._per_batch))
+            shares = self._shares(self.collector.rng.permutation(sequences), most)
             self.current_pass = minibatches(samples, shares, self._length, number == passes)
             yield from self.current_pass
             if self._skipping:
                 return
 
+    def _shares(self, order: np.ndarray, most: int) -> list[np.ndarray]:
+        """The sequences of each minibatch of a pass."""
+        if not self._has_invalid_rows:
+            if self._config.updates:
+                return [order[: self._per_batch]]
+            return np.array_split(order, math.ceil(len(order) / self._per_batch))
+        # Minibatches keep their size, so the last one is filled with sequences drawn again.
+        size = math.ceil(self._sequences / math.ceil(self._sequences / self._per_batch))
+        if self._config.updates:
+            return [np.resize(order, min(self._per_batch, self._sequences))]
+        return list(np.resize(order, (math.ceil(most / size), size)))
+
     def _fresh_samples(self) -> Samples:
-        rollout = self.collector.collect(self._config.steps)
+        collector, steps, random_share = self.collector, self._config.steps, None
+        if self.epsilon is not None:
+            due = range(
+                collector.env_steps, collector.env_steps + self.cycle_steps, collector.stride
+            )
+            random_share = np.array([value_at(self.epsilon, s, self.total_steps) for s in due])
+        rollout = collector.collect_on_policy(steps, random_share)
         with self._inference():
-            samples = self._annotate(rollout).by_sequence(self.collector.num_envs, self._length)
+            samples = self._annotate(rollout)
+        self._has_invalid_rows = rollout.valid is not None
+        if rollout.valid is None:
+            samples = samples.by_sequence(collector.num_envs, self._length)
+        else:
+            samples = samples.packed(rollout.valid, self._length)
         if self._config.window:
             if self._window is not None:
                 samples = self._window.followed_by(samples, self._sequences * self._length)

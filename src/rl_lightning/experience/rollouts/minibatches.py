@@ -35,6 +35,24 @@ class Samples:
             return self
         return self.map(lambda x: x.unflatten(0, (-1, length, envs)).transpose(1, 2).flatten(0, 2))
 
+    def packed(self, valid: np.ndarray, length: int) -> "Samples":
+        """The valid rows alone, from the order `steps × envs`, as one sequence after another.
+
+        A sequence runs on from one env's rows to the next's, and the last is filled with the first
+        rows. `joins` marks the rows that do not follow the one before them.
+        """
+        device, envs = self.columns["actions"].device, valid.shape[1]
+        rows = np.flatnonzero(valid)
+        if "starts" in self.columns:
+            rows = rows[np.argsort(rows % envs, kind="stable")]
+            rows = np.resize(rows, -(-len(rows) // length) * length)
+        index = torch.from_numpy(rows).to(device)
+        samples = self.map(lambda each: each.index_select(0, index))
+        if "starts" in self.columns:
+            joins = np.diff(rows, prepend=rows[0]) != envs
+            samples.columns["joins"] = torch.from_numpy(joins).to(device)
+        return samples
+
     def followed_by(self, newer: "Samples", keep: int) -> "Samples":
         """The last `keep` samples of the two."""
 
@@ -80,7 +98,10 @@ class RolloutBatch:
         if (states := self.columns.get(f"{network}_memory")) is None:
             return None
         starts = self.columns["starts"].view(self.length, -1)
-        return Context(states[: starts.shape[1]], starts)
+        if (joins := self.columns.get("joins")) is None:
+            return Context(states[: starts.shape[1]], starts)
+        resumed = states.view(*starts.shape, -1) * ~starts[..., None]
+        return Context(resumed[0], starts | joins.view_as(starts), resumed)
 
 
 def split(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
@@ -92,7 +113,7 @@ def minibatches(
     samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
 ) -> list[RolloutBatch]:
     """A batch for each array of sequence numbers, in the order `steps × sequences`."""
-    if length == 1 and len(shares[0]) == len(samples):  # the order within a batch is no matter
+    if length == len(shares) == 1 and len(shares[0]) == len(samples):  # any order will do
         return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass)]
     rows = [(share * length + np.arange(length)[:, None]).ravel() for share in shares]
     order = torch.from_numpy(np.concatenate(rows)).to(samples.columns["actions"].device)

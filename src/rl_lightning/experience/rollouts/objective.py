@@ -61,3 +61,11 @@ class Novelty(Objective):
 
     def rewards(self, next_inputs: Tensors) -> Tensor:
         raise NotImplementedError
+
+
+class Imitation(Objective):
+    """An objective that also pays the imitation stream."""
+
+    def rewards(self, inputs: Tensors, actions: Tensor) -> Tensor:
+        """One number a sample, from its normalised observation and its raw action."""
+        raise NotImplementedError

@@ -30,8 +30,9 @@ class RewardStreams(nn.Module):
         self.names, self.are_named = list(named), bool(streams)
         self.info_keys = tuple(s.key or name for name, s in named.items() if s.source == "info")
         self._columns = [self._column(name, stream, info) for name, stream in named.items()]
-        self._curious = np.array([s.source == "curiosity" for s in named.values()])
-        self._scaled = self._curious | scale
+        self._sources = [stream.source for stream in named.values()]
+        self._scaled = np.array([scale or source == "curiosity" for source in self._sources])
+        self._scales_any = bool(self._scaled.any())
         self.gammas = np.array([gamma if s.gamma is None else s.gamma for s in named.values()])
         self.weights = np.array([s.weight for s in named.values()])
         self.episodic = np.array(
@@ -42,8 +43,8 @@ class RewardStreams(nn.Module):
     def _column(self, name: str, stream: RewardStream, info: EnvInfo) -> int:
         if not re.fullmatch(r"[\w-]+", name, re.ASCII):
             raise SettingError(f"streams.{name}", "a name may have letters, digits, _ and -")
-        if stream.source == "curiosity":
-            return 0  # overwritten with the novelty
+        if stream.source in ("curiosity", "imitation"):
+            return 0  # overwritten with what the objective pays
         if stream.source == "info":
             if (key := stream.key or name) not in info.info_keys:
                 lacks = f"the first step's info has no {key}"
@@ -62,20 +63,44 @@ class RewardStreams(nn.Module):
 
     @property
     def has_curiosity(self) -> bool:
-        return bool(self._curious.any())
+        return "curiosity" in self._sources
 
-    def rewards(self, columns: np.ndarray, novelty: np.ndarray | None) -> np.ndarray:
-        """[steps, envs, streams]"""
+    @property
+    def has_imitation(self) -> bool:
+        return "imitation" in self._sources
+
+    @property
+    def columns_by_name(self) -> dict[str, int]:
+        """Of the streams that the environment pays, if there are several rewards."""
+        streams = zip(self.names, self._sources, self._columns, strict=True)
+        paid = {name: column for name, source, column in streams if source in ("reward", "info")}
+        return paid if len(self.names) > 1 else {}
+
+    def rewards(
+        self, columns: np.ndarray, paid: Mapping[str, np.ndarray], valid: np.ndarray | None = None
+    ) -> np.ndarray:
+        """[steps, envs, streams]. `paid` has, by source, what an objective pays each valid row."""
         rewards = columns.take(self._columns, 2)
-        if novelty is not None:
-            rewards[..., self._curious] = novelty[..., None]
+        for index, source in enumerate(self._sources):
+            if source in paid:
+                rewards[..., index] = 0.0
+                rewards[..., index][
+                    np.ones(columns.shape[:2], bool) if valid is None else valid
+                ] = paid[source]
         return rewards
 
-    def scale(self, rewards: np.ndarray, ended: np.ndarray, carried: np.ndarray) -> np.ndarray:
+    def scale(
+        self,
+        rewards: np.ndarray,
+        ended: np.ndarray,
+        carried: np.ndarray,
+        valid: np.ndarray | None = None,
+    ) -> np.ndarray:
         """Subtracting a mean would change which policy is best, so this only divides."""
-        if not self._scaled.any():
+        if not self._scales_any:
             return rewards
-        self.spread.update(running_totals(rewards, ended, self.gammas, carried))
+        totals = running_totals(rewards, ended, self.gammas, carried)
+        self.spread.update(totals if valid is None else totals[valid])
         # Without the floor, rewards that are large and nearly constant would all be clipped alike.
         spread = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
         scaled = (rewards / spread.numpy(force=True)).clip(-CLIP, CLIP)

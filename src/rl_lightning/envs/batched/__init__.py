@@ -1,0 +1,1 @@
+"""Simulators that step a whole batch at once, on arrays or on tensors."""

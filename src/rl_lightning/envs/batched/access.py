@@ -1,0 +1,97 @@
+"""Reaching into a simulator: its attributes, and its state."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.envs.batched.simulator import Simulator
+from rl_lightning.envs.make import layers
+from rl_lightning.envs.state import env_state, has_state_hook, set_env_state, why_inexact
+from rl_lightning.envs.vector import called, set_attribute
+
+_MASKS = "action_masks"
+_STATELESS_WRAPPERS = (
+    *(
+        f"gymnasium.wrappers.vector.vectorize_{what}"
+        for what in ("observation", "action", "reward")
+    ),
+    "gymnasium.wrappers.vector.array_conversion",
+    "gymnasium.wrappers.vector.numpy_to_torch",
+)
+
+
+def call(
+    simulator: Simulator, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Any]:
+    """A batch that is not made of single envs is asked once, and its answer stands for each."""
+    if (holder := simulator.holder_of("call")) is not None:
+        return list(holder.call(name, *args, **kwargs))
+    holder = next((layer for layer in layers(simulator.env) if hasattr(layer, name)), simulator.env)
+    return [called(getattr(holder, name), args, kwargs)] * simulator.size
+
+
+def set_attr(simulator: Simulator, name: str, values: Sequence[Any]) -> None:
+    if (holder := simulator.holder_of("set_attr")) is not None:
+        holder.set_attr(name, list(values))
+    elif not any(hasattr(layer, name) for layer in layers(simulator.env)):
+        raise InputError(f"{type(simulator.env).__name__} has no attribute {name} to set")
+    elif all(value is values[0] for value in values):
+        set_attribute(simulator.env, name, values[0])
+    else:
+        raise InputError(
+            f"the batch has one {name} for all its envs; give it one value, which may be an array"
+        )
+
+
+def has_method(simulator: Simulator, name: str) -> bool:
+    """On the batch, or on the single envs that it is made of."""
+    if simulator.holder_of(name) is not None:
+        return True
+    is_of_single_envs = isinstance(simulator.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    return is_of_single_envs and call(simulator, "has_wrapper_attr", (name,), {})[0]
+
+
+def action_masks(simulator: Simulator) -> Any:
+    holder = simulator.holder_of(_MASKS)
+    return call(simulator, _MASKS, (), {}) if holder is None else getattr(holder, _MASKS)()
+
+
+def why_batch_inexact(env: Any) -> str | None:
+    for layer in reversed(list(layers(env))):
+        if has_state_hook(layer) or type(layer).__module__ in _STATELESS_WRAPPERS:
+            continue
+        if type(layer) is SyncVectorEnv:
+            if reason := next(filter(None, map(why_inexact, layer.envs)), None):
+                return reason
+        elif type(layer).__name__ not in ("OrderEnforcing", "PassiveEnvChecker"):
+            return f"{type(layer).__name__} has no state_dict and load_state_dict methods"
+    return None
+
+
+def batch_state(env: Any) -> list[Any]:
+    states: list[Any] = []
+    for layer in layers(env):
+        if has_state_hook(layer):
+            generator = getattr(layer, "_np_random", None)
+            random = generator.bit_generator.state if hasattr(generator, "bit_generator") else None
+            states.append(copy.deepcopy((layer.state_dict(), random)))
+        elif type(layer) is SyncVectorEnv:
+            states.append(([env_state(each) for each in layer.envs], layer._autoreset_envs.copy()))
+        else:
+            states.append(None)
+    return states
+
+
+def set_batch_state(env: Any, states: list[Any]) -> None:
+    for layer, state in zip(layers(env), copy.deepcopy(states), strict=True):
+        if has_state_hook(layer):
+            layer.load_state_dict(state[0])
+            if state[1] is not None:
+                layer.np_random.bit_generator.state = state[1]
+        elif type(layer) is SyncVectorEnv:
+            singles, layer._autoreset_envs = state
+            for each, saved in zip(layer.envs, singles, strict=True):
+                set_env_state(each, saved)

@@ -1,0 +1,166 @@
+"""A library's batch behind one convention. Its arrays or tensors pass through untouched."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.envs.batched.libraries import is_pool, with_seed
+from rl_lightning.envs.episode_metrics import find_entry
+from rl_lightning.envs.make import layers
+from rl_lightning.envs.sources.interface import SEED_LIMIT
+from rl_lightning.envs.values import UnfitValue
+
+_NEEDED = ("num_envs", "single_observation_space", "single_action_space")
+_FINAL_OBSERVATION = ("final_obs", "final_observation")
+_TIME_LIMIT = ("truncation", "time_outs")
+
+
+def is_batch(made: Any) -> bool:
+    """A simulator such as Isaac Lab's is a batch, though not a `VectorEnv`."""
+    *_, inner = layers(made)
+    is_marked = getattr(inner, "is_vector_env", False) is True
+    return isinstance(made, VectorEnv) or is_marked or all(hasattr(inner, n) for n in _NEEDED[:2])
+
+
+class Outcome(NamedTuple):
+    observations: Any
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    info: Mapping[str, Any]
+
+    @property
+    def final_observations(self) -> Any:
+        """Where envs reset within the step: a batch, or an object array with one for each env."""
+        return next((self.info[key] for key in _FINAL_OBSERVATION if key in self.info), None)
+
+    @property
+    def final_info(self) -> Mapping[str, Any]:
+        """The info that the ended envs gave before they were reset."""
+        final = self.info.get("final_info")
+        return final if isinstance(final, Mapping) else self.info
+
+
+def info_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
+    """The entry, and Gymnasium's flags for the envs that gave it. Either may be None."""
+    outer, dot, name = key.rpartition(".")
+    flags = info.get(f"_{key}") if key in info else find_entry(info, f"{outer}{dot}_{name}")
+    return find_entry(info, key), flags
+
+
+class Simulator:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        if missing := [name for name in _NEEDED if self.holder_of(name) is None]:
+            raise InputError(
+                f"a batch should have {', '.join(_NEEDED)}, as a gymnasium.vector.VectorEnv does; "
+                f"{type(env).__name__} has no {' or '.join(missing)}"
+            )
+        size, self.observation_space, self.action_space = (
+            getattr(self.holder_of(name), name) for name in _NEEDED
+        )
+        self.size = int(size)
+        self.declared_mode = _declared_mode(env)
+        self.device: Any = None
+        """Of its tensors, or None for arrays. Known after a reset."""
+
+    @property
+    def unwrapped(self) -> Any:
+        return list(layers(self.env))[-1]
+
+    def holder_of(self, name: str) -> Any:
+        """The outermost layer that has this attribute."""
+        return next(
+            (each for each in layers(self.env) if getattr(each, name, None) is not None), None
+        )
+
+    @property
+    def mode(self) -> AutoresetMode:
+        """Tensor simulators reset within the step, and seldom say so."""
+        if self.declared_mode is None and self.device is None:
+            raise InputError(
+                'a batch should say how it resets: set metadata["autoreset_mode"] to a '
+                "gymnasium.vector.AutoresetMode"
+            )
+        return self.declared_mode or AutoresetMode.SAME_STEP
+
+    def reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
+        seed %= SEED_LIMIT - self.size  # env i gets seed + i
+        if is_pool(self.unwrapped):
+            self.env = with_seed(self.env, seed)
+            return self._reset()
+        return self._reset(seed=seed)
+
+    def reset_rows(self, ended: np.ndarray) -> tuple[Any, Mapping[str, Any]]:
+        return self._reset(options={"reset_mask": self.as_native(ended.copy())})
+
+    def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
+        result = self.env.reset(**arguments)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise UnfitValue("no (observations, info) pair from reset(), with a dict as the info")
+        self.device = _device_of(result[0])
+        return result
+
+    def step(self, actions: Any) -> Outcome:
+        result = self.env.step(actions)
+        if isinstance(result, tuple) and result and isinstance(info := result[-1], Mapping):
+            if len(result) == 5:
+                return Outcome(*result)
+            if len(result) == 4 and (key := next(filter(info.__contains__, _TIME_LIMIT), None)):
+                done, cut = result[2] != 0, info[key] != 0
+                return Outcome(result[0], result[1], done & ~cut, done & cut, info)
+        raise UnfitValue(
+            "something else than (observations, rewards, terminated, truncated, info) from "
+            "step(), with a dict as the info"
+        )
+
+    def as_native(self, arrays: Any) -> Any:
+        """Nested arrays as the simulator takes them."""
+        if self.device is None:
+            return arrays
+        if isinstance(arrays, dict):
+            return {key: self.as_native(each) for key, each in arrays.items()}
+        if isinstance(arrays, tuple):
+            return tuple(map(self.as_native, arrays))
+        # The simulator has imported torch; env workers must not.
+        return sys.modules["torch"].from_numpy(arrays).to(self.device)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return getattr(self.env, "metadata", {})
+
+    def render(self) -> Any:
+        """A batch renders a frame for each env, of which this is the first, or a whole scene."""
+        frames = self.env.render()
+        is_many = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
+        frame = frames[0] if is_many else frames
+        return frame.numpy(force=True) if hasattr(frame, "detach") else frame
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+def _declared_mode(env: Any) -> AutoresetMode | None:
+    # Gymnasium and ALE write the mode into a dict that all instances of a class share.
+    declared = [getattr(layer, "autoreset_mode", None) for layer in layers(env)]
+    declared += [getattr(layer, "metadata", {}).get("autoreset_mode") for layer in layers(env)]
+    mode = next((each for each in declared if each is not None), None)
+    try:
+        return None if mode is None else AutoresetMode(mode)
+    except ValueError:
+        raise InputError(
+            f'metadata["autoreset_mode"] should be a gymnasium.vector.AutoresetMode, not {mode!r}'
+        ) from None
+
+
+def _device_of(observations: Any) -> Any:
+    if hasattr(observations, "values") and not hasattr(observations, "detach"):
+        observations = tuple(observations.values())
+    if isinstance(observations, tuple) and observations:
+        return _device_of(observations[0])
+    return observations.device if hasattr(observations, "detach") else None

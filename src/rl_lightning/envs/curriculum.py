@@ -1,0 +1,59 @@
+"""Attributes of the training envs that follow a schedule, or go through lessons."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from rl_lightning.core.schedules import value_at
+from rl_lightning.core.settings import SettingError
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.vector import EnvBatch
+
+
+class Curriculum:
+    def __init__(self, config: EnvConfig, total_steps: int) -> None:
+        self._schedules, self._lessons = config.schedules, config.lessons
+        self._total_steps = total_steps
+        self._progress = dict.fromkeys(config.lessons, (0, 0))
+        """By attribute: the lesson's number, and the step at which it began."""
+
+    def check_attributes(self, envs: EnvBatch) -> None:
+        """Setting an attribute that no code reads would change nothing, without a word."""
+        for setting, names in (("schedules", self._schedules), ("lessons", self._lessons)):
+            for name in names:
+                try:
+                    envs.call(name, (), {})
+                except AttributeError:
+                    problem = f"the environment has no attribute {name}"
+                    raise SettingError(f"env.{setting}.{name}", problem) from None
+
+    def values(self, step: int) -> dict[str, Any]:
+        scheduled = self._schedules.items()
+        return {name: value_at(each, step, self._total_steps) for name, each in scheduled} | {
+            name: each.values[self._progress[name][0]] for name, each in self._lessons.items()
+        }
+
+    def metrics(self, step: int) -> dict[str, float]:
+        numbers = {k: float(v) for k, v in self.values(step).items() if isinstance(v, Real)}
+        numbers |= {f"{name}_lesson": number for name, (number, _) in self._progress.items()}
+        return {f"curriculum/{name}": value for name, value in numbers.items()}
+
+    def advance(self, metrics: Mapping[str, float], step: int) -> None:
+        """By one lesson at most, where an epoch's metric has reached its threshold."""
+        for name, lessons in self._lessons.items():
+            number, began = self._progress[name]
+            if number + 1 == len(lessons.values) or step - began < lessons.min_steps:
+                continue
+            threshold = lessons.threshold
+            needed = threshold[number] if isinstance(threshold, tuple) else threshold
+            if lessons.metric in metrics and metrics[lessons.metric] >= needed:
+                self._progress[name] = number + 1, step
+
+    def state_dict(self) -> dict[str, tuple[int, int]]:
+        return dict(self._progress)
+
+    def load_state_dict(self, state: Mapping[str, tuple[int, int]]) -> None:
+        """The lessons may have changed since the state was saved."""
+        for name in self._progress.keys() & state.keys():
+            number, began = state[name]
+            self._progress[name] = min(number, len(self._lessons[name].values) - 1), began

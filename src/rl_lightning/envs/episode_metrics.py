@@ -1,0 +1,67 @@
+"""Numbers that an environment reports in `info` when an episode ends."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core.errors import RunError
+
+SUCCESS_KEY, SUCCESS_RATE = "is_success", "success_rate"
+
+Report = dict[str, float]
+"""One episode's numbers, by the name that they are logged under."""
+
+
+def metric_names(keys: Sequence[str]) -> dict[str, str]:
+    """The `info` key of each metric, given `env.info_metrics`."""
+    return {SUCCESS_RATE: SUCCESS_KEY} | {key: key for key in keys}
+
+
+def find_entry(info: Mapping[Any, Any], key: str) -> Any:
+    """A dotted key also reaches into nested dicts. None if there is no such entry."""
+    if key in info:
+        return info[key]
+    outer, _, inner = key.partition(".")
+    nested = info.get(outer)
+    return find_entry(nested, inner) if inner and isinstance(nested, Mapping) else None
+
+
+def as_metric(value: Any, key: str) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise RunError(
+            f"info[{key!r}] is logged, so it should be one number, not {value!r:.60}"
+        ) from None
+
+
+def read_report(info: Mapping[Any, Any], keys: Sequence[str]) -> Report:
+    """From the `info` of an episode's last step. An entry that is missing or NaN is left out."""
+    report = {}
+    for name, key in metric_names(keys).items():
+        value = find_entry(info, key)
+        if value is not None and math.isfinite(number := as_metric(value, key)):
+            report[name] = number
+    return report
+
+
+def by_name(reports: Sequence[Report], has_success: bool = False) -> dict[str, list[float]]:
+    """Many environments mention success only when they meet it, so silence counts as failure."""
+    values: dict[str, list[float]] = {}
+    for report in reports:
+        for name, value in report.items():
+            values.setdefault(name, []).append(value)
+    if reports and (has_success or SUCCESS_RATE in values):
+        values[SUCCESS_RATE] = [report.get(SUCCESS_RATE, 0.0) for report in reports]
+    return values
+
+
+def reports_from(columns: Mapping[str, np.ndarray]) -> list[Report]:
+    """From each metric's values over some episodes, with NaN where an episode has none."""
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [
+        {name: value for name, value in zip(columns, row, strict=True) if math.isfinite(value)}
+        for row in rows
+    ]

@@ -1,0 +1,1 @@
+"""Where experience comes from. A source describes itself, and opens batches and arenas."""
