@@ -11,6 +11,8 @@ from rl_lightning.config.files import dump_yaml
 from rl_lightning.config.merge import merge
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.decoding import decode
+from rl_lightning.core.literals.encoding import encode_config
 from rl_lightning.core.settings import SettingError
 from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
 from rl_lightning.diagnosis.starter import starting_config
@@ -63,7 +65,7 @@ def _env(config: Mapping[str, Any]) -> EnvConfig:
     if not isinstance(settings, dict) or not (settings.get("id") or settings.get("factory")):
         raise InputError("name an environment, as in: rl-lightning check CartPole-v1")
     try:
-        return EnvConfig(**settings)
+        return EnvConfig(**decode(settings, {}))
     except SettingError as error:
         raise SettingError(f"model.env.{error.key}", error.problem) from None
 
@@ -82,6 +84,6 @@ def main(argv: list[str]) -> int:
     if options.output:
         config = starting_config(diagnosis, options.algorithm, given)
         with replacing(options.output) as file:
-            file.write(dump_yaml(config).encode())
+            file.write(dump_yaml(encode_config(decode(config, {}))).encode())
         print(f"\nTrain with: rl-lightning fit --config {shlex.quote(str(options.output))}")
     return 0

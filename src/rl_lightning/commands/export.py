@@ -3,13 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning.analysis.tables import printable
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, import_extra
+from rl_lightning.core.literals import PREFIX
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.store import open_store, store_errors
 
@@ -42,11 +43,18 @@ def _ports(ports: "list[Port]") -> list[str]:
 
 def _wrappers(env: Mapping[str, Any]) -> Iterator[str]:
     """What stands between the environment and the policy, and is not in the file."""
-    if env["factory"]:
-        yield f"any that {env['factory']} applies"
-    for wrapper in env["wrappers"]:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in wrapper["init_args"].items())
-        yield f"{wrapper['class_path']}({arguments})"
+    if env.get("factory"):
+        yield f"any that {_shown(env['factory'])} applies"
+    for wrapper in env.get("wrappers", ()):
+        arguments = (
+            f"{name}={_shown(value, repr)}" for name, value in wrapper["init_args"].items()
+        )
+        yield f"{_shown(wrapper['class_path'])}({', '.join(arguments)})"
+
+
+def _shown(value: Any, otherwise: Callable[[Any], str] = str) -> str:
+    is_notation = isinstance(value, str) and value.startswith(PREFIX)
+    return value.removeprefix(PREFIX) if is_notation else otherwise(value)
 
 
 def main(argv: list[str]) -> int:
@@ -55,26 +63,31 @@ def main(argv: list[str]) -> int:
     if output.is_dir() or output.resolve() == options.ckpt_path.resolve():
         raise InputError(f"--output should name a new file, such as policy.onnx, not {output}")
     with importing("torch"):
+        from rl_lightning.checkpoints.environment import environment_name
         from rl_lightning.checkpoints.format import SECTION, read_checkpoint
-        from rl_lightning.checkpoints.loading import load_policy
-        from rl_lightning.envs.config import EnvConfig
+        from rl_lightning.checkpoints.loading import policy_in
         from rl_lightning.export.graph import input_ports, output_ports, to_onnx
         from rl_lightning.export.mlflow_model import log_model
         from rl_lightning.export.verification import OBSERVATIONS, verify
         from rl_lightning.runs.origin import Origin
 
-        policy = load_policy(options.ckpt_path, trust_code=options.trust_code)
+        checkpoint = read_checkpoint(options.ckpt_path)
+        policy = policy_in(checkpoint, options.ckpt_path, trust_code=options.trust_code)
         for module in ("onnx", "onnxruntime", "onnxscript"):
             import_extra(module, "export")
-    checkpoint = read_checkpoint(options.ckpt_path)
-    env, origin = checkpoint["hyper_parameters"]["env"], Origin.of(options.ckpt_path, checkpoint)
-    env_name = EnvConfig(**env).name
+    env = checkpoint["hyper_parameters"].get("env") or {}
+    origin = Origin.of(options.ckpt_path, checkpoint)
+    env_name = environment_name(checkpoint) or "offline"
+    agents = next((field.agents for field in policy.fields if field.agents), ())
     client = open_store(create=True) if options.mlflow else None
 
     print("Exporting...", file=sys.stderr, flush=True)
     model = to_onnx(policy)
     about = {"algorithm": checkpoint[SECTION]["algorithm"], "env": env_name}
-    for key, value in (about | {"wrappers": json.dumps(env["wrappers"])}).items():
+    about["wrappers"] = json.dumps(env.get("wrappers", []))
+    if agents:
+        about["agents"] = json.dumps(agents)
+    for key, value in about.items():
         model.metadata_props.add(key=key, value=value)
     content = model.SerializeToString()
     difference = verify(policy, content)
@@ -91,6 +104,9 @@ def main(argv: list[str]) -> int:
         if wrappers
         else ["none to apply"],
     }
+    if agents:
+        numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
+        rows["Agents"] = [f"observation.agent_id is {numbers}"]
     if policy.memory_size:
         rows["Memory"] = ["zeros at the start of an episode, then the last next_memory"]
     if client is not None:

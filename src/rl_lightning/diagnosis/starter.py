@@ -17,9 +17,10 @@ def starting_config(
         raise InputError(f"{algorithm} cannot train on {diagnosis.env.name}: {why}")
     info = diagnosis.info
     fitted: dict[str, Any] = {"model.env.id": diagnosis.env.id}
+    seen = [field for field in info.fields if field.origin != "state"]
     if info.unsupported:
-        fitted["model.network.observation_keys"] = [field.key for field in info.fields]
-    scales = [diagnosis.play.scales[field.key] for field in info.fields if field.kind == "vector"]
+        fitted["model.network.observation_keys"] = [field.key for field in seen]
+    scales = [diagnosis.play.scales[field.key] for field in seen if field.kind == "vector"]
     if any(max(-scale.low, scale.high) > 10 or scale.high - scale.low < 0.1 for scale in scales):
         fitted["model.network.normalize_observations"] = True
     defaults = read_config(packaged_configs()[f"{algorithm.lower()}.yaml"])

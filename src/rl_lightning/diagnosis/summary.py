@@ -7,6 +7,9 @@ import numpy as np
 
 from rl_lightning.diagnosis.findings import Diagnosis
 from rl_lightning.diagnosis.random_play import Scale
+from rl_lightning.envs.episode_metrics import by_name
+from rl_lightning.envs.readings import describe_reading
+from rl_lightning.envs.sources.single import SingleSource
 
 _MASK_SOURCES = {
     "info": 'info["action_mask"]',
@@ -23,9 +26,13 @@ def _scale(scale: Scale) -> str:
 
 def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     info, play = diagnosis.info, diagnosis.play
+    if seats := info.source and info.source.describe_seats():
+        yield "Agents", seats
     yield "Observations", textwrap.shorten(diagnosis.observation_space, 200)
-    for key, scale in play.scales.items():
-        yield "", f"{key}: {_scale(scale)}"
+    for field in info.fields:
+        whose = "for a critic, " if field.origin == "state" else ""
+        scale = _scale(play.scales[field.key])
+        yield "", f"{field.key}: {scale}; {whose}read as {describe_reading(field)}"
     yield "Actions", textwrap.shorten(diagnosis.action_space, 200)
     if info.mask_source:
         yield "", f"masked by {_MASK_SOURCES[info.mask_source]}"
@@ -39,15 +46,28 @@ def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "Random return", f"{np.mean(play.returns):.4g}, std {np.std(play.returns):.3g}"
     else:
         yield "Episodes", f"none ended; {limit}"
+    if reported := by_name(play.reports):
+        yield "Reported", ", ".join(f"{key} {np.mean(all_):.3g}" for key, all_ in reported.items())
+    if play.stopped_by is None:
+        yield from _facts_of_a_whole_run(diagnosis)
+    yield "Algorithms", ", ".join(name for name, why in diagnosis.unfit.items() if why is None)
+    for name, why in diagnosis.unfit.items():
+        if why:
+            yield "", f"not {name}: {why}"
+    yield "Fast path", "yes" if info.compiled else f"no: {info.not_compiled_because}"
+    yield "Exact resume", f"no: {info.inexact_because}" if info.inexact_because else "yes"
+
+
+def _facts_of_a_whole_run(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    info, play = diagnosis.info, diagnosis.play
     non_finite = sum(scale.non_finite for scale in (*play.scales.values(), play.reward))
     yield "NaN or infinity", "yes, see below" if non_finite else "none"
     differs = f"two copies differ from step {diagnosis.diverges_at}"
     yield "Seeding", "reproduces" if diagnosis.diverges_at is None else differs
-    yield "Speed", f"{play.steps / play.seconds:,.0f} steps a second, one copy in Python"
-    yield "Algorithms", ", ".join(name for name, why in diagnosis.unfit.items() if why is None)
-    yield from (("", f"not {name}: {why}") for name, why in diagnosis.unfit.items() if why)
-    yield "Fast path", "yes" if info.compiled else f"no: {info.not_compiled_because}"
-    yield "Exact resume", f"no: {info.inexact_because}" if info.inexact_because else "yes"
+    is_single = isinstance(info.source, SingleSource)
+    what = "one copy in Python" if is_single else f"a batch of {info.rows:,}"
+    place = f" on {info.device}" if info.device else ""
+    yield "Speed", f"{play.steps / play.seconds:,.0f} steps a second, {what}{place}"
 
 
 def describe(diagnosis: Diagnosis) -> str:

@@ -137,18 +137,18 @@ class Actions:
         scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
-    def random_values(self, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
-        """One row of `values`, uniform over the legal choices and the bounds."""
-        raw = rng.uniform(-1, 1, self.width)
+    def random_values(
+        self, rng: np.random.Generator, masks: np.ndarray | None = None, rows: int = 1
+    ) -> np.ndarray:
+        """`values` that are uniform over the legal choices and the bounds."""
+        raw = rng.uniform(-1, 1, (rows, self.width))
         if self.sizes:
-            if mask is not None and not self.has_legal_action(mask):
+            if masks is not None and not self.has_legal_action(masks):
                 raise UnfitValue("an action mask with no legal action")
-            draws = (1 + rng.random(self.mask_size)) * (1 if mask is None else mask)
-            for column, (first, size) in enumerate(
-                zip(self._choice_starts, self.sizes, strict=True)
-            ):
-                raw[column] = draws[first : first + size].argmax()
-        return self.values(raw[None])[0]
+            draws = (1 + rng.random((rows, self.mask_size))) * (1 if masks is None else masks)
+            for column, first in enumerate(self._choice_starts):
+                raw[:, column] = draws[:, first : first + self.sizes[column]].argmax(1)
+        return self.values(raw)
 
     def unpack(self, values: np.ndarray) -> Any:
         """One row of `values` as an element of the action space."""

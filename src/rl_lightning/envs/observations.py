@@ -165,12 +165,6 @@ class Field:
         return [range(a, a + size) for a, size in zip(self.starts, self.sizes, strict=True)]
 
 
-def describe_observations(space: Any, read_as: Any = None) -> Any:
-    from rl_lightning.envs import readings
-
-    return readings.describe_observations(space, read_as)
-
-
 def stack(observations: Sequence[Arrays]) -> Arrays:
     return {key: np.array([each[key] for each in observations]) for key in observations[0]}
 

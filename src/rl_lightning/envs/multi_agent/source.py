@@ -1,0 +1,148 @@
+"""A PettingZoo environment, parallel or turn by turn, of which there can be copies."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.settings import SettingError
+from rl_lightning.envs.adapter import Layout
+from rl_lightning.envs.info import EnvInfo, describe_spaces
+from rl_lightning.envs.make import wrapped
+from rl_lightning.envs.masks import find_mask, refuse_late_mask
+from rl_lightning.envs.multi_agent.arena import GameArena
+from rl_lightning.envs.multi_agent.batch import GameBatch
+from rl_lightning.envs.multi_agent.config import PlayerConfig
+from rl_lightning.envs.multi_agent.games import Game, Turn, as_game, pettingzoo_types
+from rl_lightning.envs.multi_agent.outcomes import metric_names
+from rl_lightning.envs.multi_agent.players import RandomPlayer, Request
+from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
+from rl_lightning.envs.multi_agent.views import describe_view
+from rl_lightning.envs.observations import MASK
+from rl_lightning.envs.sources.interface import Source
+from rl_lightning.envs.subprocess import with_workers
+from rl_lightning.envs.values import as_numbers
+from rl_lightning.envs.vector import EnvBatch
+
+_TRIAL_GAMES, _TRIAL_MOVES = 8, 400
+
+
+class _Trial(NamedTuple):
+    turns: list[Turn]
+    """Those of the policy's agents."""
+    is_zero_sum: bool
+
+
+class MultiAgentSource(Source):
+    seating: Seating
+    """Known once the source has described itself."""
+
+    @staticmethod
+    def accepts(made: Any) -> bool:
+        return isinstance(made, pettingzoo_types())
+
+    def wrap(self, made: Any) -> Any:
+        base = next(kind for kind in pettingzoo_types() if isinstance(made, kind))
+        return wrapped(made, self.config.wrappers, base)
+
+    def describe(self, copy: Any) -> EnvInfo:
+        config, game = self.config, as_game(copy)
+        seating = seat_agents(game, config.agents)
+        if config.workers and seating.plays_itself:
+            cause = "self-play" if seating.self_play else "a turn-by-turn game"
+            problem = f"should be 0: in {cause}, the policy also takes the other seats, in-process"
+            raise SettingError("env.workers", problem)
+        seating.fixed_players(copy), seating.opponent_players(copy)  # a mistake there shows now
+        game.reset(0)
+        view = describe_view(copy, seating.learners, config.agents.identity, config.read_as)
+        may_be_rivals = len(seating.learners) == 2 and config.agents.opponents is None
+        turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
+        self.seating = replace(seating, opponents=(PlayerConfig(),)) if is_zero_sum else seating
+
+        first = next(turn for turn in turns if not turn.is_last)
+        mask_source = find_mask(None, first.observation, first.info)
+        action_space = copy.action_space(first.agent)
+        about = describe_spaces(
+            spaces.Dict(), action_space, replace(config, read_as={}), mask_source
+        )
+        if about.mask_source is None and config.action_masks and about.actions.sizes:
+            refuse_late_mask(turns[-1].info)
+        is_masked = about.mask_source is not None
+        return replace(
+            about,
+            fields=tuple(f for f in view[0] if not (is_masked and f.path[:1] == (MASK,))),
+            unsupported=view[1],
+            reward_size=max(as_numbers(turn.reward, "the reward").size for turn in turns),
+            info_keys=tuple({key: None for turn in turns for key in turn.info}),
+            not_compiled_because="it has several agents",
+            inexact_because="PettingZoo has no way to save a game in progress",
+            rows=config.num_envs * seating.rows_per_game,
+            has_invalid_rows=seating.rows_per_game > 1,
+        )
+
+    def open(self, info: EnvInfo, layout: Layout, rank: int = 0, policy: Any = None) -> EnvBatch:
+        config, seating = self.config, self.seating
+        make = functools.partial(
+            GameBatch,
+            self.maker(),
+            layout,
+            seating,
+            info_metrics=config.info_metrics,
+            policy=policy if seating.plays_itself else None,
+        )
+        copies = range(rank * config.num_envs, (rank + 1) * config.num_envs)
+        return with_workers(make, layout, copies, config.workers, seating.rows_per_game)
+
+    def arena(self, layout: Layout, copies: int, render_mode: str | None = None) -> GameArena:
+        make = self.maker(render_mode=render_mode) if render_mode else self.maker()
+        copies = 1 if render_mode else copies
+        return GameArena(make, layout, self.seating, copies, self.config.info_metrics)
+
+    def metric_names(self, info: EnvInfo) -> list[str]:
+        return [*super().metric_names(info), *metric_names(self.seating)]
+
+    def describe_path(self, info: EnvInfo) -> str:
+        return f"{super().describe_path(info)} PettingZoo"
+
+    def describe_seats(self) -> str:
+        """One line on who plays, for `check` and the start of a run."""
+        seating = self.seating
+        line = f"The policy plays {', '.join(map(str, seating.learners)):.200}"
+        if seating.plays_itself:
+            others = "a pool of its past selves" if seating.self_play else "itself"
+            line += f", learning in one seat a game with {others} in the rest"
+        for config, agents in seating.fixed:
+            line += f"; {config.name} plays {', '.join(map(str, agents)):.200}"
+        if seating.opponents:
+            line += f"; evaluation is against {', '.join(each.name for each in seating.opponents)}"
+        return f"{line}."
+
+
+def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
+    """Random moves until one of the policy's has an outcome, or for some games if need be."""
+    player, rng = RandomPlayer(game.env), np.random.default_rng(0)
+    turns, outcomes, moves, moved, has_outcome = [], [], 0, set(), False
+    while moves < _TRIAL_MOVES and len(outcomes) < _TRIAL_GAMES * (1 if has_outcome else 50):
+        latest = game.reset(len(outcomes))
+        while True:
+            ours = [turn for turn in latest if turn.agent in seating.learners]
+            has_outcome |= any(turn.agent in moved for turn in ours)
+            turns += [turn._replace(info=dict(turn.info)) for turn in ours]
+            if not game.due or moves >= _TRIAL_MOVES or (has_outcome and not tests_zero_sum):
+                break
+            moved |= game.due.keys()
+            actions = player.act([Request(turn, rng, {}) for turn in game.due.values()])
+            latest, moves = game.step(dict(zip(game.due, actions, strict=True))), moves + 1
+        outcomes.append([game.returns.get(agent, 0.0) for agent in seating.learners])
+        moved.clear()
+        cancels = math.isclose(sum(outcomes[-1]), 0, abs_tol=1e-6)
+        tests_zero_sum &= cancels
+        if has_outcome and not tests_zero_sum:
+            break
+    if all(turn.is_last for turn in turns):
+        raise InputError(f"none of the policy's agents had a turn in {moves} random moves")
+    return _Trial(turns, tests_zero_sum and bool(np.any(outcomes)))
