@@ -3,10 +3,10 @@
 import lightning
 import torch
 
-from rl_lightning import A2C, DQN, PPO, SAC, TD3
+from rl_lightning import A2C, DQN, PPO, PQN, QRDQN, SAC, TD3, TQC
 from tests import toys
 
-ALGORITHMS = [PPO, A2C, DQN, SAC, TD3]
+ALGORITHMS = [PPO, A2C, DQN, SAC, TD3, QRDQN, PQN, TQC]
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -26,7 +26,7 @@ def merged(base, changes):
 
 
 def is_continuous(algorithm):
-    return algorithm in (SAC, TD3)
+    return algorithm in (SAC, TD3, TQC)
 
 
 def action_space(algorithm):
@@ -46,7 +46,7 @@ def small(algorithm, seed=0, **changes):
         "evaluation": {"every": None},
         "runtime": {"epoch_steps": 32},
     }
-    if algorithm is PPO:
+    if algorithm in (PPO, PQN):
         settings["rollout"] = {"steps": 8, "epochs": 2, "minibatch_size": 8, "sequence_length": 4}
     elif algorithm is A2C:
         settings["rollout"] = {"steps": 8, "sequence_length": 4}
@@ -105,6 +105,9 @@ PRIVILEGED = {
     "critic_hidden_sizes": [8, 8],
     "layer_norm": True,
 }
+GRU = {"memory": "gru", "memory_size": 8}
+SEQUENCES = {"sequence_length": 4, "burn_in": 2}
+BITS = {"id": "examples.bit_flipping:BitFlipping-v0", "kwargs": {"bits": 3}}
 DECAY = {"lr": {"start": 1e-2, "end": 1e-4}}
 # Between them, these use every option that has state.
 VARIANTS = {
@@ -113,6 +116,7 @@ VARIANTS = {
         PPO,
         {"env": {"id": "Pendulum-v1", "compiled": False}, "rollout": {"scale_rewards": True}},
     ),
+    "ppo-privileged-critic-gru": (PPO, {"env": toy(toys.Everything), "network": PRIVILEGED | GRU}),
     "ppo-window-kl": (
         PPO,
         {
@@ -143,6 +147,21 @@ VARIANTS = {
         SAC,
         {"env": toy(toys.Everything, actions="box"), "network": PRIVILEGED},
     ),
+    "dqn-hindsight": (DQN, {"env": BITS, "replay": PRIORITIZED | {"hindsight": 0.8}}),
+    "qrdqn-dueling-lstm-masks": (
+        QRDQN,
+        {
+            "env": toy(toys.Everything),
+            "network": {"head": "dueling", "quantiles": 5, "memory": "lstm", "memory_size": 8},
+            "replay": PRIORITIZED | SEQUENCES,
+        },
+    ),
+    "pqn-gru-masks": (PQN, {"env": {"id": "Taxi-v4"}, "network": GRU}),
+    "tqc-gru-pink-noise": (
+        TQC,
+        {"network": GRU | {"quantiles": 5}, "replay": SEQUENCES | {"noise_steps": 20}},
+    ),
+    "td3-three-critics": (TD3, {"network": {"critics": 3, "layer_norm": "critic"}}),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
 }

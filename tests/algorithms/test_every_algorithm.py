@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
-from rl_lightning import PPO, InputError, RunError, load_policy
+from rl_lightning import A2C, PPO, PQN, InputError, RunError, load_policy
 from rl_lightning.envs.make import make_env
 from tests import toys
 from tests.algorithms.running import (
@@ -164,7 +164,7 @@ def test_accumulating_two_halves_is_one_whole_batch():
 def test_accumulation_steps_once_for_several_batches(algorithm):
     sizes, changes = (
         StepSizes(),
-        {} if algorithm in ALGORITHMS[:2] else {"replay": {"warmup_steps": 0}},
+        {} if algorithm in (PPO, A2C, PQN) else {"replay": {"warmup_steps": 0}},
     )
     fit(small(algorithm, **changes), sizes, accumulate_grad_batches=2)
     assert [bool(step.any()) for step in sizes.steps] == [False, True] * (len(sizes.steps) // 2)

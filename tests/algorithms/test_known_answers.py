@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl_lightning import A2C, DQN, PPO, SAC, TD3
+from rl_lightning import A2C, DQN, PPO, PQN, QRDQN, SAC, TD3, TQC
 from tests import toys
 from tests.algorithms.running import ALGORITHMS, action_space, fit, merged, small, toy
 
@@ -32,7 +32,8 @@ def learn(algorithm, env, **changes):
             "replay": {"updates": 1},
         },
         TD3: {"tau": 1.0, "actor_every": 1, "replay": {"updates": 1}},
-    }[algorithm]
+        PQN: {"rollout": {"minibatch_size": None}},
+    }[{QRDQN: DQN, TQC: SAC}.get(algorithm, algorithm)]
     model = small(algorithm, **merged(settings, changes))
     model.watch = fit(model)
     return model
@@ -40,10 +41,10 @@ def learn(algorithm, env, **changes):
 
 @torch.no_grad()
 def values(model, inputs=ONE):
-    if isinstance(model, DQN):
+    if isinstance(model, DQN | PQN):
         return model.policy.head.values(model.policy.network(inputs).outputs).flatten().tolist()
     if isinstance(model, SAC | TD3):
-        return model.critics(inputs, model.policy(inputs)[0]).flatten().tolist()
+        return model.critics(inputs, model.policy(inputs)[0]).flatten(1).mean(1).tolist()
     return model.critic.unnormalize(model.critic(inputs, None)[0]).flatten().tolist()
 
 
@@ -64,6 +65,45 @@ def test_termination_keeps_its_reward_and_does_not_bootstrap(algorithm):
     )
     model = learn(algorithm, env, total_steps=1200)
     assert values(model) == approx(7, model)
+
+
+class Gamble(toys.Constant):
+    def step(self, action):
+        self.reward = 10.0 * self.np_random.integers(2)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("algorithm", [QRDQN, pytest.param(TQC, marks=pytest.mark.slow)])
+def test_quantiles_are_those_of_the_return(algorithm):
+    env = toy(Gamble, length=1, ends="terminated", action_space=action_space(algorithm))
+    model = learn(
+        algorithm, env, network={"quantiles": 4}, replay={"batch_size": 64, "capacity": 5000}
+    )
+    if algorithm is QRDQN:
+        outputs = model.policy.network(ONE).outputs
+        quantiles = model.policy.head.quantiles_of(outputs, torch.zeros(1, 1).long())[0]
+    else:
+        quantiles = model.critics(ONE, torch.zeros(1, 1))[0, 0]
+    # The Huber loss draws each towards the middle: by τ / (1 − τ) from below.
+    assert quantiles.tolist() == pytest.approx([1 / 7, 0.6, 9.4, 10 - 1 / 7], abs=0.3)
+
+
+@pytest.mark.parametrize("trace", [0.0, 0.5, 1.0])
+def test_q_lambda_matches_its_recursion_over_legal_actions(trace):
+    class OnlyFirstLater(toys.Counter):
+        def action_masks(self):
+            return [True, self.time == 0]
+
+    rollout = {"steps": 8, "epochs": 1, "minibatch_size": None, "gae_lambda": trace}
+    env = toy(OnlyFirstLater, num_envs=1, ends="terminated", length=5)
+    model = small(PQN, env=env, gamma=0.5, total_steps=8, rollout=rollout)
+    with torch.no_grad():
+        model.policy.network.output.weight.zero_()
+        model.policy.network.output.bias.copy_(torch.tensor([4.0, 100.0]))
+    returns = [4.0]
+    for step in reversed(range(8)):
+        returns.insert(0, 1 + 0.5 * (step != 4) * ((1 - trace) * 4 + trace * returns[0]))
+    assert fit(model).batches[0].targets[:, 0].tolist() == pytest.approx(returns[:-1], abs=1e-4)
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
@@ -128,7 +168,7 @@ def test_a_bounded_action_is_learned(algorithm):
     assert model.policy.act(np.ones(1)) == pytest.approx([3], abs=0.4)
 
 
-@pytest.mark.parametrize("algorithm", [PPO, A2C, DQN])
+@pytest.mark.parametrize("algorithm", [PPO, A2C, DQN, QRDQN, PQN])
 @pytest.mark.parametrize("convention", ["info", "observation", "method"])
 def test_no_illegal_action_is_ever_taken(algorithm, convention):
     """The environment raises on one, in training and in evaluation."""

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch.nn.utils import parameters_to_vector
 
-from rl_lightning import DQN, SAC, TD3, InputError
+from rl_lightning import DQN, QRDQN, SAC, TD3, TQC, InputError
 from tests import toys
 from tests.algorithms.running import (
     action_space,
@@ -44,6 +44,8 @@ SHARED_OPTIONS = [
         (TD3, {"target_noise": 0.0}),
         (TD3, {"target_noise_clip": 0.01}),
         (TD3, {"actor_every": 3}),
+        (TD3, {"replay": {"noise_steps": 50}}),
+        (TQC, {"dropped_quantiles": 10}),
     ],
     ids=str,
 )
@@ -160,7 +162,19 @@ def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
         (SAC, {"env": {"id": "CartPole-v1"}}, "SAC cannot train on CartPole-v1: .* DQN"),
         (TD3, {"env": toy(toys.Spaces, action_space=spaces.Box(0, float("inf")))}, "finite bounds"),
         (DQN, {"env": toy(toys.Constant, reward=[1, 2])}, "the reward is a vector; PPO"),
-        (DQN, {"network": {"memory": "lstm"}}, "network.memory: is for PPO and A2C"),
+        (DQN, {"network": {"shared": True}}, "network.shared: is for PPO and A2C"),
+        (DQN, {"network": {"quantiles": 5}}, "network.quantiles: is for QRDQN and TQC"),
+        (DQN, {"network": {"critics": 5}}, "network.critics: needs an actor and a critic"),
+        (DQN, {"network": {"critic_hidden_sizes": [4]}}, "network.critic_hidden_sizes: needs"),
+        (DQN, {"network": {"layer_norm": "critic"}}, "network.layer_norm: critic needs"),
+        (DQN, {"network": {"memory": "gru"}}, "replay.batch_size: is less than a sequence"),
+        (DQN, {"replay": {"noise_steps": 9}}, "replay.noise_steps: is for Box actions"),
+        (DQN, {"replay": {"hindsight": 0.8}}, "hindsight: .* CartPole-v1 lacks .* compute_reward"),
+        (QRDQN, {"network": {"quantiles": 1e7}}, "network.quantiles: needs .* GB"),
+        (TQC, {"network": {"quantiles": 2}}, "dropped_quantiles: should be less than"),
+        (SAC, {"network": {"critics": 1e10}}, "network.critics: needs .* GB"),
+        (SAC, {"network": {"critic_hidden_sizes": [1e6, 1e6]}}, "critic_hidden_sizes: needs .* GB"),
+        (SAC, {"network": {"critic_observation_keys": ["x"]}}, "critic_observation_keys: no key x"),
         (DQN, {"optimizer": {"critic_lr": 0.1}}, "optimizer.critic_lr"),
         (DQN, {"replay": {"capacity": 1e14}}, r"replay.capacity: needs .* memory, [\d.,]+ GB"),
         (DQN, {"replay": {"capacity": 4}}, "replay.capacity: should be at least"),

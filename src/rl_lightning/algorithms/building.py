@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import SettingError, suggestion
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.envs.info import EnvInfo
@@ -25,7 +26,8 @@ def refuse_critic_settings(
 ) -> None:
     problem = f"needs an actor and a critic; {who} has one network"
     refuse_changed("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
-    refuse_changed("network", network, ("critic_observation_keys", "critic_hidden_sizes"), problem)
+    keys = "critic_observation_keys", "critic_hidden_sizes", "critics"
+    refuse_changed("network", network, keys, problem)
     if network.layer_norm == "critic":
         raise SettingError("network.layer_norm", f"critic {problem}, so use true")
 
@@ -54,3 +56,16 @@ def collected(info: EnvInfo, wanted: Sequence[Field]) -> tuple[Field, ...]:
     """Each wanted field once, in the environment's order."""
     keys = {field.key for field in wanted}
     return tuple(field for field in info.fields if field.key in keys)
+
+
+def why_not_one_choice(info: EnvInfo) -> str | None:
+    if info.actions.continuous_size:
+        return "it needs a Discrete action; SAC and TD3 take Box actions, and PPO and A2C any"
+    if len(info.actions.sizes) > 1:
+        return "it needs a single Discrete action; PPO and A2C take several"
+    return None
+
+
+def check_epsilon(epsilon: float | Schedule) -> None:
+    if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
+        raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")

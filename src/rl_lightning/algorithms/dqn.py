@@ -5,22 +5,25 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import refuse_critic_settings
+from rl_lightning.algorithms.building import (
+    check_epsilon,
+    refuse_critic_settings,
+    why_not_one_choice,
+)
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule, crossings
-from rl_lightning.core.settings import Count, Fraction, Positive, PositiveFraction, SettingError
+from rl_lightning.core.settings import Count, Fraction, Positive, PositiveFraction
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.batch import Outputs, ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.dataset import ReplayBatch
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
 from rl_lightning.networks.freezing import frozen_copy, move_towards
-from rl_lightning.networks.heads import QHead
-from rl_lightning.networks.network import Network
+from rl_lightning.networks.heads import Head, QHead, QuantileHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 
@@ -39,7 +42,9 @@ class DQN(OffPolicy):
         target_every: Env steps between target updates.
     """
 
-    policy: Policy[QHead]
+    policy: Policy[QHead | QuantileHead]
+    head: type[Head] = QHead
+    supports_memory = True
 
     @validated
     def __init__(
@@ -60,10 +65,9 @@ class DQN(OffPolicy):
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
         refuse_critic_settings(type(self).__name__, network, optimizer)
-        if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
-            raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
+        check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, QHead)
+        self.build(network, replay, self.head)
         self.target = frozen_copy(self.policy.network)
         self.schedules["epsilon"] = epsilon
         self.uses_double, self.huber_delta = double, huber_delta
@@ -71,32 +75,25 @@ class DQN(OffPolicy):
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
-        if info.actions.continuous_size:
-            return "it needs a Discrete action; SAC and TD3 take Box actions, and PPO and A2C any"
-        if len(info.actions.sizes) > 1:
-            return "it needs a single Discrete action; PPO and A2C take several"
-        return super().unfit_for(info)
+        return why_not_one_choice(info) or super().unfit_for(info)
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return {"actor": self.policy.parameters()}
 
-    def _values(self, network: Network, inputs: Tensors) -> Tensor:
-        return self.policy.head.values(network(inputs).outputs)
-
-    def _next_values(self, inputs: Tensors) -> Tensor:
-        values, mask = self._values(self.target, inputs), self.policy.mask_of(inputs)
-        if not self.uses_double:
-            return hide_illegal(values, mask).amax(1)
-        best = hide_illegal(self._values(self.policy.network, inputs), mask).argmax(1, True)
-        return values.gather(1, best).squeeze(1)
+    def next_actions(self, batch: ReplayBatch, online: Outputs, target: Tensor) -> Tensor:
+        """[batch, 1]: the best legal ones, by the online network or by the target's outputs."""
+        values = self.policy.head.values(online.next() if self.uses_double else target)
+        return hide_illegal(values, self.policy.mask_of(batch.next_inputs)).argmax(1, True)
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        all_values = self._values(self.policy.network, batch.inputs)
-        values = all_values.gather(1, batch.actions.long()).squeeze(1)
+        online, values_of = batch.through(self.policy.network), self.policy.head.values
+        q = values_of(online.now()).gather(1, batch.actions.long()).squeeze(1)
         with torch.no_grad():
-            next_values = self._next_values(batch.next_inputs)
-        loss = self.bellman_loss(values, next_values, batch, self.huber_delta)
-        return loss, {"loss/value": loss, "value/mean_q": values.detach().mean()}
+            target = batch.through(self.target).next()
+            best = self.next_actions(batch, online, target)
+            next_values = values_of(target).gather(1, best).squeeze(1)
+        loss = self.bellman_loss(q, next_values, batch, self.huber_delta)
+        return loss, {"loss/value": loss, "value/mean_q": q.detach().mean()}
 
     def on_cycle_start(self) -> None:
         """The target updates that fall among the coming steps, which see the same weights."""

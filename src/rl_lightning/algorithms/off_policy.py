@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
@@ -11,17 +12,23 @@ from rl_lightning.algorithms.building import (
     refuse_changed,
     refuse_critic_settings,
 )
+from rl_lightning.core.memory_limit import check_memory
+from rl_lightning.core.settings import SettingError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.dataset import ReplayBatch, ReplayDataset
+from rl_lightning.experience.replay.dataset import ReplayDataset
+from rl_lightning.experience.replay.goals import goal_fields
+from rl_lightning.experience.replay.hindsight import Hindsight
 from rl_lightning.experience.replay.inputs import Inputs
 from rl_lightning.experience.replay.ring import Ring
-from rl_lightning.functional.value_losses import td_loss, td_target
+from rl_lightning.functional.value_losses import quantile_losses, td_loss, td_target
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import TwinCritics
+from rl_lightning.networks.critics import QCritics
+from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
 
 CONTINUOUS_NETWORK = NetworkConfig(
@@ -31,6 +38,10 @@ CONTINUOUS_NETWORK = NetworkConfig(
 
 class OffPolicy(Algorithm[ReplayBatch]):
     dataset: ReplayDataset
+    supports_memory = False
+    """Set where the loss runs its networks by `batch.through(network)`."""
+    has_quantiles = False
+    """Set where values are distributions, of `network.quantiles` quantiles."""
     warms_up_with_policy = False
     """Set before a fit whose first weights are worth acting on; else the warm-up is random."""
 
@@ -42,13 +53,26 @@ class OffPolicy(Algorithm[ReplayBatch]):
 
     def build(self, network: NetworkConfig, replay: ReplayConfig, head: type[Head]) -> None:
         """Make the policy, and any critics."""
-        refuse_changed(
-            "network", network, ("memory", "shared", "initial_std"), "is for PPO and A2C"
-        )
-        self.replay, self.inputs = replay, self._build_networks(network, head)
-        stack = self.env_info.frame_stack
-        size = Ring.bytes_per_slot(self.inputs.shapes, self.policy.actions.width, stack)
-        replay.check_fits(self.env.num_envs, stack, size)
+        self._check_settings(network, replay)
+        info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
+        if replay.hindsight is not None:
+            goals = goal_fields(info, self.env.name, self.policy.fields)
+            inputs = inputs.with_fields(collected(info, [*inputs.fields, *goals]))
+        self._inputs, stack = inputs, info.frame_stack
+        size = Ring.bytes_per_slot(inputs.shapes, self.policy.actions.width, stack)
+        replay.check_fits(info.rows, stack, size, network.memory is not None)
+
+    def _check_settings(self, network: NetworkConfig, replay: ReplayConfig) -> None:
+        refuse_changed("network", network, ("shared", "initial_std"), "is for PPO and A2C")
+        if not self.supports_memory:
+            problem = f"needs a loss that reads sequences, which {type(self).__name__} lacks"
+            refuse_changed("network", network, ("memory",), problem)
+        if self.has_quantiles:
+            check_memory("network.quantiles", 16 * replay.batch_size * network.quantiles**2)
+        else:
+            refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
+        if replay.noise_steps is not None and self.env_info.actions.sizes:
+            raise SettingError("replay.noise_steps", "is for Box actions: SAC, TD3 and TQC")
 
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
         refuse_critic_settings(type(self).__name__, network)
@@ -56,18 +80,23 @@ class OffPolicy(Algorithm[ReplayBatch]):
         return Inputs(self.policy, self.policy.fields)
 
     def env_layout(self) -> Layout:
-        return replace(super().env_layout(), fields=self.inputs.fields)
+        return replace(super().env_layout(), fields=self._inputs.fields)
 
     def make_dataset(self, collector: Collector) -> ReplayDataset:
+        hindsight = None
+        if (share := self.replay.hindsight) is not None:
+            methods = self.env_info.goal_methods
+            hindsight = Hindsight(share, collector.envs.call_first, methods, self.env.reward_clip)
         return ReplayDataset(
             collector,
-            self.inputs,
+            self._inputs,
             self.replay,
             self.total_steps,
             self.gamma,
             self.schedules.get("epsilon", 0.0),
             self.env_info.frame_stack,
             self.warms_up_with_policy,
+            hindsight,
         )
 
     def bellman_loss(
@@ -83,9 +112,26 @@ class OffPolicy(Algorithm[ReplayBatch]):
             self.feedback["td_errors"] = (values - targets).abs().view(-1, len(targets)).mean(0)
         return td_loss(values, targets, batch.weights, huber_delta)
 
+    def quantile_loss(
+        self, quantiles: Tensor, next_values: Tensor, batch: ReplayBatch, huber_delta: float | None
+    ) -> Tensor:
+        """The same for distributions, which add a last axis. The losses set priorities."""
+        targets = td_target(batch.rewards[:, None], batch.discounts[:, None], next_values)
+        losses = quantile_losses(quantiles, targets, huber_delta).view(-1, len(targets)).mean(0)
+        if self.replay.prioritized:
+            self.feedback["td_errors"] = losses
+        return (batch.weights * losses).mean()
+
 
 class ContinuousControl(OffPolicy):
-    """An actor that climbs twin critics."""
+    """An actor that climbs Q critics.
+
+    With memory, the critics share one recurrent network and read its output beside the action, so
+    what they remember does not depend on the action that is being valued.
+    """
+
+    target_critics: QCritics
+    """A subclass makes it."""
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -98,10 +144,28 @@ class ContinuousControl(OffPolicy):
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
         actor, critic = divide(network, self.env_info)
         self.policy = self.make_policy(actor, head)
-        self.critics = TwinCritics(self.policy, critic)
+        self.critics = QCritics(self.policy, critic, self.has_quantiles)
         self.critic_normalizer = critic.normalizer(self.policy)
+        self.critic_memory = memory = critic.memory()
+        self.target_memory = None if memory is None else frozen_copy(memory)
         fields = collected(self.env_info, [*self.policy.fields, *critic.fields])
         return Inputs(self.policy, fields, self.critic_normalizer)
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
-        return {"actor": self.policy.parameters(), "critic": self.critics.parameters()}
+        memory = [] if self.critic_memory is None else self.critic_memory.parameters()
+        return {"actor": self.policy.parameters(), "critic": [*self.critics.parameters(), *memory]}
+
+    def history(self, batch: ReplayBatch) -> Tensor | None:
+        """What the critics remember at each observation, if they have memory."""
+        return None if self.critic_memory is None else batch.through(self.critic_memory).now()
+
+    @torch.no_grad()
+    def target_q(self, batch: ReplayBatch, next_actions: Tensor) -> Tensor:
+        """Each target critic's estimate at the next observation."""
+        history = None if self.target_memory is None else batch.through(self.target_memory).next()
+        return self.target_critics(batch.next_inputs, next_actions, history)
+
+    def update_target_critics(self, tau: float) -> None:
+        move_towards(self.target_critics, self.critics, tau)
+        if self.target_memory is not None and self.critic_memory is not None:
+            move_towards(self.target_memory, self.critic_memory, tau)

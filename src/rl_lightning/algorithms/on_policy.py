@@ -1,14 +1,14 @@
 """An actor and a critic that learn from fresh rollouts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import collected, divide
+from rl_lightning.algorithms.building import collected, divide, refuse_changed
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
@@ -27,6 +27,19 @@ from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 
 
+@contextmanager
+def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iterator[None]:
+    """The precision of `training_step`. In any other, the first ratio would not be 1."""
+    policy = algorithm.policy
+    has_modes = any(each.config.custom_encoders for each in (policy, *critics))
+    with (
+        torch.no_grad(),
+        algorithm.trainer.precision_plugin.train_step_context(),
+        in_eval_mode(policy, *critics) if has_modes else nullcontext(),
+    ):
+        yield
+
+
 class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
@@ -37,10 +50,11 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
     ) -> None:
         """Make the policy and the critic."""
-        sequence_length(rollout, self.env.num_envs, network.memory is not None)
+        refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
+        refuse_changed("network", network, ("critics",), "is for SAC, TD3 and TQC")
         info, self.rollout = self.env_info, rollout
+        sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
         actor, critic = divide(network, info)
-        self._has_custom_encoders = bool(network.custom_encoders)
         self.policy = self.make_policy(actor, StochasticHead)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
         if self.streams.info_keys:
@@ -72,15 +86,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
             loss, metrics = loss + term, metrics | its_metrics
         return loss, metrics
 
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """The precision of `training_step`. In any other, the first ratio would not be 1."""
-        with (
-            torch.no_grad(),
-            self.trainer.precision_plugin.train_step_context(),
-            in_eval_mode(self.policy, self.critic) if self._has_custom_encoders else nullcontext(),
-        ):
-            yield
+    def inference(self) -> AbstractContextManager[None]:
+        return inference(self, self.critic)
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return {

@@ -20,10 +20,11 @@ from rl_lightning.core.settings import (
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.dataset import ReplayBatch
+from rl_lightning.functional.value_losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards
+from rl_lightning.networks.freezing import frozen_copy
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -43,6 +44,7 @@ class SAC(ContinuousControl):
     """
 
     policy: Policy[SquashedHead]
+    supports_memory = True
 
     @validated
     def __init__(
@@ -73,22 +75,27 @@ class SAC(ContinuousControl):
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return super().parameters_by_role() | {"other": [self.log_temperature]}
 
-    def _sample(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
-        return self.policy.head.sample_with_log_prob(self.policy.network(inputs).outputs, noise)
+    def actor_value(self, q: Tensor) -> Tensor:
+        """What the actor climbs: the lower of two critics, or the mean of more."""
+        return q.amin(0) if len(q) <= 2 else q.mean(0)
+
+    def critic_loss(self, q: Tensor, next_q: Tensor, bonus: Tensor, batch: ReplayBatch) -> Tensor:
+        """`bonus` is for the entropy at the next observation."""
+        return self.bellman_loss(q, lower_of_two(next_q) + bonus, batch)
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
         temperature = self.log_temperature.detach().exp()
+        sample = self.policy.head.sample_with_log_prob
         noise, next_noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
-        actions, log_probs = self._sample(batch.inputs, noise)
-        q = call_frozen(self.critics, batch.inputs, actions).amin(0)
-        actor_loss = (temperature * log_probs - q).mean()
+        actor, history = batch.through(self.policy.network), self.history(batch)
+        actions, log_probs = sample(actor.now(), noise)
+        value = self.actor_value(self.critics.frozen(batch.inputs, actions, history))
+        actor_loss = (temperature * log_probs - value).mean()
 
-        with torch.no_grad():
-            next_actions, next_log_probs = self._sample(batch.next_inputs, next_noise)
-            next_q = self.target_critics(batch.next_inputs, next_actions).amin(0)
-            next_values = next_q - temperature * next_log_probs
-        values = self.critics(batch.inputs, batch.actions)
-        critic_loss = self.bellman_loss(values, next_values, batch)
+        next_actions, next_log_probs = sample(actor.next(), next_noise)
+        next_q = self.target_q(batch, next_actions)
+        q = self.critics(batch.inputs, batch.actions, history)
+        critic_loss = self.critic_loss(q, next_q, -temperature * next_log_probs, batch)
 
         entropy = -log_probs.detach().mean()
         loss = actor_loss + critic_loss
@@ -99,8 +106,8 @@ class SAC(ContinuousControl):
             "loss/value": critic_loss,
             "policy/entropy": entropy,
             "policy/temperature": temperature,
-            "value/mean_q": values.detach().mean(),
+            "value/mean_q": q.detach().mean(),
         }
 
     def update_targets(self) -> None:
-        move_towards(self.target_critics, self.critics, self.tau)
+        self.update_target_critics(self.tau)

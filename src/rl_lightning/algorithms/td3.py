@@ -10,10 +10,11 @@ from rl_lightning.core.settings import Count, Fraction, NonNegative, PositiveFra
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.dataset import ReplayBatch
+from rl_lightning.functional.value_losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards
+from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import DeterministicHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -36,7 +37,7 @@ class TD3(ContinuousControl):
     """
 
     policy: Policy[DeterministicHead]
-    roles_may_rest = True
+    roles_may_rest = supports_memory = True
 
     @validated
     def __init__(
@@ -80,19 +81,21 @@ class TD3(ContinuousControl):
         with torch.no_grad():
             noise = self.target_noise * torch.randn_like(batch.actions)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
-            next_actions = act(self.target_actor(batch.next_inputs).outputs, None, None) + noise
-            next_values = self.target_critics(batch.next_inputs, next_actions.clamp(-1, 1)).amin(0)
-        values = self.critics(batch.inputs, batch.actions)
-        critic_loss = self.bellman_loss(values, next_values, batch)
-        metrics = {"loss/value": critic_loss, "value/mean_q": values.detach().mean()}
+            next_actions = act(batch.through(self.target_actor).next(), None, None) + noise
+            next_values = lower_of_two(self.target_q(batch, next_actions.clamp(-1, 1)))
+        history = self.history(batch)
+        q = self.critics(batch.inputs, batch.actions, history)
+        critic_loss = self.bellman_loss(q, next_values, batch)
+        metrics = {"loss/value": critic_loss, "value/mean_q": q.detach().mean()}
         if self.actor_rests:
             return critic_loss, metrics
 
-        actions = act(self.policy.network(batch.inputs).outputs, None, None)
-        actor_loss = -call_frozen(self.critics[0], batch.inputs, actions=actions).outputs.mean()
+        actions = act(batch.through(self.policy.network).now(), None, None)
+        climbed = 1 if len(q) <= 2 else len(q)  # the first of two critics, or the mean of more
+        actor_loss = -self.critics.frozen(batch.inputs, actions, history, climbed).mean()
         return critic_loss + actor_loss, metrics | {"loss/policy": actor_loss}
 
     def update_targets(self) -> None:
         if not self.actor_rests:
-            move_towards(self.target_critics, self.critics, self.tau)
+            self.update_target_critics(self.tau)
             move_towards(self.target_actor, self.policy.network, self.tau)

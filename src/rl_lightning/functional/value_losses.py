@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss, mse_loss
+from torch.nn.functional import huber_loss, mse_loss, smooth_l1_loss
 
 
 def value_loss(
@@ -33,3 +33,34 @@ def td_loss(
     else:
         errors = huber_loss(values, targets, reduction="none", delta=huber_delta)
     return (weights * errors).mean()
+
+
+def quantile_losses(quantiles: Tensor, targets: Tensor, huber_delta: float | None = 1.0) -> Tensor:
+    """The mean of |τᵢ − 1(u < 0)| huber(u) / δ over all u = targetⱼ − quantileᵢ, for each sample.
+
+    τᵢ = (i + ½) / N (Dabney et al., 2018). Without δ, |u| gives the plain pinball loss.
+    `quantiles` are [batch, N] or [critics, batch, N], and `targets` [batch, M].
+    """
+    count = quantiles.shape[-1]
+    midpoints = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    estimates, samples = torch.broadcast_tensors(quantiles[..., None], targets[:, None])
+    weights = torch.where(samples < estimates, 1 - midpoints, midpoints)
+    sizes = smooth_l1_loss(estimates, samples, reduction="none", beta=huber_delta or 0.0)
+    return (weights * sizes).mean((-2, -1))
+
+
+def truncated_quantiles(quantiles: Tensor, dropped: int) -> Tensor:
+    """Pool [critics, batch, N], less the top `dropped` a critic (Kuznetsov et al., 2020)."""
+    critics, _, count = quantiles.shape
+    pooled = quantiles.transpose(0, 1).flatten(1)
+    return pooled.sort(1).values[:, : critics * (count - dropped)]
+
+
+def lower_of_two(q: Tensor) -> Tensor:
+    """The minimum over [critics, batch]; of more than two, over a random pair (Chen et al., 2021).
+
+    The minimum of them all would grow more pessimistic with their number.
+    """
+    if len(q) > 2:
+        q = q.index_select(0, torch.rand(len(q), device=q.device).topk(2).indices)
+    return q.amin(0)

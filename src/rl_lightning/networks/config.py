@@ -36,11 +36,15 @@ class NetworkConfig:
     image_features: Fixed[Count] = 256
     """Output width of the built-in CNN."""
     head: Fixed[Literal["standard", "simplex", "dueling"]] = "standard"
-    """`simplex` (PPO, A2C) makes Box actions sum to 1; `dueling` is for DQN."""
+    """`simplex` (PPO, A2C) makes Box actions sum to 1; `dueling` is for DQN, QRDQN and PQN."""
+    quantiles: Fixed[Count] = 25
+    """QRDQN, TQC: how many quantiles stand for the distribution of a return."""
+    critics: Fixed[Count] = 2
+    """SAC, TD3, TQC: how many critics there are."""
     initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
     memory: Fixed[Literal["lstm", "gru"] | None] = None
-    """PPO, A2C: a recurrent layer after the hidden layers."""
+    """A recurrent layer after the hidden layers."""
     memory_size: Fixed[Count] = 64
     """Width of the recurrent layer."""
     shared: Fixed[bool] = False

@@ -1,5 +1,6 @@
 """Networks that estimate returns."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,14 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.distributions import hide_illegal
+from rl_lightning.networks.freezing import call_frozen
+from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.layers import OutputLayer
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import ObservationNormalizer, RunningMoments, Tensors
 from rl_lightning.networks.policy import Policy
+
+_BYTES_PER_TENSOR = 200
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,14 @@ class CriticDesign:
                 raise
             raise SettingError("network.critic_hidden_sizes", error.problem) from None
 
+    def memory(self) -> Network | None:
+        """For Q critics: a summary of the episode so far, after one hidden layer."""
+        config = self.config
+        if config.memory is None:
+            return None
+        first = (config.critic_hidden_sizes or config.hidden_sizes)[:1]
+        return self.network(config.memory_size, hidden_sizes=first)
+
     def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
         """For the keys that the policy does not see. It follows the policy's own."""
         unseen = [f for f in self.fields if f.kind == "vector" and f not in policy.fields]
@@ -58,7 +73,7 @@ class ValueCritic(nn.Module):
         design = design or CriticDesign(policy.fields, policy.config)
         self.returns = RunningMoments((streams,))
         self.fields, self.normalizer = design.fields, design.normalizer(policy)
-        config = design.config
+        self.config = config = design.config
         self.body: Network | nn.Linear
         if config.shared:
             self.body = OutputLayer(policy.network.feature_size, streams, config, gain=1.0)
@@ -88,13 +103,57 @@ class ValueCritic(nn.Module):
         last.bias.copy_(self.returns(bias))
 
 
-class TwinCritics(nn.ModuleList):
-    """Two independent estimates of Q(s, a)."""
+class GreedyValue(ValueCritic):
+    """V(s) = max Q(s, ·) over the legal actions, for a policy with a `QHead`."""
 
-    def __init__(self, policy: Policy[Any], design: CriticDesign | None = None) -> None:
+    def __init__(self, policy: Policy[QHead]) -> None:
+        nn.Module.__init__(self)
+        self.policy, self.fields, self.memory_size = policy, policy.fields, 0
+        self.normalizer = ObservationNormalizer([])
+
+    def forward(
+        self, inputs: Tensors, policy_features: Tensor, context: Context | None = None
+    ) -> tuple[Tensor, None]:
+        q = self.policy.head.values(self.policy.network.output(policy_features))
+        return hide_illegal(q, self.policy.mask_of(inputs)).amax(1, keepdim=True), None
+
+    def unnormalize(self, values: Tensor) -> Tensor:
+        return values
+
+
+class QCritics(nn.ModuleList):
+    """Independent estimates of Q(s, a), or of its quantiles."""
+
+    def __init__(
+        self, policy: Policy[Any], design: CriticDesign | None = None, has_quantiles: bool = False
+    ) -> None:
         design = design or CriticDesign(policy.fields, policy.config)
-        super().__init__(design.network(1, policy.actions.width) for _ in range(2))
+        config = design.config
+        outputs = config.quantiles if has_quantiles else 1
+        inputs = policy.actions.width + (config.memory_size if config.memory else 0)
+        first = design.network(outputs, inputs, memory=None)
+        size = sum(weight.nbytes + _BYTES_PER_TENSOR for weight in first.parameters())
+        check_memory("network.critics", 5 * size * config.critics)  # with a target's and Adam's
+        rest = (design.network(outputs, inputs, memory=None) for _ in range(config.critics - 1))
+        super().__init__([first, *rest])
+        self.has_quantiles = has_quantiles
 
-    def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
-        """[2, batch]"""
-        return torch.stack([critic(inputs, actions=actions).outputs.squeeze(1) for critic in self])
+    def forward(
+        self,
+        inputs: Tensors,
+        actions: Tensor,
+        history: Tensor | None = None,
+        count: int | None = None,
+    ) -> Tensor:
+        """[critics, batch] or [critics, batch, quantiles], of all or of the first `count`."""
+        given = actions if history is None else torch.cat([actions, history], 1)
+        critics = itertools.islice(self, count)
+        q = torch.stack([critic(inputs, actions=given).outputs for critic in critics])
+        return q if self.has_quantiles else q.squeeze(2)
+
+    def frozen(
+        self, inputs: Tensors, actions: Tensor, history: Tensor | None, count: int | None = None
+    ) -> Tensor:
+        """The same, with gradients for the actions alone."""
+        history = None if history is None else history.detach()
+        return call_frozen(self, inputs, actions, history, count)

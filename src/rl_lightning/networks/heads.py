@@ -85,6 +85,38 @@ class QHead(Head):
         return best_choices(hide_illegal(self.values(outputs), mask), self.actions.sizes)
 
 
+class QuantileHead(Head):
+    """`QHead`'s outputs, each as a row of quantiles. An action's value is their mean."""
+
+    output_gain = 1.0
+
+    def __init__(self, actions: Actions, config: NetworkConfig) -> None:
+        super().__init__(actions, config)
+        self.scalar = QHead(actions, config)
+
+    @property
+    def output_size(self) -> int:
+        return self.scalar.output_size * self.config.quantiles
+
+    def mean_over_quantiles(self, weights: Tensor) -> Tensor:
+        """From the output layer's weight or bias, that of a `QHead` with the same values."""
+        return weights.unflatten(0, (-1, self.config.quantiles)).mean(1)
+
+    def _rows(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(1, (self.scalar.output_size, self.config.quantiles))
+
+    def quantiles_of(self, outputs: Tensor, choices: Tensor) -> Tensor:
+        """[batch, quantiles], for choices of shape [batch, 1]."""
+        index = choices[..., None].expand(-1, 1, self.config.quantiles)
+        return self.scalar.values(self._rows(outputs)).gather(1, index).squeeze(1)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return self.scalar.values(self._rows(outputs).mean(2))
+
+    def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return self.scalar.act(self._rows(outputs).mean(2), mask, noise)
+
+
 class SquashedHead(Head):
     """The tanh of a Gaussian whose mean and spread both depend on the state."""
 
@@ -124,6 +156,7 @@ class DeterministicHead(Head):
 HEADS: dict[str, type[Head]] = {
     "stochastic": StochasticHead,
     "q": QHead,
+    "quantile": QuantileHead,
     "squashed": SquashedHead,
     "deterministic": DeterministicHead,
 }
@@ -132,7 +165,7 @@ HEADS: dict[str, type[Head]] = {
 
 def check_head(head: type[Head], config: NetworkConfig) -> None:
     """Refuse a `network.head` that this kind of head would ignore."""
-    if config.head == "dueling" and head is not QHead:
-        raise SettingError("network.head", "dueling is for DQN")
+    if config.head == "dueling" and head not in (QHead, QuantileHead):
+        raise SettingError("network.head", "dueling is for DQN, QRDQN and PQN")
     if config.head == "simplex" and head is not StochasticHead:
         raise SettingError("network.head", "simplex is for PPO and A2C")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.errors import InputError
 from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Encoder
@@ -56,6 +57,11 @@ class Network(nn.Module):
             return Activations(*self.fast_mlp(encoded), None)
         features, states = self.hidden(encoded), None
         if self.memory is not None:
+            if context is None:
+                raise InputError(
+                    "network.memory: the loss runs a network without the steps before; use "
+                    "batch.through(network) off-policy, and self.predict(batch) on-policy"
+                )
             states = self.memory(features, context)
             features = states[:, : self.feature_size]
         return Activations(self.output(features), features, states)

@@ -2,7 +2,16 @@
 
 from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, Fixed, Fraction, NonNegativeInt, SettingError, group
+from rl_lightning.core.settings import (
+    Count,
+    Fixed,
+    FixedOnOrOff,
+    Fraction,
+    NonNegativeInt,
+    PositiveFraction,
+    SettingError,
+    group,
+)
 
 
 @group
@@ -27,8 +36,16 @@ class ReplayConfig:
     """α: 0 is uniform, 1 is proportional."""
     importance_exponent: Fraction | Schedule = Schedule(start=0.4, end=1.0)
     """β: 1 removes the bias of prioritised sampling."""
+    hindsight: FixedOnOrOff[PositiveFraction | None] = None
+    """The share of each batch that gets a goal reached later in its episode; 0.8 is usual."""
+    noise_steps: Fixed[Count | None] = None
+    """Box actions: explore with pink noise, correlated over up to this many steps."""
+    sequence_length: Count = 16
+    """With memory: consecutive steps that are learned from together."""
+    burn_in: NonNegativeInt = 8
+    """With memory: steps before each sequence that only set the memory."""
 
-    def check_fits(self, envs: int, frame_stack: int, bytes_per_slot: int) -> None:
+    def check_fits(self, envs: int, frame_stack: int, bytes_per_slot: int, memory: bool) -> None:
         least = envs * (2 * self.steps + frame_stack + 2)
         if self.capacity < least:
             raise SettingError(
@@ -36,3 +53,13 @@ class ReplayConfig:
             )
         check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
         check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_slot * frame_stack)
+        if not memory:
+            return
+        if self.hindsight is not None:
+            raise SettingError("replay.hindsight", "cannot be combined with network.memory")
+        if self.batch_size < self.sequence_length:
+            problem = f"is less than a sequence of {self.sequence_length} steps"
+            raise SettingError("replay.batch_size", problem)
+        if self.capacity < (least := envs * (self.burn_in + self.sequence_length + self.n_steps)):
+            problem = f"should be at least {least} to hold a sequence and its burn-in for each env"
+            raise SettingError("replay.capacity", problem)

@@ -1,7 +1,6 @@
 """Off-policy batches: collect, store, sample."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,29 +11,16 @@ from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.envs.observations import select
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.experience.replay.batch import ReplayBatch as ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.drawing import SequenceBatches, TransitionBatches
+from rl_lightning.experience.replay.goals import ACHIEVED, DESIRED
+from rl_lightning.experience.replay.hindsight import Hindsight
 from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.replay.noise import PinkNoise
 from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
-from rl_lightning.experience.rollouts.minibatches import split
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.networks.policy import to_tensors
-
-_BYTES_AT_ONCE = 2**22
-
-
-@dataclass(frozen=True)
-class ReplayBatch:
-    inputs: Tensors
-    """Normalised observations."""
-    actions: Tensor
-    rewards: Tensor
-    """Discounted and summed over up to n steps."""
-    discounts: Tensor
-    """γⁿ, or 0 after termination."""
-    next_inputs: Tensors
-    weights: Tensor
-    """Importance weights; 1 without priorities."""
 
 
 class ReplayDataset(CycleDataset[ReplayBatch]):
@@ -48,19 +34,26 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         epsilon: float | Schedule,
         frame_stack: int,
         warms_up_with_policy: bool = False,
+        hindsight: Hindsight | None = None,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
-        self._inputs, self._config, self._gamma, self._epsilon = inputs, config, gamma, epsilon
-        self._warm_up_epsilon = 1.0
+        self._inputs, self._config, self._epsilon = inputs, config, epsilon
+        self._hindsight, self._warm_up_epsilon = hindsight, 1.0
         if warms_up_with_policy:
             self._warm_up_epsilon = epsilon.end if isinstance(epsilon, Schedule) else epsilon
-        shapes, width = inputs.shapes, inputs.policy.actions.width
-        self.ring = Ring(config.capacity, collector.num_envs, shapes, width, frame_stack)
+        envs, width, rng = collector.num_envs, inputs.policy.actions.width, collector.rng
+        self.ring = Ring(
+            config.capacity, envs, inputs.shapes, width, frame_stack, hindsight is not None
+        )
         self._priorities = (
             Priorities(self.ring, config.priority_exponent) if config.prioritized else None
         )
-        batch_bytes = config.batch_size * Ring.bytes_per_slot(shapes, width, 1)
-        self._batches_at_once = 1 if config.prioritized else max(1, _BYTES_AT_ONCE // batch_bytes)
+        self._noise = None
+        if config.noise_steps is not None:
+            self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
+        batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
+        self._batches = batches(inputs, config, gamma, rng, hindsight)
+        self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._empty_at = 0
         self._last_slots = np.zeros(0, np.int64)
         self._last_errors: Tensor | None = None
@@ -91,8 +84,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         collector, first = self.collector, self.collector.env_steps
         steps = range(first, first + self.cycle_steps, collector.stride)
         rollout = collector.collect(len(steps), np.array([self.epsilon_at(step) for step in steps]))
-        valid = getattr(rollout, "valid", None)
-        if getattr(rollout, "restarted", False):
+        if rollout.restarted:
             self.ring.start_new_episodes()
         written = self.ring.add(
             rollout.observations,
@@ -101,56 +93,55 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             rollout.terminated,
             rollout.truncated,
             rollout.final_observations,
-            valid,
+            rollout.valid,
         )
         if self._priorities is not None:
             self._priorities.add(written)
+        if self._hindsight is not None:
+            self._hindsight.watch(self.ring, written)
         if self._inputs.are_normalized:
-            acted_on = select(rollout.observations, slice(-1))
-            self._inputs.observe(acted_on if valid is None else select(acted_on, valid))
+            seen = select(rollout.observations, slice(-1))
+            seen = seen if rollout.valid is None else select(seen, rollout.valid)
+            if self._hindsight is not None:  # the networks will be given these as goals too
+                seen[DESIRED] = np.concatenate([seen[DESIRED], seen[ACHIEVED]])
+            self._inputs.observe(seen)
 
     def _update_priorities(self) -> None:
         if self._priorities is not None and self._last_errors is not None:
-            self._priorities.update(self._last_slots, self._last_errors.numpy(force=True))
+            errors = self._batches.errors_by_slot(self._last_errors.numpy(force=True))
+            self._priorities.update(self._last_slots, errors)
             self._last_errors = None
 
     def _sample(self, batches: int) -> Iterator[ReplayBatch]:
-        size, rng, device = self._config.batch_size, self.collector.rng, self._inputs.policy.device
+        count, rng = batches * self._batches.slots_per_batch, self.collector.rng
         if self._priorities is None:
-            slots = uniform_slots(self.ring, batches * size, rng)
-            weights = np.ones(len(slots), np.float32)
+            slots, weights = uniform_slots(self.ring, count, rng), np.ones(count, np.float32)
         else:
             self._update_priorities()
             exponent = value_at(
                 self._config.importance_exponent, self.collector.env_steps, self.total_steps
             )
-            slots, weights = self._priorities.sample(size, exponent, rng)
+            slots, weights = self._priorities.sample(count, exponent, rng)
         self._last_slots = slots
-        drawn = self.ring.transitions(slots, self._gamma, self._config.n_steps)
-        inputs = self._inputs(drawn.observations)
-        next_inputs = self._inputs(drawn.next_observations)
-        columns = to_tensors(
-            {
-                "actions": drawn.actions,
-                "rewards": drawn.rewards,
-                "discounts": drawn.discounts,
-                "weights": weights,
-            },
-            device,
-        )
-
-        parts = (split(tensors, [size] * batches) for tensors in (inputs, next_inputs, columns))
-        for now, following, rest in zip(*parts, strict=True):
-            yield ReplayBatch(inputs=now, next_inputs=following, **rest)
+        return self._batches(self.ring, slots, weights)
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
         self._update_priorities()
-        if not with_replay:
-            return {"ring": None}
-        priorities = None if self._priorities is None else self._priorities.snapshot()
-        return {"ring": self.ring.snapshot(), "priorities": priorities, "empty_at": self._empty_at}
+        state: dict[str, Any] = {"ring": None}
+        if self._noise is not None:
+            state["noise"] = self._noise.state.copy()
+        if self._hindsight is not None:
+            state["ends_at_goal"] = self._hindsight.ends_at_goal
+        if with_replay:
+            state["priorities"] = None if self._priorities is None else self._priorities.snapshot()
+            state |= {"ring": self.ring.snapshot(), "empty_at": self._empty_at}
+        return state
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+        if self._noise is not None:
+            self._noise.state = state["noise"]
+        if self._hindsight is not None:
+            self._hindsight.ends_at_goal = state["ends_at_goal"]
         if state["ring"] is None:
             self._empty_at = self.collector.env_steps
             notify("This checkpoint holds no replay; the buffer refills before learning resumes.")

@@ -18,7 +18,11 @@ class Inputs:
         self.shapes: Shapes = {field.key: (field.shape, field.dtype) for field in fields} | (
             {MASK: ((policy.actions.mask_size,), "bool")} if policy.masked else {}
         )
+        self._others = others
         self._normalizers = [each for each in (policy.normalizer, *others) if each.keys]
+
+    def with_fields(self, fields: Sequence[Field]) -> "Inputs":
+        return Inputs(self.policy, fields, *self._others)
 
     @property
     def are_normalized(self) -> bool:

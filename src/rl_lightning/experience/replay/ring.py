@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from rl_lightning.core.jit import kernel
 from rl_lightning.envs.observations import MASK, Arrays, select
+from rl_lightning.experience.replay import walks
 
 Shapes = Mapping[str, tuple[tuple[int, ...], str]]
 
@@ -29,20 +29,28 @@ class Transitions(NamedTuple):
 
 class Ring:
     def __init__(
-        self, capacity: int, envs: int, shapes: Shapes, action_width: int, frame_stack: int = 1
+        self,
+        capacity: int,
+        envs: int,
+        shapes: Shapes,
+        action_width: int,
+        frame_stack: int = 1,
+        keeps_terminal: bool = False,
     ) -> None:
-        self.envs, self.frame_stack = envs, frame_stack
+        """With `keeps_terminal`, an episode that terminates keeps its last observation too."""
+        self.envs, self.frame_stack, self._keeps_terminal = envs, frame_stack, keeps_terminal
         self.size = math.ceil(capacity / envs) * envs
         self.filled = 0
         """No slot from here on has been written."""
-        self._frames = {
+        self.frames = {
             key: np.zeros((self.size, *shape[self._is_stacked(key) :]), dtype)
             for key, (shape, dtype) in shapes.items()
         }
-        self._actions = np.zeros((self.size, action_width), np.float32)
-        self._rewards = np.zeros(self.size, np.float32)
-        self._terminated = np.zeros(self.size, bool)
-        self._ages = np.zeros(self.size, np.int32)
+        self.actions = np.zeros((self.size, action_width), np.float32)
+        self.rewards = np.zeros(self.size, np.float32)
+        self.terminated = np.zeros(self.size, bool)
+        self.ages = np.zeros(self.size, np.int32)
+        """Steps since the start of the episode."""
         self.is_transition = np.zeros(self.size, bool)
         self._cursors = np.arange(envs)
         """Each env's slot for the observation that it has yet to act on."""
@@ -75,10 +83,11 @@ class Ring:
         """Store a rollout's valid rows. Returns the slots whose `is_transition` was written."""
         if self._episodes_were_cut:
             self._cursors = (self._cursors + self.envs) % self.size
-            self._ages[self._cursors], self._episodes_were_cut = 0, False
-        cut = truncated & ~terminated
-        ended, advances = terminated | truncated, np.ones_like(cut) if valid is None else valid
-        slots = _assign_slots(self._cursors, self._ages, advances, ended, cut)
+            self.ages[self._cursors], self._episodes_were_cut = 0, False
+        ended = terminated | truncated
+        cut = ended if self._keeps_terminal else truncated & ~terminated
+        advances = np.ones_like(cut) if valid is None else valid
+        slots = walks.assign_slots(self._cursors, self.ages, advances, ended, cut)
         acted, finals = slots[:-1], (slots[:-1][cut] + self.envs) % self.size
         if valid is None:
             self._write(slots, observations)
@@ -89,8 +98,8 @@ class Ring:
             terminated = terminated[valid]
         if len(finals):
             self._write(finals, select(final_observations, cut[ended]))
-        self._actions[acted], self._rewards[acted] = actions, rewards
-        self._terminated[acted] = terminated
+        self.actions[acted], self.rewards[acted] = actions, rewards
+        self.terminated[acted] = terminated
         # The oldest slots lose the earlier frames of their stacks.
         ahead = self._cursors + self.envs * np.arange(self.frame_stack)[:, None]
         unusable = np.concatenate([finals, ahead.ravel() % self.size])
@@ -103,33 +112,49 @@ class Ring:
         self._episodes_were_cut = True
 
     def _write(self, slots: ndarray, observations: Arrays) -> None:
-        for key, frames in self._frames.items():
+        for key, frames in self.frames.items():
             array = observations[key]
             frames[slots] = array.take(-1, slots.ndim) if self._is_stacked(key) else array
 
-    def _read(self, slots: ndarray) -> Arrays:
+    def read(self, slots: ndarray) -> Arrays:
         stacks = slots
         if self.frame_stack > 1:
-            back = np.minimum(np.arange(self.frame_stack)[::-1], self._ages[slots, None])
+            back = np.minimum(np.arange(self.frame_stack)[::-1], self.ages[slots, None])
             stacks = (slots[:, None] - back * self.envs) % self.size
         return {
             key: frames.take(stacks if self._is_stacked(key) else slots, 0)
-            for key, frames in self._frames.items()
+            for key, frames in self.frames.items()
         }
 
+    def later(self, slots: ndarray, steps: ndarray | int) -> ndarray:
+        return (slots + self.envs * steps) % self.size
+
+    def steps_between(self, slots: ndarray, later: ndarray) -> ndarray:
+        return (later - slots) % self.size // self.envs
+
+    def steps_to_newest(self, slots: ndarray) -> ndarray:
+        return self.steps_between(slots, self._cursors[slots % self.envs])
+
+    def steps_left_in_episode(self, slots: ndarray) -> ndarray:
+        """To its last stored observation."""
+        return walks.steps_left_in_episode(slots, self.steps_to_newest(slots), self.ages, self.envs)
+
+    def n_step(self, slots: ndarray, gamma: float, n: int) -> tuple[ndarray, ndarray, ndarray]:
+        """The rewards and discounts of `Transitions`, and the slots reached."""
+        columns = self.rewards, self.terminated, self.is_transition
+        return walks.n_step(slots, *columns, self.envs, gamma, n)
+
     def transitions(self, slots: ndarray, gamma: float, n_steps: int) -> Transitions:
-        rewards, discounts, reached = _n_step(
-            slots, self._rewards, self._terminated, self.is_transition, self.envs, gamma, n_steps
-        )
-        observations, actions = self._read(slots), self._actions[slots]
-        return Transitions(observations, actions, rewards, discounts, self._read(reached))
+        rewards, discounts, reached = self.n_step(slots, gamma, n_steps)
+        observations, actions = self.read(slots), self.actions.take(slots, 0)
+        return Transitions(observations, actions, rewards, discounts, self.read(reached))
 
     def _columns(self) -> dict[str, ndarray]:
-        return {f"observation/{key}": frames for key, frames in self._frames.items()} | {
-            "actions": self._actions,
-            "rewards": self._rewards,
-            "terminated": self._terminated,
-            "ages": self._ages,
+        return {f"observation/{key}": frames for key, frames in self.frames.items()} | {
+            "actions": self.actions,
+            "rewards": self.rewards,
+            "terminated": self.terminated,
+            "ages": self.ages,
             "is_transition": self.is_transition,
         }
 
@@ -142,48 +167,3 @@ class Ring:
         self.filled, self._cursors[:] = state["filled"], state["cursors"]
         for name, column in self._columns().items():
             column[: self.filled] = state["columns"][name]
-
-
-@kernel
-def _assign_slots(
-    cursors: ndarray, ages: ndarray, valid: ndarray, ended: ndarray, cut: ndarray
-) -> ndarray:
-    """The slot of each observation, [steps + 1, envs]. Moves the cursors and fills in `ages`."""
-    envs = len(cursors)
-    slots = np.empty((len(ended) + 1, envs), np.int64)
-    for env in range(envs):
-        slot = slots[0, env] = cursors[env]
-        for step in range(len(ended)):
-            if valid[step, env]:
-                age, slot = ages[slot] + 1, (slot + envs) % len(ages)
-                if cut[step, env]:
-                    ages[slot], slot = age, (slot + envs) % len(ages)
-                ages[slot] = 0 if ended[step, env] else age
-            slots[step + 1, env] = slot
-        cursors[env] = slot
-    return slots
-
-
-@kernel
-def _n_step(
-    slots: ndarray,
-    rewards: ndarray,
-    terminated: ndarray,
-    is_transition: ndarray,
-    envs: int,
-    gamma: float,
-    n_steps: int,
-) -> tuple[ndarray, ndarray, ndarray]:
-    """Σ γᵏ rₖ up to n steps or the first cut, the discount that remains, and the slot reached."""
-    sums, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
-    reached = np.empty_like(slots)
-    for i in range(len(slots)):
-        slot, total, discount = slots[i], 0.0, 1.0
-        for _ in range(n_steps):
-            total += discount * rewards[slot]
-            discount = 0.0 if terminated[slot] else discount * gamma
-            slot = (slot + envs) % len(rewards)
-            if discount == 0 or not is_transition[slot]:
-                break
-        sums[i], discounts[i], reached[i] = total, discount, slot
-    return sums, discounts, reached

@@ -1,0 +1,106 @@
+"""Parallelised Q-network (Gallici et al., 2025)."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from rl_lightning.algorithms.building import (
+    check_epsilon,
+    refuse_changed,
+    refuse_critic_settings,
+    why_not_one_choice,
+)
+from rl_lightning.algorithms.on_policy import inference
+from rl_lightning.core.arguments import validated
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import Count, Fraction
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
+from rl_lightning.envs.config import EnvLike
+from rl_lightning.envs.info import EnvInfo
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.rollouts.annotate import Annotator
+from rl_lightning.experience.rollouts.config import RolloutConfig
+from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
+from rl_lightning.experience.rollouts.minibatches import RolloutBatch
+from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.functional.value_losses import value_loss
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import GreedyValue
+from rl_lightning.networks.heads import QHead
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import Policy
+
+_ROLLOUT = RolloutConfig(steps=32, epochs=4, minibatch_size=128, gae_lambda=0.65)
+_NETWORK = NetworkConfig(hidden_sizes=(128, 128), activation="relu", layer_norm=True)
+
+
+class PQN(Algorithm[RolloutBatch]):
+    """Q(λ) on fresh rollouts of many envs. LayerNorm stands in for replay and a target network.
+
+    Q(λ)'s target is the λ-return of V(s) = max Q(s, ·), so `rollout.gae_lambda` is its λ.
+
+    Args:
+        env: The `env` group, or for 16 copies just a Gymnasium id or a function that makes one.
+        total_steps: The budget, in env steps over all envs and ranks.
+        gamma: The discount.
+        epsilon: The chance of a random action.
+    """
+
+    policy: Policy[QHead]
+    default_num_envs = 16
+
+    @validated
+    def __init__(
+        self,
+        *,
+        env: EnvLike,
+        total_steps: Count,
+        gamma: Fraction = 0.99,
+        epsilon: Fraction | Schedule = Schedule(start=1.0, end=0.05, fraction=0.2),
+        rollout: RolloutConfig = _ROLLOUT,
+        network: NetworkConfig = _NETWORK,
+        optimizer: OptimizerConfig = OptimizerConfig(lr=5e-4),
+        evaluation: EvaluationConfig = EvaluationConfig(),
+        runtime: RuntimeConfig = RuntimeConfig(),
+    ) -> None:
+        refuse_critic_settings(type(self).__name__, network, optimizer)
+        refuse_changed("network", network, ("shared", "initial_std"), "is for PPO and A2C")
+        refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
+        unused = "normalize_advantages", "normalize_returns"
+        refuse_changed("rollout", rollout, unused, "is for PPO and A2C")
+        check_epsilon(epsilon)
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        info = self.env_info
+        sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
+        self.policy = self.make_policy(network, QHead)
+        self.streams = RewardStreams({}, gamma, rollout.scale_rewards, info)
+        self.rollout = replace(rollout, normalize_advantages=False)
+        self.schedules["epsilon"] = epsilon
+
+    @classmethod
+    def unfit_for(cls, info: EnvInfo) -> str | None:
+        if info.reward_size > 1:
+            return "the reward is a vector; PPO and A2C can learn from it as streams"
+        return why_not_one_choice(info)
+
+    def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
+        return {"actor": self.policy.parameters()}
+
+    def make_dataset(self, collector: Collector) -> RolloutDataset:
+        networks = self.policy, GreedyValue(self.policy), self.streams, ()
+        record = self.reporter.metrics.record
+        annotate = Annotator(*networks, self.rollout, collector.num_envs, record)
+        dataset = RolloutDataset(
+            collector, annotate, self.rollout, self.total_steps, lambda: inference(self)
+        )
+        dataset.epsilon = self.schedules["epsilon"]
+        return dataset
+
+    def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
+        outputs = self.policy.network(batch.inputs, batch.context("policy")).outputs
+        q = self.policy.head.values(outputs).gather(1, batch.actions.long())
+        loss = value_loss(q, batch.targets, batch.values)
+        return loss, {"loss/value": loss, "value/mean_q": q.detach().mean()}

@@ -1,0 +1,66 @@
+"""A batch of replayed transitions, and running a network on it, with or without memory."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Network
+from rl_lightning.networks.normalization import Tensors
+
+
+@dataclass(frozen=True)
+class ReplayBatch:
+    inputs: Tensors
+    """Normalised observations."""
+    actions: Tensor
+    rewards: Tensor
+    """Discounted and summed over up to n steps."""
+    discounts: Tensor
+    """γⁿ, or 0 after termination."""
+    next_inputs: Tensors
+    weights: Tensor
+    """Importance weights; 1 without priorities."""
+    sequences: Tensors = field(default_factory=dict)
+    """With memory: the inputs of the sequences that hold the transitions, `steps × sequences`."""
+    places: Tensors = field(default_factory=dict)
+    """With memory: the sequences' `starts`, and each transition's `rows` and `next_rows`."""
+    burn_in: int = 0
+    """The steps of each sequence that only set the memory. `rows` count from after them."""
+
+    def through(self, network: Network) -> "Outputs":
+        return Outputs(self, network)
+
+
+class Outputs:
+    """A network's outputs for a batch. With memory, it has seen the steps before each one."""
+
+    def __init__(self, batch: ReplayBatch, network: Network) -> None:
+        self._batch, self._network = batch, network
+        self._unrolled = _unroll(batch, network) if network.memory_size else None
+
+    def now(self) -> Tensor:
+        if self._unrolled is None:
+            return self._network(self._batch.inputs).outputs
+        return self._unrolled.index_select(0, self._batch.places["rows"])
+
+    @torch.no_grad()
+    def next(self) -> Tensor:
+        """At the observations that the transitions reached, without gradients."""
+        if self._unrolled is None:
+            return self._network(self._batch.next_inputs).outputs
+        return self._unrolled.index_select(0, self._batch.places["next_rows"])
+
+
+def _unroll(batch: ReplayBatch, network: Network) -> Tensor:
+    """From a blank state, with no gradient through the burn-in (Kapturowski et al., 2019)."""
+    starts, burn_in = batch.places["starts"], batch.burn_in
+    count = starts.shape[1]
+    state = batch.rewards.new_zeros(count, network.memory_size)
+    if burn_in:
+        with torch.no_grad():
+            early = {key: rows[: burn_in * count] for key, rows in batch.sequences.items()}
+            state = network(early, Context(state, starts[:burn_in])).states[-count:]
+    late = {key: rows[burn_in * count :] for key, rows in batch.sequences.items()}
+    return network(late, Context(state, starts[burn_in:])).outputs

@@ -1,0 +1,106 @@
+"""From slots of the ring to batches on the policy's device."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy import ndarray
+
+from rl_lightning.experience.replay.batch import ReplayBatch
+from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.hindsight import Hindsight
+from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.replay.ring import Ring
+from rl_lightning.experience.replay.sequences import sequences_from
+from rl_lightning.experience.rollouts.minibatches import split
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import to_tensors
+
+_BYTES_AT_ONCE = 2**22
+
+
+class TransitionBatches:
+    """Each slot is one transition. Several batches are read at once, which costs less."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        config: ReplayConfig,
+        gamma: float,
+        rng: np.random.Generator,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        self._inputs, self._config, self._gamma = inputs, config, gamma
+        self._rng, self._hindsight = rng, hindsight
+
+    @property
+    def slots_per_batch(self) -> int:
+        return self._config.batch_size
+
+    @property
+    def batches_at_once(self) -> int:
+        slot = Ring.bytes_per_slot(self._inputs.shapes, self._inputs.policy.actions.width, 1)
+        return max(1, _BYTES_AT_ONCE // (self._config.batch_size * slot))
+
+    def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
+        size, n_steps = self._config.batch_size, self._config.n_steps
+        if self._hindsight is None:
+            drawn = ring.transitions(slots, self._gamma, n_steps)
+        else:
+            drawn = self._hindsight.transitions(ring, slots, self._gamma, n_steps, self._rng)
+        now, following = self._inputs(drawn.observations), self._inputs(drawn.next_observations)
+        rest = self._columns(drawn.actions, drawn.rewards, drawn.discounts, weights)
+        parts = [[now], [following], [rest]]
+        if len(slots) > size:
+            parts = [split(tensors, [size] * (len(slots) // size)) for (tensors,) in parts]
+        for now, following, rest in zip(*parts, strict=True):
+            yield ReplayBatch(inputs=now, next_inputs=following, **rest)  # type: ignore[arg-type]
+
+    def errors_by_slot(self, errors: ndarray) -> ndarray:
+        """From the error of each transition in the last batch."""
+        return errors
+
+    def _columns(self, *arrays: ndarray) -> Tensors:
+        columns = zip(("actions", "rewards", "discounts", "weights"), arrays, strict=True)
+        return to_tensors(dict(columns), self._inputs.policy.device)
+
+
+class SequenceBatches(TransitionBatches):
+    """Each slot is the first step of a sequence."""
+
+    batches_at_once = 1
+
+    @property
+    def slots_per_batch(self) -> int:
+        return math.ceil(self._config.batch_size / self._config.sequence_length)
+
+    def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
+        config, count = self._config, len(slots)
+        sequences, starts, rows = sequences_from(
+            ring,
+            slots,
+            burn_in=config.burn_in,
+            length=config.sequence_length,
+            n_steps=config.n_steps,
+            transitions=config.batch_size,
+            rng=self._rng,
+        )
+        acted, self._owners = sequences[config.burn_in :].ravel()[rows], rows % count
+        rewards, discounts, reached = ring.n_step(acted, self._gamma, config.n_steps)
+        next_rows = rows + count * ring.steps_between(acted, reached)
+        arrays = {"starts": starts, "rows": rows, "next_rows": next_rows}
+        places = to_tensors(arrays, self._inputs.policy.device)
+        inputs = self._inputs(ring.read(sequences.ravel()))
+        late = {key: each[config.burn_in * count :] for key, each in inputs.items()}
+        yield ReplayBatch(
+            inputs={key: each[places["rows"]] for key, each in late.items()},
+            next_inputs={key: each[places["next_rows"]] for key, each in late.items()},
+            sequences=inputs,
+            places=places,
+            burn_in=config.burn_in,
+            **self._columns(ring.actions[acted], rewards, discounts, weights[self._owners]),
+        )
+
+    def errors_by_slot(self, errors: ndarray) -> ndarray:
+        """The mean over each sequence."""
+        return np.bincount(self._owners, errors) / np.bincount(self._owners)
