@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+from rl_lightning.experience.replay.noise import PinkNoise
+
+
+def noise(envs):
+    return PinkNoise(256, (envs, 1), np.random.default_rng(0))
+
+
+def test_it_is_standard_normal_from_the_first_step_with_power_as_one_over_frequency():
+    samples = noise(1000)(512)[..., 0]
+    assert samples[[0, -1]].std(1) == pytest.approx([1, 1], abs=0.07)
+    power = np.square(np.abs(np.fft.rfft(samples, axis=0))).mean(1)
+    frequencies = np.arange(2, 64)
+    slope, _ = np.polyfit(np.log(frequencies), np.log(power[frequencies]), 1)
+    assert slope == pytest.approx(-1, abs=0.15)
+
+
+def test_it_carries_on_from_one_cycle_to_the_next():
+    in_parts = noise(2)
+    np.testing.assert_array_equal(np.concatenate([in_parts(1), in_parts(5)]), noise(2)(6))
