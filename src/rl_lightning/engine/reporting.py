@@ -74,6 +74,7 @@ class Reporter:
                 "time/update": seconds - collecting,
             }
         )
+        self.metrics.record(getattr(self._algorithm, "epoch_metrics", dict)())
         return self.metrics.take_means()
 
     def _warn_of_missing(self, metrics: dict[str, float]) -> None:

@@ -21,6 +21,7 @@ class Scorer:
     def __init__(self, algorithm: "Algorithm[Any]") -> None:
         self._algorithm, self._said_cap = algorithm, False
         env, info, ranks = algorithm.env, algorithm.env_info, algorithm.trainer.world_size
+        env.require("to score the policy on")
         copies = None
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
+from rl_lightning.core.errors import InputError
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.settings import (
     Count,
@@ -95,6 +96,11 @@ class EnvConfig:
         for key in self.info_metrics:
             if not re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key) or key in _TAKEN_NAMES:
                 raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")
+
+    def require(self, purpose: str) -> None:
+        """A run that learns from a dataset may have no environment."""
+        if self.id is None and self.factory is None:
+            raise InputError(f"there is no env {purpose}; set env.id or env.factory")
 
     @property
     def name(self) -> str:

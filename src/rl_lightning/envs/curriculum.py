@@ -16,6 +16,7 @@ class Curriculum:
         self._total_steps = total_steps
         self._progress = dict.fromkeys(config.lessons, (0, 0))
         """By attribute: the lesson's number, and the step at which it began."""
+        self._applied: dict[str, Any] = {}
 
     def check_attributes(self, envs: EnvBatch) -> None:
         """Setting an attribute that no code reads would change nothing, without a word."""
@@ -27,14 +28,21 @@ class Curriculum:
                     problem = f"the environment has no attribute {name}"
                     raise SettingError(f"env.{setting}.{name}", problem) from None
 
-    def values(self, step: int) -> dict[str, Any]:
+    def apply(self, envs: EnvBatch, count: int, step: int, *, again: bool = False) -> None:
+        """Set the attributes that have changed, or `again` all of them."""
+        for name, value in self._values(step).items():
+            if again or self._applied[name] is not value:
+                envs.set_attr(name, [value] * count)
+                self._applied[name] = value
+
+    def _values(self, step: int) -> dict[str, Any]:
         scheduled = self._schedules.items()
         return {name: value_at(each, step, self._total_steps) for name, each in scheduled} | {
             name: each.values[self._progress[name][0]] for name, each in self._lessons.items()
         }
 
-    def metrics(self, step: int) -> dict[str, float]:
-        numbers = {k: float(v) for k, v in self.values(step).items() if isinstance(v, Real)}
+    def metrics(self) -> dict[str, float]:
+        numbers = {k: float(v) for k, v in self._applied.items() if isinstance(v, Real)}
         numbers |= {f"{name}_lesson": number for name, (number, _) in self._progress.items()}
         return {f"curriculum/{name}": value for name, value in numbers.items()}
 

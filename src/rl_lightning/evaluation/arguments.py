@@ -26,7 +26,7 @@ def prepare(
     """The policy, where to play it and how, from the arguments of `evaluate`."""
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
-    changes, given = _env_changes(env), dict(env_kwargs or {})
+    changes, given = env_changes(env), dict(env_kwargs or {})
     trained_on, config = EnvConfig(), EvaluationConfig()
     if isinstance(subject, str | os.PathLike):
         policy, path = load_policy(subject, trust_code=trust_code), subject
@@ -87,7 +87,7 @@ def _without_kwargs(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _env_changes(env: Any) -> dict[str, Any]:
+def env_changes(env: Any) -> dict[str, Any]:
     """The keys of the `env` group that this argument of `evaluate` sets."""
     if env is None:
         return {}

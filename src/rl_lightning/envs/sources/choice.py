@@ -11,13 +11,15 @@ from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.make import creator
+from rl_lightning.envs.multi_agent.config import AgentsConfig
+from rl_lightning.envs.multi_agent.source import MultiAgentSource
 from rl_lightning.envs.sources.interface import Source
 from rl_lightning.envs.sources.single import SingleSource
 
 # The first that accepts is chosen. Many batches are also a `gymnasium.Env`.
-_SOURCES: tuple[type[Source], ...] = (BatchedSource, SingleSource)
+_SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, SingleSource)
 _BYTES_OF_COMPILED_ENV, _BYTES_OF_PYTHON_ENV = 200, 2_000
-_EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv or an EnvPool pool"
+_EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv, an EnvPool pool or a PettingZoo env"
 
 
 @contextmanager
@@ -31,6 +33,8 @@ def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
         raise SettingError("env.factory", f"returned {type(made).__name__}, not {_EXPECTED}")
     source, copy = kind(config), made
     try:
+        if config.agents != AgentsConfig() and kind is not MultiAgentSource:
+            raise SettingError("env.agents", "is for a PettingZoo environment")
         copy = source.wrap(made)
         yield source, copy
     finally:

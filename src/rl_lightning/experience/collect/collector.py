@@ -72,10 +72,10 @@ class Collector:
 
     def _open_batch(self) -> EnvBatch:
         if self._batch is None:
-            self._batch, self._attributes = self._open(), dict[str, Any]()
+            self._batch = self._open()
             self._roll = make_roll(self._policy, self._info, self._batch, self._actor)
             self.curriculum.check_attributes(self._batch)
-            self._follow_curriculum()
+            self._follow_curriculum(again=True)
             state, self._set_aside = self._set_aside, None
             if state is None:
                 self._start_episodes()
@@ -92,11 +92,8 @@ class Collector:
         self._observations = self._open_batch().reset(seeds)
         self._actor.memory[:] = self.episodes.running[:] = 0
 
-    def _follow_curriculum(self) -> None:
-        for name, value in self.curriculum.values(self.env_steps).items():
-            if name not in self._attributes or self._attributes[name] is not value:
-                self._open_batch().set_attr(name, [value] * self.envs.num_envs)
-                self._attributes[name] = value
+    def _follow_curriculum(self, *, again: bool = False) -> None:
+        self.curriculum.apply(self._open_batch(), self.envs.num_envs, self.env_steps, again=again)
 
     def make_room(self) -> None:
         """Close the environments until they are next needed, if `env.max_open` allows no other."""
@@ -141,7 +138,6 @@ class Collector:
 
     def _collect(self, roll: Callable[[], Rollout]) -> Rollout:
         began = time.perf_counter()
-        self._open_batch()
         self._follow_curriculum()
         rollout = roll()
         self._keep_last(rollout)
@@ -170,7 +166,7 @@ class Collector:
         """By name, the values to average and log for the time since the last call."""
         if self._batch is not None:
             self.episodes.add_reports(self._batch.take_reports())
-        lessons = self.curriculum.metrics(self.env_steps).items()
+        lessons = self.curriculum.metrics().items()
         return self.episodes.take_metrics() | {name: np.array([value]) for name, value in lessons}
 
     def follow_metrics(self, metrics: Mapping[str, float]) -> None:
@@ -205,9 +201,7 @@ class Collector:
         self.curriculum.load_state_dict(state.get("curriculum", {}))
         self.episodes.has_success |= state.get("has_success", False)
         self._follow_curriculum()
-        reason = self._resume_episodes(state)
-        self._attributes.clear()  # an environment's own state may have held older values
-        return reason
+        return self._resume_episodes(state)
 
     def _resume_episodes(self, state: dict[str, Any]) -> str | None:
         batch, episodes = self._open_batch(), state["episodes"]
@@ -217,6 +211,7 @@ class Collector:
             self._start_episodes()
             return self._info.inexact_because or "the checkpoint is from another kind of collector"
         batch.restore(episodes["envs"])
+        self._follow_curriculum(again=True)  # an environment's own state may hold older values
         self._observations, totals = episodes["observations"], episodes["totals"]
         self._actor.memory[:] = episodes["memory"]
         self.episodes.running[:, : totals.shape[1]] = totals

@@ -55,6 +55,10 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         self._length = sequence_length(config, envs, annotate.policy.memory_size > 0)
         self._sequences = (config.window or config.steps * envs) // self._length
         self._per_batch = (config.minibatch_size or self._sequences * self._length) // self._length
+        even = self._sequences / math.ceil(self._sequences / self._per_batch)
+        self._usual_sizes = math.floor(even), math.ceil(even)
+        if config.updates:
+            self._usual_sizes = (min(self._per_batch, self._sequences),) * 2
         self._window: Samples | None = None
         self._skipping = self._has_invalid_rows = False
         self.current_pass: list[RolloutBatch] = []
@@ -66,6 +70,10 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
     def updates_per_cycle(self) -> int:
         batches = math.ceil(self._sequences / self._per_batch)
         return self._config.updates or self._config.epochs * batches
+
+    def recurs(self, batch: RolloutBatch) -> bool:
+        """While a window fills, minibatches have sizes that never come again."""
+        return len(batch.actions) // self._length in self._usual_sizes
 
     def skip_remaining_passes(self) -> None:
         self._skipping = True
@@ -93,10 +101,8 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
                 return [order[: self._per_batch]]
             return np.array_split(order, math.ceil(len(order) / self._per_batch))
         # Minibatches keep their size, so the last one is filled with sequences drawn again.
-        size = math.ceil(self._sequences / math.ceil(self._sequences / self._per_batch))
-        if self._config.updates:
-            return [np.resize(order, min(self._per_batch, self._sequences))]
-        return list(np.resize(order, (math.ceil(most / size), size)))
+        size = self._usual_sizes[1]
+        return list(np.resize(order, (1 if self._config.updates else math.ceil(most / size), size)))
 
     def _fresh_samples(self) -> Samples:
         collector, steps, random_share = self.collector, self._config.steps, None
