@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from rl_lightning.analysis.reading import Curve, Run
+from rl_lightning.analysis.logged_run import Curve, Run
 
 
-def make_run(final, seed=0, *, steps=1000, status="FINISHED", name=None, tags=None, **params):
+def make_run(
+    final, seed=0, *, steps=1000, status="FINISHED", name=None, tags=None, success=None, **params
+):
     """A run whose evaluations rise in four equal steps to `final`, at 100 steps a second."""
     at = np.arange(1, 5) * steps // 4
     settings = {"algorithm": "rl_lightning.PPO", "env.id": "Task-v0", "total_steps": steps}
@@ -19,6 +21,7 @@ def make_run(final, seed=0, *, steps=1000, status="FINISHED", name=None, tags=No
         curves={
             "eval/mean_return": Curve(at, final * at / steps),
             "time/elapsed": Curve(at, at / 100),
+            **({} if success is None else {"eval/success_rate": Curve(at, success * at / steps)}),
         },
     )
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from rl_lightning.analysis import compare
-from rl_lightning.analysis.reading import Curve
+from rl_lightning.analysis.logged_run import Curve
 from tests.analysis.runs import make_run, make_seeds
 
 
@@ -58,6 +58,60 @@ def test_a_sweeps_score_is_the_final_return_until_the_run_trains_on():
     [comparison] = compare([scored, outdated])
     assert comparison.groups[0].returns.tolist() == [7, 10]
     assert "measured in different ways" in comparison.warnings[-1]
+
+
+def test_groups_are_ranked_by_the_metric_that_was_asked_for_or_that_the_runs_chose():
+    def ranking(metric=None, **params):
+        runs = [
+            make_run(100, success=0.2, gamma=1, **params),
+            make_run(1, success=0.8, gamma=2, **params),
+            make_run(5, success=0.8, gamma=3, **params),
+        ]
+        [comparison] = compare(runs, metric=metric)
+        return comparison.metric, [group.settings["gamma"] for group in comparison.groups]
+
+    chosen = {"evaluation.metric": "success_rate"}
+    assert ranking() == ranking("mean_return", **chosen) == ("eval/mean_return", ["1", "3", "2"])
+    assert ranking("success_rate") == ranking(**chosen) == ("eval/success_rate", ["3", "2", "1"])
+
+
+def test_a_run_without_the_metric_is_left_out():
+    runs = [make_run(1, 0, success=0.5), make_run(2, 1, name="older")]
+    [comparison] = compare(runs, metric="success_rate")
+    assert comparison.groups[0].score.value == 0.5
+    assert comparison.warnings[0] == "Left out, without success_rate: older."
+
+
+def test_a_limit_counts_only_where_it_cut_a_run_short():
+    def group_sizes(*runs):
+        return sorted(len(group.runs) for group in compare(runs)[0].groups)
+
+    limit = {"trainer.max_time": "00:01:00:00"}
+    free, in_time = make_run(1, 0), make_run(1, 1, **limit)
+    cut = make_run(1, 2, steps=800, total_steps=1000, **limit)
+    assert group_sizes(free, in_time) == [2]
+    assert group_sizes(in_time, cut) == [2]
+    assert group_sizes(free, cut) == [1, 1]
+
+
+def test_a_setting_that_was_changed_and_changed_back_is_not_the_same():
+    resumes = {
+        "resumed.at_step_500": "from a.ckpt; gamma: 0.9 -> 0.99; evaluation.episodes: 5 -> 9",
+        "resumed.at_step_90": "from a.ckpt; gamma: 0.99 -> 0.9",
+    }
+    [comparison] = compare([make_run(2, 0, gamma=0.99, tags=resumes), make_run(1, 1, gamma=0.99)])
+    gammas = [group.settings["gamma"] for group in comparison.groups]
+    assert gammas == ["0.99 then 0.9 at 90 then 0.99 at 500", "0.99"]
+    assert comparison.differences == ("gamma",)
+
+
+def test_a_longer_budget_is_flagged_where_a_schedule_follows_it():
+    resumed = {"resumed.at_step_500": "from a.ckpt; total_steps: 500 -> 1000"}
+    schedule = {"lr.kind": "linear", "lr.steps": None}
+    for params, is_flagged in (({}, False), (schedule, True)):
+        [comparison] = compare([make_run(1, 0, tags=resumed, **params), make_run(1, 1, **params)])
+        assert len(comparison.groups) == 1
+        assert any("schedules" in text for text in comparison.warnings) == is_flagged
 
 
 def test_a_schedule_is_one_setting():

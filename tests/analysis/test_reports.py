@@ -26,6 +26,18 @@ def test_every_format_holds_the_same_figures():
             assert figure in text
 
 
+def test_success_rate_is_shown_where_runs_have_it():
+    assert "success" not in as_text(compare(RUNS))
+    runs = [make_run(30, 0, success=0.25), make_run(50, 1, success=1), make_run(9, gamma=1)]
+    header, best, _ = as_text(compare(runs)).split("\n\n")[1].splitlines()
+    assert best[header.index("success rate") :].startswith("0.625 ")
+    ranked = compare(runs, metric="success_rate", threshold=0.5)
+    assert "IQM success rate" in as_markdown(ranked)
+    [group] = json.loads(as_json(ranked))[0]["groups"]
+    figures = [group[key] for key in ("iqm", "success_rate", "mean_return", "reached_threshold")]
+    assert figures == [0.625, 0.625, 40, 1]
+
+
 def test_names_stay_text():
     name = '=HYPERLINK("x") <b>|*a*\n\x1b[31m'
     comparisons = compare([make_run(-1, name=name, note="@x"), make_run(-2, note=-5)])

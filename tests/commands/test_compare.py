@@ -6,7 +6,9 @@ import pytest
 from mlflow.entities import Metric, Param
 
 from rl_lightning.__main__ import main
-from rl_lightning.runs.tracking.store import experiment_id, open_store
+from rl_lightning.analysis import find_runs
+from rl_lightning.runs.tracking.experiments import experiment_id
+from rl_lightning.runs.tracking.store import open_store
 from tests.fitting import stored_runs
 
 AWKWARD = "=1+1 it's \"<b>|`%"
@@ -53,6 +55,38 @@ def test_writes_files_and_logs_curves(folder_with_store, capsys):
     logged = open_store().list_artifacts(stored_runs()[-1].info.run_id)
     assert {"curves.png", "report.md", "report.csv"} <= {file.path for file in logged}
     assert len(groups(capsys)) == 1  # a comparison is no training run
+    training, comparison = (run.info.experiment_id for run in stored_runs())
+    assert open_store().get_experiment(comparison).name == "Task-v0 comparisons"
+    assert len(open_store().search_runs([training])) == 1
+
+
+def test_ranks_by_a_metric_of_the_environment(folder_with_store, capsys):
+    for gamma, (final, profit) in enumerate([(10, 1.0), (5, 3.0)]):
+        open_store().log_metric(
+            add_run("a", 0, final, gamma=gamma), "eval/profit", profit, step=200
+        )
+    assert [group["iqm"] for group in groups(capsys)] == [10, 5]
+    assert [group["iqm"] for group in groups(capsys, "--metric=eval/profit")] == [3, 1]
+    assert main(["compare", "--metric=proft"]) == 2
+    assert "did you mean profit" in capsys.readouterr().err
+
+
+def test_the_store_filters_the_runs(folder_with_store, monkeypatch):
+    add_run(AWKWARD, 0, 10)
+    add_run("elsewhere", 0, 5, env="Other-v0")
+    client, sent = open_store(), set()
+    client.create_run("0", run_name="someone else's work")
+    search = client.search_runs
+
+    def spy(*arguments, **options):
+        sent.update(run.info.run_name for run in search(*arguments, **options))
+        return search(*arguments, **options)
+
+    monkeypatch.setattr(client, "search_runs", spy)
+    assert len(find_runs(client, [AWKWARD]) + find_runs(client, envs=["Task-v0"])) == 2
+    assert sent == {AWKWARD}
+    find_runs(client)
+    assert sent == {AWKWARD, "elsewhere"}
 
 
 @pytest.mark.parametrize("folder", ["empty_folder", "folder_with_store"])

@@ -3,12 +3,15 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from rl_lightning.__main__ import main
 from rl_lightning.config.files import read_config
+from rl_lightning.runs.tracking.store import open_store
+from tests.analysis.subclass import BETA
 from tests.fitting import TINY, assert_same_weights, saved_step, steps, stored_runs
 from tests.sweep.payout import PAYOUT, REWARD
 
@@ -77,6 +80,8 @@ def test_a_search_finds_its_best_trial():
         (["--grid", "seed_everything=1,2"], "cannot sweep"),
         (["--seed_everything=3"], "--first_seed"),
         (["--seeds=0"], "--seeds"),
+        (["--grid", "model.evaluation.metric=mean_return,mean_length"], "cannot sweep"),
+        (["--model.env.max_open=1", "--workers=2"], "model.env.max_open"),
         (["--trials=3"], "needs --search"),
         (["--trainer.devices=2"], "one device"),
         (["--trainer.logger=false"], "leave them on"),
@@ -87,6 +92,74 @@ def test_bad_input_trains_nothing(arguments, message, capsys):
     assert main(["sweep", *TINY, *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not list(Path("mlruns").rglob("config.yaml"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("metric", "best"), [("success_rate", 1), ("profit", -1)])
+def test_a_sweep_optimises_the_evaluation_metric(metric, best, capsys):
+    command = ["sweep", *PAYOUT, "--grid", f"{REWARD}=2,1", "--seeds=1", "--rescore=1", "--name=g"]
+    command += [f"--model.evaluation.metric={metric}", "--model.env.info_metrics=[profit]"]
+    for _ in range(2):
+        assert main(command) == 0
+        assert "Best:          env.kwargs.reward=1" in (output := capsys.readouterr().out)
+    assert output.count("done before") == 3
+    runs = runs_by_name()
+    assert runs["g"].data.metrics == {f"sweep/best_{metric}": best, f"sweep/fresh_{metric}": best}
+    finals = {"final/mean_return": 2, "final/success_rate": 0, "final/profit": -2}
+    assert runs["g-point0-seed0"].data.metrics.items() >= finals.items()
+    main(["compare", "g", "--json", "--no_log"])
+    [comparison] = json.loads(capsys.readouterr().out)
+    assert (comparison["metric"], comparison["groups"][0]["iqm"]) == (f"eval/{metric}", best)
+
+
+@pytest.mark.slow
+def test_workers_are_spread_over_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "97,98")  # none that this machine could have
+    options = [f"--{REWARD}=gpu", "--trainer.accelerator=auto", "--seeds=2", "--workers=2"]
+    assert main(["sweep", *PAYOUT, *options]) == 0
+    assert {run.data.metrics["final/mean_return"] for run in stored_runs()[1:]} == {97, 98}
+
+
+@pytest.mark.slow
+def test_a_sweep_belongs_to_the_chosen_experiment(monkeypatch, capsys):
+    search = ["--search", f"{REWARD}=uniform:0:1", "--trials=1", "--rescore=0", "--name=s"]
+    for experiment in ("mine", "yours", "mine"):
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", experiment)
+        assert main(["sweep", *PAYOUT, *search]) == 0
+        assert f"compare s --experiment={experiment}" in capsys.readouterr().out
+    runs = [(run.info.experiment_id, run.info.run_name) for run in stored_runs()]
+    assert runs == [(number, name) for number in "12" for name in ("s", "s-trial0-seed0")]
+    files = open_store().list_artifacts(stored_runs()[0].info.run_id)
+    assert {file.path for file in files} == {"best.yaml", "study.db"}
+
+
+@pytest.mark.slow
+def test_an_argument_of_a_subclass_can_be_swept(capsys):
+    grid = ["--grid", "model.beta=0.1,0.5", "--seeds=1", "--episodes=2", "--rescore=0"]
+    assert main(["sweep", *TINY, BETA, *grid, "--name=g"]) == 0
+    assert [run.data.params["beta"] for run in stored_runs()[1:]] == ["0.1", "0.5"]
+    main(["compare", "g", "--no_log"])
+    assert "Beta beta=0.5" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_sweeps_of_the_first_release_carry_on(capsys):
+    """It stopped one in its second seed, and ran one trial of the other."""
+    with zipfile.ZipFile(Path(__file__).parents[1] / "sweep/formats/1-sweeps.zip") as archive:
+        archive.extractall()
+    before = runs_by_name()
+    assert before["seeds-seed1"].info.status == "KILLED"
+    command = ["sweep", *TINY, "--episodes=2"]
+    assert main([*command, "--model.total_steps=3200", "--seeds=3", "--name=seeds"]) == 0
+    assert capsys.readouterr().out.count("done before") == 1
+    search = ["--search", "model.gamma=uniform:0.9:1", "--trials=2", "--rescore=0"]
+    assert main([*command, *search, "--name=search"]) == 0
+    after = runs_by_name()
+    assert after.keys() - before.keys() == {"seeds-seed2", "search-trial1-seed0"}
+    assert steps(before["seeds-seed1"].info.run_id) == [*range(64, 3201, 64)]
+    capsys.readouterr()
+    main(["compare", "seeds", "--json", "--no_log"])
+    assert [group["seeds"] for group in json.loads(capsys.readouterr().out)[0]["groups"]] == [3]
 
 
 def test_a_search_names_its_extra(monkeypatch, capsys):

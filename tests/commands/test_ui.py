@@ -27,6 +27,7 @@ def test_a_taken_port_is_refused(folder_with_store, capsys):
 @pytest.mark.slow
 def test_the_ui_serves_runs_and_their_files_on_loopback_only(folder_with_store):
     run_id = train(tiny()).run_id
+    assert main(["compare"]) == 0
     with Job("ui") as job:
         job.until(lambda: "MLflow is at" in job.output)
         address = re.search(r"(http://\S+)/#/experiments/1/runs", job.output)[1]
@@ -35,6 +36,12 @@ def test_the_ui_serves_runs_and_their_files_on_loopback_only(folder_with_store):
             return requests.get(address + route, query, timeout=60)
 
         assert "<title>MLflow</title>" in get("/").text
+        assert ("Model training" in job.output) != ("machine_learning" in get("/").text)
+        files = get("/api/2.0/mlflow/artifacts/list", run_id=run_id).json()["files"]
+        assert not [file for file in files if file["path"].startswith(".")]
+        preview = {"run_id": run_id, "path": "config.yaml"}  # the UI asks this first
+        route = "/ajax-api/2.0/mlflow/artifacts/presigned-download-url"
+        assert "Presigned" in requests.post(address + route, json=preview, timeout=60).text
         run = get("/api/2.0/mlflow/runs/get", run_id=run_id).json()["run"]
         assert run["info"]["run_name"] == "ppo-seed0"
         config = get("/get-artifact", run_id=run_id, path="config.yaml")

@@ -1,11 +1,14 @@
 import contextlib
+import json
 import signal
 import socket
 from pathlib import Path
 
 import lightning
 import pytest
+import requests
 
+from rl_lightning.__main__ import main
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store
 from rl_lightning.runs.training import train
 from tests.faults.processes import Job, fit, free_port, wait_until
@@ -38,9 +41,12 @@ def test_eight_fits_share_a_new_store(empty_folder):
 
 
 class Server(contextlib.ExitStack):
-    def __init__(self, folder):
+    """It keeps the artifacts itself, so clients reach them only through it."""
+
+    def __init__(self, folder, *options, **settings):
         super().__init__()
         self.folder, self.port = folder, free_port()
+        self.options, self.settings = options, settings
 
     def listens(self):
         with socket.socket() as client:
@@ -53,8 +59,9 @@ class Server(contextlib.ExitStack):
             f"--artifacts-destination={self.folder}/artifacts",
             f"--port={self.port}",
             "--workers=1",
+            *self.options,
         )
-        settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **self.settings}
         self.job = self.enter_context(Job("server", *options, module="mlflow", env=settings))
         self.job.until(self.listens)
 
@@ -120,3 +127,64 @@ def test_a_server_that_is_down_at_the_end_gets_the_rest_from_a_resume(server, ca
     server.start()
     train(tiny(f"--ckpt_path={outcome.checkpoint}"))
     assert_server_has_all(outcome.run_id, 4)
+
+
+@pytest.mark.slow
+def test_runs_are_found_among_over_a_thousand_experiments(server, capsys):
+    train(tiny())
+    client = open_store()
+    for number in range(1100):
+        client.create_experiment(f"someone else's {number}")
+    train(tiny("--seed_everything=1", "--run.experiment=team"))
+    capsys.readouterr()
+    assert main(["compare", "--json", "--env=CartPole-v1"]) == 0
+    assert [group["seeds"] for group in json.loads(capsys.readouterr().out)[0]["groups"]] == [2]
+    experiment = client.get_experiment_by_name("CartPole-v1 comparisons")
+    [logged] = client.search_runs([experiment.experiment_id])
+    assert logged.info.artifact_uri.startswith("mlflow-artifacts:")
+    assert "curves.png" in {file.path for file in client.list_artifacts(logged.info.run_id)}
+
+
+@pytest.mark.slow
+def test_a_server_with_logins(empty_folder, tmp_path_factory, monkeypatch, capsys):
+    folder, admin = tmp_path_factory.mktemp("server"), ("admin", "a password for this test")
+    (folder / "auth.ini").write_text(
+        f"[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///{folder}/auth.db\n"
+        f"admin_username = {admin[0]}\nadmin_password = {admin[1]}\n"
+        "authorization_function = mlflow.server.auth:authenticate_request_basic_auth\n"
+    )
+    settings = {
+        "MLFLOW_AUTH_CONFIG_PATH": f"{folder}/auth.ini",
+        "MLFLOW_FLASK_SERVER_SECRET_KEY": "k",
+    }
+
+    def log_in(user, password="the password of a user"):
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", user)
+        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", password)
+        return {"username": user, "password": password}
+
+    with Server(folder, "--app-name=basic-auth", **settings) as server:
+        server.start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address := f"http://127.0.0.1:{server.port}")
+        for user in ("trainer", "reader"):
+            url = f"{address}/api/2.0/mlflow/users/create"
+            requests.post(url, json=log_in(user), auth=admin, timeout=60).raise_for_status()
+
+        log_in("trainer", "a wrong password")
+        assert main(["fit", *TINY]) == 1
+        [error] = capsys.readouterr().err.splitlines()
+        assert "MLFLOW_TRACKING_PASSWORD" in error
+        assert "wrong password" not in error
+        assert not FOLDER.exists()
+
+        log_in("trainer")
+        first = train(tiny("--trainer.max_epochs=2"))
+        assert train(tiny("--ckpt_path=last")).run_id == first.run_id
+        assert_server_has_all(first.run_id, 4)
+        assert main(["sweep", *TINY, "--seeds=1", "--first_seed=1", "--episodes=2"]) == 0
+        assert main(["compare"]) == 0
+        assert capsys.readouterr().err == ""
+
+        log_in("reader")
+        assert main(["compare"]) == 0
+        assert "the comparison is not logged" in capsys.readouterr().err

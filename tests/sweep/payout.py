@@ -28,7 +28,10 @@ class Payout(gymnasium.Env):
         if self.steps > 20 and self.reward == "crash":
             os._exit(7)
         reward = 0.0 if isinstance(self.reward, str) else self.reward
-        return np.zeros(1, np.float32), reward, True, False, {}
+        if self.reward == "gpu":
+            reward = float(os.environ["CUDA_VISIBLE_DEVICES"])
+        info = {"is_success": reward < 1.5, "profit": -reward}  # both disagree with the return
+        return np.zeros(1, np.float32), reward, True, False, info
 
 
 gymnasium.register("Payout-v0", Payout)

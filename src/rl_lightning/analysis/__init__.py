@@ -1,8 +1,9 @@
 """Statistics, tables and learning curves over the runs in an MLflow store."""
 
 from rl_lightning.analysis.comparison import Comparison, Group, compare
+from rl_lightning.analysis.logged_run import Run
 from rl_lightning.analysis.plots import plot_comparison
-from rl_lightning.analysis.reading import Run, find_runs
+from rl_lightning.analysis.reading import find_runs
 from rl_lightning.analysis.reports import as_csv, as_json, as_markdown, as_text
 
 __all__ = [

@@ -7,12 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_lightning.analysis.grouping import differences, label, settings_of, with_later_settings
-from rl_lightning.analysis.reading import (
-    EVALUATION_RETURN,
+from rl_lightning.analysis.grouping import changed_in_training, differences, group_settings, label
+from rl_lightning.analysis.later_settings import with_later_settings
+from rl_lightning.analysis.logged_run import (
+    MEAN_RETURN,
+    MINUS_HELD_OUT_LOSS,
     PRUNED_TAG,
-    TRAINING_RETURN,
     Run,
+    curve_names,
+    metric_title,
 )
 from rl_lightning.analysis.statistics import (
     Estimate,
@@ -21,6 +24,7 @@ from rl_lightning.analysis.statistics import (
     interquartile_mean,
     probability_of_improvement,
 )
+from rl_lightning.runs.tracking.tags import resume_changes
 
 ENOUGH_SEEDS = 5
 
@@ -32,11 +36,21 @@ class Group:
     label: str
     settings: dict[str, str]
     runs: tuple[Run, ...]
+    ranked_by: str = MEAN_RETURN
+
+    def finals(self, metric: str) -> np.ndarray:
+        """Each run's last value of a metric such as `success_rate`; NaN where it has none."""
+        return np.array([run.final(metric) for run in self.runs])
+
+    @cached_property
+    def score(self) -> Estimate:
+        """The interquartile mean of the metric that the groups are ranked by."""
+        return estimate(interquartile_mean, self.finals(self.ranked_by))
 
     @property
     def returns(self) -> np.ndarray:
         """The final return of each run."""
-        return np.array([run.final_return for run in self.runs])
+        return self.finals(MEAN_RETURN)
 
     @cached_property
     def final_return(self) -> Estimate:
@@ -55,7 +69,8 @@ class Group:
 
     def improvement_over(self, other: "Group") -> Estimate:
         """The probability that a run of this group ends above a run of the other."""
-        return estimate(probability_of_improvement, self.returns, other.returns)
+        scores = (group.finals(self.ranked_by) for group in (self, other))
+        return estimate(probability_of_improvement, *scores)
 
     def steps_to(self, threshold: float, metric: str) -> np.ndarray:
         """When each run's metric first reached the threshold; infinity if it never did."""
@@ -72,17 +87,23 @@ class Comparison:
     differences: tuple[str, ...]
     """The settings on which the groups differ."""
     metric: str
-    """The return that the threshold refers to."""
+    """The curve that the threshold refers to, such as `eval/mean_return`."""
     threshold: float | None
     warnings: tuple[str, ...]
+    ranked_by: str = MEAN_RETURN
 
 
-def _left_out_because(run: Run) -> str | None:
+def _left_out_because(run: Run, metric: str) -> str | None:
     if PRUNED_TAG in run.tags:
         return "pruned"
     if run.status != "FINISHED":
         return {"FAILED": "failed", "KILLED": "interrupted"}.get(run.status, "unfinished")
-    return None if np.isfinite(run.final_return) else "without a return"
+    if np.isfinite(run.final(metric)):
+        return None
+    if metric != MEAN_RETURN:
+        return f"without {metric}"
+    is_offline = run.last_measure(MINUS_HELD_OUT_LOSS) is not None
+    return "without a return" + f" (--metric {MINUS_HELD_OUT_LOSS} ranks them)" * is_offline
 
 
 def _some(names: Iterable[str]) -> str:
@@ -90,7 +111,9 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
 
 
-def _warnings(groups: Sequence[Group], left_out: dict[str, list[Run]]) -> Iterator[str]:
+def _warnings(
+    groups: Sequence[Group], left_out: dict[str, list[Run]], metric: str
+) -> Iterator[str]:
     for reason, runs in left_out.items():
         yield f"Left out, {reason}: {_some(run.name for run in runs)}."
     runs = [run for group in groups for run in group.runs]
@@ -102,43 +125,70 @@ def _warnings(groups: Sequence[Group], left_out: dict[str, list[Run]]) -> Iterat
     few = [f"#{rank}" for rank, group in enumerate(groups, 1) if len(group.runs) < ENOUGH_SEEDS]
     if few:
         yield f"Too few seeds for a trustworthy interval (under {ENOUGH_SEEDS}): {_some(few)}."
-    metrics = sorted({str(run.final_metric) for run in runs})
-    if len(metrics) > 1:
-        yield f"Final returns were measured in different ways: {', '.join(metrics)}."
+    if changed := [run.name for run in runs if changed_in_training(run)]:
+        yield f"Kept apart, as a resume changed their settings: {_some(changed)}."
+    if stretched := [run.name for run in runs if _schedule_was_stretched(run)]:
+        yield f"A resume changed the budget, and so the schedules, of {_some(stretched)}."
+    measures = sorted({str(run.last_measure(metric)) for run in runs})
+    if len(measures) > 1:
+        title = "returns" if metric == MEAN_RETURN else f"values of {metric_title(metric)}"
+        yield f"Final {title} were measured in different ways: {', '.join(measures)}."
 
 
-def _compare_on(environment: str, runs: Sequence[Run], threshold: float | None) -> Comparison:
+def _schedule_was_stretched(run: Run) -> bool:
+    """A schedule without `steps` of its own spans a share of the budget."""
+    schedules = [key.removesuffix("kind") for key in run.params if key.endswith(".kind")]
+    follows_budget = any(run.params.get(f"{key}steps") == "None" for key in schedules)
+    return follows_budget and any(each.key == "total_steps" for each in resume_changes(run.tags))
+
+
+def _compare_on(
+    environment: str, runs: Sequence[Run], threshold: float | None, metric: str | None
+) -> Comparison:
+    if metric is None:
+        metric, *others = {run.metric for run in runs}
+        metric = MEAN_RETURN if others else metric
     left_out: dict[str, list[Run]] = defaultdict(list)
-    seeds: dict[tuple[tuple[str, str], ...], dict[str, Run]] = defaultdict(dict)
+    finished: list[Run] = []
     for run in runs:
-        if reason := _left_out_because(run):
-            left_out[reason].append(run)
-            continue
-        by_seed, seed = seeds[tuple(settings_of(run).items())], run.seed or run.id
+        reason = _left_out_because(run, metric)
+        (left_out[reason] if reason else finished).append(run)
+    seeds: dict[tuple[tuple[str, str], ...], dict[str, Run]] = defaultdict(dict)
+    for run, settings in zip(finished, group_settings(finished), strict=True):
+        by_seed, seed = seeds[tuple(settings.items())], run.seed or run.id
         if seed in by_seed:
             left_out["repeated later with the same seed and settings"].append(by_seed[seed])
         by_seed[seed] = run
     everyone = [dict(settings) for settings in seeds]
     groups = [
-        Group(label=label(own, everyone), settings=own, runs=tuple(by_seed.values()))
-        for own, by_seed in zip(everyone, seeds.values(), strict=True)
+        Group(label=label(own, everyone), settings=own, runs=(*each.values(),), ranked_by=metric)
+        for own, each in zip(everyone, seeds.values(), strict=True)
     ]
-    groups.sort(key=lambda group: -group.final_return.value)
-    evaluated = all(EVALUATION_RETURN in run.curves for group in groups for run in group.runs)
+    # Success rates often tie.
+    groups.sort(key=lambda group: (-group.score.value, -group.returns.mean()))
+    curves = curve_names(metric)
+    evaluated = all(curves.evaluation in run.curves for group in groups for run in group.runs)
     return Comparison(
         environment=environment,
         groups=tuple(groups),
         differences=differences(everyone),
-        metric=EVALUATION_RETURN if evaluated else TRAINING_RETURN,
+        metric=curves.evaluation if evaluated else curves.training,
         threshold=threshold,
-        warnings=tuple(_warnings(groups, left_out)),
+        warnings=tuple(_warnings(groups, left_out, metric)),
+        ranked_by=metric,
     )
 
 
-def compare(runs: Sequence[Run], *, threshold: float | None = None) -> list[Comparison]:
-    """One comparison for each environment among the runs, which come oldest first."""
+def compare(
+    runs: Sequence[Run], *, threshold: float | None = None, metric: str | None = None
+) -> list[Comparison]:
+    """One comparison for each environment among the runs, which come oldest first.
+
+    Groups are ranked by `metric`, such as `success_rate`, with higher values first. By default
+    that is the `evaluation.metric` of the runs if they agree on it, and else their return.
+    """
     runs = with_later_settings(runs)
     return [
-        _compare_on(name, [run for run in runs if run.experiment == name], threshold)
-        for name in sorted({run.experiment for run in runs})
+        _compare_on(name, [run for run in runs if run.environment == name], threshold, metric)
+        for name in sorted({run.environment for run in runs})
     ]

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
-from rl_lightning.analysis.reading import FRESH_SEEDS, STAGE_TAG, Run
-from rl_lightning.runs.tracking.store import NON_DEFAULT_TAG
+from rl_lightning.analysis.logged_run import FRESH_SEEDS, STAGE_TAG, Run
+from rl_lightning.runs.tracking.tags import CHANGED_PREFIX, resume_changes
 
 _SETTINGS_IN_A_LABEL = 3
-# These leave what is learned unchanged.
-_IGNORED = re.compile(r"seed|evaluation\.every|env\.workers|(run\.|trainer\.(enable_|logger)).*")
+# These leave what is learned unchanged, but for rounding.
+_IGNORED = re.compile(
+    r"seed|evaluation\.every|env\.workers|runtime\.compile|(run\.|trainer\.(enable_|logger)).*"
+)
+_LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+# A resume that changes only these gives the run that their last values would have given.
+_LAST_VALUE_COUNTS = ("total_steps", "evaluation.", *_LIMITS)
 
 
 def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
@@ -27,42 +31,55 @@ def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
     return folded
 
 
-def _parents(key: str) -> list[str]:
-    return [key[:dot] for dot, letter in enumerate(key) if letter == "."]
-
-
-def with_later_settings(runs: Sequence[Run]) -> list[Run]:
-    """Give each run the settings that were added after it, as the newer runs show them."""
-    defaults: dict[str | None, dict[str, tuple[str, set[str]]]] = {}
-    for run in runs:
-        if NON_DEFAULT_TAG in run.tags:
-            chosen = set(run.tags[NON_DEFAULT_TAG].split())
-            known = defaults.setdefault(run.params.get("algorithm"), {})
-            for key in run.params.keys() - chosen - known.keys():
-                if not key.startswith("trainer."):
-                    known[key] = run.params[key], chosen.intersection(_parents(key))
-    return [_completed(run, defaults.get(run.params.get("algorithm"), {})) for run in runs]
-
-
-def _completed(run: Run, defaults: dict[str, tuple[str, set[str]]]) -> Run:
-    """`defaults` has each key's value, and the optional groups that the key belongs to."""
-    groups = {parent for key in run.params for parent in _parents(key)}
-    added = {
-        key: value
-        for key, (value, optional) in defaults.items()
-        if key not in groups and optional <= groups and run.params.keys().isdisjoint(_parents(key))
+def changed_in_training(run: Run) -> dict[str, str]:
+    """The history of each setting that a resume changed, as in `0.99 then 0.9 at 5,000`."""
+    changes, histories = resume_changes(run.tags), dict[str, str]()
+    for step, key, old, new in changes:
+        if step < run.steps:
+            histories[key] = f"{histories.get(key, old)} then {new} at {step:,}"
+    described = {change.key for change in changes}
+    for tag, value in run.tags.items():
+        if (key := tag.removeprefix(CHANGED_PREFIX)) != tag and key not in described:
+            histories[key] = f"{value} after a resume"
+    return {
+        key: history
+        for key, history in histories.items()
+        if not (_IGNORED.fullmatch(key) or key.startswith(_LAST_VALUE_COUNTS))
     }
-    return replace(run, params=added | run.params)
 
 
-def settings_of(run: Run) -> dict[str, str]:
-    """Runs for which this is equal belong to one group."""
-    params = sorted(_fold_schedules(run.params).items())
-    settings = {key: value for key, value in params if not _IGNORED.fullmatch(key)}
+def _settings_of(run: Run) -> dict[str, str]:
+    params = sorted((_fold_schedules(run.params) | changed_in_training(run)).items())
+    settings = {
+        key: value
+        for key, value in params
+        # The Trainer's settings are logged only where given, so null is the same as none.
+        if not (_IGNORED.fullmatch(key) or (key.startswith("trainer.") and value == "None"))
+    }
+    if settings.pop("init_from", "None") != "None":
+        settings["init_from"] = "a checkpoint"  # each seed may have a parent of its own
     # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
     if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
         settings[STAGE_TAG] = FRESH_SEEDS
     return settings
+
+
+def _ended_early(run: Run) -> bool:
+    budget = run.params.get("total_steps", "")
+    return not budget.isdecimal() or run.steps < int(budget)
+
+
+def group_settings(runs: Sequence[Run]) -> list[dict[str, str]]:
+    """For each run, the settings that are equal within its group.
+
+    A limit on the Trainer counts only if it cut some run with those settings short.
+    """
+    everyone = [_settings_of(run) for run in runs]
+    cut_short = [own for own, run in zip(everyone, runs, strict=True) if _ended_early(run)]
+    return [
+        own if own in cut_short else {key: own[key] for key in own if key not in _LIMITS}
+        for own in everyone
+    ]
 
 
 def _varying(settings: Sequence[dict[str, str]]) -> list[str]:

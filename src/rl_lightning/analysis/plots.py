@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from rl_lightning.analysis.comparison import Comparison, Group
-from rl_lightning.analysis.reading import TRAINING_RETURN
+from rl_lightning.analysis.logged_run import SUCCESS_RATE, curve_names
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
 from rl_lightning.analysis.tables import printable
 
@@ -71,27 +71,44 @@ def draw_curves(
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _title(comparison: Comparison, groups: Sequence[Group]) -> str:
+    single = [len(group.runs) == 1 for group in groups]
+    shown = "interquartile mean and 95% interval" + " where there are several seeds" * any(single)
+    if all(single):
+        shown = "one seed" if len(groups) == 1 else "one seed each"
+    title = f"{printable(comparison.environment)}: {shown}"
+    if len(groups) < len(comparison.groups):
+        title += f" (best {len(groups)} of {len(comparison.groups)})"
+    return title
+
+
+def _curves_to_draw(comparison: Comparison, groups: Sequence[Group]) -> list[str]:
+    logged = {name for group in groups for run in group.runs for name in run.curves}
+    success = [name for name in curve_names(SUCCESS_RATE)[1:] if name in logged][:1]
+    others = [
+        name for name in (curve_names(comparison.ranked_by).training, *success) if name in logged
+    ]
+    return list(dict.fromkeys([comparison.metric, *others]))
+
+
 def plot_comparison(comparison: Comparison) -> "Figure":
-    """Evaluation and training return of the best groups, against env steps and wall time."""
+    """The best groups' curves in evaluation and in training, against env steps and wall time."""
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
 
     groups = comparison.groups[:_MOST_CURVES]
-    metrics = list(dict.fromkeys([comparison.metric, TRAINING_RETURN]))
+    metrics = _curves_to_draw(comparison, groups)
     height = 0.6 + 3.2 * len(metrics) + 0.2 * len(groups)
     figure = Figure(figsize=(10, height), dpi=120, layout="constrained")
     rows = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
     for (by_steps, by_time), metric in zip(rows, metrics, strict=True):
         draw_curves(by_steps, groups, metric, "steps")
         draw_curves(by_time, groups, metric, "seconds")
-        by_steps.set_ylabel(metric)
+        by_steps.set_ylabel(metric, parse_math=False)
     for axes in rows.flat:
         axes.label_outer()
     if comparison.threshold is not None:
         for axes in rows[0]:
             axes.axhline(comparison.threshold, color="grey", linestyle="--", linewidth=1)
-    title = f"{printable(comparison.environment)}: interquartile mean and 95% interval"
-    if len(groups) < len(comparison.groups):
-        title += f" (best {len(groups)} of {len(comparison.groups)})"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(_title(comparison, groups), parse_math=False)
     figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower left", frameon=False)
     return figure

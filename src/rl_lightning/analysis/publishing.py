@@ -1,5 +1,6 @@
 """Putting results where MLflow's UI shows them."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,39 +10,51 @@ from rl_lightning.analysis.plots import plot_comparison
 from rl_lightning.analysis.reports import as_csv, as_markdown
 from rl_lightning.core.atomic import replacing
 from rl_lightning.runs.folder import RunFolder
-from rl_lightning.runs.tracking.store import FOLDER_TAG, chosen_uri, experiment_id, link_artifacts
+from rl_lightning.runs.tracking.artifacts import link_folder, upload_file
+from rl_lightning.runs.tracking.experiments import experiment_id, name_asked_for
+from rl_lightning.runs.tracking.store import cause_of, store_name
+from rl_lightning.runs.tracking.tags import FOLDER_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+log = logging.getLogger(__name__)
+
 CURVES = "curves.png"
+_FILES = ("report.md", "report.csv", CURVES)
 
 
 def attach_folder(client: "MlflowClient", run_id: str, folder: Path, names: Iterable[str]) -> None:
     """Make files in mlruns/ENV/NAME a run's artifacts. Only another store needs copies."""
     client.set_tag(run_id, FOLDER_TAG, folder.as_posix())
-    if chosen_uri() is None:
-        link_artifacts(run_id)
-    else:
-        for name in names:
-            client.log_artifact(run_id, str(folder / name))
-
-
-def log_comparison(client: "MlflowClient", comparison: Comparison) -> Path:
-    """Log curves and tables as a run beside the compared ones. Returns the folder with them."""
-    folder = RunFolder.create(comparison.environment, "compare")
-    texts = {"report.md": as_markdown([comparison]), "report.csv": as_csv([comparison])}
+    if link_folder(run_id, folder):
+        return
     try:
-        for name, text in texts.items():
+        for name in names:
+            upload_file(client, run_id, folder / name)
+    except Exception as error:  # each kind of artifact storage has its own
+        log.warning("cannot upload %s to %s (%s)", folder / name, store_name(), cause_of(error))
+
+
+def write_comparison(comparison: Comparison) -> Path:
+    """Write curves and tables to a new folder beside those of the runs, and return it."""
+    folder = RunFolder.create(comparison.environment, "compare")
+    try:
+        for name, as_text in zip(_FILES, (as_markdown, as_csv), strict=False):
             with replacing(folder.path / name) as file:
-                file.write(text.encode())
+                file.write(as_text([comparison]).encode())
         with replacing(folder.path / CURVES) as file:
             plot_comparison(comparison).savefig(file, format="png")
     finally:
         folder.release(used=True)
-    experiment = experiment_id(client, comparison.environment)
-    tags = {"mlflow.note.content": "The curves and tables are under Artifacts."}
-    run_id = client.create_run(experiment, tags=tags, run_name=folder.path.name).info.run_id
-    attach_folder(client, run_id, folder.path, [*texts, CURVES])
-    client.set_terminated(run_id)
     return folder.path
+
+
+def log_comparison(client: "MlflowClient", comparison: Comparison, folder: Path) -> None:
+    """Log it in an experiment of its own. Beside the runs, it would be in each chart's legend."""
+    beside = name_asked_for(comparison.groups[0].runs[0].experiment)
+    experiment = experiment_id(client, f"{beside} comparisons")
+    tags = {"mlflow.note.content": "The curves and tables are under Artifacts."}
+    run_id = client.create_run(experiment, tags=tags, run_name=folder.name).info.run_id
+    attach_folder(client, run_id, folder, _FILES)
+    client.set_terminated(run_id)

@@ -1,89 +1,41 @@
 """Training runs, read from MLflow."""
 
 import difflib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tqdm import tqdm
 
+from rl_lightning.analysis.logged_run import (
+    ELAPSED,
+    FRESH_SEEDS,
+    HELD_OUT_LOSS,
+    MINUS_HELD_OUT_LOSS,
+    PARENT_TAG,
+    STAGE_TAG,
+    SWEEP_TAG,
+    Curve,
+    Run,
+    curve_names,
+)
 from rl_lightning.core.errors import InputError
+from rl_lightning.runs.tracking.experiments import (
+    IS_TRAINING_RUN,
+    like_pattern,
+    name_asked_for,
+    search_experiments,
+    search_runs,
+    start_time,
+)
+from rl_lightning.runs.tracking.tags import CHANGED_PREFIX, ENVIRONMENT_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient, entities
 
-FINAL_RETURN = "final/mean_return"
-EVALUATION_RETURN = "eval/mean_return"
-TRAINING_RETURN = "rollout/episode_return"
-ELAPSED = "time/elapsed"
-
-SWEEP_TAG = "sweep.name"
-STAGE_TAG = "sweep.stage"
-PRUNED_TAG = "sweep.pruned"
-FRESH_SEEDS = "best"
-"""The stage in which a sweep trains its best config again."""
-
-
-class Curve(NamedTuple):
-    steps: np.ndarray
-    values: np.ndarray
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """What a comparison needs of one training run."""
-
-    id: str
-    name: str
-    experiment: str
-    status: str
-    """MLflow's: FINISHED, FAILED, KILLED or RUNNING."""
-    params: dict[str, str]
-    tags: dict[str, str]
-    curves: dict[str, Curve]
-    """The history of each return metric that the run logged, and of its elapsed time."""
-
-    @property
-    def seed(self) -> str | None:
-        return self.params.get("seed")
-
-    @property
-    def final_metric(self) -> str | None:
-        """The most recent measure of return, and of equally recent ones the most exact."""
-        logged = [m for m in (FINAL_RETURN, EVALUATION_RETURN, TRAINING_RETURN) if m in self.curves]
-        return max(logged, key=lambda metric: self.curves[metric].steps[-1], default=None)
-
-    @property
-    def final_return(self) -> float:
-        metric = self.final_metric
-        return float(self.curves[metric].values[-1]) if metric else np.nan
-
-    @property
-    def steps(self) -> int:
-        return max((int(curve.steps[-1]) for curve in self.curves.values()), default=0)
-
-    def seconds_at(self, steps: np.ndarray | int) -> np.ndarray:
-        """Training time at these env steps."""
-        if ELAPSED not in self.curves:
-            return np.full(np.shape(steps), np.nan)
-        elapsed = self.curves[ELAPSED]
-        return np.asarray(np.interp(steps, np.r_[0, elapsed.steps], np.r_[0, elapsed.values]))
-
-
-def search_all(
-    client: "MlflowClient", experiment_ids: list[str], where: str = ""
-) -> Iterator["entities.Run"]:
-    """Every page of a search, oldest run first."""
-    token = None
-    while experiment_ids:
-        page = client.search_runs(
-            experiment_ids, where, order_by=["attributes.start_time ASC"], page_token=token
-        )
-        yield from page
-        token = page.token
-        if not token:
-            return
+# Each curve costs a request, and these are seldom what runs are ranked by.
+_READ_ON_REQUEST = ("std_return", "mean_length", "episode_length", "episodes", "capped_episodes")
 
 
 def _read_curve(client: "MlflowClient", run_id: str, metric: str) -> Curve:
@@ -94,11 +46,29 @@ def _read_curve(client: "MlflowClient", run_id: str, metric: str) -> Curve:
     return Curve(np.array(steps), np.array([latest[step] for step in steps]))
 
 
-def _read_run(client: "MlflowClient", run: "entities.Run", experiment: str) -> Run:
-    metrics = run.data.metrics.keys() & {FINAL_RETURN, EVALUATION_RETURN, TRAINING_RETURN, ELAPSED}
-    # MLflow's parameters cannot change, so a setting that changed on resume is a tag.
+def _with_curves(
+    client: "MlflowClient", run: Run, logged: Collection[str], metrics: Sequence[str]
+) -> Run:
+    wanted = {ELAPSED, *(name for metric in (run.metric, *metrics) for name in curve_names(metric))}
+    for name in logged:
+        source, _, metric = name.partition("/")
+        if source in ("final", "eval", "rollout") and metric not in _READ_ON_REQUEST:
+            wanted.add(name)
+    names = wanted.intersection(logged)
+    curves = {name: _read_curve(client, run.id, name) for name in names}
+    if HELD_OUT_LOSS in logged:
+        steps, losses = _read_curve(client, run.id, HELD_OUT_LOSS)
+        curves[curve_names(MINUS_HELD_OUT_LOSS).training] = Curve(steps, -losses)
+    return replace(run, curves=curves)
+
+
+def _without_curves(run: "entities.Run", experiment: str) -> Run:
     tags = run.data.tags
-    changed = {k.removeprefix("changed."): v for k, v in tags.items() if k.startswith("changed.")}
+    changed = {
+        name.removeprefix(CHANGED_PREFIX): value
+        for name, value in tags.items()
+        if name.startswith(CHANGED_PREFIX)
+    }
     return Run(
         id=run.info.run_id,
         name=run.info.run_name,
@@ -106,21 +76,30 @@ def _read_run(client: "MlflowClient", run: "entities.Run", experiment: str) -> R
         status=run.info.status,
         params=run.data.params | changed,
         tags=tags,
-        curves={metric: _read_curve(client, run.info.run_id, metric) for metric in metrics},
+        curves={},
     )
 
 
-def _names_of(run: "entities.Run") -> set[str]:
-    tags = run.data.tags
-    names = {
-        run.info.run_name,
-        run.info.run_id,
-        tags.get(SWEEP_TAG),
-        tags.get("mlflow.parentRunId"),
-    }
-    if tags.get(STAGE_TAG) == FRESH_SEEDS:
-        names.add(f"{tags.get(SWEEP_TAG)}-{FRESH_SEEDS}")
+def _names_of(run: Run) -> set[str]:
+    names = {run.name, run.id, run.tags.get(SWEEP_TAG), run.tags.get(PARENT_TAG)}
+    if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
+        names.add(f"{run.tags.get(SWEEP_TAG)}-{FRESH_SEEDS}")
     return {name for name in names if name}
+
+
+def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
+    """Between them they pass the runs asked for and few others. MLflow's filters have no OR."""
+    matches = []
+    for name in names:
+        sweeps = {name, name.removesuffix(f"-{FRESH_SEEDS}")}
+        matches += [("attributes.run_name", name), *((f"tags.`{SWEEP_TAG}`", s) for s in sweeps)]
+        if len(name) == 32:
+            matches += [("attributes.run_id", name), (f"tags.`{PARENT_TAG}`", name)]
+    clauses = [f"{field} LIKE '{like_pattern(text)}'" for field, text in matches]
+    for env in () if names else envs:
+        fields = (f"tags.{ENVIRONMENT_TAG}", "params.`env.id`", "params.`env.factory`")
+        clauses += [f"{field} LIKE '%{like_pattern(env)}'" for field in fields]
+    return [f"{IS_TRAINING_RUN} AND {clause}" for clause in clauses] or [IS_TRAINING_RUN]
 
 
 def _refuse_unknown(kind: str, asked: Sequence[str], known: set[str]) -> None:
@@ -131,8 +110,38 @@ def _refuse_unknown(kind: str, asked: Sequence[str], known: set[str]) -> None:
             raise InputError(f"there is no {kind} named {name!r}{hint}")
 
 
+def _select(runs: list[Run], names: Sequence[str], envs: Sequence[str]) -> list[Run]:
+    if not runs:
+        raise InputError("there are no training runs in the store; start one with fit or sweep")
+    _refuse_unknown("environment", envs, {run.environment for run in runs})
+    runs = [run for run in runs if run.environment in envs or not envs]
+    _refuse_unknown("run or sweep", names, set().union(*map(_names_of, runs)))
+    return [run for run in runs if _names_of(run).intersection(names) or not names]
+
+
+def _experiments(client: "MlflowClient", names: Sequence[str]) -> dict[str, str]:
+    """Names by id. Asked for, an experiment comes with those that took its place."""
+    found = {
+        each.experiment_id: each.name
+        for name in names
+        for each in search_experiments(client, f"name LIKE '{like_pattern(name)}%'")
+        if name in (each.name, name_asked_for(each.name))
+    }
+    if not names or set(names) - {*found.values(), *map(name_asked_for, found.values())}:
+        found = {each.experiment_id: each.name for each in search_experiments(client)}
+        _refuse_unknown(
+            "experiment", names, {*found.values(), *map(name_asked_for, found.values())}
+        )
+    return found
+
+
 def find_runs(
-    client: "MlflowClient", names: Sequence[str] = (), *, envs: Sequence[str] = ()
+    client: "MlflowClient",
+    names: Sequence[str] = (),
+    *,
+    envs: Sequence[str] = (),
+    experiments: Sequence[str] = (),
+    metrics: Sequence[str] = (),
 ) -> list[Run]:
     """Read training runs, oldest first.
 
@@ -141,17 +150,23 @@ def find_runs(
         names: Names or ids of runs or sweeps, or SWEEP-best for a sweep's runs on fresh seeds.
             Without any, every run is read.
         envs: Keep only runs on these environments.
+        experiments: Look only in these MLflow experiments.
+        metrics: More to read, such as `mean_length`. Returns, success rates and the metrics of
+            `env.info_metrics` are always read.
     """
-    # Names are matched here rather than in an MLflow filter, which has no way to escape a quote.
-    experiments = {e.experiment_id: e.name for e in client.search_experiments()}
-    runs = [run for run in search_all(client, list(experiments)) if "env.id" in run.data.params]
-    if not runs:
-        raise InputError("there are no training runs in the store; start one with fit or sweep")
-    if envs:
-        _refuse_unknown("environment", envs, {experiments[run.info.experiment_id] for run in runs})
-        runs = [run for run in runs if experiments[run.info.experiment_id] in envs]
-    if names:
-        _refuse_unknown("run or sweep", names, set().union(*map(_names_of, runs)))
-        runs = [run for run in runs if _names_of(run).intersection(names)]
+    experiment_names = _experiments(client, experiments)
+    stored: dict[str, entities.Run] = {}
+
+    def search(filters: list[str]) -> list[Run]:
+        for where in filters:
+            found = search_runs(client, where, list(experiment_names))
+            stored.update((run.info.run_id, run) for run in found)
+        ordered = sorted(stored.values(), key=start_time)
+        return [_without_curves(run, experiment_names[run.info.experiment_id]) for run in ordered]
+
+    try:
+        runs = _select(search(_filters(names, envs)), names, envs)
+    except InputError:  # the nearest name is among the runs that were filtered out
+        runs = _select(search([IS_TRAINING_RUN]), names, envs)
     progress = tqdm(runs, "Reading runs", unit="run", delay=2, leave=False)
-    return [_read_run(client, run, experiments[run.info.experiment_id]) for run in progress]
+    return [_with_curves(client, run, stored[run.id].data.metrics, metrics) for run in progress]

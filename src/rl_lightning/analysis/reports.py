@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, metric_title
 from rl_lightning.analysis.statistics import Estimate
 from rl_lightning.analysis.tables import (
     Rows,
@@ -36,16 +37,35 @@ def _steps_to_threshold(comparison: Comparison, group: Group) -> tuple[float | N
     return _finite(np.median(steps)), int(np.isfinite(steps).sum())
 
 
+def _other_metrics(comparison: Comparison) -> list[str]:
+    """Return and success rate, where runs have them and are ranked by something else."""
+    return [
+        metric
+        for metric in (MEAN_RETURN, SUCCESS_RATE)
+        if metric != comparison.ranked_by
+        and any(np.isfinite(group.finals(metric)).any() for group in comparison.groups)
+    ]
+
+
+def _mean(group: Group, metric: str) -> float | None:
+    return _finite(group.finals(metric).mean())
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else format_return(value)
+
+
 def _ranking(comparison: Comparison) -> Rows:
-    best = comparison.groups[0]
+    best, others = comparison.groups[0], _other_metrics(comparison)
     rows = []
     for rank, group in enumerate(comparison.groups, 1):
         row = {
             "#": str(rank),
             "config": group.label,
             "seeds": str(len(group.runs)),
-            "IQM return (95% CI)": format_estimate(group.final_return),
-            "mean": format_return(group.returns.mean()),
+            f"IQM {metric_title(group.ranked_by)} (95% CI)": format_estimate(group.score),
+            "mean": _cell(_mean(group, group.ranked_by)),
+            **{metric_title(metric): _cell(_mean(group, metric)) for metric in others},
         }
         if len(comparison.groups) > 1:
             better = format_estimate(best.improvement_over(group), "{:.2f}".format)
@@ -70,11 +90,12 @@ def _differing_settings(comparison: Comparison) -> Rows:
 
 
 def _runs(comparison: Comparison) -> Rows:
-    rows = [["#", "run", "seed", "final return"]]
+    metrics = [comparison.ranked_by, *_other_metrics(comparison)]
+    rows = [["#", "run", "seed", *(f"final {metric_title(metric)}" for metric in metrics)]]
     for rank, group in enumerate(comparison.groups, 1):
-        rows += [
-            [str(rank), r.name, r.seed or "", format_return(r.final_return)] for r in group.runs
-        ]
+        for run in group.runs:
+            finals = (_cell(_finite(run.final(metric))) for metric in metrics)
+            rows.append([str(rank), run.name, run.seed or "", *finals])
     return rows
 
 
@@ -113,13 +134,16 @@ def _numbers(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
                 "rank": rank,
                 "config": group.label,
                 "seeds": len(group.runs),
-                **dict(zip(("iqm", "iqm_low", "iqm_high"), group.final_return, strict=True)),
-                "mean": float(group.returns.mean()),
+                **dict(zip(("iqm", "iqm_low", "iqm_high"), group.score, strict=True)),
+                "mean": _mean(group, group.ranked_by),
                 **dict(zip(("p_best", "p_best_low", "p_best_high"), better, strict=True)),
                 "steps_to_threshold": steps_to_threshold,
                 "reached_threshold": reached,
                 "steps": group.steps,
                 "seconds": _finite(group.seconds),
+                "ranked_by": group.ranked_by,
+                MEAN_RETURN: _mean(group, MEAN_RETURN),
+                SUCCESS_RATE: _mean(group, SUCCESS_RATE),
             },
         )
 
@@ -141,7 +165,9 @@ def _json_group(comparison: Comparison, group: Group) -> dict[str, Any]:
     return {
         "settings": {key: group.settings.get(key) for key in comparison.differences},
         "runs": [
-            {"id": run.id, "name": run.name, "seed": run.seed, "final_return": run.final_return}
+            {"id": run.id, "name": run.name, "seed": run.seed}
+            | {"final_return": _finite(run.final_return), "score": run.final(group.ranked_by)}
+            | {SUCCESS_RATE: _finite(run.final(SUCCESS_RATE))}
             for run in group.runs
         ],
     }

@@ -6,24 +6,27 @@ import sys
 from pathlib import Path
 
 from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
-from rl_lightning.analysis.publishing import CURVES, log_comparison
+from rl_lightning.analysis.logged_run import MEAN_RETURN, Run, curve_names
+from rl_lightning.analysis.publishing import CURVES, log_comparison, write_comparison
 from rl_lightning.analysis.tables import printable
 from rl_lightning.core.atomic import replacing
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.settings import suggestion
 from rl_lightning.runs.tracking.store import open_store, store_errors
 
 _FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}
 
 _DESCRIPTION = """\
 Group runs by their settings across seeds, and rank the groups on each environment by the
-interquartile mean (IQM) of their final returns, with a 95% bootstrap interval. Learning curves
-and the tables are logged to MLflow."""
+interquartile mean (IQM) of their final returns, or of another metric, with a 95% bootstrap
+interval. Learning curves and the tables are logged to MLflow."""
 
 _EXAMPLES = """\
 examples:
   rl-lightning compare
   rl-lightning compare --env CartPole-v1 --threshold 475 --output results.md
-  rl-lightning compare my-sweep ppo-seed0 --json"""
+  rl-lightning compare my-sweep ppo-seed0 --json
+  rl-lightning compare --experiment grasping --metric success_rate --threshold 0.9"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +40,15 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="names or ids of runs or sweeps (default: all)")
     add("--env", action="append", default=[], metavar="ID", help="only runs on this environment")
-    add("--threshold", type=float, metavar="RETURN", help="report the steps taken to reach this")
+    add("--experiment", action="append", default=[], metavar="NAME", help="only runs in this one")
+    add(
+        "--metric",
+        type=lambda name: name.removeprefix("eval/").removeprefix("final/"),
+        metavar="KEY",
+        help="rank by success_rate or a key of env.info_metrics, highest first "
+        "(default: the runs' evaluation.metric)",
+    )
+    add("--threshold", type=float, metavar="VALUE", help="report the steps taken to reach this")
     add(
         "--output",
         type=Path,
@@ -51,6 +62,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_metric(metric: str, runs: list[Run]) -> None:
+    logged = {name for run in runs for name in run.curves}
+    if logged.isdisjoint(curve_names(metric)):
+        known = {
+            name.partition("/")[2]
+            for name in logged
+            if name.startswith(("eval/", "final/", "rollout/"))
+        }
+        hint = suggestion(metric, sorted(known - {"episode_return"} | {MEAN_RETURN}))
+        raise InputError(f"--metric: none of these runs logged {metric!r}; {hint}")
+
+
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     if options.threshold is not None and not math.isfinite(options.threshold):
@@ -60,8 +83,16 @@ def main(argv: list[str]) -> int:
             raise InputError(f"--output {path} should end in one of {', '.join(_FORMATS)}")
     client = open_store()
     with store_errors():
-        runs = find_runs(client, options.names, envs=options.env)
-    comparisons = compare(runs, threshold=options.threshold)
+        runs = find_runs(
+            client,
+            options.names,
+            envs=options.env,
+            experiments=options.experiment,
+            metrics=[options.metric] if options.metric else [],
+        )
+    if options.metric is not None:
+        _check_metric(options.metric, runs)
+    comparisons = compare(runs, threshold=options.threshold, metric=options.metric)
     if not any(comparison.groups for comparison in comparisons):
         reasons = " ".join(text for comparison in comparisons for text in comparison.warnings)
         raise InputError(f"there is no finished run to compare. {printable(reasons)}")
@@ -74,6 +105,11 @@ def main(argv: list[str]) -> int:
         print(f"Wrote:  {path}", file=notes)
     for comparison in comparisons:
         if comparison.groups and not options.no_log:
-            with store_errors():
-                print(f"Curves: {log_comparison(client, comparison) / CURVES}", file=notes)
+            folder = write_comparison(comparison)
+            print(f"Curves: {folder / CURVES}", file=notes)
+            try:
+                with store_errors():
+                    log_comparison(client, comparison, folder)
+            except RunError as error:  # a team's server may let this user only read
+                print(f"warning: the comparison is not logged: {error}", file=sys.stderr)
     return 0

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from rl_lightning.analysis import compare, find_runs
+from rl_lightning.analysis.logged_run import metric_title
 from rl_lightning.analysis.reports import as_text, format_estimate
 from rl_lightning.analysis.statistics import estimate, interquartile_mean
 from rl_lightning.analysis.tables import printable
@@ -20,7 +21,8 @@ from rl_lightning.sweep.ranges import describe_point, parse_space
 _DESCRIPTION = """\
 Train a config over seeds, a grid or an Optuna search, as nested MLflow runs. Overrides such as
 --model.total_steps work as in fit. Run the same command again to carry on after an interruption,
-or with more --seeds or --trials to extend it."""
+or with more --seeds or --trials to extend it. Configs are ranked by --model.evaluation.metric,
+which is the mean return unless you choose another, such as success_rate."""
 
 _EXAMPLES = """\
 examples:
@@ -46,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--episodes", metavar="N", help=f"to score each last checkpoint (default: {Sweep.episodes})"
     )
-    add("--workers", metavar="N", help="runs at a time on this machine (default: 1)")
+    add("--workers", metavar="N", help="runs at a time, spread over the visible GPUs (default: 1)")
     add("--name", help="for compare and MLflow; by default made from the settings")
     add = parser.add_argument_group("tuning").add_argument
     space: dict[str, Any] = {
@@ -91,21 +93,25 @@ def _parse(argv: list[str]) -> Sweep:
 
 
 def _describe(summary: Summary) -> str:
+    experiments = [summary.experiment] if summary.experiment else []
+    title = metric_title(summary.metric)
     if summary.best_config is None:
         with store_errors():
-            return as_text(compare(find_runs(open_store(), [summary.name]))).rstrip()
+            runs = find_runs(open_store(), [summary.name], experiments=experiments)
+        return as_text(compare(runs, metric=summary.metric)).rstrip()
     rows = {
         "Best": describe_point(summary.best),
-        "Tuning seeds": f"mean return {format_return(summary.score)}, flattered by being the best",
+        "Tuning seeds": f"mean {title} {format_return(summary.score)}, flattered by being the best",
     }
     if fresh := [score for score in summary.fresh_scores if score is not None]:
         failed = len(summary.fresh_scores) - len(fresh)
         iqm = format_estimate(estimate(interquartile_mean, fresh))
-        rows["Fresh seeds"] = f"IQM return {iqm} over {len(fresh)}" + f"; {failed} failed" * bool(
-            failed
-        )
+        failures = f"; {failed} failed" if failed else ""
+        rows["Fresh seeds"] = f"IQM {title} {iqm} over {len(fresh)}{failures}"
     rows["Train it"] = f"rl-lightning fit --config {shlex.quote(str(summary.best_config))}"
-    rows["All runs"] = f"rl-lightning compare {shlex.quote(summary.name)}"
+    rows["All runs"] = shlex.join(
+        ["rl-lightning", "compare", summary.name, *(f"--experiment={name}" for name in experiments)]
+    )
     return "\n".join(f"{label + ':':<15}{printable(text)}" for label, text in rows.items())
 
 

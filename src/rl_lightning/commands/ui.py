@@ -1,32 +1,39 @@
 """The `ui` command: MLflow's own UI on this folder's store."""
 
 import argparse
-import contextlib
 import os
 import socket
-import sqlite3
 import subprocess
 import sys
 import time
-from typing import Any
 
 import requests
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.folder import ROOT
+from rl_lightning.runs.tracking.artifacts import relink_folders
+from rl_lightning.runs.tracking.experiments import newest_training_run
+from rl_lightning.runs.tracking.mlflow_internals import (
+    CHARTS_PAGE,
+    SERVER_CHATTER,
+    UI_APP,
+    ui_app_is_installed,
+)
 from rl_lightning.runs.tracking.store import (
     DATABASE,
     chosen_uri,
     configure_mlflow,
+    connect,
     is_server,
-    link_artifacts,
     sqlite_uri,
     store_errors,
     store_name,
 )
 
 _USUAL_PORTS = range(5000, 5020)
-_SERVER_CHATTER = ("[MLflow] Security middleware", "Registry store URI not provided")
+_MODE_HINT = (
+    'If an experiment shows no runs, switch from "GenAI" to "Model training" at the top left.'
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,56 +64,53 @@ def _free_port(host: str, wanted: int | None) -> int:
     raise InputError(f"cannot listen on {host}, port {port}: {cause}; change --port or --host")
 
 
-def _store_uri() -> str:
+def _database_uri() -> str | None:
+    """The user's own database, or None for the local store."""
     uri = chosen_uri()
     if uri is not None and not is_server(uri):
         return uri
     if not DATABASE.exists():
         hint = f"the server has its own UI at {store_name()}" if uri else "start one with fit"
         raise InputError(f"there are no runs here: {DATABASE} does not exist; {hint}")
-    with store_errors(), contextlib.suppress(sqlite3.OperationalError):  # it may be read-only
-        link_artifacts()
-    return sqlite_uri(DATABASE)
+    return None
 
 
-def _curves_page(address: str) -> str | None:
-    """The charts of the newest run's experiment, or None while the server is starting.
+def _prepare_store(uri: str | None) -> str:
+    """Returns the page to open first: the charts of the newest run's experiment."""
+    client = connect(uri)
+    with store_errors():
+        if uri is None:
+            relink_folders(client)
+        run = newest_training_run(client)
+    return CHARTS_PAGE.format(run.info.experiment_id) if run else ""
 
-    MLflow's front page leads to its tools for language models instead.
-    """
+
+def _answers(address: str) -> bool:
     with requests.Session() as session:
         session.trust_env = False  # no proxy
-
-        def search(what: str, **query: Any) -> list[Any]:
-            url = f"{address}/api/2.0/mlflow/{what}/search"
-            return list(session.post(url, json=query, timeout=30).json().get(what, []))
-
         try:
-            ids = [each["experiment_id"] for each in search("experiments", max_results=1000)]
-            runs = search("runs", experiment_ids=ids, max_results=1)
-        except requests.JSONDecodeError:  # it is up, but does not answer to this host name
-            runs = []
+            session.get(f"{address}/health", timeout=30)
         except requests.RequestException:
-            return None
-    if not runs:
-        return address
-    view = "workflowType=machine_learning&compareRunsMode=CHART"
-    return f"{address}/#/experiments/{runs[0]['info']['experiment_id']}/runs?{view}"
+            return False
+    return True
 
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     configure_mlflow()
-    uri, port = _store_uri(), _free_port(options.host, options.port)
+    uri, port = _database_uri(), _free_port(options.host, options.port)
+    has_app = ui_app_is_installed()
     command = [
         *(sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", "--workers=1"),
         f"--default-artifact-root={ROOT.resolve().as_uri()}",
         f"--host={options.host}",
         f"--port={port}",
         "--uvicorn-opts=--log-level warning",
+        *[f"--app-name={UI_APP}"] * has_app,
     ]
     settings = {
-        "MLFLOW_BACKEND_STORE_URI": uri,  # not an argument, where others could read a password
+        # Not an argument, where others could read a password.
+        "MLFLOW_BACKEND_STORE_URI": uri or sqlite_uri(DATABASE),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # several more processes, for LLM scorers
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_LOGGING_LEVEL": "WARNING",
@@ -123,13 +127,14 @@ def main(argv: list[str]) -> int:
         text=True,
     ) as server:
         try:
-            while server.poll() is None:
-                if page := _curves_page(address):
-                    print(f"MLflow is at {page}\nCtrl-C stops it.", flush=True)
-                    break
+            page = _prepare_store(uri)
+            while server.poll() is None and not _answers(address):
                 time.sleep(0.2)
+            if server.poll() is None:
+                lines = [f"MLflow is at {address}{page}", *[_MODE_HINT] * (not has_app)]
+                print(*lines, "Ctrl-C stops it.", sep="\n", flush=True)
             for line in server.stdout or ():
-                if not line.startswith(_SERVER_CHATTER):
+                if not any(chatter in line for chatter in SERVER_CHATTER):
                     print(line, end="", file=sys.stderr)
         finally:
             server.terminate()

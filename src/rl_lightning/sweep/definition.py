@@ -9,13 +9,24 @@ from pydantic import Field
 
 from rl_lightning.config.merge import merge
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import Count, NonNegativeInt, as_plain, group
+from rl_lightning.core.literals.encoding import encode_config
+from rl_lightning.core.settings import Count, NonNegativeInt, as_plain, group, qualified_name
 from rl_lightning.sweep.ranges import Point, Range, grid_points
 
 
+def _as_json(value: Any) -> Any:
+    plain = as_plain(value)
+    is_only_its_type = isinstance(plain, str) and plain == qualified_name(type(value))
+    return encode_config(value) if is_only_its_type else plain
+
+
 def digest(data: Any) -> str:
-    """A short name for plain data, which is also safe in an MLflow filter."""
-    return hashlib.sha256(json.dumps(as_plain(data), sort_keys=True).encode()).hexdigest()[:16]
+    """A short name for settings, which is also safe in an MLflow filter."""
+    try:
+        text = json.dumps(data, sort_keys=True, default=_as_json)
+    except TypeError:  # keys that JSON cannot hold or sort
+        text = repr(encode_config([_as_json(data), data]))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @group
@@ -41,7 +52,7 @@ class Sweep:
     rescore: NonNegativeInt = 5
     """Fresh seeds on which the best config of a grid or search is trained again."""
     workers: Count = 1
-    """Runs at a time on this machine."""
+    """Runs at a time on this machine. They are spread over its visible GPUs."""
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """By default the algorithm and a digest of the settings."""
     storage: str | None = None
@@ -59,6 +70,8 @@ class Sweep:
         for key, values in (self.grid | self.search).items():
             if not key.startswith(("model.", "trainer.")):
                 raise InputError(f"cannot sweep {key}; keys start with model. or trainer.")
+            if key.endswith("evaluation.metric"):
+                raise InputError(f"cannot sweep {key}, as it is what the runs are compared by")
             if isinstance(values, Range) and self.grid:
                 raise InputError(f"{key}: a grid takes a list of values; a search takes a range")
             if not isinstance(values, Range) and not (isinstance(values, list | tuple) and values):

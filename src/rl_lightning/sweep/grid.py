@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from statistics import fmean
 
-from rl_lightning.analysis.reading import FRESH_SEEDS
+from rl_lightning.analysis.logged_run import FRESH_SEEDS
 from rl_lightning.sweep.ranges import Point, grid_points
 from rl_lightning.sweep.runner import Runner
 

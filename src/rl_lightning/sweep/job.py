@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: dict[str, Any]
+    metric: str
     episodes: int
     threads: int
 
@@ -16,9 +17,20 @@ class Job:
         return int(1_000_000 + self.config["seed_everything"] * self.episodes)
 
 
-class Report(NamedTuple):
+class EpochReport(NamedTuple):
     """Sent after each epoch. A true reply prunes the run."""
 
     progress: float
     """The share of the budget that is spent."""
-    latest_return: float | None
+    latest_score: float | None
+
+
+class Overview(NamedTuple):
+    """What a sweep learns of its runs by checking their configs."""
+
+    algorithm: str
+    environment: str
+    metric: str
+    """What scores every run."""
+    gpus: list[str]
+    """The visible ones, as CUDA_VISIBLE_DEVICES names them."""

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rl_lightning.analysis.logged_run import PARENT_TAG, PRUNED_TAG, STAGE_TAG, SWEEP_TAG
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.analysis.reading import PRUNED_TAG, STAGE_TAG, SWEEP_TAG, search_all
+from rl_lightning.config.run import RunConfig
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.folder import folder_name
-from rl_lightning.runs.tracking.store import experiment_id
+from rl_lightning.runs.tracking.experiments import chosen_experiment, experiment_id, search_runs
+from rl_lightning.runs.tracking.tags import MAX_TEXT
 from rl_lightning.sweep.definition import Sweep, digest
 
 if TYPE_CHECKING:
@@ -17,20 +19,25 @@ if TYPE_CHECKING:
 
 _KEY_TAG = "sweep.key"
 _FINGERPRINT_TAG = "sweep.fingerprint"
-_MAX_TEXT = 6000
 
 
-class Record:
+class ParentRun:
     """Opens the parent run of this name, or creates it."""
 
     def __init__(self, client: "MlflowClient", sweep: Sweep, name: str, env: str) -> None:
         self.client, self.name = client, name
-        parent = self.find(digest(name))
+        self.experiment = chosen_experiment(client, RunConfig.of(sweep.config).experiment)
+        self.full_name = f"{self.experiment}/{name}" if self.experiment else name
+        """Sweeps in different experiments may have one name."""
+        self._experiment_ids = [experiment_id(client, self.experiment)] if self.experiment else None
+        own_key = digest(self.full_name)
+        parent = self.find(own_key)
         if parent is None:
-            tags = {_KEY_TAG: digest(name), _FINGERPRINT_TAG: sweep.fingerprint, SWEEP_TAG: name}
+            tags = {_KEY_TAG: own_key, _FINGERPRINT_TAG: sweep.fingerprint, SWEEP_TAG: name}
             for key, values in (sweep.grid | sweep.search).items():
-                tags[f"sweep.space.{folder_name(key)}"] = str(values)[:_MAX_TEXT]
-            parent = client.create_run(experiment_id(client, env), tags=tags, run_name=name)
+                tags[f"sweep.space.{folder_name(key)}"] = str(values)[:MAX_TEXT]
+            experiment = experiment_id(client, self.experiment or env)
+            parent = client.create_run(experiment, tags=tags, run_name=name)
         elif parent.data.tags[_FINGERPRINT_TAG] != sweep.fingerprint:
             raise InputError(f"the sweep {name!r} exists with other settings; choose another name")
         self.run_id: str = parent.info.run_id
@@ -38,12 +45,11 @@ class Record:
 
     def find(self, key: str) -> "Run | None":
         """The newest run with this key. A grid over environments has runs in many experiments."""
-        experiments = [each.experiment_id for each in self.client.search_experiments()]
-        runs = list(search_all(self.client, experiments, f"tags.`{_KEY_TAG}` = '{key}'"))
+        runs = search_runs(self.client, f"tags.`{_KEY_TAG}` = '{key}'", self._experiment_ids)
         return runs[-1] if runs else None
 
     def tags_of_child(self, key: str, stage: str) -> dict[str, str]:
-        parent = {"mlflow.parentRunId": self.run_id, SWEEP_TAG: self.name}
+        parent = {PARENT_TAG: self.run_id, SWEEP_TAG: self.name}
         return parent | {_KEY_TAG: key, STAGE_TAG: stage}
 
     def mark_abandoned(self, run: "Run") -> None:
@@ -55,7 +61,7 @@ class Record:
         self._mark(key, "KILLED", PRUNED_TAG, "true")
 
     def mark_failed(self, key: str, error: str) -> None:
-        self._mark(key, "FAILED", "sweep.error", error[-_MAX_TEXT:])
+        self._mark(key, "FAILED", "sweep.error", error[-MAX_TEXT:])
 
     def _mark(self, key: str, status: str, tag: str, value: str) -> None:
         if run := self.find(key):

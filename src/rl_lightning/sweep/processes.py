@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -88,13 +88,19 @@ class Processes:
         self._running: set[BaseProcess] = set()
         self.stopping = threading.Event()
 
-    def run(self, task: str, argument: Any, answer: Ask = lambda message: None) -> Any:
+    def run(
+        self,
+        task: str,
+        argument: Any,
+        answer: Ask = lambda message: None,
+        variables: Mapping[str, str] | None = None,
+    ) -> Any:
         """Call `task(argument, ask)` in a new process. Only that process imports the task."""
         if self.stopping.is_set():
             raise Stopped
         ours, theirs = self._context.Pipe()
         process = self._context.Process(
-            target=_serve, args=(theirs, dict(os.environ), task, argument)
+            target=_serve, args=(theirs, {**os.environ, **(variables or {})}, task, argument)
         )
         process.start()
         theirs.close()
@@ -102,7 +108,7 @@ class Processes:
         try:
             if self.stopping.is_set():  # while it was starting
                 process.terminate()
-            return self._converse(process, ours, answer)
+            return self._await_result(process, ours, answer)
         except BaseException:
             process.terminate()
             raise
@@ -111,7 +117,7 @@ class Processes:
             process.join()
             self._running.discard(process)
 
-    def _converse(self, process: BaseProcess, connection: Connection, answer: Ask) -> Any:
+    def _await_result(self, process: BaseProcess, connection: Connection, answer: Ask) -> Any:
         # Env workers may hold the pipe open after a crash, so the process is watched as well.
         while connection in wait([connection, process.sentinel]):
             try:

@@ -1,5 +1,6 @@
 """One run of a sweep: skipped if it is done, resumed if it was begun, and never fatal."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -7,17 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from rl_lightning.analysis.reading import FINAL_RETURN, PRUNED_TAG
+from rl_lightning.analysis.logged_run import PRUNED_TAG, curve_names
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.formatting import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
-from rl_lightning.runs.tracking.store import FOLDER_TAG
+from rl_lightning.runs.tracking.tags import FOLDER_TAG
 from rl_lightning.sweep.definition import Sweep, digest
-from rl_lightning.sweep.job import Job, Report
-from rl_lightning.sweep.parent_run import Record
+from rl_lightning.sweep.gpus import GpuPool
+from rl_lightning.sweep.job import EpochReport, Job
+from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.processes import Processes
 from rl_lightning.sweep.ranges import Point, describe_point
-from rl_lightning.sweep.status_lines import Progress
+from rl_lightning.sweep.status_lines import StatusLines
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-Pruner = Callable[[Report], bool]
+_TRAIN = "rl_lightning.sweep.worker.train_and_score"
+
+Pruner = Callable[[EpochReport], bool]
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,35 @@ class Result:
 def _checkpoint_of(run: "Run", key: str) -> str | None:
     """None if the run saved nothing yet, or did so on another machine."""
     folder = Path(run.data.tags[FOLDER_TAG])
-    is_here = (folder / LAST).is_file() and key in (folder / CONFIG).read_text("utf-8")
-    return str(folder / LAST) if is_here else None
+    try:
+        is_this_run = key in (folder / CONFIG).read_text("utf-8", errors="replace")
+    except OSError:
+        is_this_run = _run_id_in(folder / LAST) == run.info.run_id
+    return str(folder / LAST) if is_this_run and (folder / LAST).is_file() else None
+
+
+def _run_id_in(checkpoint: Path) -> str | None:
+    from rl_lightning.runs.origin import Origin  # it imports torch
+
+    try:
+        return Origin.read(checkpoint).run_id
+    except InputError:
+        return None
+
+
+def _usable_cores() -> int:
+    """A scheduler or `taskset` may allow fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
 class Runner:
     sweep: Sweep
-    record: Record
+    metric: str
+    parent: ParentRun
     processes: Processes
-    progress: Progress
+    gpus: GpuPool
+    status: StatusLines
 
     def run(
         self, stage: str, number: int | None, point: Point, seed: int, prune: Pruner | None = None
@@ -56,47 +79,50 @@ class Runner:
         """Train and score the `number`th point of a stage such as "trial" on one seed."""
         label = f"{stage}{'' if number is None else number}-seed{seed}".removeprefix("seeds-")
         title = f"{label} {describe_point(point)}".rstrip()
-        key = digest([self.record.name, label, point])
-        earlier = self.record.find(key)
+        key = digest([self.parent.full_name, label, point])
+        earlier = self.parent.find(key)
         if earlier and PRUNED_TAG in earlier.data.tags:
             return Result(pruned=True)
-        if earlier and (score := earlier.data.metrics.get(FINAL_RETURN)) is not None:
-            self.progress.say(f"{title}: {format_return(score)} (done before)")
+        score = earlier.data.metrics.get(curve_names(self.metric).final) if earlier else None
+        if score is not None and math.isfinite(score):
+            self.status.say(f"{title}: {format_return(score)} (done before)")
             return Result(score)
         if earlier:
-            self.record.mark_abandoned(earlier)
+            self.parent.mark_abandoned(earlier)
         settings = {
             "seed_everything": seed,
-            "run.name": f"{self.record.name}-{label}",
-            "run.tags": self.record.tags_of_child(key, stage),
+            "run.name": f"{self.parent.name}-{label}",
+            "run.tags": self.parent.tags_of_child(key, stage),
             "ckpt_path": earlier and _checkpoint_of(earlier, key),
         }
         try:
             score = self._train(label, point | settings, prune)
         except (InputError, RunError) as error:
-            self.record.mark_failed(key, str(error))
-            self.progress.say(f"{title}: failed: {error}")
+            self.parent.mark_failed(key, str(error))
+            self.status.say(f"{title}: failed: {error}")
             return Result()
         if score is None:
-            self.record.mark_pruned(key)
-        self.progress.say(f"{title}: {'pruned' if score is None else format_return(score)}")
+            self.parent.mark_pruned(key)
+        self.status.say(f"{title}: {'pruned' if score is None else format_return(score)}")
         return Result(score, pruned=score is None)
 
     def _train(self, label: str, settings: Point, prune: Pruner | None) -> float | None:
-        def answer(report: Report) -> bool:
-            self.progress.update(label, report.progress)
+        def answer(report: EpochReport) -> bool:
+            self.status.update(label, report.progress)
             return prune is not None and prune(report)
 
         job = Job(
             config=self.sweep.config_at(settings),
+            metric=self.metric,
             episodes=self.sweep.episodes,
-            threads=max((os.cpu_count() or 1) // self.sweep.workers, 1),
+            threads=max(_usable_cores() // self.sweep.workers, 1),
         )
-        self.progress.update(label, 0)
+        self.status.update(label, 0)
         try:
-            return self.processes.run("rl_lightning.sweep.worker.train_and_score", job, answer)
+            with self.gpus.borrowed() as variables:
+                return self.processes.run(_TRAIN, job, answer, variables)
         finally:
-            self.progress.update(label, None)
+            self.status.update(label, None)
 
     def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Threads, each of which waits for one run's process. An error in one stops them all."""

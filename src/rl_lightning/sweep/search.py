@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import filelock
 import optuna
 from optuna.distributions import (
     BaseDistribution,
@@ -19,11 +18,12 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial, Trial, TrialState
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from rl_lightning.analysis.reading import FRESH_SEEDS
+from rl_lightning.analysis.logged_run import FRESH_SEEDS
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.tracking.store import cause_of, sqlite_uri
 from rl_lightning.sweep.definition import digest
-from rl_lightning.sweep.job import Report
+from rl_lightning.sweep.job import EpochReport
+from rl_lightning.sweep.locks import folder_lock
 from rl_lightning.sweep.ranges import Point, Range
 from rl_lightning.sweep.runner import Pruner, Runner
 from rl_lightning.sweep.trials import TrialQueue, Work
@@ -49,13 +49,13 @@ def _point(trial: Trial | FrozenTrial) -> Point:
 def _pruner(trial: Trial) -> Pruner:
     reported = 0
 
-    def prune(report: Report) -> bool:
+    def prune(report: EpochReport) -> bool:
         nonlocal reported
         stage = int(report.progress * _STAGES)
-        if report.latest_return is None or not reported < stage < _STAGES:
+        if report.latest_score is None or not reported < stage < _STAGES:
             return False
         for reported in range(reported + 1, stage + 1):  # noqa: B020 - an epoch may span several
-            trial.report(report.latest_return, reported)
+            trial.report(report.latest_score, reported)
         return trial.should_prune()
 
     return prune
@@ -85,7 +85,7 @@ class Search:
     def __init__(self, runner: Runner, folder: Path) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._runner, self._sweep = runner, runner.sweep
-        self._lock = filelock.FileLock(folder / ".study.lock")
+        self._lock = folder_lock(folder, "study")
         with self._lock, _storage_errors():
             self._storage = _open_storage(self._sweep.storage or sqlite_uri(folder / "study.db"))
 
@@ -107,7 +107,7 @@ class Search:
         return TrialQueue(study, distributions, budget, self._lock)
 
     def _drain(self, queue: TrialQueue, work: Work) -> list[FrozenTrial]:
-        stopping, on_wait = self._runner.processes.stopping, self._runner.progress.show
+        stopping, on_wait = self._runner.processes.stopping, self._runner.status.show
         with _storage_errors():
             workers = range(self._sweep.workers)
             self._runner.in_parallel(lambda _: queue.drain(work, stopping, on_wait), workers)
@@ -125,7 +125,7 @@ class Search:
 
     def tune(self) -> list[tuple[Point, float]]:
         """The points that were trained to the end, by any worker, and their scores."""
-        queue = self._queue(self._runner.record.name, self._sweep.search, self._sweep.trials)
+        queue = self._queue(self._runner.parent.full_name, self._sweep.search, self._sweep.trials)
         completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
         return [(_point(trial), trial.values[0]) for trial in completed]
 
@@ -137,5 +137,7 @@ class Search:
             return TrialState.FAIL if score is None else score
 
         seeds = self._sweep.fresh_seeds
-        queue = self._queue(f"{self._runner.record.name}/rescore-{digest(point)}", {}, len(seeds))
+        queue = self._queue(
+            f"{self._runner.parent.full_name}/rescore-{digest(point)}", {}, len(seeds)
+        )
         return [trial.value for trial in self._drain(queue, work)]

@@ -1,26 +1,29 @@
 """A sweep from start to end: check, tune, write the best config, rescore it."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-import filelock
-
+from rl_lightning.analysis.logged_run import MEAN_RETURN
 from rl_lightning.config.files import dump_yaml
-from rl_lightning.core.atomic import replacing, write_failure
+from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError, import_extra
+from rl_lightning.core.literals.encoding import encode_config
 from rl_lightning.runs.folder import ROOT, folder_name
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
+from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.sweep.definition import Sweep
+from rl_lightning.sweep.gpus import GpuPool
 from rl_lightning.sweep.grid import Grid
-from rl_lightning.sweep.parent_run import Record
+from rl_lightning.sweep.job import Overview
+from rl_lightning.sweep.locks import folder_lock, holding
+from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.processes import Processes, Stopped
 from rl_lightning.sweep.ranges import Point, corners, grid_points
 from rl_lightning.sweep.runner import Runner
-from rl_lightning.sweep.status_lines import Progress
+from rl_lightning.sweep.status_lines import StatusLines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +33,14 @@ class Summary:
     best: Point
     """The winning settings; empty for a sweep over seeds alone."""
     score: float
-    """Their mean return over the sweep's seeds."""
+    """Their mean `metric` over the sweep's seeds."""
     fresh_scores: list[float | None]
-    """Their return on each fresh seed, or None where the run failed."""
+    """Their `metric` on each fresh seed, or None where the run failed."""
     best_config: Path | None
+    metric: str = MEAN_RETURN
+    """The config's `evaluation.metric`."""
+    experiment: str | None = None
+    """The MLflow experiment, if the user chose one."""
 
 
 class Tuner(Protocol):
@@ -42,12 +49,11 @@ class Tuner(Protocol):
     def rescore(self, point: Point) -> list[float | None]: ...
 
 
-def _check(sweep: Sweep, processes: Processes) -> tuple[str, str]:
-    """Refuse bad settings before any run exists. Returns the algorithm and the environment."""
+def _check(sweep: Sweep, processes: Processes) -> Overview:
+    """Refuse bad settings before any run exists."""
 
-    def check(*points: Point) -> tuple[str, str]:
-        configs = [sweep.config_at(point) for point in points]
-        return processes.run("rl_lightning.sweep.worker.check_configs", configs)
+    def check(*points: Point) -> Overview:
+        return processes.run("rl_lightning.sweep.checks.check_configs", (sweep, points))
 
     if not sweep.search:
         return check(*grid_points(sweep.grid))
@@ -58,23 +64,9 @@ def _check(sweep: Sweep, processes: Processes) -> tuple[str, str]:
     return check(first)
 
 
-@contextlib.contextmanager
-def _holding(folder: Path, *, shared: bool) -> Iterator[None]:
-    """Only a search can be worked on by two commands at once."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock")
-        held = contextlib.nullcontext() if shared else lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another process is still running the sweep in {folder}") from None
-    except OSError as error:
-        raise write_failure(folder, error) from error
-    with held:
-        yield
-
-
 def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
-    sweep, record = runner.sweep, runner.record
+    sweep, parent = runner.sweep, runner.parent
+    logged_as = "return" if runner.metric == MEAN_RETURN else valid_name(runner.metric)
     tuner: Tuner = Grid(runner)
     if sweep.search:
         from rl_lightning.sweep.search import Search
@@ -87,14 +79,20 @@ def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
     best_config, fresh_scores = None, []
     if best:
         best_config = folder / "best.yaml"
-        with filelock.FileLock(folder / ".setup.lock"), replacing(best_config) as file:
-            file.write(dump_yaml(sweep.config_at(best)).encode())
-        record.log_result({"sweep/best_return": score}, best_config)
+        with folder_lock(folder, "setup"), replacing(best_config) as file:
+            file.write(dump_yaml(encode_config(sweep.config_at(best))).encode())
+        parent.log_result({f"sweep/best_{logged_as}": score}, best_config)
         fresh_scores = tuner.rescore(best)
     if finished := [each for each in fresh_scores if each is not None]:
-        record.log_result({"sweep/fresh_return": fmean(finished)}, None)
+        parent.log_result({f"sweep/fresh_{logged_as}": fmean(finished)}, None)
     return Summary(
-        name=record.name, best=best, score=score, fresh_scores=fresh_scores, best_config=best_config
+        name=parent.name,
+        best=best,
+        score=score,
+        fresh_scores=fresh_scores,
+        best_config=best_config,
+        metric=runner.metric,
+        experiment=parent.experiment,
     )
 
 
@@ -107,22 +105,26 @@ def run_sweep(sweep: Sweep) -> Summary:
         import_extra("optuna", "sweep")
     configure_mlflow()
     processes = Processes(preload="rl_lightning.sweep.warm")
-    with processes.stopped_by_signals(), contextlib.closing(Progress()) as progress:
-        algorithm, env = _check(sweep, processes)
+    with processes.stopped_by_signals(), contextlib.closing(StatusLines()) as lines:
+        algorithm, env, metric, gpus = _check(sweep, processes)
         name = sweep.name or f"{algorithm.lower()}-{sweep.fingerprint[:6]}"
         folder = ROOT / folder_name(env) / f"sweep-{folder_name(name)}"
         client = open_store(create=True)
-        with _holding(folder, shared=bool(sweep.search)), store_errors():
-            with filelock.FileLock(folder / ".setup.lock"):
-                record = Record(client, sweep, name, env)
-            progress.say(f"Sweep {name}: {algorithm} on {env}, {sweep.describe()}")
+        # Only a search can be worked on by two commands at once.
+        with holding(folder, shared=bool(sweep.search)), store_errors():
+            with folder_lock(folder, "setup"):
+                parent = ParentRun(client, sweep, name, env)
+            scored = f", scored by {metric}" * (metric != MEAN_RETURN)
+            spread = f", over {min(len(gpus), sweep.workers)} GPUs" * (len(gpus) > 1)
+            lines.say(f"Sweep {name}: {algorithm} on {env}, {sweep.describe()}{scored}{spread}")
+            runner = Runner(sweep, metric, parent, processes, GpuPool(gpus), lines)
             status = "FAILED"
             try:
-                summary = _tune_and_rescore(Runner(sweep, record, processes, progress), folder)
+                summary = _tune_and_rescore(runner, folder)
                 status = "FINISHED"
             except Stopped:
                 status = "KILLED"
                 raise
             finally:
-                record.close(status)
+                parent.close(status)
     return summary

@@ -11,7 +11,7 @@ from rl_lightning.analysis.tables import printable
 _SECONDS_BETWEEN_LINES = 30
 
 
-class Progress:
+class StatusLines:
     """In a terminal the status is one line that changes. In a log it is repeated now and then."""
 
     def __init__(self) -> None:

@@ -3,11 +3,12 @@
 import importlib
 
 from rl_lightning.core.startup import importing
+from rl_lightning.runs.tracking.mlflow_internals import import_database_store
 
 with importing("rl_lightning.sweep.worker"):
-    for module in (
-        "rl_lightning.sweep.worker",
-        "mlflow.store.tracking.sqlalchemy_store",
-        "torch._dynamo",  # every optimizer imports it
-    ):
-        importlib.import_module(module)
+    import torch
+
+    importlib.import_module("rl_lightning.sweep.checks")
+    importlib.import_module("rl_lightning.sweep.worker")
+    import_database_store()
+    torch.optim.SGD([torch.zeros(1)])  # a process's first optimizer imports torch's compiler

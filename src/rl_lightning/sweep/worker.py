@@ -1,38 +1,24 @@
-"""The tasks that a sweep runs, each in a process of its own."""
+"""Training and scoring one run of a sweep, in a process of its own."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from rl_lightning.analysis.reading import EVALUATION_RETURN, FINAL_RETURN, TRAINING_RETURN
+from rl_lightning.analysis.logged_run import HELD_OUT_LOSS, MINUS_HELD_OUT_LOSS, curve_names
 from rl_lightning.checkpoints.loading import load_policy
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.evaluator import evaluate
 from rl_lightning.runs.tracking.store import open_store, store_errors
-from rl_lightning.runs.training import Outcome, resolve, train
-from rl_lightning.sweep.job import Job, Report
+from rl_lightning.runs.tracking.tags import valid_name
+from rl_lightning.runs.training import Outcome, train
+from rl_lightning.sweep.job import EpochReport, Job
 from rl_lightning.sweep.processes import Ask, Stopped
-
-
-def check_configs(configs: Sequence[dict[str, Any]], ask: Ask) -> tuple[str, str]:
-    """Refuse bad configs. Returns the names of the first one's algorithm and environment."""
-    resolved = [resolve(config) for config in configs]
-    for trainer in (config["trainer"] for config in resolved):
-        devices = trainer["devices"]
-        is_single = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
-        if not is_single or trainer.get("num_nodes", 1) != 1:
-            raise InputError("a sweep trains each run on one device; use --workers to run several")
-        is_off = False in (trainer.get("logger"), trainer.get("enable_checkpointing"))
-        if is_off or trainer.get("barebones") or trainer.get("fast_dev_run"):
-            raise InputError("a sweep needs the trainer's logger and checkpoints; leave them on")
-    model = resolved[0]["model"]
-    return model["class_path"].rpartition(".")[2], EnvConfig(**model["init_args"]["env"]).name
 
 
 class _Reporter(Callback):
@@ -40,8 +26,8 @@ class _Reporter(Callback):
 
     algorithm: Algorithm
 
-    def __init__(self, ask: Ask, threads: int) -> None:
-        self._ask, self._threads, self.pruned = ask, threads, False
+    def __init__(self, ask: Ask, job: Job) -> None:
+        self._ask, self._job, self.pruned = ask, job, False
         self._latest: float | None = None
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -49,41 +35,52 @@ class _Reporter(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.algorithm.runtime.threads is None:  # runs side by side share the cores
-            torch.set_num_threads(min(self._threads, torch.get_num_threads()))
+            torch.set_num_threads(min(self._job.threads, torch.get_num_threads()))
 
     def on_report(
         self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
     ) -> None:
-        metric = EVALUATION_RETURN if algorithm.evaluation.every else TRAINING_RETURN
-        self._latest = metrics.get(metric, self._latest)
-        if self._ask(Report(min(algorithm.env_steps / algorithm.total_steps, 1), self._latest)):
+        curves = curve_names(self._job.metric)
+        watched = curves.evaluation if algorithm.evaluation.every else curves.training
+        named = {valid_name(name): value for name, value in metrics.items()}
+        if HELD_OUT_LOSS in metrics:
+            named[curve_names(MINUS_HELD_OUT_LOSS).training] = -metrics[HELD_OUT_LOSS]
+        self._latest = named.get(watched, self._latest)
+        progress = min(algorithm.env_steps / algorithm.total_steps, 1)
+        if self._ask(EpochReport(progress, self._latest)):
             self.pruned = trainer.should_stop = True
+
+
+def _final_metrics(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]:
+    assert outcome.checkpoint is not None
+    assert outcome.run_id is not None
+    if job.metric == MINUS_HELD_OUT_LOSS:
+        with store_errors():
+            logged = open_store().get_run(outcome.run_id).data.metrics
+        return {job.metric: -logged.get(HELD_OUT_LOSS, math.nan)}
+    policy = load_policy(outcome.checkpoint, trust_code=True)  # this run has just saved it
+    evaluation = replace(algorithm.evaluation, episodes=job.episodes)
+    score = evaluate(policy, algorithm.env, evaluation, seed=job.first_episode_seed)
+    return {**score.metrics, "episodes": job.episodes, "capped_episodes": score.capped}
 
 
 def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> float:
     from mlflow.entities import Metric
 
-    assert outcome.checkpoint is not None
     assert outcome.run_id is not None
-    policy = load_policy(outcome.checkpoint, trust_code=True)  # this run has just saved it
-    evaluation = replace(algorithm.evaluation, episodes=job.episodes)
-    score = evaluate(policy, algorithm.env, evaluation, seed=job.first_episode_seed)
-    values = {
-        FINAL_RETURN: score.mean_return,
-        "final/std_return": score.std_return,
-        "final/episodes": job.episodes,
-        "final/capped_episodes": score.capped,
-    }
-    now = time.time_ns() // 10**6
-    metrics = [Metric(name, value, now, outcome.env_steps) for name, value in values.items()]
+    values = _final_metrics(job, algorithm, outcome)
+    now, step = time.time_ns() // 10**6, outcome.env_steps
+    metrics = [Metric(curve_names(key).final, value, now, step) for key, value in values.items()]
     with store_errors():
         open_store().log_batch(outcome.run_id, metrics, synchronous=True)
-    return score.mean_return
+    if not math.isfinite(objective := values.get(job.metric, math.nan)):
+        raise RunError(f"it has no finite {job.metric} to be scored by")
+    return objective
 
 
 def train_and_score(job: Job, ask: Ask) -> float | None:
-    """The mean return of the last checkpoint, or None if the run was pruned."""
-    reporter = _Reporter(ask, job.threads)
+    """The score of the last checkpoint, or None if the run was pruned."""
+    reporter = _Reporter(ask, job)
     outcome = train(job.config, callbacks=[reporter], quiet=True)
     if reporter.pruned:
         return None

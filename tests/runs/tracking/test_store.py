@@ -3,33 +3,31 @@ import socket
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.runs.tracking.store import (
-    DATABASE,
-    FOLDER_TAG,
-    check_server,
-    experiment_id,
-    link_artifacts,
-    open_store,
-    store_errors,
-)
+from rl_lightning.runs.tracking.artifacts import link_folder, relink_folders, upload_file
+from rl_lightning.runs.tracking.experiments import experiment_id
+from rl_lightning.runs.tracking.store import DATABASE, check_server, open_store, store_errors
+from rl_lightning.runs.tracking.tags import FOLDER_TAG
 
 
 def test_a_store_is_made_over_a_killed_attempt_in_an_awkward_folder(empty_folder, monkeypatch):
     awkward = empty_folder / "é 100%41?x#y"
     (awkward / "mlruns").mkdir(parents=True)
     monkeypatch.chdir(awkward)
-    Path("mlruns/.mlflow.db.partial").write_text("half a database")
+    Path("mlruns/.mlflow.db.new-killed").mkdir()
+    Path("mlruns/.mlflow.db.new-killed/mlflow.db").write_text("half a database")
     client = open_store(create=True)
     run = client.create_run(experiment_id(client, "Env-v0"))
     client.log_text(run.info.run_id, "text", "note.txt")
     assert list(empty_folder.iterdir()) == [awkward]
     assert list(awkward.iterdir()) == [awkward / "mlruns"]
     assert run.info.run_id.encode() in DATABASE.read_bytes()
-    assert not list(awkward.glob("mlruns/*partial*"))
+    assert not list(awkward.glob("mlruns/*new*"))
     assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
 
@@ -69,14 +67,23 @@ def test_artifacts_follow_a_moved_store(folder_with_store, monkeypatch):
     client = open_store()
     tags = {FOLDER_TAG: "mlruns/Env-v0/a"}
     run_id = client.create_run(experiment_id(client, "Env-v0"), tags=tags).info.run_id
-    link_artifacts(run_id)
+    assert not link_folder(run_id, Path("mlruns"))
+    assert link_folder(run_id, Path(tags[FOLDER_TAG]))
     client.log_text(run_id, "text", "config.yaml")
     assert Path("mlruns/Env-v0/a/config.yaml").read_text() == "text"
     Path("moved").mkdir()
     Path("mlruns").rename("moved/mlruns")
     monkeypatch.chdir("moved")
-    link_artifacts()
+    relink_folders(open_store())
     assert [file.path for file in open_store().list_artifacts(run_id)] == ["config.yaml"]
+
+
+def test_an_upload_may_take_longer_than_other_requests(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    timeouts = []
+    client = Mock(log_artifact=lambda *_: timeouts.append(MLFLOW_HTTP_REQUEST_TIMEOUT.get()))
+    upload_file(client, "run", Path(__file__))
+    assert [*timeouts, MLFLOW_HTTP_REQUEST_TIMEOUT.get()] == [600, 30]
 
 
 @pytest.mark.parametrize("uri", ["./runs", "/data/runs", "file:///data/runs", "runs", "a:5000"])

@@ -1,7 +1,9 @@
 import math
 import threading
+from unittest.mock import Mock
 
 import pytest
+from mlflow.exceptions import MlflowException
 
 from rl_lightning.runs.tracking.spool import Report, Spool
 from rl_lightning.runs.tracking.store import configure_mlflow
@@ -44,6 +46,30 @@ def test_an_outage_costs_one_warning_and_no_metric(spool, caplog):
 
 def test_a_store_that_stays_down_is_given_up_on(spool):
     assert not Uploader(FlakyClient(failures=math.inf), "run", spool, 0).close(0.1, math.inf)
+
+
+def test_a_call_that_is_refused_fails_alone(spool, caplog):
+    uploader, later = Uploader(FlakyClient(failures=0), "run", spool, 0), Mock()
+    uploader.submit(Mock(side_effect=MlflowException.invalid_parameter_value("too long")))
+    uploader.submit(later)
+    assert uploader.close(patience=60, limit=60)
+    assert (later.call_count, caplog.text.count("too long")) == (1, 1)
+
+
+def test_a_file_waits_out_an_outage(spool, caplog):
+    outage = [ConnectionError("no route")] * 3
+    client = Mock(**{"log_artifact.side_effect": [*outage, None], "get_run.side_effect": outage})
+    uploader = Uploader(client, "run", spool, 0)
+    uploader.submit_file(spool.path)
+    assert uploader.close(patience=60, limit=60)
+    assert (client.log_artifact.call_count, len(caplog.messages)) == (4, 1)
+
+
+def test_a_spool_that_was_removed_is_read_from_its_new_start(spool):
+    *_, (_, offset) = spool.read()
+    spool.path.unlink()
+    spool.append(Report(900, 0, {"a": 1.0}))
+    assert [report.step for report, _ in spool.read(offset)] == [900]
 
 
 def test_a_line_cut_short_by_a_crash_costs_only_itself(tmp_path):

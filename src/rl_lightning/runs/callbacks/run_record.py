@@ -1,15 +1,16 @@
 """Gives a run its folder and its MLflow run, new or carried on."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 from rl_lightning.runs.folder import (
@@ -26,13 +27,30 @@ from rl_lightning.runs.plan import Plan
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.provenance import provenance
 from rl_lightning.runs.tracking.spool import Spool
-from rl_lightning.runs.tracking.store import NON_DEFAULT_TAG, store_name
+from rl_lightning.runs.tracking.store import store_name
+from rl_lightning.runs.tracking.tags import (
+    BRANCHED_FROM_TAG,
+    CHANGED_PREFIX,
+    ENVIRONMENT_TAG,
+    NON_DEFAULT_TAG,
+    RESUMED_PREFIX,
+    describe_resume,
+)
 
 log = logging.getLogger(__name__)
 
 # Seconds to wait at the end for a store that fails, and for one that is only slow.
 _WAITS = {"FINISHED": (20, math.inf), "FAILED": (3, 60), "KILLED": (3, 20)}
 _WAITS_IN_A_HURRY = (0, 1)
+
+
+@contextlib.contextmanager
+def _as_warning() -> Iterator[None]:
+    """For a file that training can do without."""
+    try:
+        yield
+    except RunError as error:
+        log.warning("%s; training carries on", error)
 
 
 class RunRecord(BetweenEpochs):
@@ -49,6 +67,7 @@ class RunRecord(BetweenEpochs):
         self._folder: RunFolder | None = None  # held by rank 0
         self._continues: str | None = None
         self._branches_from: Spool | None = None
+        self._resumes: dict[str, str] = {}  # their tags, which travel with the checkpoint
 
     @property
     def run_id(self) -> str | None:
@@ -82,28 +101,43 @@ class RunRecord(BetweenEpochs):
                 self._continues = origin.run_id
         return RunFolder.create(self.plan.algorithm.env.name, self.plan.name)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resumes = dict(checkpoint.get(RUN_KEY, {}).get("resumes", {}))
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.plan.algorithm.env_steps < self.plan.algorithm.total_steps:
-            self._start()
+            self._start(self.plan.changes)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # There was nothing to train, so no setting took effect. There may be metrics to send.
         if self._folder and not self._folder.is_new:
-            self._start()  # there was nothing to train, but there may be metrics left to send
+            changes = self.plan.changes.items()
+            self._start({key: change for key, change in changes if key.startswith("run.")})
 
-    def _start(self) -> None:
+    def _start(self, changes: Mapping[str, tuple[Any, Any]]) -> None:
         if self.started or self._folder is None:
             return
-        with replacing(self.path / CONFIG) as file:
-            file.write(self.plan.yaml.encode())
+        if origin := self.plan.origin:
+            tag = f"{RESUMED_PREFIX}{origin.env_steps}"
+            if changes or tag not in self._resumes:
+                self._resumes[tag] = describe_resume(origin.path, changes)
+        if changes == self.plan.changes or not (self.path / CONFIG).exists():
+            with _as_warning(), replacing(self.path / CONFIG) as file:
+                file.write(self.plan.yaml.encode())
         if self.logger:
-            self._copy_earlier_curves()
+            with _as_warning():
+                self._copy_earlier_curves()
             self.logger.log_hyperparams(self.plan.params)
             self.logger.start(
-                experiment=self.plan.algorithm.env.name,
+                experiment=self.plan.run.experiment,
+                environment=self.plan.algorithm.env.name,
                 name=self.plan.run.name or self.path.name,
-                tags=self._tags(),
+                tags=self._tags(changes),
                 continues=self._continues,
-                repeats=not self.plan.changes,
+                moves="run.experiment" in changes and self.plan.run.experiment is not None,
+                repeats=not changes,
             )
             self.logger.upload(self.path / CONFIG)
         self.started = True
@@ -114,20 +148,16 @@ class RunRecord(BetweenEpochs):
                 if report.step <= self.plan.origin.env_steps:
                     Spool(self.path / METRICS).append(report)
 
-    def _tags(self) -> dict[str, object]:
-        origin, changes = self.plan.origin, self.plan.changes
-        tags: dict[str, object] = {**provenance(), **self.plan.run.tags}
+    def _tags(self, changes: Mapping[str, tuple[Any, Any]]) -> dict[str, object]:
+        tags: dict[str, object] = {**provenance(), **self.plan.run.tags, **self._resumes}
+        tags[ENVIRONMENT_TAG] = self.plan.algorithm.env.name
         tags[NON_DEFAULT_TAG] = " ".join(self.plan.non_default_keys)
-        if origin is None:
-            return tags
-        story = [f"{key}: {old} -> {new}" for key, (old, new) in changes.items()]
-        tags[f"resumed.at_step_{origin.env_steps}"] = "; ".join([f"from {origin.path}", *story])
         if self._continues:
-            tags |= {f"changed.{key}": new for key, (_, new) in changes.items()}
+            tags |= {f"{CHANGED_PREFIX}{key}": new for key, (_, new) in changes.items()}
             if "run.name" in changes:
                 tags["mlflow.runName"] = self.plan.name
-        elif origin.run_id:
-            tags["resumed.from_run"] = origin.run_id
+        elif self.plan.origin and self.plan.origin.run_id:
+            tags[BRANCHED_FROM_TAG] = self.plan.origin.run_id
         return tags
 
     def on_report(
@@ -143,6 +173,7 @@ class RunRecord(BetweenEpochs):
             "folder": self.path.as_posix(),
             "config": self.plan.config,
             "score": self.score,
+            "resumes": self._resumes,
         }
 
     def close(self, status: str, *, in_a_hurry: bool = False) -> None:

@@ -1,7 +1,7 @@
 """The Lightning logger of `fit`. Logging costs training one appended line."""
 
 import functools
-import re
+import logging
 import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -10,31 +10,39 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.loggers import Logger
 
+from rl_lightning.core.errors import RunError
 from rl_lightning.core.settings import flatten
 from rl_lightning.runs.folder import METRICS, ROOT
-from rl_lightning.runs.tracking.spool import Report, Spool
-from rl_lightning.runs.tracking.store import (
-    FOLDER_TAG,
-    chosen_uri,
+from rl_lightning.runs.tracking.artifacts import link_folder
+from rl_lightning.runs.tracking.experiments import (
+    active_run,
+    chosen_experiment,
     experiment_id,
-    link_artifacts,
-    open_store,
-    store_errors,
+    like_pattern,
+    search_runs,
+)
+from rl_lightning.runs.tracking.spool import Report, Spool
+from rl_lightning.runs.tracking.store import open_store, store_errors
+from rl_lightning.runs.tracking.tags import (
+    CHANGED_PREFIX,
+    FOLDER_TAG,
+    MAX_TEXT,
+    REPLACES_TAG,
+    valid_name,
 )
 from rl_lightning.runs.tracking.uploader import Uploader
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Metric
+    from mlflow.entities import Metric, Run
+
+log = logging.getLogger(__name__)
 
 _IN_EVERY_REPORT = "time/elapsed"
-_MAX_TEXT = 6000
 
 
-def _valid_name(name: str) -> str:
-    """A name that MLflow accepts. One that it refuses would hold up its whole batch."""
-    parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
-    return "/".join(part if part.strip(".") and part[:2] != ".." else "_" for part in parts)
+def _as_texts(values: Mapping[str, object]) -> dict[str, str]:
+    return {valid_name(key): str(value)[:MAX_TEXT] for key, value in values.items()}
 
 
 class RunLogger(Logger):
@@ -52,6 +60,7 @@ class RunLogger(Logger):
         self._params: dict[str, str] = {}
         self._logged_params: set[str] = set()
         self._logged_until = -1
+        self._needs_uploads, self._warned_of_spool = True, False
         self._uploader: Uploader | None = None
 
     # Lightning puts other callbacks' files in save_dir/name/version: the run's folder.
@@ -77,60 +86,83 @@ class RunLogger(Logger):
     def newest_report(self, run_id: str) -> "Metric | None":
         """How far the store's curves of a run reach. None if it does not have that run."""
         from mlflow.entities import Metric
-        from mlflow.exceptions import MlflowException
 
         assert self._client is not None
         with store_errors():
-            try:
-                run = self._client.get_run(run_id)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-                return None
-            if run.info.lifecycle_stage != "active":
+            if active_run(self._client, run_id) is None:
                 return None
             history = self._client.get_metric_history(run_id, _IN_EVERY_REPORT)
         nothing = Metric(_IN_EVERY_REPORT, 0, timestamp=0, step=-1)
         return max(history, key=lambda metric: metric.timestamp, default=nothing)
 
+    def _run_to_continue(self, run_id: str, experiment: str | None) -> "Run | None":
+        """That run, or else the one that an earlier resume made in its place."""
+        assert self._client is not None
+        wanted = None if experiment is None else [experiment_id(self._client, experiment)]
+        run = active_run(self._client, run_id)
+        if run and (wanted is None or run.info.experiment_id in wanted):
+            return run
+        where = f"tags.`{REPLACES_TAG}` LIKE '{like_pattern(run_id)}'"
+        return next(reversed(search_runs(self._client, where, wanted)), None)
+
     def start(
         self,
         *,
-        experiment: str,
+        experiment: str | None,
+        environment: str,
         name: str,
         tags: Mapping[str, object],
         continues: str | None,
+        moves: bool,
         repeats: bool,
     ) -> None:
         """Carry on the run with the id `continues` if the store has it, or else create one.
 
+        MLflow cannot move a run, so one that `moves` to another `experiment` is created there.
         If training `repeats` steps that were logged before a crash, they are not logged twice.
         """
-        from mlflow.entities import RunTag
-
         assert self._client is not None
         client, spool = self._client, Spool(self.folder / METRICS)
-        newest = self.newest_report(continues) if continues else None
-        tags = {**tags, FOLDER_TAG: self.folder.as_posix()}
-        texts = {_valid_name(key): str(value)[:_MAX_TEXT] for key, value in tags.items()}
+        texts = _as_texts({**tags, FOLDER_TAG: self.folder.as_posix()})
+        newest = None
         with store_errors():
-            if continues and newest:
-                run = client.get_run(continues)
-                client.update_run(continues, status="RUNNING")
-                client.log_batch(continues, tags=[RunTag(*tag) for tag in texts.items()])
+            target = chosen_experiment(client, experiment) or environment
+            if continues and (run := self._run_to_continue(continues, target if moves else None)):
+                newest = self.newest_report(run.info.run_id)
+                self._reopen(run, texts)
             else:
-                run = client.create_run(experiment_id(client, experiment), None, texts, name)
+                texts |= {REPLACES_TAG: continues} if continues else {}
+                run = client.create_run(experiment_id(client, target), None, texts, name)
             self.run_id, self._logged_params = run.info.run_id, set(run.data.params)
-            if chosen_uri() is None:
-                link_artifacts(self.run_id)
-            self._take_new_params()()
+        self._needs_uploads = not link_folder(run.info.run_id, self.folder)
         unsent = 0
         for report, end in spool.read():
             if newest and report.milliseconds < newest.timestamp:
                 unsent = end
             if repeats and newest:
                 self._logged_until = report.step
+        log_params = self._take_new_params()
         self._uploader = Uploader(client, run.info.run_id, spool, unsent)
+        try:
+            log_params()  # at once, so that a run that is killed early still has them
+        except Exception:
+            self._uploader.submit(log_params)
+
+    def _reopen(self, run: "Run", tags: dict[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        assert self._client is not None
+        # An earlier resume may have changed a setting, and died before it saved a checkpoint.
+        for key, value in self._params.items():
+            if (tag := f"{CHANGED_PREFIX}{key}") in run.data.tags and tag not in tags:
+                if value == run.data.params.get(key):
+                    self._client.delete_tag(run.info.run_id, tag)
+                else:
+                    tags[tag] = value
+        self._client.update_run(run.info.run_id, status="RUNNING")
+        self._client.log_batch(
+            run.info.run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True
+        )
 
     def _take_new_params(self) -> Callable[[], object]:
         """The call that logs them. MLflow refuses to change a parameter that a run has."""
@@ -146,7 +178,7 @@ class RunLogger(Logger):
         self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any
     ) -> None:
         flat = flatten(vars(params) if isinstance(params, Namespace) else params)
-        self._params |= {_valid_name(key): str(value)[:_MAX_TEXT] for key, value in flat.items()}
+        self._params |= _as_texts(flat)
         if self._uploader and self._params.keys() - self._logged_params:
             self._uploader.submit(self._take_new_params())
 
@@ -154,14 +186,20 @@ class RunLogger(Logger):
         # Lightning's own callbacks count optimizer steps, but all charts share one axis.
         step = self._env_steps()
         if self._uploader and step > self._logged_until:
-            numbers = {_valid_name(name): float(value) for name, value in metrics.items()}
-            Spool(self.folder / METRICS).append(Report(step, time.time_ns() // 10**6, numbers))
+            numbers = {valid_name(name): float(value) for name, value in metrics.items()}
+            report = Report(step, time.time_ns() // 10**6, numbers)
+            try:
+                Spool(self.folder / METRICS).append(report)
+            except RunError as error:
+                self._uploader.submit_report(report)
+                if not self._warned_of_spool:
+                    self._warned_of_spool = True
+                    log.warning("%s; training carries on, and metrics go to MLflow alone", error)
 
     def upload(self, path: Path) -> None:
         """Log a file of the run's folder as an artifact. The local store shows it where it is."""
-        if self._uploader and self._client and self.run_id and chosen_uri() and path.exists():
-            call = functools.partial(self._client.log_artifact, self.run_id, str(path.absolute()))
-            self._uploader.submit(call)
+        if self._uploader and self._needs_uploads and path.is_file():
+            self._uploader.submit_file(path)
 
     def set_status(self, status: str) -> None:
         if self._uploader and self._client and self.run_id:

@@ -1,6 +1,8 @@
 """A run's metrics on disk, one JSON line a report. MLflow is fed from here."""
 
+import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -30,9 +32,9 @@ class Spool:
 
     def read(self, offset: int = 0) -> Iterator[tuple[Report, int]]:
         """Each whole report from byte `offset` on, with the offset that follows it."""
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            if offset > os.fstat(file.fileno()).st_size:
+                offset = 0  # the file was removed, and this is a new one
             file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):

@@ -4,29 +4,29 @@ MLflow is imported only when a store is opened, as that takes seconds.
 """
 
 import contextlib
-import itertools
 import logging
 import os
 import re
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import filelock
 
-from rl_lightning.core.atomic import write_failure
+from rl_lightning.core.atomic import replacing, write_failure
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.startup import importing
-from rl_lightning.runs.folder import ROOT, folder_name
+from rl_lightning.runs.folder import ROOT
+from rl_lightning.runs.tracking.mlflow_internals import silence_database_retries
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 DATABASE = ROOT / "mlflow.db"
-FOLDER_TAG = "run_folder"
-NON_DEFAULT_TAG = "non_default"
-"""Lists the model's settings that differ from their defaults, with spaces between them."""
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 _SECONDS_TO_ANSWER = 3
 _MLFLOW_DEFAULTS = {
@@ -37,7 +37,7 @@ _MLFLOW_DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # MLflow's own retries block for four minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    TIMEOUT_VARIABLE: "30",
 }
 
 
@@ -53,7 +53,8 @@ def chosen_uri() -> str | None:
 
 
 def is_server(uri: str | None) -> bool:
-    return uri is not None and uri.startswith(("http://", "https://"))
+    """Whether it is anything but a database: MLflow's own server, Databricks or another service."""
+    return uri is not None and not re.match(r"sqlite|postgresql|mysql|mssql", uri)
 
 
 def store_name() -> str:
@@ -71,7 +72,7 @@ def sqlite_uri(database: Path) -> str:
 def check_server() -> None:
     """Fail within seconds if the chosen store is a server that is down."""
     uri = chosen_uri()
-    if uri is None or not is_server(uri):
+    if uri is None or not uri.startswith(("http://", "https://")):
         return
     import requests
 
@@ -98,6 +99,14 @@ def cause_of(error: BaseException) -> str:
     return re.sub(r"//[^/\s]*@", "//", text)[:200]
 
 
+def _advice(error: BaseException) -> str:
+    if getattr(error, "error_code", None) == "UNAUTHENTICATED" or "error code 401" in str(error):
+        return "; set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or the right token"
+    if (chosen_uri() or "").startswith("databricks") and "experiment name" in str(error).lower():
+        return "; set run.experiment to a workspace path such as /Users/YOU/NAME"
+    return ""
+
+
 @contextlib.contextmanager
 def store_errors() -> Iterator[None]:
     """Turn a failure of the store into a short error."""
@@ -107,7 +116,8 @@ def store_errors() -> Iterator[None]:
     try:
         yield
     except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
-        raise RunError(f"cannot use the MLflow store {store_name()}: {cause_of(error)}") from error
+        cause = cause_of(error) + _advice(error)
+        raise RunError(f"cannot use the MLflow store {store_name()}: {cause}") from error
 
 
 def open_store(*, create: bool = False) -> "MlflowClient":
@@ -121,13 +131,17 @@ def open_store(*, create: bool = False) -> "MlflowClient":
             f"(sqlite:///FILE), not {store_name()}; unset it to use {DATABASE}"
         )
     check_server()
+    return connect(uri)
+
+
+def connect(uri: str | None) -> "MlflowClient":
+    """A client for `uri`, or for the local store, which is created if it is missing."""
     configure_mlflow()
     with importing("mlflow"):
         from mlflow import MlflowClient
 
-        # These print a traceback for each failed try, of errors that we report in one line.
-        for chatty in ("mlflow.store.db.utils", "urllib3.connectionpool"):
-            logging.getLogger(chatty).setLevel(logging.CRITICAL)
+        silence_database_retries()
+        logging.getLogger("urllib3.connectionpool").setLevel(logging.CRITICAL)
         with store_errors():
             if uri is None and not DATABASE.exists():
                 _create_database()
@@ -135,57 +149,29 @@ def open_store(*, create: bool = False) -> "MlflowClient":
 
 
 def _create_database() -> None:
-    """One process builds it under another name, so that no one ever opens half a store."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    """One process builds it elsewhere, so that no one ever opens half a store."""
+    from mlflow import MlflowClient
 
-    partial = ROOT / ".mlflow.db.partial"
+    prefix = f".{DATABASE.name}.new-"
     try:
         ROOT.mkdir(exist_ok=True)
-        with filelock.FileLock(ROOT / ".mlflow.db.lock"):
+        with filelock.FileLock(ROOT / f".{DATABASE.name}.lock"):
             if DATABASE.exists():
                 return
-            for leftover in ROOT.glob(f"{partial.name}*"):
-                leftover.unlink()
-            SqlAlchemyStore(sqlite_uri(partial), ROOT.resolve().as_uri()).engine.dispose()
-            partial.replace(DATABASE)
+            for leftover in ROOT.glob(f"{prefix}*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            with tempfile.TemporaryDirectory("", prefix, ROOT, ignore_cleanup_errors=True) as new:
+                built = Path(new, DATABASE.name)
+                MlflowClient(sqlite_uri(built)).search_experiments()
+                with replacing(DATABASE) as file:  # a copy, as the client keeps its file open
+                    file.write(built.read_bytes())
     except OSError as error:
         raise write_failure(DATABASE, error) from error
 
 
-def experiment_id(client: "MlflowClient", name: str) -> str:
-    """Find or create an experiment. A deleted one keeps its name, so the next is `NAME (2)`."""
-    from mlflow.exceptions import MlflowException
+def __getattr__(name: str) -> object:  # until export/ imports it from its new home
+    if name != "experiment_id":
+        raise AttributeError(name)
+    from rl_lightning.runs.tracking.experiments import experiment_id
 
-    location = None if is_server(chosen_uri()) else (ROOT / folder_name(name)).resolve().as_uri()
-    kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI would guess
-    names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
-    while True:
-        candidate = next(names)
-        experiment = client.get_experiment_by_name(candidate)
-        if experiment is None:
-            try:
-                return client.create_experiment(candidate, location, kind)
-            except MlflowException:  # another run may have got there first
-                if (experiment := client.get_experiment_by_name(candidate)) is None:
-                    raise
-        if experiment.lifecycle_stage == "active":
-            return experiment.experiment_id
-
-
-def link_artifacts(run_id: str | None = None) -> None:
-    """In the local store, make the folder of a run, or of every run, its artifact folder.
-
-    The UI then shows the config and checkpoints without second copies, also after mlruns/ has
-    moved. MLflow has no call that sets this.
-    """
-    with contextlib.closing(sqlite3.connect(DATABASE, timeout=60)) as database, database:
-        query = "SELECT run_uuid, value FROM tags WHERE key = ? AND run_uuid = IFNULL(?, run_uuid)"
-        folders = database.execute(query, (FOLDER_TAG, run_id)).fetchall()
-        database.executemany(
-            "UPDATE runs SET artifact_uri = ?1 WHERE run_uuid = ?2 AND artifact_uri != ?1",
-            [
-                (Path(folder).resolve().as_uri(), run)
-                for run, folder in folders
-                if Path(folder).resolve().parent.parent == ROOT.resolve()
-            ],
-        )
+    return experiment_id

@@ -4,10 +4,12 @@ import collections
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_lightning.runs.tracking.spool import Spool
+from rl_lightning.runs.tracking.artifacts import upload_file
+from rl_lightning.runs.tracking.spool import Report, Spool
 from rl_lightning.runs.tracking.store import cause_of, store_name
 
 if TYPE_CHECKING:
@@ -17,34 +19,53 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_BATCHES = 3.0
 _SECONDS_BETWEEN_LAST_TRIES = 0.5
+_SECONDS_BEFORE_NOTICE = 5.0
 _BATCH_SIZE = 1000  # MLflow's limit
+_MAX_REPORTS_IN_MEMORY = 10_000
+_TRIES_FOR_A_FILE = 2
 
 
 class Uploader:
-    """Sends the spool from byte `offset` on, then any other calls, retrying until they succeed.
+    """Sends the spool from byte `offset` on, then other calls, then files.
 
-    MLflow ignores a metric that it already has, so sending a batch twice does no harm.
+    It retries for as long as the store is out of reach. MLflow ignores a metric that it already
+    has, so sending a batch twice does no harm. A call or a file that is refused fails alone.
     """
 
     def __init__(self, client: "MlflowClient", run_id: str, spool: Spool, offset: int) -> None:
         self._client, self._run_id, self._spool, self._offset = client, run_id, spool, offset
+        self._reports: collections.deque[Report] = collections.deque()
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
+        self._files: collections.deque[Path] = collections.deque()
         self._closing, self._abandoned = threading.Event(), threading.Event()
-        self._failing = False
+        self._failing = self._warned_of_files = False
+        self._uploading: Path | None = None
         self._thread = threading.Thread(target=self._run, name="mlflow-uploader", daemon=True)
         self._thread.start()
 
     def submit(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
 
+    def submit_report(self, report: Report) -> None:
+        """One that could not be written to the spool."""
+        if len(self._reports) < _MAX_REPORTS_IN_MEMORY:
+            self._reports.append(report)
+
+    def submit_file(self, path: Path) -> None:
+        self._files.append(path.absolute())
+
     def close(self, patience: float, limit: float) -> bool:
         """Whether all was sent, waiting `patience` seconds on a failing store, `limit` on any."""
         self._closing.set()
-        start = time.monotonic()
+        start, announced = time.monotonic(), None
         try:
             while self._thread.is_alive():
-                if time.monotonic() - start > (patience if self._failing else limit):
+                waited, path = time.monotonic() - start, self._uploading
+                if waited > (patience if self._failing else limit):
                     return False
+                if path and path != announced and waited > _SECONDS_BEFORE_NOTICE:
+                    log.info("Uploading %s to %s", path.name, store_name())
+                    announced = path
                 self._thread.join(0.1)
             return True
         finally:
@@ -58,10 +79,18 @@ class Uploader:
 
     def _try_to_send(self) -> bool:
         try:
-            self._send_metrics()
+            self._send_spool()
+            if reports := self._reports.copy():
+                self._send_reports(list(reports))
+                for _ in reports:
+                    self._reports.popleft()
             while self._calls:
-                self._calls[0]()
+                self._send_call(self._calls[0])
                 self._calls.popleft()
+            # Calls that came meanwhile go first, as a run's status should not wait for a file.
+            while self._files and not self._calls:
+                self._send_file(self._files[0])
+                self._files.popleft()
         except Exception as error:  # each kind of store and of artifact storage has its own
             if not self._failing:
                 log.warning(
@@ -72,20 +101,56 @@ class Uploader:
             self._failing = True
             return False
         self._failing = False
-        return True
+        return not self._calls
 
-    def _send_metrics(self) -> None:
+    def _send_spool(self) -> None:
+        batch: list[Report] = []
+        size, end = 0, self._offset
+        for report, next_offset in self._spool.read(self._offset):
+            if size + len(report.metrics) > _BATCH_SIZE:
+                self._send_reports(batch)
+                batch, size, self._offset = [], 0, end
+            batch.append(report)
+            size, end = size + len(report.metrics), next_offset
+        self._send_reports(batch)
+        self._offset = end
+
+    def _send_reports(self, reports: Sequence[Report]) -> None:
         from mlflow.entities import Metric
 
-        batch: list[Metric] = []
-        end = self._offset
-        for report, next_offset in self._spool.read(self._offset):
-            if len(batch) + len(report.metrics) > _BATCH_SIZE:
-                self._client.log_batch(self._run_id, batch, synchronous=True)
-                batch, self._offset, self._failing = [], end, False
-            for name, value in report.metrics.items():
-                batch.append(Metric(name, value, report.milliseconds, report.step))
-            end = next_offset
-        if batch:
-            self._client.log_batch(self._run_id, batch, synchronous=True)
-        self._offset = end
+        metrics = [
+            Metric(name, value, report.milliseconds, report.step)
+            for report in reports
+            for name, value in report.metrics.items()
+        ]
+        if metrics:
+            self._client.log_batch(self._run_id, metrics, synchronous=True)
+            self._failing = False
+
+    def _send_call(self, call: Callable[[], object]) -> None:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            call()
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise
+            log.warning("%s refused a part of this run: %s", store_name(), cause_of(error))
+        self._failing = False
+
+    def _send_file(self, path: Path) -> None:
+        for _ in range(_TRIES_FOR_A_FILE):
+            try:
+                self._uploading = path
+                return upload_file(self._client, self._run_id, path)
+            except Exception as error:
+                cause = cause_of(error)
+            finally:
+                self._uploading = None
+            self._client.get_run(self._run_id)  # this raises if the whole store is out of reach
+        if not self._warned_of_files:
+            self._warned_of_files = True
+            log.warning(
+                "cannot upload %s to %s (%s); metrics are still logged, and the files stay in %s",
+                *(path.name, store_name(), cause, path.parent),
+            )

@@ -1,0 +1,123 @@
+"""Which MLflow experiment a run goes to, and searches over any number of experiments."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.folder import ROOT, folder_name
+from rl_lightning.runs.tracking.mlflow_internals import TRAINING_EXPERIMENT_TAGS
+from rl_lightning.runs.tracking.store import chosen_uri, is_server
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Experiment, Run
+
+IS_TRAINING_RUN = "params.`env.id` LIKE '%'"
+"""A filter that leaves out comparisons, the parent runs of sweeps and other people's work."""
+
+_EXPERIMENTS_IN_A_SEARCH = 100  # servers limit the length of that list
+
+
+def chosen_experiment(client: "MlflowClient", setting: str | None = None) -> str | None:
+    """The name that the user chose, by the setting `run.experiment` or by MLflow's variables."""
+    from mlflow.exceptions import MlflowException
+
+    if name := setting or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        return name
+    if not (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        return None
+    try:
+        return str(client.get_experiment(number).name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+        raise InputError(f"MLFLOW_EXPERIMENT_ID: there is no experiment {number!r}") from None
+
+
+def experiment_id(client: "MlflowClient", name: str) -> str:
+    """Find or create an experiment. A deleted one keeps its name, so the next is `NAME (2)`."""
+    from mlflow.exceptions import MlflowException
+
+    location = None if is_server(chosen_uri()) else (ROOT / folder_name(name)).resolve().as_uri()
+    names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    while True:
+        candidate = next(names)
+        experiment = client.get_experiment_by_name(candidate)
+        if experiment is None:
+            try:
+                return client.create_experiment(candidate, location, TRAINING_EXPERIMENT_TAGS)
+            except MlflowException:  # another run may have got there first
+                if (experiment := client.get_experiment_by_name(candidate)) is None:
+                    raise
+        if experiment.lifecycle_stage == "active":
+            return experiment.experiment_id
+
+
+def name_asked_for(experiment: str) -> str:
+    """An experiment's name without the number that `experiment_id` may have added."""
+    return re.sub(r" \(\d+\)$", "", experiment)
+
+
+def like_pattern(text: str) -> str:
+    """For a LIKE filter that matches `text` and little else. Filters cannot escape a quote."""
+    return re.sub(r"[^A-Za-z0-9./-]", "_", text)
+
+
+def active_run(client: "MlflowClient", run_id: str) -> "Run | None":
+    """None if the store never had this run, or if it was deleted."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = client.get_run(run_id)
+    except MlflowException as error:
+        # A server with logins tells only an admin that a run does not exist.
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "PERMISSION_DENIED"):
+            raise
+        return None
+    return run if run.info.lifecycle_stage == "active" else None
+
+
+def _pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(*arguments, page_token=token, **options)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def search_experiments(client: "MlflowClient", where: str = "") -> list["Experiment"]:
+    """Every active experiment that passes an MLflow filter."""
+    return list(_pages(client.search_experiments, filter_string=where))
+
+
+def _in_parts(client: "MlflowClient", experiment_ids: Sequence[str] | None) -> Iterator[list[str]]:
+    if experiment_ids is None:
+        experiment_ids = [each.experiment_id for each in search_experiments(client)]
+    for first in range(0, len(experiment_ids), _EXPERIMENTS_IN_A_SEARCH):
+        yield list(experiment_ids[first : first + _EXPERIMENTS_IN_A_SEARCH])
+
+
+def start_time(run: "Run") -> int:
+    return int(run.info.start_time or 0)
+
+
+def search_runs(
+    client: "MlflowClient", where: str, experiment_ids: Sequence[str] | None = None
+) -> list["Run"]:
+    """Every active run that passes an MLflow filter, oldest first; by default in any experiment."""
+    runs: list[Run] = []
+    for ids in _in_parts(client, experiment_ids):
+        # Oldest first, so that a run that starts meanwhile does not shift the pages.
+        runs += _pages(client.search_runs, ids, where, order_by=["attributes.start_time ASC"])
+    return sorted(runs, key=start_time)
+
+
+def newest_training_run(client: "MlflowClient") -> "Run | None":
+    pages = (
+        client.search_runs(ids, IS_TRAINING_RUN, max_results=1) for ids in _in_parts(client, None)
+    )
+    return max(itertools.chain.from_iterable(pages), key=start_time, default=None)

@@ -1,0 +1,54 @@
+"""The MLflow tags that `fit` writes and that other commands read, and names that MLflow accepts."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_TEXT = 6000
+"""MLflow's limit on the value of a parameter. Its limit on a tag is higher."""
+
+FOLDER_TAG = "run_folder"
+ENVIRONMENT_TAG = "env_name"
+NON_DEFAULT_TAG = "non_default"
+"""Lists the model's settings that differ from their defaults, with spaces between them."""
+BRANCHED_FROM_TAG = "resumed.from_run"
+REPLACES_TAG = "resumed.replaces_run"
+"""The id of a run that the store no longer has, and that this one carries on."""
+CHANGED_PREFIX = "changed."
+"""MLflow's parameters cannot change, so the present value of one that a resume changed is a tag."""
+RESUMED_PREFIX = "resumed.at_step_"
+
+
+class ResumeChange(NamedTuple):
+    step: int
+    key: str
+    old: str
+    new: str
+
+
+def valid_name(name: str) -> str:
+    """A name that MLflow accepts. One that it refuses would hold up its whole batch."""
+    parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
+    return "/".join(part if part.strip(".") and part[:2] != ".." else "_" for part in parts)
+
+
+def describe_resume(checkpoint: Path, changes: Mapping[str, tuple[Any, Any]]) -> str:
+    """The value of a tag `resumed.at_step_N`."""
+    listed = (f"{key}: {old!s:.500} -> {new!s:.500}" for key, (old, new) in changes.items())
+    return "; ".join([f"from {checkpoint}", *listed])
+
+
+def resume_changes(tags: Mapping[str, str]) -> list[ResumeChange]:
+    """What a run's resumes changed, in order."""
+
+    def found() -> Iterator[ResumeChange]:
+        for name, text in tags.items():
+            if (step := name.removeprefix(RESUMED_PREFIX)) != name and step.isdecimal():
+                for part in text.split("; ")[1:]:
+                    key, _, values = part.partition(": ")
+                    old, is_change, new = values.partition(" -> ")
+                    if is_change:
+                        yield ResumeChange(int(step), key, old, new)
+
+    return sorted(found())

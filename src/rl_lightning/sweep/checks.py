@@ -1,0 +1,73 @@
+"""Refusing a sweep before any run exists. It has a process of its own, as it opens environments."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rl_lightning.analysis.logged_run import MINUS_HELD_OUT_LOSS
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.plan import make_plan
+from rl_lightning.runs.training import resolve
+from rl_lightning.sweep.definition import Sweep
+from rl_lightning.sweep.gpus import visible_gpus
+from rl_lightning.sweep.job import Overview
+from rl_lightning.sweep.processes import Ask
+from rl_lightning.sweep.ranges import Point
+
+
+def _check_trainer(trainer: Mapping[str, Any]) -> None:
+    devices = trainer["devices"]
+    is_single = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
+    if not is_single or trainer.get("num_nodes", 1) != 1:
+        raise InputError("a sweep trains each run on one device; use --workers to run several")
+    is_off = False in (trainer.get("logger"), trainer.get("enable_checkpointing"))
+    if is_off or trainer.get("barebones") or trainer.get("fast_dev_run"):
+        raise InputError("a sweep needs the trainer's logger and checkpoints; leave them on")
+
+
+def _gpus_to_share(trainers: Sequence[Mapping[str, Any]], workers: int) -> list[str]:
+    """There are none where there is nothing to spread, or where the user named a device."""
+    is_named = any(isinstance(trainer["devices"], list) for trainer in trainers)
+    may_use_gpu = any(trainer["accelerator"] in ("auto", "gpu", "cuda") for trainer in trainers)
+    is_spread = workers > 1 and may_use_gpu and not is_named
+    return visible_gpus(torch.cuda.device_count) if is_spread else []
+
+
+def _objective(algorithm: Any, is_tuning: bool) -> str:
+    """The metric that scores a run. An offline algorithm may have no environment to play."""
+    if getattr(algorithm, "has_env", True):
+        return str(algorithm.evaluation.metric)
+    if not algorithm.data.held_out:
+        raise InputError(
+            "a sweep needs something to score; set model.env.id or model.data.held_out"
+        )
+    if is_tuning and not getattr(algorithm, "held_out_loss_is_comparable", True):
+        raise InputError(
+            f"the held-out loss of {type(algorithm).__name__} does not say which settings are "
+            "better; set model.env.id to score them"
+        )
+    return MINUS_HELD_OUT_LOSS
+
+
+def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
+    """Refuse a sweep whose config is bad at any of these points."""
+    sweep, points = task
+    trainers, overviews = [], []
+    for config in map(sweep.config_at, points):
+        plan = make_plan(config)
+        with contextlib.closing(plan.algorithm) as algorithm:
+            metric = _objective(algorithm, is_tuning=bool(sweep.grid or sweep.search))
+            overviews.append(Overview(type(algorithm).__name__, algorithm.env.name, metric, []))
+        if algorithm.env.max_open is not None and sweep.workers > 1:
+            raise InputError(
+                f"model.env.max_open limits the copies of the environment, and {sweep.workers} "
+                "runs at a time would each open their own; use --workers 1"
+            )
+        if plan.config["trainer"] not in trainers:
+            trainers.append(resolve(config)["trainer"])
+            _check_trainer(trainers[-1])
+    if len({overview.metric for overview in overviews}) > 1:
+        raise InputError("the runs of a sweep need the same model.evaluation.metric")
+    return overviews[0]._replace(gpus=_gpus_to_share(trainers, sweep.workers))
