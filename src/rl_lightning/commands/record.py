@@ -1,0 +1,78 @@
+"""The `record` command: play a checkpoint's policy into a dataset."""
+
+import argparse
+import contextlib
+import shlex
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from rl_lightning.config.syntax import parse_value
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.formatting import format_return
+from rl_lightning.core.literals.decoding import decode
+from rl_lightning.core.settings import SettingError
+from rl_lightning.core.startup import importing
+
+_OUTPUT_HELP = (
+    "an .npz file, a Minari id such as cartpole/expert-v0, or a folder for a Minari dataset "
+    "(default: a new id, named after the environment)"
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rl-lightning record",
+        usage="%(prog)s --ckpt_path PATH --episodes N [options]",
+        description="Play a checkpoint's policy into a dataset, for use as model.data.source.",
+    )
+    add = parser.add_argument
+    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
+    add("--episodes", required=True, metavar="N", help="how many to play")
+    add("--output", metavar="WHERE", help=_OUTPUT_HELP)
+    add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
+    add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
+    add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
+    add("--env", metavar="ID", help="play another environment with the same spaces")
+    add("--env_kwargs", metavar="'{KEY: VALUE}'", help="change arguments of the environment")
+    add("--max_episode_steps", metavar="N", help="cut episodes here")
+    add("--trust_code", action="store_true", help="import any code that the checkpoint names")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    given = {
+        name: decode(parse_value(text, f"--{name}"), {})
+        for name in ("episodes", "max_episode_steps", "env_kwargs")
+        if (text := getattr(options, name)) is not None
+    }
+    with importing("torch"):
+        from rl_lightning.experience.logged.recorder import record
+
+    total = given["episodes"] if type(given["episodes"]) is int else None
+    bar = tqdm(total=total, unit="episode", leave=False, disable=None, delay=1)
+    with bar, contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        try:
+            recording = record(
+                options.ckpt_path,
+                options.env,
+                output=options.output,
+                seed=options.seed,
+                deterministic=not options.sample,
+                epsilon=options.epsilon,
+                trust_code=options.trust_code,
+                on_episode=bar.update,
+                **given,
+            )
+        except SettingError as error:
+            raise InputError(f"--{error}" if error.key in vars(options) else str(error)) from None
+    print(
+        f"Recorded {recording.source}\n"
+        f"  Episodes: {recording.episodes:,}, with {recording.steps:,} steps in all\n"
+        f"  Return:   {format_return(recording.mean_return)}\n"
+        f"  Clone it: rl-lightning fit --config bc.yaml "
+        f"--model.data.source {shlex.quote(recording.source)}"
+    )
+    return 0

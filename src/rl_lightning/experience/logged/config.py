@@ -1,0 +1,75 @@
+"""The `data` group of settings, as each kind of algorithm takes it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import (
+    Count,
+    Fixed,
+    Fraction,
+    NonNegative,
+    SettingError,
+    group,
+)
+
+
+@group
+class SourceConfig:
+    """Where the logged steps are."""
+
+    source: str | Path | tuple[str | Path, ...]
+    """An `.npz` file, or a local Minari dataset's id or folder. Or a list of them."""
+
+    @staticmethod
+    def spelt_out(value: Any) -> Any:
+        return {"source": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    def __post_init__(self) -> None:
+        if not all(self.sources or [""]):
+            raise SettingError("source", "should name an .npz file or a Minari dataset")
+
+    @property
+    def sources(self) -> list[str]:
+        given = self.source if isinstance(self.source, tuple) else [self.source]
+        return [str(each) for each in given]
+
+
+@group
+class DataConfig(SourceConfig):
+    """The logged steps that BC and IQL learn from."""
+
+    batch_size: Fixed[Count] = 256
+    """Steps in an update."""
+    held_out: Fixed[Fraction] = 0.1
+    """The share of the episodes that is kept from training, to measure `loss/held_out`."""
+    sequence_length: Fixed[Count] = 16
+    """With memory: steps that gradients flow back through. It should divide `batch_size`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.held_out > 0.5:
+            raise SettingError("held_out", f"should be at most 0.5, not {self.held_out}")
+
+
+@group
+class DemonstrationsConfig(SourceConfig):
+    """Demonstrations that an off-policy algorithm replays beside its own experience."""
+
+    share: Fraction | Schedule = 0.25
+    """The share of each batch that is drawn from them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        share = self.share
+        if (max(share.start, share.end) if isinstance(share, Schedule) else share) >= 1:
+            raise SettingError("share", "should stay below 1; IQL learns from data alone")
+
+
+@group
+class ImitationConfig(SourceConfig):
+    """Demonstrations for PPO and A2C: for a cloning term, or a stream with `source: imitation`."""
+
+    cloning_weight: NonNegative | Schedule = 0.0
+    """Weight of −log π(a | s) on the demonstrations."""

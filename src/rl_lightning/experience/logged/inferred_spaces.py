@@ -1,0 +1,113 @@
+"""The spaces of logged steps, for a run that has no environment to ask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs.actions import Actions
+from rl_lightning.envs.spaces import assemble
+from rl_lightning.experience.logged.logs import Log
+from rl_lightning.experience.logged.npz import NpzLog
+
+_MOST_CATEGORIES = 10_000
+
+
+def spaces_of(logs: Sequence[Log]) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+    """Those that a log stores, or else the smallest that hold the data."""
+    for log in logs:
+        if stored := log.spaces():
+            return stored
+    files = [log for log in logs if isinstance(log, NpzLog)]
+    return _nested(files, "observations", _observations), _nested(files, "actions", _actions)
+
+
+class _Column:
+    """What one column holds, over all the files. Faults are left to the checks that follow."""
+
+    def __init__(self, logs: Sequence[NpzLog], name: str) -> None:
+        self.logs, self.name = logs, name
+        (_, *shape), _, self.dtype = logs[0].headers[name]
+        self.shape = tuple(shape[:-1] if shape[-1:] == [1] and len(shape) < 3 else shape)
+
+    def ranges(self, also: str = "") -> tuple[np.ndarray, np.ndarray, bool]:
+        """The least and greatest of each entry, and whether all are whole numbers."""
+        low, high, is_whole = np.full(self.shape, np.inf), np.full(self.shape, -np.inf), True
+        for log in self.logs:
+            names = [name for name in (self.name, also) if name in log.columns]
+            for chunk in log.chunks(names):
+                for rows in (chunk.columns[name] for name in names):
+                    if rows[0].size == low.size:
+                        rows = rows.reshape(len(rows), *self.shape).astype(np.float32)
+                        rows = np.where(np.isfinite(rows), rows, np.nan)
+                        low = np.fmin(low, np.fmin.reduce(rows))
+                        high = np.fmax(high, np.fmax.reduce(rows))
+                        is_whole = is_whole and not (rows % 1 > 0).any()
+        return np.nan_to_num(low, posinf=0), np.nan_to_num(high, neginf=0), is_whole
+
+
+def _nested(logs: Sequence[NpzLog], array: str, space_of: Any) -> spaces.Space[Any]:
+    leaves = {}
+    for column in logs[0].columns:
+        first, *path = column.split(".")
+        if first == array:
+            leaves[tuple(int(key) if key.isdecimal() else key for key in path)] = space_of(
+                _Column(logs, column)
+            )
+
+    def as_space(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return spaces.Dict({key: as_space(each) for key, each in tree.items()})
+        return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree
+
+    return as_space(assemble(dict(sorted(leaves.items(), key=_numbers_in_order))))
+
+
+def _numbers_in_order(item: Any) -> list[str]:
+    return [f"{key:>20}" if isinstance(key, int) else key for key in item[0]]
+
+
+def _observations(column: _Column) -> spaces.Space[Any]:
+    if column.dtype == np.uint8 and column.shape:
+        return spaces.Box(0, 255, column.shape, np.uint8)
+    if column.dtype == bool:
+        return spaces.MultiBinary(column.shape or 1)
+    if column.dtype.kind in "iu" and not column.shape:
+        low, high, _ = column.ranges(also=f"next_{column.name}")
+        if low >= 0 and high < _MOST_CATEGORIES:
+            return spaces.Discrete(int(high) + 1)
+    return spaces.Box(-np.inf, np.inf, column.shape or (1,))
+
+
+def _actions(column: _Column) -> spaces.Space[Any]:
+    """Floats count as choices where they are all 0, 1, 2 and so on, as in a table from pandas."""
+    low, high, is_whole = column.ranges()
+    is_choice = is_whole and (column.dtype.kind != "f" or low.min() >= 0)
+    starts = np.minimum(low, 0).astype(np.int64)
+    if is_choice and (high - starts).max() < _MOST_CATEGORIES:
+        sizes = np.maximum(high - starts + 1, 2).astype(np.int64)
+        if column.shape:
+            return spaces.MultiDiscrete(sizes, start=starts)
+        log = column.logs[0]
+        if column.name == "actions" and log.mask_columns:  # which may list a choice never made
+            sizes = np.prod(log.headers[log.mask_columns[0]].shape[1:])
+        return spaces.Discrete(int(sizes), start=int(starts))
+    # An entry that never varies keeps a narrow range, since raw actions are scaled by it.
+    margin = (low == high) * 1e-3 * np.maximum(np.abs(low), 1)
+    bounds = (np.atleast_1d(each).astype(np.float32) for each in (low - margin, high + margin))
+    return spaces.Box(*bounds)
+
+
+def describe_action_ranges(actions: Actions) -> str:
+    """For a run to say what it took the action space to be."""
+
+    def shown(bounds: tuple[float, ...]) -> str:
+        texts = [f"{bound:.4g}" for bound in bounds]
+        return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts):.80})"
+
+    return "; ".join(
+        f"{part.key} is {'a choice' if part.sizes else 'continuous'} "
+        f"from {shown(part.low)} to {shown(part.high)}"
+        for part in actions.parts
+    )

@@ -1,0 +1,97 @@
+"""Reading a Minari dataset that is on this machine, an episode at a time."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rl_lightning.core.errors import InputError, import_extra
+from rl_lightning.envs.observations import MASK
+from rl_lightning.experience.logged.logs import (
+    FLAGS,
+    MASKS,
+    NEXT_MASKS,
+    Chunk,
+    Log,
+    flatten_columns,
+)
+
+METADATA = "metadata.json"
+
+
+def minari_root() -> Path:
+    """Where Minari keeps datasets by id. Its own function for this would create the folder."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
+
+
+def minari_storage() -> Any:
+    return import_extra("minari.dataset.minari_storage", "minari").MinariStorage
+
+
+class MinariLog(Log):
+    def __init__(self, source: str, folder: Path) -> None:
+        """`folder` holds the metadata."""
+        self.source = source
+        self.name = (folder.resolve().parent if folder.resolve().name == "data" else folder).name
+        with self._reading():
+            metadata = minari_storage().read_raw_metadata(folder)
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                # Minari would import and run whatever environment the file names.
+                raise self.error(f"its {METADATA} does not give the spaces")
+            self._storage = minari_storage().read(folder)
+            self.most_episodes = int(metadata["total_episodes"])
+            self.steps = int(metadata["total_steps"])
+        self._firsts: list[int] = []
+        self.columns = list(next(self.chunks(), Chunk(0, {})).columns)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except ImportError as error:
+            raise self.error(f"its format needs another package: {error}") from None
+        except (OSError, ValueError, LookupError, TypeError, AssertionError) as error:
+            raise self.error(f"it is damaged, or no Minari dataset ({error!r:.200})") from None
+
+    def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+        return self._storage.observation_space, self._storage.action_space
+
+    def place(self, row: int) -> str:
+        episode = int(np.searchsorted(self._firsts, row, "right")) - 1
+        return f"episode {episode}, row {row - self._firsts[episode]}"
+
+    def chunks(self) -> Iterator[Chunk]:
+        self._firsts, first = [], 0
+        with self._reading():
+            episodes = self._storage.get_episodes(range(self.most_episodes))
+            for episode in episodes if self.most_episodes else ():
+                self._firsts.append(first)
+                if steps := len(episode["rewards"]):
+                    yield Chunk(first, self._columns(episode, steps))
+                first += steps
+
+    def _columns(self, episode: Mapping[str, Any], steps: int) -> dict[str, np.ndarray]:
+        """Minari has one more observation, and one more info, than it has steps."""
+        longer = flatten_columns("observations", episode["observations"])
+        if isinstance(masks := (episode["infos"] or {}).get(MASK), np.ndarray):
+            longer[MASKS] = masks
+        columns = flatten_columns("actions", episode["actions"])
+        columns |= {name: episode[name] for name in ("rewards", *FLAGS)}
+        for name, rows in (longer | columns).items():
+            if len(rows) != steps + (name in longer):
+                raise self.error(
+                    f"{name} has {len(rows)} rows in episode {len(self._firsts) - 1}, "
+                    f"where {steps} rewards need {steps + (name in longer)}"
+                )
+        for name, rows in longer.items():
+            columns[name] = np.asarray(rows[:-1])
+            columns[NEXT_MASKS if name == MASKS else f"next_{name}"] = np.asarray(rows[1:])
+        columns["truncations"] = np.array(columns["truncations"])
+        columns["truncations"][-1] = True  # also where the recording just stopped
+        return columns
