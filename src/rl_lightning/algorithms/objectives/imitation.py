@@ -10,7 +10,7 @@ from rl_lightning.core.settings import SettingError
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import LoggedSteps
-from rl_lightning.experience.rollouts.objective import Experience, Objective, Prediction
+from rl_lightning.experience.rollouts.objective import Experience, Imitation, Objective, Prediction
 from rl_lightning.networks.action_features import action_features
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.network import Network
@@ -53,7 +53,7 @@ class Cloning(_Demonstrated):
         return loss, {"loss/cloning": loss}
 
 
-class Discriminator(_Demonstrated):
+class Discriminator(_Demonstrated, Imitation):
     """GAIL (Ho and Ermon, 2016). D(s, a) is the chance that a step is a demonstration.
 
     The imitation stream's reward is −log(1 − D).
@@ -99,6 +99,5 @@ def imitation_objectives(
             "cannot be used with network.memory; train BC, and start from it with --init_from",
         )
     steps = read_steps(data.sources, policy, transitions=False)
-    kinds = {"cloning": Cloning} if clones else {}
-    kinds |= {"discriminator": Discriminator} if has_stream else {}  # type: ignore[dict-item]
-    return {name: kind(steps, policy, name) for name, kind in kinds.items()}
+    kinds = {"cloning": (clones, Cloning), "discriminator": (has_stream, Discriminator)}
+    return {name: kind(steps, policy, name) for name, (is_on, kind) in kinds.items() if is_on}

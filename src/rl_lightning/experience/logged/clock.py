@@ -1,5 +1,6 @@
 """What stands in for the collector where nothing is collected."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,6 +25,9 @@ class UpdateClock:
 
     def take_metrics(self) -> dict[str, np.ndarray]:
         return {}
+
+    def follow_metrics(self, metrics: Mapping[str, float]) -> None:
+        """There are no lessons to advance."""
 
     def snapshot(self) -> dict[str, Any]:
         return {"rng": self.rng.bit_generator.state}

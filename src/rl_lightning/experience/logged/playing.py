@@ -24,7 +24,7 @@ class EpisodePlayer:
         self, actor: Any, env: gymnasium.Env, info: EnvInfo, deterministic: bool, epsilon: float
     ) -> None:
         if isinstance(actor, Policy):
-            info.check_fits(actor.fields, actor.actions, "the policy")
+            info.check_fits(actor.fields, actor.actions, "the policy", exactly=False)
         elif not deterministic:
             raise SettingError("deterministic", "is for a trained policy; epsilon suits a function")
         self._actor, self._env, self.info = actor, env, info
