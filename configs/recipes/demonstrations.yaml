@@ -1,0 +1,18 @@
+# SAC on MountainCarContinuous, where only the goal pays, with 5 demonstrations in its replay.
+# With --model.data null it learns to stand still.
+# First record the data: python -m rl_lightning.examples.controllers
+seed_everything: 0
+model:
+  class_path: rl_lightning.SAC
+  init_args:
+    data: {source: data/mountain_car.npz, share: 0.25}
+    env: {id: MountainCarContinuous-v0}
+    total_steps: 12_000
+    temperature: 0.1
+    tau: 0.02
+    replay: {batch_size: 128, warmup_steps: 1_000, steps: 16, updates: 8, n_steps: 5}
+    network: {hidden_sizes: [64, 64], normalize_observations: true}
+    optimizer:
+      lr: {start: 2.0e-3, end: 2.0e-4}
+    evaluation: {every: 2_000}
+    runtime: {epoch_steps: 1_000}

@@ -1,0 +1,25 @@
+# GAIL on Pendulum from 20 episodes. The env's own reward has weight 0, so it is only logged.
+# First record the data: python -m rl_lightning.examples.controllers
+seed_everything: 0
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    data: {source: data/pendulum.npz}
+    streams:
+      task: {weight: 0.0}
+      imitation: {source: imitation}
+    env: {id: Pendulum-v1, num_envs: 8}
+    total_steps: 153_600
+    gamma: 0.95
+    rollout:
+      steps: 128
+      epochs: 10
+      minibatch_size: 256
+      gae_lambda: 0.9
+      normalize_returns: true
+    network: {activation: relu, initial_std: 0.7}
+    optimizer:
+      lr: {start: 1.0e-3, end: 0.0}
+    evaluation: {every: 20_000}
+trainer:
+  gradient_clip_val: 0.5
