@@ -24,7 +24,7 @@ def marked(folder, algorithm):
 
 
 def constant(algorithm, **kwargs):
-    return toy(toys.Constant, actions=action_space(algorithm), **kwargs)
+    return toy(toys.Constant, action_space=action_space(algorithm), **kwargs)
 
 
 @pytest.mark.parametrize(("algorithm", "prioritized"), [(DQN, False), (SAC, True), (TD3, False)])
@@ -92,9 +92,10 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, algorithm):
     else:
         made = record(lambda _: None, toys.Everything, episodes=5, epsilon=1, output=tmp_path / "a.npz")
         settings = {"env": toy(toys.Everything), "data": made.source}
-    whole, resumed = small(algorithm, **settings), small(algorithm, seed=99, **settings)
+    whole = small(algorithm, **settings)
     fit(whole)
     fit(small(algorithm, **settings), max_epochs=2, save_to=tmp_path / "half.ckpt")
+    resumed = small(algorithm, seed=99, **settings)
     fit(resumed, ckpt_path=tmp_path / "half.ckpt")
     assert_same_weights(whole, resumed)
 
