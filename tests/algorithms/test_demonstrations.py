@@ -54,7 +54,9 @@ def test_the_share_follows_its_schedule(tmp_path):
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
 @pytest.mark.parametrize("way", ["cloning", "gail"])
 @pytest.mark.parametrize("shown", [0, 1])
-def test_the_demonstrated_action_is_learned_where_reward_prefers_none(tmp_path, algorithm, way, shown):
+def test_the_demonstrated_action_is_learned_where_reward_prefers_none(
+    tmp_path, algorithm, way, shown
+):
     source = record(
         lambda _: shown, toys.Constant, episodes=1, max_episode_steps=9, output=tmp_path / "a.npz"
     ).source
@@ -90,7 +92,9 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, algorithm):
         streams = GAIL | {"new": {"source": "curiosity"}}
         settings = {"env": MIXED | {"num_envs": 2}, "data": data, "streams": streams}
     else:
-        made = record(lambda _: None, toys.Everything, episodes=5, epsilon=1, output=tmp_path / "a.npz")
+        made = record(
+            lambda _: None, toys.Everything, episodes=5, epsilon=1, output=tmp_path / "a.npz"
+        )
         settings = {"env": toy(toys.Everything), "data": made.source}
     whole = small(algorithm, **settings)
     fit(whole)

@@ -29,7 +29,13 @@ def learned(algorithm, source, updates, **changes):
     data = {"batch_size": 64, "held_out": 0.0} | changes.pop("data", {})
     runtime = {"epoch_steps": updates // 4}
     model = small(
-        algorithm, source, total_steps=updates, data=data, runtime=runtime, optimizer=QUICK, **changes
+        algorithm,
+        source,
+        total_steps=updates,
+        data=data,
+        runtime=runtime,
+        optimizer=QUICK,
+        **changes,
     )
     return model, fit(model)
 
@@ -37,7 +43,9 @@ def learned(algorithm, source, updates, **changes):
 def one_step_episodes(folder, actions, rewards, terminated=True):
     same, flags = np.ones((len(actions), 1)), np.full(len(actions), terminated)
     arrays = {"observations": same, "next_observations": same, "actions": actions}
-    return saved(folder, arrays | {"rewards": rewards, "terminations": flags, "truncations": ~flags})
+    return saved(
+        folder, arrays | {"rewards": rewards, "terminations": flags, "truncations": ~flags}
+    )
 
 
 def test_the_expectile_of_0_and_1_is_tau_and_weights_are_capped():
@@ -50,7 +58,9 @@ def test_the_expectile_of_0_and_1_is_tau_and_weights_are_capped():
 
 def test_iql_values_the_better_action_and_takes_it_though_it_is_rare(tmp_path):
     actions = np.arange(100) % 2
-    model, watch = learned(IQL, one_step_episodes(tmp_path, actions, actions), 200, expectile=0.9, tau=0.2)
+    model, watch = learned(
+        IQL, one_step_episodes(tmp_path, actions, actions), 200, expectile=0.9, tau=0.2
+    )
     assert watch.curve("value/mean_v")[-1] == pytest.approx(0.9, abs=0.02)
     rare = (np.arange(100) < 20).astype(int)
     model, _ = learned(IQL, one_step_episodes(tmp_path, rare, rare), 100, tau=0.2)
@@ -73,7 +83,9 @@ def test_bc_learns_each_part_of_a_mixed_action_in_its_own_range(tmp_path):
         action = model.policy.act([value])
         assert action["gear"] == gear
         assert action["force"] == pytest.approx(50 * value - 4000, abs=1.5)
-    assert watch.curve("loss/held_out")[-1] == pytest.approx(watch.curve("loss/cloning")[-1], abs=0.3)
+    assert watch.curve("loss/held_out")[-1] == pytest.approx(
+        watch.curve("loss/cloning")[-1], abs=0.3
+    )
 
 
 def test_a_masked_choice_costs_the_clone_nothing(tmp_path):
@@ -153,7 +165,11 @@ def test_a_resume_follows_moved_data_but_refuses_other_data(tmp_path):
         (BC, {"evaluation": {"stop_at": 1}}, "evaluation.stop_at: needs an env"),
         (BC, {"data": {"batch_size": 10**13}}, "data.batch_size: needs"),
         (BC, {"env": "CartPole-v1"}, r"observations: shape \(2,\) instead of \(4,\)"),
-        (BC, {"env": {"factory": toys.Constant, "schedules": {"a": {"start": 1}}}}, "env.schedules"),
+        (
+            BC,
+            {"env": {"factory": toys.Constant, "schedules": {"a": {"start": 1}}}},
+            "env.schedules",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, algorithm, changes, message):

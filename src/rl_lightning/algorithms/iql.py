@@ -33,7 +33,9 @@ from rl_lightning.networks.freezing import frozen_copy, polyak_update
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 
-_NETWORK = NetworkConfig(hidden_sizes=(256, 256), activation="relu", normalize_observations=True)
+_NETWORK = NetworkConfig(
+    hidden_sizes=(256, 256), activation="relu", initialization="torch", normalize_observations=True
+)
 
 
 class IQL(Offline):
@@ -50,6 +52,9 @@ class IQL(Offline):
         scale_rewards: Divide rewards by their root mean square. Logged values are scaled back.
         tau: The share of the critics' weights that their targets take on at each update.
     """
+
+    held_out_loss_is_comparable = False
+    """Its targets move, and depend on the settings."""
 
     @validated
     def __init__(

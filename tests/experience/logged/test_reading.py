@@ -24,7 +24,9 @@ def test_transitions_are_the_logged_ones(tmp_path, monkeypatch, chunk_bytes, shu
     steps = read(tmp_path, arrays)
     drawn = steps.transitions(np.arange(40), gamma=0.5)
     np.testing.assert_array_equal(drawn.observations["observation"], arrays["observations"])
-    np.testing.assert_array_equal(drawn.next_observations["observation"], arrays["next_observations"])
+    np.testing.assert_array_equal(
+        drawn.next_observations["observation"], arrays["next_observations"]
+    )
     np.testing.assert_array_equal(drawn.actions * 2, arrays["actions"])
     np.testing.assert_array_equal(drawn.rewards, arrays["rewards"])
     np.testing.assert_array_equal(drawn.discounts, 0.5 * ~arrays["terminations"])

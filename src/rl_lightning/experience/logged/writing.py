@@ -52,7 +52,7 @@ class Destination:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial = Path(tempfile.mkdtemp(".partial", ".", self.path.parent))
+            partial = Path(tempfile.mkdtemp(".partial", ".", self.path.parent)).absolute()
             try:
                 name = self.source if is_minari_id(self.source) else f"{_slug(self.path.name)}-v0"
                 _write_minari(episodes, env, partial / "whole" / "data", name)
