@@ -7,7 +7,7 @@ import torch
 
 from rl_lightning.config.command_line import load_config
 from rl_lightning.config.files import read_config
-from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.errors import InputError
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.runs.training import resolve, train
 from tests.fitting import (
@@ -28,13 +28,13 @@ LAST = FOLDER / "last.ckpt"
 
 
 class Crash(lightning.Callback):
-    """Fails after the metrics of `step` are logged and before its checkpoint is saved."""
+    """Fails within the epoch that follows `step`, so that nothing can be saved."""
 
     def __init__(self, step):
         self.step = step
 
-    def on_report(self, trainer, algorithm, metrics):
-        if algorithm.env_steps == self.step:
+    def on_before_optimizer_step(self, trainer, algorithm, optimizer):
+        if algorithm.env_steps > self.step:
             raise ZeroDivisionError
 
 
@@ -219,15 +219,6 @@ def test_the_users_callbacks_and_logger_work_beside_ours():
     assert [saved_step(path) for path in FOLDER.glob("checkpoints/*")] == [3 * EPOCH]
     rate = next(key for key in stored_runs()[0].data.metrics if key.startswith("lr-"))
     assert steps(outcome.run_id, rate) == [0, EPOCH, 2 * EPOCH]
-
-
-def test_early_stopping_on_a_missing_metric_is_a_short_error():
-    with pytest.raises(RunError, match=r"`eval/mean_return` which is not .* strict: false"):
-        train(
-            tiny(
-                "--trainer.callbacks=EarlyStopping", "--trainer.callbacks.monitor=eval/mean_return"
-            )
-        )
 
 
 def test_a_time_limit_stops_at_an_epochs_end():

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION, check_format
-from rl_lightning.checkpoints.saved_arguments import BLOBS, saved_init_args
+from rl_lightning.checkpoints.saved_arguments import BLOBS
 from rl_lightning.core.arguments import Arguments
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals.encoding import saved_arguments
 from rl_lightning.core.saved_settings import changes, complete
 from rl_lightning.core.settings import as_plain
-
-__all__ = ["Changes", "check_resume", "saved_init_args"]
 
 Changes = dict[str, tuple[Any, Any]]
 

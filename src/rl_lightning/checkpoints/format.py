@@ -35,7 +35,9 @@ def check_if_local(path: str | os.PathLike[str] | None) -> None:
         check_intact(path)
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint(
+    path: str | os.PathLike[str], *, verify: bool = True, map_location: Any = "cpu"
+) -> dict[str, Any]:
     """Load tensors and builtins only. Tensors are read from disk when they are first used.
 
     Without `verify`, the rest of the file is not read, so use none of its tensors.
@@ -50,16 +52,28 @@ def read_checkpoint(path: str | os.PathLike[str], *, verify: bool = True) -> dic
             raise InputError(f"{path} is truncated, or is not a checkpoint")
     if verify:
         check_intact(file, path)
+    return _load(file, path, map_location=map_location, mmap=True)
+
+
+def read_stream(file: IO[bytes], name: object, map_location: Any = "cpu") -> dict[str, Any]:
+    """The same from an open file."""
+    start = file.tell()
+    check_intact(file, name)
+    file.seek(start)
+    return _load(file, name, map_location=map_location)
+
+
+def _load(source: Path | IO[bytes], name: object, **how: Any) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(source, weights_only=True, **how)
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} is not an rl_lightning checkpoint: it holds objects that are unsafe to load"
+            f"{name} is not an rl_lightning checkpoint: it holds objects that are unsafe to load"
         ) from None
     except Exception as error:  # torch raises all sorts of errors on a damaged archive
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{path} is damaged, or is not a checkpoint: {cause}") from None
-    check_format(checkpoint, str(path))
+        raise InputError(f"{name} is damaged, or is not a checkpoint: {cause}") from None
+    check_format(checkpoint, str(name))
     return checkpoint
 
 

@@ -17,21 +17,13 @@ from rl_lightning.core.saved_settings import saved_group
 from rl_lightning.envs.actions import Part
 from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.heads import DeterministicHead, Head, QHead, SquashedHead, StochasticHead
+from rl_lightning.networks.heads import HEADS, Head
 from rl_lightning.networks.policy import Policy
-
-# A file chooses among these by name; it never names something to import.
-_HEADS: dict[str, type[Head]] = {
-    "stochastic": StochasticHead,
-    "q": QHead,
-    "squashed": SquashedHead,
-    "deterministic": DeterministicHead,
-}
 
 
 def name_of_head(head: type[Head]) -> str:
     """Refuses any other head, a subclass too, since no checkpoint could rebuild it."""
-    for name, known in _HEADS.items():
+    for name, known in HEADS.items():
         if head is known:
             return name
     raise InputError(f"{head.__name__} is not one of the built-in heads")
@@ -85,15 +77,26 @@ def _refuse_imports(name: object, needed: list[str]) -> None:
         )
 
 
+def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The state dict, in which the policy's pruned or parametrised layers have plain weights."""
+    weights = dict(checkpoint["state_dict"])
+    for name, value in checkpoint[SECTION].get("computed_weights", {}).items():
+        layer, _, attribute = f"policy.{name}".rpartition(".")
+        sources = (f"{layer}.{attribute}_", f"{layer}.parametrizations.{attribute}.")
+        weights = {key: each for key, each in weights.items() if not key.startswith(sources)}
+        weights[f"policy.{name}"] = value
+    return weights
+
+
 def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
     """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
     try:
         description = checkpoint[SECTION]["policy"]
         fields, parts, config = _restored(checkpoint, name, trust_code)
-        head, masked = _HEADS[description["head"]], description["masked"]
+        head, masked = HEADS[description["head"]], description["masked"]
         weights = {
             key.removeprefix("policy."): weight
-            for key, weight in checkpoint["state_dict"].items()
+            for key, weight in saved_weights(checkpoint).items()
             if key.startswith("policy.")
         }
     except (KeyError, TypeError, AttributeError) as error:

@@ -1,6 +1,7 @@
 """A checkpoint is data, but its config names code. Only harmless names are followed unasked."""
 
 import importlib.util
+import re
 import site
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from rl_lightning.core.literals.decoding import decode, references_in
 # A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
 _KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
+_GAMES = re.compile(r"(pettingzoo|mpe2)(\.(?!_|test\.|utils\.)\w+)+\.(env|raw_env|parallel_env)")
 # We pass these on without reading any name in them.
 _DATA = tuple(
     f"{prefix}.{key}"
@@ -60,8 +62,10 @@ def _names_code(key: str, value: str) -> bool:
     is_shorthand = key.endswith((".wrappers", "network.encoder")) or (
         key.rpartition(".")[0].endswith("network.encoders")
     )
+    if key.endswith(".agents.opponents") or key.rpartition(".")[0].endswith(".agents.fixed"):
+        return value != "random" and "/" not in value and not value.endswith(".ckpt")
     names_module = last in ("id", "env") and ":" in value
-    return is_shorthand or names_module or last in ("class_path", "factory")
+    return is_shorthand or names_module or last in ("class_path", "factory", "function")
 
 
 def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
@@ -81,7 +85,10 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
         yield "the code that another checkpoint names"
     elif isinstance(value, str) and _names_code(key, value):
         package = value.partition(":")[0].partition(".")[0]
-        is_known = package in _KNOWN_PACKAGES and not key.endswith(".factory")
+        is_known = (
+            package in _KNOWN_PACKAGES and ".agents." not in key and not key.endswith(".factory")
+        )
+        is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning
         if is_short or not (is_known or _is_own(value)):
             yield value

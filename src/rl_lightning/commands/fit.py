@@ -16,6 +16,7 @@ from rl_lightning.config.command_line import load_config
 from rl_lightning.config.files import dump_yaml, packaged_configs
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.formatting import format_return
+from rl_lightning.core.output import tolerating_lost_output
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from rl_lightning.runs.training import Outcome
 
 _HELP = """\
-usage: rl-lightning fit --config FILE [--KEY VALUE ...] [--ckpt_path PATH]
+usage: rl-lightning fit --config FILE [--KEY VALUE ...] [--ckpt_path PATH | --init_from PATH]
 
 Train a policy, or resume a run. It is tracked in MLflow and saved under mlruns/.
 
@@ -31,6 +32,8 @@ options:
   -c, --config FILE     a YAML file or a packaged config; later ones override earlier ones
   --ckpt_path PATH      resume from a checkpoint; without --config, with the settings it holds
   --ckpt_path last      resume the newest run with these settings, or start it if there is none
+  --init_from PATH      start a new run from a checkpoint's weights; env and algorithm may differ
+  --freeze PART         with --init_from, hold a part of the policy still: encoder or hidden
   --print_config        print the config with every default filled in, and exit
   --trust_code          import whatever classes the settings in a checkpoint name
   --model.help          list all settings of the config's algorithm
@@ -57,7 +60,8 @@ packaged configs:
 examples:
   rl-lightning fit --config ppo.yaml
   rl-lightning fit --config ppo.yaml --model.env.id Acrobot-v1 --model.total_steps 3e5
-  rl-lightning fit --ckpt_path mlruns/CartPole-v1/ppo-seed0/last.ckpt --model.total_steps 1e6"""
+  rl-lightning fit --ckpt_path mlruns/CartPole-v1/ppo-seed0/last.ckpt --model.total_steps 1e6
+  rl-lightning fit --init_from mlruns/Pendulum-v1/sac-seed0/best.ckpt --model.env.kwargs.g 15"""
 
 _FLAGS = ("-h", "--help", "--model.help", "--trainer.help", "--print_config", "--trust_code")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
@@ -93,18 +97,23 @@ def _summary(outcome: "Outcome") -> str:
     program = "rl-lightning" if is_script else "python -m rl_lightning"
     is_done = outcome.env_steps >= outcome.total_steps
     cause = outcome.stopped_by.name if outcome.stopped_by else "a limit or callback of the Trainer"
-    heading = (
-        f"Finished at step {outcome.env_steps:,}."
-        if is_done
-        else f"Stopped by {cause} at step {outcome.env_steps:,} of {outcome.total_steps:,}."
-    )
-    rows = {}
+    place = f"at step {outcome.env_steps:,} of {outcome.total_steps:,}"
+    heading = f"Finished at step {outcome.env_steps:,}."
+    if not is_done:
+        is_reached = outcome.reached_target and not outcome.stopped_by
+        heading = (
+            f"Reached evaluation.stop_at {place}." if is_reached else f"Stopped by {cause} {place}."
+        )
+    rows, metric = {}, "" if outcome.metric == "mean_return" else f" {outcome.metric}"
     if outcome.score is not None:
-        rows["Score"] = f"{format_return(outcome.score)} mean return in the last evaluation"
+        scores = f"{format_return(outcome.score)} mean return"
+        if metric and outcome.metric in outcome.evaluation:
+            scores = f"{format_return(outcome.evaluation[outcome.metric])}{metric} and {scores}"
+        rows["Score"] = f"{scores} in the last evaluation"
     if outcome.checkpoint:
         rows["Checkpoint"] = str(outcome.checkpoint)
     if outcome.best_checkpoint and outcome.best_score is not None:
-        rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)})"
+        rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)}{metric})"
     if outcome.checkpoint:
         label, command = ("Resume", "fit") if outcome.stopped_by else ("Evaluate", "evaluate")
         rows[label] = f"{program} {command} --ckpt_path {shlex.quote(str(outcome.checkpoint))}"
@@ -113,6 +122,7 @@ def _summary(outcome: "Outcome") -> str:
     return "\n".join([heading, *(f"  {label + ':':<12}{text}" for label, text in rows.items())])
 
 
+@tolerating_lost_output()
 def main(argv: list[str]) -> int:
     flags = {word for word in argv if word in _FLAGS}
     if flags & {"-h", "--help"}:
@@ -125,10 +135,11 @@ def main(argv: list[str]) -> int:
         from rl_lightning.config.reference import model_help, trainer_help
 
         text = model_help(config.get("model", {})) if "--model.help" in flags else trainer_help()
-        with contextlib.suppress(BrokenPipeError):  # it is long, so often piped into `head`
-            print(text, flush=True)
+        print(text)
         return 0
-    if "class_path" not in config.get("model", {}) and not config.get("ckpt_path"):
+    if "class_path" not in config.get("model", {}) and not any(
+        map(config.get, ("ckpt_path", "init_from"))
+    ):
         raise InputError("model.class_path is required; start from --config ppo.yaml")
     is_first_rank = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     is_tracked = config.get("trainer", {}).get("logger") is not False

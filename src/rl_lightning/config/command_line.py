@@ -1,17 +1,20 @@
 """A command line of `--config` files and dotted overrides, as one plain dict."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
-from rl_lightning.config.files import find_config, read_config
+from rl_lightning.config.files import find_config, packaged_configs, read_config
+from rl_lightning.config.fine_tuning import frozen_parts, without_network
 from rl_lightning.config.merge import merge
 from rl_lightning.config.run import RunConfig
 from rl_lightning.config.syntax import parse_value
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals import PREFIX
 from rl_lightning.core.settings import SettingError, suggestion
 
-SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path")
-_TEXT_OPTIONS = ("ckpt_path", "run.name")
+SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path", "init_from", "freeze")
+_TEXT_OPTIONS = ("ckpt_path", "init_from", "run.name")
 
 
 def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -51,22 +54,41 @@ def check_config(config: Mapping[str, Any]) -> None:
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**32):
         problem = f"should be a whole number from 0 to {2**32 - 1}, or true, not {seed!r:.200}"
         raise SettingError("seed_everything", problem)
-    if not isinstance(config.get("ckpt_path"), str | None):
-        raise SettingError(
-            "ckpt_path", f"should be a path or last, not {config['ckpt_path']!r:.200}"
-        )
+    for key, kind in (("ckpt_path", "a path or last"), ("init_from", "a checkpoint's path")):
+        if not isinstance(config.get(key), str | PurePath | None):
+            raise SettingError(key, f"should be {kind}, not {config[key]!r:.200}")
+    frozen_parts(config)
     RunConfig.of(config)
+
+
+def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run's config.yaml leaves its large values to the checkpoint beside it."""
+    last = path.with_name("last.ckpt")
+    if PREFIX not in (text := repr(config)) or "stored" not in text or not last.is_file():
+        return config
+    from rl_lightning.checkpoints.format import read_checkpoint
+    from rl_lightning.checkpoints.saved_arguments import StoredValues
+    from rl_lightning.core.literals.decoding import decode_stored
+
+    return decode_stored(config, StoredValues(read_checkpoint(last)))
 
 
 def load_config(argv: Sequence[str]) -> dict[str, Any]:
     """Merge files and overrides from left to right. The algorithm's go under `init_args`."""
-    config: dict[str, Any] = {}
+    layers: list[tuple[dict[str, Any], bool]] = []
     for key, text in _options(argv):
         if key == "config":
-            config = merge(config, read_config(find_config(text)))
+            path = find_config(text)
+            is_packaged = path.resolve() in packaged_configs().values()
+            layers.append((_with_stored_values(read_config(path), path), is_packaged))
         else:
             value = text if key in _TEXT_OPTIONS and text else parse_value(text, f"--{key}")
-            config = merge(config, {key: value})
+            layers.append(({key: value}, False))
+    parents = [layer["init_from"] for layer, _ in layers if "init_from" in layer]
+    has_parent = bool(parents and parents[-1])
+    config: dict[str, Any] = {}
+    for layer, is_packaged in layers:
+        config = merge(config, without_network(layer) if has_parent and is_packaged else layer)
     if (
         isinstance(seed := config.get("seed_everything"), str)
         and seed.isdecimal()

@@ -5,8 +5,14 @@ from typing import Any
 
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.decoding import decode, refuse_missing
 from rl_lightning.core.settings import SettingError
 from rl_lightning.engine.algorithm import Algorithm
+
+HOW_TO_GIVE = (
+    "give it again, as in --model.env.kwargs.NAME VALUE or --model.env.factory my_module.make_env, "
+    "or under the same keys to rl_lightning.train in Python"
+)
 
 
 def algorithm_class(class_path: Any) -> type[Algorithm]:
@@ -22,7 +28,10 @@ def algorithm_class(class_path: Any) -> type[Algorithm]:
     return cls
 
 
-def build_algorithm(section: Mapping[str, Any]) -> Algorithm:
+def build_algorithm(
+    section: Mapping[str, Any], stored: Mapping[str, bytes] | None = None
+) -> Algorithm:
+    """`stored` has the large values that a checkpoint keeps for its settings."""
     cls = algorithm_class(section.get("class_path"))
     arguments: dict[str, Any] = {}
     for key in ("init_args", "dict_kwargs"):
@@ -33,6 +42,7 @@ def build_algorithm(section: Mapping[str, Any]) -> Algorithm:
             )
         arguments |= {str(name): value for name, value in given.items()}
     try:
-        return cls(**arguments)
+        refuse_missing(arguments, stored or {}, "the config", HOW_TO_GIVE)
+        return cls(**decode(arguments, stored or {}))
     except SettingError as error:
         raise SettingError(f"model.{error.key}", error.problem) from None

@@ -8,7 +8,7 @@ import sys
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from jsonargparse import ArgumentError
@@ -18,7 +18,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.core.settings import SettingError, as_plain, suggestion
 from rl_lightning.engine.lightning_internals import starts_ranks_by_multiprocessing
 
 DEFAULTS = {"accelerator": "auto", "devices": 1}
@@ -65,8 +65,9 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     name, key = parameter.name, f"trainer.{parameter.name}"
     if value is None and parameter.default is not None:
         raise SettingError(key, "should have a value, not null")
-    if type(value) is int and {"int", "float"} <= set(_choices(parameter.annotation)):
-        return value  # a count of batches, which the parser would turn into a share of them
+    is_count = type(value) is int and {"int", "float"} <= set(_choices(parameter.annotation))
+    if is_count and name not in _AT_LEAST:
+        return value  # of batches, which the parser would turn into a share of them
     try:
         # A copy, as the parser writes its own objects into what it is given.
         parsed = _parser().parse_object({"trainer": {name: copy.deepcopy(value)}})
@@ -79,6 +80,27 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     if name in _AT_LEAST and value is not None and not value >= _AT_LEAST[name]:
         raise SettingError(key, f"should be at least {_AT_LEAST[name]}, not {value}")
     return value
+
+
+def _check_plain(value: Any, key: str) -> None:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _check_plain(item, key)
+    elif isinstance(as_plain(value), str) and not (
+        isinstance(value, str | PurePath) or hasattr(value, "__qualname__")
+    ):
+        raise SettingError(
+            key,
+            f"a config cannot hold this {type(value).__name__}; give its class_path and init_args, "
+            "or pass a callback as train(config, callbacks=[...])",
+        )
+
+
+def plain_trainer(section: Mapping[str, Any]) -> dict[str, Any]:
+    """With its defaults. An object is refused, as it would be built anew without its arguments."""
+    for name, value in section.items():
+        _check_plain(value, f"trainer.{name}")
+    return as_plain(DEFAULTS | dict(section))
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,20 @@
 """Agreement between the processes of a DDP run. With one process, these do nothing."""
 
+import contextlib
 import functools
 import logging
-from typing import Any, TypeVar
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed
 
+from rl_lightning.core.errors import RunError
+
 T = TypeVar("T")
+
+_LARGE_BYTES = 2**16
 
 
 def _is_distributed() -> bool:
@@ -19,21 +27,104 @@ def notify(message: str, level: int = logging.WARNING) -> None:
         logging.getLogger("rl_lightning").log(level, message)
 
 
-@functools.cache
-def _cpu_group(world: Any) -> Any:
-    """NCCL would send each object, a whole replay buffer at a save, through the GPU's memory."""
-    if torch.distributed.get_backend(world) == "gloo":
-        return world
-    return torch.distributed.new_group(backend="gloo")
+class AnotherRankFailed(RunError):
+    """Raised by `gather` on the ranks that a failing one has told."""
+
+
+class _Failure(NamedTuple):
+    message: str
+
+
+_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def _cpu_group() -> Any:
+    """Our own, so that it never meets DDP's gradients, and no object goes through a GPU's memory.
+
+    Torch owns it. A strong reference here would keep its sockets open after it is destroyed.
+    """
+    world = torch.distributed.group.WORLD
+    if world not in _GROUPS:
+        _GROUPS[world] = weakref.ref(torch.distributed.new_group(backend="gloo"))
+    return _GROUPS[world]()
+
+
+def _all_gather(value: Any) -> list[Any]:
+    values: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value, _cpu_group())
+    return values
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order. All ranks must call this together."""
     if not _is_distributed():
         return [value]
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value, _cpu_group(torch.distributed.group.WORLD))
+    values = _all_gather(value)
+    if failure := next((each for each in values if isinstance(each, _Failure)), None):
+        raise AnotherRankFailed(failure.message)
     return values
+
+
+def share_failure(error: BaseException, seconds: float) -> bool:
+    """Make the other ranks' next `gather` raise. True once they have, so that all are in step."""
+    if not _is_distributed() or isinstance(error, AnotherRankFailed):
+        return True
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    failure, done = _Failure(f"rank {torch.distributed.get_rank()} failed with {cause}"), []
+
+    def tell() -> None:
+        with contextlib.suppress(RuntimeError):  # one of them has gone
+            done.append(_all_gather(failure))
+
+    # In a thread, since they may be waiting for this rank's gradients, and never come.
+    thread = threading.Thread(target=tell, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return bool(done)
+
+
+class _Place(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if type(tree) is dict:
+        return {key: _mapped(item, change) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_mapped(item, change) for item in tree)
+    return change(tree)
+
+
+def gather_on_first(state: Any) -> list[Any]:
+    """Every rank's nest of tensors and builtins on rank 0, and only its own on any other.
+
+    Large tensors are sent as they are, since pickling a replay buffer would copy it many times.
+    """
+    if not _is_distributed():
+        return [state]
+    rank, large = torch.distributed.get_rank(), []
+
+    def set_aside(leaf: Any) -> Any:
+        if not torch.is_tensor(leaf) or leaf.nbytes < _LARGE_BYTES:
+            return leaf
+        large.append(leaf)
+        return _Place(leaf.shape, leaf.dtype)
+
+    def receive(source: int, leaf: Any) -> Any:
+        if not isinstance(leaf, _Place):
+            return leaf
+        tensor = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
+        torch.distributed.recv(tensor.view(-1).view(torch.uint8), source, _cpu_group())
+        return tensor
+
+    outlines = gather(_mapped(state, set_aside) if rank else None)
+    if rank == 0:
+        others = list(enumerate(outlines))[1:]
+        return [state, *(_mapped(each, functools.partial(receive, at)) for at, each in others)]
+    for tensor in large:
+        torch.distributed.send(tensor.cpu().reshape(-1).view(torch.uint8), 0, _cpu_group())
+    return [state]
 
 
 def mean_over_ranks(value: float) -> float:

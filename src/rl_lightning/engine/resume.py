@@ -1,20 +1,34 @@
 """An algorithm's part of a checkpoint, and the state that each rank carries between fits."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import fsspec
 import numpy as np
+import torch
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 
 from rl_lightning.checkpoints.compatibility import check_resume
-from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_local, read_checkpoint
-from rl_lightning.checkpoints.loading import describe_policy
+from rl_lightning.checkpoints.format import (
+    FORMAT_VERSION,
+    SECTION,
+    check_if_local,
+    read_checkpoint,
+    read_stream,
+)
+from rl_lightning.checkpoints.loading import describe_policy, saved_weights
 from rl_lightning.checkpoints.plain import from_plain, to_plain
-from rl_lightning.checkpoints.saved_arguments import restored_init_args, save_arguments
+from rl_lightning.checkpoints.saved_arguments import (
+    StoredValues,
+    restored_init_args,
+    save_arguments,
+)
 from rl_lightning.core.arguments import arguments_of, parameters_of
-from rl_lightning.core.distributed import gather, notify
+from rl_lightning.core.distributed import gather_on_first, notify
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.decoding import decode
 from rl_lightning.core.literals.encoding import saved_arguments
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
 from rl_lightning.engine.saved_readings import adopt_saved_readings
@@ -32,6 +46,9 @@ class RankState:
         self.seed = seed
         self.elapsed = 0.0
         self.is_sound = False
+        self.compiles: bool | None = None
+        """Whether the update is compiled, once that is decided. A resume keeps the choice."""
+        self.frozen_parts: tuple[str, ...] = ()
         self._saves_replay = True
         self.dataset: CycleDataset[Any] | None = None
         self._saved: dict[str, Any] | None = None
@@ -50,6 +67,7 @@ class RankState:
             )
         self._saved = saved = from_plain(ranks[rank])
         self.seed, self.elapsed = saved["seed"], saved["elapsed"]
+        self.compiles = saved.get("compiles", False)
 
     def begin(self, rank: int, world_size: int) -> int:
         """The run's seed. `seed_everything` gives all ranks one stream, so this parts them."""
@@ -73,6 +91,7 @@ class RankState:
         return {
             "seed": self.seed,
             "elapsed": self.elapsed,
+            "compiles": self.compiles,
             "env_steps": self.env_steps,
             "collector": self.dataset.collector.snapshot(),
             "dataset": self.dataset.snapshot(with_replay),
@@ -88,8 +107,8 @@ class RankState:
             self._saves_replay = True
 
     def snapshots(self) -> list[Any]:
-        """Of all ranks, which must call this together."""
-        return [to_plain(state) for state in gather(self._capture(self._saves_replay))]
+        """All ranks must call this together. Only rank 0, which writes, gets the others' too."""
+        return gather_on_first(to_plain(self._capture(self._saves_replay)))
 
     def capture(self) -> None:
         """Keep the state, so that a checkpoint can be saved once the environments are closed."""
@@ -112,6 +131,19 @@ def save(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
     save_arguments(checkpoint, saved_arguments(arguments_of(algorithm)))
     if weights := computed_weights(algorithm.policy):
         section["computed_weights"] = weights
+    if algorithm.rank_state.frozen_parts:
+        section["frozen_parts"] = list(algorithm.rank_state.frozen_parts)
+    if vars(algorithm).get("warms_up_with_policy"):
+        section["has_parent"] = True
+
+
+def fine_tune(algorithm: "Algorithm[Any]", frozen_parts: Sequence[str]) -> None:
+    """What holds for the whole of a run that starts from another's weights."""
+    vars(algorithm)["warms_up_with_policy"] = True
+    algorithm.rank_state.frozen_parts = tuple(frozen_parts)
+    for part in frozen_parts:
+        # In eval mode, so that a custom encoder's batch statistics stand still too.
+        algorithm.policy.network.get_submodule(part).requires_grad_(False).eval()
 
 
 def load(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
@@ -127,6 +159,8 @@ def load(algorithm: "Algorithm[Any]", checkpoint: dict[str, Any]) -> None:
     changes = check_resume(checkpoint, algorithm.class_path, arguments_of(algorithm))
     for key, (old, new) in changes.items():
         notify(f"{key} changes from {old} to {new}.", logging.INFO)
+    if checkpoint[SECTION].get("has_parent"):
+        fine_tune(algorithm, checkpoint[SECTION].get("frozen_parts", ()))
     algorithm.close()
     algorithm.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
 
@@ -142,10 +176,28 @@ def rebuild(
     trust_code: bool = False,
     **given: Any,
 ) -> Any:
-    checkpoint = read_checkpoint(path)
+    """`load_from_checkpoint`, with Lightning's arguments. `weights_only` is always in force."""
+    if map_location is None and not torch.cuda.is_available():
+        map_location = "cpu"
+    if hasattr(path, "read"):
+        checkpoint = read_stream(path, "the checkpoint", map_location)
+    elif "://" in str(path):
+        with fsspec.open(str(path), "rb") as file:
+            checkpoint = read_stream(file, path, map_location)
+    else:
+        checkpoint = read_checkpoint(path, map_location=map_location)
+    if hparams_file is not None:
+        is_csv = str(hparams_file).lower().endswith(".csv")
+        read = load_hparams_from_tags_csv if is_csv else load_hparams_from_yaml
+        given = decode(read(hparams_file), StoredValues(checkpoint)) | given
+    name = "the checkpoint" if hasattr(path, "read") else path
     algorithm = cls(
-        **restored_init_args(checkpoint, path, parameters_of(cls), given, trust_code=trust_code)
+        **restored_init_args(checkpoint, name, parameters_of(cls), given, trust_code=trust_code)
     )
     algorithm.on_load_checkpoint(checkpoint)
-    algorithm.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
-    return algorithm
+    weights = checkpoint["state_dict"]
+    is_customized = weights.keys() != algorithm.state_dict().keys()
+    algorithm.load_state_dict(
+        saved_weights(checkpoint) if is_customized else weights, strict=strict is not False
+    )
+    return algorithm.to(next(iter(weights.values())).device)

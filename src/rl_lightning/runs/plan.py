@@ -1,41 +1,38 @@
 """All that is known of a run before it starts, whether it is new or resumed."""
 
-import contextlib
 import dataclasses
 import os
 import secrets
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import seed_everything
 
-from rl_lightning.checkpoints.compatibility import check_resume, saved_init_args
-from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.checkpoints.compatibility import check_resume
+from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.saved_arguments import StoredValues
 from rl_lightning.config.command_line import check_config
-from rl_lightning.config.files import dump_yaml, read_config
+from rl_lightning.config.files import dump_yaml
+from rl_lightning.config.fine_tuning import frozen_parts
 from rl_lightning.config.merge import merge
-from rl_lightning.config.model import algorithm_class, build_algorithm
+from rl_lightning.config.model import build_algorithm
 from rl_lightning.config.run import RunConfig
-from rl_lightning.config.trainer import DEFAULTS
-from rl_lightning.config.trust import check_trusted
-from rl_lightning.core.arguments import arguments_of, parameters_of
+from rl_lightning.config.trainer import plain_trainer
+from rl_lightning.core.arguments import arguments_of
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.saved_settings import complete, non_default_keys
+from rl_lightning.core.saved_settings import non_default_keys
 from rl_lightning.core.settings import SettingError, as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.folder import CONFIG, LAST, ROOT, last_checkpoints
+from rl_lightning.engine.saved_readings import adopt_saved_readings
+from rl_lightning.runs.folder import BEST, LAST, ROOT
+from rl_lightning.runs.latest import latest_like, latest_named, latest_where
 from rl_lightning.runs.origin import RUN_KEY, Origin
+from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
+from rl_lightning.runs.saved_config import over_checkpoint, saved_config
 
-# Settings that make a run longer or shorter, or look different, but not another run.
-_INCIDENTAL = (
-    "model.init_args.total_steps",
-    "trainer.max_epochs",
-    "trainer.max_steps",
-    "trainer.max_time",
-    "trainer.enable_progress_bar",
-    "run.",
-)
+_FINE_TUNING = ("init_from", "freeze")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +46,9 @@ class Plan:
     origin: Origin | None
     changes: dict[str, tuple[Any, Any]]
     """The old and new value of each setting that differs from the origin's."""
+    parent: Origin | None = None
+    """The checkpoint whose weights a new run starts from."""
+    notes: Notes = dataclasses.field(default_factory=Notes)
 
     @property
     def name(self) -> str:
@@ -62,6 +62,7 @@ class Plan:
             "algorithm": type(self.algorithm).__name__,
             "seed": self.config["seed_everything"],
             "trainer": self.config["trainer"],
+            **{key: self.config[key] for key in _FINE_TUNING if key in self.config},
         }
 
     @property
@@ -78,57 +79,46 @@ def _seed(given: int | bool | None) -> int:
     return int(inherited) if inherited else secrets.randbelow(2**31)
 
 
-def _resolve(config: Mapping[str, Any]) -> tuple[Algorithm, dict[str, Any]]:
+def _resolve(
+    config: Mapping[str, Any], *checkpoints: Mapping[str, Any] | None
+) -> tuple[Algorithm, dict[str, Any]]:
     seed = seed_everything(_seed(config.get("seed_everything", 0)), verbose=False)
-    algorithm = build_algorithm(config.get("model", {}))
+    stored: list[Any] = [StoredValues(each) for each in checkpoints if each is not None]
+    algorithm = build_algorithm(config.get("model", {}), ChainMap(*stored))
+    fine_tuning = {"init_from": config.get("init_from"), "freeze": frozen_parts(config)}
     return algorithm, {
         "seed_everything": seed,
+        **{key: as_plain(value) for key, value in fine_tuning.items() if value},
         "model": {"class_path": algorithm.class_path, "init_args": algorithm.init_args},
-        "trainer": as_plain(DEFAULTS | config.get("trainer", {})),
+        "trainer": plain_trainer(config.get("trainer", {})),
         "run": as_plain(RunConfig.of(config)),
     }
 
 
-def _saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str, Any]:
-    """With its algorithm's class, the config also has the settings of later releases."""
-    model = {
-        "class_path": checkpoint[SECTION]["algorithm"],
-        "init_args": saved_init_args(checkpoint, parameters_of(cls)),
-    }
-    return {**checkpoint.get(RUN_KEY, {}).get("config", {}), "model": model}
+def _file(given: str | Path) -> Path:
+    path = Path(given).expanduser()
+    return path / LAST if path.is_dir() else path
 
 
-def _identity(config: Mapping[str, Any], *, any_seed: bool) -> object:
-    if name := config.get("run", {}).get("name"):
-        return name
-    ignored = (*_INCIDENTAL, "seed_everything") if any_seed else _INCIDENTAL
-    return {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return read_checkpoint(path)
+    except InputError as error:
+        if path.name == LAST and (best := path.with_name(BEST)).is_file():
+            raise InputError(f"{error}; the run also has {best}") from None
+        raise
 
 
-def _completed(config: dict[str, Any], algorithm: Algorithm | None) -> dict[str, Any]:
-    """A run's config.yaml, with the settings that were added after it was written."""
-    model = config.get("model")
-    if algorithm is None or not isinstance(model, dict) or "init_args" not in model:
-        return config
-    arguments = arguments_of(algorithm)
-    taken = {
-        name: each for name, each in arguments.parameters.items() if name in arguments.init_args
-    }
-    return config | {"model": model | {"init_args": complete(taken, model["init_args"])}}
-
-
-def _latest_like(
-    config: Mapping[str, Any] | None, algorithm: Algorithm | None = None, *, any_seed: bool = False
-) -> Path | None:
-    """The newest last.ckpt of a run with this name or else these settings, or of any run."""
-    for path in last_checkpoints():
-        if config is None:
-            return path
-        with contextlib.suppress(InputError):  # a config that someone removed or spoilt
-            theirs = _completed(read_config(path.with_name(CONFIG)), algorithm)
-            if _identity(theirs, any_seed=any_seed) == _identity(config, any_seed=any_seed):
-                return path
-    return None
+def _parent(config: Mapping[str, Any], *, may_resume: bool) -> Parent:
+    path = _file(config["init_from"])
+    if may_resume and not path.exists():
+        # A run that it started has the same network, which is all that a resume needs of it.
+        child = latest_where(lambda theirs: theirs.get("init_from") == str(config["init_from"]))
+        path = child or path
+    try:
+        return Parent(path, read_checkpoint(path))
+    except InputError as error:
+        raise SettingError("init_from", str(error)) from None
 
 
 def _changes(
@@ -136,9 +126,7 @@ def _changes(
 ) -> dict[str, tuple[Any, Any]]:
     changes = check_resume(checkpoint, algorithm.class_path, arguments_of(algorithm))
     if RUN_KEY in checkpoint:
-        old, new = (
-            flatten({**each, "model": None}) for each in (_saved_config(checkpoint), config)
-        )
+        old, new = (flatten({**each, "model": None}) for each in (saved_config(checkpoint), config))
         changes |= {
             key: (old.get(key), new.get(key))
             for key in old | new
@@ -148,6 +136,9 @@ def _changes(
         was = changes["seed_everything"][0]
         problem = f"cannot change on resume, as the saved generators carry on; it was {was}"
         raise SettingError("seed_everything", problem)
+    for key in changes.keys() & _FINE_TUNING:
+        problem = f"cannot change on resume, and was {changes[key][0]}; leave out --ckpt_path"
+        raise SettingError(key, f"{problem} to start a new run")
     return changes
 
 
@@ -158,33 +149,46 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     """
     check_config(config)
     config = merge({}, config)
-    given, checkpoint = config.pop("ckpt_path", None), None
-    path = None if given in (None, "last") else Path(given).expanduser()
+    given = config.pop("ckpt_path", None)
+    path = None if given in (None, "last") else _file(given)
     is_partial = "class_path" not in config.get("model", {})
     any_seed = type(config.get("seed_everything", 0)) is not int
-    if given == "last" and is_partial:
-        path = _latest_like(config if RunConfig.of(config).name else None)
+    if given == "last" and is_partial and not config.get("init_from"):
+        path = latest_named(RunConfig.of(config).name)
         if path is None:
             raise InputError(f"--ckpt_path last found no such run with a {LAST} in {ROOT}/")
-    if path is not None:
-        path = path / LAST if path.is_dir() else path
-        checkpoint = read_checkpoint(path)
-        if is_partial:
-            if not trust_code:
-                check_trusted(_saved_config(checkpoint), path)
-            cls = algorithm_class(checkpoint[SECTION]["algorithm"])
-            config = merge(_saved_config(checkpoint, cls), config)
-    algorithm, resolved = _resolve(config)
+    checkpoint, parent = _read(path) if path else None, None
+    if path and checkpoint and is_partial:
+        config = over_checkpoint(config, checkpoint, path, trust_code=trust_code)
+    elif config.get("init_from"):
+        resumed = Parent(path, checkpoint) if path and checkpoint else None  # it has the network
+        parent = resumed or _parent(config, may_resume=given == "last")
+        config = parent.complete(config, trust_code=trust_code)
+    algorithm, resolved = _resolve(config, checkpoint, parent.checkpoint if parent else None)
     if (
         given == "last"
-        and not is_partial
-        and (path := _latest_like(resolved, algorithm, any_seed=any_seed))
+        and not path
+        and (path := latest_like(resolved, algorithm, any_seed=any_seed))
     ):
-        checkpoint = read_checkpoint(path)
-    origin, changes = None, {}
-    if path is not None and checkpoint is not None:
+        checkpoint = _read(path)
+
+    origin, changes, start, notes = None, {}, None, Notes()
+    if path and checkpoint:
+        saved = saved_config(checkpoint)
         if any_seed or "seed_everything" not in config:
-            seed = _saved_config(checkpoint).get("seed_everything", resolved["seed_everything"])
-            resolved["seed_everything"] = seed
+            resolved["seed_everything"] = saved.get("seed_everything", resolved["seed_everything"])
+        resolved |= {key: saved[key] for key in _FINE_TUNING if key in saved and key not in config}
         origin, changes = Origin.of(path, checkpoint), _changes(algorithm, resolved, checkpoint)
-    return Plan(algorithm, resolved, dump_yaml(resolved), RunConfig.of(config), origin, changes)
+        adopt_saved_readings(algorithm, checkpoint)
+    elif parent:
+        if parent.path != _file(config["init_from"]):
+            raise SettingError("init_from", f"{config['init_from']} is missing: no checkpoint")
+        adopt_saved_readings(algorithm, parent.checkpoint)
+        parent.give_weights(algorithm)
+        start, notes = Origin.of(parent.path, parent.checkpoint), parent.notes
+    if "init_from" in resolved:
+        prepare_fine_tuning(algorithm, frozen_parts(resolved))
+    elif "freeze" in resolved:
+        raise SettingError("freeze", "needs init_from, or it would keep random weights")
+    run = RunConfig.of(config)
+    return Plan(algorithm, resolved, dump_yaml(resolved), run, origin, changes, start, notes)

@@ -17,12 +17,16 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from rl_lightning.config.merge import merge
 from rl_lightning.config.trainer import build_trainer, listed, trainer_arguments
+from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.output import tolerating_lost_output
+from rl_lightning.runs.best import RETURN, ranking_metric
 from rl_lightning.runs.callbacks.progress import Progress
 from rl_lightning.runs.callbacks.ranks import leave_in_order, lost_a_rank
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
 from rl_lightning.runs.callbacks.signals import StopOnSignal
+from rl_lightning.runs.devices import choose_device
 from rl_lightning.runs.folder import BEST, LAST, ROOT
 from rl_lightning.runs.plan import Plan, make_plan
 from rl_lightning.runs.tracking.logger import RunLogger
@@ -51,10 +55,17 @@ class Outcome:
     score: float | None
     """Mean return of the latest evaluation."""
     best_score: float | None
+    """The `metric` of best.ckpt's evaluation."""
     env_steps: int
     total_steps: int
     stopped_by: signal.Signals | None
     rank: int
+    metric: str = RETURN
+    """`evaluation.metric`, by which best.ckpt is chosen."""
+    evaluation: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """All metrics of the latest evaluation, by their names under `eval/`."""
+    reached_target: bool = False
+    """Whether `evaluation.stop_at` ended the run."""
 
 
 @contextlib.contextmanager
@@ -82,8 +93,8 @@ def _assemble(
     is_tracked = given.get("logger") is not False and not (is_bare or given.get("fast_dev_run"))
     logger = RunLogger(lambda: plan.algorithm.env_steps) if is_tracked else None
     record = RunRecord(plan, logger)
-    checkpoints = RunCheckpoints(record, plan.run.checkpoint_seconds)
-    callbacks = [stop, record, *listed(given.get("callbacks")), *extra]
+    checkpoints = RunCheckpoints(record, stop, plan.run.checkpoint_seconds)
+    callbacks = [stop, checkpoints.ranking, record, *listed(given.get("callbacks")), *extra]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if given.get("enable_progress_bar") is not False and not (quiet or has_own_bar):
         callbacks.append(Progress())
@@ -100,7 +111,11 @@ def _assemble(
         "enable_model_summary": bool(given.get("enable_model_summary")),
         "default_root_dir": given.get("default_root_dir") or ROOT,
     }
-    return build_trainer(given | ours), record, checkpoints
+    return (
+        build_trainer(given | ours | choose_device(given, plan.algorithm, plan.notes)),
+        record,
+        checkpoints,
+    )
 
 
 def _announce(plan: Plan, trainer: Trainer) -> None:
@@ -115,6 +130,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     for key, (old, new) in plan.changes.items():
         if key.startswith("trainer."):  # the algorithm reports its own
             log.info(f"{key} changes from {old} to {new}")
+    for fact in plan.notes.facts:
+        log.info(fact)
 
 
 def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) -> None:
@@ -126,10 +143,8 @@ def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) ->
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
     except Exception as error:
-        if str(error).startswith("Early stopping conditioned on metric"):  # a plain RuntimeError
-            raise RunError(
-                f"{error}; for one that only some epochs have, set strict: false"
-            ) from None
+        if isinstance(error, AnotherRankFailed):
+            raise
         if lost_a_rank(trainer, error):
             raise RunError(f"rank {trainer.global_rank} lost contact with another rank") from error
         if isinstance(error, RunError) and trainer.world_size > 1:
@@ -168,16 +183,18 @@ def train(
         trust_code: Run whatever classes the config inside a checkpoint names.
     """
     config = merge({}, config)
-    with _without_tips():
+    with _without_tips(), tolerating_lost_output():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:
             trainer, record, checkpoints = _assemble(plan, stop, callbacks, quiet=quiet)
             if trainer.is_global_zero and not quiet:
                 _announce(plan, trainer)
+            for warning in plan.notes.warnings if trainer.is_global_zero else ():
+                log.warning(warning)
             _fit(plan, trainer, record, stop)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))
-    has_best = best is not None and best.exists()
+    has_best, metric = best is not None and best.exists(), ranking_metric(algorithm)
     resumed_from = plan.origin.path if plan.origin else None
     return Outcome(
         run_id=record.run_id,
@@ -185,9 +202,12 @@ def train(
         checkpoint=last if last and last.exists() else resumed_from,
         best_checkpoint=best if has_best else None,
         score=record.score,
-        best_score=checkpoints.best_score if has_best else None,
+        best_score=checkpoints.ranking.best.get(metric) if has_best else None,
         env_steps=algorithm.env_steps,
         total_steps=algorithm.total_steps,
         stopped_by=stop.received,
         rank=trainer.global_rank,
+        metric=metric,
+        evaluation=checkpoints.ranking.latest,
+        reached_target=hasattr(algorithm, "reporter") and algorithm.reporter.reached_target,
     )

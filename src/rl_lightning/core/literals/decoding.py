@@ -1,7 +1,7 @@
 """Saved settings back into values, and what they need for that from elsewhere."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rl_lightning.core.errors import InputError
@@ -10,15 +10,23 @@ from rl_lightning.core.literals.from_text import read, references
 from rl_lightning.core.settings import SettingError
 
 
-def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
+def _strings(value: Any, key: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
     if type(value) is str:
         yield key, value
-    elif type(value) is dict:
-        for name, item in value.items():
-            yield from _strings(item, f"{key}.{name}" if key else str(name))
-    elif type(value) is list:
-        for index, item in enumerate(value):
-            yield from _strings(item, f"{key}[{index}]")
+    for inner_key, item in _children(value, key, within).values():
+        yield from _strings(item, inner_key, (*within, id(value)))
+
+
+def _children(value: Any, key: str, within: tuple[int, ...]) -> dict[Any, tuple[str, Any]]:
+    """Those that may hold text, each with its dotted key. A user's list may hold itself."""
+    if type(value) not in (dict, list) or id(value) in within:
+        return {}
+    is_dict = type(value) is dict
+    return {
+        name: (f"{key}.{name}".lstrip(".") if is_dict else f"{key}[{name}]", item)
+        for name, item in (value.items() if is_dict else enumerate(value))
+        if type(item) in (str, dict, list)
+    }
 
 
 def references_in(saved: Any, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str, str]]:
@@ -69,22 +77,40 @@ def refuse_missing(saved: Any, blobs: Mapping[str, bytes], holder: object, fix: 
         raise InputError(f"{holder} does not hold {listing(lost)}; {fix}")
 
 
-def decode(saved: Any, blobs: Mapping[str, bytes], key: str = "") -> Any:
+def _mapped(
+    saved: Any, key: str, change: Callable[[str, str], Any], within: tuple[int, ...] = ()
+) -> Any:
+    """With each text in the notation changed. A list or dict that holds none is not copied."""
+    if type(saved) is str and saved.startswith(PREFIX):
+        return change(key, saved)
+    result = saved
+    for name, (inner_key, item) in _children(saved, key, within).items():
+        if (new := _mapped(item, inner_key, change, (*within, id(saved)))) is not item:
+            result = saved.copy() if result is saved else result
+            result[name] = new
+    return result
+
+
+def _read(key: str, text: str, blobs: Mapping[str, bytes]) -> Any:
+    try:
+        return read(text.removeprefix(PREFIX), blobs)
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
     """The values that saved settings stand for. Any other object among them is passed on as it is.
 
     This imports what they name, so settings from a file that is not trusted are checked first.
     """
-    if type(saved) is str and saved.startswith(PREFIX):
-        try:
-            return read(saved[len(PREFIX) :], blobs)
-        except InputError as error:
-            raise SettingError(key, str(error)) from None
-    if type(saved) is dict:
-        items = {
-            name: decode(item, blobs, f"{key}.{name}".lstrip(".")) for name, item in saved.items()
-        }
-        return saved if all(items[name] is saved[name] for name in saved) else items
-    if type(saved) is list:
-        listed = [decode(item, blobs, f"{key}[{index}]") for index, item in enumerate(saved)]
-        return saved if all(new is old for new, old in zip(listed, saved, strict=True)) else listed
-    return saved
+    return _mapped(saved, "", lambda key, text: _read(key, text, blobs))
+
+
+def decode_stored(saved: Any, blobs: Mapping[str, bytes]) -> Any:
+    """Only the values that need `blobs`, so that the result stands without them."""
+
+    def change(key: str, text: str) -> Any:
+        needs_blobs = any(kind == "stored" for _, kind, _ in references_in(text, blobs))
+        return _read(key, text, blobs) if needs_blobs and not missing(text, blobs) else text
+
+    return _mapped(saved, "", change)

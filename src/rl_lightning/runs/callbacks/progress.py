@@ -5,18 +5,18 @@ import time
 from collections.abc import Mapping
 from typing import cast
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
 from rl_lightning.core.formatting import format_return
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.callbacks.epochs import BetweenEpochs
+from rl_lightning.runs.best import ranking_metric
 
 _SHOWN = {"rollout/episode_return": "return", "eval/mean_return": "eval"}
 _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 1.0, 60.0
 
 
-class Progress(BetweenEpochs):
+class Progress(Callback):
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._returns: dict[str, float] = {}
@@ -43,7 +43,9 @@ class Progress(BetweenEpochs):
     ) -> None:
         if not trainer.is_global_zero:
             return
-        self._returns |= {label: metrics[key] for key, label in _SHOWN.items() if key in metrics}
+        metric = ranking_metric(algorithm)
+        shown = {f"eval/{metric}": metric} | _SHOWN
+        self._returns |= {shown[key]: metrics[key] for key in _SHOWN | shown if key in metrics}
         steps, total = algorithm.env_steps, algorithm.total_steps
         if self._bar is not None:
             self._bar.set_postfix_str(self._status(steps, total), refresh=False)

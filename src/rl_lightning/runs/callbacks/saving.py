@@ -1,9 +1,8 @@
 """Keeps a run's last.ckpt and best.ckpt, and never leaves half of either."""
 
 import io
-import math
+import logging
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,15 +12,18 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rl_lightning.core.atomic import replacing
-from rl_lightning.core.distributed import gather
+from rl_lightning.core.distributed import gather, notify, share_failure
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.callbacks.epochs import BetweenEpochs
+from rl_lightning.runs.best import Ranking, saved_best
 from rl_lightning.runs.callbacks.run_record import RunRecord
+from rl_lightning.runs.callbacks.signals import StopOnSignal
 from rl_lightning.runs.folder import BEST, LAST
-from rl_lightning.runs.origin import Origin
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_SECONDS = 30.0
+_SECONDS_FOR_OTHER_RANKS = 20.0
 _TRAINING_PER_SAVING = 20  # by default, saves on the timer take at most a twentieth of the time
 
 
@@ -42,45 +44,63 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise
 
 
-class RunCheckpoints(BetweenEpochs, Checkpoint):
-    """Saves only at an epoch's end, where a resume is exact, and never after an error.
+class RunCheckpoints(Checkpoint):
+    """Saves only at an epoch's end, where a resume is exact.
 
-    last.ckpt is saved after the first epoch, then every `seconds`, and at the end. best.ckpt is
-    the latest policy with the highest evaluation return, without the replay buffer's contents.
+    last.ckpt is saved after the first epoch, then every `seconds`, at the end, and after an error
+    that has left the training state sound. best.ckpt is the latest policy with the best evaluation,
+    without the replay buffer's contents.
     """
 
-    def __init__(self, record: RunRecord, seconds: float | None) -> None:
-        self.best_score = -math.inf
-        self._record, self._seconds = record, seconds
+    def __init__(self, record: RunRecord, stop: StopOnSignal, seconds: float | None) -> None:
+        origin = record.plan.origin
+        self.ranking = Ranking(origin)
+        self._record, self._stop, self._seconds = record, stop, seconds
         self._due = 0.0
-        self._is_best = self._is_saved = False
+        self._is_saving_best = self._is_saving_last = False
+        self._saved_step = origin.env_steps if origin else 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # From the file itself: after a crash it can be newer than the checkpoint being resumed.
-        best = self._record.path / BEST
-        score = Origin.read(best).score if trainer.is_global_zero and best.exists() else None
-        self.best_score = gather(-math.inf if score is None else score)[0]
-        self._is_saved = True
-
-    def on_report(
-        self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
-    ) -> None:
-        score = metrics.get("eval/mean_return", math.nan)
-        self._is_best = score >= self.best_score
-        if self._is_best:
-            self.best_score = score
+        best = saved_best(self._record.path / BEST) if trainer.is_global_zero else None
+        self.ranking.best = gather(best)[0] or {}
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_saved = False
-        if gather(time.monotonic() >= self._due)[0]:
+        is_due = gather(time.monotonic() >= self._due)[0]
+        # best.ckpt first: after a kill between the two, the run comes by this step again.
+        self._save_best(trainer)
+        if is_due:
             self._save_last(trainer)
-        if self._is_best:
-            with cast(Algorithm, pl_module).without_replay():
-                trainer.save_checkpoint(self._record.path / BEST, weights_only=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._is_saved:
+        if self._has_unsaved_work(trainer):
             self._save_last(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        is_sound = cast(Algorithm, pl_module).is_sound and self._has_unsaved_work(trainer)
+        if self._stop.quit_at_once or self._is_saving_last or not is_sound:
+            return
+        try:
+            if not share_failure(exception, _SECONDS_FOR_OTHER_RANKS):
+                raise RunError("the other ranks did not reach the end of the epoch")
+            # A rank that failed in an evaluation has not seen its result.
+            saves_best = all(gather(self.ranking.has_new_best and not self._is_saving_best))
+            try:
+                if saves_best:
+                    self._save_best(trainer)
+            finally:
+                self._save_last(trainer)
+        except Exception as error:  # the first error is the one to report
+            if not str(exception).startswith("cannot write") and str(error) != str(exception):
+                log.warning(f"The state at the time of the error could not be saved: {error}")
+        else:
+            path = self._record.path / LAST
+            notify(f"Training was sound, so {path} holds step {self._saved_step:,}.")
+
+    def _has_unsaved_work(self, trainer: Trainer) -> bool:
+        return cast(Algorithm, trainer.lightning_module).env_steps != self._saved_step
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -96,11 +116,19 @@ class RunCheckpoints(BetweenEpochs, Checkpoint):
                     f"{', '.join(sorted(unsafe))}; keep it to tensors and Python's own types"
                 )
 
+    def _save_best(self, trainer: Trainer) -> None:
+        if self.ranking.has_new_best:
+            self._is_saving_best = True
+            with cast(Algorithm, trainer.lightning_module).without_replay():
+                trainer.save_checkpoint(self._record.path / BEST, weights_only=False)
+            self.ranking.best = self.ranking.latest
+            self.ranking.has_new_best = self._is_saving_best = False
+
     def _save_last(self, trainer: Trainer) -> None:
-        start = time.monotonic()
+        start, self._is_saving_last = time.monotonic(), True
         # Here weights_only means leaving out the optimizer, not the safe way of loading.
         trainer.save_checkpoint(self._record.path / LAST, weights_only=False)
-        end = time.monotonic()
+        end, self._is_saving_last = time.monotonic(), False
         default = max(_DEFAULT_SECONDS, _TRAINING_PER_SAVING * (end - start))
         self._due = end + (default if self._seconds is None else self._seconds)
-        self._is_saved = True
+        self._saved_step = cast(Algorithm, trainer.lightning_module).env_steps

@@ -4,23 +4,20 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Mapping
 from types import FrameType
 from typing import Any, Self
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.lightning_internals import drop_minimum_duration
-from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 
 # SLURM warns of a time limit with SIGUSR1, on which Lightning would save in mid-epoch.
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 _STOPS = [signal.Signals[name] for name in _NAMES if hasattr(signal, name)]
 
 
-class StopOnSignal(BetweenEpochs):
+class StopOnSignal(Callback):
     """Handles the signals inside a `with` block. One that reaches any rank stops them all.
 
     Before training starts there is nothing to save, so a signal quits at once.
@@ -35,7 +32,11 @@ class StopOnSignal(BetweenEpochs):
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _STOPS}
+            self._previous = {
+                number: signal.signal(number, self._handle)
+                for number in _STOPS
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN  # nohup
+            }
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -62,9 +63,7 @@ class StopOnSignal(BetweenEpochs):
                 with contextlib.suppress(OSError):  # `print` is not safe in a signal handler
                     os.write(2, f"\nStopping after this epoch{again}.\n".encode())
 
-    def on_report(
-        self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
-    ) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if first := next(filter(None, gather(self.received)), None):
             self.received = first
             trainer.should_stop = True

@@ -1,0 +1,64 @@
+"""Carrying on when nobody reads the output any more, as after `| head` or a lost terminal."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def _discard(descriptor: int) -> None:
+    """For libraries that write to it directly, and for the processes that start from now on."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    if nowhere == descriptor:
+        os.set_inheritable(descriptor, True)
+    else:
+        os.dup2(nowhere, descriptor)
+        os.close(nowhere)
+
+
+class _Tolerant:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def isatty(self) -> bool:
+        return not getattr(self._stream, "closed", False) and self._stream.isatty()
+
+    def _attempt(self, action: Callable[..., Any], *text: str) -> None:
+        try:
+            action(*text)
+        except UnicodeEncodeError as error:
+            self.write(text[0].encode(error.encoding, "replace").decode(error.encoding))
+        except (OSError, ValueError):  # the second is that of a closed file
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                _discard(self._stream.fileno())
+
+
+@contextlib.contextmanager
+def tolerating_lost_output() -> Iterator[None]:
+    """Drop what cannot be written to stdout or stderr, whoever prints it."""
+    with contextlib.ExitStack() as stack:
+        for name, descriptor in (("stdout", 1), ("stderr", 2)):
+            if getattr(sys, name) is None:  # it was closed before Python started
+                try:
+                    os.fstat(descriptor)
+                except OSError:  # or the next file to be opened would take its place
+                    _discard(descriptor)
+                stream = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
+            else:
+                stream = getattr(sys, name)
+            tolerant = _Tolerant(stream)
+            stack.callback(setattr, sys, name, getattr(sys, name))
+            stack.callback(tolerant.flush)
+            setattr(sys, name, tolerant)
+        yield

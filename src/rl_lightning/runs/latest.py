@@ -1,0 +1,80 @@
+"""Which run `--ckpt_path last` means."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.config.files import read_config
+from rl_lightning.core.arguments import arguments_of
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.saved_settings import complete
+from rl_lightning.core.settings import as_plain, flatten
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.runs.folder import CONFIG, last_checkpoints
+from rl_lightning.runs.origin import RUN_KEY
+
+# Settings that make a run longer or shorter, or look different, but not another run.
+_INCIDENTAL = (
+    "model.init_args.total_steps",
+    "trainer.max_epochs",
+    "trainer.max_steps",
+    "trainer.max_time",
+    "trainer.enable_progress_bar",
+    "run.",
+)
+
+
+def _configs_of(last: Path) -> Iterator[dict[str, Any]]:
+    """From config.yaml and from the checkpoint, as either may be missing or spoilt."""
+    with contextlib.suppress(InputError):
+        yield read_config(last.with_name(CONFIG))
+    with contextlib.suppress(InputError):
+        yield read_checkpoint(last, verify=False).get(RUN_KEY, {}).get("config", {})
+
+
+def latest_where(holds: Callable[[dict[str, Any]], bool]) -> Path | None:
+    """The newest last.ckpt of a run whose config passes a test."""
+    for path in last_checkpoints():
+        for config in _configs_of(path):
+            with contextlib.suppress(AttributeError, TypeError):  # someone has edited it
+                if holds(config):
+                    return path
+    return None
+
+
+def latest_named(name: str | None) -> Path | None:
+    """Of any run, if there is no name."""
+    if name is None:
+        return next(iter(last_checkpoints()), None)
+    return latest_where(lambda config: config.get("run", {}).get("name") == name)
+
+
+def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bool) -> Path | None:
+    """Of a run with this resolved config's name, or else with its settings."""
+    if name := config["run"]["name"]:
+        return latest_named(name)
+    arguments = arguments_of(algorithm)
+    taken = {key: each for key, each in arguments.parameters.items() if key in arguments.init_args}
+    ignored = (*_INCIDENTAL, "seed_everything") if any_seed else _INCIDENTAL
+
+    def identity(config: Mapping[str, Any], init_args: Mapping[str, Any]) -> dict[str, str]:
+        model = config["model"] | {"init_args": complete(taken, init_args)}
+        flat = flatten({**config, "model": model}).items()
+        # As text, since NaN is unequal to itself. YAML reads 1e6 as an int.
+        return {
+            key: repr(float(value) if type(value) is int and abs(value) < 2**53 else value)
+            for key, value in flat
+            if not key.startswith(ignored)
+        }
+
+    # The first release saved a tuple or an array as a list.
+    ours = [identity(config, each) for each in (algorithm.init_args, as_plain(arguments.init_args))]
+
+    def is_like(theirs: dict[str, Any]) -> bool:
+        init_args = theirs.get("model", {}).get("init_args")
+        is_unnamed = not theirs.get("run", {}).get("name")
+        return is_unnamed and init_args is not None and identity(theirs, init_args) in ours
+
+    return latest_where(is_like)

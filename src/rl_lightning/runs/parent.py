@@ -1,0 +1,113 @@
+"""`init_from`: a new run that starts from the weights of an earlier one."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.checkpoints.format import SECTION
+from rl_lightning.checkpoints.transfer import take_weights
+from rl_lightning.config.fine_tuning import POLICY_SHAPE
+from rl_lightning.config.merge import merge
+from rl_lightning.config.model import algorithm_class
+from rl_lightning.core.arguments import parameters_of
+from rl_lightning.core.saved_settings import complete
+from rl_lightning.core.settings import SettingError, fields_of, flatten
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.engine.resume import fine_tune
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.runs.saved_config import check_usable, over_checkpoint
+
+# With other values of these, the same weights would be another policy.
+_BINDING = ("activation", "normalize_observations")
+_PARENTS_OWN = (
+    *("run", "init_from", "freeze"),
+    *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
+)
+
+
+@dataclasses.dataclass
+class Notes:
+    """What to tell the user when the run starts."""
+
+    facts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+class Parent:
+    def __init__(self, path: Path, checkpoint: Mapping[str, Any]) -> None:
+        self.path, self.checkpoint, self.notes = path, checkpoint, Notes()
+        self._network = complete(fields_of(NetworkConfig), checkpoint[SECTION]["policy"]["network"])
+        self._keeps_spread = True
+
+    def complete(self, config: dict[str, Any], *, trust_code: bool) -> dict[str, Any]:
+        """The config with the parent's network, and all its settings if it names no algorithm."""
+        if "class_path" not in config.get("model", {}):
+            config = over_checkpoint(
+                config, self.checkpoint, self.path, trust_code=trust_code, without=_PARENTS_OWN
+            )
+        cls = algorithm_class(config["model"]["class_path"])
+        arguments = config["model"].get("init_args", {})
+        given = arguments.get("network", {}) if isinstance(arguments, dict) else None
+        if "network" not in parameters_of(cls) or not isinstance(given, dict):
+            return config
+        theirs = self._network
+        is_same_kind = self.checkpoint[SECTION]["algorithm"].endswith(f".{cls.__name__}")
+        shape = (*POLICY_SHAPE, "head") if theirs["head"] == "simplex" else POLICY_SHAPE
+        inherited = {
+            key: value
+            for key, value in theirs.items()
+            if (is_same_kind or key in shape) and (key not in given or key in _BINDING)
+        }
+        for key in _BINDING:
+            if given.get(key, theirs[key]) != theirs[key]:
+                self.notes.warnings.append(
+                    f"network.{key} is {theirs[key]}, not {given[key]}, as the weights in "
+                    f"{self.path} depend on it."
+                )
+        self._keeps_spread = (
+            given.get("initial_std", theirs["initial_std"]) == theirs["initial_std"]
+        )
+        saved = {"model": {"init_args": {"network": inherited}}}
+        check_usable(saved, saved, self.checkpoint, self.path, trust_code=trust_code)
+        config = merge(config, {})
+        config["model"].setdefault("init_args", {})["network"] = given | inherited
+        return config
+
+    def give_weights(self, algorithm: Algorithm) -> None:
+        saved = self.checkpoint["hyper_parameters"]
+        transfer = take_weights(
+            algorithm,
+            self.checkpoint,
+            self.path,
+            with_spread=self._keeps_spread,
+            with_critics=_units_of_value(saved) == _units_of_value(algorithm.settings),
+        )
+        section = self.checkpoint[SECTION]
+        afresh = [*transfer.left, "optimizer", *["replay"] * hasattr(algorithm, "replay"), "steps"]
+        self.notes.facts += [
+            f"Starting from {self.path}, {section['algorithm'].rpartition('.')[2]} at step "
+            f"{section['env_steps']:,}",
+            f"  Took: {', '.join(transfer.taken)}",
+            f"  Left: {', '.join(afresh)}",
+        ]
+        self.notes.warnings += transfer.warnings
+        epsilon = algorithm.schedules.get("epsilon", 0.0)
+        if (start := getattr(epsilon, "start", epsilon)) > 0.5:
+            self.notes.facts.append(
+                f"epsilon starts at {start:g}, so most actions after the warm-up are random; "
+                "a lower model.epsilon makes more use of the parent."
+            )
+
+
+def _units_of_value(settings: Mapping[str, Any]) -> tuple[bool, list[str]]:
+    """A critic of scaled rewards, or of other streams, predicts something else."""
+    return bool(flatten(settings).get("rollout.scale_rewards")), list(settings.get("streams") or [])
+
+
+def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str]) -> None:
+    network = algorithm.policy.network
+    if frozen and not any(list(network.get_submodule(part).parameters()) for part in frozen):
+        fix = "; freeze: hidden holds its hidden layers still" if frozen == ["encoder"] else ""
+        raise SettingError("freeze", f"this policy has no weights in its {frozen[0]} part{fix}")
+    fine_tune(algorithm, frozen)
