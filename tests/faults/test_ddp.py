@@ -63,12 +63,63 @@ def test_a_failure_on_one_rank_is_reported_and_ends_all(bad_rank):
     with fit(*TWO_RANKS, *options) as job:
         job.until(LAST.exists)
         rank = other_rank(job)
+        job.until(lambda: f"error: rank {bad_rank}: " in job.errors)
+        job.process.wait(30)  # it took 92 s while a failed rank kept its connections
         job.finish(1)
         wait_until(lambda: not is_running(rank), "rank 1 to end")
         assert f"error: rank {bad_rank}: " in job.errors
         assert "reward" in job.errors
         assert "Traceback" not in job.errors
     assert [run.info.status for run in stored_runs()] == ["FAILED"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bad_ranks", ["1", "01"])
+def test_an_evaluation_that_fails_on_any_rank_saves_all(bad_ranks):
+    Path("brittle.py").write_text(
+        "import os, gymnasium\n"
+        "class Brittle(gymnasium.Wrapper):\n"
+        "    def step(self, action):\n"
+        "        is_evaluation = self.unwrapped._sutton_barto_reward\n"
+        f"        is_bad = os.environ.get('LOCAL_RANK', '0') in '{bad_ranks}'\n"
+        "        if is_evaluation and is_bad and os.path.exists('armed'):\n"
+        "            raise ZeroDivisionError\n"
+        "        return self.env.step(action)\n"
+    )
+    options = (
+        "--model.env.wrappers+=brittle.Brittle",
+        "--model.evaluation.env_kwargs.sutton_barto_reward=true",
+        "--run.checkpoint_seconds=3600",
+    )
+    with fit(*TWO_RANKS, ENDLESS, *options) as job:
+        job.until(LAST.exists)
+        Path("armed").touch()
+        job.finish(1)
+        assert "ZeroDivisionError" in job.errors
+    (run,) = stored_runs()
+    assert (run.info.status, saved_step(LAST)) == ("FAILED", steps(run.info.run_id)[-1])
+    assert saved_step(LAST) > EPOCH
+
+
+@pytest.mark.slow
+def test_a_save_takes_one_more_copy_of_the_other_ranks_state():
+    Path("gathering.py").write_text(
+        "import resource, torch\n"
+        "from rl_lightning.core.distributed import gather, gather_on_first\n"
+        "peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "rank = torch.distributed.get_rank()\n"
+        "state = {'ring': [torch.full((25_000, 1000), rank + 0.5)], 'at': (rank, 'text')}\n"
+        "before = gather(peak())[rank]\n"
+        "states = gather_on_first(state)\n"
+        "assert peak() - before < (20 if rank else 120), peak() - before\n"
+        "assert [each['at'][0] for each in states] == ([1] if rank else [0, 1])\n"
+        "assert states[-1]['ring'][0].min() == states[-1]['ring'][0].max() == 1.5\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    ranks = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    with Job(*ranks, "gathering.py", module="torch.distributed.run") as job:
+        job.finish()
 
 
 @contextlib.contextmanager

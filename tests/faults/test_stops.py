@@ -50,16 +50,26 @@ def test_a_default_run_is_silent_until_sigterm_saves_it(empty_folder):
 
 
 @pytest.mark.slow
-def test_ctrl_c_in_a_terminal_spares_the_env_workers_until_the_save(folder_with_store):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_a_signal_to_the_group_spares_the_env_workers_until_the_save(folder_with_store, number):
     with fit(*TINY, ENDLESS, "--model.env.workers=2") as job:
         job.until(LAST.exists)
         children = job.children()
-        job.signal_group(signal.SIGINT)
-        job.finish(130)
+        job.signal_group(number)
+        job.finish(128 + number)
         assert "Traceback" not in job.errors
         wait_until(lambda: not any(map(is_running, children)), "the workers to end")
     assert [run.info.status for run in stored_runs()] == ["KILLED"]
     assert_resumes_exactly(LAST, "--model.env.workers=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("redirection", ["2>&1 | head -2", ">&- 2>&-", ">/dev/full"])
+def test_training_carries_on_when_nobody_reads_its_output(folder_with_store, redirection):
+    shell = ("bash", "-c", f'set -o pipefail; "$@" {redirection}', "bash")
+    with fit(*TINY, prefix=shell) as job:
+        job.finish()
+    assert (saved_step(LAST), stored_runs()[0].info.status) == (256, "FINISHED")
 
 
 @pytest.mark.slow
@@ -100,13 +110,13 @@ def test_kill_9_at_twenty_moments_loses_nothing(empty_folder):
     moments = random.Random(0)
     stages = [
         *3 * [(lambda: Path("mlruns/.mlflow.db.partial").exists() or FOLDER.exists(), 1.5)],
-        *2 * [(lambda: len(list(FOLDER.parent.glob("*"))) > folders, 0.1)],
+        *2 * [(lambda: len(list(FOLDER.parent.glob("*/"))) > folders, 0.1)],
         *15 * [(lambda: "steps/s" in job.output, 4)],
     ]
     options = (ENDLESS, "--run.checkpoint_seconds=0", "--model.evaluation.every=1e4")
     for reached, longest_delay in stages:
         folders = (
-            -1 if list(FOLDER.parent.glob("*/last.ckpt")) else len(list(FOLDER.parent.glob("*")))
+            -1 if list(FOLDER.parent.glob("*/last.ckpt")) else len(list(FOLDER.parent.glob("*/")))
         )
         with fit(*TINY, *options, "--ckpt_path=last") as job:
             job.until(reached)

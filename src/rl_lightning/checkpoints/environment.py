@@ -37,8 +37,8 @@ def saved_environment(
         fix: How to give what is missing, for the message.
     """
     settings = checkpoint["hyper_parameters"]
-    if not (settings.get("env") or env):
-        raise InputError(f"{name} was trained without an environment; {fix}")
+    if not (environment_name(checkpoint) or any(map((env or {}).get, ("id", "factory")))):
+        raise InputError(f"{name} was trained without an environment, so give one")
     saved = {"env": settings.get("env") or {}, "evaluation": settings.get("evaluation", {})}
     given = {"env": dict(env or {}), "evaluation": {"env_kwargs": dict(env_kwargs or {})}}
     kept, changes = split_overrides(saved, given)

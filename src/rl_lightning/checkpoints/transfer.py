@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.loading import describe_policy, saved_weights
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.actions import Actions
 from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.heads import bounded_log_std
 from rl_lightning.networks.policy import Policy
@@ -93,19 +94,14 @@ def check_spaces(theirs: Mapping[str, Any], ours: Mapping[str, Any], name: objec
             f"{name} does not fit this action space: it gives {given}, "
             f"and the environment takes {wanted}"
         )
-    warnings = [
-        f"The bounds of {old['key']} differ from the parent's, so its actions are rescaled."
-        for old, new in zip(theirs["actions"], ours["actions"], strict=True)
-        if (old["low"], old["high"]) != (new["low"], new["high"])
-    ]
-    return warnings + [
+    return [
         f"The range of {old['key']} differs from the parent's, so its encoder sees other values."
         for old, new in zip(theirs["fields"], ours["fields"], strict=True)
         if (old["starts"], old["brightest"]) != (new["starts"], new["brightest"])
     ]
 
 
-def _frozen_copies(algorithm: nn.Module) -> dict[str, nn.Module]:
+def frozen_copies(algorithm: nn.Module) -> dict[str, nn.Module]:
     """Target networks by name, each with the network that it was made as a copy of."""
 
     def are_equal(one: nn.Module, other: nn.Module) -> bool:
@@ -131,12 +127,13 @@ class _Taker:
         self.ours, self.theirs = describe_policy(self.policy), checkpoint[SECTION]["policy"]
         self.weights = {key: value.clone() for key, value in algorithm.state_dict().items()}
         self.saved, self.report = saved_weights(checkpoint), Transfer()
+        self._action_scale = torch.ones(())
 
     def take(self, prefix: str, label: str, is_valid: bool = True) -> bool:
         ours, theirs = _under(self.weights, prefix), _under(self.saved, prefix)
         fits = is_valid and _shapes(ours) == _shapes(theirs)
         if fits:
-            self.weights |= theirs
+            self.weights |= {key: value.clone() for key, value in theirs.items()}
         if ours:
             (self.report.taken if fits else self.report.left).append(label)
         return fits
@@ -174,12 +171,39 @@ class _Taker:
             )
         return True
 
+    def keep_actions(self) -> None:
+        """Where bounds differ. Raw actions span them, so the same outputs would act otherwise."""
+        actions = self.policy.actions
+        pairs = zip(actions.parts, self.theirs["actions"], strict=True)
+        parts = [dataclasses.replace(ours, low=old["low"], high=old["high"]) for ours, old in pairs]
+        old = torch.from_numpy(Actions(parts, actions.simplex).transform).float()
+        new = torch.from_numpy(actions.transform).float()
+        if old.equal(new):
+            return
+        count = actions.continuous_size
+        is_linear = self.ours["head"] == "stochastic" and not actions.simplex
+        if not (is_linear and count and old[:, :-count].equal(new[:, :-count])):
+            self.report.warnings.append(
+                "The action bounds differ from the parent's, and its actions now span the new ones."
+            )
+            return
+        scale, shift = old[0, -count:] / new[0, -count:], ((old[1] - new[1]) / new[0])[-count:]
+        weight, bias = (self.weights[f"{_OUTPUT}.{name}"] for name in ("weight", "bias"))
+        weight[-count:] *= scale[:, None]
+        bias[-count:] = bias[-count:] * scale + shift
+        self._action_scale = scale
+        self.report.warnings.append(
+            "The action bounds differ from the parent's. Its actions keep their values, within the "
+            "new bounds."
+        )
+
     def take_spread(self, is_wanted: bool) -> None:
         if _SPREAD in self.weights and _SPREAD in self.saved and is_wanted:
             old, new = (each["network"]["initial_std"] for each in (self.theirs, self.ours))
             spread = self.saved[_SPREAD]
-            if old != new:
-                spread = spread_for(bounded_log_std(spread, math.log(old)), new)
+            if old != new or (self._action_scale != 1).any():
+                log_std = bounded_log_std(spread, math.log(old)) + self._action_scale.log()
+                spread = spread_for(log_std, new)
             self.weights[_SPREAD] = spread
             self.report.taken.append("action spread")
         elif _SPREAD in self.weights:
@@ -195,7 +219,7 @@ def take_weights(
     with_critics: bool = True,
 ) -> Transfer:
     """Fill a new algorithm with all that fits it. A policy that takes nothing is refused."""
-    taker, copies = _Taker(algorithm, checkpoint), _frozen_copies(algorithm)
+    taker, copies = _Taker(algorithm, checkpoint), frozen_copies(algorithm)
     report = taker.report
     report.warnings += check_spaces(taker.theirs, taker.ours, name)
     body_fits = taker.take_body()
@@ -211,6 +235,8 @@ def take_weights(
         if not {*report.taken} & {*_BODY.values()}:
             raise InputError(f"none of the weights in {name} fit this network: {cause}")
         report.warnings.append(f"The policy does not act as its parent did: {cause}.")
+    else:
+        taker.keep_actions()
     taker.take_spread(with_spread and is_whole)
     trained = [
         key for key, weight in algorithm.named_parameters(recurse=False) if weight.requires_grad

@@ -115,7 +115,8 @@ def _summary(outcome: "Outcome") -> str:
     if outcome.best_checkpoint and outcome.best_score is not None:
         rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)}{metric})"
     if outcome.checkpoint:
-        label, command = ("Resume", "fit") if outcome.stopped_by else ("Evaluate", "evaluate")
+        command = "fit" if outcome.stopped_by else "evaluate" if outcome.has_env else "export"
+        label = "Resume" if outcome.stopped_by else command.capitalize()
         rows[label] = f"{program} {command} --ckpt_path {shlex.quote(str(outcome.checkpoint))}"
     if outcome.run_id:
         rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program} ui"

@@ -22,7 +22,7 @@ Evaluation = dict[str, float]
 
 
 def ranking_metric(algorithm: Algorithm) -> str:
-    return getattr(algorithm.evaluation, "metric", RETURN)
+    return algorithm.evaluation.metric
 
 
 def evaluation_in(metrics: Mapping[str, float]) -> Evaluation:

@@ -18,6 +18,7 @@ from rl_lightning.runs.origin import RUN_KEY
 # Settings that make a run longer or shorter, or look different, but not another run.
 _INCIDENTAL = (
     "model.init_args.total_steps",
+    "model.init_args.runtime.compile",
     "trainer.max_epochs",
     "trainer.max_steps",
     "trainer.max_time",

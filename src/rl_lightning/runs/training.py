@@ -66,6 +66,7 @@ class Outcome:
     """All metrics of the latest evaluation, by their names under `eval/`."""
     reached_target: bool = False
     """Whether `evaluation.stop_at` ended the run."""
+    has_env: bool = True
 
 
 @contextlib.contextmanager
@@ -208,6 +209,7 @@ def train(
         stopped_by=stop.received,
         rank=trainer.global_rank,
         metric=metric,
+        has_env=bool(algorithm.env.id or algorithm.env.factory),
         evaluation=checkpoints.ranking.latest,
         reached_target=hasattr(algorithm, "reporter") and algorithm.reporter.reached_target,
     )

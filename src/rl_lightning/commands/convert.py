@@ -1,0 +1,110 @@
+"""The `convert` command: a Stable-Baselines3 agent as a checkpoint."""
+
+import argparse
+import contextlib
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_lightning.config.command_line import load_config
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.literals.decoding import decode
+from rl_lightning.core.startup import importing
+
+if TYPE_CHECKING:
+    from rl_lightning.conversion.archive import Agent
+
+_DESCRIPTION = """\
+Turn an agent that Stable-Baselines3 saved (PPO, A2C, DQN, SAC, TD3 or DDPG, with its standard MLP
+or CNN) into a checkpoint that takes the same greedy actions, for evaluate, export and
+fit --init_from. It needs no Stable-Baselines3, and unpickles nothing from the zip."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rl-lightning convert",
+        usage="%(prog)s --sb3 agent.zip --env ID [--output FILE.ckpt] [options]",
+        description=_DESCRIPTION,
+    )
+    add = parser.add_argument
+    add("--sb3", type=Path, required=True, metavar="ZIP", help="the file that model.save() wrote")
+    add("--env", metavar="ID", help="its environment: a Gymnasium id, or my_module:MyEnv-v0")
+    add("--env_kwargs", metavar="'{KEY: VALUE}'", help="arguments for the environment")
+    add("--config", metavar="FILE", help="take the env, with its wrappers, from this config")
+    add("--output", type=Path, metavar="FILE.ckpt", help="by default beside the zip")
+    add("--vec_normalize", metavar="PKL", help="the file that VecNormalize.save() wrote, or none")
+    add("--trust_code", action="store_true", help="unpickle that file, which can run any code")
+    return parser
+
+
+def _env(options: argparse.Namespace) -> dict[str, Any]:
+    words = ["--config", options.config] if options.config else []
+    if options.env:
+        words += ["--model.env.factory=null", f"--model.env.id={options.env}"]
+    if options.env_kwargs:
+        words += [f"--model.env.kwargs={options.env_kwargs}"]
+    env = load_config(words).get("model", {}).get("init_args", {}).get("env")
+    if not (isinstance(env, dict) and (env.get("id") or env.get("factory"))):
+        raise InputError("the zip does not name its environment; add --env ID, or --config FILE")
+    return decode(env, {})
+
+
+def _statistics_file(options: argparse.Namespace, agent: "Agent") -> Path | None:
+    if options.vec_normalize == "none":
+        return None
+    if options.vec_normalize is not None:
+        if not options.trust_code:
+            raise InputError(
+                f"{options.vec_normalize} is a pickle of VecNormalize, which can run code; "
+                "if you trust the file, add --trust_code"
+            )
+        return Path(options.vec_normalize).expanduser()
+    # Only an on-policy agent shows it. The RL Zoo keeps the file in a folder named as the zip.
+    zoos = agent.path.with_suffix("") / "vecnormalize.pkl"
+    if zoos.is_file() or (agent.is_on_policy and agent.data.get("_last_original_obs")):
+        raise InputError(
+            f"{agent.path} was trained under VecNormalize, whose statistics are not in the zip; "
+            f"add --vec_normalize {zoos if zoos.is_file() else 'FILE.pkl'} --trust_code, or "
+            "--vec_normalize none if it normalised only rewards"
+        )
+    return None
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    env = _env(options)
+    with importing("torch"):
+        from rl_lightning.conversion.archive import read_agent
+        from rl_lightning.conversion.vec_normalize import Statistics
+
+    agent = read_agent(options.sb3.expanduser())
+    output = (options.output or agent.path.with_suffix(".ckpt")).expanduser()
+    file = _statistics_file(options, agent)
+    if output.is_dir() or output.resolve() in [
+        each.resolve() for each in (agent.path, file) if each
+    ]:
+        raise InputError(f"--output should name a new file, such as agent.ckpt, not {output}")
+    statistics = Statistics(file) if file else None
+    with importing("lightning"):
+        from rl_lightning.conversion.agent import as_algorithm, save_weights
+
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        algorithm = as_algorithm(agent, env, statistics)
+    steps = int(agent.data.get("num_timesteps") or 0)
+    save_weights(algorithm, output, steps)
+
+    network, quoted = algorithm.policy.config, shlex.quote(str(output))
+    has_cnn = any(field.kind == "image" for field in algorithm.policy.fields)
+    inputs = f"normalised by {file}" if network.normalize_observations else "not normalised"
+    if not (agent.is_on_policy or options.vec_normalize):
+        inputs += "; if it was trained under VecNormalize, add --vec_normalize"
+    rows = {
+        "Wrote": f"{output}, {agent.algorithm} on {algorithm.env.name} after {steps:,} steps",
+        "Network": f"{'CNN, ' * has_cnn}{network.activation} layers {list(network.hidden_sizes)}",
+        "Inputs": inputs,
+        "Evaluate": f"rl-lightning evaluate --ckpt_path {quoted}",
+        "Train on": f"rl-lightning fit --init_from {quoted}",
+    }
+    print("\n".join(f"{label + ':':<10}{text}" for label, text in rows.items()))
+    return 0

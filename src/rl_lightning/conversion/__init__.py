@@ -1,0 +1,1 @@
+"""Turning an agent that Stable-Baselines3 saved into a checkpoint, without Stable-Baselines3."""

@@ -1,0 +1,113 @@
+"""A whole agent as one of our algorithms, and that as a checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+
+from rl_lightning.checkpoints.format import SECTION
+from rl_lightning.checkpoints.transfer import frozen_copies
+from rl_lightning.config.model import algorithm_class
+from rl_lightning.conversion.archive import Agent
+from rl_lightning.conversion.matching import check_actions, check_observations, has_channels_last
+from rl_lightning.conversion.vec_normalize import Statistics
+from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers
+from rl_lightning.core.errors import InputError
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.engine.probing import probe
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.observations import Field
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
+
+_DEFAULT_STEPS = 100_000
+
+
+def _network(agent: Agent, actor: Tower, critics: list[Tower], cnns: list[Any]) -> dict[str, Any]:
+    network: dict[str, Any] = {"hidden_sizes": actor.hidden_sizes, "activation": agent.activation}
+    if critics and critics[0].hidden_sizes != actor.hidden_sizes:
+        network["critic_hidden_sizes"] = critics[0].hidden_sizes
+    elif agent.is_on_policy and cnns and not actor.hidden_sizes:
+        network["shared"] = agent.policy_kwargs.get("share_features_extractor", True)
+    return network | ({"image_features": len(cnns[0][-1].bias)} if cnns else {})
+
+
+def _reading(field: Field, has_cnn: bool) -> Any:
+    if not has_cnn:
+        return "vector"
+    return "channels_last" if has_channels_last(field) else "channels_first"
+
+
+def _settings(agent: Agent) -> dict[str, Any]:
+    settings = {
+        "total_steps": agent.data.get("_total_timesteps") or _DEFAULT_STEPS,
+        "gamma": agent.data.get("gamma", 0.99),
+    }
+    if agent.algorithm == "SAC" and isinstance(fixed := agent.data.get("ent_coef"), int | float):
+        settings |= {"learn_temperature": False, "temperature": max(fixed, 1e-8)}
+    return settings
+
+
+@torch.no_grad()
+def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | None) -> Algorithm:
+    """Its policy takes the same greedy actions. Its critics are converted too, for `init_from`."""
+    actor, critics = towers(agent)
+    if not all(tower.layers for tower in (actor, *critics)):
+        raise InputError(f"{agent.path} is damaged: it lacks the weights of a network")
+    # The agent knows no masks: one in the observation is an input like any other.
+    config = EnvConfig(**{**env, "action_masks": False, "read_as": {}})
+    info = probe(config, EvaluationConfig())
+    fields = info.select_fields(None)
+    check_observations(agent, fields, config.name)
+    check_actions(agent, info.actions.parts, config.name)
+    cnns = {field.key: cnn for field in fields if (cnn := cnn_of(agent, actor, field))}
+    read_as = {
+        field.key: _reading(field, field.key in cnns)
+        for field in fields
+        if field.kind == "image" or field.key in cnns
+    }
+    network = _network(agent, actor, critics, list(cnns.values()))
+    network["normalize_observations"] = statistics is not None and statistics.has_observations
+    cls: Any = algorithm_class(agent.algorithm)
+    arguments = {"env": replace(config, read_as=read_as), "network": network, **_settings(agent)}
+    algorithm = cls(**arguments)
+    policy, copies = algorithm.policy, frozen_copies(algorithm)
+
+    def in_reward_units(tower: Tower) -> Tower:
+        output = tower.layers[-1].mapped(statistics.reward_scale if statistics else 1.0)
+        return Tower(tower.extractor, [*tower.layers[:-1], output])
+
+    actor.layers[-1] = action_layer(agent, actor.layers[-1], policy)
+    fill(agent, policy.network, in_reward_units(actor) if not critics else actor, fields)
+    if statistics and statistics.has_observations:
+        statistics.fill(policy.normalizer)
+    if "log_std" in agent.weights:
+        policy.head.spread.copy_(action_spread(agent, policy))
+    if policy.config.shared:
+        algorithm.critic.body.load_state_dict(in_reward_units(critics[0]).layers[-1]._asdict())
+    elif critics:
+        ours = [algorithm.critic.body] if agent.is_on_policy else algorithm.critics
+        for critic, tower in zip(ours, critics, strict=True):
+            fill(agent, critic, in_reward_units(tower), fields)
+    if "log_ent_coef" in agent.variables and agent.algorithm == "SAC":
+        scale = torch.tensor(statistics.reward_scale if statistics else 1.0)
+        algorithm.log_temperature.copy_(agent.variables["log_ent_coef"].sum() + scale.log())
+    for target, source in copies.items():
+        algorithm.get_submodule(target).load_state_dict(source.state_dict())
+    return algorithm
+
+
+def save_weights(algorithm: Algorithm, path: Path, env_steps: int) -> None:
+    """As a Trainer saves with `weights_only`, for an algorithm that no Trainer has held."""
+    checkpoint: dict[str, Any] = {
+        "epoch": 0,
+        "global_step": 0,
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": algorithm.state_dict(),
+    }
+    algorithm.on_save_checkpoint(checkpoint)
+    checkpoint[SECTION]["env_steps"] = env_steps
+    AtomicCheckpointIO().save_checkpoint(checkpoint, path)
