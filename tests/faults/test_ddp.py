@@ -110,11 +110,13 @@ def test_a_save_takes_one_more_copy_of_the_other_ranks_state():
         "torch.distributed.init_process_group('gloo')\n"
         "rank = torch.distributed.get_rank()\n"
         "state = {'ring': [torch.full((25_000, 1000), rank + 0.5)], 'at': (rank, 'text')}\n"
+        "state['small'] = torch.ones(3, dtype=torch.uint32), torch.ones(2, 0), torch.tensor(rank)\n"
         "before = gather(peak())[rank]\n"
         "states = gather_on_first(state)\n"
         "assert peak() - before < (20 if rank else 120), peak() - before\n"
         "assert [each['at'][0] for each in states] == ([1] if rank else [0, 1])\n"
         "assert states[-1]['ring'][0].min() == states[-1]['ring'][0].max() == 1.5\n"
+        "assert [x.tolist() for x in states[-1]['small']] == [[1, 1, 1], [[], []], 1]\n"
         "torch.distributed.destroy_process_group()\n"
     )
     ranks = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")

@@ -64,7 +64,7 @@ def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, 
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         if "data" not in names or "policy.pth" not in names:
-            raise InputError(f"{path} was not saved by Stable-Baselines3: it has no policy.pth")
+            raise ValueError("it has no policy.pth")
         if sum(entry.file_size for entry in archive.infolist()) > memory_limit() / 2:
             raise InputError(f"{path} unpacks to more than the limit, half this machine's memory")
         has_variables = "pytorch_variables.pth" in names
@@ -90,7 +90,7 @@ def read_agent(path: Path) -> Agent:
         raise
     except Exception as error:  # of zipfile, json or torch
         is_unsafe = "weights_only" in str(error).replace(" ", "_").lower()
-        cause = "its weights are not plain tensors" if is_unsafe else f"{error!r:.100}"
+        cause = "its weights are not plain tensors" if is_unsafe else f"{error!s:.100}"
         raise InputError(
             f"{path} is damaged, or is no agent of Stable-Baselines3: {cause}"
         ) from None

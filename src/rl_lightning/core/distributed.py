@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch.distributed
 
 from rl_lightning.core.errors import RunError
@@ -86,6 +87,13 @@ def share_failure(error: BaseException, seconds: float) -> bool:
 class _Place(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
+    content: np.ndarray | None
+    """The bytes of a small tensor. Torch cannot unpickle one of every type, such as uint32."""
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # an empty one may have any stride
 
 
 def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -106,16 +114,21 @@ def gather_on_first(state: Any) -> list[Any]:
     rank, large = torch.distributed.get_rank(), []
 
     def set_aside(leaf: Any) -> Any:
-        if not torch.is_tensor(leaf) or leaf.nbytes < _LARGE_BYTES:
+        if not torch.is_tensor(leaf):
             return leaf
+        if leaf.nbytes < _LARGE_BYTES:
+            return _Place(leaf.shape, leaf.dtype, _bytes_of(leaf).numpy())
         large.append(leaf)
-        return _Place(leaf.shape, leaf.dtype)
+        return _Place(leaf.shape, leaf.dtype, None)
 
     def receive(source: int, leaf: Any) -> Any:
         if not isinstance(leaf, _Place):
             return leaf
         tensor = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-        torch.distributed.recv(tensor.view(-1).view(torch.uint8), source, _cpu_group())
+        if leaf.content is None:
+            torch.distributed.recv(_bytes_of(tensor), source, _cpu_group())
+        else:
+            _bytes_of(tensor).numpy()[:] = leaf.content
         return tensor
 
     outlines = gather(_mapped(state, set_aside) if rank else None)
@@ -123,7 +136,7 @@ def gather_on_first(state: Any) -> list[Any]:
         others = list(enumerate(outlines))[1:]
         return [state, *(_mapped(each, functools.partial(receive, at)) for at, each in others)]
     for tensor in large:
-        torch.distributed.send(tensor.cpu().reshape(-1).view(torch.uint8), 0, _cpu_group())
+        torch.distributed.send(_bytes_of(tensor), 0, _cpu_group())
     return [state]
 
 
