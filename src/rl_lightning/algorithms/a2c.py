@@ -5,10 +5,11 @@ from torch import Tensor
 from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, Fraction, NonNegative, SettingError
+from rl_lightning.core.settings import Count, FixedOnOrOff, Fraction, NonNegative, SettingError
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.functional.policy_losses import policy_gradient_loss
@@ -31,6 +32,7 @@ class A2C(OnPolicy):
         value_weight: Weight of the value loss.
         entropy_weight: Weight of the entropy bonus.
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
+        data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
     @validated
@@ -43,6 +45,7 @@ class A2C(OnPolicy):
         value_weight: NonNegative = 0.5,
         entropy_weight: NonNegative | Schedule = 0.0,
         streams: dict[str, RewardStream] = {},  # noqa: B006
+        data: FixedOnOrOff[ImitationConfig | None] = None,
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = NetworkConfig(normalize_observations=True),
         optimizer: OptimizerConfig = OptimizerConfig(lr=7e-4),
@@ -55,7 +58,7 @@ class A2C(OnPolicy):
                 problem = "reuses samples, which A2C cannot correct; PPO can"
                 raise SettingError(f"rollout.{key}", problem)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, rollout, streams)
+        self.build(network, rollout, streams, data)
         self.schedules["entropy_weight"] = entropy_weight
         self.value_weight = value_weight
 

@@ -18,6 +18,7 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import Outputs, ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.networks.config import NetworkConfig
@@ -40,6 +41,7 @@ class DQN(OffPolicy):
         huber_delta: The error beyond which the loss is linear; null for the squared error.
         tau: The share of the online weights in a target update; 1 copies them.
         target_every: Env steps between target updates.
+        data: Demonstrations to replay, as a share of each batch.
     """
 
     policy: Policy[QHead | QuantileHead]
@@ -58,6 +60,7 @@ class DQN(OffPolicy):
         huber_delta: Positive | None = 1.0,
         tau: PositiveFraction = 1.0,
         target_every: Count = 500,
+        data: DemonstrationsConfig | None = None,
         replay: ReplayConfig = ReplayConfig(batch_size=64, steps=4),
         network: NetworkConfig = NetworkConfig(activation="relu", initialization="torch"),
         optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
@@ -67,7 +70,7 @@ class DQN(OffPolicy):
         refuse_critic_settings(type(self).__name__, network, optimizer)
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, self.head)
+        self.build(network, replay, self.head, data)
         self.target = frozen_copy(self.policy.network)
         self.schedules["epsilon"] = epsilon
         self.uses_double, self.huber_delta = double, huber_delta

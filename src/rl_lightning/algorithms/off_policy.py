@@ -18,6 +18,8 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.logged.config import DemonstrationsConfig
+from rl_lightning.experience.logged.demonstrations import Demonstrations
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.dataset import ReplayDataset
@@ -51,9 +53,18 @@ class OffPolicy(Algorithm[ReplayBatch]):
             return "the reward is a vector; PPO and A2C can learn from it as streams"
         return None
 
-    def build(self, network: NetworkConfig, replay: ReplayConfig, head: type[Head]) -> None:
+    def build(
+        self,
+        network: NetworkConfig,
+        replay: ReplayConfig,
+        head: type[Head],
+        data: DemonstrationsConfig | None = None,
+    ) -> None:
         """Make the policy, and any critics."""
         self._check_settings(network, replay)
+        if data is not None and network.memory is not None:
+            problem = "cannot be combined with network.memory; start from BC with --init_from"
+            raise SettingError("data", problem)
         info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
         if replay.hindsight is not None:
             goals = goal_fields(info, self.env.name, self.policy.fields)
@@ -61,6 +72,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
         self._inputs, stack = inputs, info.frame_stack
         size = Ring.bytes_per_slot(inputs.shapes, self.policy.actions.width, stack)
         replay.check_fits(info.rows, stack, size, network.memory is not None)
+        self._reward_clip = clip = self.env.reward_clip or info.reward_clip
+        self.demonstrations = (
+            None if data is None else Demonstrations(data, self.policy, inputs.fields, clip)
+        )
 
     def _check_settings(self, network: NetworkConfig, replay: ReplayConfig) -> None:
         refuse_changed("network", network, ("shared", "initial_std"), "is for PPO and A2C")
@@ -86,7 +101,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         hindsight = None
         if (share := self.replay.hindsight) is not None:
             methods = self.env_info.goal_methods
-            hindsight = Hindsight(share, collector.envs.call_first, methods, self.env.reward_clip)
+            hindsight = Hindsight(share, collector.envs.call_first, methods, self._reward_clip)
         return ReplayDataset(
             collector,
             self._inputs,
@@ -97,6 +112,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
             self.env_info.frame_stack,
             self.warms_up_with_policy,
             hindsight,
+            self.demonstrations,
         )
 
     def bellman_loss(

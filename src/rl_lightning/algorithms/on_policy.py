@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import collected, divide, refuse_changed
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
+from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
@@ -47,7 +49,11 @@ class OnPolicy(Algorithm[RolloutBatch]):
     default_num_envs = 8
 
     def build(
-        self, network: NetworkConfig, rollout: RolloutConfig, streams: Mapping[str, RewardStream]
+        self,
+        network: NetworkConfig,
+        rollout: RolloutConfig,
+        streams: Mapping[str, RewardStream],
+        data: ImitationConfig | None = None,
     ) -> None:
         """Make the policy and the critic."""
         refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
@@ -63,6 +69,9 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.objectives = nn.ModuleDict()
         if self.streams.has_curiosity:
             self.objectives["curiosity"] = Curiosity(self.policy.fields)
+        self.objectives.update(imitation_objectives(data, self.policy, self.streams.has_imitation))
+        if data is not None and "cloning" in self.objectives:
+            self.schedules["cloning_weight"] = data.cloning_weight
 
     def predict(self, batch: RolloutBatch) -> Prediction:
         outputs, features, _ = self.policy.network(batch.inputs, batch.context("policy"))
@@ -81,8 +90,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
             metrics["policy/entropy"] = prediction.distribution.entropy().mean()
         if rewards_entropy:
             loss = loss - self.now["entropy_weight"] * metrics["policy/entropy"]
-        for objective in self.objectives.values():
+        for name, objective in self.objectives.items():
             term, its_metrics = objective(prediction, batch.columns)
+            if name == "cloning":
+                term = self.now["cloning_weight"] * term
             loss, metrics = loss + term, metrics | its_metrics
         return loss, metrics
 

@@ -9,10 +9,18 @@ from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.arguments import validated
 from rl_lightning.core.distributed import mean_over_ranks
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, Fraction, NonNegative, Positive, SettingError
+from rl_lightning.core.settings import (
+    Count,
+    FixedOnOrOff,
+    Fraction,
+    NonNegative,
+    Positive,
+    SettingError,
+)
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.functional.policy_losses import (
@@ -39,6 +47,7 @@ class PPO(OnPolicy):
         entropy_weight: Weight of the entropy bonus.
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
         teacher: A trained policy that supervises this one.
+        data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
     @validated
@@ -56,6 +65,7 @@ class PPO(OnPolicy):
         kl: KLConfig = KLConfig(),
         streams: dict[str, RewardStream] = {},  # noqa: B006
         teacher: TeacherConfig | None = None,
+        data: FixedOnOrOff[ImitationConfig | None] = None,
         rollout: RolloutConfig = RolloutConfig(),
         network: NetworkConfig = NetworkConfig(normalize_observations=True),
         optimizer: OptimizerConfig = OptimizerConfig(),
@@ -65,7 +75,7 @@ class PPO(OnPolicy):
         if dual_clip is not None and dual_clip <= 1:
             raise SettingError("dual_clip", f"should be greater than 1, not {dual_clip}")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, rollout, streams)
+        self.build(network, rollout, streams, data)
         self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
         self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight
         self.kl = kl

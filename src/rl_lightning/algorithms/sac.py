@@ -20,6 +20,7 @@ from rl_lightning.core.settings import (
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.functional.value_losses import lower_of_two
@@ -41,6 +42,7 @@ class SAC(ContinuousControl):
         learn_temperature: Adjust α to hold the entropy at its target.
         target_entropy: Null for minus the number of action dimensions.
         tau: The share of the critics' weights that their targets take on at each update.
+        data: Demonstrations to replay, as a share of each batch.
     """
 
     policy: Policy[SquashedHead]
@@ -57,6 +59,7 @@ class SAC(ContinuousControl):
         learn_temperature: Fixed[bool] = True,
         target_entropy: Real | None = None,
         tau: PositiveFraction = 0.005,
+        data: DemonstrationsConfig | None = None,
         replay: ReplayConfig = ReplayConfig(),
         network: NetworkConfig = CONTINUOUS_NETWORK,
         optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
@@ -66,7 +69,7 @@ class SAC(ContinuousControl):
         if target_entropy is not None and not learn_temperature:
             raise SettingError("target_entropy", "contradicts learn_temperature: false")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, SquashedHead)
+        self.build(network, replay, SquashedHead, data)
         self.target_critics, self.tau = frozen_copy(self.critics), tau
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)
         width = self.policy.actions.width

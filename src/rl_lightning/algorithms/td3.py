@@ -10,6 +10,7 @@ from rl_lightning.core.settings import Count, Fraction, NonNegative, PositiveFra
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.functional.value_losses import lower_of_two
@@ -34,6 +35,7 @@ class TD3(ContinuousControl):
         target_noise_clip: The largest size of that noise.
         actor_every: Critic updates for each update of the actor and the targets.
         tau: The share of the online weights that the targets take on at each of their updates.
+        data: Demonstrations to replay, as a share of each batch.
     """
 
     policy: Policy[DeterministicHead]
@@ -51,6 +53,7 @@ class TD3(ContinuousControl):
         target_noise_clip: NonNegative = 0.5,
         actor_every: Count = 2,
         tau: PositiveFraction = 0.005,
+        data: DemonstrationsConfig | None = None,
         replay: ReplayConfig = ReplayConfig(),
         network: NetworkConfig = CONTINUOUS_NETWORK,
         optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
@@ -58,7 +61,7 @@ class TD3(ContinuousControl):
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, DeterministicHead)
+        self.build(network, replay, DeterministicHead, data)
         self.target_actor = frozen_copy(self.policy.network)
         self.target_critics = frozen_copy(self.critics)
         self.schedules["exploration_noise"] = exploration_noise

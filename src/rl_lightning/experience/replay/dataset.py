@@ -1,7 +1,7 @@
 """Off-policy batches: collect, store, sample."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,9 @@ from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.networks.normalization import Tensors
 
+if TYPE_CHECKING:
+    from rl_lightning.experience.logged.demonstrations import Demonstrations
+
 
 class ReplayDataset(CycleDataset[ReplayBatch]):
     def __init__(
@@ -35,6 +38,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         frame_stack: int,
         warms_up_with_policy: bool = False,
         hindsight: Hindsight | None = None,
+        demonstrations: "Demonstrations | None" = None,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
         self._inputs, self._config, self._epsilon = inputs, config, epsilon
@@ -52,7 +56,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         if config.noise_steps is not None:
             self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
         batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
-        self._batches = batches(inputs, config, gamma, rng, hindsight)
+        self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._empty_at = 0
         self._last_slots = np.zeros(0, np.int64)
@@ -113,14 +117,13 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             self._last_errors = None
 
     def _sample(self, batches: int) -> Iterator[ReplayBatch]:
-        count, rng = batches * self._batches.slots_per_batch, self.collector.rng
+        self._update_priorities()
+        rng, progress = self.collector.rng, (self.collector.env_steps, self.total_steps)
+        count = batches * self._batches.plan(*progress)
         if self._priorities is None:
             slots, weights = uniform_slots(self.ring, count, rng), np.ones(count, np.float32)
         else:
-            self._update_priorities()
-            exponent = value_at(
-                self._config.importance_exponent, self.collector.env_steps, self.total_steps
-            )
+            exponent = value_at(self._config.importance_exponent, *progress)
             slots, weights = self._priorities.sample(count, exponent, rng)
         self._last_slots = slots
         return self._batches(self.ring, slots, weights)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy import ndarray
@@ -16,6 +17,9 @@ from rl_lightning.experience.rollouts.minibatches import split
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import to_tensors
 
+if TYPE_CHECKING:
+    from rl_lightning.experience.logged.demonstrations import Demonstrations
+
 _BYTES_AT_ONCE = 2**22
 
 
@@ -29,13 +33,18 @@ class TransitionBatches:
         gamma: float,
         rng: np.random.Generator,
         hindsight: Hindsight | None = None,
+        demonstrations: "Demonstrations | None" = None,
     ) -> None:
         self._inputs, self._config, self._gamma = inputs, config, gamma
-        self._rng, self._hindsight = rng, hindsight
+        self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
+        self._shown = 0
 
-    @property
-    def slots_per_batch(self) -> int:
-        return self._config.batch_size
+    def plan(self, env_steps: int, total_steps: int) -> int:
+        """How many slots each of the coming batches takes. Demonstrations fill the rest."""
+        size = self._config.batch_size
+        if self._demonstrations is not None:
+            self._shown = self._demonstrations.rows_in_batch(size, env_steps, total_steps)
+        return size - self._shown
 
     @property
     def batches_at_once(self) -> int:
@@ -48,17 +57,28 @@ class TransitionBatches:
             drawn = ring.transitions(slots, self._gamma, n_steps)
         else:
             drawn = self._hindsight.transitions(ring, slots, self._gamma, n_steps, self._rng)
+        batches = len(slots) // (size - self._shown)
+        if self._demonstrations is not None and self._shown:
+            drawn, weights = self._demonstrations.appended_to(
+                drawn,
+                weights,
+                batches=batches,
+                rows=self._shown,
+                gamma=self._gamma,
+                n_steps=n_steps,
+                rng=self._rng,
+            )
         now, following = self._inputs(drawn.observations), self._inputs(drawn.next_observations)
         rest = self._columns(drawn.actions, drawn.rewards, drawn.discounts, weights)
         parts = [[now], [following], [rest]]
-        if len(slots) > size:
-            parts = [split(tensors, [size] * (len(slots) // size)) for (tensors,) in parts]
+        if batches > 1:
+            parts = [split(tensors, [size] * batches) for (tensors,) in parts]
         for now, following, rest in zip(*parts, strict=True):
             yield ReplayBatch(inputs=now, next_inputs=following, **rest)  # type: ignore[arg-type]
 
     def errors_by_slot(self, errors: ndarray) -> ndarray:
         """From the error of each transition in the last batch."""
-        return errors
+        return errors[: len(errors) - self._shown]
 
     def _columns(self, *arrays: ndarray) -> Tensors:
         columns = zip(("actions", "rewards", "discounts", "weights"), arrays, strict=True)
@@ -70,8 +90,7 @@ class SequenceBatches(TransitionBatches):
 
     batches_at_once = 1
 
-    @property
-    def slots_per_batch(self) -> int:
+    def plan(self, env_steps: int, total_steps: int) -> int:
         return math.ceil(self._config.batch_size / self._config.sequence_length)
 
     def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
