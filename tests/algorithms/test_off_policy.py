@@ -142,6 +142,12 @@ def test_the_temperature_moves_the_entropy_towards_its_target(target, rises):
     assert (trained(SAC, target_entropy=target).log_temperature.item() > 0) == rises
 
 
+@pytest.mark.parametrize(("warm_up", "warnings"), [(16, 0), (17, 1)])
+def test_a_budget_that_ends_within_the_warm_up_is_warned_of(warm_up, warnings, caplog):
+    watch = fit(small(DQN, total_steps=10, replay={"warmup_steps": warm_up}))
+    assert caplog.text.count("so no update will be made") == warnings == (not watch.batches)
+
+
 def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
     model = small(DQN)
 

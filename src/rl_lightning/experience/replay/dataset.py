@@ -58,7 +58,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
         self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
-        self._empty_at = 0
+        self._empty_at, self._has_begun = 0, False
         self._last_slots = np.zeros(0, np.int64)
         self._last_errors: Tensor | None = None
 
@@ -77,12 +77,23 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._last_errors = feedback["td_errors"].detach()
 
     def cycle(self) -> Iterator[ReplayBatch]:
+        if not self._has_begun:
+            self._has_begun = True
+            self._warn_if_all_warm_up()
         self._update_priorities()
         self._collect()
         is_warm = self.collector.env_steps >= self._empty_at + self._config.warmup_steps
         if is_warm and not self.ring.is_empty:
             for done in range(0, self._config.updates, self._batches_at_once):
                 yield from self._sample(min(self._batches_at_once, self._config.updates - done))
+
+    def _warn_if_all_warm_up(self) -> None:
+        last = self.total_steps + (self.collector.env_steps - self.total_steps) % self.cycle_steps
+        if last < self._empty_at + (warm_up := self._config.warmup_steps):
+            notify(
+                f"total_steps, {self.total_steps:,}, ends within replay.warmup_steps, {warm_up:,}, "
+                "so no update will be made."
+            )
 
     def _collect(self) -> None:
         collector, first = self.collector, self.collector.env_steps
