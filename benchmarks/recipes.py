@@ -13,8 +13,9 @@ from typing import Any
 
 import gymnasium
 
+from benchmarks.best_selling import BestSelling
 from benchmarks.harness import positive, print_table, scratch_folder
-from examples.order_execution import even_selling
+from examples.order_execution import OrderExecution, even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.command_line import load_config
@@ -102,6 +103,7 @@ def teacher(seeds: Sequence[int]) -> Rows:
     yield "teacher", [seer.score(path) for path in teachers.values()]
     yield "student with teacher", [student.score(student.train(*pair)) for pair in teachers.items()]
     yield "student alone", alone.scores(seeds)
+    yield "best without the future", [student.baseline(BestSelling(OrderExecution()))]
     yield "even selling", [student.baseline(even_selling)]
     yield "random", [student.baseline()]
 

@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from rl_lightning import load_config, open_store
 from rl_lightning.analysis import Group, compare, find_runs
 from rl_lightning.analysis.plots import draw_curves
-from rl_lightning.analysis.reading import TRAINING_RETURN
 from rl_lightning.analysis.statistics import estimate
 from rl_lightning.analysis.tables import markdown_table
 from rl_lightning.sweep import Sweep, run_sweep
@@ -25,7 +24,6 @@ from rl_lightning.sweep.definition import digest
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 FIRST_SEED = 200  # no config may be tuned on these
 HEADLINES = ("ppo/lunar_lander", "ppo/half_cheetah", "dqn/mountain_car")
-TABLE_START, TABLE_END = "<!-- table -->\n", "\n<!-- end of table -->"
 
 
 class Published(NamedTuple):
@@ -95,16 +93,20 @@ def draw(groups: dict[str, Group], columns: int, path: Path) -> None:
     figure = Figure(figsize=(3 * columns, 2.4 * rows), dpi=90, layout="constrained")
     for index, (name, group) in enumerate(groups.items()):
         axes = figure.add_subplot(rows, columns, index + 1, title=name)
-        draw_curves(axes, [group], TRAINING_RETURN)
+        draw_curves(axes, [group], "rollout/episode_return")
         axes.axhline(PUBLISHED[name].mean, color="grey", linestyle="--", linewidth=1)
         axes.set_ylabel("training return" if index % columns == 0 else "")
     figure.savefig(path)
 
 
+def replace_table(name: str, text: str) -> None:
+    start, end = f"<!-- {name} -->\n", f"\n<!-- end of {name} -->"
+    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(start)
+    (DOCS / "results.md").write_text(before + start + text + end + rest.partition(end)[2], "utf-8")
+
+
 def publish(groups: dict[str, Group]) -> None:
-    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(TABLE_START)
-    page = before + TABLE_START + table(groups) + TABLE_END + rest.partition(TABLE_END)[2]
-    (DOCS / "results.md").write_text(page, "utf-8")
+    replace_table("table", table(groups))
     draw(groups, 3, DOCS / "results.png")
     draw({name: groups[name] for name in HEADLINES}, 3, DOCS / "curves.png")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.recipes import STUDIES
+from benchmarks.recipes import STUDIES, Recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
 
@@ -46,6 +46,15 @@ def test_cue_recall_needs_memory():
     scores = study("memory")
     assert scores["memory: gru"] > 0.99
     assert scores["memory: null"] == pytest.approx(0.25, abs=0.05)
+
+
+def test_dqn_with_memory_recalls_the_cue():
+    assert Recipe("dqn/cue_recall.yaml", 200).scores([0])[0] > 0.98
+
+
+def test_hindsight_flips_ten_bits_in_few_steps():
+    """The best possible is about −4, and never reaching the goal scores −10."""
+    assert Recipe("her.yaml", 100).scores([0])[0] > -5
 
 
 def test_taxi_is_learned_without_an_illegal_action():

@@ -1,0 +1,115 @@
+"""Train the configs that have a target score, beside their controls, for docs/results.md.
+
+python -m benchmarks.targets FOLDER [--only ROW ...]
+
+Each seed's score is kept in FOLDER, so run again, it carries on from there.
+"""
+
+import argparse
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.harness import positive
+from benchmarks.recipes import FIRST_EPISODE_SEED, Recipe
+from benchmarks.results import replace_table
+from rl_lightning import load_policy
+from rl_lightning.analysis.tables import markdown_table
+from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.sweep.definition import digest
+
+FIRST_SEED = 300  # no config may be tuned on these
+EPISODES = 100
+
+
+class Row(NamedTuple):
+    config: str
+    target: float | None = None
+    """None for a control."""
+    changes: tuple[str, ...] = ()
+    metric: str = "mean_return"
+    seeds: int = 5
+
+    def recipe(self) -> Recipe:
+        overrides = (f"--model.{change}" for change in self.changes)
+        return Recipe(f"{self.config}.yaml", EPISODES, *overrides)
+
+
+_NO_HINDSIGHT, _NO_MEMORY = ("replay.hindsight=null",), ("network.memory=null",)
+ROWS = {
+    "dqn-cue": Row("dqn/cue_recall", 0.98),
+    "dqn-cue-control": Row("dqn/cue_recall", None, _NO_MEMORY),
+    "bits": Row("dqn/bit_flipping", 0.9, metric="success_rate"),
+    "bits-control": Row("dqn/bit_flipping", None, _NO_HINDSIGHT, "success_rate"),
+    "pqn-cartpole": Row("pqn", 495),
+    "pqn-acrobot": Row("pqn", -95, ("env.id=Acrobot-v1",)),
+    "sac-car": Row("sac/mountain_car", 94),
+    "sac-car-control": Row("sac/mountain_car", None, ("replay.noise_steps=null",)),
+    # Reaching the goal pays 1 and ends the episode, so the return is the success rate.
+    "maze": Row("sac/point_maze", 0.9),
+    "maze-control": Row("sac/point_maze", None, _NO_HINDSIGHT),
+    "sac-blind": Row("sac/blind_pendulum", -250),
+    "sac-blind-control": Row("sac/blind_pendulum", None, _NO_MEMORY),
+    "qrdqn-acrobot": Row("qrdqn/acrobot", -73),
+    "qrdqn-car": Row("qrdqn/mountain_car", -111),
+    "tqc-lander": Row("tqc/lunar_lander", 278, seeds=3),
+    "breakout": Row("pqn/minatar", 20, seeds=3),
+    "invaders": Row("pqn/minatar", 60, ("env.kwargs.game=space_invaders",), seeds=3),
+}
+
+
+def _file(name: str, recipe: Recipe, seed: int) -> Path:
+    """Named after the settings, so that an edited config is trained anew."""
+    return Path(f"{name}-{digest(recipe.config)[:6]}-{seed}.json")
+
+
+def measure(name: str, seeds: int | None) -> None:
+    row, recipe = ROWS[name], ROWS[name].recipe()
+    for seed in range(FIRST_SEED, FIRST_SEED + (seeds or row.seeds)):
+        if not (file := _file(name, recipe, seed)).exists():
+            began = time.process_time()
+            policy = load_policy(recipe.train(seed))
+            seconds, first = time.process_time() - began, FIRST_EPISODE_SEED + EPISODES * seed
+            score = evaluate(policy, recipe.env, recipe.evaluation, seed=first).metrics[row.metric]
+            file.write_text(json.dumps({"score": score, "seconds": seconds}))
+
+
+def cells(name: str) -> list[str]:
+    row, recipe = ROWS[name], ROWS[name].recipe()
+    files = [_file(name, recipe, FIRST_SEED + index) for index in range(row.seeds)]
+    runs = [json.loads(file.read_text()) for file in files if file.exists()]
+    title = ", ".join(f"`{part}`" for part in (row.config, *row.changes))
+    target = "control" if row.target is None else f"{row.target:g}"
+    start = [title, f"{recipe.settings['total_steps']:,}", target]
+    if not runs:
+        return [*start, "not measured", "", "", ""]
+    scores = np.array([run["score"] for run in runs])
+    digits = 2 if np.abs(scores).max() <= 1 else 1
+    met = "" if row.target is None else "yes" if scores.mean() >= row.target else "no"
+    each = ", ".join(f"{score:.{digits}f}" for score in scores)
+    seconds = np.median([run["seconds"] for run in runs])
+    return [*start, f"{scores.mean():.{digits}f}", met, each, f"{seconds:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser.add_argument("--seeds", type=positive, help="fewer than a row has, for a first look")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.chdir(arguments.folder):
+        for name in arguments.only:
+            measure(name, arguments.seeds)
+        header = ["Config", "Steps", "Target", "Mean", "Met", "By seed", "CPU seconds"]
+        table = markdown_table([header, *map(cells, ROWS)])
+    print(table)
+    replace_table("targets", table)
+
+
+if __name__ == "__main__":
+    main()

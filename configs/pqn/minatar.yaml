@@ -1,0 +1,20 @@
+# PQN on MinAtar's Breakout. It needs the minatar extra.
+# For another game, change env.kwargs.game.
+seed_everything: 0
+model:
+  class_path: rl_lightning.PQN
+  init_args:
+    env:
+      factory: minatar.gym.BaseEnv
+      kwargs: {game: breakout, use_minimal_action_set: true}
+      num_envs: 64
+    total_steps: 3_000_000
+    epsilon: {start: 1.0, end: 0.03, fraction: 0.1}
+    rollout: {steps: 32, epochs: 2, minibatch_size: 128, gae_lambda: 0.65}
+    network: {hidden_sizes: [128], image_features: 128}
+    optimizer:
+      lr: {start: 1.0e-3, end: 0.0}
+    evaluation: {every: 500_000, max_episode_steps: 10_000}
+    runtime: {epoch_steps: 50_000}
+trainer:
+  gradient_clip_val: 10.0
