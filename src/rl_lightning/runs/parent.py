@@ -84,7 +84,12 @@ class Parent:
             with_critics=_units_of_value(saved) == _units_of_value(algorithm.settings),
         )
         section = self.checkpoint[SECTION]
-        afresh = [*transfer.left, "optimizer", *["replay"] * hasattr(algorithm, "replay"), "steps"]
+        afresh = [
+            *transfer.left,
+            "optimizer",
+            *["replay"] * hasattr(algorithm, "replay"),
+            "step count",
+        ]
         self.notes.facts += [
             f"Starting from {self.path}, {section['algorithm'].rpartition('.')[2]} at step "
             f"{section['env_steps']:,}",
