@@ -16,21 +16,27 @@ from typing import Any, Self
 from benchmarks.workloads import Workload
 
 ROOT = Path(__file__).resolve().parent.parent
-TITLES = {"ours": "rl_lightning", "sb3": "Stable-Baselines3", "rejax": "rejax"}
+TITLES = {
+    "ours": "rl_lightning",
+    "sb3": "Stable-Baselines3",
+    "rejax": "rejax",
+    "sbx": "SBX",
+    "rltools": "RLtools",
+}
 REQUIREMENTS = {
-    # The same torch, Gymnasium and MuJoCo as ours.
-    "sb3": ["stable-baselines3==2.9.2", "gymnasium[mujoco]", "-c", "constraints.txt"],
+    "sbx": ["sbx-rl==0.28.0", "torch==2.13.0"],
+    "rltools": ["rltools==2.2.1", "gymnasium"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "distrax==0.1.9"],
 }
 
 
 def python_for(name: str) -> str:
-    """The contender's interpreter. A peer is installed into .venv-NAME at first use."""
-    if name == "ours":
+    """The contender's interpreter. A peer that ours lacks goes into .venv-NAME at first use."""
+    if name not in REQUIREMENTS:
         return sys.executable
     venv = ROOT / f".venv-{name}"
     python, stamp = str(venv / "bin" / "python"), venv / "installed"
-    wanted = " ".join(REQUIREMENTS[name]) + (ROOT / "constraints.txt").read_text()
+    wanted = " ".join(REQUIREMENTS[name])
     if not stamp.exists() or stamp.read_text() != wanted:
         progress(f"installing {TITLES[name]} into {venv.name}")
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)

@@ -1,6 +1,7 @@
-"""Env steps a second on one core, against Stable-Baselines3 and rejax."""
+"""Env steps a second on one core, against Stable-Baselines3, rejax, SBX and RLtools."""
 
 import argparse
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,7 +29,11 @@ Result = dict[str, Any]
 
 
 def can_run(name: str, workload: Workload) -> bool:
-    return name != "rejax" or (workload.algorithm == "PPO" and workload.compiled)
+    if name == "rejax":
+        return workload.algorithm == "PPO" and workload.compiled
+    if name == "rltools":
+        return workload.algorithm == "SAC"
+    return name != "sbx" or workload.algorithm == "SAC"
 
 
 def race(
@@ -75,7 +80,9 @@ def main() -> None:
     parser.add_argument("--libraries", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--rounds", type=harness.positive, default=3, help="one seed each")
     parser.add_argument("--budget", type=float, default=1.0, help="factor on the steps of a round")
+    parser.add_argument("--eager", action="store_true", help="leave our updates uncompiled")
     args = parser.parse_args()
+    os.environ["BENCHMARK_COMPILE"] = "false" if args.eager else "true"
 
     for name in args.libraries:
         harness.python_for(name)

@@ -12,12 +12,14 @@ from benchmarks import harness
 from benchmarks.harness import TITLES, Contender
 from benchmarks.workloads import NARROW
 
-HEADER = ("Library", "Caches", "Seed", "Solved after s", "Steps", "First update after s")
+LIBRARIES = ["ours", "sb3", "rejax"]
+HEADER = ("Library", "Caches", "Seed", "Solved after s", "Steps")
 
 
 def cache_variables(folder: Path) -> dict[str, str]:
     return {
         "NUMBA_CACHE_DIR": str(folder / "numba"),
+        "RL_LIGHTNING_CACHE_DIR": str(folder / "graphs"),
         "JAX_COMPILATION_CACHE_DIR": str(folder / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
@@ -36,7 +38,6 @@ def solve(name: str, caches: str, seed: int, folder: Path) -> list[str]:
         str(seed),
         since_launch(result["solved_at"], "not solved"),
         f"{result['steps']:,}",
-        since_launch(result["first_update_at"], ""),
     ]
 
 
@@ -59,7 +60,7 @@ def seconds_to_import_lightning() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--libraries", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--rounds", type=harness.positive, default=3, help="one seed each")
     args = parser.parse_args()
 

@@ -80,6 +80,17 @@ DQN = Workload(
     hidden_sizes=(256, 256),
     activation="relu",
 )
+SAC = Workload(
+    algorithm="SAC",
+    env="Pendulum-v1",
+    steps=1,
+    updates=1,
+    batch_size=256,
+    cycles=1500,
+    idle_cycles=100,
+    hidden_sizes=(256, 256),
+    activation="relu",
+)
 
 WORKLOADS = {
     "ppo-narrow": NARROW,
@@ -88,15 +99,6 @@ WORKLOADS = {
     "ppo-cheetah": CHEETAH,
     "a2c": Workload(algorithm="A2C", num_envs=8, steps=5, updates=1, batch_size=40, cycles=1000),
     "dqn": DQN,
-    "sac": Workload(
-        algorithm="SAC",
-        env="Pendulum-v1",
-        steps=1,
-        updates=1,
-        batch_size=256,
-        cycles=1500,
-        idle_cycles=100,
-        hidden_sizes=(256, 256),
-        activation="relu",
-    ),
+    "sac": SAC,
+    "sac-small": replace(SAC, hidden_sizes=(64, 64), batch_size=100, cycles=3000),
 }

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from docs import write_configuration
 from examples.expected_sarsa import ExpectedSarsa
@@ -46,10 +47,19 @@ def test_the_python_example_runs(empty_folder):
 
 def test_the_example_algorithm_learns_and_resumes_exactly(tmp_path):
     def model():
-        env = toy(toys.Constant, reward=7, length=1, ends="terminated")
-        return small(ExpectedSarsa, env=env, optimizer={"lr": 0.1}, total_steps=960)
+        env, replay = toy(toys.Constant, length=5), {"n_steps": 1}
+        return small(
+            ExpectedSarsa,
+            env=env,
+            gamma=0.5,
+            replay=replay,
+            optimizer={"lr": 0.02},
+            total_steps=1600,
+        )
 
-    assert fit(model()).curve("loss/value")[-1] < 0.01
+    fit(learned := model())  # every step pays 1, so the value is 1 / (1 − γ)
+    inputs = learned.policy.normalizer({"observation": torch.ones(1, 1)})
+    assert learned.policy.network(inputs).outputs.tolist() == [pytest.approx([2, 2], abs=0.1)]
     fit(whole := small(ExpectedSarsa))
     fit(small(ExpectedSarsa), max_epochs=2, save_to=tmp_path / "half.ckpt")
     fit(resumed := small(ExpectedSarsa, seed=1), ckpt_path=tmp_path / "half.ckpt")

@@ -20,4 +20,3 @@ class Trained:
     steps: int
     updates: int
     parameters: int  # trainable ones
-    first_update_at: float | None = None  # time.time()

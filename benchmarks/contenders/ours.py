@@ -1,5 +1,6 @@
 """rl_lightning through the function that `fit` calls, with MLflow, progress and checkpoints on."""
 
+import os
 import time
 from typing import Any
 
@@ -13,29 +14,29 @@ with importing("lightning"):  # as the command line does
     import torch
 
     from rl_lightning.runs import training
-    from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 
 VERSION = f"with lightning {lightning.__version__}, torch {torch.__version__}"
+COMPILE = os.environ.get("BENCHMARK_COMPILE", "true") == "true"
 
 
-class Stopwatch(BetweenEpochs):
+class Stopwatch(lightning.Callback):
     def __init__(self, until: Until | None) -> None:
         self.until = until
-        self.first_update_at: float | None = None
+        self.start = 0.0
 
     def on_train_start(self, trainer: lightning.Trainer, algorithm: Any) -> None:
         self.algorithm = algorithm
-        self.start = time.perf_counter()
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.first_update_at = self.first_update_at or time.time()
+    def on_train_epoch_start(self, trainer: lightning.Trainer, algorithm: Any) -> None:
+        self.start = self.start or time.perf_counter()
 
     def on_report(self, trainer: lightning.Trainer, algorithm: Any, metrics: Any) -> None:
         if self.until and self.until(self.act):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: lightning.Trainer, algorithm: Any) -> None:
-        self.seconds = time.perf_counter() - self.start
+        preparing = getattr(algorithm.updater, "seconds_preparing", 0.0)
+        self.seconds = time.perf_counter() - self.start - preparing
         self.updates = trainer.global_step
 
     def act(self, observation: Any, greedy: bool) -> Any:
@@ -44,7 +45,10 @@ class Stopwatch(BetweenEpochs):
 
 def train(workload: Workload, seed: int, until: Until | None = None) -> Trained:
     watch = Stopwatch(until)
-    overrides = {"model.runtime.epoch_steps": CHECK_EVERY} if until else {}
+    # A round stands for a long run, which `auto` would compile. A task to solve takes the default.
+    overrides = (
+        {"model.runtime.epoch_steps": CHECK_EVERY} if until else {"model.runtime.compile": COMPILE}
+    )
     outcome = training.train(config(workload, seed) | overrides, callbacks=[watch])
     weights = watch.algorithm.parameters()
     return Trained(
@@ -53,5 +57,4 @@ def train(workload: Workload, seed: int, until: Until | None = None) -> Trained:
         steps=outcome.env_steps,
         updates=watch.updates,
         parameters=sum(weight.numel() for weight in weights if weight.requires_grad),
-        first_update_at=watch.first_update_at,
     )

@@ -76,7 +76,6 @@ def solve(contender: ModuleType, workload: Workload, seed: int) -> dict[str, Any
     return {
         "solved_at": solved_at,
         "steps": trained.steps,
-        "first_update_at": trained.first_update_at,
     }
 
 

@@ -31,8 +31,12 @@ if TYPE_CHECKING:
     from rl_lightning.envs.compiled.interface import CompiledEnv as CompiledEnv
     from rl_lightning.envs.compiled.parity import check_compiled as check_compiled
     from rl_lightning.envs.config import EnvConfig as EnvConfig
+    from rl_lightning.envs.config import Lessons as Lessons
     from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
     from rl_lightning.evaluation.scoring import evaluate as evaluate
+    from rl_lightning.experience.logged.config import DataConfig as DataConfig
+    from rl_lightning.experience.logged.config import DemonstrationsConfig as DemonstrationsConfig
+    from rl_lightning.experience.logged.config import ImitationConfig as ImitationConfig
     from rl_lightning.experience.logged.recorder import record as record
     from rl_lightning.experience.replay.config import ReplayConfig as ReplayConfig
     from rl_lightning.experience.rollouts.config import RewardStream as RewardStream
@@ -57,10 +61,14 @@ _MODULE_OF = {
     "record": "experience.logged.recorder",
     "CompiledEnv": "envs.compiled.interface",
     "Component": "core.components",
+    "DataConfig": "experience.logged.config",
+    "DemonstrationsConfig": "experience.logged.config",
+    "ImitationConfig": "experience.logged.config",
     "EnvConfig": "envs.config",
     "EvaluationConfig": "evaluation.config",
     "InputError": "core.errors",
     "KLConfig": "algorithms.objectives.kl",
+    "Lessons": "envs.config",
     "NetworkConfig": "networks.config",
     "OptimizerConfig": "engine.config",
     "Policy": "networks.policy",

@@ -1,3 +1,4 @@
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -5,9 +6,9 @@ import torch
 from rl_lightning import PPO, SAC, NetworkConfig
 from rl_lightning.envs.observations import Field
 from rl_lightning.native.mlp import activate
-from rl_lightning.networks.fast_mlp import use_fast_mlps
+from rl_lightning.networks.fast_mlp import FastMLP, use_fast_mlps
 from rl_lightning.networks.network import Network
-from tests.algorithms.running import trained
+from tests.algorithms.running import QUIET, small
 
 
 def test_tanh_is_accurate_and_keeps_nan():
@@ -39,13 +40,21 @@ def test_outputs_and_gradients_are_torchs(activation, hidden_sizes, used):
 
 
 @pytest.mark.parametrize("algorithm", [PPO, SAC])
-def test_a_fit_learns_the_same_with_it_as_without(algorithm):
-    threads, optimizer = torch.get_num_threads(), {"name": "SGD", "lr": 1e-3}
+def test_a_fit_learns_the_same_with_it_as_without(algorithm, monkeypatch):
+    threads, models, calls, backward = torch.get_num_threads(), [], [], FastMLP.backward
+    monkeypatch.setattr(
+        FastMLP, "backward", lambda *args: calls.append(len(models)) or backward(*args)
+    )
     try:
-        plain, fast = (
-            trained(algorithm, optimizer=optimizer, runtime={"threads": n}) for n in (2, 1)
-        )
+        for count in (2, 1):
+            model = small(
+                algorithm, optimizer={"name": "SGD", "lr": 1e-3}, runtime={"threads": count}
+            )
+            lightning.Trainer(**QUIET).fit(model)
+            models.append(model)
     finally:
         torch.set_num_threads(threads)
+    plain, fast = models
+    assert set(calls) == {1}, "it should have run in the second fit alone"
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-4)
     assert fast.policy.network.fast_mlp is None

@@ -58,7 +58,8 @@ def is_transformed() -> bool:
 
 
 def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float | Tensor) -> None:
-    if isinstance(weight, float) and hasattr(torch, "_foreach_lerp_"):
+    is_real = all(type(each) in (Tensor, nn.Parameter) for each in targets[:1])  # not in a trace
+    if is_real and isinstance(weight, float) and hasattr(torch, "_foreach_lerp_"):
         torch._foreach_lerp_(targets, sources, weight)
     else:
         for target, source in zip(targets, sources, strict=True):

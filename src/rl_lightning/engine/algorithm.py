@@ -5,6 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -25,8 +26,9 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.first_callback import FirstCallback
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
 from rl_lightning.engine.probing import open_collector, probe, without_compiled
-from rl_lightning.engine.reporting import Reporter, score_policy
+from rl_lightning.engine.reporting import Reporter
 from rl_lightning.engine.saved_readings import with_saved_readings
+from rl_lightning.engine.scorer import score_policy
 from rl_lightning.engine.stepping import Batch, Stepping
 from rl_lightning.engine.threads import set_threads
 from rl_lightning.engine.trainer_checks import check_callbacks, check_epochs, check_trainer
@@ -34,11 +36,13 @@ from rl_lightning.engine.updaters.choice import UpdatePath, choose_updater
 from rl_lightning.engine.updaters.optimization import Optimization
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.config import EnvLike, as_env_config
+from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.readings import describe_readings
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.actors import is_small
-from rl_lightning.experience.collect.collector import Collector, describe_path
+from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import check_head
@@ -80,7 +84,9 @@ class Algorithm(Stepping[Batch]):
         self.total_steps, self.gamma = total_steps, gamma
         self.optimizer_config, self.evaluation, self.runtime = optimizer, evaluation, runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
-        self.env_info = with_saved_readings(self, probe(self.env, evaluation))
+        self.env_info = with_saved_readings(self, self.inspect_source())
+        if self.env_info.source is not None:  # a batch's own size replaces `num_envs`
+            self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
         self.schedules: dict[str, float | Schedule] = {"learning_rate": optimizer.lr}
@@ -103,6 +109,13 @@ class Algorithm(Stepping[Batch]):
 
     @abstractmethod
     def make_dataset(self, collector: Collector) -> CycleDataset[Batch]: ...
+
+    def inspect_source(self) -> EnvInfo:
+        """Describe what the experience will come from."""
+        return probe(self.env, self.evaluation)
+
+    def open_source(self) -> Collector:
+        return open_collector(self)
 
     def rule_out_compiled(self, reason: str) -> None:
         self.env_info = without_compiled(self.env, self.env_info, reason)
@@ -145,7 +158,7 @@ class Algorithm(Stepping[Batch]):
         return self.rank_state.env_steps
 
     @property
-    def envs(self) -> Any:
+    def envs(self) -> TrainingEnvs:
         """During a fit: `call`, `get_attr` and `set_attr` reach this rank's training envs."""
         if self.rank_state.dataset is None:
             raise InputError("the training envs are open only during a fit, from on_train_start")
@@ -207,7 +220,7 @@ class Algorithm(Stepping[Batch]):
         if state.dataset is None:
             self.reporter = Reporter(self)
             self._resources.callback(self.reporter.close)
-            self.dataset = self.make_dataset(open_collector(self))
+            self.dataset = self.make_dataset(self.open_source())
             self.dataset.on_cycle_start = self._start_cycle
             steps = min(self.runtime.epoch_steps, self.evaluation.every or self.runtime.epoch_steps)
             self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
@@ -228,6 +241,7 @@ class Algorithm(Stepping[Batch]):
         self.updater = self.update_path.make(self)
         self.updater.start(self._resources)
         notify(f"Using the {self.collection_path}.", logging.INFO)
+        notify(f"Using {self.update_path.description}.", logging.INFO)
         notify(describe_readings(self.env_layout().fields), logging.INFO)
         if warning := saved_arguments(arguments_of(self)).warning:
             notify(warning)
@@ -258,6 +272,10 @@ class Algorithm(Stepping[Batch]):
         now = self.follow_schedules()
         self.reporter.metrics.record({f"schedule/{key}": value for key, value in now.items()})
         self.now = self.updater.scheduled(now)
+
+    def epoch_metrics(self) -> dict[str, float]:
+        """More to log, measured after an epoch's last update."""
+        return {}
 
     def on_train_end(self) -> None:
         self.rank_state.capture()

@@ -73,7 +73,7 @@ class RuntimeConfig:
     """Env steps in a Lightning epoch, the unit of logging, checkpoints and stopping."""
     threads: Count | None = None
     """Torch's CPU threads. Null: 1 for small networks, unless you have set a number elsewhere."""
-    compile: bool = False
-    """Put the loss under `torch.compile`."""
+    compile: bool | Literal["auto"] = "auto"
+    """Run each update as one built graph: always, never, or with `auto` if that repays it."""
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     """Passed to `torch.set_float32_matmul_precision`; `high` allows TF32 on a GPU."""

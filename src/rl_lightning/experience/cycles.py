@@ -42,6 +42,14 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     def take_feedback(self, feedback: dict[str, Any]) -> None:
         """What the loss found out about the last batch."""
 
+    def recurs(self, batch: Batch) -> bool:
+        """Whether batches of this shape come so often that a graph should be built for them."""
+        return True
+
+    @property
+    def planned_updates(self) -> int:
+        return math.ceil(self.total_steps / self.cycle_steps) * self.updates_per_cycle
+
     @property
     def epochs_left(self) -> int:
         steps = self.total_steps - self.collector.env_steps

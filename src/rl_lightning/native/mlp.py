@@ -1,22 +1,23 @@
 """Pieces of small MLPs in numba. Tests hold these kernels to the torch modules that they mirror."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
 
 from rl_lightning.core.jit import vector_kernel
+from rl_lightning.functional.tanh import DENOMINATOR, LIMIT, NUMERATOR
 
 ACTIVATIONS = ("tanh", "relu")
 _TANH, _RELU, LINEAR = range(3)
+HEADS = ("stochastic", "greedy", "squashed", "deterministic")
+_STOCHASTIC, _GREEDY, _SQUASHED, _DETERMINISTIC = range(4)
+_ROWS = 4
+_LAYER_NORM_EPSILON = float32(1e-5)
 
-# Lambert's continued fraction for tanh x / x, cut at depth 12, as polynomials in x². It is exact
-# to float32 up to 9, where tanh rounds to 1, and unlike a call to libm it vectorises.
-_SCALE = 7905853580625
-_TOP = tuple(float32(c / _SCALE) for c in (1, 4095, 2552550, 523783260, 41247931725, 1159525191825))
-_BOTTOM = tuple(
-    float32(c / _SCALE) for c in (91, 120120, 41351310, 5237832600, 252070693875, 3794809718700)
-)
+_TOP, _BOTTOM = tuple(map(float32, NUMERATOR)), tuple(map(float32, DENOMINATOR))
+_LIMIT = float32(LIMIT)
 
 
 @vector_kernel
@@ -32,8 +33,8 @@ def activate(values: ndarray, activation: int) -> None:
             values[i] = float32(0) if values[i] < float32(0) else values[i]
     elif activation == _TANH:
         for i in range(len(values)):
-            x = float32(9) if values[i] > float32(9) else values[i]
-            x = float32(-9) if x < float32(-9) else x
+            x = _LIMIT if values[i] > _LIMIT else values[i]
+            x = -_LIMIT if x < -_LIMIT else x
             values[i] = x * _polynomial(_TOP, x * x) / _polynomial(_BOTTOM, x * x)
 
 
@@ -64,37 +65,91 @@ def through_activation(gradient: ndarray, activated: ndarray, activation: int) -
 
 class PackedPolicy(NamedTuple):
     weights: ndarray
-    """Each layer's weight matrix, then its bias."""
+    """Each layer's weight matrix, then its bias, then any LayerNorm's weight and bias."""
     widths: ndarray
     """Of the input, then of each layer."""
     activation: int
+    has_layer_norm: bool
     mean: ndarray
     std: ndarray
     clip: float
     choice_sizes: ndarray
     action_std: ndarray
-    greedy: bool
-    """The outputs are action values, which noise does not perturb."""
+    log_std_bounds: tuple[float, float]
+    head: int
 
 
 @vector_kernel
-def _outputs(policy: PackedPolicy, observation: ndarray, here: ndarray, there: ndarray) -> ndarray:
-    for i in range(len(observation)):
-        standardized = (observation[i] - policy.mean[i]) / policy.std[i]
-        here[i] = min(max(standardized, -policy.clip), policy.clip)
-    offset, layers = 0, len(policy.widths) - 1
+def _linear(weights: ndarray, biases: ndarray, inputs: ndarray, outputs: ndarray) -> None:
+    """Four rows share each load of a weight, which is what limits a single row."""
+    width = np.uint64(inputs.shape[1])  # unsigned indices need no wraparound check
+    whole = len(inputs) - len(inputs) % _ROWS
+    for row in range(0, whole, _ROWS):
+        w, x, y, z = inputs[row], inputs[row + 1], inputs[row + 2], inputs[row + 3]
+        for unit in range(len(biases)):
+            first = np.uint64(unit) * width
+            a = b = c = d = biases[unit]
+            for column in range(width):
+                weight = weights[first + column]
+                a, b = a + weight * w[column], b + weight * x[column]
+                c, d = c + weight * y[column], d + weight * z[column]
+            outputs[row, unit], outputs[row + 1, unit] = a, b
+            outputs[row + 2, unit], outputs[row + 3, unit] = c, d
+    for row in range(whole, len(inputs)):
+        x = inputs[row]
+        for unit in range(len(biases)):
+            first, total = np.uint64(unit) * width, biases[unit]
+            for column in range(width):
+                total += weights[first + column] * x[column]
+            outputs[row, unit] = total
+
+
+@vector_kernel
+def _layer_norm(rows: ndarray, gains: ndarray, shifts: ndarray) -> None:
+    width = len(gains)
+    for row in rows:
+        mean = variance = float32(0)
+        for i in range(width):
+            mean += row[i] / float32(width)
+        for i in range(width):
+            variance += (row[i] - mean) * (row[i] - mean) / float32(width)
+        scale = float32(1) / np.sqrt(variance + _LAYER_NORM_EPSILON)
+        for i in range(width):
+            row[i] = (row[i] - mean) * scale * gains[i] + shifts[i]
+
+
+@vector_kernel
+def _outputs(policy: PackedPolicy, observations: ndarray) -> ndarray:
+    rows = np.empty(observations.shape, float32)
+    for row in range(len(rows)):
+        for i in range(rows.shape[1]):
+            standardized = (observations[row, i] - policy.mean[i]) / policy.std[i]
+            rows[row, i] = min(max(standardized, -policy.clip), policy.clip)
+    rest, layers = policy.weights, len(policy.widths) - 1
     for layer in range(layers):
-        inputs, outputs = policy.widths[layer], policy.widths[layer + 1]
-        biases = offset + inputs * outputs
-        for unit in range(outputs):
-            row, total = np.uint64(offset + unit * inputs), policy.weights[biases + unit]
-            for column in range(np.uint64(inputs)):  # unsigned indices need no wraparound check
-                total += policy.weights[row + column] * here[column]
-            there[unit] = total
+        width = policy.widths[layer + 1]
+        size, outputs = rows.shape[1] * width, np.empty((len(rows), width), float32)
+        _linear(rest, rest[size : size + width], rows, outputs)
+        rows, rest = outputs, rest[size + width :]
         if layer < layers - 1:
-            activate(there[:outputs], policy.activation)
-        here, there, offset = there, here, biases + outputs
-    return here
+            if policy.has_layer_norm:
+                _layer_norm(rows, rest[:width], rest[width:])
+                rest = rest[2 * width :]
+            activate(rows.ravel(), policy.activation)
+    return rows
+
+
+@vector_kernel
+def _continuous(policy: PackedPolicy, outputs: ndarray, i: int, noise: float32) -> float:
+    """`outputs` start with the means."""
+    if policy.head == _STOCHASTIC:
+        return outputs[i] + policy.action_std[i] * noise
+    if policy.head == _DETERMINISTIC:
+        action = math.tanh(outputs[i]) + policy.action_std[i] * noise
+        return -1.0 if action < -1 else 1.0 if action > 1 else action  # NaN stays NaN
+    (low, high), free = policy.log_std_bounds, outputs[len(policy.action_std) + i]
+    log_std = low + (high - low) / (1 - high / low * math.exp(-free))
+    return math.tanh(outputs[i] + math.exp(log_std) * noise)
 
 
 @vector_kernel
@@ -107,20 +162,22 @@ def act(
     actions: ndarray,
 ) -> None:
     """Fill `actions` for a batch. `masks` has no columns when every action is legal."""
-    scratch = np.empty((2, policy.widths.max()), float32)
     choices, unmasked = len(policy.choice_sizes), masks.shape[1] == 0
-    for env in range(len(observations)):
-        outputs = _outputs(policy, observations[env], scratch[0], scratch[1])
+    for env, outputs in enumerate(_outputs(policy, observations)):
         column = 0
         for choice in range(choices):
             best, best_score = -1, float32(0)
             for value in range(policy.choice_sizes[choice]):
-                score = outputs[column] if policy.greedy else outputs[column] + noise[env, column]
+                score = outputs[column]
+                score = score if policy.head == _GREEDY else score + noise[env, column]
                 score = noise[env, column] if at_random[env] else score
                 if (unmasked or masks[env, column]) and (best < 0 or score > best_score):
                     best, best_score = value, score
                 column += 1
             actions[env, choice] = best
         for i in range(len(policy.action_std)):
-            spread = policy.action_std[i] * noise[env, column + i]
-            actions[env, choices + i] = outputs[column + i] + spread
+            draw = noise[env, column + i]
+            if at_random[env]:
+                actions[env, choices + i] = math.erf(draw / math.sqrt(2))
+            else:
+                actions[env, choices + i] = _continuous(policy, outputs[column:], i, draw)

@@ -22,18 +22,20 @@ def is_stock(module: nn.Module) -> bool:
     )
 
 
-def is_plain_mlp(network: Network) -> bool:
+def is_plain_mlp(network: Network, *, with_layer_norm: bool = False) -> bool:
     """Whether, after its encoder, it is only linear layers and an activation that kernels have."""
     hidden, output = network.hidden, network.output
     if type(hidden) is not HiddenLayers or type(output) is not OutputLayer or network.memory:
         return False
-    layers = [*hidden.children(), output]
+    plain = ["weight", "bias"]
+    in_hidden = [*plain, "norm.weight", "norm.bias"] if with_layer_norm else plain
+    layers = {**dict.fromkeys(hidden.children(), in_hidden), output: plain}
     return (
         hidden.activation in ("tanh", "relu")
         and is_stock(hidden)
         and is_stock(output)
         and all(isinstance(layer, nn.Linear) for layer in layers)
-        and all([name for name, _ in x.named_parameters()] == ["weight", "bias"] for x in layers)
+        and all(list(dict(layer.named_parameters())) == names for layer, names in layers.items())
     )
 
 

@@ -118,17 +118,21 @@ class DirectUpdater(Updater):
         return loss
 
     def training_step(self, batch: Any) -> Tensor:
-        algorithm, counter, loss = self.algorithm, self._counter, None
+        algorithm, loss = self.algorithm, None
         for each in batch if isinstance(batch, Iterator) else [batch]:
             algorithm.before_update(each)
             loss = self.update(each)
-            counter.ready += 1
-            counter.completed += 1
+            self._count(1)
             algorithm.after_update(each)
         return torch.zeros((), device=algorithm.device) if loss is None else loss.detach()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
         closure()
+        self._count(-1)  # Lightning counts its batch as one more
+
+    def _count(self, updates: int) -> None:
+        self._counter.ready += updates
+        self._counter.completed += updates
 
     def _done_already(self, *args: Any, **kwargs: Any) -> None:
         """`training_step` does this for each update."""

@@ -5,6 +5,7 @@ Zeroing, measuring, clipping and stepping then each cost one operation, not one 
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 
@@ -51,6 +52,15 @@ class FlatParameters:
                 return None
             end += _padded_size(parameter)
         return self.parameter_over(slice(start, end))
+
+    def laid_out(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor for each parameter, as a new flat one with the same padding."""
+        parts = []
+        for tensor in tensors:
+            parts.append(tensor.flatten())
+            if padding := _padded_size(tensor) - tensor.numel():
+                parts.append(tensor.new_zeros(padding))
+        return torch.cat(parts)
 
     def reclaim_weights(self) -> None:
         """Take back any parameter whose `data` was replaced, with its new values."""

@@ -68,6 +68,15 @@ class Optimization:
         """Trained weights outside the flat tensors."""
         self._lr_is_scheduled = isinstance(config.lr, Schedule)
 
+    def views_of(self, groups: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Each parameter's place in tensors that stand for the groups' flat weights."""
+        views = {}
+        for flat, (role, span) in zip(groups, self.group_spans.items(), strict=True):
+            for weight in self.roles.get(role, self.flat.parameters):
+                start = self.flat.starts[weight] - (span.start or 0)
+                views[weight] = flat[start : start + weight.numel()].view(weight.shape)
+        return views
+
     def follow(self, values: dict[str, float], *, has_scheduler: bool = False) -> dict[str, float]:
         """Set the rates among the scheduled values, and return the values with the real rates.
 

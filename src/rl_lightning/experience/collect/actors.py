@@ -9,14 +9,22 @@ import torch
 
 from rl_lightning.envs.observations import MASK, Arrays
 from rl_lightning.native import mlp
+from rl_lightning.networks import heads
+from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.customization import Seal, is_plain_mlp, is_stock
 from rl_lightning.networks.distributions import uniform_actions
-from rl_lightning.networks.heads import QHead, StochasticHead
 from rl_lightning.networks.normalization import CLIP
 from rl_lightning.networks.policy import Policy, to_tensors
 
 # Beyond this many weights, batched matrix products or a GPU beat the saving in overhead.
 _SMALL = 300_000
+_KERNEL_HEADS = {
+    heads.StochasticHead: "stochastic",
+    heads.QHead: "greedy",
+    heads.QuantileHead: "greedy",
+    heads.SquashedHead: "squashed",
+    heads.DeterministicHead: "deterministic",
+}
 
 
 def is_small(policy: Policy[Any]) -> bool:
@@ -34,9 +42,12 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
             field.kind in ("image", "discrete") for field in policy.fields
         ),
         f"uses {config.activation}": config.activation not in mlp.ACTIVATIONS,
-        "has layers of other kinds": not (is_plain_mlp(policy.network) and is_stock(policy)),
+        "has layers of other kinds": not (
+            is_plain_mlp(policy.network, with_layer_norm=config.layer_norm is True)
+            and is_stock(policy)
+        ),
         "has hooks": not Seal(policy).holds(),
-        "has a squashed head": not isinstance(policy.head, StochasticHead | QHead),
+        "has a head that no kernel runs": type(policy.head) not in _KERNEL_HEADS,
         "is large": not is_small(policy),
     }
     return next((f"the policy {reason}" for reason, holds in reasons.items() if holds), None)
@@ -84,48 +95,62 @@ class CompiledActor:
         self._policy = policy
         self.memory = np.zeros((envs, 0), np.float32)
         self.no_masks = np.zeros((envs, 0), bool)
-        layers = [*policy.network.hidden, policy.network.output]
-        self._weights = [weight for layer in layers for weight in layer.parameters()]
-        widths = [policy.network.encoder.width, *(layer.out_features for layer in layers)]
-        self._widths = np.array(widths)
-        self._choice_sizes = np.array(policy.actions.sizes, np.int64)
         self._seal = Seal(policy)
         self._stand_in: TorchActor | None = None
+        self._weights = [*policy.network.hidden.parameters(), *policy.network.output.parameters()]
+        self._is_shared = (
+            policy.device.type == "cpu" and type(policy.head) is not heads.QuantileHead
+        )
+        self._arrays = self._weight_arrays()
+        widths = [policy.network.encoder.width, *(x.out_features for x in policy.network.hidden)]
+        normalized, first = policy.normalizer.by_key(), 0
+        self._moments = []
+        for field in policy.fields:
+            columns = slice(first, first := first + math.prod(field.shape))
+            self._moments += [(columns, normalized[field.key])] if field.key in normalized else []
+        self.packed = mlp.PackedPolicy(
+            weights=np.concatenate(self._arrays),
+            widths=np.array([*widths, len(self._arrays[-1])]),
+            activation=mlp.ACTIVATIONS.index(policy.config.activation),
+            has_layer_norm=policy.config.layer_norm is True,
+            mean=np.zeros(widths[0], np.float32),
+            std=np.ones(widths[0], np.float32),
+            clip=CLIP if normalized else np.inf,
+            choice_sizes=np.array(policy.actions.sizes, np.int64),
+            action_std=np.zeros(policy.actions.continuous_size, np.float32),
+            log_std_bounds=LOG_STD_BOUNDS,
+            head=mlp.HEADS.index(_KERNEL_HEADS[type(policy.head)]),
+        )
+        self._head = policy.head
         self.refresh()
+
+    def _weight_arrays(self) -> list[np.ndarray]:
+        """On the CPU, these share the weights' memory."""
+        weights = [weight.detach() for weight in self._weights]
+        if isinstance(head := self._policy.head, heads.QuantileHead):
+            weights[-2:] = map(head.mean_over_quantiles, weights[-2:])
+        return [weight.view(-1).numpy(force=True) for weight in weights]
 
     @property
     def runs_in_kernel(self) -> bool:
         """False from a `refresh` that finds the policy hooked or rebuilt, when torch takes over."""
         return self._stand_in is None
 
-    @torch.no_grad()
     def refresh(self) -> None:
         if not self._seal.holds():
             self._stand_in = self._stand_in or TorchActor(self._policy, len(self.memory))
             return self._stand_in.refresh()
-        self._stand_in = None
-        policy, normalized = self._policy, self._policy.normalizer.by_key()
-        mean, std = np.zeros(self._widths[0], np.float32), np.ones(self._widths[0], np.float32)
-        first = 0
-        for field in policy.fields:
-            columns = slice(first, first := first + math.prod(field.shape))
-            if moments := normalized.get(field.key):
-                mean[columns] = moments.mean.numpy(force=True).ravel()
-                std[columns] = moments.std.numpy(force=True).ravel()
-        action_std = np.zeros(0, np.float32)
-        if policy.actions.continuous_size:
-            action_std = policy.head.log_std().exp().numpy(force=True)
-        self.packed = mlp.PackedPolicy(
-            weights=torch.cat([weight.view(-1) for weight in self._weights]).numpy(force=True),
-            widths=self._widths,
-            activation=mlp.ACTIVATIONS.index(policy.config.activation),
-            mean=mean,
-            std=std,
-            clip=CLIP if normalized else np.inf,
-            choice_sizes=self._choice_sizes,
-            action_std=action_std,
-            greedy=isinstance(policy.head, QHead),
+        self._stand_in, packed, head = None, self.packed, self._head
+        np.concatenate(
+            self._arrays if self._is_shared else self._weight_arrays(), out=packed.weights
         )
+        for columns, moments in self._moments:
+            packed.mean[columns] = moments.mean.numpy(force=True).ravel()
+            packed.std[columns] = moments.std.numpy(force=True).ravel()
+        if isinstance(head, heads.DeterministicHead):
+            packed.action_std[:] = head.noise_std.numpy(force=True)
+        elif isinstance(head, heads.StochasticHead) and len(packed.action_std):
+            packed.action_std[:] = head.log_std().exp().numpy(force=True)
 
     def act(self, observations: Arrays, noise: np.ndarray, at_random: np.ndarray) -> np.ndarray:
         if self._stand_in is not None:

@@ -1,0 +1,49 @@
+"""Every use of torch's compiler, whose interfaces are not yet public. Parity tests cover them.
+
+Where one of these fails, updates run eagerly.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+Run = Callable[[list[Tensor]], list[Tensor]]
+
+
+def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """On tensors without values, so nothing changes, and reading a value is an error."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    options: Mapping[str, Any] = {
+        "cpp.threads": threads,
+        "cpp.vec_isa_ok": True,  # or it would first build a test program for each kind of vector
+        "cpp.enable_floating_point_contract_flag": "fast",
+        "pattern_matcher": False,  # which would join the bias to the product again
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.enable_line_tables": False,
+        "compile_threads": 1,
+        "aot_inductor.precompile_headers": False,
+    }
+    import json
+    import os
+
+    program = torch.export.export(module, tuple(inputs))
+    aoti_compile_and_package(
+        program,
+        package_path=str(path),
+        inductor_configs=dict(options) | json.loads(os.environ.get("XOPT", "{}")),
+    )
+
+
+def load_package(path: Path) -> Run:
+    """Torch's own loader would import the whole compiler."""
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run

@@ -1,0 +1,1 @@
+"""A whole update as one graph: traced from the algorithm, then built or captured."""

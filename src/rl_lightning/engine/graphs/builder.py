@@ -1,0 +1,50 @@
+"""The process that builds graphs, so that the compiler's memory is not the trainer's.
+
+It reads one job a line, and answers each with a line that is empty if the build succeeded.
+"""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_lightning.core.compiler_internals import build_package
+from rl_lightning.engine.graphs.rewrites import Rewrites
+
+
+def _build(code: str, inputs: list[Any], threads: int, path: str) -> None:
+    scope: dict[str, Any] = {
+        "torch": torch,
+        "device": torch.device,
+        "inf": math.inf,
+        "nan": math.nan,
+    }
+    exec(code, scope)  # written by torch.fx in the process that started this one
+
+    class Update(torch.nn.Module):
+        def forward(self, *tensors: torch.Tensor) -> Any:
+            with Rewrites():
+                return scope["forward"](self, *tensors)
+
+    examples = [torch.zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in inputs]
+    build_package(Update(), examples, Path(path), threads)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    for line in sys.stdin:
+        answer = ""
+        try:
+            _build(**json.loads(line))
+        except Exception as error:  # the compiler has many kinds
+            answer = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        print(answer, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

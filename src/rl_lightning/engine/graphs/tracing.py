@@ -1,0 +1,130 @@
+"""Tracing an algorithm's own loss, with backward, clipping, the step and the target update."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from rl_lightning.core.compiler_internals import trace_operations
+from rl_lightning.engine.graphs import optimizer_steps
+from rl_lightning.engine.graphs.batches import take_apart, with_tensors
+from rl_lightning.engine.graphs.lifting import Lifted
+from rl_lightning.engine.updaters.clipping import clip_gradients
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedUpdate:
+    """`graph(*batch tensors at batch_places, *state)` returns the metrics, then any feedback."""
+
+    graph: fx.GraphModule
+    batch_places: list[int]
+    state: list[Tensor]
+    """The run's own tensors, which the graph reads and changes in place."""
+    draws: list[Callable[[], Any]]
+    """To call before each update: they fill the noise in `state`."""
+    metric_names: list[str]
+    feedback_names: list[str]
+
+
+class _Update(nn.Module):
+    """A module, so that `functional_call` can put traced tensors in the algorithm's place."""
+
+    def __init__(self, algorithm: "Algorithm[Any]", clipping: tuple[float | None, bool]) -> None:
+        super().__init__()
+        self.algorithm, self._clipping = algorithm, clipping
+        self.metric_names: list[str] = []
+        self.feedback_names: list[str] = []
+
+    def forward(self, batch: Any, trained: list[Tensor], own: dict[str, Any]) -> list[Tensor]:
+        algorithm, optimization = self.algorithm, self.algorithm.optimization
+        loss, metrics = algorithm.loss(batch)
+        gradients = optimization.flat.laid_out(
+            torch.autograd.grad(loss, trained, materialize_grads=True)
+        )
+        with torch.no_grad():
+            norm = clip_gradients([gradients], optimization.role_clips, *self._clipping)
+            metrics = {"loss/total": loss, **metrics, "optimizer/gradient_norm": norm}
+            values = [
+                torch.as_tensor(x, device=norm.device).float().reshape(()) for x in metrics.values()
+            ]
+            outputs = [torch.stack(values), *(x.clone() for x in algorithm.feedback.values())]
+            self._step(own["gradients"].copy_(gradients), own)
+            algorithm.update_targets()
+        self.metric_names, self.feedback_names = list(metrics), list(algorithm.feedback)
+        return outputs
+
+    def _step(self, gradients: Tensor, own: dict[str, Any]) -> None:
+        optimizer, resting = self.algorithm.optimization.optimizer, self.algorithm.resting_roles()
+        for index, (role, span) in enumerate(self.algorithm.optimization.group_spans.items()):
+            if role not in resting:
+                group = optimizer.param_groups[index] | {"lr": own["scheduled"][index]}
+                weights, state = own["weights"][index], own["states"][index]
+                optimizer_steps.step(type(optimizer), weights, gradients[span], state, group)
+
+
+def trace_update(
+    algorithm: "Algorithm[Any]", batch: Any, scheduled: Tensor, clipping: tuple[float | None, bool]
+) -> TracedUpdate:
+    """`scheduled` holds each parameter group's rate, then the values of `algorithm.now`."""
+    optimization, update = algorithm.optimization, _Update(algorithm, clipping)
+    optimizer, groups = optimization.optimizer, optimization.optimizer.param_groups
+    names = {weight: name for name, weight in update.named_parameters()}
+    frozen = {name: x.detach() for x, name in names.items() if not x.requires_grad}
+    own = {
+        "scheduled": scheduled,
+        "gradients": optimization.flat.gradients,
+        "weights": [group["params"][0].detach() for group in groups],
+        "states": [optimizer_steps.state_of(optimizer, group) for group in groups],
+        "others": frozen | dict(update.named_buffers()),
+    }
+    own["states"] = [dict(sorted(state.items())) for state in own["states"]]
+    in_batch: list[Tensor] = []
+    state: list[Tensor] = []
+    take_apart(batch, in_batch), take_apart(own, state)
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        traced_batch, traced = with_tensors((batch, own), iter(tensors))
+        trained = optimization.views_of(traced["weights"])
+        weights = {names[weight]: x.detach().requires_grad_() for weight, x in trained.items()}
+        algorithm.now = {key: traced["scheduled"][len(groups) + i] for i, key in enumerate(now)}
+        arguments = traced_batch, list(weights.values()), traced
+        return torch.func.functional_call(update, weights | traced["others"], arguments)
+
+    now = algorithm.now
+    try:
+        # Copies, as two columns of a batch may be one tensor today and two tomorrow.
+        copies = [x.clone(memory_format=torch.contiguous_format) for x in in_batch]
+        graph = trace_operations(run, [*copies, *state])
+    finally:
+        algorithm.now = now
+        algorithm.feedback.clear()
+    lifted = Lifted(graph, scheduled.device)
+    used = _drop_unused_inputs(graph)
+    state += lifted.inputs
+    return TracedUpdate(
+        graph,
+        [place for place in used if place < len(in_batch)],
+        [state[place - len(in_batch)] for place in used if place >= len(in_batch)],
+        lifted.draws,
+        update.metric_names,
+        update.feedback_names,
+    )
+
+
+def _drop_unused_inputs(module: fx.GraphModule) -> list[int]:
+    """Returns the places of those that remain."""
+    graph, used = module.graph, []
+    graph.set_codegen(fx.graph.CodeGen())
+    graph.eliminate_dead_code()
+    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        if node.users:
+            used.append(place)
+        else:
+            graph.erase_node(node)
+    module.recompile()
+    return used

@@ -1,0 +1,35 @@
+import collections
+import re
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src/rl_lightning"
+SAME_JOB_EVERYWHERE = {"__init__.py", "config.py", "dataset.py"}
+
+
+def test_no_two_modules_share_a_name():
+    """A command's file has the command's name."""
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "commands"]
+    counts = collections.Counter(path.name for path in paths)
+    assert {name for name, count in counts.items() if count > 1} <= SAME_JOB_EVERYWHERE
+
+
+def test_the_documented_layers_are_the_enforced_ones():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    enforced = [re.findall(r"\w+", layer) for layer in contracts["contracts"][0]["layers"]]
+    page = (
+        (ROOT / "docs/architecture.md").read_text("utf-8").split("## Layers")[1].split("\n## ")[0]
+    )
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    assert [re.findall(r"\w+", cell) for cell in cells] == enforced
+
+
+def test_private_parts_of_libraries_are_used_in_one_place_each():
+    private = re.compile(
+        r"\b(torch|lightning|mlflow|trainer|optimizer)(\.\w+)*\._[a-zA-Z]|\.fit_loop\b"
+        r"|^\s*from (torch|lightning|mlflow)[\w.]* import (.*, )?_",
+        re.MULTILINE,
+    )
+    users = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))}
+    assert {name for name in users if not name.endswith("_internals.py")} == set()
