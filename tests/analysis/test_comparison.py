@@ -114,6 +114,15 @@ def test_a_longer_budget_is_flagged_where_a_schedule_follows_it():
         assert any("schedules" in text for text in comparison.warnings) == is_flagged
 
 
+def test_fine_tuned_seeds_pool_if_their_parents_differ_only_in_seed():
+    runs = [
+        make_run(1, seed, init_from=f"{parent}-seed{seed}/last.ckpt")
+        for parent in ("bc", "ppo")
+        for seed in range(2)
+    ]
+    assert [len(group.runs) for group in compare(runs)[0].groups] == [2, 2]
+
+
 def test_a_schedule_is_one_setting():
     parts = {"kind": "linear", "start": 0.001, "end": 0.0, "steps": None, "fraction": None}
     scheduled = make_run(2, **{f"lr.{part}": value for part, value in parts.items()})

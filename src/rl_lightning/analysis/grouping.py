@@ -56,8 +56,8 @@ def _settings_of(run: Run) -> dict[str, str]:
         # The Trainer's settings are logged only where given, so null is the same as none.
         if not (_IGNORED.fullmatch(key) or (key.startswith("trainer.") and value == "None"))
     }
-    if settings.pop("init_from", "None") != "None":
-        settings["init_from"] = "a checkpoint"  # each seed may have a parent of its own
+    if "init_from" in settings:  # each seed may start from its own seed of an earlier sweep
+        settings["init_from"] = re.sub(r"seed\d+", "seedN", settings["init_from"])
     # Pooled with the runs for which they were picked, fresh seeds would inherit their luck.
     if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
         settings[STAGE_TAG] = FRESH_SEEDS

@@ -28,7 +28,7 @@ def _defaults_shown_by(run: Run) -> dict[str, _Default]:
     return {
         key: _Default(value, chosen.intersection(_parents(key)))
         for key, value in run.params.items()
-        if key not in chosen and not key.startswith(free)
+        if key not in (*chosen, "seed") and not key.startswith(free)
     }
 
 

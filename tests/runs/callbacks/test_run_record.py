@@ -75,6 +75,15 @@ def test_a_change_that_was_lost_with_its_process_is_forgotten():
     assert comparison().groups[0].settings["gamma"] == "0.99"
 
 
+def test_a_fine_tuned_run_names_its_parent_and_is_kept_apart():
+    parent = train(tiny())
+    train(tiny("--seed_everything=1", f"--init_from={parent.checkpoint}"))
+    tags = stored_runs()[1].data.tags
+    assert (tags["init_from.run_id"], tags["init_from.step"]) == (parent.run_id, "256")
+    assert f"(#/runs/{parent.run_id})" in tags["mlflow.note.content"]
+    assert sorted(seeds_by_label().values()) == [["0"], ["1"]]
+
+
 class Obstructs(lightning.Callback):
     """Puts a folder where a file should go, which not even root can write to."""
 

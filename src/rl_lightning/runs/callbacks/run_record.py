@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.callbacks.epochs import BetweenEpochs
 from rl_lightning.runs.folder import (
     BEST,
     CONFIG,
@@ -35,6 +34,7 @@ from rl_lightning.runs.tracking.tags import (
     NON_DEFAULT_TAG,
     RESUMED_PREFIX,
     describe_resume,
+    fine_tuning_tags,
 )
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def _as_warning() -> Iterator[None]:
         log.warning("%s; training carries on", error)
 
 
-class RunRecord(BetweenEpochs):
+class RunRecord(Callback):
     """A run's newest checkpoint carries that run on. An older one starts a branch of it.
 
     Nothing is recorded before training starts, so a setting refused at set-up leaves no run.
@@ -149,9 +149,14 @@ class RunRecord(BetweenEpochs):
                     Spool(self.path / METRICS).append(report)
 
     def _tags(self, changes: Mapping[str, tuple[Any, Any]]) -> dict[str, object]:
-        tags: dict[str, object] = {**provenance(), **self.plan.run.tags, **self._resumes}
+        tags: dict[str, object] = {**provenance(), **self._resumes}
+        if parent := self.plan.parent:
+            tags |= fine_tuning_tags(parent.path, parent.env_steps, parent.run_id)
+        tags |= self.plan.run.tags
         tags[ENVIRONMENT_TAG] = self.plan.algorithm.env.name
-        tags[NON_DEFAULT_TAG] = " ".join(self.plan.non_default_keys)
+        always_logged = {"algorithm", "seed", "trainer", *self.plan.algorithm.settings}
+        given = [key for key in self.plan.params if key not in always_logged]  # such as init_from
+        tags[NON_DEFAULT_TAG] = " ".join([*self.plan.non_default_keys, *given])
         if self._continues:
             tags |= {f"{CHANGED_PREFIX}{key}": new for key, (_, new) in changes.items()}
             if "run.name" in changes:

@@ -13,6 +13,7 @@ from typing import Any
 TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 """Without them the UI guesses what kind of experiment it shows."""
 CHARTS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning&compareRunsMode=CHART"
+RUN_PAGE = "#/runs/{}"
 
 DATABASE_LOGGER = "mlflow.store.db.utils"
 DATABASE_STORE_MODULE = "mlflow.store.tracking.sqlalchemy_store"

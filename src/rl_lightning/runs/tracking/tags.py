@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rl_lightning.runs.tracking.mlflow_internals import RUN_PAGE
+
 MAX_TEXT = 6000
 """MLflow's limit on the value of a parameter. Its limit on a tag is higher."""
 
@@ -31,6 +33,16 @@ def valid_name(name: str) -> str:
     """A name that MLflow accepts. One that it refuses would hold up its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
     return "/".join(part if part.strip(".") and part[:2] != ".." else "_" for part in parts)
+
+
+def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[str, object]:
+    """Where a new run's weights come from."""
+    tags: dict[str, object] = {"init_from.checkpoint": checkpoint, "init_from.step": step}
+    if run_id and run_id.isalnum():
+        tags["init_from.run_id"] = run_id
+        link = f"[run {run_id}]({RUN_PAGE.format(run_id)})"
+        tags["mlflow.note.content"] = f"Starts from the weights of {link} at step {step:,}."
+    return tags
 
 
 def describe_resume(checkpoint: Path, changes: Mapping[str, tuple[Any, Any]]) -> str:
