@@ -69,7 +69,6 @@ def _machine() -> list[object]:
         platform.libc_ver(),
         features,
         capability,
-        os.environ.get("XOPT"),
     ]
 
 
