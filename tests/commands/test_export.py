@@ -61,7 +61,7 @@ def test_names_wrappers_and_logs_a_model_that_loads_without_torch(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", "a2c", "dqn", "sac", "td3"])
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c", "dqn", "sac", "td3", "qrdqn", "pqn", "tqc"])
 def test_every_algorithm(algorithm):
     config = load_config([f"--config={algorithm}.yaml", "--model.total_steps=1500"])
     checkpoint = train(config, quiet=True).checkpoint
@@ -71,6 +71,19 @@ def test_every_algorithm(algorithm):
     observations = np.random.default_rng(0).normal(size=(50, size)).astype(np.float32)
     [actions] = session.run(None, {"observation": observations})
     np.testing.assert_allclose(actions, first_actions(checkpoint, observations), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_shared_policy_takes_an_identity_and_not_the_critics_state(capsys):
+    env = "{id: null, factory: tests.envs.multi_agent.toy_games.Shifts, agents: {identity: true}}"
+    config = tiny(f"--model.env={env}", "--model.network.critic_observation_keys=[state]")
+    outcome = train(config, quiet=True)
+    assert main(["export", "--ckpt_path", str(outcome.checkpoint)]) == 0
+    assert "observation.agent_id is 0 for early, 1 for late" in capsys.readouterr().out
+    inputs = onnxruntime.InferenceSession(outcome.folder / "last.onnx").get_inputs()
+    assert [each.name for each in inputs] == ["observation", "observation.agent_id", "action_mask"]
+    assert main(["evaluate", "--ckpt_path", str(outcome.checkpoint), "--video", "game.gif"]) == 0
+    assert Path("game.gif").stat().st_size
 
 
 def test_bad_input(monkeypatch, capsys):

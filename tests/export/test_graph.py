@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from rl_lightning.envs.spaces import leaves, pick
 from rl_lightning.export.graph import to_onnx
 from rl_lightning.export.verification import verify
-from rl_lightning.networks.heads import DeterministicHead, QHead, SquashedHead
+from rl_lightning.networks.heads import DeterministicHead, QHead, QuantileHead, SquashedHead
 from tests.export.policies import make_policy
 
 VECTOR = Box(-5, 5, (3,))
@@ -40,6 +40,12 @@ CASES = {
     "q": (Discrete(6), Discrete(3), {"kind": QHead}),
 }
 MORE_CASES = {
+    "quantiles, dueling, masked, layer norm": (
+        VECTOR,
+        Discrete(4),
+        {"kind": QuantileHead, "head": "dueling", "masked": True, "layer_norm": True},
+    ),
+    "odd keys": (Dict([((1, "a"), VECTOR), (None, VECTOR)]), Dict({3: LOPSIDED}), {}),
     "multi-discrete": (VECTOR, MultiDiscrete([3, 2], start=[1, -1]), {"activation": "elu"}),
     "multi-binary": (VECTOR, MultiBinary(4), {"activation": "gelu"}),
     "box": (VECTOR, LOPSIDED, {"activation": "silu", "normalize_observations": True}),

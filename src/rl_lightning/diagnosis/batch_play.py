@@ -44,7 +44,9 @@ def play_batch(source: Source, about: EnvInfo, steps: int, seed: int) -> RandomP
     with closing(_open(source, about)) as envs:
         stream = itertools.islice(_random_steps(envs, about, seed), rounds)
         try:
-            for step, seconds in tqdm(stream, "Random steps", rounds, leave=False, delay=2):
+            for step, seconds in tqdm(
+                stream, "Random steps", rounds, leave=False, delay=2, disable=None
+            ):
                 valid = np.ones(about.rows, bool) if step.valid is None else step.valid
                 play.seconds += seconds
                 play.steps += int(valid.sum())

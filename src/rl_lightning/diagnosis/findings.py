@@ -8,7 +8,7 @@ from rl_lightning.diagnosis.trials import Trials, run_trials
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import by_name
 
-ALGORITHMS = ("PPO", "A2C", "DQN", "SAC", "TD3")
+ALGORITHMS = ("PPO", "A2C", "DQN", "SAC", "TD3", "QRDQN", "PQN", "TQC")
 _LARGE_REWARD = 100
 _NEARLY_BLACK = 0.05
 _STOPS = "Training would stop there."

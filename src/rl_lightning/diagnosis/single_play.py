@@ -82,7 +82,9 @@ def play_single(
     play = RandomPlay(scales={each.key: Scale() for each in about.fields})
     episode: list[float] = []
     refuses_masks = config.action_masks and about.actions.sizes and about.mask_source is None
-    with tqdm(desc="Random steps", total=steps, unit="step", delay=2, leave=False) as progress:
+    with tqdm(
+        desc="Random steps", total=steps, unit="step", delay=2, leave=False, disable=None
+    ) as progress:
         try:
             for step in random_steps(env, about, seed):
                 _note(play, step)

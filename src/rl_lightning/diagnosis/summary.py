@@ -47,13 +47,18 @@ def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     else:
         yield "Episodes", f"none ended; {limit}"
     if reported := by_name(play.reports):
-        yield "Reported", ", ".join(f"{key} {np.mean(all_):.3g}" for key, all_ in reported.items())
+        yield (
+            "Reported",
+            ", ".join(f"{key} {np.mean(all_):.3g}" for key, all_ in sorted(reported.items())),
+        )
     if play.stopped_by is None:
         yield from _facts_of_a_whole_run(diagnosis)
     yield "Algorithms", ", ".join(name for name, why in diagnosis.unfit.items() if why is None)
-    for name, why in diagnosis.unfit.items():
-        if why:
-            yield "", f"not {name}: {why}"
+    for why in dict.fromkeys(filter(None, diagnosis.unfit.values())):
+        names = [name for name, its_reason in diagnosis.unfit.items() if its_reason == why]
+        yield "", f"not {', '.join(names)}: {why}"
+    if "compute_reward" in info.goal_methods:
+        yield "Goals", "compute_reward allows hindsight: her.yaml, or replay.hindsight in sac.yaml"
     yield "Fast path", "yes" if info.compiled else f"no: {info.not_compiled_because}"
     yield "Exact resume", f"no: {info.inexact_because}" if info.inexact_because else "yes"
 

@@ -9,6 +9,7 @@ import torch
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
+from rl_lightning.networks.heads import QHead, QuantileHead
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.policy import Policy, to_tensors
 
@@ -79,6 +80,8 @@ def _errors(
     if discrete:
         context = None if memory is None else Context(memory)
         outputs = policy.network(policy.normalizer(observations), context).outputs
+        if isinstance(policy.head, QHead | QuantileHead):
+            outputs = policy.head.values(outputs)
         scores = outputs[:, : actions.mask_size].numpy(force=True)
         scores = np.where(batch[MASK], scores, -np.inf) if policy.masked else scores
         errors += _choice_errors(policy, values - shift, scores)

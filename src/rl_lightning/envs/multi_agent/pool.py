@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 FIRST_RATING = 1200.0
 _POINTS_A_GAME = 2.0  # far below chess's 16, since games here number thousands
+_GAMES_IN_A_ROW = 32  # so that games in progress share few opponents, which act in batches
 
 
 def expected_score(rating: float, opponent_rating: float) -> float:
@@ -35,6 +36,7 @@ class Pool:
         self._newest = PolicyPlayer(policy, sample=True)
         self._moves = 0
         """Since the policy last joined."""
+        self._queue: list[_Member] = []
 
     def _join(self) -> None:
         self.members.append(_Member(self._policy.frozen_copy(), self.rating))
@@ -51,7 +53,9 @@ class Pool:
             self._join()
         if rng.random() < self._config.newest_share:
             return self._newest
-        return self.members[rng.integers(len(self.members))]
+        if not self._queue:
+            self._queue = [self.members[rng.integers(len(self.members))]] * _GAMES_IN_A_ROW
+        return self._queue.pop()
 
     def record(self, opponent: Player, score: float) -> None:
         """A game against the policy itself says nothing of its strength."""

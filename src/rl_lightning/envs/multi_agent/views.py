@@ -43,7 +43,7 @@ def _state_space(env: Any) -> spaces.Space[Any] | None:
     """For an environment that has been reset. Many have `state()` and declare no space for it."""
     try:
         state = env.state()
-    except (NotImplementedError, AttributeError):
+    except Exception:  # it is optional, and some environments use the name for something else
         return None
     if (declared := getattr(env, "state_space", None)) is not None:
         return declared
