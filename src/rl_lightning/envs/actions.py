@@ -4,8 +4,9 @@ A raw action is one float vector: an index for each discrete choice, then the co
 for which [−1, 1] spans the bounds.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
+from rl_lightning.envs.masks import MaskLayout
 from rl_lightning.envs.spaces import (
     Path,
     assemble,
@@ -21,9 +23,8 @@ from rl_lightning.envs.spaces import (
     is_empty,
     named_leaves,
     numbered_dicts,
-    pick,
 )
-from rl_lightning.envs.values import UnfitValue, as_numbers
+from rl_lightning.envs.values import UnfitValue
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 
@@ -43,9 +44,15 @@ class Part:
     numbered_dicts: tuple[int, ...] = field(default=(), compare=False)
     """The places in `path` where an integer is the key of a Dict."""
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return np.dtype(self.dtype).kind != "f"
+
+    def cast(self, entries: np.ndarray) -> np.ndarray:
+        """A batch of this part's columns, in its own type and shape."""
+        if self.is_integer and not self.sizes:  # a choice is whole already
+            entries = entries.round()
+        return entries.astype(self.dtype).reshape(len(entries), *self.shape)
 
     def affine(self) -> list[tuple[float, float]]:
         """The scale and shift of each entry."""
@@ -87,7 +94,7 @@ def allows_simplex(parts: Sequence[Part]) -> bool:
     return bool(boxes) and all(fits)
 
 
-class Actions:
+class Actions(MaskLayout):
     """The layout of raw actions. With `simplex`, each Box gets the softmax of its raw values."""
 
     def __init__(self, parts: Sequence[Part], simplex: bool = False) -> None:
@@ -95,8 +102,8 @@ class Actions:
         if simplex and not allows_simplex(parts):
             raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
         ordered = sorted(parts, key=lambda part: not part.sizes)
-        self.sizes = tuple(size for part in ordered for size in part.sizes)
-        self.mask_size = sum(self.sizes)
+        sizes = tuple(size for part in ordered for size in part.sizes)
+        super().__init__(sizes, [part.path for part in parts if part.sizes])
         self.columns: dict[str, slice] = {}
         self.width = 0
         for part in ordered:
@@ -110,7 +117,6 @@ class Actions:
         self._is_one_choice = [(p.path, p.shape, len(p.sizes)) for p in parts] == [((), (), 1)]
         self._is_one_box = [(p.path, p.is_integer) for p in parts] == [((), False)]
         self._dicts = {part.path[:depth] for part in parts for depth in part.numbered_dicts}
-        self._choice_starts = np.cumsum((0, *self.sizes[:-1]))
 
     def _transform_of(self, part: Part) -> np.ndarray:
         affine = [(1.0, 0.0)] * len(part.low) if self.on_simplex(part) else part.affine()
@@ -170,60 +176,7 @@ class Actions:
 
     def unpack_batch(self, values: np.ndarray) -> Any:
         """`values` in the action space's nesting, with a leading batch axis on each array."""
-        actions: dict[Path, Any] = {}
-        for part in self.parts:
-            entries = values[:, self.columns[part.key]]
-            entries = entries.round() if part.is_integer else entries
-            actions[part.path] = entries.astype(part.dtype).reshape(len(values), *part.shape)
+        if not self.parts[0].path:
+            return self.parts[0].cast(values)
+        actions = {part.path: part.cast(values[:, self.columns[part.key]]) for part in self.parts}
         return assemble(actions, self._dicts)
-
-    def read_mask(self, mask: Any) -> np.ndarray:
-        """One flag for each value of each discrete choice, from a flat or a nested mask."""
-        if type(mask) is np.ndarray and mask.shape == (self.mask_size,):
-            return _flags(mask)
-        return self._joined([_flags(piece).ravel() for piece in self._pieces(mask)])
-
-    def read_masks(self, masks: Any, rows: int) -> np.ndarray:
-        """[rows, mask_size], from a list of masks, or from one whose arrays have a batch axis."""
-        if isinstance(masks, list) or (isinstance(masks, np.ndarray) and masks.dtype == object):
-            pieces = [np.array([self.read_mask(mask) for mask in masks])]
-        else:
-            pieces = [_flags(piece) for piece in self._pieces(masks)]
-        for piece in pieces:
-            if piece.shape[:1] != (rows,):
-                raise UnfitValue(f"action masks of shape {piece.shape} for a batch of {rows}")
-        return self._joined([piece.reshape(rows, -1) for piece in pieces])
-
-    def _pieces(self, mask: Any) -> list[Any]:
-        if isinstance(mask, Mapping):
-            try:
-                mask = [pick(mask, part.path) for part in self.parts if part.sizes]
-            except (LookupError, TypeError) as error:
-                raise UnfitValue(f"an action mask without the key {error}") from None
-        if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
-            return [piece for each in mask if each is not None for piece in self._pieces(each)]
-        return [mask]
-
-    def _joined(self, pieces: list[np.ndarray]) -> np.ndarray:
-        flags = np.concatenate(pieces, -1) if pieces else np.zeros(0, bool)
-        if (size := flags.shape[-1]) != self.mask_size:
-            raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
-        return flags
-
-    def legal_rows(self, masks: np.ndarray) -> np.ndarray:
-        """For each mask of a batch, whether it leaves each choice a legal value."""
-        return np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1)
-
-    def has_legal_action(self, mask: np.ndarray) -> bool:
-        """Of one mask, or of every mask in a batch."""
-        if mask.ndim == len(self.sizes) == 1:
-            return np.count_nonzero(mask) > 0
-        return bool(self.legal_rows(mask).all())
-
-
-def _flags(mask: Any) -> np.ndarray:
-    array = as_numbers(mask, "the action mask")
-    # A mask that is added to the logits, 0 or −inf, would be read the wrong way round.
-    if array.dtype.kind == "f" and not (array >= 0).all():
-        raise UnfitValue(f"{array.min()} in the action mask, where 1 means legal and 0 illegal")
-    return array.astype(bool)

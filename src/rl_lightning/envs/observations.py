@@ -68,13 +68,8 @@ class Field:
             if type(value) in (int, np.int64) and not self.shape and self._in_ranges([int(value)]):
                 return np.array(value, self._dtype)
             value = as_numbers(value, self._where)
-        if value.shape == self.shape and value.dtype in self._trusted_dtypes:
-            if self._ranges:
-                is_sound = self._in_ranges(value.ravel().tolist())
-            else:  # one quick test for NaN, infinity and values too large for float32
-                is_sound = value.dtype.kind != "f" or float(np.vdot(value, value)) < _LARGEST_SQUARE
-            if is_sound:
-                return value.astype(self._dtype, "C")
+        if value.shape == self.shape and self._is_plain(value):
+            return value.astype(self._dtype, "C")
         try:
             return self._checked(as_numbers(value, self._where)[None])[0, ...]
         except UnfitValue as error:
@@ -86,7 +81,22 @@ class Field:
         if not array.ndim or rows not in (None, len(array)):
             expected = (rows or "batch", *self.shape)
             raise UnfitValue(f"shape {array.shape} instead of {expected} in {self._where}")
+        if (
+            array.shape[1:] == self.shape
+            and self.kind in ("vector", "image")
+            and self._is_plain(array)
+        ):
+            return array.astype(self._dtype, "C")
         return self._checked(array)
+
+    def _is_plain(self, array: np.ndarray) -> bool:
+        """A quick test that most sound values pass. The rest get the thorough one."""
+        if array.dtype not in self._trusted_dtypes:
+            return False
+        if self._ranges:
+            return self._in_ranges(array.ravel().tolist())
+        # The sum of squares shows NaN, infinity and values too large for float32.
+        return array.dtype.kind != "f" or float(np.vdot(array, array)) < _LARGEST_SQUARE
 
     def identify(self, agent: Any) -> np.ndarray:
         """The value of an identity field for an agent."""
@@ -141,7 +151,7 @@ class Field:
 
     @functools.cached_property
     def _trusted_dtypes(self) -> frozenset[np.dtype]:
-        """The types of array for which the quick tests in `read` are enough."""
+        """The types of array for which the quick test is enough."""
         if self.kind in ("discrete", "binary"):
             codes = np.typecodes["AllInteger"] + "?" if self._ranges else ""
         elif self._holding_dtypes[0] in (np.float32, np.float64):

@@ -31,7 +31,8 @@ def _plain_key(name: Any) -> Hashable:
     elif isinstance(key, str):
         key = "".join(key)  # str() of an enum would give its name
     elif not isinstance(key, bool | None):
-        key = next((kind(key) for kind in (int, float, bytes) if isinstance(key, kind)), object())
+        kinds: tuple[type, ...] = int, float, bytes
+        key = next((kind(key) for kind in kinds if isinstance(key, kind)), object())
     if key not in {name: None}:
         raise InputError(
             f"a checkpoint cannot hold {name!r} as the key of a Dict space; "

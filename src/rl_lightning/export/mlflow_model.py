@@ -10,12 +10,12 @@ import numpy as np
 
 from rl_lightning.export.graph import Port, input_ports, output_ports
 from rl_lightning.networks.policy import Policy
-from rl_lightning.runs.tracking.store import experiment_id
+from rl_lightning.runs.tracking.experiments import active_run, chosen_experiment, experiment_id
 
 if TYPE_CHECKING:
     import onnx
     from mlflow import MlflowClient
-    from mlflow.entities import LoggedModel, Run
+    from mlflow.entities import LoggedModel
     from mlflow.types import Schema
 
 
@@ -27,18 +27,6 @@ def _schema(ports: Sequence[Port]) -> "Schema":
     )
 
 
-def _active_run(client: "MlflowClient", run_id: str | None) -> "Run | None":
-    from mlflow.exceptions import MlflowException
-
-    try:
-        run = client.get_run(run_id) if run_id else None
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-        return None
-    return run if run and run.info.lifecycle_stage == "active" else None
-
-
 def log_model(
     client: "MlflowClient",
     policy: Policy[Any],
@@ -48,13 +36,15 @@ def log_model(
     run_id: str | None,
     step: int,
 ) -> "LoggedModel":
-    """Log it in the environment's experiment, as an output of its run if the store has that."""
+    """Log it as an output of its run, or else in the experiment that a new run would get."""
     import mlflow.onnx
     from mlflow.entities import LoggedModelOutput
     from mlflow.models import Model, ModelSignature
 
-    run = _active_run(client, run_id)
-    experiment = run.info.experiment_id if run else experiment_id(client, env)
+    run = active_run(client, run_id) if run_id else None
+    experiment = (
+        run.info.experiment_id if run else experiment_id(client, chosen_experiment(client) or env)
+    )
     run_id = run_id if run else None
     logged = client.create_logged_model(experiment, "policy", run_id)
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,5 @@
 """The one module that is evaluated, saved for use and exported."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
@@ -13,22 +12,20 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.actions import Actions, Part
 from rl_lightning.envs.observations import MASK, Arrays, Field
-from rl_lightning.envs.values import UnfitValue, as_numbers
+from rl_lightning.envs.values import as_numbers
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import Head
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
+from rl_lightning.networks.policy_inputs import PolicyInputs
 
 HeadType = TypeVar("HeadType", bound=Head, covariant=True)
 
 _BATCH = ("act_batch",)
-_NO_MASK = (
-    "this policy was trained with action masks but was given none, so its action may be illegal; "
-    "pass action_mask"
-)
 
 
 def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
@@ -63,6 +60,8 @@ class Policy(nn.Module, Generic[HeadType]):
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
+        takes_mask = bool(self.actions.sizes) and not self._observes_mask
+        self._inputs = PolicyInputs(self.fields, self.actions, masked, takes_mask)
         self._memories: dict[Hashable, np.ndarray] = {}
         """Of `act` by agent, and of `act_batch`."""
 
@@ -89,9 +88,10 @@ class Policy(nn.Module, Generic[HeadType]):
         outputs, _, memory = self.network(self.normalizer(observations), context)
         return self.head.act(outputs, self.mask_of(observations), noise), memory
 
-    def env_actions(self, raw_actions: Tensor) -> Tensors:
+    def env_actions(self, raw_actions: Tensor, transform: Any = None) -> Tensors:
         """Each part of a batch of actions, in the environment's own range, shape and type."""
-        values = self.actions.values(raw_actions, self.transform, torch)
+        transform = self.transform if transform is None else transform
+        values = self.actions.values(raw_actions, transform, torch)
         tensors = {}
         for part in self.actions.parts:
             entries = values[:, self.actions.columns[part.key]]
@@ -138,15 +138,7 @@ class Policy(nn.Module, Generic[HeadType]):
         unless `action_mask` is given. Each `agent` has a memory of its own, and a policy
         trained with `env.agents.identity` needs to be told which one it is playing.
         """
-        try:
-            arrays = {
-                f.key: (f.identify(agent) if f.origin == "agent" else f.read(observation))[None]
-                for f in self.fields
-            }
-            if (mask := self._mask_to_use(observation, action_mask)) is not None:
-                arrays[MASK] = self.actions.read_mask(mask)[None]
-        except UnfitValue as error:
-            raise InputError(f"act was given {error.what}") from None
+        arrays = self._inputs.read_one(observation, action_mask, agent)
         return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
 
     def act_batch(
@@ -162,38 +154,12 @@ class Policy(nn.Module, Generic[HeadType]):
         Each row has a memory of its own, which `reset(rows)` clears. `agents` names each row's
         agent, for a policy trained with `env.agents.identity`.
         """
-        arrays, rows = {}, None
-        try:
-            for field in self.fields:
-                holder = observations
-                if field.origin == "agent":
-                    holder = {field.key: [field.identify(agent) for agent in agents or [None]]}
-                arrays[field.key] = field.read_batch(holder, rows)
-                rows = len(arrays[field.key])
-            if not rows:
-                raise UnfitValue("no rows")
-            if (masks := self._mask_to_use(observations, action_mask)) is not None:
-                arrays[MASK] = self.actions.read_masks(masks, rows)
-        except UnfitValue as error:
-            place = "each row" if error.row is None else f"row {error.row}"
-            raise InputError(f"act_batch was given {error.what}, for {place}") from None
+        arrays = self._inputs.read_batch(observations, action_mask, agents)
         return self.actions.unpack_batch(self._act(arrays, deterministic, _BATCH))
-
-    def _mask_to_use(self, observation: Any, given: Any) -> Any:
-        if given is not None and (self._observes_mask or not self.actions.sizes):
-            raise InputError("this policy takes no action_mask")
-        if given is None and self.masked:
-            given = observation.get(MASK) if isinstance(observation, Mapping) else None
-            if given is None:
-                warnings.warn(_NO_MASK, stacklevel=3)
-        return given
 
     def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
         rows, memory = len(next(iter(arrays.values()))), self._memories.get(owner)
-        has_mask = MASK in arrays and not self._observes_mask
-        if has_mask and not self.actions.has_legal_action(arrays[MASK]):
-            raise InputError("the action mask has no legal action")
         if memory is not None and len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
@@ -224,5 +190,8 @@ class Policy(nn.Module, Generic[HeadType]):
         with torch.random.fork_rng(devices=[]):
             parts, head = self.actions.parts, type(self.head)
             copy = Policy(self.fields, parts, self.config, head, self.masked)
-        copy.load_state_dict(self.state_dict() if weights is None else weights)
+        if weights is None:  # pruning or a parametrisation leaves keys that the copy has not
+            copy.load_state_dict(self.state_dict() | computed_weights(self), strict=False)
+        else:
+            copy.load_state_dict(weights)
         return copy.requires_grad_(False).eval()

@@ -49,7 +49,7 @@ class GameBatch(EnvBatch):
         self._pool: Pool | None = None
         if policy is not None:
             self._itself = PolicyPlayer(policy, sample=True)
-            self._pool = seating.self_play and Pool(seating.self_play, policy)
+            self._pool = Pool(seating.self_play, policy) if seating.self_play else None
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         own_seeds = seeds[:: self._seating.rows_per_game]

@@ -35,7 +35,7 @@ class Seating:
         return self.rows_per_game < len(self.learners)
 
     def fixed_players(self, env: Any) -> dict[Agent, Player]:
-        players = {}
+        players: dict[Agent, Player] = {}
         for config, agents in self.fixed:
             player = _player("env.agents.fixed", config, env, agents)
             players |= dict.fromkeys(agents, player)

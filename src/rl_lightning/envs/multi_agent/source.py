@@ -17,7 +17,7 @@ from rl_lightning.envs.masks import find_mask, refuse_late_mask
 from rl_lightning.envs.multi_agent.arena import GameArena
 from rl_lightning.envs.multi_agent.batch import GameBatch
 from rl_lightning.envs.multi_agent.config import PlayerConfig
-from rl_lightning.envs.multi_agent.games import Game, Turn, as_game, pettingzoo_types
+from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, as_game, pettingzoo_types
 from rl_lightning.envs.multi_agent.outcomes import metric_names
 from rl_lightning.envs.multi_agent.players import RandomPlayer, Request
 from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
@@ -125,7 +125,9 @@ class MultiAgentSource(Source):
 def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
     """Random moves until one of the policy's has an outcome, or for some games if need be."""
     player, rng = RandomPlayer(game.env), np.random.default_rng(0)
-    turns, outcomes, moves, moved, has_outcome = [], [], 0, set(), False
+    turns: list[Turn] = []
+    outcomes: list[list[float]] = []
+    moves, moved, has_outcome = 0, set[Agent](), False
     while moves < _TRIAL_MOVES and len(outcomes) < _TRIAL_GAMES * (1 if has_outcome else 50):
         latest = game.reset(len(outcomes))
         while True:

@@ -1,0 +1,104 @@
+"""Train and score the tasks of docs/multi-agent.md, and print the rows of its table.
+
+python -m benchmarks.multi_agent FOLDER [TASK ...]
+
+The runs go to FOLDER/mlruns, and each run's scores to FOLDER. Run again, it carries on from there.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+from pettingzoo.classic.tictactoe.tictactoe import raw_env
+
+from examples.board_players import best_moves, perfect_tic_tac_toe, win_or_block
+from rl_lightning import evaluate, load_config, load_policy, train
+from rl_lightning.analysis.statistics import estimate
+
+SEEDS = range(200, 205)  # no config may be tuned on these
+FIRST_EPISODE = 1_000_000
+CENTRAL = "--model.network.critic_observation_keys=[observation, state]"
+
+
+def can_lose(policy, game, seat):
+    """Whether any line of perfect play beats the greedy policy from this position."""
+    if any(game.terminations.values()):
+        return game.rewards[seat] < 0
+    observation = game.observe(game.agent_selection)
+    moves = [policy.act(observation)] if game.agent_selection == seat else best_moves(observation)
+    for move in moves:
+        branch = copy.deepcopy(game)
+        branch.step(move)
+        if can_lose(policy, branch, seat):
+            return True
+    return False
+
+
+def against(path, opponent, rate):
+    return evaluate(path, episodes=1000, seed=FIRST_EPISODE, opponent=opponent).metrics[rate]
+
+
+def score_tic_tac_toe(path):
+    policy, game = load_policy(path), raw_env()
+    game.reset()
+    return {
+        "never loses to perfect play": not any(can_lose(policy, game, s) for s in game.agents),
+        "losses to perfect play": against(path, perfect_tic_tac_toe, "loss_rate"),
+        "wins against random": against(path, "random", "win_rate"),
+    }
+
+
+def score_connect_four(path):
+    return {
+        "wins against random": against(path, "random", "win_rate"),
+        "wins against win_or_block": against(path, win_or_block, "win_rate"),
+    }
+
+
+def score_spread(path):
+    return {"return of an agent": evaluate(path, episodes=200, seed=FIRST_EPISODE).mean_return}
+
+
+TASKS = {
+    "tic_tac_toe": (["self_play.yaml"], score_tic_tac_toe),
+    "spread": (["ppo/simple_spread.yaml"], score_spread),
+    "spread_central": (["ppo/simple_spread.yaml", CENTRAL], score_spread),
+    "connect_four": (["ppo/connect_four.yaml"], score_connect_four),
+}
+
+
+def scores_of(task, seed):
+    saved, (arguments, score) = Path(f"{task}-{seed}.json"), TASKS[task]
+    if not saved.exists():
+        began = time.process_time()
+        config = load_config(["--config", *arguments, f"--seed_everything={seed}"])
+        path = train(config, quiet=True).checkpoint
+        minutes = (time.process_time() - began) / 60
+        saved.write_text(json.dumps(score(path) | {"CPU minutes": minutes}))
+    return json.loads(saved.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=len(SEEDS))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.chdir(options.folder):
+        for task in options.tasks:
+            runs = [scores_of(task, seed) for seed in SEEDS[: options.seeds]]
+            for name in runs[0]:
+                values = [float(run[name]) for run in runs]
+                mean, low, high = estimate(lambda each: np.mean(each, -1), values)
+                interval = "" if low is None else f" ({low:.3g} to {high:.3g})"
+                each = ", ".join(f"{value:.3g}" for value in values)
+                print(f"| {task} | {name} | {mean:.3g}{interval} | {each} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+# Connect Four by self-play. Needs the pettingzoo extra.
+seed_everything: 0
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    env:
+      factory: pettingzoo.classic.connect_four.connect_four.raw_env
+      num_envs: 128
+      agents:
+        self_play: {window: 8, save_every: 50_000, newest_share: 0.5, opening_moves: 8}
+        opponents: [random, examples.board_players.win_or_block]
+    total_steps: 600_000
+    gamma: 0.95
+    entropy_weight: 0.03
+    rollout:
+      steps: 16
+      epochs: 3
+      minibatch_size: 256
+      gae_lambda: 0.8
+    network:
+      hidden_sizes: [128]
+      image_features: 128
+      activation: relu
+      shared: true
+    optimizer:
+      lr: {kind: linear, start: 2.0e-3, end: 0.0}
+    evaluation:
+      every: 100_000
+      episodes: 200
+trainer:
+  gradient_clip_val: 0.5

@@ -1,0 +1,28 @@
+# Three agents share one policy, and learn to cover three landmarks. Needs the pettingzoo extra.
+# For a central critic (MAPPO), add: --model.network.critic_observation_keys '[observation, state]'
+seed_everything: 0
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    env:
+      factory: mpe2.simple_spread.simple_spread.parallel_env
+      num_envs: 16
+    total_steps: 600_000
+    gamma: 0.9
+    entropy_weight: 0.01
+    rollout:
+      steps: 50
+      epochs: 10
+      minibatch_size: 400
+      gae_lambda: 0.9
+      normalize_returns: true
+    network:
+      hidden_sizes: [64, 64]
+      normalize_observations: true
+    optimizer:
+      lr: {kind: linear, start: 2.0e-3, end: 0.0}
+    evaluation:
+      every: 100_000
+      episodes: 32
+trainer:
+  gradient_clip_val: 0.5

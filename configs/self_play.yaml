@@ -1,0 +1,33 @@
+# PPO against a pool of its past selves. For another two-player game, change env.factory and
+# total_steps. A step is one move of the seat that is learning.
+seed_everything: 0
+model:
+  class_path: rl_lightning.PPO
+  init_args:
+    env:
+      factory: pettingzoo.classic.tictactoe.tictactoe.env
+      num_envs: 64
+      agents:
+        self_play:
+          window: 10
+          save_every: 20_000
+          newest_share: 0.5
+          opening_moves: 4
+    total_steps: 300_000
+    gamma: 0.99
+    entropy_weight: 0.03
+    rollout:
+      steps: 32
+      epochs: 4
+      minibatch_size: 256
+      gae_lambda: 0.9
+    network:
+      hidden_sizes: [128, 128]
+      activation: relu
+    optimizer:
+      lr: {kind: linear, start: 2.0e-3, end: 0.0}
+    evaluation:
+      every: 20_000
+      episodes: 200
+trainer:
+  gradient_clip_val: 0.5

@@ -1,0 +1,131 @@
+from contextlib import closing
+
+import lightning
+import numpy as np
+import pytest
+
+from rl_lightning import DQN, PPO, SAC, EnvConfig, InputError, RunError, evaluate, load_policy
+from rl_lightning.envs.sources.choice import inspect_env
+from tests import toys
+from tests.algorithms.running import assert_same_weights, fit, small, toy
+from tests.envs.multi_agent.toy_games import Roles, Shifts
+
+
+def test_an_absent_agent_gets_no_action_and_gives_no_sample():
+    info = inspect_env(EnvConfig(factory=Shifts, agents={"identity": True}))
+    samples = {0: [], 1: []}
+    with closing(info.source.open(info, info.layout(info.fields, info.actions))) as envs:
+        before = envs.reset([0, 1])
+        for _ in range(10):
+            step = envs.step(before["action_mask"].argmax(1)[:, None])
+            finals = iter(step.final_observations["state"][:, 0] if step.final_observations else ())
+            for row in np.flatnonzero([1, 1] if step.valid is None else step.valid):
+                assert before["agent_id"][row] == row
+                end = (
+                    "terminated" * step.terminated[row].item() or "cut" * step.truncated[row].item()
+                )
+                sample = before["observation"][row, 0], step.rewards[row, 0], end
+                samples[row].append(sample)
+                assert before["state"][row, 0] == 10 * sample[0]
+                assert not end or next(finals) == 50 or end == "terminated"
+            before = step.observations
+        report = {"success_rate": 1, "return/early": 3, "return/late": 40, "team_return": 43}
+        assert envs.take_reports() == [report] * 2
+    assert samples[0] == [(0, 1, ""), (1, 1, "terminated"), (4, 1, "cut")] * 2
+    assert samples[1] == [(1, 10, ""), (2, 10, ""), (3, 10, ""), (4, 10, "cut")] * 2
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (PPO, {"network": {"memory": "gru"}, "streams": {"task": {}, "cost": {"source": "info"}}}),
+        (DQN, {}),
+        (SAC, {}),
+    ],
+)
+def test_any_algorithm_trains_and_logs_team_and_agent_returns(algorithm, settings):
+    env = toy(Shifts, **{"actions": toys.LINE} if algorithm is SAC else {})
+    model = small(algorithm, env=env, evaluation={"every": 64, "episodes": 2}, **settings)
+    watch = fit(model)
+    for name, value in {"team_return": 43, "return/early": 3, "return/late": 40}.items():
+        assert set(watch.curve(f"rollout/{name}")) == set(watch.curve(f"eval/{name}")) == {value}
+    assert set(watch.curve("eval/mean_return")) == {21.5}
+
+
+def test_a_shared_policy_learns_each_role_from_the_identity(tmp_path):
+    env = toy(Roles, num_envs=8) | {"agents": {"identity": True}}
+    model = small(PPO, env=env, optimizer={"lr": 0.02}, total_steps=512)
+    fit(model, save_to=tmp_path / "last.ckpt")
+    policy = load_policy(tmp_path / "last.ckpt")
+    assert [policy.act([1], agent=agent) for agent in (0, 1)] == [0, 1]
+    assert policy.act_batch([[1], [1]], agents=[1, 0]).tolist() == [1, 0]
+    assert evaluate(policy).mean_return == 1
+    with pytest.raises(InputError, match="agent None instead of one of 0, 1"):
+        policy.act([1])
+
+
+def test_only_the_critic_reads_the_state(tmp_path):
+    model = small(PPO, env=toy(Shifts), network={"critic_observation_keys": ["state"]})
+    assert "state" in fit(model, save_to=tmp_path / "last.ckpt").batches[0].inputs
+    assert load_policy(tmp_path / "last.ckpt").act([0], action_mask=[0, 1, 0]) == 1
+    with pytest.raises(InputError, match="no agent sees state"):
+        small(PPO, env=toy(Shifts), network={"observation_keys": ["state"]})
+
+
+def test_other_spaces_need_a_fixed_player():
+    env = toy(Shifts, fault="spaces")
+    with pytest.raises(InputError, match=r"env.agents.fixed: \{late: random\}"):
+        small(PPO, env=env)
+    seen = set()
+
+    def legal(observation, agent, info):
+        seen.add((agent, observation.shape))
+        return int(info["action_mask"].argmax())
+
+    for player in ("random", legal):
+        watch = fit(small(PPO, env=env | {"agents": {"fixed": {"la*": player}}}))
+        assert set(watch.curve("rollout/team_return")) == {3}
+        assert set(watch.curve("rollout/return/late")) == {40}
+    assert seen == {("late", (2,))}
+
+
+@pytest.mark.parametrize(
+    ("agents", "message"),
+    [
+        ({"fixed": {"lat": "random"}}, "did you mean late"),
+        ({"fixed": {"*": "random"}}, "leaves no agent"),
+        ({"fixed": {"late": "nowhere.ckpt"}}, "env.agents.fixed: nowhere.ckpt is missing"),
+        ({"fixed": {"late": "rnadom"}}, "should be random, a .ckpt file"),
+        ({"fixed": {"late": lambda: 0}}, "as a player: too many positional"),
+        ({"fixed": {"late": "random"}, "self_play": {}}, "needs two agents"),
+    ],
+)
+def test_a_bad_seating_is_refused(agents, message):
+    with pytest.raises(InputError, match=message):
+        small(PPO, env=toy(Shifts) | {"agents": agents})
+
+
+def test_a_single_env_has_no_agents_to_seat():
+    with pytest.raises(InputError, match="is for a PettingZoo environment"):
+        small(PPO, env={"agents": {"identity": True}})
+
+
+def test_a_bad_value_names_the_env_and_the_step():
+    with pytest.raises(RunError, match=r"env 0 returned NaN .* at step 3"):
+        fit(small(PPO, env=toy(Shifts, fault="nan")))
+
+
+def test_a_callback_reaches_each_game():
+    class Raise(lightning.Callback):
+        def on_train_start(self, trainer, model):
+            model.envs.set_attr("pay", 2)
+            assert list(model.envs.get_attr("pay")) == [2, 2]
+
+    assert fit(small(PPO, env=toy(Shifts)), Raise()).curve("rollout/team_return")[-1] == 86
+
+
+@pytest.mark.slow
+def test_workers_change_nothing():
+    models = [small(PPO, env=toy(Shifts) | {"workers": workers}) for workers in (0, 2)]
+    assert [fit(model).curve("rollout/team_return")[-1] for model in models] == [43, 43]
+    assert_same_weights(*models)
