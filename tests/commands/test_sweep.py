@@ -6,6 +6,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rl_lightning.__main__ import main
@@ -160,6 +161,23 @@ def test_sweeps_of_the_first_release_carry_on(capsys):
     capsys.readouterr()
     main(["compare", "seeds", "--json", "--no_log"])
     assert [group["seeds"] for group in json.loads(capsys.readouterr().out)[0]["groups"]] == [3]
+
+
+@pytest.mark.slow
+def test_without_an_environment_the_held_out_loss_is_the_score(capsys):
+    observations = np.random.default_rng(0).normal(size=(400, 2)).astype(np.float32)
+    np.savez("steps.npz", observations=observations, actions=(observations[:, 0] > 0).astype(int))
+    command = ["sweep", "--model=BC", "--model.data.source=steps.npz", "--model.total_steps=100"]
+    command += ["--grid", "model.optimizer.lr=1e-7,1e-2", "--seeds=1", "--rescore=0", "--name=g"]
+    assert main([*command, "--model.data.held_out=0"]) == 2
+    assert "something to score" in capsys.readouterr().err
+    assert main([*command, "--model.data.held_out=0.2"]) == 0
+    assert "Best:          optimizer.lr=0.01" in capsys.readouterr().out
+    loss = runs_by_name()["g-point1-seed0"].data.metrics["loss/held_out"]
+    assert main(["compare"]) == 2
+    assert "--metric minus_held_out_loss" in capsys.readouterr().err
+    assert main(["compare", "--json", "--metric=minus_held_out_loss"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["groups"][0]["iqm"] == -loss
 
 
 def test_a_search_names_its_extra(monkeypatch, capsys):

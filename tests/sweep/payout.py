@@ -29,7 +29,7 @@ class Payout(gymnasium.Env):
             os._exit(7)
         reward = 0.0 if isinstance(self.reward, str) else self.reward
         if self.reward == "gpu":
-            reward = float(os.environ["CUDA_VISIBLE_DEVICES"])
+            reward = float(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0])
         info = {"is_success": reward < 1.5, "profit": -reward}  # both disagree with the return
         return np.zeros(1, np.float32), reward, True, False, info
 

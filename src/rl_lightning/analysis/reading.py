@@ -168,5 +168,5 @@ def find_runs(
         runs = _select(search(_filters(names, envs)), names, envs)
     except InputError:  # the nearest name is among the runs that were filtered out
         runs = _select(search([IS_TRAINING_RUN]), names, envs)
-    progress = tqdm(runs, "Reading runs", unit="run", delay=2, leave=False)
+    progress = tqdm(runs, "Reading runs", unit="run", delay=2, leave=False, disable=None)
     return [_with_curves(client, run, stored[run.id].data.metrics, metrics) for run in progress]

@@ -167,11 +167,3 @@ def _create_database() -> None:
                     file.write(built.read_bytes())
     except OSError as error:
         raise write_failure(DATABASE, error) from error
-
-
-def __getattr__(name: str) -> object:  # until export/ imports it from its new home
-    if name != "experiment_id":
-        raise AttributeError(name)
-    from rl_lightning.runs.tracking.experiments import experiment_id
-
-    return experiment_id
