@@ -4,33 +4,11 @@ import lightning
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
+import rl_lightning
 from rl_lightning import A2C, PPO, InputError
-from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
+from tests.envs.adjustable import Levels
 from tests.envs.batched.simulators import TensorWalks
-
-
-class Levels(toys.Constant):
-    """Pays its level, and succeeds below level 3."""
-
-    level = 0
-
-    def __init__(self):
-        super().__init__(length=2)
-
-    def step(self, action):
-        observation, _, *ends, _ = super().step(action)
-        success = {"is_success": True} if self.level < 3 else {}
-        return observation, float(self.level), *ends, {"stats": {"level": self.level}} | success
-
-    def doubled(self, plus=0):
-        return 2 * self.level + plus
-
-    def state_dict(self):
-        return {"time": self.time}
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 def levels():
@@ -125,3 +103,15 @@ def test_a_mistake_is_refused_before_training(env, message):
 def test_a_key_that_never_comes_is_named_once(caplog):
     fit(small(A2C, env=toy(Levels) | {"info_metrics": ["levle"]}))
     assert caplog.text.count("env.info_metrics needs rollout/levle") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("folder_with_store")
+def test_the_recipe_solves_what_plain_training_does_not():
+    def success_rate(*options):
+        config = rl_lightning.load_config(["--config", "recipes/curriculum.yaml", *options])
+        checkpoint = rl_lightning.train(config, quiet=True).checkpoint
+        return rl_lightning.evaluate(checkpoint, episodes=100).success_rate
+
+    assert success_rate() > 0.9
+    assert success_rate("--model.env.lessons=null") < 0.1

@@ -58,8 +58,8 @@ def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
     }
     with importing("torch"):
         from rl_lightning.core.literals.decoding import decode
-        from rl_lightning.evaluation.arguments import against, prepare
         from rl_lightning.evaluation.evaluator import evaluate
+        from rl_lightning.evaluation.preparation import against, prepare
         from rl_lightning.evaluation.scoring import summarize, with_changes
 
     env_kwargs = decode(given.pop("env_kwargs", {}), {})

@@ -69,6 +69,14 @@ def open_collector(algorithm: "Algorithm[Any]") -> Collector:
     policy, env, info = algorithm.policy, algorithm.env, algorithm.env_info
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)
+    if info.device is not None and {"policy", "critic"} <= {
+        f.key.split(".")[0] for f in policy.fields
+    }:
+        notify(
+            "The policy reads the observation group critic too. To keep it to the critic, set "
+            "network.observation_keys to [policy] and network.critic_observation_keys to "
+            "[policy, critic]."
+        )
     if info.device is not None and torch.device(info.device).type != policy.device.type:
         notify(
             f"The simulator is on {info.device} and the networks are on {policy.device}, so "

@@ -14,7 +14,6 @@ from rl_lightning.engine.first_callback import averaged_weights
 from rl_lightning.engine.metrics import EpochMetrics
 from rl_lightning.engine.monitoring import Publisher
 from rl_lightning.engine.scorer import Scorer
-from rl_lightning.engine.scorer import score_policy as score_policy
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.experience.collect.collector import Collector
 
@@ -74,7 +73,7 @@ class Reporter:
                 "time/update": seconds - collecting,
             }
         )
-        self.metrics.record(getattr(self._algorithm, "epoch_metrics", dict)())
+        self.metrics.record(self._algorithm.epoch_metrics())
         return self.metrics.take_means()
 
     def _warn_of_missing(self, metrics: dict[str, float]) -> None:

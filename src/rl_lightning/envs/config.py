@@ -25,6 +25,16 @@ from rl_lightning.envs.readings import Reading
 _TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
 
 
+def _without_nulls(entries: Any) -> Any:
+    """Configs merge mappings, so it takes a null to remove an entry, or all of them."""
+    if isinstance(entries, dict):
+        return {name: entry for name, entry in entries.items() if entry is not None}
+    return {} if entries is None else entries
+
+
+_Removable = BeforeValidator(_without_nulls)
+
+
 @group
 class Lessons:
     """Values of an attribute. Each one lasts until a metric reaches a threshold."""
@@ -77,9 +87,9 @@ class EnvConfig:
     """For a PettingZoo environment: who plays which agent."""
     info_metrics: tuple[str, ...] = ()
     """Keys of `info` to read at each episode's end, and log as `rollout/KEY` and `eval/KEY`."""
-    schedules: dict[str, Schedule] = dataclasses.field(default_factory=dict)
+    schedules: Annotated[dict[str, Schedule], _Removable] = dataclasses.field(default_factory=dict)
     """By the name of an attribute of the training envs, the schedule that it follows."""
-    lessons: dict[str, Lessons] = dataclasses.field(default_factory=dict)
+    lessons: Annotated[dict[str, Lessons], _Removable] = dataclasses.field(default_factory=dict)
     """By the name of an attribute of the training envs, the lessons that it goes through."""
 
     def __post_init__(self) -> None:

@@ -12,6 +12,8 @@ SUCCESS_KEY, SUCCESS_RATE = "is_success", "success_rate"
 
 Report = dict[str, float]
 """One episode's numbers, by the name that they are logged under."""
+Columns = dict[str, np.ndarray]
+"""The same for many episodes, with NaN for a missing number. It always has `SUCCESS_RATE`."""
 
 
 def metric_names(keys: Sequence[str]) -> dict[str, str]:
@@ -47,21 +49,32 @@ def read_report(info: Mapping[Any, Any], keys: Sequence[str]) -> Report:
     return report
 
 
-def by_name(reports: Sequence[Report], has_success: bool = False) -> dict[str, list[float]]:
-    """Many environments mention success only when they meet it, so silence counts as failure."""
-    values: dict[str, list[float]] = {}
-    for report in reports:
-        for name, value in report.items():
-            values.setdefault(name, []).append(value)
-    if reports and (has_success or SUCCESS_RATE in values):
-        values[SUCCESS_RATE] = [report.get(SUCCESS_RATE, 0.0) for report in reports]
-    return values
+def as_columns(reports: Sequence[Report]) -> Columns:
+    names = dict.fromkeys([SUCCESS_RATE, *(name for report in reports for name in report)])
+    return {name: np.array([report.get(name, np.nan) for report in reports]) for name in names}
 
 
-def reports_from(columns: Mapping[str, np.ndarray]) -> list[Report]:
-    """From each metric's values over some episodes, with NaN where an episode has none."""
+def as_reports(columns: Columns) -> list[Report]:
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return [
         {name: value for name, value in zip(columns, row, strict=True) if math.isfinite(value)}
         for row in rows
     ]
+
+
+def by_name(reports: Sequence[Report], has_success: bool = False) -> dict[str, np.ndarray]:
+    """The values that were reported, for each metric that has any."""
+    return joined([as_columns(reports)], has_success)
+
+
+def joined(blocks: Sequence[Columns], has_success: bool = False) -> dict[str, np.ndarray]:
+    values = {}
+    for name in dict.fromkeys(name for block in blocks for name in block):
+        column = np.concatenate([block[name] for block in blocks if name in block])
+        is_given = np.isfinite(column)
+        if name == SUCCESS_RATE and (has_success or is_given.any()):
+            # Many environments mention success only when they meet it, so silence is failure.
+            values[name] = np.where(is_given, column, 0.0)
+        else:
+            values[name] = column[is_given]
+    return {name: column for name, column in values.items() if len(column)}

@@ -25,7 +25,7 @@ from rl_lightning.envs.state import why_inexact
 from rl_lightning.envs.values import as_numbers
 
 if TYPE_CHECKING:
-    from rl_lightning.envs.sources.interface import Source
+    from rl_lightning.envs.sources.base import Source
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 

@@ -16,11 +16,11 @@ import numpy as np
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.adapter import Layout
+from rl_lightning.envs.env_worker import Channel, serve
 from rl_lightning.envs.episode_metrics import Report
 from rl_lightning.envs.observations import Arrays, concatenate
 from rl_lightning.envs.shared_steps import SharedSteps
 from rl_lightning.envs.vector import EnvBatch, Step
-from rl_lightning.envs.worker import Channel, serve
 
 _SECONDS_TO_CLOSE = 2.0
 

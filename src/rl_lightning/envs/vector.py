@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.adapter import EnvAdapter, Layout
-from rl_lightning.envs.episode_metrics import Report, read_report
+from rl_lightning.envs.episode_metrics import Columns, Report, as_columns, read_report
 from rl_lightning.envs.make import EnvMaker, layers
 from rl_lightning.envs.observations import Arrays, stack
 
@@ -67,6 +67,10 @@ class EnvBatch(ABC):
     def take_reports(self) -> list[Report]:
         """The numbers of the episodes that ended since the last call, to log under `rollout/`."""
         return []
+
+    def take_columns(self) -> list[Columns]:
+        """The same as blocks of columns, which a batch of thousands of envs has quicker."""
+        return [as_columns(self.take_reports())]
 
     def state_dict(self) -> Any:
         """What outlives episodes, such as a pool of opponents. It is always saved."""

@@ -13,8 +13,8 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.make import missing_dependency
 from rl_lightning.envs.observations import Arrays
+from rl_lightning.envs.sources.base import SEED_LIMIT
 from rl_lightning.envs.sources.choice import describe_source
-from rl_lightning.envs.sources.interface import SEED_LIMIT
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.score import Score as Score
 from rl_lightning.networks.distributions import to_noise

@@ -9,8 +9,8 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.evaluation import evaluator
-from rl_lightning.evaluation.arguments import against, left_open, prepare
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.preparation import against, left_open, prepare
 from rl_lightning.evaluation.score import Score
 from rl_lightning.networks.policy import Policy
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl_lightning import DQN, PPO, SAC
+from rl_lightning import DQN, PPO, QRDQN, SAC, TD3
 from rl_lightning.envs.compiled.classic_control import CLASSIC_CONTROL
 from rl_lightning.experience.collect import paths as module
 from rl_lightning.experience.collect.collector import Collector
@@ -29,13 +29,20 @@ def opinionated(algorithm, **settings):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env_id"), [*((PPO, name) for name in CLASSIC_CONTROL), (DQN, "CartPole-v1")]
+    ("algorithm", "env_id", "network"),
+    [
+        *((PPO, name, {}) for name in CLASSIC_CONTROL),
+        (PPO, "Pendulum-v1", {"layer_norm": True}),
+        (DQN, "CartPole-v1", {"head": "dueling"}),
+        (QRDQN, "CartPole-v1", {}),
+        (SAC, "Pendulum-v1", {}),
+        (TD3, "Pendulum-v1", {}),
+    ],
 )
-def test_the_fused_collector_matches_the_stepwise_one(algorithm, env_id, monkeypatch):
+def test_the_fused_collector_matches_the_stepwise_one(algorithm, env_id, network, monkeypatch):
     env = {"id": env_id, "num_envs": 3, "kwargs": {"max_episode_steps": 13}}
-    network = {"hidden_sizes": [16, 9], "head": "dueling" if algorithm is DQN else "standard"}
-    model = opinionated(algorithm, env=env, network=network)
-    share = np.full(20, 0.3) if algorithm is DQN else None
+    model = opinionated(algorithm, env=env, network={"hidden_sizes": [16, 9]} | network)
+    share = None if algorithm is PPO else np.full(20, 0.3)
     assert model.collection_path.startswith("fused")
     fused = rollouts(model, share)
     monkeypatch.setattr(module, "why_not_compiled", lambda policy: "the test wants torch")
@@ -48,6 +55,9 @@ def test_the_fused_collector_matches_the_stepwise_one(algorithm, env_id, monkeyp
     [
         (PPO, toy(toys.Masked)),
         (DQN, toy(toys.Masked)),
+        (QRDQN, toy(toys.Masked)),
+        (SAC, toy(toys.Spaces, action_space=toys.LINE)),
+        (TD3, toy(toys.Spaces, action_space=toys.LINE)),
         (
             PPO,
             toy(
@@ -57,7 +67,7 @@ def test_the_fused_collector_matches_the_stepwise_one(algorithm, env_id, monkeyp
     ],
 )
 def test_the_compiled_actor_matches_torch(algorithm, env, monkeypatch):
-    model, share = opinionated(algorithm, env=env), np.full(20, 0.3) if algorithm is DQN else None
+    model, share = opinionated(algorithm, env=env), None if algorithm is PPO else np.full(20, 0.3)
     assert "compiled policy" in model.collection_path
     compiled = rollouts(model, share)
     monkeypatch.setattr(module, "why_not_compiled", lambda policy: "the test wants torch")
@@ -80,7 +90,6 @@ TIME_AWARE = {"class_path": "gymnasium.wrappers.TimeAwareObservation"}
         (PPO, {"env": {"id": "Pendulum-v1", "kwargs": {"g": 1}}}, "does not take g"),
         (PPO, {"env": {"wrappers": [TIME_AWARE]}}, "cannot apply TimeAwareObservation"),
         (PPO, {"network": {"memory": "gru"}}, "compiled environment, torch policy (the policy has"),
-        (SAC, {}, "compiled environment, torch policy"),
     ],
 )
 def test_what_the_fast_path_cannot_honour_takes_the_ordinary_one(algorithm, settings, path):

@@ -11,7 +11,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.envs.batched.libraries import is_pool, with_seed
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import layers
-from rl_lightning.envs.sources.interface import SEED_LIMIT
+from rl_lightning.envs.sources.base import SEED_LIMIT
 from rl_lightning.envs.values import UnfitValue
 
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space")
@@ -45,11 +45,17 @@ class Outcome(NamedTuple):
         return final if isinstance(final, Mapping) else self.info
 
 
+def is_per_env(entry: Any) -> bool:
+    """Whether it has an object for each env, instead of being a batch."""
+    return isinstance(entry, list) or (isinstance(entry, np.ndarray) and entry.dtype == object)
+
+
 def info_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
     """The entry, and Gymnasium's flags for the envs that gave it. Either may be None."""
-    outer, dot, name = key.rpartition(".")
-    flags = info.get(f"_{key}") if key in info else find_entry(info, f"{outer}{dot}_{name}")
-    return find_entry(info, key), flags
+    if key in info or "." not in key:
+        return info.get(key), info.get(f"_{key}")
+    outer, _, name = key.rpartition(".")
+    return find_entry(info, key), find_entry(info, f"{outer}._{name}")
 
 
 class Simulator:

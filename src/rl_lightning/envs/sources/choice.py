@@ -7,13 +7,13 @@ from typing import Any
 
 from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.batched.source import BatchedSource
+from rl_lightning.envs.batched.batched_source import BatchedSource
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.make import creator
 from rl_lightning.envs.multi_agent.config import AgentsConfig
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
-from rl_lightning.envs.sources.interface import Source
+from rl_lightning.envs.sources.base import Source
 from rl_lightning.envs.sources.single import SingleSource
 
 # The first that accepts is chosen. Many batches are also a `gymnasium.Env`.

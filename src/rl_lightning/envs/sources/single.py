@@ -11,7 +11,7 @@ from rl_lightning.envs.episode_metrics import read_report
 from rl_lightning.envs.info import EnvInfo, describe_env
 from rl_lightning.envs.make import EnvMaker, wrapped
 from rl_lightning.envs.observations import stack
-from rl_lightning.envs.sources.interface import Episode, Player, Source
+from rl_lightning.envs.sources.base import Episode, Player, Source
 from rl_lightning.envs.subprocess import with_workers
 from rl_lightning.envs.vector import EnvBatch, LocalEnvs
 

@@ -18,11 +18,10 @@ from rl_lightning.envs.curriculum import Curriculum
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.sources.interface import SEED_LIMIT
+from rl_lightning.envs.sources.base import SEED_LIMIT
 from rl_lightning.envs.vector import EnvBatch
 from rl_lightning.experience.collect.episodes import EpisodeLog
 from rl_lightning.experience.collect.on_device import device_rollout, stays_on_device
-from rl_lightning.experience.collect.paths import describe_path as describe_path
 from rl_lightning.experience.collect.paths import make_actor, make_roll
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.networks.distributions import to_noise
@@ -98,7 +97,7 @@ class Collector:
     def make_room(self) -> None:
         """Close the environments until they are next needed, if `env.max_open` allows no other."""
         if self._is_crowded and self._batch is not None:
-            self.episodes.add_reports(self._batch.take_reports())
+            self.episodes.add_reports(self._batch.take_columns())
             self._set_aside = self._batch_state()
             self.close()
 
@@ -165,7 +164,7 @@ class Collector:
     def take_metrics(self) -> dict[str, np.ndarray]:
         """By name, the values to average and log for the time since the last call."""
         if self._batch is not None:
-            self.episodes.add_reports(self._batch.take_reports())
+            self.episodes.add_reports(self._batch.take_columns())
         lessons = self.curriculum.metrics().items()
         return self.episodes.take_metrics() | {name: np.array([value]) for name, value in lessons}
 

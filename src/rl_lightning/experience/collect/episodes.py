@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.episode_metrics import SUCCESS_RATE, Report, by_name
+from rl_lightning.envs.episode_metrics import SUCCESS_RATE, Columns, joined
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.functional.returns import running_totals
 
@@ -20,7 +20,7 @@ class EpisodeLog:
         self._reward_size = reward_size
         self._streams: dict[str, int] = {}
         self._finished: list[np.ndarray] = []
-        self._reports: list[Report] = []
+        self._reports: list[Columns] = []
 
     def follow_streams(self, columns: Mapping[str, int]) -> None:
         """Also sum these columns of the rewards, by the stream's name."""
@@ -56,17 +56,17 @@ class EpisodeLog:
         totals = running_totals(terms, ends, np.ones(width), self._running)
         self._finished.append(totals.reshape(-1, width)[np.flatnonzero(ended)])
 
-    def add_reports(self, reports: Sequence[Report]) -> None:
+    def add_reports(self, reports: Sequence[Columns]) -> None:
         self._reports += reports
 
     def take_metrics(self) -> dict[str, np.ndarray]:
         """Under the names that they are logged by, a value for each episode since the last call."""
         names = ["rollout/episode_return", "rollout/episode_length"]
         names += [f"stream/{name}/episode_return" for name in self._streams]
-        reported, self._reports = by_name(self._reports, self.has_success), []
+        reported, self._reports = joined(self._reports, self.has_success), []
         self.has_success |= SUCCESS_RATE in reported
         totals = np.concatenate([self.running[:0], *self._finished])
         self._finished = []
         return dict(zip(names, totals.T, strict=True)) | {
-            f"rollout/{name}": np.array(values) for name, values in reported.items()
+            f"rollout/{name}": values for name, values in reported.items()
         }

@@ -13,14 +13,15 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.batched import access, libraries
-from rl_lightning.envs.batched.batch import BatchedEnvs
-from rl_lightning.envs.batched.reading import read_observations
+from rl_lightning.envs.batched.batched_envs import BatchedEnvs
+from rl_lightning.envs.batched.checked_arrays import read_observations
 from rl_lightning.envs.batched.simulator import Simulator, is_batch
+from rl_lightning.envs.episode_metrics import as_reports
 from rl_lightning.envs.info import GOAL_METHODS, EnvInfo, describe_spaces, time_limit, trial_values
 from rl_lightning.envs.make import wrapped
 from rl_lightning.envs.masks import find_mask, refuse_late_mask
 from rl_lightning.envs.observations import MASK, select
-from rl_lightning.envs.sources.interface import Episode, Player, Source
+from rl_lightning.envs.sources.base import Episode, Player, Source
 from rl_lightning.envs.values import UnfitValue, read_rewards
 
 
@@ -157,7 +158,7 @@ class BatchedArena:
             running[ended] = False
             if not running.any():
                 break
-        cut = envs.read_reports(envs.last_info, running)
+        cut = as_reports(envs.read_columns(envs.last_info, running))
         reports |= zip(np.flatnonzero(running).tolist(), cut, strict=True)
         return [
             Episode(float(totals[row]), int(lengths[row]), not running[row], reports[row])

@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.output import tolerating_lost_output
 from rl_lightning.envs.shared_steps import SharedSteps
 from rl_lightning.envs.vector import EnvBatch
 
@@ -50,12 +51,12 @@ class Channel:
 def serve(pipe: Connection, job: bytes, shared: SharedSteps, number: int, rows: slice) -> None:
     """An empty request asks for a step, whose arrays are in `shared`; any other names a method."""
     # Signals reach the whole process group, and the trainer needs us to finish its epoch.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel, envs = Channel(pipe, *shared.counters[number, ::-1]), None
-    with contextlib.suppress(EOFError, ConnectionError):
+    with tolerating_lost_output(), contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = channel.receive()
             try:

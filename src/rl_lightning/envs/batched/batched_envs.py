@@ -10,9 +10,14 @@ from gymnasium.vector import AutoresetMode
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.adapter import Layout, env_fault
 from rl_lightning.envs.batched import access
-from rl_lightning.envs.batched.reading import read_flags, read_info, read_masks, read_observations
-from rl_lightning.envs.batched.simulator import Outcome, Simulator
-from rl_lightning.envs.episode_metrics import Report, metric_names, reports_from
+from rl_lightning.envs.batched.checked_arrays import (
+    read_flags,
+    read_info,
+    read_masks,
+    read_observations,
+)
+from rl_lightning.envs.batched.simulator import Outcome, Simulator, is_per_env
+from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
 from rl_lightning.envs.observations import MASK, Arrays, select, stack
 from rl_lightning.envs.values import UnfitValue, as_numbers, read_rewards
 from rl_lightning.envs.vector import EnvBatch, Step
@@ -33,7 +38,7 @@ class BatchedEnvs(EnvBatch):
         self.steps = 0
         self.resetting: np.ndarray | None = None
         """The envs whose next step only resets them."""
-        self.reports: list[Report] = []
+        self.reported: list[Columns] = []
         self.last_info: Mapping[str, Any] = {}
         self.says_guesses = True
         self._observations: Arrays = {}
@@ -76,7 +81,7 @@ class BatchedEnvs(EnvBatch):
             observations = self._read(outcome.observations, outcome.info)
             return Step(observations, rewards, terminated, truncated, None, valid)
 
-        self.reports += self.read_reports(outcome.final_info, ended)
+        self.reported.append(self.read_columns(outcome.final_info, ended))
         if self._mode is AutoresetMode.SAME_STEP:
             finals = self._finals(outcome, ended, terminated)
             observations = self._read(outcome.observations, outcome.info)
@@ -115,8 +120,8 @@ class BatchedEnvs(EnvBatch):
             if (ended & ~terminated).any():
                 self.say_finals_are_missing()
             return select(self._observations, ended)
-        is_per_env = isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
-        if is_per_env:
+        is_listed = is_per_env(given)
+        if is_listed:
             given = [given[row] for row in np.flatnonzero(ended)]
             finals = stack([{field.key: field.read(each) for field in fields} for each in given])
         else:  # the rows of other envs may hold anything
@@ -125,7 +130,7 @@ class BatchedEnvs(EnvBatch):
             actions, count = self.layout.actions, np.count_nonzero(ended)
             masks = np.ones((count, actions.mask_size), bool)
             if source == "observation":
-                held = [each[MASK] for each in given] if is_per_env else _rows(given[MASK], ended)
+                held = [each[MASK] for each in given] if is_listed else _rows(given[MASK], ended)
                 masks = actions.read_masks(held, count)
             elif source == "info" and MASK in outcome.info.get("final_info", ()):
                 masks = read_masks(outcome.final_info, actions, size)[ended]
@@ -140,18 +145,20 @@ class BatchedEnvs(EnvBatch):
                 "bootstrapped from the last observation that was seen."
             )
 
-    def read_reports(self, info: Mapping[str, Any], rows: np.ndarray) -> list[Report]:
+    def read_columns(self, info: Mapping[str, Any], rows: np.ndarray) -> Columns:
         size = self.simulator.size
-        columns = {name: read_info(info, key, size)[rows] for name, key in self.metric_keys.items()}
-        return reports_from(columns)
+        return {name: read_info(info, key, size)[rows] for name, key in self.metric_keys.items()}
 
     def fault(self, error: UnfitValue) -> RunError:
         name = "the batch" if error.row is None else f"{self._name} {self._first_index + error.row}"
         return env_fault(name, error.what, self.steps)
 
     def take_reports(self) -> list[Report]:
-        reports, self.reports = self.reports, []
-        return reports
+        return [report for block in self.take_columns() for report in as_reports(block)]
+
+    def take_columns(self) -> list[Columns]:
+        reported, self.reported = self.reported, []
+        return reported
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return access.call(self.simulator, name, args, kwargs)
