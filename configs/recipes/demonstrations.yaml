@@ -7,10 +7,10 @@ model:
   init_args:
     data: {source: data/mountain_car.npz, share: 0.25}
     env: {id: MountainCarContinuous-v0}
-    total_steps: 12_000
+    total_steps: 8_000
     temperature: 0.1
     tau: 0.02
-    replay: {batch_size: 128, warmup_steps: 1_000, steps: 16, updates: 8, n_steps: 5}
+    replay: {batch_size: 128, warmup_steps: 1_000, steps: 16, updates: 6, n_steps: 5}
     network: {hidden_sizes: [64, 64], normalize_observations: true}
     optimizer:
       lr: {start: 2.0e-3, end: 2.0e-4}

@@ -9,17 +9,17 @@ model:
       task: {weight: 0.0}
       imitation: {source: imitation}
     env: {id: Pendulum-v1, num_envs: 8}
-    total_steps: 153_600
+    total_steps: 102_400
     gamma: 0.95
     rollout:
-      steps: 128
-      epochs: 10
+      steps: 64
+      epochs: 5
       minibatch_size: 256
       gae_lambda: 0.9
       normalize_returns: true
     network: {activation: relu, initial_std: 0.7}
     optimizer:
-      lr: {start: 1.0e-3, end: 0.0}
-    evaluation: {every: 20_000}
+      lr: {start: 2.0e-3, end: 0.0}
+    evaluation: {every: 20_480}
 trainer:
   gradient_clip_val: 0.5

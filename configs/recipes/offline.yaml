@@ -8,9 +8,9 @@ model:
       source: [data/pendulum_random.npz, data/pendulum_middling.npz]
       held_out: 0.0
     env: {id: Pendulum-v1}
-    total_steps: 2_000  # updates
+    total_steps: 4_000  # updates
     tau: 0.05
     network: {hidden_sizes: [64, 64]}
     optimizer:
       lr: {kind: cosine, start: 3.0e-3, end: 0.0}
-    evaluation: {every: 500}
+    evaluation: {every: 1_000}
