@@ -64,7 +64,8 @@ def offline(seed: int, data: dict[str, float]) -> Rows:
     yield "its middling half", data["pendulum_middling"]
     yield "IQL", score(fit("recipes/offline.yaml", seed))
     sources = "--model.data.source=[data/pendulum_random.npz, data/pendulum_middling.npz]"
-    yield "BC on the same data", score(fit("bc.yaml", seed, sources, "--model.env.id=Pendulum-v1"))
+    alike = sources, "--model.env.id=Pendulum-v1", "--model.total_steps=4_000"
+    yield "BC on the same data", score(fit("bc.yaml", seed, *alike))
 
 
 def gail(seed: int, data: dict[str, float]) -> Rows:

@@ -8,7 +8,7 @@ model:
       source: data/cartpole.npz
       cloning_weight: {start: 1.0, end: 0.0, fraction: 0.5}
     env: {id: CartPole-v1, num_envs: 8}
-    total_steps: 40_960
+    total_steps: 20_480
     rollout: {steps: 128, epochs: 10, minibatch_size: 256, normalize_returns: true}
     optimizer:
       lr: {start: 3.0e-4, end: 0.0}

@@ -9,7 +9,7 @@ model:
       held_out: 0.0
     env: {id: Pendulum-v1}
     total_steps: 4_000  # updates
-    tau: 0.05
+    tau: 0.02
     network: {hidden_sizes: [64, 64]}
     optimizer:
       lr: {kind: cosine, start: 3.0e-3, end: 0.0}
