@@ -13,8 +13,8 @@ from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.sources.choice import first_copy
 from rl_lightning.envs.sources.single import SingleSource
-from rl_lightning.evaluation.arguments import env_changes, left_open, prepare
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.preparation import env_changes, left_open, prepare
 from rl_lightning.experience.logged.playing import EpisodePlayer
 from rl_lightning.experience.logged.writing import Episode, destination_for
 from rl_lightning.networks.policy import Policy
