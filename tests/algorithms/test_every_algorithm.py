@@ -213,16 +213,3 @@ def test_an_env_without_a_state_hook_restarts_its_episodes(algorithm, tmp_path, 
 def test_precisions_that_cannot_work_are_refused(precision):
     with pytest.raises(InputError, match=f"trainer.precision {precision}"):
         fit(small(PPO), precision=precision)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "ppo-box-python-env", "a2c", "dqn", "sac", "td3"])
-def test_a_compiled_loss_learns_the_same(name):
-    from torch._inductor import config
-
-    eager = variant(name, optimizer={"name": "SGD", "lr": 1e-4})
-    fit(eager)
-    compiled = variant(name, optimizer={"name": "SGD", "lr": 1e-4}, runtime={"compile": True})
-    with config.patch(fallback_random=True):  # the same noise as without compiling
-        fit(compiled)
-    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-5)

@@ -28,6 +28,8 @@ def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
 
 class Head(nn.Module, ABC):
     output_gain = 0.01
+    kernel: str | None = None
+    """How the numba actor samples for it; None if it cannot."""
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__()
@@ -44,6 +46,8 @@ class Head(nn.Module, ABC):
 
 class StochasticHead(Head):
     """Logits, then the means of a Gaussian whose learned spread is the same in every state."""
+
+    kernel = "stochastic"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)
@@ -69,7 +73,7 @@ class StochasticHead(Head):
 class QHead(Head):
     """A value for each action. A dueling head has advantages, then the state's value."""
 
-    output_gain = 1.0
+    output_gain, kernel = 1.0, "greedy"
 
     @property
     def output_size(self) -> int:
@@ -88,7 +92,7 @@ class QHead(Head):
 class QuantileHead(Head):
     """`QHead`'s outputs, each as a row of quantiles. An action's value is their mean."""
 
-    output_gain = 1.0
+    output_gain, kernel = 1.0, "greedy"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)
@@ -120,6 +124,8 @@ class QuantileHead(Head):
 class SquashedHead(Head):
     """The tanh of a Gaussian whose mean and spread both depend on the state."""
 
+    kernel = "squashed"
+
     @property
     def output_size(self) -> int:
         return 2 * self.actions.continuous_size
@@ -142,6 +148,7 @@ class SquashedHead(Head):
 class DeterministicHead(Head):
     """tanh of the outputs. Sampling adds Gaussian noise of spread `noise_std`."""
 
+    kernel = "deterministic"
     noise_std: Tensor
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
