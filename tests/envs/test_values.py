@@ -123,6 +123,11 @@ def test_other_faults_name_the_env_and_the_step(third, message):
         third_step(**third)
 
 
+def test_a_second_ctrl_c_during_a_step_keeps_its_exit_code():
+    with pytest.raises(SystemExit, match="130"):
+        third_step(exit=130)
+
+
 def test_a_mask_meant_to_be_added_to_logits_is_not_read_backwards():
     with pytest.raises(UnfitValue, match="-inf in the action mask"):
         Actions(describe_actions(toys.TWO)).read_mask(np.array([0, -np.inf]))

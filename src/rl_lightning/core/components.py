@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.errors import InputError, install_hint
 from rl_lightning.core.settings import as_plain, group, suggestion
 
 T = TypeVar("T")
+
+_EXTRA_OF_PACKAGE = {"pettingzoo": "pettingzoo", "mpe2": "pettingzoo", "pygame": "render"}
 
 
 def import_module(name: str) -> ModuleType:
@@ -29,6 +31,9 @@ def import_module(name: str) -> ModuleType:
         try:
             return importlib.import_module(candidate)
         except ModuleNotFoundError as error:
+            if error.name in _EXTRA_OF_PACKAGE:
+                hint = install_hint(_EXTRA_OF_PACKAGE[error.name])
+                raise InputError(f"{error.name} is missing; {hint}") from None
             if not f"{candidate}.".startswith(f"{error.name}."):
                 raise  # the module exists, and an import inside it failed
     raise InputError(f"there is no module {name}, installed or in the working folder")

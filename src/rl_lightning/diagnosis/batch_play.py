@@ -12,7 +12,7 @@ from rl_lightning.core.errors import RunError
 from rl_lightning.diagnosis.random_play import RandomPlay, Scale
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.observations import MASK
-from rl_lightning.envs.sources.interface import SEED_LIMIT, Source
+from rl_lightning.envs.sources.base import SEED_LIMIT, Source
 from rl_lightning.envs.vector import EnvBatch, Step
 
 _USUAL_EPISODE = 300

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rl_lightning.core.components import import_object
-from rl_lightning.diagnosis.trials import Trials, run_trials
+from rl_lightning.diagnosis.env_trials import Trials, run_trials
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import by_name
 

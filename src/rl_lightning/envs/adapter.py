@@ -17,6 +17,7 @@ from rl_lightning.envs.state import env_state, set_env_state
 from rl_lightning.envs.values import UnfitValue, as_numbers
 
 _SCALARS = (float, int, np.floating, np.integer)
+_SIGNAL_EXIT_CODES = range(129, 160)
 _OLD_GYM = "as in old Gym; port the environment to Gymnasium's API or wrap it with shimmy"
 
 
@@ -79,9 +80,11 @@ def env_fault(name: str, what: str, step: int, episode_step: int | None = None) 
     return RunError(f"{name} returned {what}{',' * (',' in what)} at step {step}{in_episode}")
 
 
-def _exited(method: str, error: SystemExit) -> RunError:
-    """Left alone, `sys.exit(0)` would end the run as if it had finished."""
-    return RunError(f"the environment called sys.exit({error.code!r}) in {method}()")
+def exit_fault(error: SystemExit, who: str = "the environment", where: str = "") -> BaseException:
+    """What to raise instead. Left alone, `sys.exit(0)` would end the run as if it had finished."""
+    if error.code in _SIGNAL_EXIT_CODES:  # our own handler, which may interrupt any code
+        return error
+    return RunError(f"{who} called sys.exit({error.code!r}) {where}".strip())
 
 
 def _unfit_info(method: str, info: Any) -> UnfitValue:
@@ -98,7 +101,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
             raise InputError(f"reset() takes no seed or options, {_OLD_GYM}") from None
         raise
     except SystemExit as error:
-        raise _exited("reset", error) from error
+        raise exit_fault(error, where="in reset()") from None
     is_pair = isinstance(result, tuple) and len(result) == 2
     if is_pair and result[1] is None:
         raise _unfit_info("reset", None)
@@ -118,7 +121,7 @@ def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool,
             ) from None
         raise
     except SystemExit as error:
-        raise _exited("step", error) from error
+        raise exit_fault(error, where="in step()") from None
     if type(info) is not dict and not isinstance(info, Mapping):
         raise _unfit_info("step", info)
     try:
@@ -140,7 +143,7 @@ class EnvAdapter:
         try:
             observation, self.info = checked_reset(self.env, seed)
             return self.layout.read_observation(observation, self.info, self.env)
-        except (UnfitValue, RunError) as error:
+        except (UnfitValue, RunError, SystemExit) as error:
             raise self._located(error) from None
 
     def step(self, values: np.ndarray) -> tuple[Arrays, list[float], bool, bool]:
@@ -157,13 +160,15 @@ class EnvAdapter:
             else:
                 rewards = layout.read_rewards(reward, info)
             arrays = layout.read_observation(observation, info, env, not terminated)
-        except (UnfitValue, RunError) as error:
+        except (UnfitValue, RunError, SystemExit) as error:
             raise self._located(error) from None
         return arrays, rewards, terminated, truncated
 
-    def _located(self, error: UnfitValue | RunError) -> RunError:
+    def _located(self, error: BaseException) -> BaseException:
         if isinstance(error, UnfitValue):
             return env_fault(self.name, error.what, self._steps, self._episode_steps)
+        if isinstance(error, SystemExit):
+            return exit_fault(error, self.name, f"at step {self._steps}")
         return RunError(f"{self.name} stopped at step {self._steps}: {error}")
 
     def snapshot(self) -> dict[str, Any]:

@@ -129,3 +129,12 @@ def test_workers_change_nothing():
     models = [small(PPO, env=toy(Shifts) | {"workers": workers}) for workers in (0, 2)]
     assert [fit(model).curve("rollout/team_return")[-1] for model in models] == [43, 43]
     assert_same_weights(*models)
+
+
+def test_a_missing_pettingzoo_names_its_extra(monkeypatch):
+    def import_nothing(name):
+        raise ModuleNotFoundError(name="mpe2")
+
+    monkeypatch.setattr("rl_lightning.core.components.importlib.import_module", import_nothing)
+    with pytest.raises(InputError, match=r'pip install ".\[pettingzoo\]"'):
+        inspect_env(EnvConfig(factory="mpe2.simple_spread_v4.parallel_env"))

@@ -13,7 +13,7 @@ from rl_lightning.envs.multi_agent.seating import Seating
 from rl_lightning.envs.multi_agent.table import Table, play_on
 from rl_lightning.envs.multi_agent.views import View
 from rl_lightning.envs.observations import stack
-from rl_lightning.envs.sources.interface import SEED_LIMIT, Episode, Player
+from rl_lightning.envs.sources.base import SEED_LIMIT, Episode, Player
 
 
 class GameArena:

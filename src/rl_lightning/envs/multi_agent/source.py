@@ -10,20 +10,20 @@ from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.adapter import Layout
+from rl_lightning.envs.adapter import Layout, exit_fault
 from rl_lightning.envs.info import EnvInfo, describe_spaces
 from rl_lightning.envs.make import wrapped
 from rl_lightning.envs.masks import find_mask, refuse_late_mask
 from rl_lightning.envs.multi_agent.arena import GameArena
-from rl_lightning.envs.multi_agent.batch import GameBatch
 from rl_lightning.envs.multi_agent.config import PlayerConfig
+from rl_lightning.envs.multi_agent.game_batch import GameBatch
 from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, as_game, pettingzoo_types
 from rl_lightning.envs.multi_agent.outcomes import metric_names
 from rl_lightning.envs.multi_agent.players import RandomPlayer, Request
 from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
 from rl_lightning.envs.multi_agent.views import describe_view
 from rl_lightning.envs.observations import MASK
-from rl_lightning.envs.sources.interface import Source
+from rl_lightning.envs.sources.base import Source
 from rl_lightning.envs.subprocess import with_workers
 from rl_lightning.envs.values import as_numbers
 from rl_lightning.envs.vector import EnvBatch
@@ -57,10 +57,13 @@ class MultiAgentSource(Source):
             problem = f"should be 0: in {cause}, the policy also takes the other seats, in-process"
             raise SettingError("env.workers", problem)
         seating.fixed_players(copy), seating.opponent_players(copy)  # a mistake there shows now
-        game.reset(0)
-        view = describe_view(copy, seating.learners, config.agents.identity, config.read_as)
         may_be_rivals = len(seating.learners) == 2 and config.agents.opponents is None
-        turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
+        try:
+            game.reset(0)
+            view = describe_view(copy, seating.learners, config.agents.identity, config.read_as)
+            turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
+        except SystemExit as error:
+            raise exit_fault(error, config.name) from None
         self.seating = replace(seating, opponents=(PlayerConfig(),)) if is_zero_sum else seating
 
         first = next(turn for turn in turns if not turn.is_last)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.adapter import env_fault
+from rl_lightning.envs.adapter import env_fault, exit_fault
 from rl_lightning.envs.multi_agent.games import Agent, Game, Turn
 from rl_lightning.envs.multi_agent.players import Player, RandomPlayer, Request
 from rl_lightning.envs.multi_agent.views import View
@@ -122,8 +122,7 @@ class Table:
         except UnfitValue as error:
             raise env_fault(self.name, error.what, self.steps, self._game_steps) from None
         except SystemExit as error:
-            what = f"called sys.exit({error.code!r})"
-            raise RunError(f"{self.name} {what} at step {self.steps}") from None
+            raise exit_fault(error, self.name, f"at step {self.steps}") from None
         except Exception as error:
             error.add_note(f"raised in {self.name}")
             raise

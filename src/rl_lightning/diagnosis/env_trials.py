@@ -16,8 +16,8 @@ from rl_lightning.envs.adapter import checked_reset
 from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.sources.base import SEED_LIMIT, Source
 from rl_lightning.envs.sources.choice import check_second_copy, first_copy
-from rl_lightning.envs.sources.interface import SEED_LIMIT, Source
 from rl_lightning.envs.sources.single import SingleSource
 
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
