@@ -6,7 +6,6 @@ python -m benchmarks.recipes [STUDY ...] [--seeds N]
 import argparse
 import contextlib
 import dataclasses
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from benchmarks.harness import positive, print_table, scratch_folder
 from examples.order_execution import OrderExecution, even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
+from rl_lightning.analysis.statistics import estimate
 from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.make import make_env
 from rl_lightning.evaluation.evaluator import evaluate
@@ -108,6 +108,25 @@ def teacher(seeds: Sequence[int]) -> Rows:
     yield "random", [student.baseline()]
 
 
+def teacher_early(seeds: Sequence[int]) -> Rows:
+    """After a tenth of the recipe's steps. One teacher serves all, and gains are paired by seed."""
+    seer = Recipe("recipes/teacher.yaml", 1).train(0)
+
+    def scores(teacher: Path | None, change: str) -> list[float]:
+        short = "--model.total_steps=5_120", f"--model.teacher={change}"
+        recipe = Recipe("recipes/with_teacher.yaml", 500, *short)
+        return [recipe.score(recipe.train(seed, teacher)) for seed in seeds]
+
+    alone = scores(None, "null")
+    yield "student alone", alone
+    lessons = {"features": "{action_weight: 0}", "actions": "{feature_weight: 0, action_weight: 1}"}
+    for name, weights in lessons.items():
+        gains = [taught - base for taught, base in zip(scores(seer, weights), alone, strict=True)]
+        yield f"gain from the teacher's {name}", gains
+    best = BestSelling(OrderExecution())
+    yield "best without the future", [Recipe("recipes/with_teacher.yaml", 500).baseline(best)]
+
+
 def portfolio(seeds: Sequence[int]) -> Rows:
     recipe = Recipe("recipes/portfolio.yaml", 400)
     yield "trained", recipe.scores(seeds)
@@ -126,6 +145,7 @@ STUDIES = {
     "reward_streams": against_random("recipes/reward_streams.yaml"),
     "curiosity": curiosity,
     "teacher": teacher,
+    "teacher_early": teacher_early,
     "dqn": against_random("recipes/dqn.yaml"),
     "portfolio": portfolio,
     "memory": memory,
@@ -136,21 +156,28 @@ STUDIES = {
 
 
 def cells(name: str, scores: list[float]) -> list[str]:
-    each = ", ".join(f"{score:.2f}" for score in scores) if len(scores) > 1 else ""
-    return [name, f"{statistics.mean(scores):.2f}", each]
+    if len(scores) == 1:
+        return [name, f"{scores[0]:.2f}", "", ""]
+    mean, low, high = estimate(lambda sample: sample.mean(-1), scores)
+    return [name, f"{mean:.2f}", f"{low:.2f} to {high:.2f}", ", ".join(f"{x:.2f}" for x in scores)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=f"of {', '.join(STUDIES)}; all by default")
-    parser.add_argument("--seeds", type=positive, default=5, help="how many, counted from 0")
+    parser.add_argument("--seeds", type=positive, default=5, help="how many")
+    parser.add_argument("--first_seed", type=int, default=0)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.studies if name not in STUDIES]:
         parser.error(f"no study {unknown[0]}; choose from {', '.join(STUDIES)}")
     with scratch_folder() as folder, contextlib.chdir(folder):
         for name in arguments.studies or STUDIES:
-            rows = STUDIES[name](range(arguments.seeds))
-            print_table([name, "Mean return", "By seed"], (cells(*row) for row in rows))
+            rows = STUDIES[name](
+                range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+            )
+            print_table(
+                [name, "Mean return", "95% interval", "By seed"], (cells(*row) for row in rows)
+            )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-# Double DQN with a slowly following target network. At this rate and budget it learns to balance
-# for a while; dqn.yaml is the config that solves the task.
+# DQN with a slowly following target network, and one update for each env step. It takes several
+# minutes; dqn.yaml is the quick config for this task.
 seed_everything: 0
 model:
   class_path: rl_lightning.DQN
   init_args:
     env:
       id: CartPole-v1
-    total_steps: 10_000
+    total_steps: 30_000
+    double: false
     gamma: 0.99
     epsilon: {kind: exponential, start: 0.9, end: 0.05, steps: 1_000}
     tau: 0.05
@@ -15,7 +16,7 @@ model:
       capacity: 10_000
       batch_size: 256
       warmup_steps: 256
-      steps: 4
+      steps: 1
       updates: 1
     network:
       hidden_sizes: [256, 256, 256]
