@@ -82,7 +82,7 @@ def cells(name: str) -> list[str]:
     row, recipe = ROWS[name], ROWS[name].recipe()
     files = [_file(name, recipe, FIRST_SEED + index) for index in range(row.seeds)]
     runs = [json.loads(file.read_text()) for file in files if file.exists()]
-    title = ", ".join(f"`{part}`" for part in (row.config, *row.changes))
+    title = ", ".join((row.config, *row.changes))
     target = "control" if row.target is None else f"{row.target:g}"
     start = [title, f"{recipe.settings['total_steps']:,}", target]
     if not runs:
