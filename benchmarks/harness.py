@@ -25,7 +25,7 @@ TITLES = {
 }
 REQUIREMENTS = {
     "sbx": ["sbx-rl==0.28.0", "torch==2.13.0"],
-    "rltools": ["rltools==2.2.1", "gymnasium"],
+    "rltools": ["rltools[mkl]==2.2.1", "gymnasium"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "distrax==0.1.9"],
 }
 

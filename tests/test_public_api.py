@@ -9,7 +9,11 @@ from rl_lightning import analysis, extending, sweep
 
 NAMED_ELSEWHERE = [
     "rl_lightning.Policy.act",
+    "rl_lightning.Policy.act_batch",
     "rl_lightning.Policy.reset",
+    "rl_lightning.envs.handle.TrainingEnvs.call",
+    "rl_lightning.envs.handle.TrainingEnvs.get_attr",
+    "rl_lightning.envs.handle.TrainingEnvs.set_attr",
     "rl_lightning.analysis.Group.improvement_over",
     "rl_lightning.callbacks.live_plot.LivePlot",
     "rl_lightning.callbacks.video.LogVideo",
@@ -20,6 +24,15 @@ NAMED_ELSEWHERE = [
     "rl_lightning.extending.OnPolicy.build",
     "rl_lightning.extending.OnPolicy.predict",
     "rl_lightning.extending.OnPolicy.total_loss",
+    "rl_lightning.extending.ReplayBatch.through",
+]
+OVERRIDDEN = [
+    f"rl_lightning.extending.{base}.{method}"
+    for base in ("OffPolicy", "OnPolicy")
+    for method in (
+        *("unfit_for", "parameters_by_role", "on_cycle_start", "before_update", "loss"),
+        *("resting_roles", "update_targets", "after_update"),
+    )
 ]
 # Users are handed these, or only name them, so their constructors are free to change.
 NEVER_CALLED = {
@@ -30,7 +43,7 @@ NEVER_CALLED = {
 
 def describe(path):
     found = pkgutil.resolve_name(path)
-    is_function = inspect.isfunction(found)
+    is_function = inspect.isroutine(found)
     is_built = inspect.isclass(found) and not issubclass(found, BaseException)
     if not (is_function or is_built) or found.__name__ in NEVER_CALLED:
         return path
@@ -47,7 +60,7 @@ def describe(path):
 def surface():
     modules = (rl_lightning, analysis, extending, sweep)
     exported = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
-    return [describe(path) for path in sorted([*exported, *NAMED_ELSEWHERE])]
+    return [describe(path) for path in sorted([*exported, *NAMED_ELSEWHERE, *OVERRIDDEN])]
 
 
 def test_the_public_names_and_arguments_are_those_listed():

@@ -10,16 +10,12 @@ from typing import Any, Self
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
-from torch import nn
-from torch.optim import Optimizer
 
 from rl_lightning.checkpoints.loading import name_of_head
 from rl_lightning.core.arguments import arguments_of, keep_arguments
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.literals.encoding import saved_arguments
-from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.settings import flatten, qualified_name
 from rl_lightning.engine import resume
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
@@ -33,7 +29,6 @@ from rl_lightning.engine.stepping import Batch, Stepping
 from rl_lightning.engine.threads import set_threads
 from rl_lightning.engine.trainer_checks import check_callbacks, check_epochs, check_trainer
 from rl_lightning.engine.updaters.choice import UpdatePath, choose_updater
-from rl_lightning.engine.updaters.optimization import Optimization
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
@@ -46,7 +41,6 @@ from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import check_head
-from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import HeadType, Policy
 
 
@@ -59,7 +53,6 @@ class Algorithm(Stepping[Batch]):
 
     # These exist from the start of a fit.
     dataset: CycleDataset[Batch]
-    optimization: Optimization
     reporter: Reporter
     update_path: UpdatePath
 
@@ -77,25 +70,17 @@ class Algorithm(Stepping[Batch]):
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer, total_steps)
         self.env = as_env_config(env, self.default_num_envs)
         arguments_of(self).settle("env", env, self.env)
         arguments_of(self).settle("evaluation", evaluation, evaluation)
-        self.total_steps, self.gamma = total_steps, gamma
-        self.optimizer_config, self.evaluation, self.runtime = optimizer, evaluation, runtime
+        self.gamma, self.evaluation, self.runtime = gamma, evaluation, runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
         self.env_info = with_saved_readings(self, self.inspect_source())
         if self.env_info.source is not None:  # a batch's own size replaces `num_envs`
             self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
-        self.schedules: dict[str, float | Schedule] = {"learning_rate": optimizer.lr}
-        """Values to follow and log. The loss reads this cycle's from `now`."""
-        if optimizer.critic_lr is not None:
-            self.schedules["critic_learning_rate"] = optimizer.critic_lr
-        self.now: dict[str, Any] = {}
-        self.feedback: Tensors = {}
-        """What the loss leaves for the dataset, such as the errors that set priorities."""
         self.rank_state = resume.RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._first_callback = FirstCallback()
         self._resources = ExitStack()
@@ -196,24 +181,6 @@ class Algorithm(Stepping[Batch]):
         has_own_validation = type(self).validation_step is not Algorithm.validation_step
         self._first_callback.install(self.trainer, has_own_validation)
 
-    def _make_optimization(self, *, flat_weights: bool) -> Optimization:
-        return Optimization(
-            self.optimizer_config,
-            self,
-            self.parameters_by_role(),
-            group_by_role=self.roles_may_rest,
-            has_scaler=getattr(self.trainer, "scaler", None) is not None,
-            flat_weights=flat_weights,
-        )
-
-    def configure_optimizers(self) -> Optimizer:
-        # cuDNN moves an nn.LSTM's weights elsewhere, and fine-tuning looks the optimizer's up.
-        parts = [*self.modules(), *self.trainer.callbacks]
-        is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
-        self.optimization = self._make_optimization(flat_weights=is_flat)
-        self.optimization.follow(self._scheduled_values())
-        return self.optimization.optimizer
-
     def train_dataloader(self) -> Iterable[Any]:
         """No DataLoader, whose workers would act with stale weights."""
         trainer, state = self.trainer, self.rank_state
@@ -235,9 +202,7 @@ class Algorithm(Stepping[Batch]):
     def on_train_start(self) -> None:
         trainer = self.trainer
         check_epochs(trainer, trainer.current_epoch + self.dataset.epochs_left)
-        if "optimization" not in vars(self):  # a subclass made its own optimizer
-            self.optimization = self._make_optimization(flat_weights=False)
-        self.optimization.optimizer = trainer.optimizers[0]
+        self._adopt_optimizer()
         self.updater = self.update_path.make(self)
         self.updater.start(self._resources)
         notify(f"Using the {self.collection_path}.", logging.INFO)
@@ -251,15 +216,6 @@ class Algorithm(Stepping[Batch]):
         self.reporter.start(self.env_steps)
 
     # Cycles, and the end
-
-    def _scheduled_values(self) -> dict[str, float]:
-        steps = self.env_steps, self.total_steps
-        return {key: value_at(schedule, *steps) for key, schedule in self.schedules.items()}
-
-    def follow_schedules(self) -> dict[str, float]:
-        """Set the rates, unless a torch scheduler does. Returns the values that now hold."""
-        has_scheduler = bool(self.trainer.lr_scheduler_configs)
-        return self.optimization.follow(self._scheduled_values(), has_scheduler=has_scheduler)
 
     def _start_cycle(self, is_first_of_epoch: bool) -> None:
         if is_first_of_epoch:

@@ -1,24 +1,44 @@
-"""What an update is made of, and Lightning's hooks for one, which all lead to the updater."""
+"""The part of an algorithm that steps its optimizer. Lightning's hooks lead to the updater."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from lightning import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.core.schedules import Schedule, value_at
+from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.engine.updaters.eager import Updater
+from rl_lightning.engine.updaters.optimization import Optimization
 from rl_lightning.networks.normalization import Tensors
 
 Batch = TypeVar("Batch")
 
 
 class Stepping(LightningModule, ABC, Generic[Batch]):
+    # These two exist from the start of a fit.
+    optimization: Optimization
     updater: Updater
-    """Chosen at the start of each fit."""
     roles_may_rest = False
     """Set where `resting_roles` is overridden."""
+
+    def __init__(self, optimizer: OptimizerConfig, total_steps: int) -> None:
+        super().__init__()
+        self.optimizer_config, self.total_steps = optimizer, total_steps
+        self.schedules: dict[str, float | Schedule] = {"learning_rate": optimizer.lr}
+        """Values to follow and log. The loss reads this cycle's from `now`."""
+        if optimizer.critic_lr is not None:
+            self.schedules["critic_learning_rate"] = optimizer.critic_lr
+        self.now: dict[str, Any] = {}
+        self.feedback: Tensors = {}
+        """What the loss leaves for the dataset, such as the errors that set priorities."""
+
+    @property
+    @abstractmethod
+    def env_steps(self) -> int: ...
 
     # What a subclass defines
 
@@ -43,7 +63,41 @@ class Stepping(LightningModule, ABC, Generic[Batch]):
     def after_update(self, batch: Batch) -> None:
         """Plain Python, also where the update is compiled."""
 
-    # Lightning's hooks, in the order of their calls
+    # The optimizer and its rates
+
+    def _make_optimization(self, *, flat_weights: bool) -> Optimization:
+        return Optimization(
+            self.optimizer_config,
+            self,
+            self.parameters_by_role(),
+            group_by_role=self.roles_may_rest,
+            has_scaler=getattr(self.trainer, "scaler", None) is not None,
+            flat_weights=flat_weights,
+        )
+
+    def configure_optimizers(self) -> Optimizer:
+        # cuDNN moves an nn.LSTM's weights elsewhere, and fine-tuning looks the optimizer's up.
+        parts = [*self.modules(), *self.trainer.callbacks]
+        is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
+        self.optimization = self._make_optimization(flat_weights=is_flat)
+        self.optimization.follow(self._scheduled_values())
+        return self.optimization.optimizer
+
+    def _adopt_optimizer(self) -> None:
+        if "optimization" not in vars(self):  # a subclass made its own optimizer
+            self.optimization = self._make_optimization(flat_weights=False)
+        self.optimization.optimizer = self.trainer.optimizers[0]
+
+    def _scheduled_values(self) -> dict[str, float]:
+        steps = self.env_steps, self.total_steps
+        return {key: value_at(schedule, *steps) for key, schedule in self.schedules.items()}
+
+    def follow_schedules(self) -> dict[str, float]:
+        """Set the rates, unless a torch scheduler does. Returns the values that now hold."""
+        has_scheduler = bool(self.trainer.lr_scheduler_configs)
+        return self.optimization.follow(self._scheduled_values(), has_scheduler=has_scheduler)
+
+    # Lightning's hooks for one update, in the order of their calls
 
     def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
         """The dataset has moved it already, along with the rest of its cycle."""
@@ -67,7 +121,7 @@ class Stepping(LightningModule, ABC, Generic[Batch]):
         self.updater.backward(loss, *args, **kwargs)
 
     def on_after_backward(self) -> None:
-        self.updater.optimization.flat.gather_gradients()
+        self.optimization.flat.gather_gradients()
 
     def configure_gradient_clipping(
         self,
