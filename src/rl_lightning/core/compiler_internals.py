@@ -3,7 +3,7 @@
 Where one of these fails, updates run eagerly.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +23,17 @@ def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
 def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    options: Mapping[str, Any] = {
+    options: dict[str, Any] = {
         "cpp.threads": threads,
         "cpp.vec_isa_ok": True,  # or it would first build a test program for each kind of vector
         "cpp.enable_floating_point_contract_flag": "fast",
         "pattern_matcher": False,  # which would join the bias to the product again
-        "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
         "compile_threads": 1,
         "aot_inductor.precompile_headers": False,
     }
-    import json
-    import os
-
     program = torch.export.export(module, tuple(inputs))
-    aoti_compile_and_package(
-        program,
-        package_path=str(path),
-        inductor_configs=dict(options) | json.loads(os.environ.get("XOPT", "{}")),
-    )
+    aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 
 
 def load_package(path: Path) -> Run:

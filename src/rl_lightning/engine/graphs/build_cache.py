@@ -28,6 +28,7 @@ from rl_lightning.core.compiler_internals import Run, load_package
 from rl_lightning.core.distributed import notify
 from rl_lightning.engine.graphs import builder, rewrites
 from rl_lightning.engine.graphs.lifting import NotTraceableError
+from rl_lightning.functional import tanh
 
 
 def cache_folder() -> Path:
@@ -59,7 +60,7 @@ def _machine() -> list[object]:
     libraries = torch.__version__, torch.version.git_version, version("rl-lightning")
     recipe = [
         Path(str(each.__file__)).read_text("utf-8")
-        for each in (compiler_internals, builder, rewrites)
+        for each in (compiler_internals, builder, rewrites, tanh)
     ]
     capability = torch.backends.cpu.get_cpu_capability()
     return [
