@@ -11,7 +11,7 @@ import torch
 
 from rl_lightning import A2C, DQN, PPO, SAC, TD3
 from rl_lightning.engine.graphs import build_cache
-from rl_lightning.engine.updaters import choice
+from rl_lightning.engine.updaters import selection
 from rl_lightning.engine.updaters.traced import TracedUpdater
 from tests.algorithms.running import QUIET, VARIANTS, assert_same_weights, fit, small, variant
 
@@ -30,7 +30,7 @@ def graphs(monkeypatch):
         return lambda inputs: traced.graph(*inputs)
 
     monkeypatch.setattr(TracedUpdater, "runnable", interpret)
-    monkeypatch.setattr(choice, "why_cannot_build", lambda: None)
+    monkeypatch.setattr(selection, "why_cannot_build", lambda: None)
     return codes
 
 

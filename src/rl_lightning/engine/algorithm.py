@@ -28,7 +28,7 @@ from rl_lightning.engine.scorer import score_policy
 from rl_lightning.engine.stepping import Batch, Stepping
 from rl_lightning.engine.threads import set_threads
 from rl_lightning.engine.trainer_checks import check_callbacks, check_epochs, check_trainer
-from rl_lightning.engine.updaters.choice import UpdatePath, choose_updater
+from rl_lightning.engine.updaters.selection import UpdatePath, choose_updater
 from rl_lightning.envs.adapter import Layout
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
