@@ -227,7 +227,7 @@ class Algorithm(Stepping[Batch]):
         """Called before each collection."""
         now = self.follow_schedules()
         self.reporter.metrics.record({f"schedule/{key}": value for key, value in now.items()})
-        self.now = self.updater.scheduled(now)
+        self.now.update(self.updater.scheduled(now))
 
     def epoch_metrics(self) -> dict[str, float]:
         """More to log, measured after an epoch's last update."""

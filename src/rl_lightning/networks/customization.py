@@ -1,5 +1,9 @@
 """Noticing what a user has done to a network, so that a fast path can stand aside."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -10,6 +14,7 @@ from rl_lightning.networks.layers import HiddenLayers, OutputLayer
 from rl_lightning.networks.network import Network
 
 _COMPUTING_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
+_stretch: ContextVar[object | None] = ContextVar("stretch", default=None)
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -47,6 +52,8 @@ class Seal:
         self._weights = [weight for root in roots for weight in root.parameters()]
         self._parts = members(self._modules)  # kept, so that no other object takes their ids
         self._identity = self._identify()
+        self._holds = False
+        self._checked_in: object | None = None
 
     def _identify(self) -> tuple[list[int], ...]:
         return (
@@ -56,7 +63,22 @@ class Seal:
         )
 
     def holds(self) -> bool:
-        return not has_hooks(self._modules, self._weights) and self._identify() == self._identity
+        stretch = _stretch.get()
+        if stretch is None or stretch is not self._checked_in:
+            is_hooked = has_hooks(self._modules, self._weights)
+            self._holds = not is_hooked and self._identify() == self._identity
+            self._checked_in = stretch
+        return self._holds
+
+
+@contextmanager
+def no_user_code() -> Iterator[None]:
+    """Nobody can change a network in here, so each seal is checked only once."""
+    token = _stretch.set(object())
+    try:
+        yield
+    finally:
+        _stretch.reset(token)
 
 
 def computed_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """The updater seam, and the two updaters that run the loss as plain PyTorch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.lightning_internals import update_counter
 from rl_lightning.engine.updaters.fast_cpu import fast_cpu_path
+from rl_lightning.networks.customization import no_user_code
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm
@@ -119,11 +120,13 @@ class DirectUpdater(Updater):
 
     def training_step(self, batch: Any) -> Tensor:
         algorithm, loss = self.algorithm, None
-        for each in batch if isinstance(batch, Iterator) else [batch]:
-            algorithm.before_update(each)
-            loss = self.update(each)
-            self._count(1)
-            algorithm.after_update(each)
+        is_epoch = isinstance(batch, Iterator)
+        with no_user_code() if is_epoch and algorithm.is_built_in else nullcontext():
+            for each in batch if is_epoch else [batch]:
+                algorithm.before_update(each)
+                loss = self.update(each)
+                self._count(1)
+                algorithm.after_update(each)
         return torch.zeros((), device=algorithm.device) if loss is None else loss.detach()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:

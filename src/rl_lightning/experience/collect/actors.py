@@ -18,13 +18,6 @@ from rl_lightning.networks.policy import Policy, to_tensors
 
 # Beyond this many weights, batched matrix products or a GPU beat the saving in overhead.
 _SMALL = 300_000
-_KERNEL_HEADS = {
-    heads.StochasticHead: "stochastic",
-    heads.QHead: "greedy",
-    heads.QuantileHead: "greedy",
-    heads.SquashedHead: "squashed",
-    heads.DeterministicHead: "deterministic",
-}
 
 
 def is_small(policy: Policy[Any]) -> bool:
@@ -47,7 +40,7 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
             and is_stock(policy)
         ),
         "has hooks": not Seal(policy).holds(),
-        "has a head that no kernel runs": type(policy.head) not in _KERNEL_HEADS,
+        "has a head that no kernel runs": policy.head.kernel not in mlp.HEADS,
         "is large": not is_small(policy),
     }
     return next((f"the policy {reason}" for reason, holds in reasons.items() if holds), None)
@@ -119,7 +112,7 @@ class CompiledActor:
             choice_sizes=np.array(policy.actions.sizes, np.int64),
             action_std=np.zeros(policy.actions.continuous_size, np.float32),
             log_std_bounds=LOG_STD_BOUNDS,
-            head=mlp.HEADS.index(_KERNEL_HEADS[type(policy.head)]),
+            head=mlp.HEADS.index(policy.head.kernel),
         )
         self._head = policy.head
         self.refresh()
