@@ -14,9 +14,10 @@ from rl_lightning.config.reference import descriptions_of
 from rl_lightning.config.run import RunConfig
 from rl_lightning.core import arguments
 from rl_lightning.core.settings import OnResume, alternatives, as_plain, fields_of, marks
+from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 
 PAGE = Path(__file__).with_name("configuration.md")
-ALGORITHMS = (rl.PPO, rl.A2C, rl.DQN, rl.SAC, rl.TD3)
+ALGORITHMS = (rl.PPO, rl.A2C, rl.DQN, rl.QRDQN, rl.PQN, rl.SAC, rl.TD3, rl.TQC, rl.BC, rl.IQL)
 GROUPS = {
     "env": rl.EnvConfig,
     "network": rl.NetworkConfig,
@@ -28,6 +29,13 @@ GROUPS = {
     "kl": rl.KLConfig,
     "teacher": rl.TeacherConfig,
     "streams": rl.RewardStream,
+    "data": rl.DataConfig,
+    "demonstrations": rl.DemonstrationsConfig,
+    "imitation": rl.ImitationConfig,
+    "agents": AgentsConfig,
+    "player": PlayerConfig,
+    "self_play": SelfPlayConfig,
+    "lessons": rl.Lessons,
     "schedule": rl.Schedule,
     "component": rl.Component,
     "run": RunConfig,
