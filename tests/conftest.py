@@ -1,8 +1,18 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from rl_lightning.runs.tracking.store import open_store
+
+# Many tests stop a run with a huge budget early. Without a cache, `auto` builds no graph for it.
+os.environ["RL_LIGHTNING_CACHE_DIR"] = os.devnull
+
+
+@pytest.fixture
+def graph_cache(request, monkeypatch):
+    """Lets graphs be built. They are kept between test runs, in pytest's own cache."""
+    monkeypatch.setenv("RL_LIGHTNING_CACHE_DIR", str(request.config.cache.mkdir("graphs")))
 
 
 @pytest.fixture(scope="session")

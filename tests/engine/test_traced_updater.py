@@ -63,7 +63,7 @@ def test_a_traced_update_matches_the_eager_one(name, graphs, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_built_update_matches_the_eager_one(name, caplog):
+def test_a_built_update_matches_the_eager_one(name, graph_cache, caplog):
     assert_parity(with_sgd(name), caplog, gradient_clip_val=0.5)
 
 

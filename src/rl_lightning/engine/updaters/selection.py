@@ -49,6 +49,7 @@ def _why_not_by_itself(algorithm: "Algorithm[Any]") -> str | None:
         "the networks have parts of your own": not (
             is_stock(algorithm) and Seal(algorithm).holds()
         ),
+        "this is a fast_dev_run": getattr(algorithm.trainer, "fast_dev_run", False),
         "a large network gains little from a build": not is_small(policy),
         f"{updates:,} would not repay a build": updates < UPDATES_TO_REPAY_A_BUILD,
     }
