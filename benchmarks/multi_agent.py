@@ -1,4 +1,4 @@
-"""Train and score the tasks of docs/multi-agent.md, and print the rows of its table.
+"""Train and score the tasks of docs/multi-agent.md, and print their scores as table rows.
 
 python -m benchmarks.multi_agent FOLDER [TASK ...]
 

@@ -10,17 +10,17 @@ model:
       agents:
         self_play:
           window: 10
-          save_every: 20_000
+          save_every: 5_000
           newest_share: 0.5
           opening_moves: 4
-    total_steps: 300_000
-    gamma: 0.99
-    entropy_weight: 0.03
+    total_steps: 200_000
+    gamma: 1.0
+    entropy_weight: 0.05
     rollout:
-      steps: 32
-      epochs: 4
+      steps: 16
+      epochs: 8
       minibatch_size: 256
-      gae_lambda: 0.9
+      gae_lambda: 0.8
     network:
       hidden_sizes: [128, 128]
       activation: relu
@@ -28,6 +28,6 @@ model:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:
       every: 20_000
-      episodes: 200
+      episodes: 100
 trainer:
   gradient_clip_val: 0.5

@@ -1,4 +1,4 @@
-# Three agents share one policy, and learn to cover three landmarks. Needs the pettingzoo extra.
+# Three agents share one policy, and have to cover three landmarks. Needs pettingzoo and mpe2.
 # For a central critic (MAPPO), add: --model.network.critic_observation_keys '[observation, state]'
 seed_everything: 0
 model:
@@ -7,11 +7,11 @@ model:
     env:
       factory: mpe2.simple_spread.simple_spread.parallel_env
       num_envs: 16
-    total_steps: 600_000
+    total_steps: 300_000
     gamma: 0.9
     entropy_weight: 0.01
     rollout:
-      steps: 50
+      steps: 25
       epochs: 10
       minibatch_size: 400
       gae_lambda: 0.9
