@@ -1,5 +1,6 @@
 """What the user gave comes back, or is asked for by name."""
 
+import collections
 import io
 import logging
 import threading
@@ -126,6 +127,18 @@ def test_a_lambda_is_asked_for_before_any_talk_of_trust(capsys):
     assert "trust_code" not in error
     assert rl_lightning.evaluate("lambda.ckpt", env=Keeper, episodes=1).episodes == 1
     assert PPO.load_from_checkpoint("lambda.ckpt", env=Keeper).env.num_envs == 8
+
+
+def test_an_override_does_not_hide_code_that_a_checkpoint_names():
+    fit(small(PPO, total_steps=1), save_to="named.ckpt")
+    checkpoint = torch.load("named.ckpt")
+    env = collections.OrderedDict(
+        checkpoint["hyper_parameters"]["env"], id=None, factory="os.getcwd"
+    )
+    checkpoint["hyper_parameters"]["env"] = env
+    torch.save(checkpoint, "named.ckpt")
+    with pytest.raises(InputError, match=r"asks to run os\.getcwd"):
+        train({"ckpt_path": "named.ckpt", "model.env.workers": 0})
 
 
 def test_an_object_in_the_trainer_section_is_not_built_anew_without_its_arguments():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.loading import describe_policy, saved_weights
+from rl_lightning.checkpoints.space_check import check_spaces
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.actions import Actions
 from rl_lightning.networks.config import LOG_STD_BOUNDS
@@ -67,38 +68,6 @@ def _under(weights: Mapping[str, Tensor], prefix: str) -> Weights:
 def _shapes(weights: Weights) -> dict[str, torch.Size]:
     # Running statistics save their remainder only when they have one.
     return {key: value.shape for key, value in weights.items() if not key.endswith(".remainder")}
-
-
-def _layout(entries: list[dict[str, Any]], *keys: str) -> str:
-    def show(entry: dict[str, Any]) -> str:
-        size = f"of {list(entry['sizes'])} values" if entry["sizes"] else str(list(entry["shape"]))
-        return " ".join([*(str(entry[key]) for key in keys), size])
-
-    return "; ".join(map(show, entries))
-
-
-def check_spaces(theirs: Mapping[str, Any], ours: Mapping[str, Any], name: object) -> list[str]:
-    """Refuse described policies that cannot share weights. Returns warnings about the rest."""
-    observed, offered = (_layout(each["fields"], "key", "kind") for each in (theirs, ours))
-    if observed != offered:
-        keys = [field["key"] for field in theirs["fields"]]
-        has_more = set(keys) < {field["key"] for field in ours["fields"]}
-        fix = f"; leave the others out with network.observation_keys: {keys}" if has_more else ""
-        raise InputError(
-            f"{name} does not fit this observation space: it reads {observed}, "
-            f"and the environment gives {offered}{fix}"
-        )
-    given, wanted = (_layout(each["actions"], "key") for each in (theirs, ours))
-    if given != wanted:
-        raise InputError(
-            f"{name} does not fit this action space: it gives {given}, "
-            f"and the environment takes {wanted}"
-        )
-    return [
-        f"The range of {old['key']} differs from the parent's, so its encoder sees other values."
-        for old, new in zip(theirs["fields"], ours["fields"], strict=True)
-        if (old["starts"], old["brightest"]) != (new["starts"], new["brightest"])
-    ]
 
 
 def frozen_copies(algorithm: nn.Module) -> dict[str, nn.Module]:

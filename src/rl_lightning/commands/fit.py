@@ -52,6 +52,7 @@ common settings (any key of the config can be set like this):
   --trainer.devices N                     processes, with DDP if more than one
   --trainer.precision bf16-mixed          mixed precision
   --run.name NAME                         name in MLflow and of the run's folder
+  --run.experiment NAME                   the MLflow experiment
   --run.checkpoint_seconds N              seconds between saves of last.ckpt
 
 packaged configs:

@@ -69,7 +69,7 @@ class Parent:
             given.get("initial_std", theirs["initial_std"]) == theirs["initial_std"]
         )
         saved = {"model": {"init_args": {"network": inherited}}}
-        check_usable(saved, saved, self.checkpoint, self.path, trust_code=trust_code)
+        check_usable(saved, self.checkpoint, self.path, trust_code=trust_code)
         config = merge(config, {})
         config["model"].setdefault("init_args", {})["network"] = given | inherited
         return config

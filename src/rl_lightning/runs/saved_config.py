@@ -23,31 +23,25 @@ def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str,
     return {**checkpoint.get(RUN_KEY, {}).get("config", {}), "model": model}
 
 
-def _in_force(saved: Any, merged: Any) -> Any:
-    """`saved`, without the text that an override has replaced."""
-    if isinstance(saved, str):
-        return saved if isinstance(merged, str) and merged == saved else None
-    if type(saved) is dict and type(merged) is dict:
-        return {key: _in_force(saved[key], merged[key]) for key in saved if key in merged}
-    if type(saved) is list and type(merged) is list:
-        is_extended = len(merged) >= len(saved)
-        return list(map(_in_force, saved, merged)) if is_extended else merged
-    return saved if merged is saved else None
+def _not_given(merged: Any, given: Any) -> Any:
+    """`merged`, with None for each value that is the very one that the user gave."""
+    if merged is given:
+        return None
+    if isinstance(merged, Mapping) and isinstance(given, Mapping):
+        return {key: _not_given(item, given.get(key)) for key, item in merged.items()}
+    if type(merged) is type(given) is list and len(merged) == len(given):
+        return list(map(_not_given, merged, given))
+    return merged
 
 
 def check_usable(
-    saved: Mapping[str, Any],
-    merged: Mapping[str, Any],
-    checkpoint: Mapping[str, Any],
-    path: Path,
-    *,
-    trust_code: bool,
+    saved: Mapping[str, Any], checkpoint: Mapping[str, Any], path: Path, *, trust_code: bool
 ) -> None:
-    """Refuse what `merged` keeps of `saved`, if it is missing or names others' code."""
-    kept, blobs = _in_force(saved, merged), StoredValues(checkpoint)
-    refuse_missing(kept, blobs, path, HOW_TO_GIVE)
+    """Refuse settings from a checkpoint that are missing there, or that name others' code."""
+    blobs = StoredValues(checkpoint)
+    refuse_missing(saved, blobs, path, HOW_TO_GIVE)
     if not trust_code:
-        check_trusted(kept, path, blobs)
+        check_trusted(saved, path, blobs)
 
 
 def _with_one_source(config: dict[str, Any]) -> dict[str, Any]:
@@ -68,18 +62,18 @@ def over_checkpoint(
 ) -> dict[str, Any]:
     """`config` laid over the checkpoint's own, but for the dotted keys in `without`."""
 
-    def laid_over(cls: type) -> tuple[dict[str, Any], dict[str, Any]]:
+    def laid_over(cls: type) -> dict[str, Any]:
         saved = merge(saved_config(checkpoint, cls), {})
         for key in without:
             section, _, name = key.rpartition(".")
             (saved.get(section, {}) if section else saved).pop(name, None)
-        return saved, merge(saved, as_overrides(_with_one_source(config)))
+        return merge(saved, _as_overrides(_with_one_source(config)))
 
-    check_usable(*laid_over(object), checkpoint, path, trust_code=trust_code)
-    return laid_over(algorithm_class(checkpoint[SECTION]["algorithm"]))[1]
+    check_usable(_not_given(laid_over(object), config), checkpoint, path, trust_code=trust_code)
+    return laid_over(algorithm_class(checkpoint[SECTION]["algorithm"]))
 
 
-def as_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
+def _as_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
     """Kwargs under dotted keys, so that each changes one saved entry and keeps the others."""
     config = merge(config, {})
     arguments, dotted = config.get("model", {}).get("init_args", {}), {}
