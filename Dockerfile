@@ -1,7 +1,16 @@
-# Any Linux base with Python 3.11 or newer, its venv module and useradd. It needs no CUDA:
-# PyPI's torch brings those libraries, and `docker run --gpus all` brings the host's driver.
+# Any Debian or Ubuntu base with Python 3.11 or newer, its venv module and its headers. It needs no
+# CUDA: PyPI's torch brings those libraries, and `docker run --gpus all` brings the host's driver.
 ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE}
+
+# g++ builds compiled updates. EGL renders MuJoCo without a display: with NVIDIA's driver where
+# the container has it, and otherwise with Mesa on the CPU.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends \
+        g++ libegl1 libgl1 libopengl0 libegl-mesa0 libgl1-mesa-dri \
+    && rm -rf /var/lib/apt/lists/* \
+    && echo '{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}' \
+        >/usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 ARG UID=1000
 RUN useradd --uid "${UID}" --create-home trainer \
@@ -11,7 +20,9 @@ RUN useradd --uid "${UID}" --create-home trainer \
 ENV PATH=/opt/venv/bin:${PATH} \
     PYTHONUNBUFFERED=1 \
     NUMBA_CACHE_DIR=/workspace/mlruns/.numba \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    RL_LIGHTNING_CACHE_DIR=/workspace/mlruns/.graphs \
+    MUJOCO_GL=egl \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
 
 # Dependencies come before the source, so that editing it reuses their layers.
 COPY constraints.txt /opt/project/
