@@ -25,7 +25,14 @@ MUJOCO = replace(CHEETAH, num_envs=8, steps=256, updates=8, batch_size=1024, cyc
 CASES = {
     "ppo-narrow": (replace(NARROW, cycles=128), {"one process": [{}], "DDP, 2 ranks": [DDP]}),
     "ppo-wide": (PPO, {"one process": [{}], "DDP, 2 ranks": [DDP], "two runs": [{}, {}]}),
-    "HalfCheetah, 8 envs": (MUJOCO, {"one process": [{}], "2 workers": [{"model.env.workers": 2}]}),
+    "HalfCheetah, 8 envs": (
+        MUJOCO,
+        {
+            "one process": [{}],
+            "1 worker": [{"model.env.workers": 1}],
+            "2 workers": [{"model.env.workers": 2}],
+        },
+    ),
 }
 
 

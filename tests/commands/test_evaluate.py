@@ -54,6 +54,12 @@ def test_env_kwargs_and_the_cap_apply(evaluate):
     assert (capped["mean_return"], capped["capped_episodes"]) == (3, 2)
 
 
+def test_the_command_and_the_function_agree_on_another_id(checkpoint, evaluate):
+    printed = evaluate("--env", "CartPole-v0", "--episodes=2")
+    assert printed["env"] == "CartPole-v0"
+    assert printed == vars(rl_lightning.evaluate(checkpoint, "CartPole-v0", episodes=2))
+
+
 def test_render_opens_a_window(evaluate, monkeypatch):
     pygame = pytest.importorskip("pygame")
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")

@@ -22,6 +22,7 @@ def opened(**env):
 def test_this_process_takes_a_share_and_workers_outlast_the_groups_signals(monkeypatch):
     monkeypatch.setattr(subprocess, "_cores", lambda: 2)
     with opened(workers=1) as envs:
+        os.kill(envs._workers[0].process.pid, signal.SIGUSR1)  # while it is starting
         envs.reset([0, 1, 2])
         worker, _, own = envs.call("process", (), {})
         assert own == os.getpid() != worker

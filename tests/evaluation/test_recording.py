@@ -42,6 +42,15 @@ def test_the_file_holds_every_frame(name):
     assert [frame[0] for frame in frames] == pytest.approx([40, 120, 200] * 2, abs=6)
 
 
+def test_a_batch_is_recorded_by_its_first_env():
+    def batch(render_mode=None):
+        return gymnasium.vector.SyncVectorEnv([lambda: Fading(render_mode)] * 3)
+
+    assert record_two(batch, "clip.mp4").returns.tolist() == [6, 6]
+    _, *frames = imageio_ffmpeg.read_frames(str(Path("clip.mp4").absolute()))
+    assert [frame[0] for frame in frames] == pytest.approx([40, 120, 200] * 2, abs=6)
+
+
 @pytest.mark.parametrize(
     ("env", "name", "message"), [(Flawed, "clip.mp4", "rgb_array"), (Fading, "clip.avi", ".webm")]
 )

@@ -1,5 +1,6 @@
 """An algorithm's evaluations. Each plays the same seeds, shared among the ranks."""
 
+import math
 import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -34,8 +35,10 @@ class Scorer:
 
     @property
     def _own_seeds(self) -> range:
-        trainer = self._algorithm.trainer
-        return self._seeds[trainer.global_rank :: trainer.world_size]
+        """Consecutive ones, since a batch seeds its envs by counting up from the first."""
+        trainer, seeds = self._algorithm.trainer, self._seeds
+        share = math.ceil(len(seeds) / trainer.world_size)
+        return seeds[trainer.global_rank * share :][:share]
 
     def rehearse(self) -> None:
         """Meet now whatever would fail at the first evaluation."""

@@ -9,7 +9,9 @@ import signal
 import threading
 import time
 import traceback
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
@@ -22,6 +24,31 @@ from rl_lightning.envs.vector import EnvBatch
 
 _SECONDS_TO_SPIN = 0.002
 _let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
+# They reach the whole process group, and the trainer needs its workers to finish its epoch.
+_GROUP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+    if hasattr(signal, name)
+]
+
+
+def _mask_signals(how: str, signals: Any) -> Any:
+    """Returns those that were blocked before. Windows blocks none."""
+    if hasattr(signal, "pthread_sigmask"):
+        return signal.pthread_sigmask(getattr(signal, how), signals)
+    return None
+
+
+def start_shielded(process: BaseProcess) -> None:
+    """A new process inherits blocked signals, so none can end it while it is still importing."""
+    blocked = _mask_signals("SIG_BLOCK", _GROUP_SIGNALS)
+    try:
+        if blocked is not None:  # starting this helper unblocks some of them
+            resource_tracker.ensure_running()
+            _mask_signals("SIG_BLOCK", _GROUP_SIGNALS)
+        process.start()
+    finally:
+        _mask_signals("SIG_SETMASK", blocked)
 
 
 class Channel:
@@ -50,10 +77,9 @@ class Channel:
 
 def serve(pipe: Connection, job: bytes, shared: SharedSteps, number: int, rows: slice) -> None:
     """An empty request asks for a step, whose arrays are in `shared`; any other names a method."""
-    # Signals reach the whole process group, and the trainer needs us to finish its epoch.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number_of_signal in _GROUP_SIGNALS:
+        signal.signal(number_of_signal, signal.SIG_IGN)
+    _mask_signals("SIG_UNBLOCK", _GROUP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel, envs = Channel(pipe, *shared.counters[number, ::-1]), None
     with tolerating_lost_output(), contextlib.suppress(EOFError, ConnectionError):

@@ -73,8 +73,13 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
 
 
 def _create(create: Callable[[], Any]) -> Any:
-    with _dependencies_named():
-        return create()
+    from rl_lightning.envs.adapter import exit_fault  # which imports this module
+
+    try:
+        with _dependencies_named():
+            return create()
+    except SystemExit as error:
+        raise exit_fault(error, "the environment", "while it was being made") from None
 
 
 def _make_registered(spec: EnvSpec, kwargs: dict[str, Any], batch_size: int | None) -> Any:

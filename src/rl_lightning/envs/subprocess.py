@@ -16,7 +16,7 @@ import numpy as np
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.envs.adapter import Layout
-from rl_lightning.envs.env_worker import Channel, serve
+from rl_lightning.envs.env_worker import Channel, serve, start_shielded
 from rl_lightning.envs.episode_metrics import Report
 from rl_lightning.envs.observations import Arrays, concatenate
 from rl_lightning.envs.shared_steps import SharedSteps
@@ -74,7 +74,7 @@ class SubprocessEnvs(EnvBatch):
         ours, theirs = context.Pipe()
         arguments = theirs, job, self._shared, number, self._rows[number]
         process = context.Process(target=serve, args=arguments, daemon=True)
-        process.start()
+        start_shielded(process)
         theirs.close()
         name = f"env worker {number} (envs {copies[0]} to {copies[-1]})"
         return _Worker(name, process, Channel(ours, *self._shared.counters[number]))

@@ -46,9 +46,9 @@ class Walk(gymnasium.Env):
         vars(self).update(state)
 
 
-def walks(mode=AutoresetMode.NEXT_STEP, size=3, **kwargs):
+def walks(mode=AutoresetMode.NEXT_STEP, size=3, kind=SyncVectorEnv, **kwargs):
     makers = [lambda index=index: Walk(index, **kwargs) for index in range(size)]
-    return SyncVectorEnv(makers, autoreset_mode=mode, copy=False)
+    return kind(makers, autoreset_mode=mode, copy=False)
 
 
 class TensorWalks(gymnasium.Env):

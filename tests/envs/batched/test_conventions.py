@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from rl_lightning import DQN, PPO, InputError, RunError
 from rl_lightning.evaluation.scoring import evaluate
@@ -58,6 +58,12 @@ def stepped_singly():
 @pytest.mark.parametrize("env", BATCHES)
 def test_a_batch_stores_what_its_envs_would_singly(env, on_policy, stepped_singly):
     assert transitions(env, on_policy) == stepped_singly
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_so_does_a_batch_of_subprocesses(mode, stepped_singly):
+    assert transitions(toy(walks, mode=mode, kind=AsyncVectorEnv), False) == stepped_singly
 
 
 @pytest.mark.parametrize("env", BATCHES)

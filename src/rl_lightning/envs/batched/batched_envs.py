@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.adapter import Layout, env_fault
+from rl_lightning.envs.adapter import Layout, env_fault, exit_fault
 from rl_lightning.envs.batched import access
 from rl_lightning.envs.batched.checked_arrays import (
     read_flags,
@@ -61,9 +61,7 @@ class BatchedEnvs(EnvBatch):
         except UnfitValue as error:
             raise self.fault(error) from None
         except SystemExit as error:
-            raise RunError(
-                f"the batch called sys.exit({error.code!r}) at step {self.steps}"
-            ) from None
+            raise exit_fault(error, "the batch", f"at step {self.steps}") from None
         self._observations = step.observations
         return step
 

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.adapter import exit_fault
 from rl_lightning.envs.batched.libraries import is_pool, with_seed
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import layers
@@ -105,7 +106,10 @@ class Simulator:
         return self._reset(options={"reset_mask": self.as_native(ended.copy())})
 
     def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
-        result = self.env.reset(**arguments)
+        try:
+            result = self.env.reset(**arguments)
+        except SystemExit as error:
+            raise exit_fault(error, "the batch", "in reset()") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise UnfitValue("no (observations, info) pair from reset(), with a dict as the info")
         self.device = _device_of(result[0])

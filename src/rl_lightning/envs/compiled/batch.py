@@ -1,6 +1,7 @@
 """A batch of compiled environments."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy import ndarray
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.compiled.interface import CompiledEnv
-from rl_lightning.envs.observations import Arrays, Field
+from rl_lightning.envs.observations import Arrays, Field, is_finite
 from rl_lightning.envs.vector import EnvBatch, Step
 
 _STATE = types.float64[::1]
@@ -90,7 +91,7 @@ class CompiledEnvs(EnvBatch):
         return with_signature(step_all, *self.step_types)
 
     def blank_outcomes(self, steps: int) -> Outcomes:
-        shape, width = (steps, len(self.batch.ages)), int(np.prod(self.field.shape))
+        shape, width = (steps, len(self.batch.ages)), math.prod(self.field.shape)
         return Outcomes(
             observations=np.zeros((steps + 1, shape[1], width), np.float32),
             finals=np.zeros((*shape, width), np.float32),
@@ -105,7 +106,7 @@ class CompiledEnvs(EnvBatch):
     def check_finite(self, out: Outcomes) -> None:
         """Call once for each filled `Outcomes`."""
         before, self._steps = self._steps, self._steps + len(out.rewards)
-        if np.isfinite(out.rewards.sum() + out.observations.sum() + out.finals.sum()):
+        if is_finite(out.rewards) and is_finite(out.observations) and is_finite(out.finals):
             return
         readable = np.isfinite(out.observations[1:]).all(2) & np.isfinite(out.finals).all(2)
         for step, env in np.argwhere(~(readable & np.isfinite(out.rewards))):

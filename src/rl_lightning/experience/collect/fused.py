@@ -10,7 +10,7 @@ from numpy import ndarray
 from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.actions import Actions
 from rl_lightning.envs.compiled.batch import Batch, CompiledEnvs, Outcomes
-from rl_lightning.envs.observations import Arrays
+from rl_lightning.envs.observations import Arrays, is_finite
 from rl_lightning.experience.collect.actors import CompiledActor
 from rl_lightning.experience.collect.rollout import Rollout, diverged
 from rl_lightning.native.mlp import PackedPolicy, act
@@ -51,22 +51,24 @@ class FusedRollout:
         stepping = types.none(*envs.step_types)
         self._functions = address_of(act, acting), address_of(envs.step_all, stepping)
         *env_types, _, outcomes, _ = envs.step_types
-        self._kernel = with_signature(
-            _rollout,
+        argument_types = (
             *(types.FunctionType(acting), types.FunctionType(stepping), *env_types, outcomes),
             *(policy, types.float64[:, ::1], types.float32[:, :, ::1], flags[:, ::1]),
             types.float32[:, :, ::1],
         )
+        # Working out the arguments' types at each call takes longer than a few steps do.
+        self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
 
     def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
         envs, out = self._envs, self._envs.blank_outcomes(len(noise))
         out.observations[0] = first_observations[envs.field.key].reshape(at_random.shape[1], -1)
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
+        noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
         self._kernel(
             *(*self._functions, *envs.functions, envs.rng, envs.batch, out),
             *(self._actor.packed, self._layout.transform, noise, at_random, actions),
         )
-        if not np.isfinite(actions).all() and np.isfinite(out.observations).all():
+        if not is_finite(actions) and is_finite(out.observations):
             raise diverged()
         envs.check_finite(out)
         return Rollout(
