@@ -3,11 +3,15 @@
 It reads one job a line, and answers each with a line that is empty if the build succeeded.
 """
 
+import gc
 import json
 import math
 import os
+import signal
 import sys
+import threading
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -34,16 +38,29 @@ def _build(code: str, inputs: list[Any], threads: int, path: str) -> None:
     build_package(Update(), examples, Path(path), threads)
 
 
+def _read_jobs(jobs: SimpleQueue[str]) -> None:
+    """Input ends when the trainer does, however it ends. The compilers must not outlive it."""
+    for line in sys.stdin:
+        jobs.put(line)
+    if hasattr(os, "killpg") and os.getpgid(0) == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    for line in sys.stdin:
-        answer = ""
+    jobs: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_read_jobs, args=(jobs,), daemon=True).start()
+    gc.disable()  # the compiler makes millions of objects, and this process is short-lived
+    while True:
+        job, answer = json.loads(jobs.get()), ""
         try:
-            _build(**json.loads(line))
+            _build(**job)
         except Exception as error:  # the compiler has many kinds
             answer = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         print(answer, file=answers, flush=True)
+        gc.collect()
 
 
 if __name__ == "__main__":
