@@ -1,5 +1,4 @@
 # SAC on MountainCarContinuous, where only the goal pays, with 5 demonstrations in its replay.
-# With --model.data null it learns to stand still.
 # First record the data: python -m rl_lightning.examples.controllers
 seed_everything: 0
 model:

@@ -54,6 +54,7 @@ def test_the_share_follows_its_schedule(tmp_path):
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
 @pytest.mark.parametrize("way", ["cloning", "gail"])
 @pytest.mark.parametrize("shown", [0, 1])
+@pytest.mark.slow
 def test_the_demonstrated_action_is_learned_where_reward_prefers_none(
     tmp_path, algorithm, way, shown
 ):
@@ -86,6 +87,7 @@ def test_the_cloning_term_is_weighted_by_its_schedule(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, algorithm):
     if algorithm is PPO:
         data = {"source": record_mixed(tmp_path / "a.npz"), "cloning_weight": {"start": 1.0}}

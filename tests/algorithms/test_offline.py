@@ -56,12 +56,16 @@ def test_the_expectile_of_0_and_1_is_tau_and_weights_are_capped():
     assert weights.tolist() == pytest.approx([math.exp(-2), 1, 100])
 
 
-def test_iql_values_the_better_action_and_takes_it_though_it_is_rare(tmp_path):
+def test_iql_values_rewards_of_0_and_1_at_the_expectile(tmp_path):
     actions = np.arange(100) % 2
-    model, watch = learned(
+    _, watch = learned(
         IQL, one_step_episodes(tmp_path, actions, actions), 200, expectile=0.9, tau=0.2
     )
     assert watch.curve("value/mean_v")[-1] == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.slow
+def test_iql_takes_the_better_action_though_it_is_rare(tmp_path):
     rare = (np.arange(100) < 20).astype(int)
     model, _ = learned(IQL, one_step_episodes(tmp_path, rare, rare), 100, tau=0.2)
     clone, _ = learned(BC, one_step_episodes(tmp_path, rare, rare), 40)
@@ -69,12 +73,14 @@ def test_iql_values_the_better_action_and_takes_it_though_it_is_rare(tmp_path):
 
 
 @pytest.mark.parametrize(("terminated", "value"), [(True, 7), (False, 14)])
+@pytest.mark.slow
 def test_iql_bootstraps_at_a_time_limit_but_not_at_termination(tmp_path, terminated, value):
     source = one_step_episodes(tmp_path, np.arange(10) % 2, np.full(10, 7.0), terminated)
     _, watch = learned(IQL, source, 160, gamma=0.5, tau=0.5)
     assert watch.curve("value/mean_q")[-1] == pytest.approx(value, rel=0.03)
 
 
+@pytest.mark.slow
 def test_bc_learns_each_part_of_a_mixed_action_in_its_own_range(tmp_path):
     x = np.random.default_rng(0).uniform(100, 101, (400, 1))
     arrays = {"observations": x, "actions.gear": 2 * (x > 100.5), "actions.force": 50 * x - 4000}
@@ -105,6 +111,7 @@ class Remembers:
         return self.cue
 
 
+@pytest.mark.slow
 def test_bc_remembers_a_cue_from_before_the_sequence_began(tmp_path):
     source = record(Remembers(), CueRecall, episodes=60, output=tmp_path / "cues.npz").source
     network = {"memory": "gru", "memory_size": 16}
@@ -123,7 +130,9 @@ def test_held_out_episodes_are_never_trained_on(tmp_path, network):
     assert len(trained) == 6
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if "memory" in n else pytest.mark.slow) for n in VARIANTS]
+)
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, mixed, name):
     whole, resumed = variant(name, mixed), variant(name, mixed, seed=99)
     watch = fit(whole)

@@ -92,6 +92,7 @@ def test_a_bad_action_leaves_nothing_and_nothing_is_overwritten(empty_folder, ou
         record(lambda _: 1, "CartPole-v1", episodes=1, output=output)
 
 
+@pytest.mark.slow
 def test_the_command_plays_the_episodes_that_evaluate_scores(capsys):
     fit(small(PPO, network={"memory": "gru", "memory_size": 4}), save_to="ppo.ckpt")
     assert main(["record", "--ckpt_path", "ppo.ckpt", "--episodes", "3", "--seed", "5"]) == 0
