@@ -45,7 +45,7 @@ class DQN(OffPolicy):
     """
 
     policy: Policy[QHead | QuantileHead]
-    head: type[Head] = QHead
+    head_class: type[Head] = QHead
     supports_memory = True
 
     @validated
@@ -70,7 +70,7 @@ class DQN(OffPolicy):
         refuse_critic_settings(type(self).__name__, network, optimizer)
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, self.head, data)
+        self.build(network, replay, self.head_class, data)
         self.target = frozen_copy(self.policy.network)
         self.schedules["epsilon"] = epsilon
         self.uses_double, self.huber_delta = double, huber_delta

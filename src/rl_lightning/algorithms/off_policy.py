@@ -171,7 +171,7 @@ class ContinuousControl(OffPolicy):
         memory = [] if self.critic_memory is None else self.critic_memory.parameters()
         return {"actor": self.policy.parameters(), "critic": [*self.critics.parameters(), *memory]}
 
-    def history(self, batch: ReplayBatch) -> Tensor | None:
+    def critic_history(self, batch: ReplayBatch) -> Tensor | None:
         """What the critics remember at each observation, if they have memory."""
         return None if self.critic_memory is None else batch.through(self.critic_memory).now()
 

@@ -90,7 +90,7 @@ class SAC(ContinuousControl):
         temperature = self.log_temperature.detach().exp()
         sample = self.policy.head.sample_with_log_prob
         noise, next_noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
-        actor, history = batch.through(self.policy.network), self.history(batch)
+        actor, history = batch.through(self.policy.network), self.critic_history(batch)
         actions, log_probs = sample(actor.now(), noise)
         value = self.actor_value(self.critics.frozen(batch.inputs, actions, history))
         actor_loss = (temperature * log_probs - value).mean()

@@ -86,7 +86,7 @@ class TD3(ContinuousControl):
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = act(batch.through(self.target_actor).next(), None, None) + noise
             next_values = lower_of_two(self.target_q(batch, next_actions.clamp(-1, 1)))
-        history = self.history(batch)
+        history = self.critic_history(batch)
         q = self.critics(batch.inputs, batch.actions, history)
         critic_loss = self.bellman_loss(q, next_values, batch)
         metrics = {"loss/value": critic_loss, "value/mean_q": q.detach().mean()}

@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numpy import ndarray
 
-from rl_lightning.core.jit import address_of, kernel, with_signature
+from rl_lightning.core.jit import address_of, kernel, without_dispatch
 from rl_lightning.envs.actions import Actions
 from rl_lightning.envs.compiled.batch import Batch, CompiledEnvs, Outcomes
 from rl_lightning.envs.observations import Arrays, is_finite
@@ -57,7 +57,7 @@ class FusedRollout:
             types.float32[:, :, ::1],
         )
         # Working out the arguments' types at each call takes longer than a few steps do.
-        self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
+        self._kernel = without_dispatch(_rollout, *argument_types).get_overload(argument_types)
 
     def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
         envs, out = self._envs, self._envs.blank_outcomes(len(noise))
@@ -66,7 +66,8 @@ class FusedRollout:
         noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
         self._kernel(
             *(*self._functions, *envs.functions, envs.rng, envs.batch, out),
-            *(self._actor.packed, self._layout.transform, noise, at_random, actions),
+            *(self._actor.packed, self._layout.transform),
+            *(np.ascontiguousarray(noise, np.float32), at_random, actions),
         )
         if not is_finite(actions) and is_finite(out.observations):
             raise diverged()
