@@ -17,7 +17,7 @@ class QRDQN(DQN):
     """
 
     policy: Policy[QuantileHead]
-    head, has_quantiles = QuantileHead, True
+    head_class, has_quantiles = QuantileHead, True
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
         online, quantiles_of = batch.through(self.policy.network), self.policy.head.quantiles_of

@@ -12,7 +12,9 @@ from lightning.pytorch import Trainer
 from rl_lightning.config.model import algorithm_class
 from rl_lightning.config.trainer import DEFAULTS
 from rl_lightning.core.arguments import parameters_of
-from rl_lightning.core.settings import as_plain, group_of
+from rl_lightning.core.components import Component
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import as_plain, fields_of, group_of
 
 
 def descriptions_of(cls: type) -> dict[str, str]:
@@ -39,12 +41,14 @@ def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]
     for name, parameter in parameters_of(cls).items():
         default = values.get(name, parameter.default)
         group = group_of(parameter.annotation)
+        shown = "REQUIRED" if default is parameter.empty else default
         if dataclasses.is_dataclass(default) and group:
             yield from _entries(group, f"{prefix}{name}.", vars(default))
-        elif name == "env" and group:
-            yield from _entries(group, f"{prefix}{name}.", vars(group()))
+        elif group and group not in (Schedule, Component):  # off, or required, unless it is given
+            defaults = {key: field.default for key, field in fields_of(group).items()}
+            yield _entry(f"{prefix}{name}", shown, descriptions.get(name, ""))
+            yield from _entries(group, f"{prefix}{name}.", defaults)
         else:
-            shown = "REQUIRED" if default is parameter.empty else default
             yield _entry(f"{prefix}{name}", shown, descriptions.get(name, ""))
 
 
