@@ -58,11 +58,16 @@ def page(name):
     [
         "README.md",
         *("docs/check.md", "docs/commands.md", "docs/environments.md", "docs/extending.md"),
+        *("docs/fine-tuning.md", "docs/logged-data.md"),
         *("docs/recipes.md", "docs/results.md", "docs/scaling.md", "docs/tracking.md"),
     ],
 )
 def test_every_command_runs(name, empty_folder):
     follow(page(name))
+
+
+def test_the_commands_for_several_agents_run(empty_folder):
+    follow(page("docs/multi-agent.md"), with_python=False)  # its Python is a fragment
 
 
 def test_the_experiments_run_with_a_smaller_budget(empty_folder):
