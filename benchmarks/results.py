@@ -56,8 +56,8 @@ PUBLISHED = {
 }
 
 
-def measure(name: str, workers: int) -> Group:
-    config, seeds = load_config(["--config", f"{name}.yaml"]), PUBLISHED[name].seeds
+def measure(name: str, workers: int, overrides: list[str]) -> Group:
+    config, seeds = load_config(["--config", f"{name}.yaml", *overrides]), PUBLISHED[name].seeds
     # Named after the settings, so that an edited config is trained anew.
     title = f"{name.replace('/', '-')}-{digest(config)[:6]}"
     run_sweep(Sweep(config=config, seeds=seeds, first_seed=FIRST_SEED, workers=workers, name=title))
@@ -116,12 +116,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="print these; write no page")
+    parser.add_argument("--compile", action="store_true", help="every update, and write no page")
     arguments = parser.parse_args()
+    overrides = ["--model.runtime.compile=true"] * arguments.compile
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):
-        groups = {name: measure(name, arguments.workers) for name in arguments.only or PUBLISHED}
+        groups = {
+            name: measure(name, arguments.workers, overrides)
+            for name in arguments.only or PUBLISHED
+        }
     print(table(groups))
-    if not arguments.only:
+    if not (arguments.only or arguments.compile):
         publish(groups)
 
 
