@@ -6,6 +6,7 @@ import torch
 
 from docs import write_configuration
 from examples.expected_sarsa import ExpectedSarsa
+from rl_lightning import record
 from rl_lightning.config.command_line import load_config
 from rl_lightning.config.model import algorithm_class
 from tests import toys
@@ -33,8 +34,12 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("recipes")])
-def test_every_shipped_config_builds(name):
-    model = load_config(["--config", name, "--model.total_steps", "7"])["model"]
+def test_every_shipped_config_builds(name, tmp_path):
+    options = ["--config", name, "--model.total_steps", "7"]
+    if name in ("bc.yaml", "iql.yaml"):  # these have no data of their own
+        record(lambda observation: 0, "CartPole-v1", episodes=20, output=tmp_path / "logs.npz")
+        options += ["--model.data.source", str(tmp_path / "logs.npz")]
+    model = load_config(options)["model"]
     assert algorithm_class(model["class_path"])(**model["init_args"]).total_steps == 7
 
 

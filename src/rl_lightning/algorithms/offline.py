@@ -22,10 +22,10 @@ from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.clock import UpdateClock
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset
+from rl_lightning.experience.logged.episode_batches import SequenceDataset
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.inferred_spaces import describe_action_ranges, spaces_of
 from rl_lightning.experience.logged.reading import read_steps
-from rl_lightning.experience.logged.sequences import SequenceDataset
 from rl_lightning.experience.logged.split import Split
 from rl_lightning.experience.replay.inputs import Inputs
 from rl_lightning.networks.encoders import in_eval_mode

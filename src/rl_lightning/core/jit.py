@@ -45,11 +45,6 @@ def with_signature(function: Any, *argument_types: Any) -> Any:
     return function
 
 
-def without_dispatch(function: Any, *argument_types: Any) -> Callable[..., Any]:
-    """The same, for a caller that vouches for the types. Checking them can outlast a short call."""
-    return with_signature(function, *argument_types).get_overload(argument_types)
-
-
 class _Address(numba.types.WrapperAddressProtocol):
     def __init__(self, address: int, signature: Any) -> None:
         self._address, self._signature = address, signature

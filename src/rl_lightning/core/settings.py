@@ -21,6 +21,8 @@ from rl_lightning.core.errors import InputError
 T = TypeVar("T")
 Parameters = Mapping[str, Parameter]
 
+_NO_MAPPING = "should be a mapping of settings"
+
 
 def _number(value: Any) -> Any:
     # pydantic would read true as 1, and YAML reads 1e6 as text.
@@ -116,7 +118,9 @@ def _cause(problem: Mapping[str, Any]) -> Exception | None:
 def _located(error: pydantic.ValidationError, name: str, value: Any) -> SettingError:
     """pydantic has an error for each type of a union. The one from inside a group says most."""
     problems = error.errors()
-    problem = next((each for each in problems if isinstance(_cause(each), InputError)), problems[0])
+    telling = [each for each in problems if isinstance(_cause(each), InputError)]
+    telling += [each for each in problems if not each["msg"].endswith(_NO_MAPPING)]
+    problem = (telling or problems)[0]
     key, cause = name, _cause(problem)
     for step in problem["loc"][1:]:  # some steps only name a type of a union
         if isinstance(value, Mapping) and step in value:
@@ -169,7 +173,7 @@ def _as_group(cls: Any, value: Any) -> Any:
     if isinstance(value, cls):
         return value
     if not isinstance(value, Mapping):
-        raise ValueError("should be a mapping of settings")
+        raise ValueError(_NO_MAPPING)
     return cls(**{str(name): item for name, item in value.items()})
 
 

@@ -49,7 +49,7 @@ class PolicyPlayer:
             self._memory.index_fill_(0, self._index(rows), 0.0)
 
     def _index(self, rows: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(rows, dtype=torch.int64).to(self.policy.device)
+        return torch.tensor(rows, dtype=torch.int64, device=self.policy.device)
 
     def _noise(self, rows: list[int]) -> torch.Tensor | None:
         if self._deterministic:

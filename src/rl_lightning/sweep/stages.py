@@ -53,7 +53,7 @@ def _check(sweep: Sweep, processes: Processes) -> Overview:
     """Refuse bad settings before any run exists."""
 
     def check(*points: Point) -> Overview:
-        return processes.run("rl_lightning.sweep.checks.check_configs", (sweep, points))
+        return processes.run("rl_lightning.sweep.config_checks.check_configs", (sweep, points))
 
     if not sweep.search:
         return check(*grid_points(sweep.grid))

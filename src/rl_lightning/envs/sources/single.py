@@ -30,7 +30,7 @@ class SingleSource(Source):
     def open(self, info: EnvInfo, layout: Layout, rank: int = 0, policy: Any = None) -> EnvBatch:
         config, count = self.config, self.config.num_envs
         if info.compiled is not None:
-            from rl_lightning.envs.compiled.batch import CompiledEnvs
+            from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
 
             return CompiledEnvs(info.compiled, info.fields[0], count, info.max_episode_steps)
         make = functools.partial(LocalEnvs, self.maker(), layout, info_metrics=config.info_metrics)

@@ -7,9 +7,9 @@ import numpy as np
 from numba import types
 from numpy import ndarray
 
-from rl_lightning.core.jit import address_of, kernel, without_dispatch
+from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.compiled.batch import Batch, CompiledEnvs, Outcomes
+from rl_lightning.envs.compiled.compiled_envs import Batch, CompiledEnvs, Outcomes
 from rl_lightning.envs.observations import Arrays, is_finite
 from rl_lightning.experience.collect.actors import CompiledActor
 from rl_lightning.experience.collect.rollout import Rollout, diverged
@@ -43,6 +43,12 @@ def _rollout(
         step_all(reset, step, observe, rng, batch, values, out, t)
 
 
+def _came_first(actions: ndarray, observations: ndarray) -> bool:
+    """Whether the first actions that are not finite were chosen on finite observations."""
+    step = np.isfinite(actions).all((1, 2)).argmin()
+    return is_finite(observations[: step + 1])
+
+
 class FusedRollout:
     def __init__(self, envs: CompiledEnvs, actor: CompiledActor, layout: Actions) -> None:
         self._envs, self._actor, self._layout = envs, actor, layout
@@ -57,7 +63,7 @@ class FusedRollout:
             types.float32[:, :, ::1],
         )
         # Working out the arguments' types at each call takes longer than a few steps do.
-        self._kernel = without_dispatch(_rollout, *argument_types).get_overload(argument_types)
+        self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
 
     def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
         envs, out = self._envs, self._envs.blank_outcomes(len(noise))
@@ -66,10 +72,9 @@ class FusedRollout:
         noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
         self._kernel(
             *(*self._functions, *envs.functions, envs.rng, envs.batch, out),
-            *(self._actor.packed, self._layout.transform),
-            *(np.ascontiguousarray(noise, np.float32), at_random, actions),
+            *(self._actor.packed, self._layout.transform, noise, at_random, actions),
         )
-        if not is_finite(actions) and is_finite(out.observations):
+        if not is_finite(actions) and _came_first(actions, out.observations):
             raise diverged()
         envs.check_finite(out)
         return Rollout(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.compiled.batch import CompiledEnvs
+from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.info import EnvInfo
 from rl_lightning.envs.observations import Arrays

@@ -8,9 +8,9 @@ import numpy as np
 
 from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.envs.observations import MASK, Arrays, Field
-from rl_lightning.experience.logged.checks import CheckedChunk
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.logs import FLAGS, Log
+from rl_lightning.experience.logged.row_checks import CheckedChunk
 from rl_lightning.experience.logged.steps import LoggedSteps
 from rl_lightning.networks.policy import Policy
 
