@@ -76,5 +76,12 @@ def running_totals(
 
 def explained_variance(values: np.ndarray, targets: np.ndarray) -> float | None:
     """1 − Var(target − V) / Var(target), or None when the targets do not vary."""
-    spread = float(targets.var())
-    return 1.0 - float((targets - values).var()) / spread if spread > 0 else None
+    spread = _scatter(targets)
+    return 1.0 - _scatter(targets - values) / spread if spread > 0 else None
+
+
+def _scatter(vector: Array) -> float:
+    """n times the variance. NumPy's `var` costs a tenth of a short A2C cycle."""
+    shifted = vector - vector[0]  # so that equal values give exactly 0
+    centered = shifted - shifted.sum() / len(vector)
+    return float(centered @ centered)

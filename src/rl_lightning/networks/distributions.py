@@ -20,8 +20,10 @@ def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     if uniform.device.type == "mps":  # which has no kernel for ndtri
         return to_noise(uniform.cpu(), actions).to(uniform.device)
     noise = uniform.clamp(min=2**-25)
-    if actions.mask_size:
-        noise[..., : actions.mask_size].log_().neg_().log_().neg_()
+    if not actions.mask_size:
+        return torch.special.ndtri(noise)
+    choices = noise[..., : actions.mask_size] if actions.continuous_size else noise
+    choices.log_().neg_().log_().neg_()
     if actions.continuous_size:
         noise[..., actions.mask_size :] = torch.special.ndtri(noise[..., actions.mask_size :])
     return noise
