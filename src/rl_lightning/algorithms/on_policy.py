@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ from rl_lightning.networks.policy import Policy
 def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iterator[None]:
     """The precision of `training_step`. In any other, the first ratio would not be 1."""
     policy = algorithm.policy
-    has_modes = any(each.config.custom_encoders for each in (policy, *critics))
+    has_modes = policy.config.custom_encoders or any(c.config.custom_encoders for c in critics)
     with (
         torch.no_grad(),
         algorithm.trainer.precision_plugin.train_step_context(),
@@ -111,7 +111,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         return cast(list[Objective], list(self.objectives.values()))
 
     def env_layout(self) -> Layout:
-        readers = self.policy, self.critic, *self._objectives()
+        readers: list[Any] = [self.policy, self.critic, *self._objectives()]
         fields = collected(self.env_info, [field for each in readers for field in each.fields])
         return replace(super().env_layout(), fields=fields, info_rewards=self.streams.info_keys)
 

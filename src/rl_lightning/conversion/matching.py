@@ -60,8 +60,8 @@ def check_observations(agent: Agent, fields: Sequence[Field], env: str) -> None:
     if kind_of(space) == "Dict":
         keys = re.findall(r"'([^']*)'[:,] [A-Z]", str(space.get("spaces")))
         if keys != [field.key for field in fields]:
-            ours = [field.key for field in fields]
-            raise InputError(f"{agent.path} observes the keys {keys}, but {env} gives {ours}")
+            names = [field.key for field in fields]
+            raise InputError(f"{agent.path} observes the keys {keys}, but {env} gives {names}")
         return
     kind, theirs = _extent(space)
     ours = [shape_seen(field) for field in fields]

@@ -128,7 +128,8 @@ def fill(agent: Agent, network: Network, tower: Tower, as_guessed: Sequence[Fiel
     _copy(agent, linear, tower.layers)
     divides = agent.policy_kwargs.get("normalize_images", True)
     column = 0
-    for encoder, field in zip(network.encoder, as_guessed, strict=True):
+    encoders: list[Any] = list(network.encoder)
+    for encoder, field in zip(encoders, as_guessed, strict=True):
         scale = 1 / 255 if divides and is_picture(field) else 1.0
         columns = linear[0].weight[:, column : (column := column + encoder.width)]
         if encoder.module is not None:

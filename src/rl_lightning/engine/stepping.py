@@ -77,7 +77,7 @@ class Stepping(LightningModule, ABC, Generic[Batch]):
 
     def configure_optimizers(self) -> Optimizer:
         # cuDNN moves an nn.LSTM's weights elsewhere, and fine-tuning looks the optimizer's up.
-        parts = [*self.modules(), *self.trainer.callbacks]
+        parts = [*self.modules(), *self.trainer.callbacks]  # type: ignore[attr-defined]
         is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
         self.optimization = self._make_optimization(flat_weights=is_flat)
         self.optimization.follow(self._scheduled_values())

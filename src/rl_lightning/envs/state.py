@@ -53,7 +53,7 @@ def env_state(env: Any) -> dict[str, Any]:
     states = []
     for layer in layers(env):
         if has_state_hook(layer):
-            states.append(layer.state_dict())  # type: ignore[attr-defined]
+            states.append(layer.state_dict())
         else:
             names = _known_attributes(layer) or ()
             states.append({name: vars(layer)[name] for name in names if name in vars(layer)})
@@ -64,7 +64,7 @@ def set_env_state(env: gymnasium.Env, state: dict[str, Any]) -> None:
     """Restore an environment that has been reset at least once."""
     for layer, saved in zip(layers(env), copy.deepcopy(state["layers"]), strict=True):
         if has_state_hook(layer):
-            layer.load_state_dict(saved)  # type: ignore[attr-defined]
+            layer.load_state_dict(saved)
         else:
             vars(layer).update(saved)
     generator: np.random.Generator = env.np_random

@@ -166,10 +166,11 @@ def _send(worker: _Worker, request: Any) -> None:
 
 def _receive(worker: _Worker) -> Any:
     try:
-        outcome, result = worker.channel.receive() or ("done", None)
+        reply: tuple[str, Any] = worker.channel.receive() or ("done", None)
     except (EOFError, OSError):
         worker.process.join(_SECONDS_TO_CLOSE)
         raise RunError(f"{worker.name} died with exit code {worker.process.exitcode}") from None
+    outcome, result = reply
     if outcome == "refused":
         raise result
     if outcome == "raised":

@@ -28,6 +28,7 @@ def prepare(
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
     changes, given = env_changes(env), dict(env_kwargs or {})
     trained_on, config = EnvConfig(), EvaluationConfig()
+    path: Any
     if isinstance(subject, str | os.PathLike):
         policy, path = load_policy(subject, trust_code=trust_code), subject
     elif isinstance(subject, Policy):

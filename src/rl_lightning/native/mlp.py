@@ -120,7 +120,7 @@ def _layer_norm(rows: ndarray, gains: ndarray, shifts: ndarray) -> None:
 
 @vector_kernel
 def _outputs(policy: PackedPolicy, observations: ndarray) -> ndarray:
-    rows = np.empty(observations.shape, float32)
+    rows: ndarray = np.empty(observations.shape, float32)
     for row in range(len(rows)):
         for i in range(rows.shape[1]):
             standardized = (observations[row, i] - policy.mean[i]) / policy.std[i]

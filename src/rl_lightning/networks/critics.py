@@ -35,7 +35,7 @@ class CriticDesign:
     def network(self, outputs: int, action_inputs: int = 0, **changes: Any) -> Network:
         config = self.config
         sizes = config.critic_hidden_sizes
-        own = {"layer_norm": bool(config.layer_norm)} | changes
+        own: dict[str, Any] = {"layer_norm": bool(config.layer_norm)} | changes
         config = config if sizes is None else replace(config, hidden_sizes=sizes)
         try:
             return Network(

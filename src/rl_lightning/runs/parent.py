@@ -97,7 +97,7 @@ class Parent:
             f"  Left: {', '.join(afresh)}",
         ]
         self.notes.warnings += transfer.warnings
-        epsilon = algorithm.schedules.get("epsilon", 0.0)
+        epsilon: Any = algorithm.schedules.get("epsilon", 0.0)
         if (start := getattr(epsilon, "start", epsilon)) > 0.5:
             self.notes.facts.append(
                 f"epsilon starts at {start:g}, so most actions after the warm-up are random; "

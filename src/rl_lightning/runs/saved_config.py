@@ -76,7 +76,8 @@ def over_checkpoint(
 def _as_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
     """Kwargs under dotted keys, so that each changes one saved entry and keeps the others."""
     config = merge(config, {})
-    arguments, dotted = config.get("model", {}).get("init_args", {}), {}
+    arguments = config.get("model", {}).get("init_args", {})
+    dotted: dict[str, Any] = {}
     for group, name in (("env", "kwargs"), ("evaluation", "env_kwargs")):
         settings = arguments.get(group) if isinstance(arguments, dict) else None
         kwargs = settings.get(name) if isinstance(settings, dict) else None

@@ -65,9 +65,9 @@ class Encoder:
             return [self.setting(item, each) for item in value]
         if kind is dict and _has_plain_keys(value) and len(value) <= _MAX_PLAIN_ITEMS:
             # Entry by entry, so that one which cannot be saved does not take the others with it.
-            inner = [each for each in typing.get_args(options.get(dict))[1:] if _holds_group(each)]
+            groups = [each for each in typing.get_args(options.get(dict))[1:] if _holds_group(each)]
             return {
-                key: self.setting(item, inner[0]) if inner else self.value(item)
+                key: self.setting(item, groups[0]) if groups else self.value(item)
                 for key, item in value.items()
             }
         if str in options and isinstance(value, PurePath):

@@ -54,7 +54,8 @@ class Lifted:
         self._graph.erase_node(node)
 
     def _lift(self, node: fx.Node) -> None:
-        operation, result = getattr(node.target, "overloadpacket", None), node.meta.get("val")
+        operation = getattr(node.target, "overloadpacket", None)
+        result: Any = node.meta.get("val")
         if draw := _DRAWS.get(operation):
             noise = torch.empty(result.shape, dtype=result.dtype, device=self._device)
             self.draws.append(partial(draw, noise))

@@ -73,19 +73,19 @@ def trace_update(
     """`scheduled` holds each parameter group's rate, then the values of `algorithm.now`."""
     optimization, update = algorithm.optimization, _Update(algorithm, clipping)
     optimizer, groups = optimization.optimizer, optimization.optimizer.param_groups
-    names = {weight: name for name, weight in update.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in update.named_parameters()}
     frozen = {name: x.detach() for x, name in names.items() if not x.requires_grad}
-    own = {
+    own: dict[str, Any] = {
         "scheduled": scheduled,
         "gradients": optimization.flat.gradients,
         "weights": [group["params"][0].detach() for group in groups],
-        "states": [optimizer_steps.state_of(optimizer, group) for group in groups],
+        "states": [dict(sorted(optimizer_steps.state_of(optimizer, g).items())) for g in groups],
         "others": frozen | dict(update.named_buffers()),
     }
-    own["states"] = [dict(sorted(state.items())) for state in own["states"]]
     in_batch: list[Tensor] = []
     state: list[Tensor] = []
-    take_apart(batch, in_batch), take_apart(own, state)
+    take_apart(batch, in_batch)
+    take_apart(own, state)
 
     def run(*tensors: Tensor) -> list[Tensor]:
         traced_batch, traced = with_tensors((batch, own), iter(tensors))

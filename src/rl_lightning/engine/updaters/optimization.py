@@ -70,7 +70,7 @@ class Optimization:
 
     def views_of(self, groups: list[Tensor]) -> dict[Tensor, Tensor]:
         """Each parameter's place in tensors that stand for the groups' flat weights."""
-        views = {}
+        views: dict[Tensor, Tensor] = {}
         for flat, (role, span) in zip(groups, self.group_spans.items(), strict=True):
             for weight in self.roles.get(role, self.flat.parameters):
                 start = self.flat.starts[weight] - (span.start or 0)

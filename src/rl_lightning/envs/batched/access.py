@@ -75,7 +75,7 @@ def batch_state(env: Any) -> list[Any]:
     states: list[Any] = []
     for layer in layers(env):
         if has_state_hook(layer):
-            generator = getattr(layer, "_np_random", None)
+            generator: Any = getattr(layer, "_np_random", None)
             random = generator.bit_generator.state if hasattr(generator, "bit_generator") else None
             states.append(copy.deepcopy((layer.state_dict(), random)))
         elif type(layer) is SyncVectorEnv:

@@ -129,7 +129,7 @@ class BatchedEnvs(EnvBatch):
             masks = np.ones((count, actions.mask_size), bool)
             if source == "observation":
                 held = [each[MASK] for each in given] if is_listed else _rows(given[MASK], ended)
-                masks = actions.read_masks(held, count)
+                masks = actions.read_masks(held, int(count))
             elif source == "info" and MASK in outcome.info.get("final_info", ()):
                 masks = read_masks(outcome.final_info, actions, size)[ended]
             finals[MASK] = masks | ~actions.legal_rows(masks)[:, None] | terminated[ended, None]

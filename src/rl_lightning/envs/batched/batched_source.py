@@ -142,7 +142,8 @@ class BatchedArena:
         player.begin(seeds)
         observations, size = envs.reset(seeds), envs.simulator.size
         totals, lengths = np.zeros(size), np.zeros(size, int)
-        running, reports = np.arange(size) < len(seeds), {}
+        running = np.arange(size) < len(seeds)
+        reports: dict[int, Any] = {}
         for _ in range(cap):
             if on_frame is not None:
                 on_frame(envs.simulator.render())

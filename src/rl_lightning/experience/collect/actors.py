@@ -95,7 +95,10 @@ class CompiledActor:
             policy.device.type == "cpu" and type(policy.head) is not heads.QuantileHead
         )
         self._arrays = self._weight_arrays()
-        widths = [policy.network.encoder.width, *(x.out_features for x in policy.network.hidden)]
+        widths: list[Any] = [
+            policy.network.encoder.width,
+            *(x.out_features for x in policy.network.hidden),
+        ]
         normalized, first = policy.normalizer.by_key(), 0
         self._moments = []
         for field in policy.fields:

@@ -98,8 +98,8 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
     def batch_of(self, rows: np.ndarray) -> LoggedBatch:
         device = self.inputs.policy.device
         if self._gamma is None:
-            actions = to_tensors({"actions": self.steps.actions[rows]}, device)
-            return LoggedBatch(self.inputs(self.steps.observations(rows)), {}, actions)
+            taken = to_tensors({"actions": self.steps.actions[rows]}, device)
+            return LoggedBatch(self.inputs(self.steps.observations(rows)), {}, taken)
         now, actions, rewards, discounts, following = self.steps.transitions(rows, self._gamma)
         columns = {"actions": actions, "rewards": rewards, "discounts": discounts}
         return LoggedBatch(self.inputs(now), self.inputs(following), to_tensors(columns, device))

@@ -95,8 +95,8 @@ def _actions(column: _Column) -> spaces.Space[Any]:
         return spaces.Discrete(int(sizes), start=int(starts))
     # An entry that never varies keeps a narrow range, since raw actions are scaled by it.
     margin = (low == high) * 1e-3 * np.maximum(np.abs(low), 1)
-    bounds = (np.atleast_1d(each).astype(np.float32) for each in (low - margin, high + margin))
-    return spaces.Box(*bounds)
+    low, high = (np.atleast_1d(each).astype(np.float32) for each in (low - margin, high + margin))
+    return spaces.Box(low, high)
 
 
 def describe_action_ranges(actions: Actions) -> str:

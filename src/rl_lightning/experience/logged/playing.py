@@ -52,7 +52,8 @@ class EpisodePlayer:
         seed_globals(seed % 2**32)
         env.action_space.seed(int(rng.integers(2**31)))
         getattr(self._actor, "reset", lambda: None)()
-        observations, masks, actions, rewards = [], [], [], []
+        actions: list[Any] = []
+        observations, masks, rewards = [], [], []
         terminated = truncated = False
         try:
             observation, info = checked_reset(env, seed)
@@ -81,7 +82,8 @@ class EpisodePlayer:
 
 
 def _stacked(space: gymnasium.Space[Any], items: list[Any]) -> Any:
-    return concatenate(space, items, create_empty_array(space, len(items), np.empty))
+    out: Any = create_empty_array(space, len(items), np.empty)
+    return concatenate(space, items, out)
 
 
 def _cast(action: Any, space: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def record(
         episodes=episodes, max_episode_steps=max_episode_steps or evaluation.max_episode_steps
     )
     destination = destination_for(output, config.name)
-    config = EnvConfig(**vars(config) | {"kwargs": config.kwargs | evaluation.env_kwargs})
+    config = replace(config, kwargs=config.kwargs | evaluation.env_kwargs)
     with left_open(env), globals_preserved(), first_copy(config) as (source, opened):
         if not isinstance(source, SingleSource):
             raise InputError(

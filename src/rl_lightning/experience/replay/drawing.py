@@ -74,7 +74,7 @@ class TransitionBatches:
         if batches > 1:
             parts = [split(tensors, [size] * batches) for (tensors,) in parts]
         for now, following, rest in zip(*parts, strict=True):
-            yield ReplayBatch(inputs=now, next_inputs=following, **rest)  # type: ignore[arg-type]
+            yield ReplayBatch(inputs=now, next_inputs=following, **rest)
 
     def errors_by_slot(self, errors: ndarray) -> ndarray:
         """From the error of each transition in the last batch."""
