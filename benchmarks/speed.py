@@ -70,7 +70,10 @@ def rows(args: argparse.Namespace, folder: Path, versions: dict[str, str]) -> It
                 f"{median(run['return'] for run in results[name]):.0f}",
                 f"{first['megabytes']:,.0f}",
                 f"{warm_ups[name]['seconds']:.1f}",
-                *(f"{first[count]:,}" for count in ("steps", "updates", "parameters")),
+                *(
+                    f"{first[count]:,}" if first[count] else ""
+                    for count in ("steps", "updates", "parameters")
+                ),
             ]
 
 

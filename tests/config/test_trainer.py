@@ -53,3 +53,9 @@ def test_mistakes_are_refused_in_one_line(section, message):
     with pytest.raises(InputError, match=message) as refusal:
         build_trainer(trainer_arguments(section))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("limit", [1, 1.0, 0.5, 3])
+def test_a_count_of_batches_stays_a_count_and_a_share_a_share(limit):
+    parsed = trainer_arguments({"limit_train_batches": limit})["limit_train_batches"]
+    assert (parsed, type(parsed)) == (limit, type(limit))

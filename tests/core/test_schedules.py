@@ -33,3 +33,9 @@ def test_two_durations_are_refused():
 def test_crossings_add_up(stride, interval):
     fired = sum(crossings(step, step + stride, interval) for step in range(0, 20 * stride, stride))
     assert fired == 20 * stride // interval
+
+
+def test_a_cosine_falls_by_half_a_wave_and_then_stays():
+    schedule = Schedule(kind="cosine", start=3, end=1, steps=300)
+    values = [value_at(schedule, step, 1000) for step in (0, 100, 150, 300, 450)]
+    assert values == pytest.approx([3, 2.5, 2, 1, 1])
