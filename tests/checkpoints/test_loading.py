@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rl_lightning import InputError, load_policy
+from rl_lightning import PPO, InputError, load_policy
 from rl_lightning.checkpoints.format import FORMAT_VERSION, read_checkpoint
 from tests.algorithms.running import fit, variant
 
@@ -47,8 +47,9 @@ class Touch:
 def test_a_file_cannot_run_code(tmp_path, monkeypatch):
     checkpoint, marker = torch.load(FIXTURE), tmp_path / "ran"
     torch.save(checkpoint | {"extra": Touch(marker)}, tmp_path / "pickled.ckpt")
-    with pytest.raises(InputError, match="unsafe"):
-        load_policy(tmp_path / "pickled.ckpt")
+    for load in (load_policy, PPO.load_from_checkpoint):
+        with pytest.raises(InputError, match="unsafe"):
+            load(tmp_path / "pickled.ckpt")
 
     (tmp_path / "named_in_a_file.py").write_text(f"open({str(marker)!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)

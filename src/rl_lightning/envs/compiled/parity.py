@@ -104,14 +104,14 @@ def _check_resets(env: gymnasium.Env, compiled: CompiledEnv, seed: int) -> None:
     for entry, (expected, got) in enumerate(zip(python.T, fast.T, strict=True)):
         if np.isnan(got).any():
             raise InputError(f"The compiled reset leaves state[{entry}] unset or NaN")
-        if max(_lead(expected, got), _lead(got, expected)) > _MAX_DISTANCE:
+        if max(_largest_cdf_gap(expected, got), _largest_cdf_gap(got, expected)) > _MAX_DISTANCE:
             raise InputError(
                 f"After a reset, state[{entry}] is distributed differently: "
                 f"{_describe(expected)} in Python, {_describe(got)} when compiled"
             )
 
 
-def _lead(sample: np.ndarray, other: np.ndarray) -> float:
+def _largest_cdf_gap(sample: np.ndarray, other: np.ndarray) -> float:
     """How far the distribution function of `sample` rises above that of `other`."""
     points = np.sort(sample)
     # The slack keeps a constant from differing from its own float32 rounding.
