@@ -31,9 +31,11 @@ Result = dict[str, Any]
 def can_run(name: str, workload: Workload) -> bool:
     if name == "rejax":
         return workload.algorithm == "PPO" and workload.compiled
-    if name == "rltools":
-        return workload.algorithm == "SAC"
-    return name != "sbx" or workload.algorithm == "SAC"
+    return name not in ("sbx", "rltools") or (workload.algorithm, *workload.hidden_sizes) == (
+        "SAC",
+        64,
+        64,
+    )
 
 
 def race(

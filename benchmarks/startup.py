@@ -1,4 +1,4 @@
-"""Seconds from launching a process to a solved CartPole, with cold and with warm caches."""
+"""Seconds from launching a process to a solved CartPole, and to build graphs, cold and warm."""
 
 import argparse
 import subprocess
@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks import harness
 from benchmarks.harness import TITLES, Contender
-from benchmarks.workloads import NARROW
+from benchmarks.workloads import NARROW, WORKLOADS
 
 LIBRARIES = ["ours", "sb3", "rejax"]
 HEADER = ("Library", "Caches", "Seed", "Solved after s", "Steps")
@@ -50,6 +50,21 @@ def rows(names: list[str], rounds: int, folder: Path) -> Iterator[list[str]]:
             yield solve(name, "none" if name == "sb3" else "warm", seed, folder)
 
 
+def build_rows(folder: Path) -> Iterator[list[str]]:
+    for title in ("ppo-narrow", "sac-small"):
+        results = []
+        for _ in ("cold", "warm"):
+            with Contender("ours", folder, **cache_variables(folder)) as contender:
+                results.append(contender.run("prepare", WORKLOADS[title]))
+        cold, warm = results
+        yield [
+            title,
+            f"{cold['seconds']:.0f}",
+            f"{warm['seconds']:.1f}",
+            f"{cold['megabytes']:,.0f}",
+        ]
+
+
 def seconds_to_import_lightning() -> float:
     start = time.perf_counter()
     # Leave without the interpreter's shutdown, which is no part of the import.
@@ -69,6 +84,9 @@ def main() -> None:
     harness.pin_to_one_core()
     with harness.scratch_folder() as folder:
         harness.print_table(HEADER, rows(args.libraries, args.rounds, folder))
+        if "ours" in args.libraries:
+            header = ("Graphs of", "Cold s", "Warm s", "Builder's peak MB")
+            harness.print_table(header, build_rows(folder))
     seconds = median(seconds_to_import_lightning() for _ in range(args.rounds))
     print(f"`import lightning` alone: {seconds:.1f} s")
 

@@ -100,5 +100,5 @@ WORKLOADS = {
     "a2c": Workload(algorithm="A2C", num_envs=8, steps=5, updates=1, batch_size=40, cycles=1000),
     "dqn": DQN,
     "sac": SAC,
-    "sac-small": replace(SAC, hidden_sizes=(64, 64), batch_size=100, cycles=3000),
+    "sac-small": replace(SAC, hidden_sizes=(64, 64), batch_size=100, cycles=2000),
 }

@@ -19,4 +19,5 @@ class Trained:
     seconds: float  # from the first env step to the end of the last update
     steps: int
     updates: int
-    parameters: int  # trainable ones
+    parameters: int  # trainable ones, or 0 if the library does not say
+    seconds_preparing: float = 0.0  # on graphs: tracing, and building or loading

@@ -35,8 +35,8 @@ class Stopwatch(lightning.Callback):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: lightning.Trainer, algorithm: Any) -> None:
-        preparing = getattr(algorithm.updater, "seconds_preparing", 0.0)
-        self.seconds = time.perf_counter() - self.start - preparing
+        self.preparing = getattr(algorithm.updater, "seconds_preparing", 0.0)
+        self.seconds = time.perf_counter() - self.start - self.preparing
         self.updates = trainer.global_step
 
     def act(self, observation: Any, greedy: bool) -> Any:
@@ -54,6 +54,7 @@ def train(workload: Workload, seed: int, until: Until | None = None) -> Trained:
     return Trained(
         act=watch.act,
         seconds=watch.seconds,
+        seconds_preparing=watch.preparing,
         steps=outcome.env_steps,
         updates=watch.updates,
         parameters=sum(weight.numel() for weight in weights if weight.requires_grad),

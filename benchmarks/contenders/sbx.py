@@ -1,4 +1,4 @@
-"""SBX, which is Stable-Baselines3's interface on JAX, for the SAC workloads."""
+"""SBX, which is Stable-Baselines3's interface on JAX, for the small SAC workload."""
 
 import time
 

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import resource
 import statistics
 import sys
 import time
@@ -48,6 +49,14 @@ def warm_up(contender: ModuleType, workload: Workload, seed: int) -> dict[str, A
     contender.train(workload.scaled(0), seed)
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "megabytes": peak_megabytes(), "version": contender.VERSION}
+
+
+def prepare(contender: ModuleType, workload: Workload, seed: int) -> dict[str, Any]:
+    seconds = contender.train(workload.scaled(0), seed).seconds_preparing
+    return {
+        "seconds": seconds,
+        "megabytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,
+    }
 
 
 def train(contender: ModuleType, workload: Workload, seed: int) -> dict[str, Any]:
@@ -94,7 +103,7 @@ def latency(contender: ModuleType, workload: Workload, seed: int) -> dict[str, A
     }
 
 
-JOBS = {"warm_up": warm_up, "train": train, "solve": solve, "latency": latency}
+JOBS = {"warm_up": warm_up, "prepare": prepare, "train": train, "solve": solve, "latency": latency}
 
 
 def main(name: str) -> None:
