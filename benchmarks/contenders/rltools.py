@@ -1,4 +1,4 @@
-"""RLtools through its Python package, stepping Gymnasium's environment, for the small SAC workload."""
+"""RLtools through its Python package, on Gymnasium's environment, for the small SAC workload."""
 
 import functools
 import time
