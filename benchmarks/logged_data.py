@@ -1,7 +1,7 @@
 """Trains the recipes for logged data beside their controls, and measures the memory that data
 takes. Prints the tables of docs/logged-data.md.
 
-python -m benchmarks.logged_data [STUDY ...] [--seeds N]
+python -m benchmarks.logged_data [STUDY ...] [--seeds N] [--first_seed N]
 """
 
 import argparse
@@ -84,11 +84,11 @@ def demonstrations(seed: int, data: dict[str, float]) -> Rows:
 STUDIES = {study.__name__: study for study in (cloning, offline, gail, demonstrations)}
 
 
-def run_study(name: str, seeds: int) -> None:
+def run_study(name: str, seeds: range) -> None:
     """Each seed records data of its own."""
     scores: dict[str, list[float]] = defaultdict(list)
     with scratch_folder() as folder, contextlib.chdir(folder):
-        for seed in range(seeds):
+        for seed in seeds:
             for old in Path("data").glob("*.npz"):
                 old.unlink()
             for row, value in STUDIES[name](seed, record_datasets(seed)):
@@ -157,13 +157,14 @@ def main() -> None:
     names = [*STUDIES, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=f"of {', '.join(names)}; all by default")
-    parser.add_argument("--seeds", type=positive, default=5, help="how many, counted from 0")
+    parser.add_argument("--seeds", type=positive, default=5, help="how many")
+    parser.add_argument("--first_seed", type=int, default=0)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.studies if name not in names]:
         parser.error(f"no study {unknown[0]}; choose from {', '.join(names)}")
     for name in arguments.studies or names:
         if name in STUDIES:
-            run_study(name, arguments.seeds)
+            run_study(name, range(arguments.first_seed, arguments.first_seed + arguments.seeds))
             continue
         with scratch_folder() as folder, contextlib.chdir(folder):
             print_table(["Run", "Steps", "Data, MB", "Added peak, MB", "Ratio"], memory_rows())

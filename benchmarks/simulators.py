@@ -121,12 +121,19 @@ def _fit_cycles(env: dict[str, Any], clock: Callable[[], float]) -> tuple[float,
     return seconds_of(lambda: trainer.fit(model), clock), _megabytes("VmHWM") - before
 
 
+def _quieten() -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+
+
 def growth(clock: Callable[[], float]) -> Iterator[list[str]]:
     for title, env in GROWING.items():
-        _fit_cycles(env | {"num_envs": 2}, clock)  # so that the forks have nothing to load
         results = []
         for count in (env["num_envs"], 10 * env["num_envs"]):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
+            # A fork could inherit a lock that one of EnvPool's threads holds.
+            with multiprocessing.get_context("spawn").Pool(1, _quieten) as pool:
+                pool.apply(_fit_cycles, (env | {"num_envs": 2}, clock))  # which loads all code
                 results.append(pool.apply(_fit_cycles, (env | {"num_envs": count}, clock)))
         (seconds, memory), (more_seconds, more_memory) = results
         sizes = f"{env['num_envs']:,} to {10 * env['num_envs']:,}"
@@ -161,9 +168,7 @@ def main() -> None:
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
+    _quieten()
     tables = {
         "growth": (("Simulator", "Envs", "× time", "× memory"), growth(clock)),
         "workers": (("`env.workers`", "Steps/s", "× one process"), workers(time.perf_counter)),
