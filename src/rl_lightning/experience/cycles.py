@@ -42,6 +42,9 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     def take_feedback(self, feedback: dict[str, Any]) -> None:
         """What the loss found out about the last batch."""
 
+    def keep_on_device(self) -> None:
+        """Hold what batches are drawn from on the policy's device, if it is not there already."""
+
     def recurs(self, batch: Batch) -> bool:
         """Whether batches of this shape come so often that a graph should be built for them."""
         return True

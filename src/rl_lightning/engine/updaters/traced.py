@@ -56,6 +56,8 @@ class TracedUpdater(DirectUpdater):
         resources.callback(self._cache.close)
         resources.callback(self._graphs.clear)
         self.optimization.zero_gradients()
+        if not self._scheduled.is_cpu:
+            self.algorithm.dataset.keep_on_device()
 
     def _assumptions(self) -> list[Any]:
         """What a trace takes for granted, beyond what the seal covers."""

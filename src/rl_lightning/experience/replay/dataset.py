@@ -1,5 +1,6 @@
 """Off-policy batches: collect, store, sample."""
 
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.experience.replay.batch import ReplayBatch as ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.replay.device_frames import DeviceFrames, has_room
 from rl_lightning.experience.replay.drawing import SequenceBatches, TransitionBatches
 from rl_lightning.experience.replay.goals import ACHIEVED, DESIRED
 from rl_lightning.experience.replay.hindsight import Hindsight
@@ -58,6 +60,8 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
         self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
+        self._is_edited_on_host = hindsight is not None or demonstrations is not None
+        self._on_device: DeviceFrames | None = None
         self._empty_at, self._has_begun = 0, False
         self._last_slots = np.zeros(0, np.int64)
         self._last_errors: Tensor | None = None
@@ -65,6 +69,15 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
     @property
     def updates_per_cycle(self) -> int:
         return self._config.updates
+
+    def keep_on_device(self) -> None:
+        device = self._inputs.policy.device
+        if self._is_edited_on_host or not has_room(self.ring, device):
+            why = "is relabelled or mixed there" if self._is_edited_on_host else "is too large"
+            notify(f"The replay stays in host memory, as it {why}.", logging.INFO)
+        else:
+            self._on_device = DeviceFrames(self.ring, device)
+            self._batches.read = self._on_device.read
 
     def epsilon_at(self, step: int) -> float:
         """The chance of a random action. Its schedule counts from step 0, warm-up included."""
@@ -110,6 +123,8 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             rollout.final_observations,
             rollout.valid,
         )
+        if self._on_device is not None:
+            self._on_device.follow(written)
         if self._priorities is not None:
             self._priorities.add(written)
         if self._hindsight is not None:

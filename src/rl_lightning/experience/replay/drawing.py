@@ -11,7 +11,7 @@ from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import Hindsight
 from rl_lightning.experience.replay.inputs import Inputs
-from rl_lightning.experience.replay.ring import Ring
+from rl_lightning.experience.replay.ring import Reader, Ring
 from rl_lightning.experience.replay.sequences import sequences_from
 from rl_lightning.experience.rollouts.minibatches import split
 from rl_lightning.networks.normalization import Tensors
@@ -38,6 +38,8 @@ class TransitionBatches:
         self._inputs, self._config, self._gamma = inputs, config, gamma
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
         self._shown = 0
+        self.read: Reader | None = None
+        """In place of the ring's own."""
 
     def plan(self, env_steps: int, total_steps: int) -> int:
         """How many slots each of the coming batches takes. Demonstrations fill the rest."""
@@ -54,7 +56,7 @@ class TransitionBatches:
     def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
         size, n_steps = self._config.batch_size, self._config.n_steps
         if self._hindsight is None:
-            drawn = ring.transitions(slots, self._gamma, n_steps)
+            drawn = ring.transitions(slots, self._gamma, n_steps, self.read)
         else:
             drawn = self._hindsight.transitions(ring, slots, self._gamma, n_steps, self._rng)
         batches = len(slots) // (size - self._shown)
@@ -109,7 +111,7 @@ class SequenceBatches(TransitionBatches):
         next_rows = rows + count * ring.steps_between(acted, reached)
         arrays = {"starts": starts, "rows": rows, "next_rows": next_rows}
         places = to_tensors(arrays, self._inputs.policy.device)
-        inputs = self._inputs(ring.read(sequences.ravel()))
+        inputs = self._inputs((self.read or ring.read)(sequences.ravel()))
         late = {key: each[config.burn_in * count :] for key, each in inputs.items()}
         yield ReplayBatch(
             inputs={key: each[places["rows"]] for key, each in late.items()},

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.experience.replay.ring import Shapes
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
@@ -34,7 +36,9 @@ class Inputs:
             normalizer.update(observations)
 
     def __call__(self, observations: Arrays) -> Tensors:
-        inputs = to_tensors(observations, self.policy.device)
+        inputs: dict[str, Any] = observations
+        if not all(map(torch.is_tensor, observations.values())):
+            inputs = to_tensors(observations, self.policy.device)
         for normalizer in self._normalizers:
             inputs = normalizer(inputs)
         return inputs

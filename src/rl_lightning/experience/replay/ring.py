@@ -5,7 +5,7 @@ in the next row. An episode cut by a time limit takes one more slot, for its las
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from rl_lightning.envs.observations import MASK, Arrays, select
 from rl_lightning.experience.replay import walks
 
 Shapes = Mapping[str, tuple[tuple[int, ...], str]]
+Reader = Callable[[ndarray], dict[str, Any]]
+"""Gives the observations in some slots, as arrays or as tensors."""
 
 
 class Transitions(NamedTuple):
@@ -116,15 +118,16 @@ class Ring:
             array = observations[key]
             frames[slots] = array.take(-1, slots.ndim) if self._is_stacked(key) else array
 
-    def read(self, slots: ndarray) -> Arrays:
+    def places_of(self, slots: ndarray) -> Arrays:
+        """By key, the slots of the frames that make up these observations."""
         stacks = slots
         if self.frame_stack > 1:
             back = np.minimum(np.arange(self.frame_stack)[::-1], self.ages[slots, None])
             stacks = (slots[:, None] - back * self.envs) % self.size
-        return {
-            key: frames.take(stacks if self._is_stacked(key) else slots, 0)
-            for key, frames in self.frames.items()
-        }
+        return {key: stacks if self._is_stacked(key) else slots for key in self.frames}
+
+    def read(self, slots: ndarray) -> Arrays:
+        return {key: self.frames[key].take(at, 0) for key, at in self.places_of(slots).items()}
 
     def later(self, slots: ndarray, steps: ndarray | int) -> ndarray:
         return (slots + self.envs * steps) % self.size
@@ -144,10 +147,13 @@ class Ring:
         columns = self.rewards, self.terminated, self.is_transition
         return walks.n_step(slots, *columns, self.envs, gamma, n)
 
-    def transitions(self, slots: ndarray, gamma: float, n_steps: int) -> Transitions:
+    def transitions(
+        self, slots: ndarray, gamma: float, n_steps: int, read: Reader | None = None
+    ) -> Transitions:
+        read = read or self.read
         rewards, discounts, reached = self.n_step(slots, gamma, n_steps)
-        observations, actions = self.read(slots), self.actions.take(slots, 0)
-        return Transitions(observations, actions, rewards, discounts, self.read(reached))
+        observations, actions = read(slots), self.actions.take(slots, 0)
+        return Transitions(observations, actions, rewards, discounts, read(reached))
 
     def _columns(self) -> dict[str, ndarray]:
         return {f"observation/{key}": frames for key, frames in self.frames.items()} | {
