@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ _MOST_GRAPHS = 16
 class _Ready(NamedTuple):
     traced: TracedUpdate
     run: Run
-    metrics: list[Tensor]
+    metrics: list[Any]
     """A row for each update of this epoch."""
 
 
@@ -99,7 +100,8 @@ class TracedUpdater(DirectUpdater):
         self._cache.close()
         for ready in self._graphs.values():
             if ready is not None and ready.metrics:
-                columns = torch.stack(ready.metrics).T.numpy(force=True)
+                rows = ready.metrics
+                columns = np.array(rows if self._scheduled.is_cpu else torch.stack(rows).tolist()).T
                 for name, values in zip(ready.traced.metric_names, columns, strict=True):
                     self.algorithm.reporter.metrics.record_all(name, values)
                 ready.metrics.clear()
@@ -134,7 +136,8 @@ class TracedUpdater(DirectUpdater):
             draw()
         inputs = [tensors[place].contiguous() for place in traced.batch_places]
         metrics, *feedback = ready.run(inputs + traced.state)
-        ready.metrics.append(metrics)
+        # On the CPU, each small tensor that is kept would pin a large hole in the heap.
+        ready.metrics.append(metrics.tolist() if metrics.is_cpu else metrics)
         if feedback:
             algorithm.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
         return metrics[0] if self._is_watched else metrics
