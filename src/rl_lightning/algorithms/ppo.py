@@ -50,6 +50,8 @@ class PPO(OnPolicy):
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
+    graphs_to_build = 2  # the last update of a pass has more metrics
+
     @validated
     def __init__(
         self,

@@ -22,6 +22,8 @@ class Stepping(LightningModule, ABC, Generic[Batch]):
     # These two exist from the start of a fit.
     optimization: Optimization
     updater: Updater
+    graphs_to_build = 1
+    """How many kinds of update there are, which `runtime.compile: auto` weighs."""
     roles_may_rest = False
     """Set where `resting_roles` is overridden."""
 

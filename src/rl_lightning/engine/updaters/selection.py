@@ -43,6 +43,7 @@ def _why_not_by_itself(algorithm: "Algorithm[Any]") -> str | None:
     if (earlier := algorithm.rank_state.compiles) is not None:
         return None if earlier else "the run began with them"
     updates, policy = algorithm.dataset.planned_updates, algorithm.policy
+    enough = UPDATES_TO_REPAY_A_BUILD * algorithm.graphs_to_build
     reasons = {
         "runtime.compile: true would trace this subclass": not algorithm.is_built_in,
         "on a GPU, graphs are opt-in": algorithm.trainer.strategy.root_device.type != "cpu",
@@ -51,7 +52,7 @@ def _why_not_by_itself(algorithm: "Algorithm[Any]") -> str | None:
         ),
         "this is a fast_dev_run": getattr(algorithm.trainer, "fast_dev_run", False),
         "a large network gains little from a build": not is_small(policy),
-        f"{updates:,} would not repay a build": updates < UPDATES_TO_REPAY_A_BUILD,
+        f"{updates:,} would not repay a build": updates < enough,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
