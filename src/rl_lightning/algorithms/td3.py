@@ -40,6 +40,7 @@ class TD3(ContinuousControl):
 
     policy: Policy[DeterministicHead]
     roles_may_rest = supports_memory = True
+    graphs_to_build = 2  # with and without the actor
 
     @validated
     def __init__(
