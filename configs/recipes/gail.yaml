@@ -9,8 +9,9 @@ model:
       task: {weight: 0.0}
       imitation: {source: imitation}
     env: {id: Pendulum-v1, num_envs: 8}
-    total_steps: 102_400
-    gamma: 0.95
+    total_steps: 204_800
+    gamma: 0.98
+    entropy_weight: 0.003
     rollout:
       steps: 64
       epochs: 5
