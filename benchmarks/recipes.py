@@ -158,7 +158,7 @@ STUDIES = {
 def cells(name: str, scores: list[float]) -> list[str]:
     if len(scores) == 1:
         return [name, f"{scores[0]:.2f}", "", ""]
-    mean, low, high = estimate(lambda sample: sample.mean(-1), scores)
+    mean, low, high = estimate(lambda sample: sample.mean(-1), np.array(scores))
     return [name, f"{mean:.2f}", f"{low:.2f} to {high:.2f}", ", ".join(f"{x:.2f}" for x in scores)]
 
 
