@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from benchmarks.best_selling import BestSelling
 from benchmarks.harness import positive, print_table, scratch_folder
