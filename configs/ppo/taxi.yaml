@@ -6,7 +6,7 @@ model:
     env:
       id: Taxi-v4
       num_envs: 8
-    total_steps: 200_000
+    total_steps: 100_000
     gamma: 0.95
     entropy_weight: 0.02
     rollout:
@@ -18,7 +18,7 @@ model:
     network:
       hidden_sizes: [64]
     optimizer:
-      lr: {start: 1.0e-2, end: 1.0e-3}
+      lr: 1.0e-2
     evaluation:
       every: 50_000
       episodes: 50
