@@ -99,6 +99,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def chosen_studies(names: Sequence[str], description: str | None) -> tuple[Sequence[str], range]:
+    """The studies and the seeds that the command line asks for."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("studies", nargs="*", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument("--seeds", type=positive, default=5, help="how many")
+    parser.add_argument("--first_seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.studies if name not in names]:
+        parser.error(f"no study {unknown[0]}; choose from {', '.join(names)}")
+    first = arguments.first_seed
+    return arguments.studies or names, range(first, first + arguments.seeds)
+
+
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

@@ -4,7 +4,6 @@ takes. Prints the tables of docs/logged-data.md.
 python -m benchmarks.logged_data [STUDY ...] [--seeds N] [--first_seed N]
 """
 
-import argparse
 import contextlib
 import statistics
 import subprocess
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 from lightning import Callback, Trainer
 
-from benchmarks.harness import ROOT, positive, print_table, progress, scratch_folder
+from benchmarks.harness import ROOT, chosen_studies, print_table, progress, scratch_folder
 from examples.controllers import record_datasets
 from rl_lightning import BC, IQL, evaluate, load_config, train
 
@@ -154,17 +153,10 @@ def memory_rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    names = [*STUDIES, "memory"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", help=f"of {', '.join(names)}; all by default")
-    parser.add_argument("--seeds", type=positive, default=5, help="how many")
-    parser.add_argument("--first_seed", type=int, default=0)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.studies if name not in names]:
-        parser.error(f"no study {unknown[0]}; choose from {', '.join(names)}")
-    for name in arguments.studies or names:
+    names, seeds = chosen_studies([*STUDIES, "memory"], __doc__)
+    for name in names:
         if name in STUDIES:
-            run_study(name, range(arguments.first_seed, arguments.first_seed + arguments.seeds))
+            run_study(name, seeds)
             continue
         with scratch_folder() as folder, contextlib.chdir(folder):
             print_table(["Run", "Steps", "Data, MB", "Added peak, MB", "Ratio"], memory_rows())

@@ -3,7 +3,6 @@
 python -m benchmarks.recipes [STUDY ...] [--seeds N]
 """
 
-import argparse
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ import gymnasium
 import numpy as np
 
 from benchmarks.best_selling import BestSelling
-from benchmarks.harness import positive, print_table, scratch_folder
+from benchmarks.harness import chosen_studies, print_table, scratch_folder
 from examples.order_execution import OrderExecution, even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
@@ -164,18 +163,10 @@ def cells(name: str, scores: list[float]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", help=f"of {', '.join(STUDIES)}; all by default")
-    parser.add_argument("--seeds", type=positive, default=5, help="how many")
-    parser.add_argument("--first_seed", type=int, default=0)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.studies if name not in STUDIES]:
-        parser.error(f"no study {unknown[0]}; choose from {', '.join(STUDIES)}")
+    names, seeds = chosen_studies(list(STUDIES), __doc__)
     with scratch_folder() as folder, contextlib.chdir(folder):
-        for name in arguments.studies or STUDIES:
-            rows = STUDIES[name](
-                range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-            )
+        for name in names:
+            rows = STUDIES[name](seeds)
             print_table(
                 [name, "Mean return", "95% interval", "By seed"], (cells(*row) for row in rows)
             )
