@@ -60,7 +60,7 @@ class BC(Offline):
         outputs, _, states = self.policy.network(batch.inputs, context := batch.context)
         if context is not None:
             self.feedback["memory"] = states[-len(context.state) :].detach()
-        return self.policy.head.distribution(outputs, self.policy.mask_of(batch.inputs))
+        return self.policy.distribution(outputs, batch.inputs)
 
     def loss(self, batch: LoggedBatch) -> tuple[Tensor, Tensors]:
         distribution = self._distribution(batch)

@@ -123,7 +123,7 @@ class IQL(Offline):
             advantages = advantages / (advantages.square().mean().sqrt() + 1e-8)
         weights = advantage_weights(advantages, self.inverse_temperature)
         outputs = self.policy.network(inputs).outputs
-        distribution = self.policy.head.distribution(outputs, self.policy.mask_of(inputs))
+        distribution = self.policy.distribution(outputs, inputs)
         actor_loss = -(weights * distribution.log_prob(batch.actions)).mean()
         return actor_loss + q_loss + value_loss, {
             "loss/policy": actor_loss,

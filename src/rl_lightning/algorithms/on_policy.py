@@ -76,7 +76,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def predict(self, batch: RolloutBatch) -> Prediction:
         outputs, features, _ = self.policy.network(batch.inputs, batch.context("policy"))
         values, _ = self.critic(batch.inputs, features, batch.context("critic"))
-        distribution = self.policy.head.distribution(outputs, self.policy.mask_of(batch.inputs))
+        distribution = self.policy.distribution(outputs, batch.inputs)
         return Prediction(batch.inputs, features, distribution, values)
 
     def total_loss(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from rl_lightning.config.syntax import parse_value
+from rl_lightning.commands.playing import add_playing_flags, given_settings
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.settings import SettingError
 from rl_lightning.core.startup import importing
@@ -27,14 +27,10 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s --ckpt_path PATH [options]",
         description="Score a checkpoint's policy, by default on the environment it was trained on.",
     )
+    add_playing_flags(parser)
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
     add("--env", metavar="ID", help="another environment, under the checkpoint's wrappers")
     add("--episodes", metavar="N", help="by default as many as in evaluations during training")
-    add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
-    add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
-    add("--env_kwargs", metavar="'{KEY: VALUE}'", help="change arguments of the environment")
-    add("--max_episode_steps", metavar="N", help="cut episodes here")
     add(
         "--opponent",
         action="append",
@@ -42,7 +38,6 @@ def _parser() -> argparse.ArgumentParser:
         help="in a game: a .ckpt file, random, or a function's dotted path; may be repeated",
     )
     add("--json", action="store_true", help="print the result as one JSON object")
-    add("--trust_code", action="store_true", help="import any code that the checkpoint names")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--render", action="store_true", help="show the episodes in a window")
     add("--video", type=Path, metavar="FILE", help="record them as .mp4, .webm or .gif")
@@ -51,20 +46,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
     """The result, and the cap on an episode's length."""
-    given = {
-        name: parse_value(text, f"--{name}")
-        for name in ("episodes", "max_episode_steps", "env_kwargs")
-        if (text := getattr(options, name)) is not None
-    }
+    given = given_settings(options)
     with importing("torch"):
-        from rl_lightning.core.literals.decoding import decode
         from rl_lightning.evaluation.evaluator import evaluate
         from rl_lightning.evaluation.preparation import against, prepare
         from rl_lightning.evaluation.scoring import summarize, with_changes
 
-    env_kwargs = decode(given.pop("env_kwargs", {}), {})
-    if not isinstance(env_kwargs, dict):
-        raise InputError(f"--env_kwargs: should be a mapping, not {env_kwargs!r:.60}")
+    env_kwargs = given.pop("env_kwargs", None)
     policy, env, config = prepare(
         options.ckpt_path, options.env, env_kwargs, trust_code=options.trust_code
     )

@@ -4,14 +4,12 @@ import argparse
 import contextlib
 import shlex
 import sys
-from pathlib import Path
 
 from tqdm import tqdm
 
-from rl_lightning.config.syntax import parse_value
+from rl_lightning.commands.playing import add_playing_flags, given_settings
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.formatting import format_return
-from rl_lightning.core.literals.decoding import decode
 from rl_lightning.core.settings import SettingError
 from rl_lightning.core.startup import importing
 
@@ -27,27 +25,18 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s --ckpt_path PATH --episodes N [options]",
         description="Play a checkpoint's policy into a dataset, for use as model.data.source.",
     )
+    add_playing_flags(parser)
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
     add("--episodes", required=True, metavar="N", help="how many to play")
     add("--output", metavar="WHERE", help=_OUTPUT_HELP)
-    add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
     add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
-    add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
     add("--env", metavar="ID", help="play another environment with the same spaces")
-    add("--env_kwargs", metavar="'{KEY: VALUE}'", help="change arguments of the environment")
-    add("--max_episode_steps", metavar="N", help="cut episodes here")
-    add("--trust_code", action="store_true", help="import any code that the checkpoint names")
     return parser
 
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
-    given = {
-        name: decode(parse_value(text, f"--{name}"), {})
-        for name in ("episodes", "max_episode_steps", "env_kwargs")
-        if (text := getattr(options, name)) is not None
-    }
+    given = given_settings(options)
     with importing("torch"):
         from rl_lightning.experience.logged.recorder import record
 

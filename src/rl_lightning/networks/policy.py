@@ -15,9 +15,9 @@ from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.envs.values import as_numbers
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
-from rl_lightning.networks.distributions import to_noise
+from rl_lightning.networks.distributions import Distribution, to_noise
 from rl_lightning.networks.encoders import in_eval_mode
-from rl_lightning.networks.heads import Head
+from rl_lightning.networks.heads import Head, StochasticHead
 from rl_lightning.networks.memory import Context
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
@@ -72,6 +72,12 @@ class Policy(nn.Module, Generic[HeadType]):
     def mask_of(self, observations: Tensors) -> Tensor | None:
         """With `env.action_masks` off, a key of this name is an input like any other."""
         return None if self._observes_mask else observations.get(MASK)
+
+    def distribution(
+        self: "Policy[StochasticHead]", outputs: Tensor, observations: Tensors
+    ) -> Distribution:
+        """Over the actions that are legal in these observations, from the network's outputs."""
+        return self.head.distribution(outputs, self.mask_of(observations))
 
     def acting(self, *others: nn.Module) -> AbstractContextManager[None]:
         """Eval mode for this and the other modules. Only a custom encoder could tell."""

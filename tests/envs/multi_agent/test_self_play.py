@@ -12,7 +12,7 @@ from rl_lightning.envs.multi_agent.config import SelfPlayConfig
 from rl_lightning.envs.multi_agent.pool import Pool, expected_score
 from rl_lightning.envs.sources.choice import inspect_env
 from tests.algorithms.running import fit, small, toy
-from tests.envs.multi_agent.toy_games import Nim, Roles, perfect_nim
+from tests.envs.multi_agent.toy_games import Nim, Roles, find_pool, perfect_nim
 
 GAMES = "tests.envs.multi_agent.toy_games"
 
@@ -101,12 +101,6 @@ def test_the_pool_and_the_rating_survive_a_resume(tmp_path):
     assert [len(pool["members"]) for pool in (before, after)] == [3, 3]
     assert before["rating"] != 1200
     torch.testing.assert_close(after["members"][:2], before["members"][1:], rtol=0, atol=0)
-
-
-def find_pool(state):
-    if not isinstance(state, dict):
-        return None
-    return state if "members" in state else next(filter(None, map(find_pool, state.values())), None)
 
 
 def test_the_pool_draws_frozen_copies_and_rates_by_elos_formula():

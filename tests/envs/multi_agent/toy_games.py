@@ -122,3 +122,9 @@ class Nim(AECEnv):
 
 def perfect_nim(observation):
     return observation["left"] % 3 or 1
+
+
+def find_pool(state):
+    if not isinstance(state, dict):
+        return None
+    return state if "members" in state else next(filter(None, map(find_pool, state.values())), None)

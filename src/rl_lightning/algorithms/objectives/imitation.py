@@ -49,7 +49,7 @@ class Cloning(_Demonstrated):
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
         (inputs, actions), policy = self.shown(stored), self.policy
         outputs = policy.network(inputs).outputs
-        loss = -policy.head.distribution(outputs, policy.mask_of(inputs)).log_prob(actions).mean()
+        loss = -policy.distribution(outputs, inputs).log_prob(actions).mean()
         return loss, {"loss/cloning": loss}
 
 

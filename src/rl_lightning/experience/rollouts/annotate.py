@@ -89,8 +89,8 @@ class Annotator:
             columns[f"{name}_memory"] = torch.cat([contexts[name].state, states[: count - envs]])
             columns["starts"] = starts[:-1].flatten()
             self._memories[name] = states[count - envs : count]
-        if isinstance(head := self.policy.head, StochasticHead):
-            distribution = head.distribution(seen.outputs[:count], self.policy.mask_of(inputs))
+        if isinstance(self.policy.head, StochasticHead):
+            distribution = self.policy.distribution(seen.outputs[:count], inputs)
             columns["log_probs"] = distribution.log_prob(columns["actions"])
             for objective in self._objectives:
                 raw = {key: rows[:count] for key, rows in observations.items()}
