@@ -57,8 +57,8 @@ ROWS = {
     "qrdqn-acrobot": Row("qrdqn/acrobot", -73),
     "qrdqn-car": Row("qrdqn/mountain_car", -111),
     "tqc-lander": Row("tqc/lunar_lander", 278, seeds=3),
-    "breakout": Row("pqn/minatar", 20, seeds=3),
-    "invaders": Row("pqn/minatar", 60, ("env.kwargs.game=space_invaders",), seeds=3),
+    "breakout": Row("pqn/minatar", 20),
+    "invaders": Row("pqn/minatar", 60, ("env.kwargs.game=space_invaders", "total_steps=1e6")),
 }
 
 
