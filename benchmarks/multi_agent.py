@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.tictactoe.tictactoe import raw_env
 
 from examples.board_players import best_moves, perfect_tic_tac_toe, win_or_block
@@ -21,6 +22,7 @@ from rl_lightning.analysis.statistics import estimate
 
 SEEDS = range(200, 205)  # no config may be tuned on these
 FIRST_EPISODE = 1_000_000
+SPREAD_EPISODES = 200
 CENTRAL = "--model.network.critic_observation_keys=[observation, state]"
 
 
@@ -60,7 +62,19 @@ def score_connect_four(path):
 
 
 def score_spread(path):
-    return {"return of an agent": evaluate(path, episodes=200, seed=FIRST_EPISODE).mean_return}
+    result = evaluate(path, episodes=SPREAD_EPISODES, seed=FIRST_EPISODE)
+    return {"return of an agent": result.mean_return}
+
+
+def random_spread():
+    """An agent's mean return in the same episodes, when all move at random."""
+    env, rng, total = simple_spread.parallel_env(), np.random.default_rng(0), 0.0
+    for seed in range(FIRST_EPISODE, FIRST_EPISODE + SPREAD_EPISODES):
+        env.reset(seed=seed)
+        while env.agents:
+            actions = {agent: rng.integers(env.action_space(agent).n) for agent in env.agents}
+            total += np.mean(list(env.step(actions)[1].values()))
+    return total / SPREAD_EPISODES
 
 
 TASKS = {
@@ -98,6 +112,8 @@ def main():
                 interval = "" if low is None else f" ({low:.3g} to {high:.3g})"
                 each = ", ".join(f"{value:.3g}" for value in values)
                 print(f"| {task} | {name} | {mean:.3g}{interval} | {each} |", flush=True)
+    if "spread" in options.tasks:
+        print(f"| spread | return of a random agent | {random_spread():.3g} | |")
 
 
 if __name__ == "__main__":

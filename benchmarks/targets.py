@@ -22,7 +22,6 @@ from rl_lightning.analysis.tables import markdown_table
 from rl_lightning.evaluation.evaluator import evaluate
 from rl_lightning.sweep.definition import digest
 
-FIRST_SEED = 300  # no config may be tuned on these
 EPISODES = 100
 
 
@@ -33,6 +32,8 @@ class Row(NamedTuple):
     changes: tuple[str, ...] = ()
     metric: str = "mean_return"
     seeds: int = 5
+    first_seed: int = 300
+    """No config may be tuned on these. One that is changed after it was scored moves on by 100."""
 
     def recipe(self) -> Recipe:
         overrides = (f"--model.{change}" for change in self.changes)
@@ -45,18 +46,18 @@ ROWS = {
     "dqn-cue-control": Row("dqn/cue_recall", None, _NO_MEMORY),
     "bits": Row("dqn/bit_flipping", 0.9, metric="success_rate"),
     "bits-control": Row("dqn/bit_flipping", None, _NO_HINDSIGHT, "success_rate"),
-    "pqn-cartpole": Row("pqn", 495),
-    "pqn-acrobot": Row("pqn", -95, ("env.id=Acrobot-v1",)),
+    "pqn-cartpole": Row("pqn", 495, first_seed=400),
+    "pqn-acrobot": Row("pqn/acrobot", -95),
     "sac-car": Row("sac/mountain_car", 94),
     "sac-car-control": Row("sac/mountain_car", None, ("replay.noise_steps=null",)),
     # Reaching the goal pays 1 and ends the episode, so the return is the success rate.
     "maze": Row("sac/point_maze", 0.9),
     "maze-control": Row("sac/point_maze", None, _NO_HINDSIGHT),
-    "sac-blind": Row("sac/blind_pendulum", -250),
-    "sac-blind-control": Row("sac/blind_pendulum", None, _NO_MEMORY),
-    "qrdqn-acrobot": Row("qrdqn/acrobot", -73),
-    "qrdqn-car": Row("qrdqn/mountain_car", -111),
-    "tqc-lander": Row("tqc/lunar_lander", 278, seeds=3),
+    "sac-blind": Row("sac/blind_pendulum", -250, first_seed=400),
+    "sac-blind-control": Row("sac/blind_pendulum", None, _NO_MEMORY, first_seed=400),
+    "qrdqn-acrobot": Row("qrdqn/acrobot", -73, first_seed=400),
+    "qrdqn-car": Row("qrdqn/mountain_car", -111, first_seed=400),
+    "tqc-lander": Row("tqc/lunar_lander", 278, first_seed=400),
     "breakout": Row("pqn/minatar", 20),
     "invaders": Row("pqn/minatar", 60, ("env.kwargs.game=space_invaders", "total_steps=1e6")),
 }
@@ -69,7 +70,7 @@ def _file(name: str, recipe: Recipe, seed: int) -> Path:
 
 def measure(name: str, seeds: int | None) -> None:
     row, recipe = ROWS[name], ROWS[name].recipe()
-    for seed in range(FIRST_SEED, FIRST_SEED + (seeds or row.seeds)):
+    for seed in range(row.first_seed, row.first_seed + (seeds or row.seeds)):
         if not (file := _file(name, recipe, seed)).exists():
             began = time.process_time()
             policy = load_policy(recipe.train(seed))
@@ -80,7 +81,7 @@ def measure(name: str, seeds: int | None) -> None:
 
 def cells(name: str) -> list[str]:
     row, recipe = ROWS[name], ROWS[name].recipe()
-    files = [_file(name, recipe, FIRST_SEED + index) for index in range(row.seeds)]
+    files = [_file(name, recipe, row.first_seed + index) for index in range(row.seeds)]
     runs = [json.loads(file.read_text()) for file in files if file.exists()]
     title = ", ".join((row.config, *row.changes))
     target = "control" if row.target is None else f"{row.target:g}"

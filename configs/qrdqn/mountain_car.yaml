@@ -7,8 +7,8 @@ model:
     total_steps: 120_000
     gamma: 0.98
     epsilon: {start: 1.0, end: 0.03, fraction: 0.1}
-    target_every: 320
-    replay: {capacity: 30_000, batch_size: 128, steps: 80, updates: 12, n_steps: 5}
+    target_every: 1_600  # values fall slowly, so untried actions look better for long
+    replay: {capacity: 30_000, batch_size: 128, steps: 80, updates: 24, n_steps: 3}
     network: {hidden_sizes: [128, 128], quantiles: 10, normalize_observations: true}
     optimizer:
       lr: {start: 4.0e-3, end: 0.0}

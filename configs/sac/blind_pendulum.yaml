@@ -4,19 +4,24 @@ model:
   class_path: rl_lightning.SAC
   init_args:
     env: {id: examples.blind_pendulum:BlindPendulum-v0, num_envs: 4}
-    total_steps: 24_000
+    total_steps: 32_000
     gamma: 0.98
     tau: 0.03
     replay:
-      capacity: 25_000
-      batch_size: 192
+      capacity: 33_000
+      batch_size: 128
       steps: 8
-      updates: 6
-      n_steps: 2
+      updates: 32
+      n_steps: 3
       sequence_length: 4
-      burn_in: 3
-    network: {hidden_sizes: [64], critic_hidden_sizes: [64, 64], memory: gru, memory_size: 32}
+      burn_in: 2
+    network:
+      hidden_sizes: [32]
+      critic_hidden_sizes: [64, 64]
+      layer_norm: critic
+      memory: gru
+      memory_size: 32
     optimizer:
-      lr: {start: 5.0e-3, end: 0.0}
-    evaluation: {every: 4_000}
-    runtime: {epoch_steps: 1_000}
+      lr: {start: 2.0e-3, end: 0.0}
+    evaluation: {every: 8_000}
+    runtime: {epoch_steps: 2_000}

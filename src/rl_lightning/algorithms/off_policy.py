@@ -71,6 +71,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
             inputs = inputs.with_fields(collected(info, [*inputs.fields, *goals]))
         self._inputs, stack = inputs, info.frame_stack
         size = Ring.bytes_per_slot(inputs.shapes, self.policy.actions.width, stack)
+        size += 4 * self.policy.memory_size
         replay.check_fits(info.rows, stack, size, network.memory is not None)
         self._reward_clip = clip = self.env.reward_clip or info.reward_clip
         self.demonstrations = (

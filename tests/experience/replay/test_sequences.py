@@ -8,28 +8,25 @@ from tests.algorithms.running import GRU, fit, small, toy
 
 
 @pytest.mark.parametrize(
-    ("ends", "burn_in"), [("truncated", 4), ("terminated", 4), ("truncated", 0)]
+    ("ends", "burn_in"), [("truncated", 4), ("terminated", 4), ("truncated", 1), ("truncated", 0)]
 )
 def test_memory_in_a_batch_is_that_of_the_steps_before(ends, burn_in):
-    """A counter's history follows from its value. The ring never wraps here."""
+    """A counter's history follows from its value. The ring never wraps, and no weight moves."""
     replay = {"capacity": 400, "sequence_length": 3, "burn_in": burn_in, "n_steps": 2}
     network = GRU | {"normalize_observations": False}
-    model = small(DQN, env=toy(toys.Counter, ends=ends, length=4), network=network, replay=replay)
+    env, still = toy(toys.Counter, ends=ends, length=4), {"name": "SGD", "lr": 1e-12}
+    model = small(DQN, env=env, network=network, replay=replay, optimizer=still)
     batches, network = fit(model).batches, model.policy.network
     context = Context(torch.zeros(1, 8), torch.zeros(5, 1, dtype=torch.bool))
     exact = network({"observation": torch.arange(5.0)[:, None]}, context).outputs
-    matches = []
     for batch in batches:
         now, following = (x["observation"][:, 0].long() for x in (batch.inputs, batch.next_inputs))
         goes_on, outputs = batch.discounts > 0, batch.through(network)
         assert len(now) == 8
         assert (now < 4).all()
         assert torch.equal(following[goes_on], (now + batch.rewards.round().long())[goes_on])
-        matches.append(torch.allclose(outputs.now(), exact[now], atol=1e-6))
-        matches.append(
-            torch.allclose(outputs.next()[goes_on], exact[following][goes_on], atol=1e-6)
-        )
-    assert all(matches) == (burn_in > 0)
+        torch.testing.assert_close(outputs.now(), exact[now])
+        torch.testing.assert_close(outputs.next()[goes_on], exact[following][goes_on])
 
 
 def test_no_sequence_runs_from_the_newest_step_into_the_oldest():

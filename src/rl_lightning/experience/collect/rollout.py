@@ -31,6 +31,8 @@ class Rollout:
     They lie only between episodes, with no end flag and no reward. The observation of the first
     valid row after them is the episode's first.
     """
+    memories: np.ndarray | None = None
+    """From a policy with memory that acted on the host: its state before each step."""
     restarted: bool = False
     """Whether the episodes of the rollout before were abandoned, and these are new ones."""
 

@@ -18,8 +18,10 @@ def stepwise_rollout(
     at_random: np.ndarray,
 ) -> Rollout:
     observations, rows, finals, valid = [first_observations], [], [], None
-    has_memory = actor.memory.size > 0
+    has_memory, memories = actor.memory.size > 0, []
     for t in range(len(noise)):
+        if has_memory:
+            memories.append(actor.memory.copy())
         actions = actor.act(observations[t], noise[t], at_random[t])
         if layout.continuous_size and not is_finite(actions):
             raise diverged()
@@ -44,4 +46,5 @@ def stepwise_rollout(
         truncated=truncated,
         final_observations=concatenate(finals) if finals else select(first_observations, slice(0)),
         valid=valid,
+        memories=np.array(memories) if has_memory else None,
     )

@@ -26,6 +26,8 @@ class ReplayBatch:
     """With memory: the inputs of the sequences that hold the transitions, `steps × sequences`."""
     places: Tensors = field(default_factory=dict)
     """With memory: the sequences' `starts`, and each transition's `rows` and `next_rows`."""
+    memory: Tensor | None = None
+    """With memory: the state that the policy had at the start of each sequence, when it acted."""
     burn_in: int = 0
     """The steps of each sequence that only set the memory. `rows` count from after them."""
 
@@ -54,10 +56,14 @@ class Outputs:
 
 
 def _unroll(batch: ReplayBatch, network: Network) -> Tensor:
-    """From a blank state, with no gradient through the burn-in (Kapturowski et al., 2019)."""
-    starts, burn_in = batch.places["starts"], batch.burn_in
+    """From the stored state, with no gradient through the burn-in (Kapturowski et al., 2019).
+
+    From blank states, a network would never be trained on those that a long episode leads to.
+    """
+    starts, burn_in, state = batch.places["starts"], batch.burn_in, batch.memory
     count = starts.shape[1]
-    state = batch.rewards.new_zeros(count, network.memory_size)
+    if state is None or state.shape[1] != network.memory_size:  # a subclass's own network
+        state = batch.rewards.new_zeros(count, network.memory_size)
     if burn_in:
         with torch.no_grad():
             early = {key: rows[: burn_in * count] for key, rows in batch.sequences.items()}

@@ -48,8 +48,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         if warms_up_with_policy:
             self._warm_up_epsilon = epsilon.end if isinstance(epsilon, Schedule) else epsilon
         envs, width, rng = collector.num_envs, inputs.policy.actions.width, collector.rng
+        keeps_terminal, memory_size = hindsight is not None, inputs.policy.memory_size
         self.ring = Ring(
-            config.capacity, envs, inputs.shapes, width, frame_stack, hindsight is not None
+            config.capacity, envs, inputs.shapes, width, frame_stack, keeps_terminal, memory_size
         )
         self._priorities = (
             Priorities(self.ring, config.priority_exponent) if config.prioritized else None
@@ -57,7 +58,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._noise = None
         if config.noise_steps is not None:
             self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
-        batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
+        batches = SequenceBatches if memory_size else TransitionBatches
         self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._is_edited_on_host = hindsight is not None or demonstrations is not None
@@ -122,6 +123,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             rollout.truncated,
             rollout.final_observations,
             rollout.valid,
+            rollout.memories,
         )
         if self._on_device is not None:
             self._on_device.follow(written)

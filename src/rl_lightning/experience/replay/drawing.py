@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from numpy import ndarray
 
 from rl_lightning.experience.replay.batch import ReplayBatch
@@ -118,6 +119,7 @@ class SequenceBatches(TransitionBatches):
             next_inputs={key: each[places["next_rows"]] for key, each in late.items()},
             sequences=inputs,
             places=places,
+            memory=torch.from_numpy(ring.memories[sequences[0]]).to(self._inputs.policy.device),
             burn_in=config.burn_in,
             **self._columns(ring.actions[acted], rewards, discounts, weights[self._owners]),
         )

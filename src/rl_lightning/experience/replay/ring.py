@@ -38,6 +38,7 @@ class Ring:
         action_width: int,
         frame_stack: int = 1,
         keeps_terminal: bool = False,
+        memory_size: int = 0,
     ) -> None:
         """With `keeps_terminal`, an episode that terminates keeps its last observation too."""
         self.envs, self.frame_stack, self._keeps_terminal = envs, frame_stack, keeps_terminal
@@ -49,6 +50,8 @@ class Ring:
             for key, (shape, dtype) in shapes.items()
         }
         self.actions = np.zeros((self.size, action_width), np.float32)
+        self.memories = np.zeros((self.size, memory_size), np.float32)
+        """The state that the policy acted from."""
         self.rewards = np.zeros(self.size, np.float32)
         self.terminated = np.zeros(self.size, bool)
         self.ages = np.zeros(self.size, np.int32)
@@ -81,6 +84,7 @@ class Ring:
         truncated: ndarray,
         final_observations: Arrays,
         valid: ndarray | None = None,
+        memories: ndarray | None = None,
     ) -> ndarray:
         """Store a rollout's valid rows. Returns the slots whose `is_transition` was written."""
         if self._episodes_were_cut:
@@ -102,6 +106,8 @@ class Ring:
             self._write(finals, select(final_observations, cut[ended]))
         self.actions[acted], self.rewards[acted] = actions, rewards
         self.terminated[acted] = terminated
+        if memories is not None:
+            self.memories[acted] = memories if valid is None else memories[valid]
         # The oldest slots lose the earlier frames of their stacks.
         ahead = self._cursors + self.envs * np.arange(self.frame_stack)[:, None]
         unusable = np.concatenate([finals, ahead.ravel() % self.size])
@@ -156,7 +162,9 @@ class Ring:
         return Transitions(observations, actions, rewards, discounts, read(reached))
 
     def _columns(self) -> dict[str, ndarray]:
-        return {f"observation/{key}": frames for key, frames in self.frames.items()} | {
+        frames = {f"observation/{key}": frames for key, frames in self.frames.items()}
+        return frames | {
+            **({"memories": self.memories} if self.memories.size else {}),
             "actions": self.actions,
             "rewards": self.rewards,
             "terminated": self.terminated,
@@ -172,4 +180,5 @@ class Ring:
     def restore(self, state: dict[str, Any]) -> None:
         self.filled, self._cursors[:] = state["filled"], state["cursors"]
         for name, column in self._columns().items():
-            column[: self.filled] = state["columns"][name]
+            if name in state["columns"] or name != "memories":  # without any, they stay blank
+                column[: self.filled] = state["columns"][name]
