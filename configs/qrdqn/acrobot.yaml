@@ -6,8 +6,10 @@ model:
     env: {id: Acrobot-v1, num_envs: 4}
     total_steps: 100_000
     epsilon: {start: 1.0, end: 0.02, fraction: 0.12}
-    target_every: 160
-    replay: {capacity: 100_000, batch_size: 128, steps: 20, updates: 12, n_steps: 3}
+    huber_delta: 10.0
+    target_every: 80
+    # With n_steps: 3, values reach their floor before some seeds have found the goal.
+    replay: {capacity: 100_000, batch_size: 128, steps: 20, updates: 80}
     network: {hidden_sizes: [128, 128], quantiles: 10, normalize_observations: true}
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}

@@ -4,11 +4,11 @@ model:
   class_path: rl_lightning.SAC
   init_args:
     env: {id: examples.blind_pendulum:BlindPendulum-v0, num_envs: 4}
-    total_steps: 32_000
-    gamma: 0.98
-    tau: 0.03
+    total_steps: 40_000
+    gamma: 0.97
+    tau: 0.06
     replay:
-      capacity: 33_000
+      capacity: 41_000
       batch_size: 128
       steps: 8
       updates: 32
@@ -22,6 +22,6 @@ model:
       memory: gru
       memory_size: 32
     optimizer:
-      lr: {start: 2.0e-3, end: 0.0}
+      lr: {start: 4.0e-3, end: 0.0}
     evaluation: {every: 8_000}
     runtime: {epoch_steps: 2_000}
