@@ -88,6 +88,15 @@ def table(groups: dict[str, Group]) -> str:
     return markdown_table(rows)
 
 
+def compiled_table(groups: dict[str, Group]) -> str:
+    rows = [["Config", "Mean return", "95% interval", "Worst seed", "To the published figure"]]
+    for name, group in groups.items():
+        mean, low, high = estimate(_mean, group.returns)
+        ours = [f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}", f"{group.returns.min():,.1f}"]
+        rows.append([name, *ours, verdict(mean, PUBLISHED[name].mean)])
+    return markdown_table(rows)
+
+
 def draw(groups: dict[str, Group], columns: int, path: Path) -> None:
     rows = -(-len(groups) // columns)
     figure = Figure(figsize=(3 * columns, 2.4 * rows), dpi=90, layout="constrained")
@@ -116,7 +125,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="print these; write no page")
-    parser.add_argument("--compile", action="store_true", help="every update, and write no page")
+    parser.add_argument("--compile", action="store_true", help="every update, for its own table")
     arguments = parser.parse_args()
     overrides = ["--model.runtime.compile=true"] * arguments.compile
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -126,7 +135,11 @@ def main() -> None:
             for name in arguments.only or PUBLISHED
         }
     print(table(groups))
-    if not (arguments.only or arguments.compile):
+    if arguments.only:
+        return
+    if arguments.compile:
+        replace_table("compiled", compiled_table(groups))
+    else:
         publish(groups)
 
 

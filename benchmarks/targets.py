@@ -56,7 +56,7 @@ ROWS = {
     "sac-blind": Row("sac/blind_pendulum", -250, first_seed=400),
     "sac-blind-control": Row("sac/blind_pendulum", None, _NO_MEMORY, first_seed=400),
     "qrdqn-acrobot": Row("qrdqn/acrobot", -73, first_seed=400),
-    "qrdqn-car": Row("qrdqn/mountain_car", -111, first_seed=400),
+    "qrdqn-car": Row("qrdqn/mountain_car", -111, first_seed=500),
     "tqc-lander": Row("tqc/lunar_lander", 278, first_seed=400),
     "breakout": Row("pqn/minatar", 20),
     "invaders": Row("pqn/minatar", 60, ("env.kwargs.game=space_invaders", "total_steps=1e6")),

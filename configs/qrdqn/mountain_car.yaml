@@ -7,8 +7,9 @@ model:
     total_steps: 120_000
     gamma: 0.98
     epsilon: {start: 1.0, end: 0.03, fraction: 0.1}
-    target_every: 1_600  # values fall slowly, so untried actions look better for long
-    replay: {capacity: 30_000, batch_size: 128, steps: 80, updates: 24, n_steps: 3}
+    huber_delta: 20.0  # with 1, some seeds never learn from the rare goal
+    target_every: 480
+    replay: {capacity: 30_000, batch_size: 128, steps: 80, updates: 24, n_steps: 5}
     network: {hidden_sizes: [128, 128], quantiles: 10, normalize_observations: true}
     optimizer:
       lr: {start: 4.0e-3, end: 0.0}

@@ -16,9 +16,9 @@ def test_minimal_ppo_balances_the_pole():
     assert scores["trained"] > 10 * scores["random"]
 
 
-def test_dqn_balances_the_pole_for_a_while():
+def test_dqn_balances_the_pole():
     scores = study("dqn")
-    assert scores["trained"] > 4 * scores["random"]
+    assert scores["trained"] > 10 * scores["random"]
 
 
 def test_reward_streams_catch_most_balls():
@@ -50,6 +50,11 @@ def test_cue_recall_needs_memory():
 
 def test_dqn_with_memory_recalls_the_cue():
     assert Recipe("dqn/cue_recall.yaml", 200).scores([0])[0] > 0.98
+
+
+def test_sac_with_memory_swings_up_without_seeing_the_velocity():
+    """With sequences that start from a blank memory, it scores about −1,100."""
+    assert Recipe("sac/blind_pendulum.yaml", 30).scores([0])[0] > -500
 
 
 def test_hindsight_flips_ten_bits_in_few_steps():
