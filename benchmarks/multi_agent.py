@@ -20,7 +20,9 @@ from examples.board_players import best_moves, perfect_tic_tac_toe, win_or_block
 from rl_lightning import evaluate, load_config, load_policy, train
 from rl_lightning.analysis.statistics import estimate
 
-SEEDS = range(200, 205)  # no config may be tuned on these
+SEEDS = 5
+# No config may be tuned on these. One that is changed after it was scored moves on by 100.
+FIRST_SEEDS = {"tic_tac_toe": 300, "spread": 200, "spread_central": 200, "connect_four": 200}
 FIRST_EPISODE = 1_000_000
 SPREAD_EPISODES = 200
 CENTRAL = "--model.network.critic_observation_keys=[observation, state]"
@@ -100,12 +102,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=len(SEEDS))
+    parser.add_argument("--seeds", type=int, default=SEEDS)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(options.folder):
         for task in options.tasks:
-            runs = [scores_of(task, seed) for seed in SEEDS[: options.seeds]]
+            first = FIRST_SEEDS[task]
+            runs = [scores_of(task, seed) for seed in range(first, first + options.seeds)]
             for name in runs[0]:
                 values = [float(run[name]) for run in runs]
                 mean, low, high = estimate(lambda each: np.mean(each, -1), values)
