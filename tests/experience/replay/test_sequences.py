@@ -25,8 +25,10 @@ def test_memory_in_a_batch_is_that_of_the_steps_before(ends, burn_in):
         assert len(now) == 8
         assert (now < 4).all()
         assert torch.equal(following[goes_on], (now + batch.rewards.round().long())[goes_on])
-        torch.testing.assert_close(outputs.now(), exact[now])
-        torch.testing.assert_close(outputs.next()[goes_on], exact[following][goes_on])
+        torch.testing.assert_close(outputs.now(), exact[now], atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(
+            outputs.next()[goes_on], exact[following][goes_on], atol=1e-6, rtol=1e-5
+        )
 
 
 def test_no_sequence_runs_from_the_newest_step_into_the_oldest():
