@@ -72,29 +72,31 @@ def _mean(scores: np.ndarray) -> np.ndarray:
     return scores.mean(-1)
 
 
-def verdict(mean: float, published: float) -> str:
-    shortfall = (published - mean) / abs(published)
+SCORE_COLUMNS = ["Mean return", "95% interval", "Worst seed"]
+
+
+def score_cells(group: Group) -> list[str]:
+    mean, low, high = estimate(_mean, group.returns)
+    return [f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}", f"{group.returns.min():,.1f}"]
+
+
+def verdict(name: str, group: Group) -> str:
+    published = PUBLISHED[name].mean
+    shortfall = (published - group.returns.mean()) / abs(published)
     return "above" if shortfall <= 0 else f"{shortfall:.1%} below"
 
 
 def table(groups: dict[str, Group]) -> str:
-    rows = [["Config", "Steps", "Mean return", "95% interval", "Worst seed", "Seconds"]]
-    rows[0] += ["Published", "Ours is"]
+    rows = [["Config", "Steps", *SCORE_COLUMNS, "Seconds", "Published", "Ours is"]]
     for name, group in groups.items():
-        published, (mean, low, high) = PUBLISHED[name], estimate(_mean, group.returns)
-        ours = [f"{group.steps:,}", f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}"]
-        ours += [f"{group.returns.min():,.1f}", f"{group.seconds:.0f}"]
-        rows.append([name, *ours, str(published), verdict(mean, published.mean)])
+        ours = [f"{group.steps:,}", *score_cells(group), f"{group.seconds:.0f}"]
+        rows.append([name, *ours, str(PUBLISHED[name]), verdict(name, group)])
     return markdown_table(rows)
 
 
 def compiled_table(groups: dict[str, Group]) -> str:
-    rows = [["Config", "Mean return", "95% interval", "Worst seed", "To the published figure"]]
-    for name, group in groups.items():
-        mean, low, high = estimate(_mean, group.returns)
-        ours = [f"{mean:,.1f}", f"{low:,.1f} to {high:,.1f}", f"{group.returns.min():,.1f}"]
-        rows.append([name, *ours, verdict(mean, PUBLISHED[name].mean)])
-    return markdown_table(rows)
+    rows = [[name, *score_cells(group), verdict(name, group)] for name, group in groups.items()]
+    return markdown_table([["Config", *SCORE_COLUMNS, "To the published figure"], *rows])
 
 
 def draw(groups: dict[str, Group], columns: int, path: Path) -> None:

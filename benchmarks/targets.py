@@ -22,7 +22,7 @@ from rl_lightning.analysis.tables import markdown_table
 from rl_lightning.evaluation.evaluator import evaluate
 from rl_lightning.sweep.definition import digest
 
-EPISODES = 100
+EPISODES, SEEDS = 100, 5
 
 
 class Row(NamedTuple):
@@ -31,7 +31,6 @@ class Row(NamedTuple):
     """None for a control."""
     changes: tuple[str, ...] = ()
     metric: str = "mean_return"
-    seeds: int = 5
     first_seed: int = 300
     """No config may be tuned on these. One that is changed after it was scored moves on by 100."""
 
@@ -68,9 +67,9 @@ def _file(name: str, recipe: Recipe, seed: int) -> Path:
     return Path(f"{name}-{digest(recipe.config)[:6]}-{seed}.json")
 
 
-def measure(name: str, seeds: int | None) -> None:
+def measure(name: str, seeds: int) -> None:
     row, recipe = ROWS[name], ROWS[name].recipe()
-    for seed in range(row.first_seed, row.first_seed + (seeds or row.seeds)):
+    for seed in range(row.first_seed, row.first_seed + seeds):
         if not (file := _file(name, recipe, seed)).exists():
             began = time.process_time()
             policy = load_policy(recipe.train(seed))
@@ -81,7 +80,7 @@ def measure(name: str, seeds: int | None) -> None:
 
 def cells(name: str) -> list[str]:
     row, recipe = ROWS[name], ROWS[name].recipe()
-    files = [_file(name, recipe, row.first_seed + index) for index in range(row.seeds)]
+    files = [_file(name, recipe, row.first_seed + index) for index in range(SEEDS)]
     runs = [json.loads(file.read_text()) for file in files if file.exists()]
     title = ", ".join((row.config, *row.changes))
     target = "control" if row.target is None else f"{row.target:g}"
@@ -100,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS), metavar="ROW")
-    parser.add_argument("--seeds", type=positive, help="fewer than a row has, for a first look")
+    parser.add_argument("--seeds", type=positive, default=SEEDS, help="fewer, for a first look")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):

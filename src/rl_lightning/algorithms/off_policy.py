@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -70,9 +71,9 @@ class OffPolicy(Algorithm[ReplayBatch]):
             goals = goal_fields(info, self.env.name, self.policy.fields)
             inputs = inputs.with_fields(collected(info, [*inputs.fields, *goals]))
         self._inputs, stack = inputs, info.frame_stack
-        size = Ring.bytes_per_slot(inputs.shapes, self.policy.actions.width, stack)
-        size += 4 * self.policy.memory_size
-        replay.check_fits(info.rows, stack, size, network.memory is not None)
+        replay.check_fits(info.rows, stack, network.memory is not None)
+        size = partial(Ring.bytes_per_slot, inputs.shapes, self.policy.actions.width)
+        replay.check_size(size(stack, self.policy.memory_size), size())
         self._reward_clip = clip = self.env.reward_clip or info.reward_clip
         self.demonstrations = (
             None if data is None else Demonstrations(data, self.policy, inputs.fields, clip)

@@ -45,14 +45,16 @@ class ReplayConfig:
     burn_in: NonNegativeInt = 8
     """With memory: steps before each sequence that only set the memory."""
 
-    def check_fits(self, envs: int, frame_stack: int, bytes_per_slot: int, memory: bool) -> None:
+    def check_size(self, bytes_per_slot: int, bytes_per_row: int) -> None:
+        check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
+        check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_row)
+
+    def check_fits(self, envs: int, frame_stack: int, memory: bool) -> None:
         least = envs * (2 * self.steps + frame_stack + 2)
         if self.capacity < least:
             raise SettingError(
                 "replay.capacity", f"should be at least {least} to hold a cycle of {envs} envs"
             )
-        check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
-        check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_slot * frame_stack)
         if not memory:
             return
         if self.hindsight is not None:

@@ -51,8 +51,8 @@ class TransitionBatches:
 
     @property
     def batches_at_once(self) -> int:
-        slot = Ring.bytes_per_slot(self._inputs.shapes, self._inputs.policy.actions.width, 1)
-        return max(1, _BYTES_AT_ONCE // (self._config.batch_size * slot))
+        row = Ring.bytes_per_slot(self._inputs.shapes, self._inputs.policy.actions.width)
+        return max(1, _BYTES_AT_ONCE // (self._config.batch_size * row))
 
     def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
         size, n_steps = self._config.batch_size, self._config.n_steps

@@ -62,8 +62,11 @@ class Ring:
         self._episodes_were_cut = False
 
     @staticmethod
-    def bytes_per_slot(shapes: Shapes, action_width: int, frame_stack: int) -> int:
-        return 4 * action_width + 10 + sum(
+    def bytes_per_slot(
+        shapes: Shapes, action_width: int, frame_stack: int = 1, memory_size: int = 0
+    ) -> int:
+        """With the defaults, that is also the size of an observation's row in a batch."""
+        return 4 * (action_width + memory_size) + 10 + sum(
             math.prod(shape) * np.dtype(dtype).itemsize // (1 if key == MASK else frame_stack)
             for key, (shape, dtype) in shapes.items()
         )  # fmt: skip
@@ -180,5 +183,4 @@ class Ring:
     def restore(self, state: dict[str, Any]) -> None:
         self.filled, self._cursors[:] = state["filled"], state["cursors"]
         for name, column in self._columns().items():
-            if name in state["columns"] or name != "memories":  # without any, they stay blank
-                column[: self.filled] = state["columns"][name]
+            column[: self.filled] = state["columns"][name]
