@@ -1,26 +1,25 @@
 """The fixtures were written by their releases, and are never written again."""
 
 import json
-from pathlib import Path
 
 import pytest
-from gymnasium.spaces import flatten
 
-from rl_lightning import load_policy
-from rl_lightning.envs.make import make_env
-from tests.algorithms.running import fit, variant
+from rl_lightning.checkpoints.format import FORMAT_VERSION
+from tests.algorithms.running import fit
+from tests.checkpoints.fixtures import FORMATS, first_actions, model_of
 
-FORMATS = Path(__file__).with_name("formats")
-ACTIONS = json.loads((FORMATS / "1-actions.json").read_text())
+ACTIONS = {
+    f"{version}-{name}": actions
+    for version in range(1, FORMAT_VERSION + 1)
+    for name, actions in json.loads((FORMATS / f"{version}-actions.json").read_text()).items()
+}
 
 
-@pytest.mark.parametrize("name", ACTIONS)
-def test_a_released_checkpoint_acts_as_it_did_and_resumes(name):
-    """Each is two epochs of that variant, with its actions on the first observations of 8 seeds."""
-    path, model = FORMATS / f"1-{name}.ckpt", variant(name)
-    policy, env = load_policy(path), make_env(model.env)
-    for seed, expected in enumerate(ACTIONS[name]):
-        observation, info = env.reset(seed=seed)
-        action = policy.act(observation, action_mask=info["action_mask"] if policy.masked else None)
-        assert flatten(env.action_space, action) == pytest.approx(expected, abs=1e-5)
-    assert fit(model, ckpt_path=path).steps == [96, 128]
+@pytest.mark.parametrize("fixture", ACTIONS)
+def test_a_released_checkpoint_acts_as_it_did_and_resumes(fixture, monkeypatch):
+    monkeypatch.chdir(FORMATS)
+    path, name = f"{fixture}.ckpt", fixture.partition("-")[2]
+    for action, expected in zip(first_actions(path, name), ACTIONS[fixture], strict=True):
+        assert action == pytest.approx(expected, abs=1e-5)
+    model = model_of(name)
+    assert fit(model, ckpt_path=path).steps == [model.total_steps * 3 // 4, model.total_steps]

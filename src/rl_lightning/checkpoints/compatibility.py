@@ -28,7 +28,7 @@ def check_resume(checkpoint: Mapping[str, Any], class_path: str, arguments: Argu
     old = checkpoint["hyper_parameters"]
     is_exact = BLOBS in checkpoint[SECTION]
     settings = saved_arguments(arguments).settings if is_exact else as_plain(arguments.values)
-    # The first release did not save what a subclass chooses for its parent.
+    # Format 1 does not hold what a subclass chooses for its parent.
     chosen = {name: value for name, value in settings.items() if name not in arguments.init_args}
     found = list(
         changes(arguments.parameters, complete(arguments.parameters, chosen | old), settings)

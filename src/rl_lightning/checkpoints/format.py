@@ -12,7 +12,7 @@ import torch
 from rl_lightning.core.errors import InputError
 
 SECTION = "rl_lightning"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_intact(source: str | os.PathLike[str] | IO[bytes], name: object = None) -> None:

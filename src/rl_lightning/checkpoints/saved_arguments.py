@@ -13,7 +13,7 @@ from rl_lightning.core.saved_settings import complete
 from rl_lightning.core.settings import Parameters
 
 BLOBS = "stored_values"
-"""The first release wrote no such key, and saved tuples and arrays as lists."""
+"""Format 1 has no such key, and holds tuples and arrays as lists."""
 
 
 class StoredValues(Mapping[str, bytes]):
