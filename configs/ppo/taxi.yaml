@@ -5,22 +5,23 @@ model:
   init_args:
     env:
       id: Taxi-v4
-      num_envs: 8
-    total_steps: 100_000
+      num_envs: 32
+    total_steps: 300_000
     gamma: 0.95
     entropy_weight: 0.02
     rollout:
-      steps: 256
+      steps: 64
       epochs: 4
       minibatch_size: 512
       gae_lambda: 0.8
       normalize_returns: true
     network:
-      hidden_sizes: [64]
+      # A table of the 500 states. With a hidden layer, some seeds get stuck from some starts.
+      hidden_sizes: []
     optimizer:
-      lr: 1.0e-2
+      lr: 0.1
     evaluation:
-      every: 50_000
+      every: 100_000
       episodes: 50
 trainer:
   gradient_clip_val: 0.5

@@ -65,4 +65,5 @@ def test_hindsight_flips_ten_bits_in_few_steps():
 def test_taxi_is_learned_without_an_illegal_action():
     """The study's wrapper raises at the first one, in training or in evaluation."""
     scores = study("masks")
-    assert scores["trained"] > 0 > -100 > scores["random"]
+    assert scores["trained"] > 6  # one stuck episode in the hundred would cost 2
+    assert scores["random"] < -100
