@@ -88,8 +88,8 @@ def _describe(result: "Evaluation") -> str:
     ]
     if result.success_rate is not None:
         lines.append(f"  Success:  {result.success_rate:.0%}")
-    reported = {name: mean for name, mean in result.metrics.items() if name not in vars(result)}
-    return "\n".join(lines + [f"  {name + ':':9} {mean:.5g}" for name, mean in reported.items()])
+    reported = sorted(result.metrics.keys() - vars(result).keys())
+    return "\n".join(lines + [f"  {name + ':':9} {result.metrics[name]:.5g}" for name in reported])
 
 
 def main(argv: list[str]) -> int:
