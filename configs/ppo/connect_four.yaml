@@ -7,19 +7,19 @@ model:
       factory: pettingzoo.classic.connect_four.connect_four.raw_env
       num_envs: 128
       agents:
-        self_play: {window: 8, save_every: 50_000, newest_share: 0.5, opening_moves: 8}
+        self_play: {window: 8, save_every: 50_000, newest_share: 0.5, opening_moves: 14}
         opponents: [random, examples.board_players.win_or_block]
-    total_steps: 600_000
-    gamma: 0.95
-    entropy_weight: 0.03
+    total_steps: 1_500_000
+    gamma: 0.9
+    # With less entropy and fewer opening moves, play narrows and the policy misses easy blocks.
+    entropy_weight: 0.15
     rollout:
       steps: 16
-      epochs: 3
+      epochs: 4
       minibatch_size: 256
-      gae_lambda: 0.8
+      gae_lambda: 0.5
     network:
       hidden_sizes: [128]
-      image_features: 128
       activation: relu
       shared: true
     optimizer:
