@@ -47,7 +47,6 @@ class TracedUpdater(DirectUpdater):
         self._graphs: dict[Hashable, _Ready | None] = {}
         self._values: list[float] = []
         self._scheduled = self.optimization.flat.gradients.new_zeros(0)
-        self._on_cpu = self._scheduled.is_cpu
         self._seal = Seal(algorithm)
         self._assumed: list[Any] = []
         self._applies = True
@@ -58,7 +57,7 @@ class TracedUpdater(DirectUpdater):
         resources.callback(self._cache.close)
         resources.callback(self._graphs.clear)
         self.optimization.zero_gradients()
-        if not self._on_cpu:
+        if not self._scheduled.is_cpu:
             self.algorithm.dataset.keep_on_device()
 
     def _assumptions(self) -> list[Any]:
@@ -102,7 +101,7 @@ class TracedUpdater(DirectUpdater):
         for ready in self._graphs.values():
             if ready is not None and ready.metrics:
                 rows = ready.metrics
-                columns = np.array(rows if self._on_cpu else torch.stack(rows).tolist()).T
+                columns = np.array(rows if self._scheduled.is_cpu else torch.stack(rows).tolist()).T
                 for name, values in zip(ready.traced.metric_names, columns, strict=True):
                     self.algorithm.reporter.metrics.record_all(name, values)
                 ready.metrics.clear()
@@ -138,7 +137,7 @@ class TracedUpdater(DirectUpdater):
         inputs = [tensors[place].contiguous() for place in traced.batch_places]
         metrics, *feedback = ready.run(inputs + traced.state)
         # On the CPU, each small tensor that is kept would pin a large hole in the heap.
-        ready.metrics.append(metrics.tolist() if self._on_cpu else metrics)
+        ready.metrics.append(metrics.tolist() if self._scheduled.is_cpu else metrics)
         if feedback:
             algorithm.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
         return metrics[0] if self._is_watched else metrics
