@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gymnasium.spaces import flatten
 
-from rl_lightning import PPO, load_policy, record
+from rl_lightning import PPO, EnvConfig, load_policy, record
 from rl_lightning.checkpoints.format import FORMAT_VERSION
 from rl_lightning.envs.make import make_env
 from tests.algorithms import offline_runs
@@ -15,6 +15,7 @@ from tests.envs.multi_agent.toy_games import Nim
 
 FORMATS = Path(__file__).with_name("formats")
 LOG = "2-pendulum.npz"  # named from inside FORMATS, so that no checkpoint holds a machine's path
+LOGGED_ENV = EnvConfig(id="Pendulum-v1")
 NIM = toy("tests.envs.multi_agent.toy_games.Nim", stones=4)
 NAMES = [
     *("ppo", "a2c", "dqn", "sac", "ppo-privileged-critic-gru", "dqn-hindsight", "pqn-gru-masks"),
@@ -37,7 +38,7 @@ def first_actions(path, name):
         for game in games:
             game.reset()
         return [[int(policy.act(game.last()[0]))] for game in games]
-    env, actions = make_env(variant("sac" if name in offline_runs.VARIANTS else name).env), []
+    env, actions = make_env(LOGGED_ENV if name in offline_runs.VARIANTS else variant(name).env), []
     for seed in range(8):
         observation, info = env.reset(seed=seed)
         action = policy.act(observation, action_mask=info["action_mask"] if policy.masked else None)
@@ -50,7 +51,7 @@ def write():
     with Path(f"{FORMAT_VERSION}-actions.json").open("x") as file:
         if not Path(LOG).exists():
             options = {"episodes": 10, "max_episode_steps": 8, "epsilon": 1.0, "output": LOG}
-            record(lambda _: None, "Pendulum-v1", **options)
+            record(lambda _: None, LOGGED_ENV.id, **options)
         for name in NAMES:
             path = f"{FORMAT_VERSION}-{name}.ckpt"
             fit(model_of(name), max_epochs=2, save_to=path)

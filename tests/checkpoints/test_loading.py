@@ -9,8 +9,8 @@ import torch
 from rl_lightning import PPO, InputError, load_policy
 from rl_lightning.checkpoints.format import FORMAT_VERSION, read_checkpoint
 from tests.algorithms.running import fit, variant
+from tests.checkpoints.fixtures import FORMATS
 
-FORMATS = Path(__file__).with_name("formats")
 FIXTURE = FORMATS / "1-ppo.ckpt"
 
 

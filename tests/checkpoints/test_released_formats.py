@@ -21,5 +21,5 @@ def test_a_released_checkpoint_acts_as_it_did_and_resumes(fixture, monkeypatch):
     path, name = f"{fixture}.ckpt", fixture.partition("-")[2]
     for action, expected in zip(first_actions(path, name), ACTIONS[fixture], strict=True):
         assert action == pytest.approx(expected, abs=1e-5)
-    model = model_of(name)
-    assert fit(model, ckpt_path=path).steps == [model.total_steps * 3 // 4, model.total_steps]
+    steps = fit(model_of(name), ckpt_path=path).steps
+    assert steps == ([24, 32] if name in ("bc", "iql") else [96, 128])
