@@ -1,4 +1,4 @@
-"""Runs of the first release, and runs of a subclass, among today's."""
+"""Runs of each release, and runs of a subclass, among today's."""
 
 import zipfile
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.analysis import compare, find_runs
+from rl_lightning.checkpoints.format import FORMAT_VERSION
 from rl_lightning.config.files import read_config
 from rl_lightning.runs.tracking.artifacts import relink_folders
 from rl_lightning.runs.tracking.store import open_store
@@ -17,10 +18,10 @@ from tests.fitting import steps, stored_runs, tiny
 TESTS = Path(__file__).parents[1]
 
 
-@pytest.fixture
-def released_store(empty_folder):
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def released_store(request, empty_folder):
     """Three runs of `tiny` with the seeds 0 to 2, the last stopped by max_epochs: 2."""
-    with zipfile.ZipFile(TESTS / "checkpoints/formats/1-mlruns.zip") as archive:
+    with zipfile.ZipFile(TESTS / f"checkpoints/formats/{request.param}-mlruns.zip") as archive:
         archive.extractall()
 
 

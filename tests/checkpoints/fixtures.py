@@ -1,17 +1,23 @@
-"""The checkpoints that each format version keeps. Run this module once to write a new version's."""
+"""The checkpoints and the run store that each format version keeps.
+
+Run this module once to write a new version's.
+"""
 
 import contextlib
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 from gymnasium.spaces import flatten
 
-from rl_lightning import PPO, EnvConfig, load_policy, record
+from rl_lightning import PPO, EnvConfig, load_policy, record, train
 from rl_lightning.checkpoints.format import FORMAT_VERSION
 from rl_lightning.envs.make import make_env
 from tests.algorithms import offline_runs
 from tests.algorithms.running import GRU, fit, small, toy, variant
 from tests.envs.multi_agent.toy_games import Nim
+from tests.fitting import tiny
 
 FORMATS = Path(__file__).with_name("formats")
 LOG = "2-pendulum.npz"  # named from inside FORMATS, so that no checkpoint holds a machine's path
@@ -46,7 +52,7 @@ def first_actions(path, name):
     return actions
 
 
-def write():
+def write_checkpoints():
     actions = {}
     with Path(f"{FORMAT_VERSION}-actions.json").open("x") as file:
         if not Path(LOG).exists():
@@ -59,6 +65,15 @@ def write():
         json.dump(actions, file)
 
 
+def write_store():
+    """Three runs of `tiny` with the seeds 0 to 2, the last stopped after two epochs."""
+    for options in (["0"], ["1"], ["2", "--trainer.max_epochs=2"]):
+        train(tiny("--seed_everything", *options), quiet=True)
+    shutil.make_archive(f"{FORMATS}/{FORMAT_VERSION}-mlruns", "zip", base_dir="mlruns")
+
+
 if __name__ == "__main__":
     with contextlib.chdir(FORMATS):
-        write()
+        write_checkpoints()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write_store()
