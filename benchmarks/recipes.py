@@ -20,7 +20,7 @@ from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.analysis.statistics import estimate
 from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.make import make_env
-from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from rl_lightning.runs.training import train
 
 Rows = Iterator[tuple[str, list[float]]]

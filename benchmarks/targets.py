@@ -19,7 +19,7 @@ from benchmarks.recipes import FIRST_EPISODE_SEED, Recipe
 from benchmarks.results import replace_table
 from rl_lightning import load_policy
 from rl_lightning.analysis.tables import markdown_table
-from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from rl_lightning.sweep.definition import digest
 
 EPISODES, SEEDS = 100, 5

@@ -11,10 +11,10 @@ import yaml
 
 import rl_lightning as rl
 from rl_lightning.config.reference import descriptions_of
-from rl_lightning.config.run import RunConfig
-from rl_lightning.core import arguments
-from rl_lightning.core.settings import OnResume, alternatives, as_plain, fields_of, marks
+from rl_lightning.config.sections import RunConfig
+from rl_lightning.core.validation import OnResume, alternatives, as_plain, fields_of, marks
 from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig, SelfPlayConfig
+from rl_lightning.settings import arguments
 
 PAGE = Path(__file__).with_name("configuration.md")
 ALGORITHMS = (rl.PPO, rl.A2C, rl.DQN, rl.QRDQN, rl.PQN, rl.SAC, rl.TD3, rl.TQC, rl.BC, rl.IQL)

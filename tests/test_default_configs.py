@@ -5,7 +5,7 @@ import pytest
 
 from rl_lightning import PPO, EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.command_line import load_config
-from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from rl_lightning.runs.training import train
 from tests.algorithms.running import fit
 

@@ -133,7 +133,8 @@ def test_installed_package_trains_and_writes_only_mlruns(origin, source, tmp_pat
 def test_editable_install_reads_configs_and_examples_from_the_checkout(source, tmp_path):
     package = install(["--editable", source], tmp_path / "venv")
     code = (
-        "from rl_lightning import examples; from rl_lightning.config.files import find_config;"
+        "from rl_lightning import examples;"
+        "from rl_lightning.config.command_line import find_config;"
         "print(examples.__file__); print(find_config('ppo.yaml'))"
     )
     found = run(tmp_path / "venv/bin/python", "-c", code, cwd=tmp_path).splitlines()

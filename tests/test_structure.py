@@ -5,7 +5,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/rl_lightning"
-SAME_JOB_EVERYWHERE = {"__init__.py", "config.py", "dataset.py"}
+SAME_JOB_EVERYWHERE = {
+    "__init__.py",
+    "config.py",
+    "dataset.py",
+    "source.py",
+    "batch.py",
+    "stepping.py",
+}
 
 
 def test_no_two_modules_share_a_name():

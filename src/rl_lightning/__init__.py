@@ -33,11 +33,11 @@ if TYPE_CHECKING:
     from rl_lightning.envs.config import EnvConfig as EnvConfig
     from rl_lightning.envs.config import Lessons as Lessons
     from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
-    from rl_lightning.evaluation.scoring import evaluate as evaluate
+    from rl_lightning.evaluation.recording import record as record
+    from rl_lightning.evaluation.standalone import evaluate as evaluate
     from rl_lightning.experience.logged.config import DataConfig as DataConfig
     from rl_lightning.experience.logged.config import DemonstrationsConfig as DemonstrationsConfig
     from rl_lightning.experience.logged.config import ImitationConfig as ImitationConfig
-    from rl_lightning.experience.logged.recorder import record as record
     from rl_lightning.experience.replay.config import ReplayConfig as ReplayConfig
     from rl_lightning.experience.rollouts.config import RewardStream as RewardStream
     from rl_lightning.experience.rollouts.config import RolloutConfig as RolloutConfig
@@ -57,8 +57,8 @@ _MODULE_OF = {
     "TQC": "algorithms.tqc",
     "BC": "algorithms.bc",
     "IQL": "algorithms.iql",
-    "evaluate": "evaluation.scoring",
-    "record": "experience.logged.recorder",
+    "evaluate": "evaluation.standalone",
+    "record": "evaluation.recording",
     "CompiledEnv": "envs.compiled.interface",
     "Component": "core.components",
     "DataConfig": "experience.logged.config",

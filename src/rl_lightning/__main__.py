@@ -47,7 +47,7 @@ def _dispatch(argv: list[str]) -> int:
         print(version("rl-lightning"))
         return 0
     if name not in COMMANDS:
-        from rl_lightning.core.settings import suggestion
+        from rl_lightning.core.validation import suggestion
 
         raise InputError(f"{name} is not a command; {suggestion(name, COMMANDS)}")
     return int(importlib.import_module(f"rl_lightning.commands.{name}").main(arguments))

@@ -2,15 +2,15 @@
 
 from rl_lightning.algorithms.off_policy import ContinuousControl, OffPolicy
 from rl_lightning.algorithms.on_policy import OnPolicy
-from rl_lightning.core.arguments import validated
-from rl_lightning.core.settings import Count, Fixed, Fraction, NonNegative, Positive
+from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, Positive
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.experience.replay.dataset import ReplayBatch
+from rl_lightning.envs.source import EnvInfo
+from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.networks.distributions import hide_illegal
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards, polyak_update
 from rl_lightning.networks.heads import DeterministicHead, QHead, SquashedHead
+from rl_lightning.settings.arguments import validated
 
 __all__ = [
     "ContinuousControl",

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl_lightning import PPO, SAC, InputError, load_policy
-from rl_lightning.functional.value_losses import lower_of_two, quantile_losses, truncated_quantiles
+from rl_lightning.functional.losses import lower_of_two, quantile_losses, truncated_quantiles
 from tests import toys
 from tests.algorithms.running import GRU, PRIVILEGED, SEQUENCES, fit, small, toy
 

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 from rl_lightning import A2C, DQN, PPO, SAC, TD3, InputError, record
-from rl_lightning.networks.action_features import action_features
+from rl_lightning.networks.critics import action_features
 from tests import toys
 from tests.algorithms.offline_runs import MIXED, record_mixed
 from tests.algorithms.running import action_space, assert_same_weights, fit, small, toy

@@ -11,7 +11,7 @@ import torch
 
 from examples.cue_recall import CueRecall
 from rl_lightning import BC, IQL, InputError, evaluate, load_policy, record
-from rl_lightning.functional.offline_losses import advantage_weights, expectile_loss
+from rl_lightning.functional.losses import advantage_weights, expectile_loss
 from tests import toys
 from tests.algorithms.offline_runs import MEMORY, VARIANTS, record_mixed, small, variant
 from tests.algorithms.running import assert_same_weights, fit

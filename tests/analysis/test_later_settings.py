@@ -7,8 +7,8 @@ import pytest
 
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.checkpoints.format import FORMAT_VERSION
-from rl_lightning.config.files import read_config
-from rl_lightning.runs.tracking.artifacts import relink_folders
+from rl_lightning.config.command_line import read_config
+from rl_lightning.runs.tracking.experiments import relink_folders
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.runs.training import train
 from tests.analysis.runs import make_run

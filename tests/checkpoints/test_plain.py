@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl_lightning import RunError
-from rl_lightning.checkpoints.plain import from_plain, to_plain
+from rl_lightning.checkpoints.format import from_plain, to_plain
 
 
 def test_state_survives_a_safe_load(tmp_path):

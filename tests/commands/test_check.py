@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.__main__ import main
-from rl_lightning.config.files import read_config
+from rl_lightning.config.command_line import read_config
 from rl_lightning.runs.training import resolve
 
 pytestmark = pytest.mark.usefixtures("empty_folder")

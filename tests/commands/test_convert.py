@@ -16,8 +16,8 @@ from torch import nn
 
 import rl_lightning
 from rl_lightning.__main__ import main
-from rl_lightning.core.literals.encoding import Encoder
 from rl_lightning.runs.training import train
+from rl_lightning.settings.encoding import SettingsEncoder
 from tests import toys
 from tests.fitting import tiny
 
@@ -47,7 +47,7 @@ def agent_of(algorithm, env, policy="MlpPolicy", **kwargs):
 
 
 def convert(*options, **kwargs):
-    env = {"factory": "tests.toys.Spaces", "kwargs": Encoder().value(kwargs)}
+    env = {"factory": "tests.toys.Spaces", "kwargs": SettingsEncoder().value(kwargs)}
     Path("env.yaml").write_text(json.dumps({"model": {"env": env}}))
     has_env = any(option.startswith(("--env=", "--config")) for option in options)
     return main(["convert", "--sb3=agent.zip", *options, *["--config=env.yaml"] * (not has_env)])
@@ -131,7 +131,7 @@ def test_stacked_frames_convert_with_gymnasiums_wrapper():
         "class_path": "gymnasium.wrappers.FrameStackObservation",
         "init_args": {"stack_size": 3},
     }
-    kwargs = Encoder().value({"observation_space": grey, "action_space": LOPSIDED})
+    kwargs = SettingsEncoder().value({"observation_space": grey, "action_space": LOPSIDED})
     env = {"factory": "tests.toys.Spaces", "kwargs": kwargs, "wrappers": [stack]}
     Path("stack.yaml").write_text(json.dumps({"model": {"env": env}}))
     assert convert("--config=stack.yaml") == 0

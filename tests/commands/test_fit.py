@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from rl_lightning.__main__ import main
-from rl_lightning.config.files import dump_yaml
+from rl_lightning.settings.syntax import dump_yaml
 from tests.fitting import FOLDER, TINY, assert_same_weights, saved, stored_runs, tiny
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rl_lightning.__main__ import main
-from rl_lightning.config.files import read_config
+from rl_lightning.config.command_line import read_config
 from rl_lightning.runs.tracking.store import open_store
 from tests.analysis.subclass import BETA
 from tests.fitting import TINY, assert_same_weights, saved_step, steps, stored_runs

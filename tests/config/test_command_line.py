@@ -3,8 +3,8 @@ import shlex
 import pytest
 
 from rl_lightning.config.command_line import load_config
-from rl_lightning.config.merge import merge
 from rl_lightning.core.errors import InputError
+from rl_lightning.settings.merge import merge
 
 BASE = """
 model:

@@ -1,9 +1,8 @@
 import pytest
 
-from rl_lightning.config.command_line import load_config
-from rl_lightning.config.files import dump_yaml, find_config, packaged_configs, read_config
-from rl_lightning.config.syntax import parse_value, parse_yaml
+from rl_lightning.config.command_line import find_config, load_config, packaged_configs, read_config
 from rl_lightning.core.errors import InputError
+from rl_lightning.settings.syntax import dump_yaml, parse_value, parse_yaml
 
 CLEAN = "# réglages\nmodel:\n  total_steps: 1000000\n  lr: 0.0003\n"
 SETTINGS = {"model": {"total_steps": 1_000_000, "lr": 0.0003}}

@@ -4,8 +4,8 @@ import threading
 import numpy as np
 import pytest
 
-from rl_lightning.config.merge import merge
 from rl_lightning.core.errors import InputError
+from rl_lightning.settings.merge import merge
 
 LOOP = []
 LOOP.append(LOOP)

@@ -11,10 +11,9 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 
-from rl_lightning.config.syntax import dump_yaml, parse_yaml
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode, missing
-from rl_lightning.core.literals.encoding import Encoder
+from rl_lightning.settings.encoding import SettingsEncoder, decode, missing
+from rl_lightning.settings.syntax import dump_yaml, parse_yaml
 from tests.core.values import VALUES, assert_identical
 
 Point = collections.namedtuple("Point", "x y")
@@ -31,7 +30,7 @@ class Rules:
 
 
 def round_trip(value):
-    encoder = Encoder()
+    encoder = SettingsEncoder()
     file = io.BytesIO()
     torch.save(parse_yaml(dump_yaml({"value": encoder.value(value)}), "config.yaml"), file)
     file.seek(0)
@@ -76,7 +75,7 @@ def test_rarer_values_come_back(value):
 
 def test_the_notation_is_what_a_person_would_write():
     value = {"goal": (3, 0), "map": Path("a/b"), "sizes": [1, 2], "rate": np.float32(0.5)}
-    assert Encoder().value(value) == {
+    assert SettingsEncoder().value(value) == {
         "goal": "py:(3, 0)",
         "map": "py:Path('a/b')",
         "sizes": [1, 2],
@@ -87,7 +86,9 @@ def test_the_notation_is_what_a_person_would_write():
 def test_what_cannot_be_saved_is_named():
     loop = []
     loop.append(loop)
-    saved = Encoder().setting({"a": [1, object()], "b": (lambda: 0,), "c": loop, "d": (1,)}, dict)
+    saved = SettingsEncoder().setting(
+        {"a": [1, object()], "b": (lambda: 0,), "c": loop, "d": (1,)}, dict
+    )
     assert missing(saved, {}) == {
         "a[1]": "builtins.object",
         "b": "builtins.tuple",

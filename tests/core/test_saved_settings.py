@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from rl_lightning.core.saved_settings import changes, complete, non_default_keys, saved_group
-from rl_lightning.core.settings import Fixed, FixedOnOrOff, Formerly, as_plain, fields_of, group
+from rl_lightning.core.validation import Fixed, FixedOnOrOff, Formerly, as_plain, fields_of, group
+from rl_lightning.settings.history import changes, complete, non_default_keys, saved_group
 
 
 @group

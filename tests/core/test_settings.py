@@ -4,7 +4,7 @@ import pytest
 
 import rl_lightning
 from rl_lightning import DQN, Component, EnvConfig, InputError, OptimizerConfig, RolloutConfig
-from rl_lightning.core.settings import as_plain
+from rl_lightning.core.validation import as_plain
 
 
 def test_counts_may_be_written_as_floats():

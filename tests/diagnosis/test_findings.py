@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rl_lightning.diagnosis.findings import diagnose
-from rl_lightning.diagnosis.summary import describe
+from rl_lightning.diagnosis.report import describe
 from rl_lightning.envs.config import EnvConfig
 from tests.diagnosis.flawed import Flawed
 from tests.envs.multi_agent.toy_games import Shifts

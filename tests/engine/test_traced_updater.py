@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from rl_lightning import A2C, DQN, PPO, SAC, TD3
+from rl_lightning.engine import selection
 from rl_lightning.engine.graphs import build_cache
-from rl_lightning.engine.updaters import selection
-from rl_lightning.engine.updaters.traced import TracedUpdater
+from rl_lightning.engine.graphs.updater import TracedUpdater
 from tests.algorithms.running import QUIET, VARIANTS, assert_same_weights, fit, small, variant
 
 ON, OFF = {"compile": True}, {"compile": False}

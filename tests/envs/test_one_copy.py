@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_lightning import DQN, PPO, InputError
-from rl_lightning.evaluation.scoring import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
 

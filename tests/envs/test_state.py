@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from rl_lightning.checkpoints.plain import from_plain, to_plain
-from rl_lightning.envs.state import env_state, set_env_state, why_inexact
+from rl_lightning.checkpoints.format import from_plain, to_plain
+from rl_lightning.envs.single.state import env_state, set_env_state, why_inexact
 from tests import toys
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.evaluation.clips import record_video
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.evaluation.recording import record
 from tests.diagnosis.flawed import Flawed
 from tests.export.policies import make_policy
 
@@ -31,7 +31,7 @@ class Fading(Flawed):
 
 def record_two(env, name):
     policy = make_policy(Flawed.observation_space, gymnasium.spaces.Discrete(2))
-    return record(policy, EnvConfig(factory=env), EvaluationConfig(episodes=2), Path(name))
+    return record_video(policy, EnvConfig(factory=env), EvaluationConfig(episodes=2), Path(name))
 
 
 @pytest.mark.parametrize("name", ["-a clip.mp4", "new/clip.webm", "100%d.gif"])

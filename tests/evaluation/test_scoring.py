@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 from rl_lightning import A2C, EnvConfig, InputError, load_policy
-from rl_lightning.evaluation.scoring import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from tests import toys
 from tests.algorithms.running import fit, small, toy
 

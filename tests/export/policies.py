@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from rl_lightning.envs.actions import describe_actions
-from rl_lightning.envs.readings import describe_observations
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.actions import describe_actions
+from rl_lightning.spaces.fields import describe_observations
 
 
 def make_policy(observations, actions, kind=StochasticHead, masked=False, **network):

@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from rl_lightning.envs.spaces import leaves, pick
 from rl_lightning.export.graph import to_onnx
 from rl_lightning.export.verification import verify
 from rl_lightning.networks.heads import DeterministicHead, QHead, QuantileHead, SquashedHead
+from rl_lightning.spaces.nesting import leaves, pick
 from tests.export.policies import make_policy
 
 VECTOR = Box(-5, 5, (3,))

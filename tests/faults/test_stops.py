@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.runs.folder import METRICS
-from rl_lightning.runs.tracking.spool import Spool
+from rl_lightning.runs.tracking.uploader import Spool
 from rl_lightning.runs.training import train
 from tests.faults.processes import ENDLESS, fit, is_running, wait_until
 from tests.fitting import (

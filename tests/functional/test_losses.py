@@ -4,12 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import tensor
 
-from rl_lightning.functional.policy_losses import (
+from rl_lightning.functional.losses import (
     approximate_kl,
     clip_fraction,
     clipped_surrogate_loss,
+    td_loss,
+    value_loss,
 )
-from rl_lightning.functional.value_losses import td_loss, value_loss
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
 from rl_lightning import InputError
-from rl_lightning.envs.actions import describe_actions
-from rl_lightning.envs.readings import describe_observations
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.actions import describe_actions
+from rl_lightning.spaces.fields import describe_observations
 
 LINE = spaces.Box(-1, 1, (2,))
 NESTED = spaces.Dict(a=LINE, b=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)]))

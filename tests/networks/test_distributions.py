@@ -4,9 +4,9 @@ from gymnasium import spaces
 from torch import distributions as reference
 
 from rl_lightning import NetworkConfig
-from rl_lightning.envs.actions import Actions, describe_actions
 from rl_lightning.networks.distributions import Categorical, to_noise, uniform_actions
 from rl_lightning.networks.heads import SquashedHead, StochasticHead, bounded_log_std
+from rl_lightning.spaces.actions import Actions, describe_actions
 
 BOX = spaces.Box(-1, 1, (2,))
 

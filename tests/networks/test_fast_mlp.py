@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from rl_lightning import PPO, SAC, NetworkConfig
-from rl_lightning.envs.observations import Field
-from rl_lightning.native.mlp import activate
-from rl_lightning.networks.fast_mlp import FastMLP, use_fast_mlps
+from rl_lightning.fast.kernels import activate
+from rl_lightning.fast.mlp import FastMLP, use_fast_mlps
 from rl_lightning.networks.network import Network
+from rl_lightning.spaces.fields import Field
 from tests.algorithms.running import QUIET, small
 
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_lightning import DQN, PPO, SAC, TD3, InputError, load_policy
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import fit, small, toy, trained
 

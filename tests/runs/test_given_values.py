@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import rl_lightning
 from rl_lightning import PPO, InputError, load_config, load_policy, train
 from rl_lightning.__main__ import main
-from rl_lightning.config.merge import merge
+from rl_lightning.settings.merge import merge
 from tests import toys
 from tests.algorithms.running import QUIET, fit, small
 from tests.core.values import VALUES, assert_identical

@@ -5,8 +5,7 @@ import lightning
 import pytest
 import torch
 
-from rl_lightning.config.command_line import load_config
-from rl_lightning.config.files import read_config
+from rl_lightning.config.command_line import load_config, read_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.runs.training import resolve, train

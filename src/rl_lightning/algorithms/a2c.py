@@ -3,19 +3,18 @@
 from torch import Tensor
 
 from rl_lightning.algorithms.on_policy import OnPolicy
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, FixedOnOrOff, Fraction, NonNegative, SettingError
+from rl_lightning.core.validation import Count, FixedOnOrOff, Fraction, NonNegative, SettingError
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.functional.policy_losses import policy_gradient_loss
-from rl_lightning.functional.value_losses import value_loss
+from rl_lightning.functional.losses import policy_gradient_loss, value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.settings.arguments import validated
 
 _ROLLOUT = RolloutConfig(
     steps=16, epochs=1, minibatch_size=None, gae_lambda=1.0, normalize_advantages=False

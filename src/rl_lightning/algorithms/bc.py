@@ -8,19 +8,19 @@ from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import refuse_changed, refuse_critic_settings
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, NonNegative
+from rl_lightning.core.validation import Count, NonNegative
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch
-from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.settings.arguments import validated
 
 
 class BC(Offline):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.engine.config import OptimizerConfig
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.observations import Field
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import CriticDesign
+from rl_lightning.spaces.fields import Field
 
 
 def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:

@@ -11,12 +11,11 @@ from rl_lightning.algorithms.building import (
     why_not_one_choice,
 )
 from rl_lightning.algorithms.off_policy import OffPolicy
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule, crossings
-from rl_lightning.core.settings import Count, Fraction, Positive, PositiveFraction
+from rl_lightning.core.validation import Count, Fraction, Positive, PositiveFraction
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import Outputs, ReplayBatch
@@ -27,6 +26,7 @@ from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head, QHead, QuantileHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.arguments import validated
 
 
 class DQN(OffPolicy):

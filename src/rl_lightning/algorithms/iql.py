@@ -9,8 +9,7 @@ from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.building import collected, divide, refuse_changed
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
-from rl_lightning.core.arguments import validated
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     Fraction,
@@ -20,18 +19,18 @@ from rl_lightning.core.settings import (
 )
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch
-from rl_lightning.experience.replay.inputs import Inputs
-from rl_lightning.functional.offline_losses import advantage_weights, expectile_loss
-from rl_lightning.functional.value_losses import td_target
-from rl_lightning.networks.action_features import action_features
+from rl_lightning.experience.transitions import Inputs
+from rl_lightning.functional.losses import advantage_weights, expectile_loss, td_target
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.freezing import frozen_copy, polyak_update
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.settings.arguments import validated
 
 _NETWORK = NetworkConfig(
     hidden_sizes=(256, 256), activation="relu", initialization="torch", normalize_observations=True

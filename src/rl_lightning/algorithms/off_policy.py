@@ -13,26 +13,24 @@ from rl_lightning.algorithms.building import (
     refuse_changed,
     refuse_critic_settings,
 )
-from rl_lightning.core.memory_limit import check_memory
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.adapter import Layout
-from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.config import DemonstrationsConfig
-from rl_lightning.experience.logged.demonstrations import Demonstrations
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.dataset import ReplayDataset
-from rl_lightning.experience.replay.goals import goal_fields
-from rl_lightning.experience.replay.hindsight import Hindsight
-from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.replay.drawing import Demonstrations
+from rl_lightning.experience.replay.hindsight import Hindsight, goal_fields
 from rl_lightning.experience.replay.ring import Ring
-from rl_lightning.functional.value_losses import quantile_losses, td_loss, td_target
+from rl_lightning.experience.transitions import Inputs
+from rl_lightning.functional.losses import quantile_losses, td_loss, td_target
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import QCritics
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
+from rl_lightning.spaces.layout import Layout
 
 CONTINUOUS_NETWORK = NetworkConfig(
     hidden_sizes=(256, 256), activation="relu", initialization="torch"

@@ -10,24 +10,22 @@ from torch import Tensor
 
 from rl_lightning.algorithms.building import refuse_changed
 from rl_lightning.core.distributed import notify
-from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvConfig, EnvLike
-from rl_lightning.envs.info import EnvInfo, describe_spaces
+from rl_lightning.envs.source import EnvInfo, describe_spaces
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.clock import UpdateClock
 from rl_lightning.experience.logged.config import DataConfig
-from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset
-from rl_lightning.experience.logged.episode_batches import SequenceDataset
+from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset, SequenceDataset
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.inferred_spaces import describe_action_ranges, spaces_of
 from rl_lightning.experience.logged.reading import read_steps
-from rl_lightning.experience.logged.split import Split
-from rl_lightning.experience.replay.inputs import Inputs
+from rl_lightning.experience.logged.steps import Split
+from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import ObservationNormalizer

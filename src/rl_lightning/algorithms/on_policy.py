@@ -12,7 +12,6 @@ from rl_lightning.algorithms.building import collected, divide, refuse_changed
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.adapter import Layout
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.annotate import Annotator
@@ -27,6 +26,7 @@ from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.layout import Layout
 
 
 @contextmanager

@@ -6,10 +6,9 @@ from torch import Tensor
 from rl_lightning.algorithms.objectives.distillation import Distillation, TeacherConfig
 from rl_lightning.algorithms.objectives.kl import KLConfig, KLPenalty
 from rl_lightning.algorithms.on_policy import OnPolicy
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.distributed import mean_over_ranks
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     FixedOnOrOff,
     Fraction,
@@ -23,14 +22,15 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.functional.policy_losses import (
+from rl_lightning.functional.losses import (
     approximate_kl,
     clip_fraction,
     clipped_surrogate_loss,
+    value_loss,
 )
-from rl_lightning.functional.value_losses import value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.settings.arguments import validated
 
 
 class PPO(OnPolicy):

@@ -12,13 +12,12 @@ from rl_lightning.algorithms.building import (
     why_not_one_choice,
 )
 from rl_lightning.algorithms.on_policy import inference
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, Fraction
+from rl_lightning.core.validation import Count, Fraction
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.envs.info import EnvInfo
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.rollouts.annotate import Annotator
@@ -26,12 +25,13 @@ from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.streams import RewardStreams
-from rl_lightning.functional.value_losses import value_loss
+from rl_lightning.functional.losses import value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import GreedyValue
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.arguments import validated
 
 _ROLLOUT = RolloutConfig(steps=32, epochs=4, minibatch_size=128, gae_lambda=0.65)
 _NETWORK = NetworkConfig(hidden_sizes=(128, 128), activation="relu", layer_norm=True)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
-from rl_lightning.core.arguments import validated
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     Fraction,
@@ -23,12 +22,13 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.functional.value_losses import lower_of_two
+from rl_lightning.functional.losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import frozen_copy
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.arguments import validated
 
 
 class SAC(ContinuousControl):

@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import Count, Fraction, NonNegative, PositiveFraction
+from rl_lightning.core.validation import Count, Fraction, NonNegative, PositiveFraction
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.functional.value_losses import lower_of_two
+from rl_lightning.functional.losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import DeterministicHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.arguments import validated
 
 
 class TD3(ContinuousControl):

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from rl_lightning.algorithms.sac import SAC
-from rl_lightning.core.arguments import validated
-from rl_lightning.core.settings import NonNegativeInt, SettingError
+from rl_lightning.core.validation import NonNegativeInt, SettingError
 from rl_lightning.experience.replay.batch import ReplayBatch
-from rl_lightning.functional.value_losses import truncated_quantiles
+from rl_lightning.functional.losses import truncated_quantiles
+from rl_lightning.settings.arguments import validated
 
 
 class TQC(SAC):

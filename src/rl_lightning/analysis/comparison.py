@@ -7,8 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_lightning.analysis.grouping import changed_in_training, differences, group_settings, label
-from rl_lightning.analysis.later_settings import with_later_settings
+from rl_lightning.analysis.grouping import (
+    changed_in_training,
+    differences,
+    group_settings,
+    label,
+    with_later_settings,
+)
 from rl_lightning.analysis.logged_run import (
     MEAN_RETURN,
     MINUS_HELD_OUT_LOSS,

@@ -10,8 +10,12 @@ from rl_lightning.analysis.plots import plot_comparison
 from rl_lightning.analysis.reports import as_csv, as_markdown
 from rl_lightning.core.atomic import replacing
 from rl_lightning.runs.folder import RunFolder
-from rl_lightning.runs.tracking.artifacts import link_folder, upload_file
-from rl_lightning.runs.tracking.experiments import experiment_id, name_asked_for
+from rl_lightning.runs.tracking.experiments import (
+    experiment_id,
+    link_folder,
+    name_asked_for,
+    upload_file,
+)
 from rl_lightning.runs.tracking.store import cause_of, store_name
 from rl_lightning.runs.tracking.tags import FOLDER_TAG
 

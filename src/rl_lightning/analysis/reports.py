@@ -17,7 +17,7 @@ from rl_lightning.analysis.tables import (
     printable,
     text_table,
 )
-from rl_lightning.core.formatting import format_return
+from rl_lightning.core.output import format_return
 
 
 def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:

@@ -9,12 +9,12 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger
 
-from rl_lightning.core.arguments import validated
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import Count
+from rl_lightning.core.validation import Count
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.evaluation.recording import frame_rate, record
+from rl_lightning.evaluation.clips import frame_rate, record_video
 from rl_lightning.runs.tracking.logger import RunLogger
+from rl_lightning.settings.arguments import validated
 
 
 class LogVideo(Callback):
@@ -60,11 +60,11 @@ class LogVideo(Callback):
         name = f"step-{algorithm.env_steps:0{len(str(algorithm.total_steps)) + 1}}.mp4"
         evaluation = replace(algorithm.evaluation, episodes=1, max_episode_steps=self.max_steps)
         if isinstance(logger, RunLogger):
-            record(algorithm.policy, algorithm.env, evaluation, logger.folder / name)
+            record_video(algorithm.policy, algorithm.env, evaluation, logger.folder / name)
             logger.upload(logger.folder / name)
             return
         with tempfile.TemporaryDirectory() as folder:
-            record(algorithm.policy, algorithm.env, evaluation, Path(folder, name))
+            record_video(algorithm.policy, algorithm.env, evaluation, Path(folder, name))
             logger.experiment.log_artifact(logger.run_id, str(Path(folder, name)))
 
 

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
-from rl_lightning.checkpoints.saved_arguments import StoredValues
+from rl_lightning.checkpoints.overlay import StoredValues
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode, references_in, refuse_missing
-from rl_lightning.core.literals.encoding import Encoder
-from rl_lightning.core.saved_settings import saved_group
-from rl_lightning.envs.actions import Part
-from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import HEADS, Head
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.encoding import SettingsEncoder, decode, references_in, refuse_missing
+from rl_lightning.settings.history import saved_group
+from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.fields import Field
 
 
 def name_of_head(head: type[Head]) -> str:
@@ -29,14 +28,14 @@ def name_of_head(head: type[Head]) -> str:
     raise InputError(f"{head.__name__} is not one of the built-in heads")
 
 
-def _describe(entry: Field | Part, encoder: Encoder) -> dict[str, Any]:
+def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
     """A Dict space's keys, which make up the path, may be of any type."""
     described = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
     return described | {"key": str(entry.key), "path": tuple(map(encoder.value, entry.path))}
 
 
 def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
-    encoder = Encoder()
+    encoder = SettingsEncoder()
     return {
         "fields": [_describe(field, encoder) for field in policy.fields],
         "actions": [_describe(part, encoder) for part in policy.actions.parts],

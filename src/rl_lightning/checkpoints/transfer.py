@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.loading import describe_policy, saved_weights
-from rl_lightning.checkpoints.space_check import check_spaces
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.actions import Actions
 from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.heads import bounded_log_std
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.actions import Actions
 
 Weights = dict[str, Tensor]
 
@@ -33,6 +32,38 @@ _LABELS = {
 # The first outputs of these heads decide the greedy action, one for each choice or dimension.
 _DIRECT_HEADS = ("stochastic", "q", "quantile", "squashed", "deterministic")
 _TANH_HEADS = ("squashed", "deterministic")
+
+
+def _layout(entries: list[dict[str, Any]], *keys: str) -> str:
+    def show(entry: dict[str, Any]) -> str:
+        size = f"of {list(entry['sizes'])} values" if entry["sizes"] else str(list(entry["shape"]))
+        return " ".join([*(str(entry[key]) for key in keys), size])
+
+    return "; ".join(map(show, entries))
+
+
+def check_spaces(theirs: Mapping[str, Any], ours: Mapping[str, Any], name: object) -> list[str]:
+    """Refuse described policies that cannot share weights. Returns warnings about the rest."""
+    observed, offered = (_layout(each["fields"], "key", "kind") for each in (theirs, ours))
+    if observed != offered:
+        keys = [field["key"] for field in theirs["fields"]]
+        has_more = set(keys) < {field["key"] for field in ours["fields"]}
+        fix = f"; leave the others out with network.observation_keys: {keys}" if has_more else ""
+        raise InputError(
+            f"{name} does not fit this observation space: it reads {observed}, "
+            f"and the environment gives {offered}{fix}"
+        )
+    given, wanted = (_layout(each["actions"], "key") for each in (theirs, ours))
+    if given != wanted:
+        raise InputError(
+            f"{name} does not fit this action space: it gives {given}, "
+            f"and the environment takes {wanted}"
+        )
+    return [
+        f"The range of {old['key']} differs from the parent's, so its encoder sees other values."
+        for old, new in zip(theirs["fields"], ours["fields"], strict=True)
+        if (old["starts"], old["brightest"]) != (new["starts"], new["brightest"])
+    ]
 
 
 @dataclasses.dataclass
@@ -90,7 +121,7 @@ def frozen_copies(algorithm: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-class _Taker:
+class _WeightTransfer:
     def __init__(self, algorithm: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         self.policy: Policy[Any] = algorithm.policy  # type: ignore[assignment]
         self.ours, self.theirs = describe_policy(self.policy), checkpoint[SECTION]["policy"]
@@ -188,13 +219,13 @@ def take_weights(
     with_critics: bool = True,
 ) -> Transfer:
     """Fill a new algorithm with all that fits it. A policy that takes nothing is refused."""
-    taker, copies = _Taker(algorithm, checkpoint), frozen_copies(algorithm)
-    report = taker.report
-    report.warnings += check_spaces(taker.theirs, taker.ours, name)
-    body_fits = taker.take_body()
-    is_whole = taker.take_output(body_fits)
+    transfer, copies = _WeightTransfer(algorithm, checkpoint), frozen_copies(algorithm)
+    report = transfer.report
+    report.warnings += check_spaces(transfer.theirs, transfer.ours, name)
+    body_fits = transfer.take_body()
+    is_whole = transfer.take_output(body_fits)
     if not is_whole:
-        old, new = taker.theirs["network"], taker.ours["network"]
+        old, new = transfer.theirs["network"], transfer.ours["network"]
         differences = ", ".join(
             f"network.{key} is {old[key]} there and {new[key]} here"
             for key in new
@@ -205,8 +236,8 @@ def take_weights(
             raise InputError(f"none of the weights in {name} fit this network: {cause}")
         report.warnings.append(f"The policy does not act as its parent did: {cause}.")
     else:
-        taker.keep_actions()
-    taker.take_spread(with_spread and is_whole)
+        transfer.keep_actions()
+    transfer.take_spread(with_spread and is_whole)
     trained = [
         key for key, weight in algorithm.named_parameters(recurse=False) if weight.requires_grad
     ]
@@ -214,8 +245,8 @@ def take_weights(
         if part != "policy" and part not in copies:
             # An objective's state, such as what curiosity has seen, belongs to its own run.
             is_valid = body_fits and with_critics and part != "objectives"
-            taker.take(part, _LABELS.get(part, part.replace("_", " ")), is_valid)
-    algorithm.load_state_dict(taker.weights)
+            transfer.take(part, _LABELS.get(part, part.replace("_", " ")), is_valid)
+    algorithm.load_state_dict(transfer.weights)
     for target, source in copies.items():
         algorithm.get_submodule(target).load_state_dict(source.state_dict())
     return report

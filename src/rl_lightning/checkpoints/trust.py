@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode, references_in
+from rl_lightning.settings.encoding import decode, references_in
 
 # A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
 _KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")

@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.config.command_line import load_config
-from rl_lightning.config.files import dump_yaml
-from rl_lightning.config.merge import merge
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode
-from rl_lightning.core.literals.encoding import encode_config
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError
 from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
-from rl_lightning.diagnosis.starter import starting_config
-from rl_lightning.diagnosis.summary import describe
+from rl_lightning.diagnosis.report import describe, starting_config
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.settings.encoding import decode, encode_config
+from rl_lightning.settings.merge import merge
+from rl_lightning.settings.syntax import dump_yaml
 
 _DESCRIPTION = """\
 Run Gymnasium's checker and a short random run on an environment, and report what training would

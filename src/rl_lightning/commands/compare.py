@@ -11,7 +11,7 @@ from rl_lightning.analysis.publishing import CURVES, log_comparison, write_compa
 from rl_lightning.analysis.tables import printable
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.settings import suggestion
+from rl_lightning.core.validation import suggestion
 from rl_lightning.runs.tracking.store import open_store, store_errors
 
 _FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode
 from rl_lightning.core.startup import importing
+from rl_lightning.settings.encoding import decode
 
 if TYPE_CHECKING:
     from rl_lightning.conversion.archive import Agent
@@ -75,8 +75,7 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     env = _env(options)
     with importing("torch"):
-        from rl_lightning.conversion.archive import read_agent
-        from rl_lightning.conversion.vec_normalize import Statistics
+        from rl_lightning.conversion.archive import Statistics, read_agent
 
     agent = read_agent(options.sb3.expanduser())
     output = (options.output or agent.path.with_suffix(".ckpt")).expanduser()

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from rl_lightning.commands.playing import add_playing_flags, given_settings
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import SettingError
 from rl_lightning.core.startup import importing
+from rl_lightning.core.validation import SettingError
 
 if TYPE_CHECKING:
-    from rl_lightning.evaluation.scoring import Evaluation
+    from rl_lightning.evaluation.standalone import Evaluation
 
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 
@@ -48,9 +48,8 @@ def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
     """The result, and the cap on an episode's length."""
     given = given_settings(options)
     with importing("torch"):
-        from rl_lightning.evaluation.evaluator import evaluate
-        from rl_lightning.evaluation.preparation import against, prepare
-        from rl_lightning.evaluation.scoring import summarize, with_changes
+        from rl_lightning.evaluation.evaluator import score_policy
+        from rl_lightning.evaluation.standalone import against, prepare, summarize, with_changes
 
     env_kwargs = given.pop("env_kwargs", None)
     policy, env, config = prepare(
@@ -62,9 +61,9 @@ def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
         raise InputError(f"--{error}") from None
     env = against(env, options.opponent, sample=options.sample, trust_code=options.trust_code)
     if options.video:
-        from rl_lightning.evaluation.recording import record
+        from rl_lightning.evaluation.clips import record_video
 
-        score = record(policy, env, config, options.video, seed=options.seed)
+        score = record_video(policy, env, config, options.video, seed=options.seed)
     else:
         with tqdm(total=config.episodes, unit="episode", leave=False, disable=None, delay=1) as bar:
 
@@ -72,7 +71,7 @@ def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
                 bar.update()
 
             mode = "human" if options.render else None
-            score = evaluate(
+            score = score_policy(
                 policy, env, config, seed=options.seed, render_mode=mode, on_episode=count_episode
             )
     return summarize(score, env, config, options.seed), score.cap

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from rl_lightning.analysis.tables import printable
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, import_extra
-from rl_lightning.core.literals import PREFIX
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.store import open_store, store_errors
+from rl_lightning.settings.notation import PREFIX
 
 if TYPE_CHECKING:
     from rl_lightning.export.graph import Port
@@ -63,9 +63,9 @@ def main(argv: list[str]) -> int:
     if output.is_dir() or output.resolve() == options.ckpt_path.resolve():
         raise InputError(f"--output should name a new file, such as policy.onnx, not {output}")
     with importing("torch"):
-        from rl_lightning.checkpoints.environment import environment_name
         from rl_lightning.checkpoints.format import SECTION, read_checkpoint
         from rl_lightning.checkpoints.loading import policy_in
+        from rl_lightning.checkpoints.overlay import environment_name
         from rl_lightning.export.graph import input_ports, output_ports, to_onnx
         from rl_lightning.export.mlflow_model import log_model
         from rl_lightning.export.verification import OBSERVATIONS, verify

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from rl_lightning.config.command_line import load_config
-from rl_lightning.config.files import dump_yaml, packaged_configs
+from rl_lightning.config.command_line import load_config, packaged_configs
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.formatting import format_return
-from rl_lightning.core.output import tolerating_lost_output
+from rl_lightning.core.output import format_return, tolerating_lost_output
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
+from rl_lightning.settings.syntax import dump_yaml
 
 if TYPE_CHECKING:
     from rl_lightning.runs.training import Outcome

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.config.syntax import parse_value
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode
+from rl_lightning.settings.encoding import decode
+from rl_lightning.settings.syntax import parse_value
 
 
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from rl_lightning.commands.playing import add_playing_flags, given_settings
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.formatting import format_return
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.output import format_return
 from rl_lightning.core.startup import importing
+from rl_lightning.core.validation import SettingError
 
 _OUTPUT_HELP = (
     "an .npz file, a Minari id such as cartpole/expert-v0, or a folder for a Minari dataset "
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     given = given_settings(options)
     with importing("torch"):
-        from rl_lightning.experience.logged.recorder import record
+        from rl_lightning.evaluation.recording import record
 
     total = given["episodes"] if type(given["episodes"]) is int else None
     bar = tqdm(total=total, unit="episode", leave=False, disable=None, delay=1)

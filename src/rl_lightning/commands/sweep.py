@@ -12,8 +12,8 @@ from rl_lightning.analysis.statistics import estimate, interquartile_mean
 from rl_lightning.analysis.tables import printable
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.formatting import format_return
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.output import format_return
+from rl_lightning.core.validation import SettingError
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.sweep import Stopped, Summary, Sweep, run_sweep
 from rl_lightning.sweep.ranges import describe_point, parse_space

@@ -11,8 +11,7 @@ import requests
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.folder import ROOT
-from rl_lightning.runs.tracking.artifacts import relink_folders
-from rl_lightning.runs.tracking.experiments import newest_training_run
+from rl_lightning.runs.tracking.experiments import newest_training_run, relink_folders
 from rl_lightning.runs.tracking.mlflow_internals import (
     CHARTS_PAGE,
     SERVER_CHATTER,

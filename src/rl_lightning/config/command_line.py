@@ -1,20 +1,70 @@
-"""A command line of `--config` files and dotted overrides, as one plain dict."""
+"""Config files and a command line of dotted overrides, as one plain dict."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePath
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from rl_lightning.config.files import find_config, packaged_configs, read_config
-from rl_lightning.config.fine_tuning import frozen_parts, without_network
-from rl_lightning.config.merge import merge
-from rl_lightning.config.run import RunConfig
-from rl_lightning.config.syntax import parse_value
+from rl_lightning.config.sections import check_config, check_section, without_network
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals import PREFIX
-from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.core.validation import suggestion
+from rl_lightning.settings.merge import merge
+from rl_lightning.settings.notation import PREFIX
+from rl_lightning.settings.syntax import MAX_BYTES, parse_value, parse_yaml
 
-SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path", "init_from", "freeze")
 _TEXT_OPTIONS = ("ckpt_path", "init_from", "run.name")
+
+
+def packaged_configs() -> dict[str, Path]:
+    """The configs that ship with the package, by names such as `ppo.yaml`."""
+    package = Path(__file__).resolve().parents[1]
+    in_wheel, in_checkout = package / "configs", package.parents[1] / "configs"
+    folder = in_wheel if in_wheel.is_dir() else in_checkout
+    paths = sorted(folder.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def find_config(name: str) -> Path:
+    """The file at `name`, or else the packaged config of that name."""
+    path = Path(name).expanduser()
+    try:
+        if path.exists() and not path.is_dir():
+            return path
+    except OSError as error:
+        raise InputError(f"cannot read {name:.200}: {error.strerror}") from None
+    packaged = packaged_configs()
+    short = path.as_posix().removeprefix("configs/")
+    if found := packaged.get(short) or packaged.get(f"{short}.yaml"):
+        return found
+    nearby = [file.name for file in Path().glob("*.y*ml")]
+    hint = suggestion(name, [*nearby, *packaged])
+    raise InputError(f"{name} is neither a file nor a packaged config; {hint}")
+
+
+def _decode(content: bytes, source: str) -> str:
+    encoding = json.detect_encoding(content)  # YAML tells UTF-8, 16 and 32 apart as JSON does
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source}, line {line}: not Unicode text; save it as UTF-8") from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in one YAML file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a config")
+    config = parse_yaml(_decode(content, str(path)), str(path))
+    if config is None or config == {}:
+        raise InputError(f"{path} is empty; a config needs at least a model section")
+    if not isinstance(config, dict):
+        raise InputError(f"{path} should hold keys such as model: and trainer:")
+    return config
 
 
 def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -26,39 +76,12 @@ def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
         if not option.startswith("--") or not all(option[2:].split(".")):
             raise InputError(f"unexpected {word!r:.200}; write --config FILE or --model.KEY VALUE")
         key = option[2:]
-        _check_section(key.split(".")[0], "--", ("config", "print_config", "trust_code"))
+        check_section(key.split(".")[0], "--", ("config", "print_config", "trust_code"))
         if not has_value:
             value = next(words, "--")
             if value.startswith("--"):
                 raise InputError(f"{option} needs a value")
         yield key, value
-
-
-def _check_section(name: str, prefix: str, others: Sequence[str] = ()) -> None:
-    if name not in (*SECTIONS, *others):
-        known = [*SECTIONS, *others, "model.env.id", "model.total_steps", "model.gamma"]
-        hint = suggestion(name, known)
-        if name == "seed":
-            hint = "did you mean seed_everything?"
-        raise InputError(f"{prefix}{name}: unknown setting; {hint}")
-
-
-def check_config(config: Mapping[str, Any]) -> None:
-    """Refuse what can be seen to be wrong without importing the algorithm or the Trainer."""
-    for name in config:
-        _check_section(name, "")
-    for name in ("model", "trainer", "run"):
-        if not isinstance(config.get(name, {}), Mapping):
-            raise SettingError(name, f"should be a mapping of settings, not {config[name]!r:.200}")
-    seed = config.get("seed_everything")
-    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**32):
-        problem = f"should be a whole number from 0 to {2**32 - 1}, or true, not {seed!r:.200}"
-        raise SettingError("seed_everything", problem)
-    for key, kind in (("ckpt_path", "a path or last"), ("init_from", "a checkpoint's path")):
-        if not isinstance(config.get(key), str | PurePath | None):
-            raise SettingError(key, f"should be {kind}, not {config[key]!r:.200}")
-    frozen_parts(config)
-    RunConfig.of(config)
 
 
 def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -67,8 +90,8 @@ def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
     if PREFIX not in (text := repr(config)) or "stored" not in text or not last.is_file():
         return config
     from rl_lightning.checkpoints.format import read_checkpoint
-    from rl_lightning.checkpoints.saved_arguments import StoredValues
-    from rl_lightning.core.literals.decoding import decode_stored
+    from rl_lightning.checkpoints.overlay import StoredValues
+    from rl_lightning.settings.encoding import decode_stored
 
     return decode_stored(config, StoredValues(read_checkpoint(last)))
 

@@ -9,12 +9,11 @@ import docstring_parser
 import yaml
 from lightning.pytorch import Trainer
 
-from rl_lightning.config.model import algorithm_class
-from rl_lightning.config.trainer import DEFAULTS
-from rl_lightning.core.arguments import parameters_of
+from rl_lightning.config.building import DEFAULTS, algorithm_class
 from rl_lightning.core.components import Component
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import as_plain, fields_of, group_of
+from rl_lightning.core.validation import as_plain, fields_of, group_of
+from rl_lightning.settings.arguments import parameters_of
 
 
 def descriptions_of(cls: type) -> dict[str, str]:

@@ -10,18 +10,17 @@ import torch
 
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.transfer import frozen_copies
-from rl_lightning.config.model import algorithm_class
-from rl_lightning.conversion.archive import Agent
+from rl_lightning.config.building import algorithm_class
+from rl_lightning.conversion.archive import Agent, Statistics
 from rl_lightning.conversion.matching import check_actions, check_observations, has_channels_last
-from rl_lightning.conversion.vec_normalize import Statistics
 from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers
 from rl_lightning.core.errors import InputError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.probing import probe
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.observations import Field
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
+from rl_lightning.spaces.fields import Field
 
 _DEFAULT_STEPS = 100_000
 

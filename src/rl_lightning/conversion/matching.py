@@ -9,8 +9,8 @@ import numpy as np
 
 from rl_lightning.conversion.archive import Agent, class_name
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.actions import Part
-from rl_lightning.envs.observations import Field
+from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.fields import Field
 
 _NUMBER = re.compile(r"[-+]?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?)")
 _WRAPPERS = "if it was trained behind wrappers, name them in the env of a --config"

@@ -12,10 +12,10 @@ from rl_lightning.checkpoints.transfer import spread_for
 from rl_lightning.conversion.archive import Agent
 from rl_lightning.conversion.matching import has_channels_last, is_picture, kind_of
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.observations import Field
 from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import Field
 
 _KNOWN_WEIGHTS = re.compile(
     r"log_std|(.*features_extractor\.(extractors\..+\.)?(cnn\.[024]|linear\.0)"

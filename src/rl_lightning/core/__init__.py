@@ -1,1 +1,1 @@
-"""Settings, errors, schedules, randomness and agreement between ranks."""
+"""Errors, validation, schedules, randomness and agreement between ranks."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rl_lightning.core.errors import InputError, install_hint
-from rl_lightning.core.settings import as_plain, group, suggestion
+from rl_lightning.core.validation import as_plain, group, suggestion
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ class Component:
     """Keyword arguments for its constructor."""
 
     @staticmethod
-    def spelt_out(value: Any) -> Any:
+    def from_shorthand(value: Any) -> Any:
         return {"class_path": value} if isinstance(value, str | type) else value
 
     @property

@@ -1,10 +1,15 @@
-"""Carrying on when nobody reads the output any more, as after `| head` or a lost terminal."""
+"""What the user reads: numbers as text, and output that may be lost."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+
+def format_return(value: float) -> str:
+    """A return or another score, with at least three significant digits."""
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
 
 
 def _discard(descriptor: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from rl_lightning.core.settings import Count, NonNegative, Positive, SettingError, group
+from rl_lightning.core.validation import Count, NonNegative, Positive, SettingError, group
 
 
 @group

@@ -12,28 +12,27 @@ import torch
 from lightning import LightningModule, Trainer
 
 from rl_lightning.checkpoints.loading import name_of_head
-from rl_lightning.core.arguments import arguments_of, keep_arguments
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.encoding import saved_arguments
-from rl_lightning.core.settings import flatten, qualified_name
+from rl_lightning.core.validation import flatten, qualified_name
 from rl_lightning.engine import resume
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.first_callback import FirstCallback
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
 from rl_lightning.engine.probing import open_collector, probe, without_compiled
-from rl_lightning.engine.reporting import Reporter
-from rl_lightning.engine.saved_readings import with_saved_readings
-from rl_lightning.engine.scorer import score_policy
+from rl_lightning.engine.reporting import Reporter, score_once
+from rl_lightning.engine.resume import with_saved_readings
+from rl_lightning.engine.selection import UpdatePath, choose_updater
 from rl_lightning.engine.stepping import Batch, Stepping
-from rl_lightning.engine.threads import set_threads
-from rl_lightning.engine.trainer_checks import check_callbacks, check_epochs, check_trainer
-from rl_lightning.engine.updaters.selection import UpdatePath, choose_updater
-from rl_lightning.envs.adapter import Layout
+from rl_lightning.engine.trainer_setup import (
+    check_callbacks,
+    check_epochs,
+    check_trainer,
+    set_threads,
+)
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.readings import describe_readings
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.actors import is_small
 from rl_lightning.experience.collect.collector import Collector
@@ -42,6 +41,10 @@ from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import check_head
 from rl_lightning.networks.policy import HeadType, Policy
+from rl_lightning.settings.arguments import arguments_of, keep_arguments
+from rl_lightning.settings.encoding import saved_arguments
+from rl_lightning.spaces.fields import describe_readings
+from rl_lightning.spaces.layout import Layout
 
 
 class Algorithm(Stepping[Batch]):
@@ -247,7 +250,7 @@ class Algorithm(Stepping[Batch]):
         return range(1)
 
     def validation_step(self, batch: int) -> None:
-        self.log_dict(score_policy(self), batch_size=1)
+        self.log_dict(score_once(self), batch_size=1)
 
     test_dataloader, test_step = val_dataloader, validation_step
 

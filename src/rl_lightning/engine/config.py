@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from rl_lightning.core.components import import_object
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     FixedOnOrOff,

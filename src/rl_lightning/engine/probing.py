@@ -8,12 +8,12 @@ import torch
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.core.settings import SettingError, suggestion
+from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.sources.choice import describe_source, inspect_env
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.sources import describe_source, inspect_env
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm

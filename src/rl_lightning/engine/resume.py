@@ -1,7 +1,8 @@
 """An algorithm's part of a checkpoint, and the state that each rank carries between fits."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,33 +11,36 @@ import numpy as np
 import torch
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 
-from rl_lightning.checkpoints.compatibility import check_resume
 from rl_lightning.checkpoints.format import (
     FORMAT_VERSION,
     SECTION,
     check_if_local,
+    from_plain,
     read_checkpoint,
     read_stream,
+    to_plain,
 )
 from rl_lightning.checkpoints.loading import describe_policy, saved_weights
-from rl_lightning.checkpoints.plain import from_plain, to_plain
-from rl_lightning.checkpoints.saved_arguments import (
+from rl_lightning.checkpoints.overlay import (
     StoredValues,
+    check_resume,
     restored_init_args,
     save_arguments,
 )
-from rl_lightning.core.arguments import arguments_of, parameters_of
 from rl_lightning.core.distributed import gather_on_first, notify
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.decoding import decode
-from rl_lightning.core.literals.encoding import saved_arguments
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
-from rl_lightning.engine.saved_readings import adopt_saved_readings
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.networks.customization import computed_weights
+from rl_lightning.settings.arguments import arguments_of, parameters_of
+from rl_lightning.settings.encoding import decode, saved_arguments
+from rl_lightning.spaces.fields import Field
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm
+
+_ATTRIBUTE = "_saved_fields"
 
 
 class RankState:
@@ -201,3 +205,36 @@ def rebuild(
         saved_weights(checkpoint) if is_customized else weights, strict=strict is not False
     )
     return algorithm.to(next(iter(weights.values())).device)
+
+
+def with_saved_readings(algorithm: object, info: EnvInfo) -> EnvInfo:
+    """`info`, with the fields that `adopt_saved_readings` found, if it built the algorithm."""
+    saved = vars(algorithm).get(_ATTRIBUTE, {})
+    return dataclasses.replace(info, fields=tuple(saved.get(f.key, f) for f in info.fields))
+
+
+def adopt_saved_readings(algorithm: Any, checkpoint: Mapping[str, Any]) -> bool:
+    """Build the algorithm again if its networks would not fit the saved weights. True if it did.
+
+    The first release took any Box of three axes for an image, with its channels on the shorter
+    side. A checkpoint records how it read each key, so this serves any change of the guess.
+    """
+    ours = {field.key: field for field in algorithm.env_info.fields}
+    differing = {}
+    for saved in (Field(**field) for field in checkpoint[SECTION]["policy"]["fields"]):
+        field = ours.get(saved.key)
+        if field is None or saved.key in algorithm.env.read_as:
+            continue
+        if saved.fits(field) and (saved.kind, saved.axes) != (field.kind, field.axes):
+            differing[saved.key] = dataclasses.replace(saved, path=field.path)
+    if not differing:
+        return False
+    init_args, trainer = arguments_of(algorithm).init_args, None
+    with suppress(RuntimeError):  # it has none
+        trainer = algorithm.trainer
+    algorithm.close()
+    vars(algorithm).clear()
+    vars(algorithm)[_ATTRIBUTE] = differing
+    algorithm.__init__(**init_args)
+    algorithm.trainer = trainer
+    return True

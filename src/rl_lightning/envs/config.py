@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     NonNegativeInt,
@@ -20,7 +20,7 @@ from rl_lightning.core.settings import (
     group,
 )
 from rl_lightning.envs.multi_agent.config import AgentsConfig
-from rl_lightning.envs.readings import Reading
+from rl_lightning.spaces.fields import Reading
 
 _TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
 

@@ -5,9 +5,9 @@ from numbers import Real
 from typing import Any
 
 from rl_lightning.core.schedules import value_at
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.vector import EnvBatch
 
 
 class Curriculum:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from rl_lightning.core.settings import Count, Real, SettingError, group
+from rl_lightning.core.validation import Count, Real, SettingError, group
 
 
 @group

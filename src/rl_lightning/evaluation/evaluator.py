@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -10,18 +11,59 @@ import torch
 
 from rl_lightning.core.randomness import globals_preserved, seed_globals
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.episode_metrics import SUCCESS_KEY
+from rl_lightning.envs.episode_metrics import SUCCESS_KEY, by_name
 from rl_lightning.envs.make import missing_dependency
-from rl_lightning.envs.observations import Arrays
-from rl_lightning.envs.sources.base import SEED_LIMIT
-from rl_lightning.envs.sources.choice import describe_source
+from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.evaluation.score import Score as Score
+from rl_lightning.experience.sources import describe_source
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.spaces.fields import Arrays
 
 _CAP_WITHOUT_TIME_LIMIT = 10_000
 _MOST_COPIES = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    returns: np.ndarray
+    lengths: np.ndarray
+    capped: int
+    """How many episodes were cut at `cap` steps before the environment ended them."""
+    cap: int
+    reported: Sequence[dict[str, float]] = field(default_factory=tuple)
+    """What the environment reported at each episode's end, by the metric's name."""
+    has_success: bool = False
+    """Whether the environment is known to report `is_success`, even if no episode here did."""
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std_return(self) -> float:
+        return float(self.returns.std())
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Everything that is logged under `eval/`."""
+        reported = by_name(self.reported, self.has_success)
+        return {
+            "mean_return": self.mean_return,
+            "std_return": self.std_return,
+            "mean_length": float(self.lengths.mean()),
+        } | {name: float(np.mean(values)) for name, values in reported.items()}
+
+    @staticmethod
+    def joined(scores: Sequence["Score"]) -> "Score":
+        return Score(
+            returns=np.concatenate([score.returns for score in scores]),
+            lengths=np.concatenate([score.lengths for score in scores]),
+            capped=sum(score.capped for score in scores),
+            cap=scores[0].cap,
+            reported=[episode for score in scores for episode in score.reported],
+            has_success=any(score.has_success for score in scores),
+        )
 
 
 class PolicyPlayer:
@@ -119,7 +161,7 @@ class Evaluator:
         self._arena.close()
 
 
-def evaluate(
+def score_policy(
     policy: Policy[Any],
     env: EnvConfig,
     config: EvaluationConfig,

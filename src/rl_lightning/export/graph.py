@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.observations import MASK
-from rl_lightning.envs.spaces import Path
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import MASK
+from rl_lightning.spaces.nesting import KeyPath
 
 if TYPE_CHECKING:
     import onnx
@@ -31,7 +31,7 @@ class Port(NamedTuple):
     dtype: str
 
 
-def _name(root: str, path: Path) -> str:
+def _name(root: str, path: KeyPath) -> str:
     # The prefix keeps an observation called "memory" or "action" apart from those.
     return ".".join(map(str, (root, *path)))
 

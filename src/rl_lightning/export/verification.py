@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.observations import MASK, Arrays, Field
 from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
 from rl_lightning.networks.heads import QHead, QuantileHead
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.spaces.fields import MASK, Arrays, Field
 
 TOLERANCE = 1e-4
 _BATCH_SIZES, _STEPS = (1, 63), 4

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from rl_lightning.core.components import Component
-from rl_lightning.core.settings import Count, Fixed, Positive, SettingError, group
+from rl_lightning.core.validation import Count, Fixed, Positive, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 

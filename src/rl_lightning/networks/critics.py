@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.memory_limit import check_memory
-from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.observations import Field
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
 from rl_lightning.networks.freezing import call_frozen
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.layers import OutputLayer
-from rl_lightning.networks.memory import Context
-from rl_lightning.networks.network import Network
+from rl_lightning.networks.network import Context, Network
 from rl_lightning.networks.normalization import ObservationNormalizer, RunningMoments, Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import Field
 
 _BYTES_PER_TENSOR = 200
 
@@ -157,3 +155,25 @@ class QCritics(nn.ModuleList):
         """The same, with gradients for the actions alone."""
         history = None if history is None else history.detach()
         return call_frozen(self, inputs, actions, history, count)
+
+
+def action_features(raw: Tensor, policy: Policy) -> Tensor:
+    """[batch, noise_size]: each choice one-hot, then each value as the environment would get it.
+
+    So a sampled value beyond a bound looks like the bound itself, which is what a log holds.
+    """
+    actions, choices = policy.actions, len(policy.actions.sizes)
+    features = [
+        (raw[:, column, None] == torch.arange(size, device=raw.device)).to(raw.dtype)
+        for column, size in enumerate(actions.sizes)
+    ]
+    if actions.continuous_size:
+        values = actions.values(raw, policy.transform, torch)
+        for part in actions.parts:
+            if part.is_integer and not part.sizes:
+                place = actions.columns[part.key]
+                pieces = values[:, : place.start], values[:, place].round(), values[:, place.stop :]
+                values = torch.cat(pieces, 1)
+        scale, shift = policy.transform[:2, choices:]
+        features.append((values[:, choices:] - shift) / scale.clamp(min=1e-12))
+    return features[0] if len(features) == 1 else torch.cat(features, 1)

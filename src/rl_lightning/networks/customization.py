@@ -44,7 +44,7 @@ def is_plain_mlp(network: Network, *, with_layer_norm: bool = False) -> bool:
     )
 
 
-class Seal:
+class Fingerprint:
     """Holds while some modules have no hooks, and the parts and weights that they had at first."""
 
     def __init__(self, *roots: nn.Module) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.actions import Actions
+from rl_lightning.spaces.actions import Actions
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.memory_limit import check_memory
-from rl_lightning.core.settings import SettingError, suggestion
-from rl_lightning.envs.observations import Field
+from rl_lightning.core.validation import SettingError, check_memory, suggestion
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.layers import initialize
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import Field
 
 _SMALLEST_ATARI_SIDE = 36
 _ROWS_AT_ONCE = 512  # a whole rollout of images, as floats, may not fit in memory

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.actions import Actions
+from rl_lightning.core.validation import SettingError
 from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.distributions import (
     Categorical,
@@ -18,6 +17,7 @@ from rl_lightning.networks.distributions import (
     best_choices,
     hide_illegal,
 )
+from rl_lightning.spaces.actions import Actions
 
 
 def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:

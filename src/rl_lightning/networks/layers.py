@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rl_lightning.core.memory_limit import check_memory
+from rl_lightning.core.validation import check_memory
 from rl_lightning.networks.config import NetworkConfig
 
 BYTES_PER_WEIGHT = 32  # the weight, its gradient and Adam's two moments, in actor and critic

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.envs.observations import Field
+from rl_lightning.spaces.fields import Field
 
 Tensors = dict[str, Tensor]
 

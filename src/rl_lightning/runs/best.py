@@ -17,7 +17,7 @@ from rl_lightning.runs.origin import EVALUATION_KEY, Origin
 log = logging.getLogger(__name__)
 
 RETURN = "mean_return"
-Evaluation = dict[str, float]
+EvalMetrics = dict[str, float]
 """The metrics of one evaluation, by their names under `eval/`."""
 
 
@@ -25,13 +25,13 @@ def ranking_metric(algorithm: Algorithm) -> str:
     return algorithm.evaluation.metric
 
 
-def evaluation_in(metrics: Mapping[str, float]) -> Evaluation:
+def evaluation_in(metrics: Mapping[str, float]) -> EvalMetrics:
     """Empty for an epoch without one."""
     names = [key.removeprefix("eval/") for key in metrics if key.startswith("eval/")]
     return {name: float(metrics[f"eval/{name}"]) for name in names}
 
 
-def is_best(evaluation: Evaluation, best: Evaluation, metric: str) -> bool:
+def is_best(evaluation: EvalMetrics, best: EvalMetrics, metric: str) -> bool:
     """A success rate often ties, so the return decides next, and then the later one wins."""
     if math.isnan(evaluation.get(metric, math.nan)):
         return False
@@ -45,8 +45,8 @@ class Ranking(Callback):
     """Comes before the user's callbacks, so that an error in one cannot hide an evaluation."""
 
     def __init__(self, origin: Origin | None) -> None:
-        self.latest: Evaluation = dict(origin.evaluation) if origin else {}
-        self.best: Evaluation = {}
+        self.latest: EvalMetrics = dict(origin.evaluation) if origin else {}
+        self.best: EvalMetrics = {}
         """That of the policy in best.ckpt."""
         self.has_new_best = False
 
@@ -63,7 +63,7 @@ class Ranking(Callback):
         checkpoint[EVALUATION_KEY] = self.latest
 
 
-def saved_best(path: Path) -> Evaluation:
+def saved_best(path: Path) -> EvalMetrics:
     """The evaluation in a run's best.ckpt. A damaged one is moved aside, so that none uses it."""
     if not path.exists():
         return {}

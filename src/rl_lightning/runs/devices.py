@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
-from rl_lightning.core.settings import SettingError, flatten
+from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.experience.collect.actors import is_small
 from rl_lightning.runs.parent import Notes

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.checkpoints.format import read_checkpoint
-from rl_lightning.config.files import read_config
-from rl_lightning.core.arguments import arguments_of
+from rl_lightning.config.command_line import read_config
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.saved_settings import complete
-from rl_lightning.core.settings import as_plain, flatten
+from rl_lightning.core.validation import as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.folder import CONFIG, last_checkpoints
 from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.settings.arguments import arguments_of
+from rl_lightning.settings.history import complete
 
 # Settings that make a run longer or shorter, or look different, but not another run.
 _INCIDENTAL = (

@@ -7,16 +7,16 @@ from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.transfer import take_weights
-from rl_lightning.config.fine_tuning import POLICY_SHAPE
-from rl_lightning.config.merge import merge
-from rl_lightning.config.model import algorithm_class
-from rl_lightning.core.arguments import parameters_of
-from rl_lightning.core.saved_settings import complete
-from rl_lightning.core.settings import SettingError, fields_of, flatten
+from rl_lightning.config.building import algorithm_class
+from rl_lightning.config.sections import POLICY_SHAPE
+from rl_lightning.core.validation import SettingError, fields_of, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.resume import fine_tune
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.runs.saved_config import check_usable, over_checkpoint
+from rl_lightning.settings.arguments import parameters_of
+from rl_lightning.settings.history import complete
+from rl_lightning.settings.merge import merge
 
 # With other values of these, the same weights would be another policy.
 _BINDING = ("activation", "normalize_observations")

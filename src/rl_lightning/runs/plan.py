@@ -10,27 +10,23 @@ from typing import Any
 
 from lightning.pytorch import seed_everything
 
-from rl_lightning.checkpoints.compatibility import check_resume
 from rl_lightning.checkpoints.format import read_checkpoint
-from rl_lightning.checkpoints.saved_arguments import StoredValues
-from rl_lightning.config.command_line import check_config
-from rl_lightning.config.files import dump_yaml
-from rl_lightning.config.fine_tuning import frozen_parts
-from rl_lightning.config.merge import merge
-from rl_lightning.config.model import build_algorithm
-from rl_lightning.config.run import RunConfig
-from rl_lightning.config.trainer import plain_trainer
-from rl_lightning.core.arguments import arguments_of
+from rl_lightning.checkpoints.overlay import StoredValues, check_resume
+from rl_lightning.config.building import build_algorithm, plain_trainer
+from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.saved_settings import non_default_keys
-from rl_lightning.core.settings import SettingError, as_plain, flatten
+from rl_lightning.core.validation import SettingError, as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.engine.saved_readings import adopt_saved_readings
+from rl_lightning.engine.resume import adopt_saved_readings
 from rl_lightning.runs.folder import BEST, LAST, ROOT
 from rl_lightning.runs.latest import latest_like, latest_named, latest_where
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
 from rl_lightning.runs.saved_config import over_checkpoint, saved_config
+from rl_lightning.settings.arguments import arguments_of
+from rl_lightning.settings.history import non_default_keys
+from rl_lightning.settings.merge import merge
+from rl_lightning.settings.syntax import dump_yaml
 
 _FINE_TUNING = ("init_from", "freeze")
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION
-from rl_lightning.checkpoints.saved_arguments import StoredValues, saved_init_args
+from rl_lightning.checkpoints.overlay import StoredValues, saved_init_args
 from rl_lightning.checkpoints.trust import check_trusted
-from rl_lightning.config.merge import merge
-from rl_lightning.config.model import HOW_TO_GIVE, algorithm_class
-from rl_lightning.core.arguments import parameters_of
-from rl_lightning.core.literals.decoding import refuse_missing
+from rl_lightning.config.building import HOW_TO_GIVE, algorithm_class
 from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.settings.arguments import parameters_of
+from rl_lightning.settings.encoding import refuse_missing
+from rl_lightning.settings.merge import merge
 
 
 def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str, Any]:

@@ -15,21 +15,20 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from rl_lightning.config.merge import merge
-from rl_lightning.config.trainer import build_trainer, listed, trainer_arguments
+from rl_lightning.config.building import build_trainer, listed, trainer_arguments
 from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
 from rl_lightning.runs.best import RETURN, ranking_metric
 from rl_lightning.runs.callbacks.progress import Progress
-from rl_lightning.runs.callbacks.ranks import leave_in_order, lost_a_rank
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
-from rl_lightning.runs.callbacks.signals import StopOnSignal
+from rl_lightning.runs.callbacks.stopping import StopOnSignal, leave_in_order, lost_a_rank
 from rl_lightning.runs.devices import choose_device
 from rl_lightning.runs.folder import BEST, LAST, ROOT
 from rl_lightning.runs.plan import Plan, make_plan
 from rl_lightning.runs.tracking.logger import RunLogger
+from rl_lightning.settings.merge import merge
 
 log = logging.getLogger(__name__)
 

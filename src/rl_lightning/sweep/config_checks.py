@@ -11,8 +11,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.runs.plan import make_plan
 from rl_lightning.runs.training import resolve
 from rl_lightning.sweep.definition import Sweep
-from rl_lightning.sweep.gpus import visible_gpus
-from rl_lightning.sweep.job import Overview
+from rl_lightning.sweep.job import Overview, visible_gpus
 from rl_lightning.sweep.processes import Ask
 from rl_lightning.sweep.ranges import Point
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rl_lightning.config.merge import merge
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.literals.encoding import encode_config
-from rl_lightning.core.settings import Count, NonNegativeInt, as_plain, group, qualified_name
+from rl_lightning.core.validation import Count, NonNegativeInt, as_plain, group, qualified_name
+from rl_lightning.settings.encoding import encode_config
+from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.ranges import Point, Range, grid_points
 
 

@@ -1,7 +1,14 @@
-"""What passes between a sweep and the process of one run."""
+"""What passes between a sweep and the process of one run, its GPU included."""
 
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +41,37 @@ class Overview(NamedTuple):
     """What scores every run."""
     gpus: list[str]
     """The visible ones, as CUDA_VISIBLE_DEVICES names them."""
+
+
+def visible_gpus(count: Callable[[], int]) -> list[str]:
+    """Their numbers or UUIDs. `count` is asked only if the user or a scheduler chose none."""
+    if _VISIBLE not in os.environ:
+        return [str(number) for number in range(count())]
+    names = (name.strip() for name in os.environ[_VISIBLE].split(","))
+    # CUDA reads the list up to its first invalid entry, such as -1.
+    return list(
+        itertools.takewhile(lambda name: name.isdecimal() or name[:4] in ("GPU-", "MIG-"), names)
+    )
+
+
+class GpuPool:
+    """Lends each run the GPU that has the fewest runs on it."""
+
+    def __init__(self, gpus: Sequence[str]) -> None:
+        self._runs = dict.fromkeys(gpus, 0)
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[dict[str, str]]:
+        """The variables that hide all other GPUs from a run, its simulator included."""
+        if len(self._runs) < 2:
+            yield {}
+            return
+        with self._lock:
+            gpu = min(self._runs, key=self._runs.__getitem__)
+            self._runs[gpu] += 1
+        try:
+            yield {_VISIBLE: gpu}
+        finally:
+            with self._lock:
+                self._runs[gpu] -= 1

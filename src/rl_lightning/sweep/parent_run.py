@@ -1,12 +1,16 @@
-"""A sweep in MLflow: a parent run, and nested runs that say which work is done."""
+"""A sweep's record: its parent run in MLflow, the nested runs, and the locks on its folder."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import filelock
+
 from rl_lightning.analysis.logged_run import PARENT_TAG, PRUNED_TAG, STAGE_TAG, SWEEP_TAG
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.config.run import RunConfig
+from rl_lightning.config.sections import RunConfig
+from rl_lightning.core.atomic import write_failure
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.folder import folder_name
 from rl_lightning.runs.tracking.experiments import chosen_experiment, experiment_id, search_runs
@@ -76,3 +80,22 @@ class ParentRun:
 
     def close(self, status: str) -> None:
         self.client.set_terminated(self.run_id, status)
+
+
+def folder_lock(folder: Path, purpose: str) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder.with_name(f".{folder.name}.{purpose}.lock"))
+
+
+@contextlib.contextmanager
+def holding(folder: Path, *, shared: bool) -> Iterator[None]:
+    """Create the folder. Unless it is `shared`, no other command may work in it meanwhile."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = folder_lock(folder, "running")
+        held = contextlib.nullcontext() if shared else lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another process is still running the sweep in {folder}") from None
+    except OSError as error:
+        raise write_failure(folder, error) from error
+    with held:
+        yield

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl_lightning.config.syntax import parse_value
 from rl_lightning.core.errors import InputError
+from rl_lightning.settings.syntax import parse_value
 
 Point = dict[str, Any]
 """Values by dotted key, such as `{"model.gamma": 0.98}`."""

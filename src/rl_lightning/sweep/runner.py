@@ -1,24 +1,26 @@
 """One run of a sweep: skipped if it is done, resumed if it was begun, and never fatal."""
 
+import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, TypeVar
 
-from rl_lightning.analysis.logged_run import PRUNED_TAG, curve_names
+from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, curve_names
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.formatting import format_return
+from rl_lightning.core.output import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG
 from rl_lightning.sweep.definition import Sweep, digest
-from rl_lightning.sweep.gpus import GpuPool
-from rl_lightning.sweep.job import EpochReport, Job
+from rl_lightning.sweep.job import EpochReport, GpuPool, Job
 from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.processes import Processes
-from rl_lightning.sweep.ranges import Point, describe_point
+from rl_lightning.sweep.ranges import Point, describe_point, grid_points
 from rl_lightning.sweep.status_lines import StatusLines
 
 if TYPE_CHECKING:
@@ -134,3 +136,29 @@ class Runner:
                     threads.shutdown(cancel_futures=True)
                     future.result()
         return [future.result() for future in futures]
+
+
+class Grid:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._sweep = runner, runner.sweep
+
+    def tune(self) -> list[tuple[Point, float]]:
+        """The points that finished on every seed, and their mean scores."""
+        points, seeds = grid_points(self._sweep.grid), self._sweep.tuning_seeds
+        scores: dict[int, list[float]] = defaultdict(list)
+
+        def train(job: tuple[int, int]) -> None:
+            index, seed = job
+            stage, number = ("point", index) if self._sweep.grid else ("seeds", None)
+            if (score := self._runner.run(stage, number, points[index], seed).score) is not None:
+                scores[index].append(score)
+
+        self._runner.in_parallel(train, itertools.product(range(len(points)), seeds))
+        complete = [index for index in sorted(scores) if len(scores[index]) == len(seeds)]
+        return [(points[index], fmean(scores[index])) for index in complete]
+
+    def rescore(self, point: Point) -> list[float | None]:
+        def score(seed: int) -> float | None:
+            return self._runner.run(FRESH_SEEDS, None, point, seed).score
+
+        return self._runner.in_parallel(score, self._sweep.fresh_seeds)

@@ -7,22 +7,19 @@ from statistics import fmean
 from typing import Protocol
 
 from rl_lightning.analysis.logged_run import MEAN_RETURN
-from rl_lightning.config.files import dump_yaml
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError, import_extra
-from rl_lightning.core.literals.encoding import encode_config
 from rl_lightning.runs.folder import ROOT, folder_name
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
+from rl_lightning.settings.encoding import encode_config
+from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Sweep
-from rl_lightning.sweep.gpus import GpuPool
-from rl_lightning.sweep.grid import Grid
-from rl_lightning.sweep.job import Overview
-from rl_lightning.sweep.locks import folder_lock, holding
-from rl_lightning.sweep.parent_run import ParentRun
+from rl_lightning.sweep.job import GpuPool, Overview
+from rl_lightning.sweep.parent_run import ParentRun, folder_lock, holding
 from rl_lightning.sweep.processes import Processes, Stopped
 from rl_lightning.sweep.ranges import Point, corners, grid_points
-from rl_lightning.sweep.runner import Runner
+from rl_lightning.sweep.runner import Grid, Runner
 from rl_lightning.sweep.status_lines import StatusLines
 
 

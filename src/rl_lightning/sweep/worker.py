@@ -13,7 +13,7 @@ from rl_lightning.analysis.logged_run import HELD_OUT_LOSS, MINUS_HELD_OUT_LOSS,
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.evaluation.evaluator import evaluate
+from rl_lightning.evaluation.evaluator import score_policy
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
@@ -60,7 +60,7 @@ def _final_metrics(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str
         return {job.metric: -logged.get(HELD_OUT_LOSS, math.nan)}
     policy = load_policy(outcome.checkpoint, trust_code=True)  # this run has just saved it
     evaluation = replace(algorithm.evaluation, episodes=job.episodes)
-    score = evaluate(policy, algorithm.env, evaluation, seed=job.first_episode_seed)
+    score = score_policy(policy, algorithm.env, evaluation, seed=job.first_episode_seed)
     return {**score.metrics, "episodes": job.episodes, "capped_episodes": score.capped}
 
 

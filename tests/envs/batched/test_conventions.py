@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from rl_lightning import DQN, PPO, InputError, RunError
-from rl_lightning.evaluation.scoring import evaluate
+from rl_lightning.evaluation.standalone import evaluate
 from rl_lightning.experience.collect.collector import Collector
 from tests import toys
 from tests.algorithms.running import ALGORITHMS, action_space, assert_same_weights, fit, small, toy

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.__main__ import main
-from rl_lightning.checkpoints.plain import from_plain
+from rl_lightning.checkpoints.format import from_plain
 from tests.envs.multi_agent.toy_games import find_pool
 from tests.faults.processes import fit
 from tests.fitting import curve, saved, saved_step, stored_runs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rl_lightning import DQN, PPO, SAC, EnvConfig, InputError, RunError, evaluate, load_policy
-from rl_lightning.envs.sources.choice import inspect_env
+from rl_lightning.experience.sources import inspect_env
 from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
 from tests.envs.multi_agent.toy_games import Roles, Shifts

@@ -7,10 +7,10 @@ import torch
 
 from rl_lightning import DQN, PPO, EnvConfig, InputError, load_policy
 from rl_lightning.__main__ import main
-from rl_lightning.checkpoints.plain import from_plain
+from rl_lightning.checkpoints.format import from_plain
 from rl_lightning.envs.multi_agent.config import SelfPlayConfig
-from rl_lightning.envs.multi_agent.pool import Pool, expected_score
-from rl_lightning.envs.sources.choice import inspect_env
+from rl_lightning.envs.multi_agent.players import Pool, expected_score
+from rl_lightning.experience.sources import inspect_env
 from tests.algorithms.running import fit, small, toy
 from tests.envs.multi_agent.toy_games import Nim, Roles, find_pool, perfect_nim
 

@@ -4,10 +4,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning import NetworkConfig, Policy
-from rl_lightning.envs.actions import describe_actions
-from rl_lightning.envs.readings import describe_observations
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.networks.heads import StochasticHead
+from rl_lightning.spaces.actions import describe_actions
+from rl_lightning.spaces.fields import describe_observations
 
 PLANE, FORCE = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-2, 2, (1,))
 

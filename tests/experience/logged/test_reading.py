@@ -7,18 +7,18 @@ import pytest
 from gymnasium import spaces
 
 from rl_lightning import InputError
-from rl_lightning.envs.observations import MASK
-from rl_lightning.experience.logged import npz
+from rl_lightning.experience.logged import formats
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.inferred_spaces import spaces_of
 from rl_lightning.experience.logged.reading import read_steps
+from rl_lightning.spaces.fields import MASK
 from tests.experience.logged.tables import policy_for, read, saved, table
 
 
 @pytest.mark.parametrize("chunk_bytes", [1, 100, 10**6])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_transitions_are_the_logged_ones(tmp_path, monkeypatch, chunk_bytes, shuffled):
-    monkeypatch.setattr(npz, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(formats, "_CHUNK_BYTES", chunk_bytes)
     order = np.random.default_rng(0).permutation(40) if shuffled else np.arange(40)
     arrays = {name: rows[order] for name, rows in table().items()}
     steps = read(tmp_path, arrays)
@@ -88,7 +88,7 @@ def test_harmless_differences_give_the_same_steps_and_spaces(tmp_path, change, i
 def test_a_wrong_value_is_refused_by_array_and_row(
     tmp_path, monkeypatch, name, value, message, transitions
 ):
-    monkeypatch.setattr(npz, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(formats, "_CHUNK_BYTES", 200)
     arrays = table()
     arrays[name] = arrays[name].astype(np.float64)
     arrays[name][17] = value
@@ -152,7 +152,7 @@ def test_a_damaged_or_missing_source_is_refused(tmp_path, monkeypatch):
 def test_raw_actions_give_the_logged_ones_back(tmp_path, space):
     from gymnasium.vector.utils import batch_space
 
-    from rl_lightning.experience.logged.logs import flatten_columns
+    from rl_lightning.experience.logged.formats import flatten_columns
 
     batched, policy = batch_space(space, 40), policy_for(actions=space)
     batched.seed(0)

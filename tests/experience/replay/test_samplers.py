@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning.experience.replay.ring import Ring
-from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
-from rl_lightning.experience.replay.sum_tree import SumTree
+from rl_lightning.experience.replay.samplers import Priorities, SumTree, uniform_slots
 
 
 @settings(deadline=None, derandomize=True)

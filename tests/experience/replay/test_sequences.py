@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rl_lightning import DQN
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import GRU, fit, small, toy
 

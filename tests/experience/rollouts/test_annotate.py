@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_lightning import A2C
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import fit, small, toy
 

@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning import A2C, PPO
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
-from rl_lightning.experience.rollouts.advantages import next_rows
-from rl_lightning.networks.memory import Context
+from rl_lightning.experience.rollouts.streams import next_rows
+from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import fit, small, toy
 from tests.envs.batched.simulators import TensorWalks, walks

@@ -29,7 +29,7 @@ def test_artifact_folders_can_be_set(folder_with_store):
 def test_with_other_tables_artifacts_are_copied(folder_with_store, monkeypatch):
     with closing(sqlite3.connect("other.db")) as database:
         database.execute("CREATE TABLE runs (id)")
-    monkeypatch.setattr("rl_lightning.runs.tracking.artifacts.DATABASE", Path("other.db"))
+    monkeypatch.setattr("rl_lightning.runs.tracking.experiments.DATABASE", Path("other.db"))
     run_id = train(tiny()).run_id
     assert open_store().get_run(run_id).info.artifact_uri != FOLDER.resolve().as_uri()
     files = {file.path for file in open_store().list_artifacts(run_id)}

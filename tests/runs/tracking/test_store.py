@@ -9,8 +9,12 @@ import pytest
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.runs.tracking.artifacts import link_folder, relink_folders, upload_file
-from rl_lightning.runs.tracking.experiments import experiment_id
+from rl_lightning.runs.tracking.experiments import (
+    experiment_id,
+    link_folder,
+    relink_folders,
+    upload_file,
+)
 from rl_lightning.runs.tracking.store import DATABASE, check_server, open_store, store_errors
 from rl_lightning.runs.tracking.tags import FOLDER_TAG
 

@@ -5,9 +5,8 @@ from unittest.mock import Mock
 import pytest
 from mlflow.exceptions import MlflowException
 
-from rl_lightning.runs.tracking.spool import Report, Spool
 from rl_lightning.runs.tracking.store import configure_mlflow
-from rl_lightning.runs.tracking.uploader import Uploader
+from rl_lightning.runs.tracking.uploader import MetricsLine, Spool, Uploader
 
 
 class FlakyClient:
@@ -28,7 +27,7 @@ def spool(tmp_path, monkeypatch):
     monkeypatch.setattr("rl_lightning.runs.tracking.uploader._SECONDS_BETWEEN_LAST_TRIES", 0.01)
     spool = Spool(tmp_path / "metrics.jsonl")
     for step in range(900):
-        spool.append(Report(step, step, {"a": 1.0, "b": 2.0, "c": math.nan}))
+        spool.append(MetricsLine(step, step, {"a": 1.0, "b": 2.0, "c": math.nan}))
     return spool
 
 
@@ -68,15 +67,15 @@ def test_a_file_waits_out_an_outage(spool, caplog):
 def test_a_spool_that_was_removed_is_read_from_its_new_start(spool):
     *_, (_, offset) = spool.read()
     spool.path.unlink()
-    spool.append(Report(900, 0, {"a": 1.0}))
+    spool.append(MetricsLine(900, 0, {"a": 1.0}))
     assert [report.step for report, _ in spool.read(offset)] == [900]
 
 
 def test_a_line_cut_short_by_a_crash_costs_only_itself(tmp_path):
     spool = Spool(tmp_path / "metrics.jsonl")
-    spool.append(Report(1, 0, {"a": 1.0}))
+    spool.append(MetricsLine(1, 0, {"a": 1.0}))
     with spool.path.open("a") as file:
         file.write('{"step": 2, "mill')
     ((first, offset),) = spool.read()
-    spool.append(Report(3, 0, {"a": 3.0}))
+    spool.append(MetricsLine(3, 0, {"a": 3.0}))
     assert [first.step, *(report.step for report, _ in spool.read(offset))] == [1, 3]

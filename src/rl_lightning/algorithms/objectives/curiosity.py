@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rl_lightning.envs.observations import Field
 from rl_lightning.experience.rollouts.objective import Novelty, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Preparation
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
+from rl_lightning.spaces.fields import Field
 
 _FEATURES = 64
 _NETWORK = NetworkConfig(hidden_sizes=(64, 64), activation="relu")

@@ -8,8 +8,8 @@ from torch.nn.functional import mse_loss
 
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import Fixed, NonNegative, SettingError, group
-from rl_lightning.envs.info import EnvInfo
+from rl_lightning.core.validation import Fixed, NonNegative, SettingError, group
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.rollouts.objective import Experience, Objective, Prediction
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import LoggedSteps
 from rl_lightning.experience.rollouts.objective import Experience, Imitation, Objective, Prediction
-from rl_lightning.networks.action_features import action_features
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.network import Network
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy, to_tensors

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Fixed,
     FixedOnOrOff,
     NonNegative,

@@ -23,11 +23,10 @@ import torch
 from torch import Tensor, fx
 from tqdm import tqdm
 
-from rl_lightning.core import compiler_internals
-from rl_lightning.core.compiler_internals import Run, load_package
 from rl_lightning.core.distributed import notify
-from rl_lightning.engine.graphs import builder, rewrites
-from rl_lightning.engine.graphs.lifting import NotTraceableError
+from rl_lightning.engine.graphs import builder, compiler_internals
+from rl_lightning.engine.graphs.compiler_internals import Run, load_package
+from rl_lightning.engine.graphs.tracing import NotTraceableError
 from rl_lightning.functional import tanh
 
 
@@ -59,8 +58,7 @@ def _machine() -> list[object]:
         features = next((x for x in lines if x.startswith(("flags", "Features"))), features)
     libraries = torch.__version__, torch.version.git_version, version("rl-lightning")
     recipe = [
-        Path(str(each.__file__)).read_text("utf-8")
-        for each in (compiler_internals, builder, rewrites, tanh)
+        Path(str(each.__file__)).read_text("utf-8") for each in (compiler_internals, builder, tanh)
     ]
     capability = torch.backends.cpu.get_cpu_capability()
     return [

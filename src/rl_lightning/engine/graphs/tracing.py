@@ -1,20 +1,118 @@
 """Tracing an algorithm's own loss, with backward, clipping, the step and the target update."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from rl_lightning.core.compiler_internals import trace_operations
 from rl_lightning.engine.graphs import optimizer_steps
-from rl_lightning.engine.graphs.batches import take_apart, with_tensors
-from rl_lightning.engine.graphs.lifting import Lifted
-from rl_lightning.engine.updaters.clipping import clip_gradients
+from rl_lightning.engine.graphs.compiler_internals import trace_operations
+from rl_lightning.engine.updaters.optimization import clip_gradients
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm
+
+aten = torch.ops.aten
+
+_TAKE_NUMBERS = {
+    getattr(aten, name + suffix)
+    for name in ("add", "sub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max")
+    for suffix in ("", "_")
+}
+_DRAWS: dict[Any, Callable[[Tensor], Any]] = {
+    **dict.fromkeys((aten.randn, aten.randn_like), Tensor.normal_),
+    **dict.fromkeys((aten.rand, aten.rand_like), Tensor.uniform_),
+}
+
+
+def take_apart(value: Any, tensors: list[Tensor]) -> Hashable:
+    """Append the tensors in dataclasses, dicts and tuples. Equal results can share a graph."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.dtype
+    if isinstance(value, dict):
+        return *value, *[take_apart(item, tensors) for item in value.values()]
+    if isinstance(value, tuple | list):
+        return tuple([take_apart(item, tensors) for item in value])
+    if hasattr(value, "__dataclass_fields__"):
+        return take_apart(vars(value), tensors)
+    return value
+
+
+def with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """A copy that holds other tensors, given in the order of `take_apart`."""
+    if isinstance(value, Tensor):
+        return next(tensors)
+    if isinstance(value, dict):
+        return {key: with_tensors(item, tensors) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [with_tensors(item, tensors) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if hasattr(value, "__dataclass_fields__"):
+        return dataclasses.replace(value, **with_tensors(vars(value), tensors))
+    return value
+
+
+class NotTraceableError(Exception):
+    """The update does something that one graph cannot hold."""
+
+
+class Lifted:
+    """Rewrites a graph. `inputs` are to follow its own, and `draws` fill the noise among them."""
+
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        self._graph, self._device = module.graph, device
+        self.inputs: list[Tensor] = []
+        self.draws: list[Callable[[], Any]] = []
+        self._numbers: list[float] = []
+        self._all_numbers = self._new_input(torch.zeros(0))
+        for node in list(self._graph.nodes):
+            if node.op == "get_attr":
+                self._replace(node, getattr(module, node.target))
+            elif node.op == "call_function":
+                self._lift(node)
+        self.inputs[0] = torch.tensor(self._numbers, device=device)
+
+    def _new_input(self, value: Tensor) -> fx.Node:
+        self.inputs.append(value)
+        with self._graph.inserting_after(self._graph.find_nodes(op="placeholder")[-1]):
+            return self._graph.placeholder(f"lifted_{len(self.inputs)}")
+
+    def _replace(self, node: fx.Node, value: Tensor) -> None:
+        node.replace_all_uses_with(self._new_input(value))
+        self._graph.erase_node(node)
+
+    def _lift(self, node: fx.Node) -> None:
+        operation = getattr(node.target, "overloadpacket", None)
+        result: Any = node.meta.get("val")
+        if draw := _DRAWS.get(operation):
+            noise = torch.empty(result.shape, dtype=result.dtype, device=self._device)
+            self.draws.append(partial(draw, noise))
+            self._replace(node, noise)
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise NotTraceableError(f"it draws random numbers with {operation}")
+        elif operation in _TAKE_NUMBERS and "rounding_mode" not in node.kwargs:
+            first = node.all_input_nodes[0].meta.get("val", result)
+            if result.dtype == first.dtype == torch.float32:
+                self._lift_numbers(node, operation)
+
+    def _lift_numbers(self, node: fx.Node, operation: Any) -> None:
+        if "alpha" not in node.kwargs and not any(type(each) is float for each in node.args):
+            return
+        with self._graph.inserting_before(node):
+            args = [self._number(x) if isinstance(x, int | float) else x for x in node.args]
+            if (alpha := node.kwargs.get("alpha")) is not None:
+                args[1] = self._graph.call_function(aten.mul.Tensor, (args[1], self._number(alpha)))
+        node.target, node.args, node.kwargs = operation.Tensor, tuple(args), {}
+
+    def _number(self, value: Any) -> fx.Node:
+        self._numbers.append(float(value))
+        return self._graph.call_function(
+            aten.select.int, (self._all_numbers, 0, len(self._numbers) - 1)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

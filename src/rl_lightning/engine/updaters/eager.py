@@ -1,19 +1,24 @@
 """The updater seam, and the two updaters that run the loss as plain PyTorch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from lightning import LightningModule
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.lightning_internals import update_counter
-from rl_lightning.engine.updaters.fast_cpu import fast_cpu_path
+from rl_lightning.fast.mlp import Join, use_fast_mlps
 from rl_lightning.networks.customization import no_user_code
 
 if TYPE_CHECKING:
     from rl_lightning.engine.algorithm import Algorithm
+
+_LARGE_BLOCK = 24 * 2**20
 
 
 class Updater:
@@ -141,3 +146,21 @@ class DirectUpdater(Updater):
         """`training_step` does this for each update."""
 
     before_batch = zero_gradients = backward = after_batch = _done_already
+
+
+@contextmanager
+def fast_cpu_path(module: LightningModule, join: Join) -> Iterator[None]:
+    """Run MLPs through `FastMLP` where it applies, with numpy on one thread as torch is."""
+    is_plain = module.trainer.precision == "32-true"
+    if not (is_plain and module.device.type == "cpu" and torch.get_num_threads() == 1):
+        yield
+        return
+    # Once glibc has seen a block this large freed, it stops handing smaller ones back to the
+    # system, which would have to fault their pages in again for every rollout.
+    np.empty(_LARGE_BLOCK, np.uint8)
+    use_fast_mlps(module, True, join)
+    try:
+        with threadpool_limits(1, "blas"):
+            yield
+    finally:
+        use_fast_mlps(module, False)

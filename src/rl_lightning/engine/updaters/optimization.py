@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.config import ELEMENTWISE, OptimizerConfig
-from rl_lightning.engine.updaters.clipping import clip_gradients
 from rl_lightning.engine.updaters.flat_parameters import FlatParameters
 
 Roles = Mapping[str, Iterable[nn.Parameter]]
@@ -160,3 +159,33 @@ def _make_optimizer(
         kwargs.setdefault("fused", True)
     named = [{"params": parameters, "name": role} for role, parameters in groups.items()]
     return cls(named, lr=1.0, **kwargs)  # type: ignore[call-arg]  # `follow` sets the rates
+
+
+def clip_gradients(
+    gradients: list[Tensor], roles: list[tuple[slice, float]], limit: float | None, by_value: bool
+) -> Tensor:
+    """Clip each role, a span of the first tensor, then the whole. Returns the norm before any."""
+    unclipped = norm = _norm(gradients)
+    if roles:
+        for span, role_limit in roles:
+            _clip_norm(gradients[0][span], _norm([gradients[0][span]]), role_limit)
+        norm = _norm(gradients)
+    for gradient in gradients:
+        if limit and by_value:
+            gradient.clamp_(-limit, limit)
+        elif limit:
+            _clip_norm(gradient, norm, limit)
+    return unclipped
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    norms = [torch.linalg.vector_norm(gradient) for gradient in gradients]
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:
+    # Only on the CPU, and outside a trace, is the norm there to be read without waiting.
+    if not norm.is_cpu or type(norm) is not Tensor:
+        gradients.div_((norm / limit).clamp(min=1))
+    elif (length := norm.item()) > limit:
+        gradients.mul_(limit / length)

@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.adapter import exit_fault
 from rl_lightning.envs.batched.libraries import is_pool, with_seed
 from rl_lightning.envs.episode_metrics import find_entry
+from rl_lightning.envs.faults import exit_fault
 from rl_lightning.envs.make import layers
-from rl_lightning.envs.sources.base import SEED_LIMIT
-from rl_lightning.envs.values import UnfitValue
+from rl_lightning.envs.source import SEED_LIMIT
+from rl_lightning.spaces.values import UnfitValue
 
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space")
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
@@ -27,7 +27,7 @@ def is_batch(made: Any) -> bool:
     return isinstance(made, VectorEnv) or is_marked or all(hasattr(inner, n) for n in _NEEDED[:2])
 
 
-class Outcome(NamedTuple):
+class SimulatorStep(NamedTuple):
     observations: Any
     rewards: Any
     terminated: Any
@@ -115,14 +115,14 @@ class Simulator:
         self.device = _device_of(result[0])
         return result
 
-    def step(self, actions: Any) -> Outcome:
+    def step(self, actions: Any) -> SimulatorStep:
         result = self.env.step(actions)
         if isinstance(result, tuple) and result and isinstance(info := result[-1], Mapping):
             if len(result) == 5:
-                return Outcome(*result)
+                return SimulatorStep(*result)
             if len(result) == 4 and (key := next(filter(info.__contains__, _TIME_LIMIT), None)):
                 done, cut = result[2] != 0, info[key] != 0
-                return Outcome(result[0], result[1], done & ~cut, done & cut, info)
+                return SimulatorStep(result[0], result[1], done & ~cut, done & cut, info)
         raise UnfitValue(
             "something else than (observations, rewards, terminated, truncated, info) from "
             "step(), with a dict as the info"

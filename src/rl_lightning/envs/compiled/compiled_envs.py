@@ -12,9 +12,10 @@ from numpy import ndarray
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.jit import address_of, kernel, with_signature
+from rl_lightning.envs.batch import EnvBatch, Step
 from rl_lightning.envs.compiled.interface import CompiledEnv
-from rl_lightning.envs.observations import Arrays, Field, is_finite
-from rl_lightning.envs.vector import EnvBatch, Step
+from rl_lightning.spaces.fields import Arrays, Field
+from rl_lightning.spaces.values import is_finite
 
 _STATE = types.float64[::1]
 _RESET = types.none(_STATE, types.npy_rng)
@@ -23,14 +24,14 @@ _OBSERVE = types.none(_STATE, types.float32[::1])
 FUNCTION_TYPES = tuple(types.FunctionType(signature) for signature in (_RESET, _STEP, _OBSERVE))
 
 
-class Batch(NamedTuple):
+class EnvStates(NamedTuple):
     states: ndarray
     ages: ndarray
     """Steps taken in the current episode."""
     time_limit: int
 
 
-class Outcomes(NamedTuple):
+class StepArrays(NamedTuple):
     """Arrays of [steps, envs, ...] for `step_all` to fill."""
 
     observations: ndarray
@@ -47,9 +48,9 @@ def step_all(
     step: Callable[..., tuple[float, bool]],
     observe: Callable[..., None],
     rng: np.random.Generator,
-    batch: Batch,
+    batch: EnvStates,
     values: ndarray,
-    out: Outcomes,
+    out: StepArrays,
     t: int,
 ) -> None:
     for env in range(len(values)):
@@ -67,7 +68,7 @@ def step_all(
 class CompiledEnvs(EnvBatch):
     def __init__(self, env: CompiledEnv, field: Field, count: int, time_limit: int | None) -> None:
         self._env, self.field = env, field
-        self.batch = Batch(
+        self.batch = EnvStates(
             np.zeros((count, env.state_size)), np.zeros(count, np.int64), time_limit or 0
         )
         self.rng = np.random.default_rng()
@@ -82,7 +83,7 @@ class CompiledEnvs(EnvBatch):
             types.npy_rng,
             numba.typeof(self.batch),
             types.float64[:, ::1],
-            numba.typeof(self.blank_outcomes(1)),
+            numba.typeof(self.blank_arrays(1)),
             types.int64,
         )
 
@@ -90,9 +91,9 @@ class CompiledEnvs(EnvBatch):
     def step_all(self) -> Callable[..., None]:
         return with_signature(step_all, *self.step_types)
 
-    def blank_outcomes(self, steps: int) -> Outcomes:
+    def blank_arrays(self, steps: int) -> StepArrays:
         shape, width = (steps, len(self.batch.ages)), math.prod(self.field.shape)
-        return Outcomes(
+        return StepArrays(
             observations=np.zeros((steps + 1, shape[1], width), np.float32),
             finals=np.zeros((*shape, width), np.float32),
             rewards=np.zeros(shape),
@@ -103,8 +104,8 @@ class CompiledEnvs(EnvBatch):
     def as_arrays(self, rows: ndarray) -> Arrays:
         return {self.field.key: rows.reshape(*rows.shape[:-1], *self.field.shape)}
 
-    def check_finite(self, out: Outcomes) -> None:
-        """Call once for each filled `Outcomes`."""
+    def check_finite(self, out: StepArrays) -> None:
+        """Call once for each filled `StepArrays`."""
         before, self._steps = self._steps, self._steps + len(out.rewards)
         if is_finite(out.rewards) and is_finite(out.observations) and is_finite(out.finals):
             return
@@ -118,14 +119,14 @@ class CompiledEnvs(EnvBatch):
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self.rng = np.random.default_rng(seeds)
         self.batch.ages[:] = 0
-        observations = self.blank_outcomes(0).observations[0]
+        observations = self.blank_arrays(0).observations[0]
         for state, observation in zip(self.batch.states, observations, strict=True):
             self._env.reset(state, self.rng)
             self._env.observe(state, observation)
         return self.as_arrays(observations)
 
     def step(self, values: ndarray) -> Step:
-        out = self.blank_outcomes(1)
+        out = self.blank_arrays(1)
         self.step_all(*self.functions, self.rng, self.batch, values, out, 0)
         self.check_finite(out)
         terminated, truncated = out.terminated[0], out.truncated[0]

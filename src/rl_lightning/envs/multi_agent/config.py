@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     FixedOnOrOff,
@@ -32,7 +32,7 @@ class PlayerConfig:
     """Import the custom encoder that the checkpoint names."""
 
     @staticmethod
-    def spelt_out(value: Any) -> Any:
+    def from_shorthand(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return {"checkpoint": value}
         if not isinstance(value, str):

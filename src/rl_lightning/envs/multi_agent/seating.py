@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import SettingError, suggestion
-from rl_lightning.envs.actions import describe_actions
+from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 from rl_lightning.envs.multi_agent.games import Agent, Game
 from rl_lightning.envs.multi_agent.players import Player, make_player
-from rl_lightning.envs.readings import describe_observations
+from rl_lightning.spaces.actions import describe_actions
+from rl_lightning.spaces.fields import describe_observations
 
 
 @dataclass(frozen=True)

@@ -9,24 +9,27 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.settings import SettingError
-from rl_lightning.envs.adapter import Layout, exit_fault
-from rl_lightning.envs.info import EnvInfo, describe_spaces
+from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.faults import exit_fault
 from rl_lightning.envs.make import wrapped
-from rl_lightning.envs.masks import find_mask, refuse_late_mask
-from rl_lightning.envs.multi_agent.arena import GameArena
 from rl_lightning.envs.multi_agent.config import PlayerConfig
-from rl_lightning.envs.multi_agent.game_batch import GameBatch
-from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, as_game, pettingzoo_types
-from rl_lightning.envs.multi_agent.outcomes import metric_names
+from rl_lightning.envs.multi_agent.game_batch import GameArena, GameBatch, game_metric_names
+from rl_lightning.envs.multi_agent.games import (
+    Agent,
+    Game,
+    Turn,
+    as_game,
+    describe_view,
+    pettingzoo_types,
+)
 from rl_lightning.envs.multi_agent.players import RandomPlayer, Request
 from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
-from rl_lightning.envs.multi_agent.views import describe_view
-from rl_lightning.envs.observations import MASK
-from rl_lightning.envs.sources.base import Source
-from rl_lightning.envs.subprocess import with_workers
-from rl_lightning.envs.values import as_numbers
-from rl_lightning.envs.vector import EnvBatch
+from rl_lightning.envs.source import EnvInfo, Source, describe_spaces
+from rl_lightning.envs.workers import with_workers
+from rl_lightning.spaces.fields import MASK
+from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
+from rl_lightning.spaces.values import as_numbers
 
 _TRIAL_GAMES, _TRIAL_MOVES = 8, 400
 
@@ -106,7 +109,7 @@ class MultiAgentSource(Source):
         return GameArena(make, layout, self.seating, copies, self.config.info_metrics)
 
     def metric_names(self, info: EnvInfo) -> list[str]:
-        return [*super().metric_names(info), *metric_names(self.seating)]
+        return [*super().metric_names(info), *game_metric_names(self.seating)]
 
     def describe_path(self, info: EnvInfo) -> str:
         return f"{super().describe_path(info)} PettingZoo"

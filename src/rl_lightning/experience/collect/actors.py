@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_lightning.envs.observations import MASK, Arrays
-from rl_lightning.native import mlp
+from rl_lightning.fast import kernels
 from rl_lightning.networks import heads
 from rl_lightning.networks.config import LOG_STD_BOUNDS
-from rl_lightning.networks.customization import Seal, is_plain_mlp, is_stock
+from rl_lightning.networks.customization import Fingerprint, is_plain_mlp, is_stock
 from rl_lightning.networks.distributions import uniform_actions
 from rl_lightning.networks.normalization import CLIP
 from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.spaces.fields import MASK, Arrays
 
 # Beyond this many weights, batched matrix products or a GPU beat the saving in overhead.
 _SMALL = 300_000
@@ -34,13 +34,13 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
         "reads images or discrete observations": any(
             field.kind in ("image", "discrete") for field in policy.fields
         ),
-        f"uses {config.activation}": config.activation not in mlp.ACTIVATIONS,
+        f"uses {config.activation}": config.activation not in kernels.ACTIVATIONS,
         "has layers of other kinds": not (
             is_plain_mlp(policy.network, with_layer_norm=config.layer_norm is True)
             and is_stock(policy)
         ),
-        "has hooks": not Seal(policy).holds(),
-        "has a head that no kernel runs": policy.head.kernel not in mlp.HEADS,
+        "has hooks": not Fingerprint(policy).holds(),
+        "has a head that no kernel runs": policy.head.kernel not in kernels.HEADS,
         "is large": not is_small(policy),
     }
     return next((f"the policy {reason}" for reason, holds in reasons.items() if holds), None)
@@ -52,12 +52,12 @@ class TorchActor:
     def __init__(self, policy: Policy[Any], envs: int) -> None:
         self._learner = self._policy = policy
         self.memory = np.zeros((envs, policy.memory_size), np.float32)
-        self._small, self._seal = is_small(policy), Seal(policy)
+        self._small, self._fingerprint = is_small(policy), Fingerprint(policy)
 
     def refresh(self) -> None:
         if self._learner.device.type == "cpu" or not self._small:
             return
-        if not self._seal.holds():  # a copy would miss hooks and new layers
+        if not self._fingerprint.holds():  # a copy would miss hooks and new layers
             self._policy = self._learner
             return
         if self._policy is self._learner:
@@ -82,13 +82,13 @@ class TorchActor:
 class CompiledActor:
     """An MLP on vectors, run by numba on a copy of the weights."""
 
-    packed: mlp.PackedPolicy
+    packed: kernels.PackedPolicy
 
     def __init__(self, policy: Policy[Any], envs: int) -> None:
         self._policy = policy
         self.memory = np.zeros((envs, 0), np.float32)
         self.no_masks = np.zeros((envs, 0), bool)
-        self._seal = Seal(policy)
+        self._fingerprint = Fingerprint(policy)
         self._stand_in: TorchActor | None = None
         self._weights = [*policy.network.hidden.parameters(), *policy.network.output.parameters()]
         self._is_shared = (
@@ -104,10 +104,10 @@ class CompiledActor:
         for field in policy.fields:
             columns = slice(first, first := first + math.prod(field.shape))
             self._moments += [(columns, normalized[field.key])] if field.key in normalized else []
-        self.packed = mlp.PackedPolicy(
+        self.packed = kernels.PackedPolicy(
             weights=np.concatenate(self._arrays),
             widths=np.array([*widths, len(self._arrays[-1])]),
-            activation=mlp.ACTIVATIONS.index(policy.config.activation),
+            activation=kernels.ACTIVATIONS.index(policy.config.activation),
             has_layer_norm=policy.config.layer_norm is True,
             mean=np.zeros(widths[0], np.float32),
             std=np.ones(widths[0], np.float32),
@@ -115,7 +115,7 @@ class CompiledActor:
             choice_sizes=np.array(policy.actions.sizes, np.int64),
             action_std=np.zeros(policy.actions.continuous_size, np.float32),
             log_std_bounds=LOG_STD_BOUNDS,
-            head=mlp.HEADS.index(policy.head.kernel),
+            head=kernels.HEADS.index(policy.head.kernel),
         )
         self._head = policy.head
         self.refresh()
@@ -133,7 +133,7 @@ class CompiledActor:
         return self._stand_in is None
 
     def refresh(self) -> None:
-        if not self._seal.holds():
+        if not self._fingerprint.holds():
             self._stand_in = self._stand_in or TorchActor(self._policy, len(self.memory))
             return self._stand_in.refresh()
         self._stand_in, packed, head = None, self.packed, self._head
@@ -156,5 +156,5 @@ class CompiledActor:
         masks = observations[MASK] if policy.masked else self.no_masks
         actions = np.empty((envs, policy.actions.width), np.float32)
         inputs = rows[0] if len(rows) == 1 else np.concatenate(rows, 1)
-        mlp.act(self.packed, inputs, masks, noise, at_random, actions)
+        kernels.act(self.packed, inputs, masks, noise, at_random, actions)
         return actions

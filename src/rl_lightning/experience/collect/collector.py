@@ -12,20 +12,19 @@ import torch
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.envs.adapter import Layout
+from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import Curriculum
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.handle import TrainingEnvs
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.sources.base import SEED_LIMIT
-from rl_lightning.envs.vector import EnvBatch
+from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.experience.collect.episodes import EpisodeLog
 from rl_lightning.experience.collect.on_device import device_rollout, stays_on_device
 from rl_lightning.experience.collect.paths import make_actor, make_roll
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.layout import Layout
 
 _MOST_IDLE_STEPS = 100_000
 

@@ -8,12 +8,13 @@ from numba import types
 from numpy import ndarray
 
 from rl_lightning.core.jit import address_of, kernel, with_signature
-from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.compiled.compiled_envs import Batch, CompiledEnvs, Outcomes
-from rl_lightning.envs.observations import Arrays, is_finite
+from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs, EnvStates, StepArrays
 from rl_lightning.experience.collect.actors import CompiledActor
 from rl_lightning.experience.collect.rollout import Rollout, diverged
-from rl_lightning.native.mlp import PackedPolicy, act
+from rl_lightning.fast.kernels import PackedPolicy, act
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.values import is_finite
 
 
 @kernel
@@ -24,8 +25,8 @@ def _rollout(
     step: Callable[..., tuple[float, bool]],
     observe: Callable[..., None],
     rng: np.random.Generator,
-    batch: Batch,
-    out: Outcomes,
+    batch: EnvStates,
+    out: StepArrays,
     policy: PackedPolicy,
     transform: ndarray,
     noise: ndarray,
@@ -66,7 +67,7 @@ class FusedRollout:
         self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
 
     def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
-        envs, out = self._envs, self._envs.blank_outcomes(len(noise))
+        envs, out = self._envs, self._envs.blank_arrays(len(noise))
         out.observations[0] = first_observations[envs.field.key].reshape(at_random.shape[1], -1)
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
         noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)

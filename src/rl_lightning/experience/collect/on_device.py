@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from rl_lightning.envs.batched.batched_envs import BatchedEnvs
-from rl_lightning.envs.spaces import assemble
-from rl_lightning.envs.values import UnfitValue
-from rl_lightning.envs.vector import EnvBatch
+from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.batched.stepping import BatchedEnvs
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.collect.tape import Tape
 from rl_lightning.experience.collect.tape_reading import read_rollout
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.nesting import assemble
+from rl_lightning.spaces.values import UnfitValue
 
 
 def stays_on_device(envs: EnvBatch) -> TypeGuard[BatchedEnvs]:

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.info import EnvInfo
-from rl_lightning.envs.observations import Arrays
-from rl_lightning.envs.vector import EnvBatch
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.actors import CompiledActor, TorchActor, why_not_compiled
 from rl_lightning.experience.collect.fused import FusedRollout
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.collect.stepwise import stepwise_rollout
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import Arrays
 
 Actor = TorchActor | CompiledActor
 Roll = Callable[[Arrays, np.ndarray, np.ndarray], Rollout]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.observations import Arrays
+from rl_lightning.spaces.fields import Arrays
 
 
 @dataclass(frozen=True)

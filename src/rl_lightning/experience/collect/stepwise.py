@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.observations import Arrays, concatenate, is_finite, select, stack
-from rl_lightning.envs.vector import EnvBatch
+from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.experience.collect.actors import CompiledActor, TorchActor
 from rl_lightning.experience.collect.rollout import Rollout, diverged
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import Arrays, concatenate, select, stack
+from rl_lightning.spaces.values import is_finite
 
 
 def stepwise_rollout(

@@ -9,14 +9,13 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rl_lightning.envs.batched import access
-from rl_lightning.envs.batched.batched_envs import BatchedEnvs
-from rl_lightning.envs.batched.checked_arrays import read_flags, read_info
-from rl_lightning.envs.batched.simulator import Outcome, info_entry, is_per_env
-from rl_lightning.envs.masks import raw_mask
-from rl_lightning.envs.observations import MASK, Field
-from rl_lightning.envs.spaces import pick
-from rl_lightning.envs.values import read_rewards
+from rl_lightning.envs.batched.simulator import SimulatorStep, info_entry, is_per_env
+from rl_lightning.envs.batched.stepping import BatchedEnvs, read_flags, read_info
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import MASK, Field
+from rl_lightning.spaces.layout import raw_mask
+from rl_lightning.spaces.nesting import pick
+from rl_lightning.spaces.values import read_reward_batch
 
 
 class Track:
@@ -89,13 +88,13 @@ class Tape:
         before, self._ended_before = self._ended_before, ended
         return ended | before if self.resets_later else ended
 
-    def write(self, t: int, outcome: Outcome) -> None:
+    def write(self, t: int, outcome: SimulatorStep) -> None:
         layout, size = self._layout, self._shape[1]
         for field in layout.fields:
             self.observations[field.key].write_field(t + 1, field, outcome.observations)
         self.terminated.write(t, outcome.terminated, lambda flags: read_flags(flags, size))
         self.truncated.write(t, outcome.truncated, lambda flags: read_flags(flags, size))
-        self.rewards.write(t, outcome.rewards, lambda rewards: read_rewards(rewards, size))
+        self.rewards.write(t, outcome.rewards, lambda rewards: read_reward_batch(rewards, size))
         if layout.mask_source is not None:
             self._write_masks(t, outcome)
         if not outcome.info:
@@ -108,7 +107,7 @@ class Tape:
         for key in layout.info_rewards:
             self._write_entry(t, outcome.info, key, False)
 
-    def _write_masks(self, t: int, outcome: Outcome) -> None:
+    def _write_masks(self, t: int, outcome: SimulatorStep) -> None:
         source, actions, size = self._layout.mask_source, self._layout.actions, self._shape[1]
         if source in ("info", "observation"):
             given = raw_mask(None, source, outcome.observations, outcome.info)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.observations import MASK
-from rl_lightning.envs.values import UnfitValue, first_row, read_rewards
 from rl_lightning.experience.collect.rollout import Rollout, diverged
 from rl_lightning.experience.collect.tape import Tape
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import MASK
+from rl_lightning.spaces.values import UnfitValue, first_row, read_reward_batch
 
 
 def read_rollout(tape: Tape, actions: Tensor) -> Rollout:
@@ -78,6 +78,6 @@ def _check(tape: Tape, observations: Tensors, actions: Tensor, rewards: np.ndarr
             raise diverged()
         for field in layout.fields:
             replace(field, path=()).read_batch(observations[field.key][t + 1])
-        read_rewards(rewards[t], envs.simulator.size)
+        read_reward_batch(rewards[t], envs.simulator.size)
         if not legal[t].all():
             raise UnfitValue("an action mask with no legal action", first_row(~legal[t]))

@@ -5,14 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import (
-    Count,
-    Fixed,
-    Fraction,
-    NonNegative,
-    SettingError,
-    group,
-)
+from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, SettingError, group
 
 
 @group
@@ -23,7 +16,7 @@ class SourceConfig:
     """An `.npz` file, or a local Minari dataset's id or folder. Or a list of them."""
 
     @staticmethod
-    def spelt_out(value: Any) -> Any:
+    def from_shorthand(value: Any) -> Any:
         return {"source": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
     def __post_init__(self) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.envs.actions import Actions
-from rl_lightning.envs.spaces import assemble
-from rl_lightning.experience.logged.logs import Log
-from rl_lightning.experience.logged.npz import NpzLog
+from rl_lightning.experience.logged.formats import Log, NpzLog
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.nesting import assemble
 
 _MOST_CATEGORIES = 10_000
 

@@ -18,14 +18,19 @@ import numpy as np
 
 from rl_lightning.core.atomic import replacing, write_failure
 from rl_lightning.core.errors import InputError, import_extra
-from rl_lightning.envs.observations import MASK
-from rl_lightning.experience.logged.formats import is_minari_id
-from rl_lightning.experience.logged.logs import MASKS, NEXT_MASKS, flatten_columns
-from rl_lightning.experience.logged.minari_log import minari_root, minari_storage
+from rl_lightning.experience.logged.formats import (
+    MASKS,
+    NEXT_MASKS,
+    flatten_columns,
+    is_minari_id,
+    minari_root,
+    minari_storage,
+)
+from rl_lightning.spaces.fields import MASK
 
 
 @dataclass(frozen=True)
-class Episode:
+class RecordedEpisode:
     """Observations and masks have one more row than there are steps."""
 
     seed: int
@@ -46,7 +51,7 @@ class Destination:
     source: str
     path: Path
 
-    def write(self, episodes: Iterable[Episode], env: gymnasium.Env) -> None:
+    def write(self, episodes: Iterable[RecordedEpisode], env: gymnasium.Env) -> None:
         if self.path.suffix == ".npz":
             _write_npz(episodes, self.path)
             return
@@ -84,7 +89,7 @@ def destination_for(output: str | os.PathLike[str] | None, env_name: str) -> Des
     return Destination(str(output), path)
 
 
-def _write_npz(episodes: Iterable[Episode], path: Path) -> None:
+def _write_npz(episodes: Iterable[RecordedEpisode], path: Path) -> None:
     with replacing(path) as file:
         columns: dict[str, list[np.ndarray]] = defaultdict(list)
         for episode in episodes:
@@ -100,7 +105,9 @@ def _write_npz(episodes: Iterable[Episode], path: Path) -> None:
         np.savez(file, **joined)
 
 
-def _write_minari(episodes: Iterable[Episode], env: gymnasium.Env, folder: Path, name: str) -> None:
+def _write_minari(
+    episodes: Iterable[RecordedEpisode], env: gymnasium.Env, folder: Path, name: str
+) -> None:
     buffer = import_extra("minari.data_collector", "minari").EpisodeBuffer
     folder.mkdir(parents=True)
     with warnings.catch_warnings():

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rl_lightning.networks.memory import Context
-from rl_lightning.networks.network import Network
+from rl_lightning.networks.network import Context, Network
 from rl_lightning.networks.normalization import Tensors
 
 

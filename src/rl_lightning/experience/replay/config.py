@@ -1,8 +1,7 @@
 """The `replay` group of settings."""
 
-from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     FixedOnOrOff,
@@ -10,6 +9,7 @@ from rl_lightning.core.settings import (
     NonNegativeInt,
     PositiveFraction,
     SettingError,
+    check_memory,
     group,
 )
 

@@ -9,23 +9,26 @@ from torch import Tensor
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.schedules import Schedule, value_at
-from rl_lightning.envs.observations import select
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.collect.noise import PinkNoise
 from rl_lightning.experience.cycles import CycleDataset
-from rl_lightning.experience.replay.batch import ReplayBatch as ReplayBatch
+from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.device_frames import DeviceFrames, has_room
-from rl_lightning.experience.replay.drawing import SequenceBatches, TransitionBatches
-from rl_lightning.experience.replay.goals import ACHIEVED, DESIRED
-from rl_lightning.experience.replay.hindsight import Hindsight
-from rl_lightning.experience.replay.inputs import Inputs
-from rl_lightning.experience.replay.noise import PinkNoise
+from rl_lightning.experience.replay.drawing import (
+    DeviceFrames,
+    SequenceBatches,
+    TransitionBatches,
+    has_room,
+)
+from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsight
 from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
+from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import select
 
 if TYPE_CHECKING:
-    from rl_lightning.experience.logged.demonstrations import Demonstrations
+    from rl_lightning.experience.replay.drawing import Demonstrations
 
 
 class ReplayDataset(CycleDataset[ReplayBatch]):

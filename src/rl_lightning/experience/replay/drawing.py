@@ -1,27 +1,132 @@
 """From slots of the ring to batches on the policy's device."""
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 
+from rl_lightning.core.schedules import value_at
+from rl_lightning.experience.logged.config import DemonstrationsConfig
+from rl_lightning.experience.logged.formats import MASKS, open_log
+from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import Hindsight
-from rl_lightning.experience.replay.inputs import Inputs
 from rl_lightning.experience.replay.ring import Reader, Ring
-from rl_lightning.experience.replay.sequences import sequences_from
-from rl_lightning.experience.rollouts.minibatches import split
+from rl_lightning.experience.transitions import Inputs, Transitions
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.networks.policy import to_tensors
-
-if TYPE_CHECKING:
-    from rl_lightning.experience.logged.demonstrations import Demonstrations
+from rl_lightning.networks.policy import Policy, split_rows, to_tensors
+from rl_lightning.spaces.fields import Field
 
 _BYTES_AT_ONCE = 2**22
+
+
+class Demonstrations:
+    def __init__(
+        self,
+        config: DemonstrationsConfig,
+        policy: Policy[Any],
+        fields: Sequence[Field],
+        reward_clip: float | None,
+    ) -> None:
+        """`fields` are those that the replay stores."""
+        logs = [open_log(source) for source in config.sources]
+        for log in logs:
+            if policy.masked and log.mask_columns is None:
+                raise log.error(f"it has no array {MASKS}, so targets would value illegal actions")
+        self.share = config.share
+        self.steps = read_steps(
+            logs, policy, transitions=True, fields=fields, reward_clip=reward_clip
+        )
+
+    def rows_in_batch(self, batch_size: int, env_steps: int, total_steps: int) -> int:
+        return min(round(batch_size * value_at(self.share, env_steps, total_steps)), batch_size - 1)
+
+    def appended_to(
+        self,
+        own: Transitions,
+        weights: np.ndarray,
+        *,
+        batches: int,
+        rows: int,
+        gamma: float,
+        n_steps: int,
+        rng: np.random.Generator,
+    ) -> tuple[Transitions, np.ndarray]:
+        """`own` holds several batches. Each is followed by `rows` demonstrations of weight 1."""
+        drawn = rng.integers(len(self.steps), size=batches * rows)
+        shown = self.steps.transitions(drawn, gamma, n_steps)
+
+        def joined(first: Any, second: Any) -> Any:
+            if isinstance(first, dict):
+                return {key: joined(array, second[key]) for key, array in first.items()}
+            shape = first.shape[1:]
+            parts = [
+                each.reshape(batches, len(each) // batches, *shape) for each in (first, second)
+            ]
+            return np.concatenate(parts, 1).reshape(-1, *shape)
+
+        mixed = Transitions(*map(joined, own, shown))
+        return mixed, joined(weights, np.ones(len(drawn), weights.dtype))
+
+
+class Sequences(NamedTuple):
+    slots: ndarray
+    """[steps, sequences]: the burn-in, the steps to learn from, and the n that targets reach."""
+    starts: ndarray
+    """Of the same shape: true where the memory starts blank."""
+    rows: ndarray
+    """The transitions to learn from, as flat indices into the steps after the burn-in."""
+
+
+def sequences_from(
+    ring: Ring,
+    firsts: ndarray,
+    *,
+    burn_in: int,
+    length: int,
+    n_steps: int,
+    transitions: int,
+    rng: np.random.Generator,
+) -> Sequences:
+    """A sequence for each first slot. It runs on into the env's next episodes."""
+    offsets = np.arange(-burn_in, length + n_steps)[:, None]
+    slots, newer = ring.later(firsts, offsets), ring.steps_to_newest(firsts)
+    older = ring.size // ring.envs - ring.frame_stack - newer
+    starts = (ring.ages[slots] == 0) | (offsets <= -older)
+    is_usable = ring.is_transition[slots] & (offsets < newer)
+    rows = np.flatnonzero(is_usable[burn_in : burn_in + length])[:transitions]
+    # Repeats stand in for the slots that hold no transition, so that no loss needs a mask.
+    repeats = rows[rng.integers(len(rows), size=transitions - len(rows))]
+    return Sequences(slots, starts, np.concatenate([rows, repeats]))
+
+
+def has_room(ring: Ring, device: torch.device) -> bool:
+    """Half of what is free is left to the networks."""
+    needed = sum(frames.nbytes for frames in ring.frames.values())
+    return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[0] / 2
+
+
+class DeviceFrames:
+    def __init__(self, ring: Ring, device: torch.device) -> None:
+        self._ring, self._device = ring, device
+        self._frames = {key: self._sent(frames) for key, frames in ring.frames.items()}
+
+    def _sent(self, array: ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def follow(self, written: ndarray) -> None:
+        slots = np.unique(written)
+        index = self._sent(slots)
+        for key, frames in self._frames.items():
+            frames.index_copy_(0, index, self._sent(self._ring.frames[key][slots]))
+
+    def read(self, slots: ndarray) -> Tensors:
+        places = self._ring.places_of(slots)
+        return {key: frames[self._sent(places[key])] for key, frames in self._frames.items()}
 
 
 class TransitionBatches:
@@ -75,7 +180,7 @@ class TransitionBatches:
         rest = self._columns(drawn.actions, drawn.rewards, drawn.discounts, weights)
         parts = [[now], [following], [rest]]
         if batches > 1:
-            parts = [split(tensors, [size] * batches) for (tensors,) in parts]
+            parts = [split_rows(tensors, [size] * batches) for (tensors,) in parts]
         for now, following, rest in zip(*parts, strict=True):
             yield ReplayBatch(inputs=now, next_inputs=following, **rest)
 

@@ -5,28 +5,18 @@ in the next row. An episode cut by a time limit takes one more slot, for its las
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from rl_lightning.envs.observations import MASK, Arrays, select
-from rl_lightning.experience.replay import walks
+from rl_lightning.core.jit import kernel
+from rl_lightning.experience.transitions import Shapes, Transitions
+from rl_lightning.spaces.fields import MASK, Arrays, select
 
-Shapes = Mapping[str, tuple[tuple[int, ...], str]]
 Reader = Callable[[ndarray], dict[str, Any]]
 """Gives the observations in some slots, as arrays or as tensors."""
-
-
-class Transitions(NamedTuple):
-    observations: Arrays
-    actions: ndarray
-    rewards: ndarray
-    """Discounted and summed over up to n steps."""
-    discounts: ndarray
-    """γ to the number of steps taken, or 0 after termination."""
-    next_observations: Arrays
 
 
 class Ring:
@@ -96,7 +86,7 @@ class Ring:
         ended = terminated | truncated
         cut = ended if self._keeps_terminal else truncated & ~terminated
         advances = np.ones_like(cut) if valid is None else valid
-        slots = walks.assign_slots(self._cursors, self.ages, advances, ended, cut)
+        slots = _assign_slots(self._cursors, self.ages, advances, ended, cut)
         acted, finals = slots[:-1], (slots[:-1][cut] + self.envs) % self.size
         if valid is None:
             self._write(slots, observations)
@@ -149,12 +139,12 @@ class Ring:
 
     def steps_left_in_episode(self, slots: ndarray) -> ndarray:
         """To its last stored observation."""
-        return walks.steps_left_in_episode(slots, self.steps_to_newest(slots), self.ages, self.envs)
+        return _steps_left_in_episode(slots, self.steps_to_newest(slots), self.ages, self.envs)
 
     def n_step(self, slots: ndarray, gamma: float, n: int) -> tuple[ndarray, ndarray, ndarray]:
         """The rewards and discounts of `Transitions`, and the slots reached."""
         columns = self.rewards, self.terminated, self.is_transition
-        return walks.n_step(slots, *columns, self.envs, gamma, n)
+        return _n_step(slots, *columns, self.envs, gamma, n)
 
     def transitions(
         self, slots: ndarray, gamma: float, n_steps: int, read: Reader | None = None
@@ -184,3 +174,64 @@ class Ring:
         self.filled, self._cursors[:] = state["filled"], state["cursors"]
         for name, column in self._columns().items():
             column[: self.filled] = state["columns"][name]
+
+
+@kernel
+def _assign_slots(
+    cursors: ndarray, ages: ndarray, valid: ndarray, ended: ndarray, cut: ndarray
+) -> ndarray:
+    """The slot of each observation, [steps + 1, envs]. Moves the cursors and fills in `ages`."""
+    envs = len(cursors)
+    slots = np.empty((len(ended) + 1, envs), np.int64)
+    for env in range(envs):
+        slot = slots[0, env] = cursors[env]
+        for step in range(len(ended)):
+            if valid[step, env]:
+                age, slot = ages[slot] + 1, (slot + envs) % len(ages)
+                if cut[step, env]:
+                    ages[slot], slot = age, (slot + envs) % len(ages)
+                ages[slot] = 0 if ended[step, env] else age
+            slots[step + 1, env] = slot
+        cursors[env] = slot
+    return slots
+
+
+@kernel
+def _n_step(
+    slots: ndarray,
+    rewards: ndarray,
+    terminated: ndarray,
+    is_transition: ndarray,
+    envs: int,
+    gamma: float,
+    n_steps: int,
+) -> tuple[ndarray, ndarray, ndarray]:
+    """Σ γᵏ rₖ up to n steps or the first cut, the discount that remains, and the slot reached."""
+    sums, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
+    reached = np.empty_like(slots)
+    for i in range(len(slots)):
+        slot, total, discount = slots[i], 0.0, 1.0
+        for _ in range(n_steps):
+            total += discount * rewards[slot]
+            discount = 0.0 if terminated[slot] else discount * gamma
+            slot = (slot + envs) % len(rewards)
+            if discount == 0 or not is_transition[slot]:
+                break
+        sums[i], discounts[i], reached[i] = total, discount, slot
+    return sums, discounts, reached
+
+
+@kernel
+def _steps_left_in_episode(slots: ndarray, newer: ndarray, ages: ndarray, envs: int) -> ndarray:
+    """How many of the `newer` slots after each are of its episode: there, age keeps step."""
+    steps = np.empty_like(slots)
+    for i in range(len(slots)):
+        low, high = 0, newer[i]
+        while low < high:
+            middle = (low + high + 1) // 2
+            if ages[(slots[i] + middle * envs) % len(ages)] == ages[slots[i]] + middle:
+                low = middle
+            else:
+                high = middle - 1
+        steps[i] = low
+    return steps

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.envs.observations import MASK
 from rl_lightning.experience.collect.rollout import Rollout
-from rl_lightning.experience.rollouts.advantages import Estimator, like, next_rows
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import Samples
 from rl_lightning.experience.rollouts.objective import (
@@ -19,12 +17,13 @@ from rl_lightning.experience.rollouts.objective import (
     Objective,
     carried_context,
 )
-from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.experience.rollouts.streams import Estimator, RewardStreams, like, next_rows
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.heads import StochasticHead
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import MASK
 
 
 class _Pass(NamedTuple):

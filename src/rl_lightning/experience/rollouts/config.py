@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rl_lightning.core.settings import (
+from rl_lightning.core.validation import (
     Count,
     Fixed,
     Fraction,

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.memory_limit import check_memory
 from rl_lightning.core.schedules import Schedule, value_at
-from rl_lightning.core.settings import SettingError
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.experience.rollouts.annotate import Annotator

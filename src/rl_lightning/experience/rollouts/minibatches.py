@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.policy import split_rows
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,6 @@ class RolloutBatch:
         return Context(resumed[0], starts | joins.view_as(starts), resumed)
 
 
-def split(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
-    pieces = (tensor.split_with_sizes(sizes) for tensor in tensors.values())
-    return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
-
-
 def minibatches(
     samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
 ) -> list[RolloutBatch]:
@@ -120,7 +116,9 @@ def minibatches(
     sizes = [len(each) for each in rows]
 
     def cut(tensors: Tensors) -> list[Tensors]:
-        return split({key: each.index_select(0, order) for key, each in tensors.items()}, sizes)
+        return split_rows(
+            {key: each.index_select(0, order) for key, each in tensors.items()}, sizes
+        )
 
     ends = [False] * (len(rows) - 1) + [True]
     return [

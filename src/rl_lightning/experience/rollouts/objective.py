@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from rl_lightning.envs.observations import Field
 from rl_lightning.networks.distributions import Distribution
-from rl_lightning.networks.memory import Context
+from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import Field
 
 
 @dataclass(frozen=True)

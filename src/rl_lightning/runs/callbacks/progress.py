@@ -8,7 +8,7 @@ from typing import cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-from rl_lightning.core.formatting import format_return
+from rl_lightning.core.output import format_return
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.best import ranking_metric
 

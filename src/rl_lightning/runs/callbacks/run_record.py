@@ -12,20 +12,10 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.folder import (
-    BEST,
-    CONFIG,
-    LAST,
-    METRICS,
-    ROOT,
-    RunFolder,
-    run_folder_of,
-)
+from rl_lightning.runs.folder import BEST, CONFIG, LAST, METRICS, ROOT, RunFolder, run_folder_of
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.runs.plan import Plan
 from rl_lightning.runs.tracking.logger import RunLogger
-from rl_lightning.runs.tracking.provenance import provenance
-from rl_lightning.runs.tracking.spool import Spool
 from rl_lightning.runs.tracking.store import store_name
 from rl_lightning.runs.tracking.tags import (
     BRANCHED_FROM_TAG,
@@ -35,7 +25,9 @@ from rl_lightning.runs.tracking.tags import (
     RESUMED_PREFIX,
     describe_resume,
     fine_tuning_tags,
+    provenance,
 )
+from rl_lightning.runs.tracking.uploader import Spool
 
 log = logging.getLogger(__name__)
 

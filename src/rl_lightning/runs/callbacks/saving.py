@@ -17,7 +17,7 @@ from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.best import Ranking, saved_best
 from rl_lightning.runs.callbacks.run_record import RunRecord
-from rl_lightning.runs.callbacks.signals import StopOnSignal
+from rl_lightning.runs.callbacks.stopping import StopOnSignal
 from rl_lightning.runs.folder import BEST, LAST
 
 log = logging.getLogger(__name__)

@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.loggers import Logger
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.core.settings import flatten
+from rl_lightning.core.validation import flatten
 from rl_lightning.runs.folder import METRICS, ROOT
-from rl_lightning.runs.tracking.artifacts import link_folder
 from rl_lightning.runs.tracking.experiments import (
     active_run,
     chosen_experiment,
     experiment_id,
     like_pattern,
+    link_folder,
     search_runs,
 )
-from rl_lightning.runs.tracking.spool import Report, Spool
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import (
     CHANGED_PREFIX,
@@ -30,7 +29,7 @@ from rl_lightning.runs.tracking.tags import (
     REPLACES_TAG,
     valid_name,
 )
-from rl_lightning.runs.tracking.uploader import Uploader
+from rl_lightning.runs.tracking.uploader import MetricsLine, Spool, Uploader
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -187,7 +186,7 @@ class RunLogger(Logger):
         step = self._env_steps()
         if self._uploader and step > self._logged_until:
             numbers = {valid_name(name): float(value) for name, value in metrics.items()}
-            report = Report(step, time.time_ns() // 10**6, numbers)
+            report = MetricsLine(step, time.time_ns() // 10**6, numbers)
             try:
                 Spool(self.folder / METRICS).append(report)
             except RunError as error:

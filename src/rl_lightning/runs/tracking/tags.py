@@ -1,6 +1,11 @@
 """The MLflow tags that `fit` writes and that other commands read, and names that MLflow accepts."""
 
+import contextlib
+import getpass
+import importlib.metadata
+import platform
 import re
+import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +25,7 @@ REPLACES_TAG = "resumed.replaces_run"
 CHANGED_PREFIX = "changed."
 """MLflow's parameters cannot change, so the present value of one that a resume changed is a tag."""
 RESUMED_PREFIX = "resumed.at_step_"
+_PACKAGES = ("rl-lightning", "torch", "lightning", "gymnasium", "numpy", "numba", "mlflow")
 
 
 class ResumeChange(NamedTuple):
@@ -64,3 +70,23 @@ def resume_changes(tags: Mapping[str, str]) -> list[ResumeChange]:
                         yield ResumeChange(int(step), key, old, new)
 
     return sorted(found())
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments]
+    return subprocess.run(command, capture_output=True, check=True, timeout=5).stdout.decode()
+
+
+def provenance() -> dict[str, str]:
+    """Package versions, the user, and the commit of the working folder if it is in a repository."""
+    tags = {"mlflow.source.name": "rl-lightning fit", "version.python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            tags[f"version.{package}"] = importlib.metadata.version(package)
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        tags["mlflow.user"] = getpass.getuser()
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        tags["mlflow.source.git.commit"] = _git("rev-parse", "HEAD").strip()
+        changed = _git("status", "--porcelain", "--untracked-files=no")
+        tags["mlflow.source.git.dirty"] = str(bool(changed)).lower()
+    return tags

@@ -1,15 +1,18 @@
-"""The background thread that feeds MLflow, so that training never waits for it."""
+"""A run's metrics on disk, and the thread that feeds them to MLflow while training goes on."""
 
 import collections
+import contextlib
+import json
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from rl_lightning.runs.tracking.artifacts import upload_file
-from rl_lightning.runs.tracking.spool import Report, Spool
+from rl_lightning.core.atomic import write_failure
+from rl_lightning.runs.tracking.experiments import upload_file
 from rl_lightning.runs.tracking.store import cause_of, store_name
 
 if TYPE_CHECKING:
@@ -25,6 +28,42 @@ _MAX_REPORTS_IN_MEMORY = 10_000
 _TRIES_FOR_A_FILE = 2
 
 
+class MetricsLine(NamedTuple):
+    step: int
+    milliseconds: int
+    """Since 1970."""
+    metrics: dict[str, float]
+
+
+class Spool:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def append(self, report: MetricsLine) -> None:
+        try:
+            with self.path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                cut_short = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * cut_short + json.dumps(report._asdict()).encode() + b"\n")
+        except OSError as error:
+            raise write_failure(self.path, error) from error
+
+    def read(self, offset: int = 0) -> Iterator[tuple[MetricsLine, int]]:
+        """Each whole report from byte `offset` on, with the offset that follows it."""
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            if offset > os.fstat(file.fileno()).st_size:
+                offset = 0  # the file was removed, and this is a new one
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return  # still being written
+                offset += len(line)
+                try:
+                    yield MetricsLine(**json.loads(line)), offset
+                except (ValueError, TypeError):
+                    continue  # cut short by a crash or a full disk
+
+
 class Uploader:
     """Sends the spool from byte `offset` on, then other calls, then files.
 
@@ -34,7 +73,7 @@ class Uploader:
 
     def __init__(self, client: "MlflowClient", run_id: str, spool: Spool, offset: int) -> None:
         self._client, self._run_id, self._spool, self._offset = client, run_id, spool, offset
-        self._reports: collections.deque[Report] = collections.deque()
+        self._reports: collections.deque[MetricsLine] = collections.deque()
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
         self._files: collections.deque[Path] = collections.deque()
         self._closing, self._abandoned = threading.Event(), threading.Event()
@@ -46,7 +85,7 @@ class Uploader:
     def submit(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
 
-    def submit_report(self, report: Report) -> None:
+    def submit_report(self, report: MetricsLine) -> None:
         """One that could not be written to the spool."""
         if len(self._reports) < _MAX_REPORTS_IN_MEMORY:
             self._reports.append(report)
@@ -104,7 +143,7 @@ class Uploader:
         return not self._calls
 
     def _send_spool(self) -> None:
-        batch: list[Report] = []
+        batch: list[MetricsLine] = []
         size, end = 0, self._offset
         for report, next_offset in self._spool.read(self._offset):
             if size + len(report.metrics) > _BATCH_SIZE:
@@ -115,7 +154,7 @@ class Uploader:
         self._send_reports(batch)
         self._offset = end
 
-    def _send_reports(self, reports: Sequence[Report]) -> None:
+    def _send_reports(self, reports: Sequence[MetricsLine]) -> None:
         from mlflow.entities import Metric
 
         metrics = [

@@ -1,0 +1,189 @@
+"""The updater that runs each update as one graph."""
+
+import time
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from rl_lightning.core.distributed import notify
+from rl_lightning.core.torch_internals import has_step_hooks
+from rl_lightning.engine.graphs.build_cache import BuildCache
+from rl_lightning.engine.graphs.compiler_internals import Run
+from rl_lightning.engine.graphs.tracing import (
+    NotTraceableError,
+    TracedUpdate,
+    take_apart,
+    trace_update,
+)
+from rl_lightning.engine.updaters.eager import DirectUpdater
+from rl_lightning.networks.customization import Fingerprint
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
+
+_MOST_GRAPHS = 16
+_WARM_UPS = 3
+
+
+class _Ready(NamedTuple):
+    traced: TracedUpdate
+    run: Run
+    metrics: list[Any]
+    """A row for each update of this epoch."""
+
+
+class TracedUpdater(DirectUpdater):
+    """There is a graph for each kind of batch and set of resting roles, made when first needed.
+
+    Graphs work on the optimizer's own state, so an update that none can honour is made eagerly.
+    """
+
+    def __init__(self, algorithm: "Algorithm[Any]") -> None:
+        super().__init__(algorithm)
+        self.seconds_preparing = 0.0
+        """Spent on tracing, building and loading."""
+        self._cache = BuildCache()
+        self._graphs: dict[Hashable, _Ready | None] = {}
+        self._values: list[float] = []
+        self._scheduled = self.optimization.flat.gradients.new_zeros(0)
+        self._fingerprint = Fingerprint(algorithm)
+        self._assumed: list[Any] = []
+        self._applies = True
+        self._is_watched = not algorithm.update_path.takes_whole_epochs
+
+    def start(self, resources: ExitStack) -> None:
+        super().start(resources)
+        resources.callback(self._cache.close)
+        resources.callback(self._graphs.clear)
+        self.optimization.zero_gradients()
+        if not self._scheduled.is_cpu:
+            self.algorithm.dataset.keep_on_device()
+
+    def _assumptions(self) -> list[Any]:
+        """What a trace takes for granted, beyond what the seal covers."""
+        algorithm, optimizer = self.algorithm, self.optimization.optimizer
+        return [
+            [x for part in algorithm.modules() for x in vars(part).values() if type(x) is float],
+            [part.training for part in algorithm.modules()],
+            [weight.requires_grad for weight in algorithm.parameters()],
+            [buffer.data_ptr() for buffer in algorithm.buffers()],
+            [group | {"lr": None, "params": None} for group in optimizer.param_groups],
+            id(optimizer.state),
+            self.clipping,
+        ]
+
+    def start_epoch(self) -> None:
+        super().start_epoch()
+        if not self._fingerprint.holds() or self._assumed != self._assumptions():
+            self._fingerprint, self._assumed = Fingerprint(self.algorithm), self._assumptions()
+            self._graphs.clear()
+        optimization = self.optimization
+        self._stand_aside_unless(
+            self._fingerprint.holds()
+            and not (optimization.unfrozen or has_step_hooks(optimization.optimizer))
+            and all(weight.requires_grad for weight in optimization.flat.parameters)
+        )
+
+    def _stand_aside_unless(self, applies: bool) -> None:
+        if self._applies and not applies:
+            notify("Updates run eagerly while the networks have hooks, or change during the fit.")
+        self._applies = applies
+
+    def before_batch(self, batch: Any) -> None:
+        """A callback has just had its turn."""
+        if self._is_watched and self._applies and self._assumed:
+            self.optimization.flat.reclaim_weights()
+            self._stand_aside_unless(
+                self._fingerprint.holds() and self._assumed == self._assumptions()
+            )
+
+    def end_epoch(self) -> None:
+        self._cache.close()
+        for ready in self._graphs.values():
+            if ready is not None and ready.metrics:
+                rows = ready.metrics
+                columns = np.array(rows if self._scheduled.is_cpu else torch.stack(rows).tolist()).T
+                for name, values in zip(ready.traced.metric_names, columns, strict=True):
+                    self.algorithm.reporter.metrics.record_all(name, values)
+                ready.metrics.clear()
+
+    def _send_scheduled(self) -> None:
+        groups = self.optimization.optimizer.param_groups
+        values = [*[group["lr"] for group in groups], *self.algorithm.now.values()]
+        if values != self._values:
+            self._values = values
+            if len(values) != len(self._scheduled):
+                self.end_epoch()
+                self._graphs.clear()
+                self._scheduled = self._scheduled.new_zeros(len(values))
+            self._scheduled.copy_(torch.tensor(values, device="cpu"), non_blocking=True)
+
+    def update(self, batch: Any) -> Tensor:
+        algorithm = self.algorithm
+        if not (self._applies and algorithm.dataset.recurs(batch)):
+            return super().update(batch)
+        self._send_scheduled()
+        tensors: list[Tensor] = []
+        kind = take_apart(batch, tensors), algorithm.resting_roles()
+        if (ready := self._graphs.get(kind)) is None:
+            if kind not in self._graphs:
+                began = time.perf_counter()
+                ready = self._graphs[kind] = self._prepare(batch, tensors)
+                self.seconds_preparing += time.perf_counter() - began
+            if ready is None:
+                return super().update(batch)
+        traced = ready.traced
+        for draw in traced.draws:
+            draw()
+        inputs = [tensors[place].contiguous() for place in traced.batch_places]
+        metrics, *feedback = ready.run(inputs + traced.state)
+        # On the CPU, each small tensor that is kept would pin a large hole in the heap.
+        ready.metrics.append(metrics.tolist() if self._scheduled.is_cpu else metrics)
+        if feedback:
+            algorithm.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
+        return metrics[0] if self._is_watched else metrics
+
+    def _prepare(self, batch: Any, tensors: list[Tensor]) -> _Ready | None:
+        if None in self._graphs.values():
+            return None
+        try:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                raise NotTraceableError(f"it has more than {_MOST_GRAPHS} kinds of batch")
+            traced = trace_update(self.algorithm, batch, self._scheduled, self.clipping)
+            used = [tensors[place].contiguous() for place in traced.batch_places]
+            return _Ready(traced, self.runnable(traced, used), [])
+        except Exception as error:  # a fault of the loss itself comes again in the eager update
+            cause = str(error).strip().partition("\n")[0][:200]
+            notify(f"The update runs eagerly, as it cannot be made one graph: {cause}")
+            return None
+
+    def runnable(self, traced: TracedUpdate, batch: list[Tensor]) -> Run:
+        if self._scheduled.is_cuda:
+            return capture(traced.graph, batch, traced.state)
+        return self._cache.get(traced.graph, [*batch, *traced.state])
+
+
+def capture(graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tensor]) -> Run:
+    """`state` is used where it lies. Each batch is copied to where the first one was captured."""
+    slots, captured = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
+    # Libraries set themselves up at their first calls, which cannot be captured.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UPS):
+            graph(*slots, *(tensor.clone() for tensor in state))
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(captured):
+        outputs = graph(*slots, *state)
+
+    def replay(inputs: list[Tensor]) -> list[Tensor]:
+        for slot, tensor in zip(slots, inputs, strict=False):
+            slot.copy_(tensor)
+        captured.replay()
+        return [output.clone() for output in outputs]
+
+    return replay

@@ -1,0 +1,149 @@
+"""The one place where a fit's updater is chosen. Nothing is timed, and no cache is looked in."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning import Callback, LightningModule
+from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import nn
+
+from rl_lightning.core.distributed import notify
+from rl_lightning.engine.graphs.build_cache import why_cannot_build
+from rl_lightning.engine.graphs.optimizer_steps import can_trace
+from rl_lightning.engine.graphs.updater import TracedUpdater
+from rl_lightning.engine.lightning_internals import acts_within_epochs, update_counter
+from rl_lightning.engine.updaters.eager import DirectUpdater, Updater
+from rl_lightning.experience.collect.actors import is_small
+from rl_lightning.networks.customization import Fingerprint, is_stock
+
+if TYPE_CHECKING:
+    from rl_lightning.engine.algorithm import Algorithm
+
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
+_GRADIENT_HOOKS = (
+    *("on_before_zero_grad", "on_before_backward"),
+    *("on_after_backward", "on_before_optimizer_step"),
+)
+_STEPPING_HOOKS = (
+    *("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_optimizers"),
+    *("configure_gradient_clipping", "on_before_batch_transfer", "on_after_batch_transfer"),
+    "transfer_batch_to_device",
+)
+# These change the optimizer, its rate or the number of batches in an update.
+_STEPPING_CALLBACKS = (
+    callbacks.BaseFinetuning,
+    callbacks.GradientAccumulationScheduler,
+    callbacks.StochasticWeightAveraging,
+)
+UPDATES_TO_REPAY_A_BUILD = 30_000
+
+
+def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | None:
+    """The first of these hooks that is not the base's own, as `Class.hook`."""
+    for hook in hooks:
+        method = getattr(instance, hook)
+        if method is not None and getattr(method, "__func__", method) is not getattr(base, hook):
+            return f"{type(instance).__name__}.{hook}"
+    return None
+
+
+def who_needs_lightnings_step(algorithm: LightningModule, base: type) -> str | None:
+    """What relies on Lightning's own backward pass and optimizer step, if anything does."""
+    trainer: Any = algorithm.trainer
+    reasons = [
+        not isinstance(trainer.strategy, SingleDeviceStrategy) and "DDP",
+        type(trainer.precision_plugin) is not Precision and f"precision {trainer.precision}",
+        trainer.accumulate_grad_batches > 1 and "gradient accumulation",
+        not isinstance(trainer.profiler, PassThroughProfiler) and "a profiler",
+        update_counter(trainer) is None and "this version of Lightning",
+        _overridden(algorithm, base, (*_BATCH_HOOKS, *_GRADIENT_HOOKS, *_STEPPING_HOOKS)),
+    ]
+    for callback in trainer.callbacks:
+        reasons.append(isinstance(callback, _STEPPING_CALLBACKS) and type(callback).__name__)
+        reasons.append(_overridden(callback, Callback, _GRADIENT_HOOKS))
+    return next((reason for reason in reasons if isinstance(reason, str)), None)
+
+
+def _ignores_batches(callback: Callback) -> bool:
+    """Lightning's default callbacks have batch hooks, but only some settings put them to use."""
+    if type(callback) in (callbacks.ModelCheckpoint, callbacks.Timer):
+        return not acts_within_epochs(callback)
+    return type(callback) in (callbacks.TQDMProgressBar, callbacks.RichProgressBar)
+
+
+def who_counts_batches(trainer: Any) -> str | None:
+    """What needs a Lightning batch to be one update, if anything does."""
+    limit = trainer.limit_train_batches
+    reasons = [
+        trainer.max_steps != -1 and "max_steps",
+        (isinstance(limit, int) or limit != 1) and "limit_train_batches",
+        *(
+            _overridden(callback, Callback, _BATCH_HOOKS)
+            for callback in trainer.callbacks
+            if not _ignores_batches(callback)
+        ),
+    ]
+    return next((reason for reason in reasons if isinstance(reason, str)), None)
+
+
+class UpdatePath(NamedTuple):
+    make: Callable[["Algorithm[Any]"], Updater]
+    takes_whole_epochs: bool
+    description: str
+
+
+def _why_no_graph(algorithm: "Algorithm[Any]") -> str | None:
+    config, device = algorithm.optimizer_config, algorithm.trainer.strategy.root_device.type
+    if not can_trace(config.optimizer_class(), config.kwargs):
+        return f"a graph cannot step {config.name} with these settings"
+    if any(isinstance(part, nn.RNNBase) for part in algorithm.modules()):
+        return "an encoder has one of torch's recurrent layers"
+    if device != "cpu":
+        return None if device == "cuda" else f"graphs are not built for {device}"
+    return why_cannot_build()
+
+
+def _why_not_by_itself(algorithm: "Algorithm[Any]") -> str | None:
+    """Why `auto` leaves an update eager."""
+    if (earlier := algorithm.rank_state.compiles) is not None:
+        return None if earlier else "the run began with them"
+    updates, policy = algorithm.dataset.planned_updates, algorithm.policy
+    enough = UPDATES_TO_REPAY_A_BUILD * algorithm.graphs_to_build
+    reasons = {
+        "runtime.compile: true would trace this subclass": not algorithm.is_built_in,
+        "on a GPU, graphs are opt-in": algorithm.trainer.strategy.root_device.type != "cpu",
+        "the networks have parts of your own": not (
+            is_stock(algorithm) and Fingerprint(algorithm).holds()
+        ),
+        "this is a fast_dev_run": getattr(algorithm.trainer, "fast_dev_run", False),
+        "a large network gains little from a build": not is_small(policy),
+        f"{updates:,} would not repay a build": updates < enough,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def choose_updater(algorithm: "Algorithm[Any]", base: type) -> UpdatePath:
+    wanted, state = algorithm.runtime.compile, algorithm.rank_state
+    observer = who_needs_lightnings_step(algorithm, base)
+    by_epoch = observer is None and who_counts_batches(algorithm.trainer) is None
+    reason = None if wanted else "runtime.compile is false"
+    reason = reason or (_why_not_by_itself(algorithm) if wanted == "auto" else None)
+    reason = reason or (observer and f"{observer} needs Lightning's own step")
+    reason = reason or _why_no_graph(algorithm)
+    if reason and state.compiles and wanted:
+        notify(f"This run began with compiled updates, so rounding will differ: {reason}.")
+    state.compiles = reason is None
+    if reason is None:
+        why = "runtime.compile is true" if wanted is True else "the budget repays the build"
+        return UpdatePath(TracedUpdater, by_epoch, f"compiled updates ({why})")
+    if wanted is True:
+        return UpdatePath(
+            partial(Updater, compiles_loss=True), False, f"a compiled loss ({reason})"
+        )
+    if by_epoch and algorithm.is_built_in:  # a subclass's loss may call `self.log`
+        return UpdatePath(DirectUpdater, True, f"eager updates ({reason})")
+    return UpdatePath(Updater, False, f"eager updates ({reason})")

@@ -1,0 +1,166 @@
+"""Games in which other players move by themselves, until it is the policy's turn again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_lightning.core.errors import RunError
+from rl_lightning.envs.faults import env_fault, exit_fault
+from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, View
+from rl_lightning.envs.multi_agent.players import Player, RandomPlayer, Request
+from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.values import UnfitValue
+
+Moves = dict[Agent, Any]
+
+_LONGEST_WAIT = 100_000  # moves of other players in a row
+
+
+class Transition(NamedTuple):
+    """From an agent's move to its next turn, so with whatever the others' moves earned it."""
+
+    rewards: list[float]
+    terminated: bool
+    truncated: bool
+    observation: Arrays
+
+
+class Match:
+    """One game after another, with the policy in some seats and players in the rest."""
+
+    def __init__(self, game: Game, view: View, name: str) -> None:
+        self.game, self.name, self._view = game, name, view
+        self.rng = np.random.default_rng(0)
+        self.random_player = RandomPlayer(game.env)
+        self.before_step: Callable[[], None] | None = None
+        self.steps = 0
+        self._begin((), {})
+
+    def _begin(self, seats: Sequence[Agent], players: Mapping[Agent, Player]) -> None:
+        self.seats, self.players = seats, players
+        self.observations: dict[Agent, Arrays] = {}
+        """Each seat's latest."""
+        self.infos: dict[Agent, Mapping[str, Any]] = {}
+        self.transitions: dict[Agent, Transition] = {}
+        """The outcome of each seat's last move, once it is known."""
+        self._moved: set[Agent] = set()
+        self._memories: dict[Agent, np.ndarray] = {}
+        self._game_steps = 0
+
+    def start(
+        self,
+        seats: Sequence[Agent],
+        players: Mapping[Agent, Player],
+        seed: int | None = None,
+        random_moves: int = 0,
+    ) -> None:
+        self._begin(seats, players)
+        with self.faults_named():
+            self.game.reset(seed)
+            for _ in range(random_moves):
+                if due := self.game.due:
+                    actions = self.random_player.act([self.request(agent) for agent in due])
+                    self.game.step(dict(zip(due, actions, strict=True)))
+            self._see(list(self.game.due.values()))
+
+    @property
+    def is_over(self) -> bool:
+        return not self.game.due
+
+    @property
+    def due_seats(self) -> list[Agent]:
+        return [agent for agent in self.game.due if agent not in self.players]
+
+    def request(self, agent: Agent) -> Request:
+        return Request(self.game.due[agent], self.rng, self._memories)
+
+    def step(self, moves: Moves) -> None:
+        """Takes a move for every agent that is due."""
+        if self.before_step is not None:
+            self.before_step()
+        self.steps += 1
+        self._game_steps += 1
+        for agent in self.due_seats:
+            self._moved.add(agent)
+            self.transitions.pop(agent, None)
+        with self.faults_named():
+            self._see(self.game.step(moves))
+            if self.is_over and self._moved:
+                agent = next(iter(self._moved))
+                raise UnfitValue(f"no agents, before {agent} was terminated or truncated")
+
+    def _see(self, turns: list[Turn]) -> None:
+        state = None
+        for turn in turns:
+            agent = turn.agent
+            if agent in self.players:
+                if turn.is_last:
+                    self._memories.pop(agent, None)
+                continue
+            if turn.is_last and agent not in self._moved:
+                continue
+            if turn.terminated:  # nothing is learned from what follows, and there may be nothing
+                observation = self.observations[agent] | self._view.read_if_sound(turn)
+            elif turn.observation is None and turn.truncated:
+                observation = self.observations[agent]
+            else:
+                state = self._view.read_state(self.game) if state is None else state
+                observation = self._view.read(turn) | state
+            self.observations[agent], self.infos[agent] = observation, turn.info
+            if agent in self._moved:
+                self._moved.remove(agent)
+                flags = turn.terminated, turn.truncated
+                self.transitions[agent] = Transition(self._view.rewards(turn), *flags, observation)
+
+    @contextmanager
+    def faults_named(self) -> Iterator[None]:
+        try:
+            yield
+        except UnfitValue as error:
+            raise env_fault(self.name, error.what, self.steps, self._game_steps) from None
+        except SystemExit as error:
+            raise exit_fault(error, self.name, f"at step {self.steps}") from None
+        except Exception as error:
+            error.add_note(f"raised in {self.name}")
+            raise
+
+
+def play_on(moves: Mapping[Match, Moves]) -> None:
+    """Make the policy's moves, and the others' until a seat of it is due or the game is over.
+
+    A match without moves only catches up. Each player acts for all its matches in one batch.
+    """
+    moves = {match: dict(own) for match, own in moves.items() if own or _waits_for_others(match)}
+    for _ in range(_LONGEST_WAIT):
+        if not moves:
+            return
+        asked: dict[Player, list[tuple[Match, Agent]]] = {}
+        for match in moves:
+            for agent in match.game.due:
+                if agent in match.players:
+                    asked.setdefault(match.players[agent], []).append((match, agent))
+        for player, places in asked.items():
+            for (match, agent), action in zip(places, _ask(player, places), strict=True):
+                moves[match][agent] = action
+        for match, all_moves in moves.items():
+            match.step(all_moves)
+        moves = {match: {} for match in moves if _waits_for_others(match)}
+    raise RunError(
+        f"{next(iter(moves)).name} went {_LONGEST_WAIT:,} steps without a turn for the policy"
+    )
+
+
+def _waits_for_others(match: Match) -> bool:
+    return not (match.is_over or match.due_seats)
+
+
+def _ask(player: Player, places: list[tuple[Match, Agent]]) -> list[Any]:
+    try:
+        return player.act([match.request(agent) for match, agent in places])
+    except UnfitValue:
+        for match, agent in places:  # one at a time, to name the environment
+            with match.faults_named():
+                player.act([match.request(agent)])
+        raise

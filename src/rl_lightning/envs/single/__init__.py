@@ -1,0 +1,1 @@
+"""Single Gymnasium environments, of which there can be copies."""

@@ -1,0 +1,185 @@
+"""Single environments, checked and translated to a batch of arrays."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.envs.batch import EnvBatch, Step, called, set_attribute
+from rl_lightning.envs.episode_metrics import Report, read_report
+from rl_lightning.envs.faults import env_fault, exit_fault
+from rl_lightning.envs.make import EnvMaker
+from rl_lightning.envs.single.state import env_state, set_env_state
+from rl_lightning.spaces.fields import Arrays, stack
+from rl_lightning.spaces.layout import SCALARS, Layout
+from rl_lightning.spaces.values import UnfitValue
+
+_OLD_GYM = "as in old Gym; port the environment to Gymnasium's API or wrap it with shimmy"
+
+
+def _unfit_info(method: str, info: Any) -> UnfitValue:
+    return UnfitValue(
+        f"{info!r:.40} as the info of {method}(), which should be a dict, even if empty"
+    )
+
+
+def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if any(f"unexpected keyword argument '{n}'" in str(error) for n in ("seed", "options")):
+            raise InputError(f"reset() takes no seed or options, {_OLD_GYM}") from None
+        raise
+    except SystemExit as error:
+        raise exit_fault(error, where="in reset()") from None
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and result[1] is None:
+        raise _unfit_info("reset", None)
+    if not (is_pair and isinstance(result[1], dict)):
+        raise InputError(f"reset() returned no (observation, info) pair, {_OLD_GYM}")
+    return result
+
+
+def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    try:
+        observation, reward, terminated, truncated, info = env.step(action)
+    except ValueError as error:
+        # A wrapper may be the first to unpack the result.
+        if "expected 5, got 4" in str(error):
+            raise InputError(
+                f"step() returned four values, not five with terminated and truncated, {_OLD_GYM}"
+            ) from None
+        raise
+    except SystemExit as error:
+        raise exit_fault(error, where="in step()") from None
+    if type(info) is not dict and not isinstance(info, Mapping):
+        raise _unfit_info("step", info)
+    try:
+        return observation, reward, bool(terminated), bool(truncated), info
+    except (ValueError, RuntimeError):
+        raise UnfitValue("an array as terminated or truncated, where one flag belongs") from None
+
+
+class EnvAdapter:
+    def __init__(self, env: gymnasium.Env, layout: Layout, name: str) -> None:
+        self.env, self.layout, self.name = env, layout, name
+        self.info: dict[str, Any] = {}
+        """Of the last step or reset."""
+        self._steps = self._episode_steps = 0
+        self._is_plain_reward = layout.reward_size == 1 and not layout.info_rewards
+
+    def reset(self, seed: int | None = None) -> Arrays:
+        self._episode_steps = 0
+        try:
+            observation, self.info = checked_reset(self.env, seed)
+            return self.layout.read_observation(observation, self.info, self.env)
+        except (UnfitValue, RunError, SystemExit) as error:
+            raise self._located(error) from None
+
+    def step(self, values: np.ndarray) -> tuple[Arrays, list[float], bool, bool]:
+        """Take one row of `Actions.values`. Returns observation, rewards and both end flags."""
+        self._steps += 1
+        self._episode_steps += 1
+        layout, env = self.layout, self.env
+        try:
+            action = layout.actions.unpack(values)
+            observation, reward, terminated, truncated, info = checked_step(env, action)
+            self.info = info
+            if self._is_plain_reward and isinstance(reward, SCALARS) and math.isfinite(reward):
+                rewards = [float(reward)]
+            else:
+                rewards = layout.read_rewards(reward, info)
+            arrays = layout.read_observation(observation, info, env, not terminated)
+        except (UnfitValue, RunError, SystemExit) as error:
+            raise self._located(error) from None
+        return arrays, rewards, terminated, truncated
+
+    def _located(self, error: BaseException) -> BaseException:
+        if isinstance(error, UnfitValue):
+            return env_fault(self.name, error.what, self._steps, self._episode_steps)
+        if isinstance(error, SystemExit):
+            return exit_fault(error, self.name, f"at step {self._steps}")
+        return RunError(f"{self.name} stopped at step {self._steps}: {error}")
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"env": env_state(self.env), "steps": (self._steps, self._episode_steps)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        set_env_state(self.env, snapshot["env"])
+        self._steps, self._episode_steps = snapshot["steps"]
+
+
+class LocalEnvs(EnvBatch):
+    """Single environments, stepped one after another and reset within the step that ends them."""
+
+    def __init__(
+        self,
+        make: EnvMaker,
+        layout: Layout,
+        indices: Sequence[int],
+        info_metrics: Sequence[str] = (),
+    ) -> None:
+        self._info_metrics = info_metrics
+        self._reports: list[Report] = []
+        self._envs: list[EnvAdapter] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for index in indices:
+                self._envs.append(EnvAdapter(make(), layout, f"env {index}"))
+            if len({id(adapter.env.unwrapped) for adapter in self._envs}) < len(indices):
+                raise InputError("env.factory: should make a new environment on each call")
+            on_failure.pop_all()
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        return stack([env.reset(seed) for env, seed in zip(self._envs, seeds, strict=True)])
+
+    def step(self, values: np.ndarray) -> Step:
+        rows, finals = [], []
+        for env, action in zip(self._envs, values, strict=True):
+            try:
+                row = env.step(action)
+                if row[2] or row[3]:
+                    finals.append(row[0])
+                    self._reports.append(read_report(env.info, self._info_metrics))
+                    row = (env.reset(), *row[1:])
+            except Exception as error:
+                error.add_note(f"raised in {env.name}")
+                raise
+            rows.append(row)
+        observations, rewards, terminated, truncated = zip(*rows, strict=True)
+        return Step(
+            stack(observations),
+            np.array(rewards),
+            np.array(terminated),
+            np.array(truncated),
+            stack(finals) if finals else None,
+        )
+
+    def take_reports(self) -> list[Report]:
+        reports, self._reports = self._reports, []
+        return reports
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [called(each.env.get_wrapper_attr(name), args, kwargs) for each in self._envs]
+
+    def call_one(self, name: str, args: tuple[Any, ...]) -> Any:
+        return called(self._envs[0].env.get_wrapper_attr(name), args, {})
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for each, value in zip(self._envs, values, strict=True):
+            set_attribute(each.env, name, value)
+
+    def snapshot(self) -> list[Any]:
+        return [env.snapshot() for env in self._envs]
+
+    def restore(self, snapshots: list[Any]) -> None:
+        for env, snapshot in zip(self._envs, snapshots, strict=True):
+            env.restore(snapshot)
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().env.close()

@@ -1,1 +1,0 @@
-"""Where experience comes from. A source describes itself, and opens batches and arenas."""

@@ -1,0 +1,215 @@
+"""`evaluate`: a trained policy, the environment that it is scored on, and the result."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.loading import load_policy
+from rl_lightning.checkpoints.overlay import saved_environment
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.episode_metrics import SUCCESS_RATE
+from rl_lightning.envs.make import kwargs_for_other_id
+from rl_lightning.envs.multi_agent.config import PlayerConfig
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.evaluator import Score, score_policy
+from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.history import saved_group
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` returns, and what `evaluate --json` prints."""
+
+    mean_return: float
+    std_return: float
+    episodes: int
+    min_return: float
+    max_return: float
+    mean_length: float
+    capped_episodes: int
+    """How many episodes were cut before the environment ended them."""
+    deterministic: bool
+    seed: int
+    env: str
+    success_rate: float | None
+    """None unless the environment reports `is_success`."""
+    metrics: dict[str, float]
+    """Everything that training logs under `eval/`, such as the means of `env.info_metrics`."""
+
+
+def summarize(score: Score, env: EnvConfig, config: EvaluationConfig, seed: int) -> Evaluation:
+    metrics = score.metrics
+    return Evaluation(
+        mean_return=score.mean_return,
+        std_return=score.std_return,
+        episodes=len(score.returns),
+        min_return=float(score.returns.min()),
+        max_return=float(score.returns.max()),
+        mean_length=float(score.lengths.mean()),
+        capped_episodes=score.capped,
+        deterministic=config.deterministic,
+        seed=seed,
+        env=env.name,
+        success_rate=metrics.get(SUCCESS_RATE),
+        metrics=metrics,
+    )
+
+
+def evaluate(
+    policy_or_path: Policy[Any] | str | os.PathLike[str],
+    env: Any = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    opponent: Any = None,
+    trust_code: bool = False,
+) -> Evaluation:
+    """Score a policy on episodes that are seeded `seed`, `seed + 1` and so on.
+
+    Args:
+        policy_or_path: A checkpoint, a policy, or an algorithm.
+        env: An id, a factory, an open environment, or the `env` group of settings. By default
+            the one that the policy was trained on, whose wrappers also apply to another id.
+        episodes: By default as many as in evaluations during training, or else 10.
+        seed: Of the first episode.
+        deterministic: Take the greedy action instead of sampling.
+        env_kwargs: Replace these arguments of the environment.
+        max_episode_steps: Cut episodes here.
+        opponent: In a game: a checkpoint, `"random"` or a function, or a list of them.
+        trust_code: Import any code that the checkpoint names.
+    """
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or seed < 0:
+        raise InputError(f"seed should be a whole number that is not negative, not {seed!r}")
+    policy, played, config = prepare(policy_or_path, env, env_kwargs, trust_code=trust_code)
+    config = with_changes(
+        config, episodes=episodes, deterministic=deterministic, max_episode_steps=max_episode_steps
+    )
+    played = against(played, opponent, sample=not deterministic, trust_code=trust_code)
+    with left_open(env):
+        score = score_policy(policy, played, config, seed=seed)
+    return summarize(score, played, config, int(seed))
+
+
+def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
+    """None changes nothing."""
+    return replace(config, **{key: value for key, value in changes.items() if value is not None})
+
+
+def prepare(
+    subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
+) -> tuple[Policy[Any], EnvConfig, EvaluationConfig]:
+    """The policy, where to play it and how, from the arguments of `evaluate`."""
+    if not isinstance(env_kwargs, Mapping | None):
+        raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
+    changes, given = env_changes(env), dict(env_kwargs or {})
+    trained_on, config = EnvConfig(), EvaluationConfig()
+    path: Any
+    if isinstance(subject, str | os.PathLike):
+        policy, path = load_policy(subject, trust_code=trust_code), subject
+    elif isinstance(subject, Policy):
+        policy, path = subject, getattr(subject, "loaded_from", None)
+    elif isinstance(getattr(subject, "policy", None), Policy):
+        policy, path = subject.policy, None
+        trained_on, config = subject.env or trained_on, subject.evaluation
+    else:
+        raise InputError(f"evaluate takes a policy or a checkpoint's path, not {subject!r:.60}")
+
+    old_id = trained_on.id
+    if path is not None and (env is None or Path(path).exists()):
+        checkpoint = read_checkpoint(path)
+        saved = checkpoint["hyper_parameters"]
+        old_id = (saved.get("env") or {}).get("id")
+        if env is not None and not (isinstance(env, str) and old_id):
+            saved = _without_kwargs(saved)
+        played, evaluation = saved_environment(
+            checkpoint | {"hyper_parameters": saved},
+            path,
+            env=changes or None,
+            env_kwargs=given,
+            trust_code=trust_code,
+        )
+        config = saved_group(EvaluationConfig, evaluation)
+    elif env is None and old_id is None and trained_on.factory is None:
+        raise InputError("this policy does not know its environment: pass env")
+    else:
+        if env is not None and not (isinstance(env, str) and old_id):
+            trained_on, config = replace(trained_on, kwargs={}), replace(config, env_kwargs={})
+        played = replace(trained_on, **changes)
+        config = replace(config, env_kwargs=config.env_kwargs | given)
+    if isinstance(env, str) and old_id and played.backend != "envpool":
+        kept = kwargs_for_other_id(played.kwargs | config.env_kwargs, old_id, env)
+        played, config = replace(played, kwargs=kept), replace(config, env_kwargs=given)
+    return policy, played, config
+
+
+def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -> EnvConfig:
+    """With other opponents than those of the run's evaluations, if any are given."""
+    if opponents is None:
+        return env
+    players = []
+    for opponent in opponents if isinstance(opponents, list | tuple) else [opponents]:
+        player = PlayerConfig.from_shorthand(opponent)
+        if isinstance(player, Mapping) and "checkpoint" in player:
+            player = {"sample": sample, "trust_code": trust_code} | dict(player)
+        players.append(player)
+    return replace(env, agents=replace(env.agents, opponents=tuple(players)))
+
+
+def _without_kwargs(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """They were meant for another environment."""
+    return dict(saved) | {
+        "env": (saved.get("env") or {}) | {"kwargs": {}},
+        "evaluation": saved.get("evaluation", {}) | {"env_kwargs": {}},
+    }
+
+
+def env_changes(env: Any) -> dict[str, Any]:
+    """The keys of the `env` group that this argument of `evaluate` sets."""
+    if env is None:
+        return {}
+    if isinstance(env, EnvConfig | Mapping):
+        return dict(vars(env if isinstance(env, EnvConfig) else EnvConfig(**env)))
+    if isinstance(env, str):
+        return {"id": env, "factory": None}
+    whole = {"id": None, "backend": "gymnasium", "wrappers": (), "workers": 0}
+    if _is_open(env):
+        return whole | {"factory": _Lent(env), "max_open": 1}
+    if callable(env):
+        return whole | {"factory": env}
+    raise InputError(f"env should be an id, a factory or an environment, not {env!r:.60}")
+
+
+def _is_open(env: Any) -> bool:
+    return hasattr(env, "step") and not isinstance(env, type)
+
+
+class _Lent:
+    """A factory that always gives the caller's own environment."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, inner = env, getattr(env, "unwrapped", env)
+        self.__name__ = getattr(getattr(inner, "spec", None), "id", None) or type(inner).__name__
+
+    def __call__(self) -> Any:
+        return self._env
+
+
+@contextmanager
+def left_open(env: Any) -> Iterator[None]:
+    if not _is_open(env):
+        yield
+        return
+    env.close = lambda: None
+    try:
+        yield
+    finally:
+        del env.close

@@ -1,0 +1,76 @@
+"""The one place that decides which kind of source an `env` group is."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from rl_lightning.core.validation import SettingError, check_memory
+from rl_lightning.envs.batched.source import BatchedSource
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.make import creator
+from rl_lightning.envs.multi_agent.config import AgentsConfig
+from rl_lightning.envs.multi_agent.source import MultiAgentSource
+from rl_lightning.envs.single.source import SingleSource
+from rl_lightning.envs.source import EnvInfo, Source
+
+# The first that accepts is chosen. Many batches are also a `gymnasium.Env`.
+_SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, SingleSource)
+_BYTES_OF_COMPILED_ENV, _BYTES_OF_PYTHON_ENV = 200, 2_000
+_EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv, an EnvPool pool or a PettingZoo env"
+
+
+@contextmanager
+def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
+    """The source, and one open copy with its wrappers."""
+    if config.id is not None:  # the id's batch would be allocated before it could be described
+        check_memory("env.num_envs", config.num_envs * _BYTES_OF_COMPILED_ENV)
+    made = creator(config)()
+    kind = next((each for each in _SOURCES if each.accepts(made)), None)
+    if kind is None:
+        raise SettingError("env.factory", f"returned {type(made).__name__}, not {_EXPECTED}")
+    source, copy = kind(config), made
+    try:
+        if config.agents != AgentsConfig() and kind is not MultiAgentSource:
+            raise SettingError("env.agents", "is for a PettingZoo environment")
+        copy = source.wrap(made)
+        yield source, copy
+    finally:
+        if hasattr(copy, "close"):
+            copy.close()
+
+
+def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
+    """Describe the environment that training will use, and see that enough copies can open."""
+    needs_second = also_evaluated or config.factory is not None or config.num_envs > 1
+    info = describe_source(config, {}, needs_second)
+    assert info.source is not None
+    info.source.spare_copies(info, world_size=1)
+    state_bytes = _BYTES_OF_COMPILED_ENV if info.compiled else _BYTES_OF_PYTHON_ENV
+    check_memory("env.num_envs", info.rows * (info.observation_bytes + state_bytes))
+    return info
+
+
+def describe_source(
+    config: EnvConfig, extra_kwargs: dict[str, Any], try_second_copy: bool = False
+) -> EnvInfo:
+    config = replace(config, kwargs=config.kwargs | extra_kwargs)
+    with first_copy(config) as (source, copy):
+        info = replace(source.describe(copy), source=source)
+        if try_second_copy and config.max_open is None:
+            check_second_copy(source, copy)
+    return info
+
+
+def check_second_copy(source: Source, first: Any) -> None:
+    with closing(source.maker()()) as second:
+        if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
+            raise SettingError(
+                "env.factory",
+                "should make a new environment on each call; if there can be only one, set "
+                "env.max_open to 1",
+            )
+        try:
+            source.describe(second)  # some connect only when they are reset
+        except Exception as error:
+            raise source.second_copy_failed(error) from None

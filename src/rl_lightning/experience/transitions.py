@@ -1,0 +1,56 @@
+"""What the replay and logged steps share: transitions, and their observations as inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy import ndarray
+
+from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
+from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.spaces.fields import MASK, Arrays, Field
+
+Shapes = Mapping[str, tuple[tuple[int, ...], str]]
+
+
+class Transitions(NamedTuple):
+    observations: Arrays
+    actions: ndarray
+    rewards: ndarray
+    """Discounted and summed over up to n steps."""
+    discounts: ndarray
+    """γ to the number of steps taken, or 0 after termination."""
+    next_observations: Arrays
+
+
+class Inputs:
+    def __init__(
+        self, policy: Policy[Any], fields: Sequence[Field], *others: ObservationNormalizer
+    ) -> None:
+        """`fields` may be more than the policy's, and `others` normalise the rest."""
+        self.policy, self.fields = policy, tuple(fields)
+        self.shapes: Shapes = {field.key: (field.shape, field.dtype) for field in fields} | (
+            {MASK: ((policy.actions.mask_size,), "bool")} if policy.masked else {}
+        )
+        self._others = others
+        self._normalizers = [each for each in (policy.normalizer, *others) if each.keys]
+
+    def with_fields(self, fields: Sequence[Field]) -> "Inputs":
+        return Inputs(self.policy, fields, *self._others)
+
+    @property
+    def are_normalized(self) -> bool:
+        return bool(self._normalizers)
+
+    def observe(self, observations: Arrays) -> None:
+        """Update the running statistics. All ranks must call this together."""
+        for normalizer in self._normalizers:
+            normalizer.update(observations)
+
+    def __call__(self, observations: Arrays) -> Tensors:
+        inputs: dict[str, Any] = observations
+        if not all(map(torch.is_tensor, observations.values())):
+            inputs = to_tensors(observations, self.policy.device)
+        for normalizer in self._normalizers:
+            inputs = normalizer(inputs)
+        return inputs

@@ -1,1 +1,0 @@
-"""Numba kernels that stand in for torch modules."""

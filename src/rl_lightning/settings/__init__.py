@@ -1,0 +1,1 @@
+"""Settings as plain data: from YAML and from Python, merged, saved and read back."""

@@ -1,0 +1,266 @@
+"""Settings as data that YAML holds, from which what the user gave comes back exactly.
+
+A value that YAML has no form for becomes a string such as `py:(3, 0)`. One that cannot be saved at
+all becomes `py:unsaved('pandas.DataFrame')`, and is asked for when it is needed.
+"""
+
+import collections.abc
+import dataclasses
+import sys
+import typing
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import SettingError, alternatives, fields_of
+from rl_lightning.settings.arguments import Arguments
+from rl_lightning.settings.notation import (
+    PREFIX,
+    Blobs,
+    UnsavableError,
+    Writer,
+    is_importable,
+    name_of,
+    read,
+    references,
+)
+
+_MAX_PLAIN_ITEMS, _MAX_PLAIN_DEPTH = 2_000, 8
+_SPECIAL_KEYS = ("class_path", "<<")  # to a config file, as is a key that ends in +
+
+
+def _is_plain_text(text: Any) -> bool:
+    is_short = type(text) is str and len(text) <= 5 * _MAX_PLAIN_ITEMS
+    return is_short and text.replace("\n", "").isprintable() and not text.startswith(PREFIX)
+
+
+def _has_plain_keys(mapping: dict[Any, Any]) -> bool:
+    return all(type(key) is int and key.bit_length() < 64 for key in mapping) or all(
+        _is_plain_text(key) and key not in _SPECIAL_KEYS and not key.endswith("+")
+        for key in mapping
+    )
+
+
+def _is_small(value: Any) -> bool:
+    """Whether its lists and dicts are few and shallow enough for a config file."""
+    level, count = [value], 0
+    for _ in range(_MAX_PLAIN_DEPTH):
+        nests = [each for each in level if type(each) in (list, dict)]
+        if (count := count + sum(map(len, nests))) > _MAX_PLAIN_ITEMS:
+            return False
+        level = [item for each in nests for item in (each.values() if type(each) is dict else each)]
+    return not level
+
+
+class SettingsEncoder:
+    """An annotation says what validation will turn back by itself, such as a list into a tuple."""
+
+    def __init__(self) -> None:
+        self._writer = Writer()
+        self.blobs: Blobs = self._writer.blobs
+
+    def setting(self, value: Any, annotation: Any) -> Any:
+        options = {typing.get_origin(each) or each: each for each in alternatives(annotation)}
+        kind = type(value)
+        if dataclasses.is_dataclass(kind) and kind in options:
+            fields = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+            if hasattr(kind, "__get_pydantic_core_schema__"):
+                fields = {name: each.annotation for name, each in fields_of(kind).items()}
+            return {name: self.setting(getattr(value, name), fields[name]) for name in fields}
+        if kind is tuple and tuple in options and list not in options:
+            inner = typing.get_args(options[tuple])
+            each = inner[0] if inner[1:] == (...,) else Any
+            return [self.setting(item, each) for item in value]
+        if kind is dict and _has_plain_keys(value) and len(value) <= _MAX_PLAIN_ITEMS:
+            # Entry by entry, so that one which cannot be saved does not take the others with it.
+            groups = [each for each in typing.get_args(options.get(dict))[1:] if _holds_group(each)]
+            return {
+                key: self.setting(item, groups[0]) if groups else self.value(item)
+                for key, item in value.items()
+            }
+        if str in options and isinstance(value, PurePath):
+            return str(value)
+        takes_name = str in options and options.keys() & {type, collections.abc.Callable}
+        if takes_name and "." not in getattr(value, "__qualname__", ".") and is_importable(value):
+            return name_of(value)
+        return self.value(value)
+
+    def value(self, value: Any) -> Any:
+        kind = type(value)
+        is_number = kind in (bool, float) or (kind is int and value.bit_length() < 64)
+        if value is None or is_number or _is_plain_text(value):
+            return value
+        if kind is list and _is_small(value):
+            return [self.value(item) for item in value]
+        if kind is dict and _has_plain_keys(value) and _is_small(value):
+            return {key: self.value(item) for key, item in value.items()}
+        try:
+            return PREFIX + self._writer.write(value)
+        except UnsavableError:
+            return f"{PREFIX}unsaved({name_of(value)!r})"
+
+
+def _holds_group(annotation: Any) -> bool:
+    return any(map(dataclasses.is_dataclass, alternatives(annotation)))
+
+
+class SavedArguments:
+    """An algorithm's arguments as they were given, whatever an environment does to them later."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        encoder = SettingsEncoder()
+
+        def encoded(name: str, value: Any) -> Any:
+            if hasattr(type(value), "__get_pydantic_core_schema__") and name in (
+                "env",
+                "evaluation",
+            ):
+                return encoder.setting(value, type(value))
+            parameter = arguments.parameters.get(name)
+            return encoder.setting(value, parameter.annotation if parameter else Any)
+
+        self.settings = {name: encoded(name, value) for name, value in arguments.values.items()}
+        self.init_args = {
+            name: self.settings[name]
+            if name in arguments.values and value is arguments.values[name]
+            else encoded(name, value)
+            for name, value in arguments.init_args.items()
+        }
+        self.blobs = encoder.blobs
+
+    @property
+    def warning(self) -> str | None:
+        """Names what no checkpoint of this algorithm will hold."""
+        lost = missing(self.init_args | self.settings, self.blobs, in_any_script=True)
+        if not lost:
+            return None
+        return (
+            f"Checkpoints cannot hold {listing(lost)}. Training is not affected, but to resume or "
+            f"evaluate you will have to give {'them' if len(lost) > 1 else 'it'} again."
+        )
+
+
+_SAVED: weakref.WeakKeyDictionary[Arguments, SavedArguments] = weakref.WeakKeyDictionary()
+
+
+def saved_arguments(arguments: Arguments) -> SavedArguments:
+    """The first call takes the record, and later ones return it."""
+    if arguments not in _SAVED:
+        _SAVED[arguments] = SavedArguments(arguments)
+    return _SAVED[arguments]
+
+
+def encode_config(config: Any) -> Any:
+    """A config that was put together in Python, ready for `dump_yaml`."""
+    if type(config) is dict and all(type(key) is str for key in config):
+        return {key: encode_config(value) for key, value in config.items()}
+    is_nest = type(config) is list and any(type(item) is dict for item in config)
+    return [encode_config(item) for item in config] if is_nest else SettingsEncoder().value(config)
+
+
+def _strings(value: Any, key: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+    if type(value) is str:
+        yield key, value
+    for inner_key, item in _children(value, key, within).values():
+        yield from _strings(item, inner_key, (*within, id(value)))
+
+
+def _children(value: Any, key: str, within: tuple[int, ...]) -> dict[Any, tuple[str, Any]]:
+    """Those that may hold text, each with its dotted key. A user's list may hold itself."""
+    if type(value) not in (dict, list) or id(value) in within:
+        return {}
+    is_dict = type(value) is dict
+    return {
+        name: (f"{key}.{name}".lstrip(".") if is_dict else f"{key}[{name}]", item)
+        for name, item in (value.items() if is_dict else enumerate(value))
+        if type(item) in (str, dict, list)
+    }
+
+
+def references_in(saved: Any, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str, str]]:
+    """The dotted key, kind and name of each thing that the settings need from outside."""
+    for key, text in _strings(saved, ""):
+        if text.startswith(PREFIX):
+            try:
+                yield from ((key, *each) for each in references(text[len(PREFIX) :], blobs))
+            except InputError as error:
+                raise SettingError(key, str(error)) from None
+
+
+def _is_out_of_reach(name: str, in_any_script: bool) -> bool:
+    module, _, rest = name.partition(".")
+    if module in ("__main__", "__mp_main__"):
+        return in_any_script or not hasattr(sys.modules["__main__"], rest.partition(".")[0])
+    return "<" in name or name == "functools.partial"  # as the first release saved them
+
+
+def missing(
+    saved: Any, blobs: Mapping[str, bytes], *, in_any_script: bool = False
+) -> dict[str, str]:
+    """By dotted key, what the settings name but do not hold.
+
+    What a script defines can be found by that script alone, so `in_any_script` counts it too.
+    """
+    found = {
+        key: name
+        for key, name in _strings(saved, "")
+        if f".{key}".endswith((".env.factory", ".class_path"))
+        and not name.startswith(PREFIX)
+        and _is_out_of_reach(name, in_any_script)
+    }
+    for key, kind, name in references_in(saved, blobs):
+        if kind == "unsaved" or (kind == "imported" and _is_out_of_reach(name, in_any_script)):
+            found[key] = name
+        elif kind == "stored" and name not in blobs:
+            found[key] = "a large value, kept in the run's checkpoints"
+    return found
+
+
+def listing(lost: Mapping[str, str]) -> str:
+    return ", ".join(f"{key.removeprefix('model.init_args.')} ({lost[key]})" for key in lost)
+
+
+def refuse_missing(saved: Any, blobs: Mapping[str, bytes], holder: object, fix: str) -> None:
+    if lost := missing(saved, blobs):
+        raise InputError(f"{holder} does not hold {listing(lost)}; {fix}")
+
+
+def _with_texts_changed(
+    saved: Any, key: str, change: Callable[[str, str], Any], within: tuple[int, ...] = ()
+) -> Any:
+    """With each text in the notation changed. A list or dict that holds none is not copied."""
+    if type(saved) is str and saved.startswith(PREFIX):
+        return change(key, saved)
+    result = saved
+    for name, (inner_key, item) in _children(saved, key, within).items():
+        if (new := _with_texts_changed(item, inner_key, change, (*within, id(saved)))) is not item:
+            result = saved.copy() if result is saved else result
+            result[name] = new
+    return result
+
+
+def _read_text(key: str, text: str, blobs: Mapping[str, bytes]) -> Any:
+    try:
+        return read(text.removeprefix(PREFIX), blobs)
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
+    """The values that saved settings stand for. Any other object among them is passed on as it is.
+
+    This imports what they name, so settings from a file that is not trusted are checked first.
+    """
+    return _with_texts_changed(saved, "", lambda key, text: _read_text(key, text, blobs))
+
+
+def decode_stored(saved: Any, blobs: Mapping[str, bytes]) -> Any:
+    """Only the values that need `blobs`, so that the result stands without them."""
+
+    def change(key: str, text: str) -> Any:
+        needs_blobs = any(kind == "stored" for _, kind, _ in references_in(text, blobs))
+        return _read_text(key, text, blobs) if needs_blobs and not missing(text, blobs) else text
+
+    return _with_texts_changed(saved, "", change)

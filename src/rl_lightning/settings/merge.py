@@ -1,0 +1,102 @@
+"""Laying settings over a config, by the rules of LightningCLI."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.settings.syntax import MAX_DEPTH, TOO_DEEP
+
+_CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
+# Arguments for someone else's code: a new mapping replaces the old one, or none could be removed.
+_KWARGS = ("kwargs", "env_kwargs")
+
+
+class _Path(dict[str, Any]):
+    """One step of a dotted key, as opposed to a mapping that was written out."""
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _check_depth(path: tuple[str, ...]) -> None:
+    # A dotted key and its value may each reach the limit.
+    if len(path) > 2 * MAX_DEPTH:
+        raise InputError(f"{'.'.join(map(str, path)):.60}...: {TOO_DEEP}")
+
+
+def _copied(value: Any, path: tuple[str, ...]) -> Any:
+    """New dicts and lists around the same values, which may be large or impossible to copy."""
+    _check_depth(path)
+    if type(value) is dict and path and path[-1] in _KWARGS:
+        return dict(value)
+    if type(value) is dict:
+        return {key: _copied(item, (*path, key)) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item, (*path, "item")) for item in value]
+    return value
+
+
+def _from_shorthand(value: Any, path: tuple[str, ...]) -> Any:
+    """A name that stands for a mapping, as that mapping."""
+    if isinstance(value, str) and path == ("model", "init_args", "env"):
+        return {"id": value}
+    if isinstance(value, str) and (path == ("model",) or path[-1:] == ("wrappers",)):
+        return {"class_path": value}
+    return value
+
+
+def _with_init_args(new: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Settings for a class, where `init_args` may be left out of the keys."""
+    kind: type[dict[str, Any]] = _Path if isinstance(new, _Path) else dict
+    return [
+        kind({key: value}) if key in _CLASS_KEYS else kind(init_args=kind({key: value}))
+        for key, value in new.items()
+    ]
+
+
+def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
+    _check_depth(path)
+    is_kwarg = any(name in _KWARGS for name in path[:-1])
+    if is_kwarg and not isinstance(new, _Path) and not type(old) is type(new) is dict:
+        return new
+    new = _from_shorthand(new, path)
+    if not isinstance(new, Mapping):
+        return _copied(new, path)
+    if isinstance(new, _Path):
+        if isinstance(old, list) and old:  # --trainer.callbacks.patience sets the last callback's
+            return [*old[:-1], _merge(old[-1], new, path)]
+        if isinstance(old, str) and path[:1] == ("trainer",):
+            old = {"class_path": old}
+    elif path and path[-1] in _KWARGS:
+        return dict(new)
+    merged = dict(old) if isinstance(old, Mapping) else {}
+    is_model = path == ("model",)
+    old_class = merged.get("class_path")
+    if old_class and new.get("class_path", old_class) != old_class and not is_model:
+        merged = {}  # another class takes other arguments
+    for part in _with_init_args(new) if is_model or "class_path" in merged else [new]:
+        for key, value in part.items():
+            if isinstance(key, str) and key.endswith("+"):
+                items = [_merge(None, item, (*path, key[:-1])) for item in _as_list(value)]
+                merged[key[:-1]] = _as_list(merged.get(key[:-1])) + items
+            else:
+                merged[key] = _merge(merged.get(key), value, (*path, key))
+    return merged
+
+
+def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `config` with `settings` laid over it.
+
+    The top-level keys of `settings` may be dotted, as in `{"model.optimizer.lr": 1e-3}`, and a
+    key that ends in + appends to a list. The values in an env's kwargs are passed on as they are.
+    """
+    merged: dict[str, Any] = _copied(dict(config), ())
+    for key, value in settings.items():
+        names = str(key).split(".")
+        if len(names) > MAX_DEPTH:
+            raise InputError(f"{key:.60}...: {TOO_DEEP}")
+        for name in reversed(names):
+            value = _Path({name: value})
+        merged = _merge(merged, value, ())
+    return merged

@@ -1,0 +1,241 @@
+"""From a policy's raw actions to actions that the environment accepts.
+
+A raw action is one float vector: an index for each discrete choice, then the continuous values,
+for which [−1, 1] spans the bounds.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import SettingError
+from rl_lightning.spaces.nesting import (
+    KeyPath,
+    assemble,
+    choices,
+    is_empty,
+    named_leaves,
+    numbered_dicts,
+    pick,
+)
+from rl_lightning.spaces.values import UnfitValue, as_numbers
+
+_UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
+
+
+class MaskLayout:
+    """The flags of several discrete choices, side by side. `paths` find them in a nested mask."""
+
+    def __init__(self, sizes: tuple[int, ...], paths: Sequence[KeyPath]) -> None:
+        self.sizes, self.mask_size, self._paths = sizes, sum(sizes), paths
+        self._choice_starts = np.cumsum((0, *sizes[:-1]))
+
+    def read_mask(self, mask: Any) -> np.ndarray:
+        """One flag for each value of each discrete choice, from a flat or a nested mask."""
+        if type(mask) is np.ndarray and mask.shape == (self.mask_size,):
+            return _flags(mask)
+        return self._joined([_flags(piece).ravel() for piece in self._pieces(mask)])
+
+    def read_masks(self, masks: Any, rows: int) -> np.ndarray:
+        """[rows, mask_size], from a list of masks, or from one whose arrays have a batch axis."""
+        if isinstance(masks, list) or (isinstance(masks, np.ndarray) and masks.dtype == object):
+            pieces = [np.array([self.read_mask(mask) for mask in masks])]
+        else:
+            pieces = [_flags(piece) for piece in self._pieces(masks)]
+        for piece in pieces:
+            if piece.shape[:1] != (rows,):
+                raise UnfitValue(f"action masks of shape {piece.shape} for a batch of {rows}")
+        return self._joined([piece.reshape(rows, -1) for piece in pieces])
+
+    def _pieces(self, mask: Any) -> list[Any]:
+        if isinstance(mask, Mapping):
+            try:
+                mask = [pick(mask, path) for path in self._paths]
+            except (LookupError, TypeError) as error:
+                raise UnfitValue(f"an action mask without the key {error}") from None
+        if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
+            return [piece for each in mask if each is not None for piece in self._pieces(each)]
+        return [mask]
+
+    def _joined(self, pieces: list[np.ndarray]) -> np.ndarray:
+        flags = np.concatenate(pieces, -1) if pieces else np.zeros(0, bool)
+        if (size := flags.shape[-1]) != self.mask_size:
+            raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
+        return flags
+
+    def legal_rows(self, masks: np.ndarray) -> np.ndarray:
+        """For each mask of a batch, whether it leaves each choice a legal value."""
+        return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
+
+    def has_legal_action(self, mask: np.ndarray) -> bool:
+        """Of one mask, or of every mask in a batch."""
+        if mask.ndim == len(self.sizes) == 1:
+            return bool(np.count_nonzero(mask))
+        return bool(self.legal_rows(mask).all())
+
+
+def _flags(mask: Any) -> np.ndarray:
+    array = as_numbers(mask, "the action mask")
+    # A mask that is added to the logits, 0 or −inf, would be read the wrong way round.
+    if array.dtype.kind == "f" and not (array >= 0).all():
+        raise UnfitValue(f"{array.min()} in the action mask, where 1 means legal and 0 illegal")
+    return array.astype(bool)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array in an action."""
+
+    key: str
+    path: KeyPath
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    sizes: tuple[int, ...] = ()
+    """The number of values of each entry; empty for a Box."""
+    numbered_dicts: tuple[int, ...] = field(default=(), compare=False)
+    """The places in `path` where an integer is the key of a Dict."""
+
+    @functools.cached_property
+    def is_integer(self) -> bool:
+        return np.dtype(self.dtype).kind != "f"
+
+    def cast(self, entries: np.ndarray) -> np.ndarray:
+        """A batch of this part's columns, in its own type and shape."""
+        if self.is_integer and not self.sizes:  # a choice is whole already
+            entries = entries.round()
+        return entries.astype(self.dtype).reshape(len(entries), *self.shape)
+
+    def affine(self) -> list[tuple[float, float]]:
+        """The scale and shift of each entry."""
+        if self.sizes:
+            return [(1.0, low) for low in self.low]
+        return [_box_affine(low, high) for low, high in zip(self.low, self.high, strict=True)]
+
+
+def _box_affine(low: float, high: float) -> tuple[float, float]:
+    if low > -_UNBOUNDED:
+        return ((high - low) / 2, (high + low) / 2) if high < _UNBOUNDED else (1.0, low + 1)
+    return (1.0, high - 1) if high < _UNBOUNDED else (1.0, 0.0)
+
+
+def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
+    parts = []
+    for key, (path, leaf) in named_leaves(space, "action").items():
+        if is_empty(leaf):
+            raise InputError(f"the action space has nothing to choose in {key}; remove that entry")
+        common = key, path, tuple(map(int, leaf.shape or ())), str(leaf.dtype)
+        if discrete := choices(leaf):
+            sizes, starts = discrete
+            lasts = tuple(start + size - 1 for size, start in zip(sizes, starts, strict=True))
+            parts.append(Part(*common, starts, lasts, sizes, numbered_dicts(space, path)))
+        elif isinstance(leaf, spaces.Box):
+            low, high = (tuple(map(float, bound.ravel())) for bound in (leaf.low, leaf.high))
+            parts.append(Part(*common, low, high, (), numbered_dicts(space, path)))
+        else:
+            raise InputError(
+                f"no algorithm can act in a {type(leaf).__name__} space; use Discrete, "
+                "MultiDiscrete, MultiBinary, Box, or a Tuple or Dict of them"
+            )
+    return tuple(parts)
+
+
+def allows_simplex(parts: Sequence[Part]) -> bool:
+    boxes = [part for part in parts if not part.sizes]
+    fits = (not box.is_integer and max(box.low) <= 0 and min(box.high) >= 1 for box in boxes)
+    return bool(boxes) and all(fits)
+
+
+class Actions(MaskLayout):
+    """The layout of raw actions. With `simplex`, each Box gets the softmax of its raw values."""
+
+    def __init__(self, parts: Sequence[Part], simplex: bool = False) -> None:
+        self.parts, self.simplex = tuple(parts), simplex
+        if simplex and not allows_simplex(parts):
+            raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
+        ordered = sorted(parts, key=lambda part: not part.sizes)
+        sizes = tuple(size for part in ordered for size in part.sizes)
+        super().__init__(sizes, [part.path for part in parts if part.sizes])
+        self.columns: dict[str, slice] = {}
+        self.width = 0
+        for part in ordered:
+            self.columns[part.key] = slice(self.width, self.width + math.prod(part.shape))
+            self.width += math.prod(part.shape)
+        self.continuous_size = self.width - len(self.sizes)
+        self.noise_size = self.mask_size + self.continuous_size
+        self.transform = np.concatenate([self._transform_of(part) for part in ordered], axis=1)
+        """Four rows: the scale, shift, low and high of each column."""
+        self._transform_rows = tuple(self.transform)
+        self._is_one_choice = [(p.path, p.shape, len(p.sizes)) for p in parts] == [((), (), 1)]
+        self._is_one_box = [(p.path, p.is_integer) for p in parts] == [((), False)]
+        self._dicts = {part.path[:depth] for part in parts for depth in part.numbered_dicts}
+
+    def _transform_of(self, part: Part) -> np.ndarray:
+        affine = [(1.0, 0.0)] * len(part.low) if self.on_simplex(part) else part.affine()
+        return np.array([*zip(*affine, strict=True), part.low, part.high], np.float64)
+
+    def on_simplex(self, part: Part) -> bool:
+        return self.simplex and not part.sizes
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
+
+    def values(self, raw: Any, transform: Any = None, library: Any = np) -> Any:
+        """The environment's values, [batch, width]. Export passes `transform` and torch."""
+        if self.simplex:
+            blocks = []
+            for part in sorted(self.parts, key=lambda part: self.columns[part.key].start):
+                block = raw[:, self.columns[part.key]]
+                if self.on_simplex(part):
+                    block = library.exp(block - library.amax(block, 1)[:, None])
+                    block = block / block.sum(1)[:, None]
+                blocks.append(block)
+            raw = library.concatenate(blocks, 1)
+        scale, shift, low, high = self._transform_rows if transform is None else transform
+        return library.minimum(library.maximum(raw * scale + shift, low), high)
+
+    def random_values(
+        self, rng: np.random.Generator, masks: np.ndarray | None = None, rows: int = 1
+    ) -> np.ndarray:
+        """`values` that are uniform over the legal choices and the bounds."""
+        raw = rng.uniform(-1, 1, (rows, self.width))
+        if self.sizes:
+            if masks is not None and not self.has_legal_action(masks):
+                raise UnfitValue("an action mask with no legal action")
+            draws = (1 + rng.random((rows, self.mask_size))) * (1 if masks is None else masks)
+            for column, first in enumerate(self._choice_starts):
+                raw[:, column] = draws[:, first : first + self.sizes[column]].argmax(1)
+        return self.values(raw)
+
+    def unpack(self, values: np.ndarray) -> Any:
+        """One row of `values` as an element of the action space."""
+        if self._is_one_choice:
+            return int(values[0])
+        if self._is_one_box:
+            (box,) = self.parts
+            entries = values.astype(box.dtype)
+            return entries if len(box.shape) == 1 else entries.reshape(box.shape)
+        action: dict[KeyPath, Any] = {}
+        for part in self.parts:
+            entries = values[self.columns[part.key]]
+            if part.sizes and not part.shape:
+                action[part.path] = int(entries[0])
+            else:
+                entries = entries.round() if part.is_integer else entries
+                action[part.path] = entries.astype(part.dtype).reshape(part.shape)
+        return assemble(action, self._dicts)
+
+    def unpack_batch(self, values: np.ndarray) -> Any:
+        """`values` in the action space's nesting, with a leading batch axis on each array."""
+        if not self.parts[0].path:
+            return self.parts[0].cast(values)
+        actions = {part.path: part.cast(values[:, self.columns[part.key]]) for part in self.parts}
+        return assemble(actions, self._dicts)

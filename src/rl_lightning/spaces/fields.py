@@ -1,0 +1,294 @@
+"""Observations of any space as a flat dict of arrays, read as vectors, images or categories."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.core.validation import SettingError, suggestion
+from rl_lightning.spaces.nesting import KeyPath, choices, is_empty, named_leaves, pick
+from rl_lightning.spaces.values import UnfitValue, as_numbers, changed_by_cast, first_row, is_finite
+
+Arrays = dict[str, np.ndarray]
+
+MASK = "action_mask"
+"""Masks travel among the observations under this key, so whatever stores those stores them too."""
+_FEW_ENTRIES = 128
+_LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
+Reading = Literal["vector", "image", "channels_first", "channels_last"]
+
+_SETTING = "env.read_as"
+_SMALLEST_SIDE, _SMALLEST_GREY_SIDE = 5, 16
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array in an observation."""
+
+    key: str
+    path: KeyPath
+    kind: Literal["vector", "binary", "discrete", "image"]
+    shape: tuple[int, ...]
+    dtype: str
+    sizes: tuple[int, ...] = ()
+    """Discrete: the number of values of each entry."""
+    starts: tuple[int, ...] = ()
+    """Discrete: the first value of each entry."""
+    axes: tuple[int, ...] = ()
+    """Image: the order of axes that puts height and width last."""
+    brightest: float = 1.0
+    """Image: the value that becomes 1."""
+    box_dtype: str = dataclasses.field(default="", compare=False)
+    """Box: the type that its space declares, which has to hold each value."""
+    origin: Literal["observation", "agent", "state"] = "observation"
+    """With several agents, a field may also be the agent's identity, or the global state."""
+    agents: tuple[str, ...] = ()
+    """Identity: the agent that each value stands for."""
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape that an encoder receives."""
+        if self.kind == "discrete":
+            return (sum(self.sizes),)
+        if self.kind == "image":
+            *channels, height, width = (self.shape[axis] for axis in self.axes)
+            return math.prod(channels), height, width
+        return self.shape or (1,)
+
+    def fits(self, other: "Field") -> bool:
+        """Whether this can read the other's values, even if it lays them out differently."""
+        return (self.shape, self.sizes, self.agents) == (other.shape, other.sizes, other.agents)
+
+    def read(self, observation: Any) -> np.ndarray:
+        """A checked copy of this field, since an environment may reuse its arrays."""
+        value = self._pick(observation) if self.path else observation
+        # The usual cases come first, as this runs at every step of every environment.
+        if type(value) is not np.ndarray:
+            if type(value) in (int, np.int64) and not self.shape and self._in_ranges([int(value)]):
+                return np.array(value, self._dtype)
+            value = as_numbers(value, self._where)
+        if value.shape == self.shape and self._is_plain(value):
+            return value.astype(self._dtype, "C")
+        try:
+            return self._checked(as_numbers(value, self._where)[None])[0, ...]
+        except UnfitValue as error:
+            raise UnfitValue(error.what) from None
+
+    def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
+        """The same for arrays with a leading batch axis, of `rows` rows if that is given."""
+        array = as_numbers(self._pick(observations), self._where)
+        if not array.ndim or rows not in (None, len(array)):
+            expected = (rows or "batch", *self.shape)
+            raise UnfitValue(f"shape {array.shape} instead of {expected} in {self._where}")
+        if (
+            array.shape[1:] == self.shape
+            and self.kind in ("vector", "image")
+            and self._is_plain(array)
+        ):
+            return array.astype(self._dtype, "C")
+        return self._checked(array)
+
+    def _is_plain(self, array: np.ndarray) -> bool:
+        """A quick test that most sound values pass. The rest get the thorough one."""
+        if array.dtype not in self._trusted_dtypes:
+            return False
+        if self._ranges:
+            return self._in_ranges(array.ravel().tolist())
+        # The sum of squares shows NaN, infinity and values too large for float32.
+        return array.dtype.kind != "f" or float(np.vdot(array, array)) < _LARGEST_SQUARE
+
+    def identify(self, agent: Any) -> np.ndarray:
+        """The value of an identity field for an agent."""
+        if str(agent) not in self.agents:
+            raise UnfitValue(f"the agent {agent!r} instead of one of {', '.join(self.agents)}")
+        return np.array(self.agents.index(str(agent)), self._dtype)
+
+    def _in_ranges(self, values: list[int]) -> bool:
+        return bool(self._ranges) and all(map(operator.contains, self._ranges, values))
+
+    def _pick(self, observation: Any) -> Any:
+        try:
+            return pick(observation, self.path)
+        except (LookupError, TypeError):
+            kind = type(observation).__name__
+            raise UnfitValue(f"an observation ({kind}) without the key {self.key!r}") from None
+
+    def _checked(self, batch: np.ndarray) -> np.ndarray:
+        if (shape := batch.shape[1:]) != self.shape:
+            if [size for size in shape if size != 1] != [size for size in self.shape if size != 1]:
+                raise UnfitValue(f"shape {shape} instead of {self.shape} in {self._where}")
+            batch = batch.reshape(len(batch), *self.shape)
+        if batch.dtype.kind == "f" and not is_finite(batch):
+            raise UnfitValue(f"NaN or infinity in {self._where}", first_row(~np.isfinite(batch)))
+        for dtype in self._holding_dtypes:
+            if not np.can_cast(batch.dtype, dtype):
+                self._refuse(batch, changed_by_cast(batch, dtype), f"which {dtype} cannot hold")
+        if self.kind == "discrete":
+            low, high = self._bounds
+            self._refuse(batch, (batch < low) | (batch >= high), "which is outside its space")
+        elif self.kind == "binary":
+            self._refuse(batch, (batch != 0) & (batch != 1), "which is neither 0 nor 1")
+        return batch.astype(self._dtype, "C")
+
+    def _refuse(self, batch: np.ndarray, is_wrong: np.ndarray, why: str) -> None:
+        if is_wrong.any():
+            raise UnfitValue(
+                f"{batch[is_wrong][0]:g}, {why}, in {self._where}", first_row(is_wrong)
+            )
+
+    @functools.cached_property
+    def _where(self) -> str:
+        return f"the observation, key {self.key!r}"
+
+    @functools.cached_property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
+
+    @functools.cached_property
+    def _holding_dtypes(self) -> list[np.dtype]:
+        return [np.dtype(name) for name in dict.fromkeys((self.box_dtype, self.dtype)) if name]
+
+    @functools.cached_property
+    def _trusted_dtypes(self) -> frozenset[np.dtype]:
+        """The types of array for which the quick test is enough."""
+        if self.kind in ("discrete", "binary"):
+            codes = np.typecodes["AllInteger"] + "?" if self._ranges else ""
+        elif self._holding_dtypes[0] in (np.float32, np.float64):
+            codes = np.typecodes["AllInteger"] + "?fd"
+        else:
+            codes = self._holding_dtypes[0].char
+        return frozenset(map(np.dtype, codes))
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.reshape(self.starts, self.shape)
+        return starts, starts + np.reshape(self.sizes, self.shape)
+
+    @functools.cached_property
+    def _ranges(self) -> list[range]:
+        """The values of each entry, where entries are few enough for Python to beat NumPy."""
+        if (entries := math.prod(self.shape)) > _FEW_ENTRIES:
+            return []
+        if self.kind == "binary":
+            return [range(2)] * entries
+        return [range(a, a + size) for a, size in zip(self.starts, self.sizes, strict=True)]
+
+
+def stack(observations: Sequence[Arrays]) -> Arrays:
+    return {key: np.array([each[key] for each in observations]) for key in observations[0]}
+
+
+def concatenate(batches: Sequence[Arrays]) -> Arrays:
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def select(batch: Arrays, index: Any) -> Arrays:
+    return {key: array[index] for key, array in batch.items()}
+
+
+def describe_observations(
+    space: spaces.Space[Any], read_as: Mapping[str, Reading] | None = None
+) -> tuple[tuple[Field, ...], dict[str, str]]:
+    """The fields of a space, and by key the leaves that no network can read."""
+    fields, unsupported, read_as = [], {}, read_as or {}
+    leaves = named_leaves(space, "observation")
+    for key in read_as:
+        if key not in leaves:
+            raise SettingError(_SETTING, f"no key {key}; {suggestion(key, leaves)}")
+        if not isinstance(leaves[key][1], spaces.Box | spaces.MultiBinary):
+            raise SettingError(f"{_SETTING}.{key}", "applies only to a Box or MultiBinary space")
+    for key, (path, leaf) in leaves.items():
+        shape = tuple(map(int, leaf.shape or ()))
+        if is_empty(leaf):
+            continue  # there is nothing in it to observe
+        if isinstance(leaf, spaces.Box | spaces.MultiBinary):
+            fields.append(_array_field(key, path, shape, leaf, read_as.get(key)))
+        elif discrete := choices(leaf):
+            fields.append(Field(key, path, "discrete", shape, "int64", *discrete))
+        else:
+            unsupported[key] = type(leaf).__name__
+    return tuple(fields), unsupported
+
+
+def _array_field(
+    key: str,
+    path: KeyPath,
+    shape: tuple[int, ...],
+    leaf: spaces.Box | spaces.MultiBinary,
+    reading: Reading | None,
+) -> Field:
+    if isinstance(leaf, spaces.MultiBinary):
+        if reading in (None, "vector"):
+            return Field(key, path, "binary", shape, "float32")
+        leaf = spaces.Box(0, 1, shape, np.bool_)  # type: ignore[arg-type]
+    reading, declared = reading or _guess(leaf), str(leaf.dtype)
+    if reading == "vector":
+        return Field(key, path, "vector", shape, "float32", box_dtype=declared)
+    if len(shape) not in ((2, 3, 4) if reading == "image" else (3, 4)):
+        raise SettingError(f"{_SETTING}.{key}", f"{reading} does not fit the shape {shape}")
+    dtype = "uint8" if leaf.dtype in (np.uint8, np.bool_) else "float32"
+    high = float(leaf.high.max())
+    brightest = high if 1 < high < 2**16 else 1.0
+    axes = _image_axes(shape, reading)
+    return Field(
+        key, path, "image", shape, dtype, axes=axes, brightest=brightest, box_dtype=declared
+    )
+
+
+def _guess(box: spaces.Box) -> Reading:
+    shape, is_bytes = box.shape, box.dtype == np.uint8
+    if len(shape) == 2:
+        return "image" if is_bytes and min(shape) >= _SMALLEST_GREY_SIDE else "vector"
+    if len(shape) not in (3, 4):
+        return "vector"
+    # Images are scaled by their upper bound and never standardised, which suits pixels alone.
+    limit = 255 if np.issubdtype(box.dtype, np.floating) else 2**16 - 1
+    has_pixel_range = -limit <= float(box.low.min()) and float(box.high.max()) <= limit
+    smallest_side = min(shape[axis] for axis in _image_axes(shape, "image")[-2:])
+    is_image = is_bytes or (has_pixel_range and smallest_side >= _SMALLEST_SIDE)
+    return "image" if is_image else "vector"
+
+
+def _image_axes(shape: tuple[int, ...], reading: Reading) -> tuple[int, ...]:
+    """The order that puts height and width last. A fourth axis, in front, stacks frames."""
+    if len(shape) == 2:
+        return 0, 1
+    *stack, first, middle, last = range(len(shape))
+    is_last = _has_channels_last(*shape[-3:]) if reading == "image" else reading == "channels_last"
+    return (*stack, last, first, middle) if is_last else (*stack, first, middle, last)
+
+
+def _has_channels_last(first: int, middle: int, last: int) -> bool:
+    """A board may have more planes than rows, so a square counts before the shorter axis."""
+    leading, trailing = _skew(first, middle), _skew(middle, last)
+    return last <= first if leading == trailing else leading < trailing
+
+
+def _skew(height: int, width: int) -> float:
+    """1 for a square, a little more for a board such as 6 by 7, and infinite for the rest."""
+    short, long = sorted((height, width))
+    is_board = short >= (3 if short == long else _SMALLEST_SIDE) and long <= 1.25 * short
+    return long / short if is_board else math.inf
+
+
+def describe_reading(field: Field) -> str:
+    if field.kind == "image":
+        channels, height, width = field.input_shape
+        return f"a {height}×{width} image with {channels} channel{'s' * (channels > 1)}"
+    size = math.prod(field.input_shape)
+    if field.kind == "discrete":
+        return f"a one-hot vector of {size:,}"
+    return f"a vector of {size:,}" + f" from shape {field.shape}" * (len(field.shape) > 1)
+
+
+def describe_readings(fields: Sequence[Field]) -> str:
+    """One line for the start of a run. It names the setting wherever there was a choice."""
+    line = ", ".join(f"{field.key} as {describe_reading(field)}" for field in fields)
+    had_choice = any(len(field.shape) > 1 and field.kind != "discrete" for field in fields)
+    return f"Reading {line}" + (f" ({_SETTING} changes that)." if had_choice else ".")

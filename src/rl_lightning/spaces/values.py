@@ -1,0 +1,68 @@
+"""What an environment returns, as arrays, without a cast that would change a value."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core.errors import InputError
+
+
+class UnfitValue(InputError):
+    """A value that its space cannot hold. `what` can follow "the environment returned"."""
+
+    def __init__(self, what: str, row: int | None = None) -> None:
+        super().__init__(what, row)
+        self.what, self.row = what, row
+
+    def __str__(self) -> str:
+        who = "the environment" if self.row is None else f"env {self.row}"
+        return f"{who} returned {self.what}"
+
+
+def as_numbers(value: Any, where: str) -> np.ndarray:
+    """An array of the value's own numeric type. It may share the value's memory."""
+    try:
+        array = np.asarray(_from_tensor(value) if hasattr(value, "detach") else value)
+        if array.dtype == object:  # such as a row of a DataFrame with columns of several types
+            array = np.array(array.tolist())
+        if array.dtype == object and not any(item is None for item in array.flat):
+            array = array.astype(np.float64)  # decimals, fractions and huge integers
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise UnfitValue(f"{' '.join(repr(value).split()):.60} instead of numbers in {where}")
+    return array
+
+
+def _from_tensor(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
+
+
+def is_finite(array: np.ndarray) -> bool:
+    # The sum of squares is several times quicker, but can overflow.
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def changed_by_cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Which of these finite entries the type cannot hold. Rounding to a float type is no change."""
+    if dtype.kind == "f":
+        return np.abs(array) > np.finfo(dtype).max
+    with np.errstate(invalid="ignore"):
+        return array.astype(dtype) != array
+
+
+def first_row(flags: np.ndarray) -> int:
+    """The first row of a batch in which any flag is set."""
+    return int(flags.reshape(len(flags), -1).any(1).argmax())
+
+
+def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
+    """A checked copy of a batch of rewards, [rows, columns]."""
+    array = as_numbers(rewards, "the reward").astype(np.float64)
+    if array.shape[:1] != (rows,):
+        raise UnfitValue(f"rewards of shape {array.shape} for {rows} environments")
+    if not is_finite(array):
+        raise UnfitValue("NaN or infinity in the reward", first_row(~np.isfinite(array)))
+    return array.reshape(rows, -1)
