@@ -7,12 +7,20 @@ from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.networks.distributions import hide_illegal
+from rl_lightning.networks.distributions import Categorical, Gaussian, hide_illegal
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards, polyak_update
-from rl_lightning.networks.heads import DeterministicHead, QHead, SquashedHead
+from rl_lightning.networks.heads import (
+    DeterministicHead,
+    Head,
+    QHead,
+    QuantileHead,
+    SquashedHead,
+    StochasticHead,
+)
 from rl_lightning.settings.arguments import validated
 
 __all__ = [
+    "Categorical",
     "ContinuousControl",
     "Count",
     "DeterministicHead",
@@ -20,14 +28,18 @@ __all__ = [
     "EnvLike",
     "Fixed",
     "Fraction",
+    "Gaussian",
+    "Head",
     "NonNegative",
     "OffPolicy",
     "OnPolicy",
     "Positive",
     "QHead",
+    "QuantileHead",
     "ReplayBatch",
     "RolloutBatch",
     "SquashedHead",
+    "StochasticHead",
     "call_frozen",
     "frozen_copy",
     "hide_illegal",

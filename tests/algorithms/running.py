@@ -58,24 +58,32 @@ def small(algorithm, seed=0, **changes):
 
 
 class Watch(lightning.Callback):
-    """Keeps each report with its step, and each batch."""
+    """Keeps each report with its step. It leaves the choice of updater as it is."""
 
     def __init__(self):
-        self.reports, self.steps, self.batches = [], [], []
+        self.reports, self.steps = [], []
 
     def on_report(self, trainer, algorithm, metrics):
         self.reports.append(metrics)
         self.steps.append(algorithm.env_steps)
 
-    def on_train_batch_start(self, trainer, algorithm, batch, index):
-        self.batches.append(batch)
-
     def curve(self, name):
         return [report[name] for report in self.reports if name in report]
 
 
-def fit(model, *callbacks, ckpt_path=None, save_to=None, **options):
-    watch = Watch()
+class WatchBatches(Watch):
+    """Keeps each batch too, so Lightning makes each update."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, algorithm, batch, index):
+        self.batches.append(batch)
+
+
+def fit(model, *callbacks, ckpt_path=None, save_to=None, keep_batches=False, **options):
+    watch = WatchBatches() if keep_batches else Watch()
     trainer = lightning.Trainer(callbacks=[watch, *callbacks], **QUIET | options)
     trainer.fit(model, ckpt_path=ckpt_path)
     if save_to is not None:

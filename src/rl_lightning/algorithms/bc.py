@@ -18,7 +18,6 @@ from rl_lightning.experience.logged.dataset import LoggedBatch
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import Distribution
-from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
 
@@ -49,7 +48,7 @@ class BC(Offline):
         refuse_critic_settings("BC", network, optimizer)
         refuse_changed("network", network, ["shared"], "is for PPO and A2C")
         super().__init__(data, env, total_steps, 1.0, optimizer, evaluation, runtime)
-        self.policy = self.make_policy(network, StochasticHead)
+        self.policy = self.make_policy(network, self.head_class)
         self.read_data(Inputs(self.policy, self.policy.fields), transitions=False)
         self.schedules["entropy_weight"] = entropy_weight
 

@@ -28,7 +28,6 @@ from rl_lightning.functional.losses import advantage_weights, expectile_loss, td
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.freezing import frozen_copy, polyak_update
-from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
 
@@ -79,7 +78,7 @@ class IQL(Offline):
         refuse_changed("network", network, ["shared"], "is for PPO and A2C")
         super().__init__(data, env, total_steps, gamma, optimizer, evaluation, runtime)
         actor, critic = divide(network, self.env_info)
-        self.policy = self.make_policy(actor, StochasticHead)
+        self.policy = self.make_policy(actor, self.head_class)
         width = self.policy.actions.noise_size
         self.critics = nn.ModuleList(critic.network(1, width) for _ in range(2))
         self.value = critic.network(1)

@@ -16,7 +16,6 @@ from rl_lightning.algorithms.building import (
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
@@ -43,8 +42,6 @@ class OffPolicy(Algorithm[ReplayBatch]):
     """Set where the loss runs its networks by `batch.through(network)`."""
     has_quantiles = False
     """Set where values are distributions, of `network.quantiles` quantiles."""
-    warms_up_with_policy = False
-    """Set before a fit whose first weights are worth acting on; else the warm-up is random."""
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -97,8 +94,8 @@ class OffPolicy(Algorithm[ReplayBatch]):
     def env_layout(self) -> Layout:
         return replace(super().env_layout(), fields=self._inputs.fields)
 
-    def make_dataset(self, collector: Collector) -> ReplayDataset:
-        hindsight = None
+    def make_dataset(self) -> ReplayDataset:
+        collector, hindsight = self.open_collector(), None
         if (share := self.replay.hindsight) is not None:
             methods = self.env_info.goal_methods
             hindsight = Hindsight(share, collector.envs.call_first, methods, self._reward_clip)

@@ -17,8 +17,7 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvConfig, EnvLike
 from rl_lightning.envs.source import EnvInfo, describe_spaces
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.collect.collector import Collector
-from rl_lightning.experience.logged.clock import UpdateClock
+from rl_lightning.experience.cycles import Clock
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset, SequenceDataset
 from rl_lightning.experience.logged.formats import open_log
@@ -45,6 +44,7 @@ class _NoEnv(EnvConfig):
 class Offline(Algorithm[LoggedBatch]):
     policy: Policy[StochasticHead]
     dataset: LoggedDataset
+    head_class = StochasticHead
 
     def __init__(
         self,
@@ -110,27 +110,16 @@ class Offline(Algorithm[LoggedBatch]):
             f"data: {self._steps.describe()}, with {held_out:,} steps held out; a step is an update"
         )
 
-    def open_source(self) -> Collector:
-        ranks = self.trainer.global_rank, self.trainer.world_size
-        return cast(Collector, UpdateClock(self.rank_state.begin(*ranks), ranks[0]))
-
-    def make_dataset(self, collector: Collector) -> LoggedDataset:
+    def make_dataset(self) -> LoggedDataset:
+        clock = Clock(self.rank_state.seed, self.trainer.global_rank)
         self._fit_normalizers()
         if not self.has_env:
             spaces = describe_action_ranges(self.policy.actions)
             notify(f"There is no env, so nothing is evaluated. Actions: {spaces}.", logging.INFO)
         if self.policy.masked and not all(log.mask_columns for log in self._logs):
             notify("The data has no action_masks, so training takes every action as legal.")
-        clock, size = cast(UpdateClock, collector), self.data.batch_size
-        arguments = (
-            clock,
-            self._steps,
-            self._parts,
-            self.inputs,
-            size,
-            self.total_steps,
-            self._gamma,
-        )
+        data = self._steps, self._parts, self.inputs
+        arguments = clock, *data, self.data.batch_size, self.total_steps, self._gamma
         if self.policy.memory_size:
             return SequenceDataset(*arguments, length=self.data.sequence_length)
         return LoggedDataset(*arguments)

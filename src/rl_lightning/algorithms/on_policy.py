@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rl_lightning.algorithms.building import collected, divide, refuse_changed
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
+from rl_lightning.core.errors import InputError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
@@ -33,7 +33,7 @@ from rl_lightning.spaces.layout import Layout
 def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iterator[None]:
     """The precision of `training_step`. In any other, the first ratio would not be 1."""
     policy = algorithm.policy
-    has_modes = policy.config.custom_encoders or any(c.config.custom_encoders for c in critics)
+    has_modes = policy.has_own_parts or any(critic.config.own_parts for critic in critics)
     with (
         torch.no_grad(),
         algorithm.trainer.precision_plugin.train_step_context(),
@@ -46,7 +46,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
     value_weight: float
-    default_num_envs = 8
+    head_class, default_num_envs = StochasticHead, 8
 
     def build(
         self,
@@ -54,14 +54,17 @@ class OnPolicy(Algorithm[RolloutBatch]):
         rollout: RolloutConfig,
         streams: Mapping[str, RewardStream],
         data: ImitationConfig | None = None,
+        head: type[StochasticHead] | None = None,
     ) -> None:
         """Make the policy and the critic."""
         refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
         refuse_changed("network", network, ("critics",), "is for SAC, TD3 and TQC")
+        if not (head := head or self.head_class).has_distribution:
+            raise InputError(f"{head.__name__} gives no distribution; subclass StochasticHead")
         info, self.rollout = self.env_info, rollout
         sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
         actor, critic = divide(network, info)
-        self.policy = self.make_policy(actor, StochasticHead)
+        self.policy = self.make_policy(actor, head)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
@@ -115,7 +118,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
         fields = collected(self.env_info, [field for each in readers for field in each.fields])
         return replace(super().env_layout(), fields=fields, info_rewards=self.streams.info_keys)
 
-    def make_dataset(self, collector: Collector) -> RolloutDataset:
+    def make_dataset(self) -> RolloutDataset:
+        collector = self.open_collector()
         networks = self.policy, self.critic, self.streams, self._objectives()
         annotate = Annotator(
             *networks, self.rollout, collector.num_envs, self.reporter.metrics.record

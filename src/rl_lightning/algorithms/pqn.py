@@ -19,7 +19,6 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
@@ -50,7 +49,7 @@ class PQN(Algorithm[RolloutBatch]):
     """
 
     policy: Policy[QHead]
-    default_num_envs = 16
+    head_class, default_num_envs = QHead, 16
 
     @validated
     def __init__(
@@ -75,7 +74,7 @@ class PQN(Algorithm[RolloutBatch]):
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         info = self.env_info
         sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
-        self.policy = self.make_policy(network, QHead)
+        self.policy = self.make_policy(network, self.head_class)
         self.streams = RewardStreams({}, gamma, rollout.scale_rewards, info)
         self.rollout = replace(rollout, normalize_advantages=False)
         self.schedules["epsilon"] = epsilon
@@ -89,7 +88,8 @@ class PQN(Algorithm[RolloutBatch]):
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return {"actor": self.policy.parameters()}
 
-    def make_dataset(self, collector: Collector) -> RolloutDataset:
+    def make_dataset(self) -> RolloutDataset:
+        collector = self.open_collector()
         networks = self.policy, GreedyValue(self.policy), self.streams, ()
         record = self.reporter.metrics.record
         annotate = Annotator(*networks, self.rollout, collector.num_envs, record)

@@ -46,7 +46,7 @@ class SAC(ContinuousControl):
     """
 
     policy: Policy[SquashedHead]
-    supports_memory = True
+    head_class, supports_memory = SquashedHead, True
 
     @validated
     def __init__(
@@ -69,7 +69,7 @@ class SAC(ContinuousControl):
         if target_entropy is not None and not learn_temperature:
             raise SettingError("target_entropy", "contradicts learn_temperature: false")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, SquashedHead, data)
+        self.build(network, replay, self.head_class, data)
         self.target_critics, self.tau = frozen_copy(self.critics), tau
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)
         width = self.policy.actions.width

@@ -39,6 +39,7 @@ class TD3(ContinuousControl):
     """
 
     policy: Policy[DeterministicHead]
+    head_class = DeterministicHead
     roles_may_rest = supports_memory = True
     graphs_to_build = 2  # with and without the actor
 
@@ -62,7 +63,7 @@ class TD3(ContinuousControl):
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, DeterministicHead, data)
+        self.build(network, replay, self.head_class, data)
         self.target_actor = frozen_copy(self.policy.network)
         self.target_critics = frozen_copy(self.critics)
         self.schedules["exploration_noise"] = exploration_noise

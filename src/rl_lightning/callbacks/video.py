@@ -53,7 +53,7 @@ class LogVideo(Callback):
 
     def _record(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._recorded_at = algorithm.env_steps
-        algorithm.dataset.collector.make_room()
+        algorithm.dataset.clock.make_room()
         if not trainer.is_global_zero:
             return
         logger = _mlflow_logger(trainer)

@@ -2,30 +2,31 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
-from rl_lightning.checkpoints.overlay import StoredValues
+from rl_lightning.checkpoints.saved_settings import StoredValues
+from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import qualified_name
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import HEADS, Head
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.encoding import SettingsEncoder, decode, references_in, refuse_missing
 from rl_lightning.settings.history import saved_group
 from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
 
 
-def name_of_head(head: type[Head]) -> str:
-    """Refuses any other head, a subclass too, since no checkpoint could rebuild it."""
-    for name, known in HEADS.items():
-        if head is known:
-            return name
-    raise InputError(f"{head.__name__} is not one of the built-in heads")
+def _describe_head(kind: type[Head]) -> Any:
+    words = {known: word for word, known in HEADS.items()}
+    return words.get(kind) or {"class_path": qualified_name(kind)}
 
 
 def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
@@ -40,17 +41,28 @@ def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
         "fields": [_describe(field, encoder) for field in policy.fields],
         "actions": [_describe(part, encoder) for part in policy.actions.parts],
         "network": encoder.setting(policy.config, type(policy.config)),
-        "head": name_of_head(type(policy.head)),
+        "head": _describe_head(policy.head_kind),
         "masked": policy.masked,
     }
 
 
+def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
+    """To compare with others. A key of an unusual type stays text in the paths."""
+    saved = checkpoint[SECTION]["policy"]
+    fields, parts = (
+        (Field(**each) for each in saved["fields"]),
+        (Part(**each) for each in saved["actions"]),
+    )
+    return Spaces(tuple(fields), tuple(parts), saved["masked"])
+
+
 def _restored(
     checkpoint: Mapping[str, Any], name: object, trust_code: bool
-) -> tuple[list[Field], list[Part], NetworkConfig]:
+) -> tuple[list[Field], list[Part], NetworkConfig, type[Head]]:
     description, blobs = checkpoint[SECTION]["policy"], StoredValues(checkpoint)
-    entries = [*description["fields"], *description["actions"]]
-    saved = {"network": description["network"], "keys": [list(each["path"]) for each in entries]}
+    spaces = saved_spaces(checkpoint)
+    saved = {key: description[key] for key in ("network", "head")}
+    saved["keys"] = [[list(each.path) for each in kind] for kind in (spaces.fields, spaces.parts)]
     fix = "give it again with load_from_checkpoint(PATH, network=...), whose result has a .policy"
     refuse_missing(saved, blobs, name, fix)
     if not trust_code:
@@ -58,14 +70,16 @@ def _restored(
             name, [n for _, kind, n in references_in(saved, blobs) if kind == "imported"]
         )
     values = decode(saved, blobs)
-    config = saved_group(NetworkConfig, values["network"])
+    config, head = saved_group(NetworkConfig, values["network"]), values["head"]
+    own_head = [] if isinstance(head, str) else [Component(**head)]
     if not trust_code:
-        _refuse_imports(name, [f"the custom encoder {e.name}" for e in config.custom_encoders])
-    entries = [
-        each | {"path": tuple(path)} for each, path in zip(entries, values["keys"], strict=True)
-    ]
-    count = len(description["fields"])
-    return [Field(**e) for e in entries[:count]], [Part(**e) for e in entries[count:]], config
+        _refuse_imports(name, [each.name for each in (*config.own_parts, *own_head)])
+
+    def with_paths(entries: Sequence[Any], paths: list[list[Any]]) -> list[Any]:
+        return [replace(each, path=tuple(path)) for each, path in zip(entries, paths, strict=True)]
+
+    fields, parts = map(with_paths, (spaces.fields, spaces.parts), values["keys"])
+    return fields, parts, config, own_head[0].resolve(Head) if own_head else HEADS[head]
 
 
 def _refuse_imports(name: object, needed: list[str]) -> None:
@@ -90,9 +104,8 @@ def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
     """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
     try:
-        description = checkpoint[SECTION]["policy"]
-        fields, parts, config = _restored(checkpoint, name, trust_code)
-        head, masked = HEADS[description["head"]], description["masked"]
+        fields, parts, config, head = _restored(checkpoint, name, trust_code)
+        masked = checkpoint[SECTION]["policy"]["masked"]
         weights = {
             key.removeprefix("policy."): weight
             for key, weight in saved_weights(checkpoint).items()
@@ -114,7 +127,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
 
     Args:
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.
-        trust_code: Import the custom encoder that the file names, which runs that module's code.
+        trust_code: Import any encoder, memory or head that the file names, which runs its code.
     """
     policy = policy_in(read_checkpoint(path), path, trust_code=trust_code)
     vars(policy)["loaded_from"] = Path(path).expanduser().absolute()  # `evaluate` finds its env

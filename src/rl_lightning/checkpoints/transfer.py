@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.checkpoints.format import SECTION
-from rl_lightning.checkpoints.loading import describe_policy, saved_weights
+from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
 from rl_lightning.core.errors import InputError
 from rl_lightning.networks.config import LOG_STD_BOUNDS
-from rl_lightning.networks.heads import bounded_log_std
+from rl_lightning.networks.freezing import reset_targets, targets_in
+from rl_lightning.networks.heads import HEADS, bounded_log_std
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.description import TO_TAKE_WEIGHTS, Misfit
 
 Weights = dict[str, Tensor]
 
@@ -34,38 +36,6 @@ _DIRECT_HEADS = ("stochastic", "q", "quantile", "squashed", "deterministic")
 _TANH_HEADS = ("squashed", "deterministic")
 
 
-def _layout(entries: list[dict[str, Any]], *keys: str) -> str:
-    def show(entry: dict[str, Any]) -> str:
-        size = f"of {list(entry['sizes'])} values" if entry["sizes"] else str(list(entry["shape"]))
-        return " ".join([*(str(entry[key]) for key in keys), size])
-
-    return "; ".join(map(show, entries))
-
-
-def check_spaces(theirs: Mapping[str, Any], ours: Mapping[str, Any], name: object) -> list[str]:
-    """Refuse described policies that cannot share weights. Returns warnings about the rest."""
-    observed, offered = (_layout(each["fields"], "key", "kind") for each in (theirs, ours))
-    if observed != offered:
-        keys = [field["key"] for field in theirs["fields"]]
-        has_more = set(keys) < {field["key"] for field in ours["fields"]}
-        fix = f"; leave the others out with network.observation_keys: {keys}" if has_more else ""
-        raise InputError(
-            f"{name} does not fit this observation space: it reads {observed}, "
-            f"and the environment gives {offered}{fix}"
-        )
-    given, wanted = (_layout(each["actions"], "key") for each in (theirs, ours))
-    if given != wanted:
-        raise InputError(
-            f"{name} does not fit this action space: it gives {given}, "
-            f"and the environment takes {wanted}"
-        )
-    return [
-        f"The range of {old['key']} differs from the parent's, so its encoder sees other values."
-        for old, new in zip(theirs["fields"], ours["fields"], strict=True)
-        if (old["starts"], old["brightest"]) != (new["starts"], new["brightest"])
-    ]
-
-
 @dataclasses.dataclass
 class Transfer:
     taken: list[str] = dataclasses.field(default_factory=list)
@@ -76,13 +46,17 @@ class Transfer:
 
 class _OutputKind(NamedTuple):
     head: str
+    """A word of `HEADS`, or the path of a class of the user's."""
     variant: str
     quantiles: int
 
 
 def _output_kind(policy: Mapping[str, Any]) -> _OutputKind:
     head, network = policy["head"], policy["network"]
-    return _OutputKind(head, network["head"], network["quantiles"] if head == "quantile" else 1)
+    quantiles = network["quantiles"] if head == "quantile" else 1
+    if isinstance(own := network["head"], Mapping):
+        return _OutputKind(own["class_path"], "standard", quantiles)
+    return _OutputKind(head["class_path"] if isinstance(head, Mapping) else head, own, quantiles)
 
 
 def spread_for(log_std: Tensor, initial_std: float) -> Tensor:
@@ -99,26 +73,6 @@ def _under(weights: Mapping[str, Tensor], prefix: str) -> Weights:
 def _shapes(weights: Weights) -> dict[str, torch.Size]:
     # Running statistics save their remainder only when they have one.
     return {key: value.shape for key, value in weights.items() if not key.endswith(".remainder")}
-
-
-def frozen_copies(algorithm: nn.Module) -> dict[str, nn.Module]:
-    """Target networks by name, each with the network that it was made as a copy of."""
-
-    def are_equal(one: nn.Module, other: nn.Module) -> bool:
-        ours, theirs = one.state_dict(), other.state_dict()
-        return ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
-
-    def is_trained(module: nn.Module) -> bool:
-        return any(weight.requires_grad for weight in module.parameters())
-
-    modules = {name: each for name, each in algorithm.named_modules() if list(each.parameters())}
-    return {
-        name: source
-        for name, target in modules.items()
-        if not is_trained(target)
-        for source in modules.values()
-        if is_trained(source) and are_equal(target, source)
-    }
 
 
 class _WeightTransfer:
@@ -153,7 +107,8 @@ class _WeightTransfer:
         heads = new.head, old.head
         is_direct = set(heads) <= set(_DIRECT_HEADS) and "simplex" not in (new.variant, old.variant)
         if new == old or not (body_fits and is_direct):
-            return self.take(_OUTPUT, "output layer", body_fits and new == old)
+            fits = self.take(_OUTPUT, "output layer", body_fits and new == old)
+            return fits if new.head in HEADS else self.take("policy.head", "head", fits)
         count = self.policy.actions.noise_size
         for key, weight in _under(self.weights, _OUTPUT).items():
             rows = self.saved[key].unflatten(0, (-1, old.quantiles)).mean(1)
@@ -181,7 +136,7 @@ class _WeightTransfer:
         if old.equal(new):
             return
         count = actions.continuous_size
-        is_linear = self.ours["head"] == "stochastic" and not actions.simplex
+        is_linear = _output_kind(self.ours).head == "stochastic" and not actions.simplex
         if not (is_linear and count and old[:, :-count].equal(new[:, :-count])):
             self.report.warnings.append(
                 "The action bounds differ from the parent's, and its actions now span the new ones."
@@ -207,6 +162,7 @@ class _WeightTransfer:
             self.weights[_SPREAD] = spread
             self.report.taken.append("action spread")
         elif _SPREAD in self.weights:
+            self.weights[_SPREAD] = self.policy.state_dict()["head.spread"].clone()
             self.report.left.append("action spread")
 
 
@@ -219,9 +175,10 @@ def take_weights(
     with_critics: bool = True,
 ) -> Transfer:
     """Fill a new algorithm with all that fits it. A policy that takes nothing is refused."""
-    transfer, copies = _WeightTransfer(algorithm, checkpoint), frozen_copies(algorithm)
+    transfer, targets = _WeightTransfer(algorithm, checkpoint), targets_in(algorithm)
     report = transfer.report
-    report.warnings += check_spaces(transfer.theirs, transfer.ours, name)
+    misfits = saved_spaces(checkpoint).check_fit(transfer.policy.spaces, TO_TAKE_WEIGHTS, name)
+    report.warnings += [f"{misfits[kind]}." for kind in misfits.keys() & {Misfit.RANGE}]
     body_fits = transfer.take_body()
     is_whole = transfer.take_output(body_fits)
     if not is_whole:
@@ -242,11 +199,10 @@ def take_weights(
         key for key, weight in algorithm.named_parameters(recurse=False) if weight.requires_grad
     ]
     for part in [*dict(algorithm.named_children()), *trained]:
-        if part != "policy" and part not in copies:
+        if part != "policy" and part not in targets:
             # An objective's state, such as what curiosity has seen, belongs to its own run.
             is_valid = body_fits and with_critics and part != "objectives"
             transfer.take(part, _LABELS.get(part, part.replace("_", " ")), is_valid)
     algorithm.load_state_dict(transfer.weights)
-    for target, source in copies.items():
-        algorithm.get_submodule(target).load_state_dict(source.state_dict())
+    reset_targets(algorithm)
     return report

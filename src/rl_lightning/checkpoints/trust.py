@@ -19,6 +19,7 @@ from rl_lightning.settings.encoding import decode, references_in
 # A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
 _KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
+_WORD_OR_CLASS = ("optimizer.name", "network.head", "network.memory")
 _GAMES = re.compile(r"(pettingzoo|mpe2)(\.(?!_|test\.|utils\.)\w+)+\.(env|raw_env|parallel_env)")
 # We pass these on without reading any name in them.
 _DATA = tuple(
@@ -57,9 +58,9 @@ def _is_own(name: str) -> bool:
 
 def _names_code(key: str, value: str) -> bool:
     last = key.rpartition(".")[2]
-    if last in _TRAINER_CLASSES or key.endswith("optimizer.name"):
+    if last in _TRAINER_CLASSES or key.endswith(_WORD_OR_CLASS):
         return "." in value
-    is_shorthand = key.endswith((".wrappers", "network.encoder")) or (
+    is_shorthand = key.endswith((".wrappers", "network.encoder", "network.joint_encoder")) or (
         key.rpartition(".")[0].endswith("network.encoders")
     )
     if key.endswith(".agents.opponents") or key.rpartition(".")[0].endswith(".agents.fixed"):

@@ -66,13 +66,9 @@ def _play(options: argparse.Namespace) -> tuple["Evaluation", int]:
         score = record_video(policy, env, config, options.video, seed=options.seed)
     else:
         with tqdm(total=config.episodes, unit="episode", leave=False, disable=None, delay=1) as bar:
-
-            def count_episode(total: float, length: int) -> None:
-                bar.update()
-
             mode = "human" if options.render else None
             score = score_policy(
-                policy, env, config, seed=options.seed, render_mode=mode, on_episode=count_episode
+                policy, env, config, seed=options.seed, render_mode=mode, on_episode=bar.update
             )
     return summarize(score, env, config, options.seed), score.cap
 

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
     add("--output", type=Path, metavar="FILE.onnx", help="by default beside the checkpoint")
     add("--mlflow", action="store_true", help="also log it as an MLflow model, with a signature")
-    add("--trust_code", action="store_true", help="import the custom encoder that it names")
+    add("--trust_code", action="store_true", help="import any code that the checkpoint names")
     return parser
 
 
@@ -44,15 +44,15 @@ def _ports(ports: "list[Port]") -> list[str]:
 def _wrappers(env: Mapping[str, Any]) -> Iterator[str]:
     """What stands between the environment and the policy, and is not in the file."""
     if env.get("factory"):
-        yield f"any that {_shown(env['factory'])} applies"
+        yield f"any that {_as_text(env['factory'])} applies"
     for wrapper in env.get("wrappers", ()):
         arguments = (
-            f"{name}={_shown(value, repr)}" for name, value in wrapper["init_args"].items()
+            f"{name}={_as_text(value, repr)}" for name, value in wrapper["init_args"].items()
         )
-        yield f"{_shown(wrapper['class_path'])}({', '.join(arguments)})"
+        yield f"{_as_text(wrapper['class_path'])}({', '.join(arguments)})"
 
 
-def _shown(value: Any, otherwise: Callable[[Any], str] = str) -> str:
+def _as_text(value: Any, otherwise: Callable[[Any], str] = str) -> str:
     is_notation = isinstance(value, str) and value.startswith(PREFIX)
     return value.removeprefix(PREFIX) if is_notation else otherwise(value)
 
@@ -65,7 +65,7 @@ def main(argv: list[str]) -> int:
     with importing("torch"):
         from rl_lightning.checkpoints.format import SECTION, read_checkpoint
         from rl_lightning.checkpoints.loading import policy_in
-        from rl_lightning.checkpoints.overlay import environment_name
+        from rl_lightning.checkpoints.saved_settings import environment_name
         from rl_lightning.export.graph import input_ports, output_ports, to_onnx
         from rl_lightning.export.mlflow_model import log_model
         from rl_lightning.export.verification import OBSERVATIONS, verify

@@ -90,7 +90,7 @@ def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
     if PREFIX not in (text := repr(config)) or "stored" not in text or not last.is_file():
         return config
     from rl_lightning.checkpoints.format import read_checkpoint
-    from rl_lightning.checkpoints.overlay import StoredValues
+    from rl_lightning.checkpoints.saved_settings import StoredValues
     from rl_lightning.settings.encoding import decode_stored
 
     return decode_stored(config, StoredValues(read_checkpoint(last)))

@@ -14,7 +14,7 @@ FREEZABLE = ("encoder", "hidden")
 
 POLICY_SHAPE = (
     *("hidden_sizes", "activation", "layer_norm", "normalize_observations", "observation_keys"),
-    *("encoder", "encoders", "image_features", "memory", "memory_size"),
+    *("encoder", "encoders", "joint_encoder", "image_features", "memory", "memory_size"),
 )
 """The keys of `network` that give a policy's weights their meaning, under any algorithm."""
 

@@ -9,17 +9,18 @@ import lightning
 import torch
 
 from rl_lightning.checkpoints.format import SECTION
-from rl_lightning.checkpoints.transfer import frozen_copies
 from rl_lightning.config.building import algorithm_class
 from rl_lightning.conversion.archive import Agent, Statistics
-from rl_lightning.conversion.matching import check_actions, check_observations, has_channels_last
+from rl_lightning.conversion.matching import check_agent_fits, has_channels_last
 from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers
 from rl_lightning.core.errors import InputError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.probing import probe
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.networks.freezing import reset_targets
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
 
 _DEFAULT_STEPS = 100_000
@@ -60,8 +61,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     config = EnvConfig(**{**env, "action_masks": False, "read_as": {}})
     info = probe(config, EvaluationConfig())
     fields = info.select_fields(None)
-    check_observations(agent, fields, config.name)
-    check_actions(agent, info.actions.parts, config.name)
+    check_agent_fits(agent, Spaces(fields, info.actions.parts), config.name)
     cnns = {field.key: cnn for field in fields if (cnn := cnn_of(agent, actor, field))}
     read_as = {
         field.key: _reading(field, field.key in cnns)
@@ -73,7 +73,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     cls: Any = algorithm_class(agent.algorithm)
     arguments = {"env": replace(config, read_as=read_as), "network": network, **_settings(agent)}
     algorithm = cls(**arguments)
-    policy, copies = algorithm.policy, frozen_copies(algorithm)
+    policy = algorithm.policy
 
     def in_reward_units(tower: Tower) -> Tower:
         output = tower.layers[-1].mapped(statistics.reward_scale if statistics else 1.0)
@@ -94,8 +94,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     if "log_ent_coef" in agent.variables and agent.algorithm == "SAC":
         scale = torch.tensor(statistics.reward_scale if statistics else 1.0)
         algorithm.log_temperature.copy_(agent.variables["log_ent_coef"].sum() + scale.log())
-    for target, source in copies.items():
-        algorithm.get_submodule(target).load_state_dict(source.state_dict())
+    reset_targets(algorithm)
     return algorithm
 
 

@@ -1,8 +1,9 @@
-"""Whether an environment has the agent's spaces, and how Stable-Baselines3 would read them."""
+"""The spaces of a Stable-Baselines3 agent, and how it would read an environment's."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from rl_lightning.conversion.archive import Agent, class_name
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
 
 _NUMBER = re.compile(r"[-+]?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?)")
+_DICT_ENTRY = re.compile(r"'([^']*)'[:,] ([A-Z]\w+)\(")
 _WRAPPERS = "if it was trained behind wrappers, name them in the env of a --config"
 
 
@@ -25,13 +28,6 @@ def kind_of(space: Mapping[str, Any]) -> str:
     return class_name(space.get(":type:")).rpartition(".")[2]
 
 
-def _extent(space: Mapping[str, Any]) -> tuple[str, list[int]]:
-    """The number of values of each entry, or else the shape."""
-    kind = kind_of(space)
-    key = {"Discrete": "n", "MultiDiscrete": "nvec"}.get(kind, "_shape")
-    return kind, [int(number) for number in _numbers(space.get(key, space.get("shape")))]
-
-
 def is_picture(field: Field) -> bool:
     """Stable-Baselines3 takes bytes from 0 to 255 on three axes for one. A fourth stacks them."""
     return field.box_dtype == "uint8" and len(field.shape) >= 3 and field.brightest == 255
@@ -42,56 +38,78 @@ def has_channels_last(field: Field) -> bool:
     return is_picture(field) and np.argmin(field.shape[-3:]) != 0
 
 
-def shape_seen(field: Field) -> list[int]:
-    """The shape that reached the agent's network."""
-    if field.kind == "discrete":
-        return list(field.sizes)
+def _as_seen(field: Field) -> Field:
+    """As it would reach the agent's network."""
     if not is_picture(field):
-        return list(field.shape)
+        return _field(field.key, field.sizes or field.shape, is_discrete=bool(field.sizes))
     *stack, first, middle, last = field.shape
     channels, *sides = (last, first, middle) if has_channels_last(field) else (first, middle, last)
-    return [math.prod(stack) * channels, *sides]
+    return _field(field.key, (math.prod(stack) * channels, *sides), is_discrete=False)
 
 
-def check_observations(agent: Agent, fields: Sequence[Field], env: str) -> None:
-    space = agent.data["observation_space"]
-    if any(any(field.starts) for field in fields):
-        raise agent.refusal("discrete observations that do not start at 0")
-    if kind_of(space) == "Dict":
-        keys = re.findall(r"'([^']*)'[:,] [A-Z]", str(space.get("spaces")))
-        if keys != [field.key for field in fields]:
-            names = [field.key for field in fields]
-            raise InputError(f"{agent.path} observes the keys {keys}, but {env} gives {names}")
+def _field(key: str, extent: tuple[int, ...], *, is_discrete: bool) -> Field:
+    """`extent` is the number of values of each entry, or else the shape."""
+    if is_discrete:
+        return Field(key, (), "discrete", (len(extent),), "int64", extent)
+    return Field(key, (), "vector", extent, "float32")
+
+
+def _whole_numbers(summary: Any) -> tuple[int, ...]:
+    return tuple(map(int, _numbers(summary)))
+
+
+def _extent(space: Mapping[str, Any]) -> tuple[int, ...]:
+    key = {"Discrete": "n", "MultiDiscrete": "nvec"}.get(kind_of(space), "_shape")
+    return _whole_numbers(space.get(key, space.get("shape")))
+
+
+def _agents_fields(space: Mapping[str, Any], key: str) -> Iterator[Field]:
+    """A Dict's entries are known only as they print, such as `Box(-1.0, 1.0, (3,), float32)`."""
+    if kind_of(space) != "Dict":
+        yield _field(key, _extent(space), is_discrete="Discrete" in kind_of(space))
         return
-    kind, theirs = _extent(space)
-    ours = [shape_seen(field) for field in fields]
-    # VecFrameStack joins vectors end to end, and Gymnasium's wrapper stacks them.
-    is_stack = kind == "Box" and len(theirs) == 1 and [list(map(math.prod, ours))] == [theirs]
-    is_same_kind = ("Discrete" in kind) == (fields[0].kind == "discrete")
-    if not (is_same_kind and (ours == [theirs] or is_stack)):
-        given = ", ".join(f"{field.kind} {shape_seen(field)}" for field in fields)
-        raise InputError(
-            f"{agent.path} observes {kind} {theirs}, but {env} gives {given}; {_WRAPPERS}"
-        )
+    _, *pieces = _DICT_ENTRY.split(str(space.get("spaces")))
+    for name, kind, text in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        extent = re.findall(r"\(([\d, ]*)\), \w+\)", text)[0] if kind == "Box" else text
+        extent = re.split(r"\)|start=|dtype=", extent)[0]
+        yield _field(name, _whole_numbers(extent), is_discrete="Discrete" in kind)
 
 
-def check_actions(agent: Agent, parts: Sequence[Part], env: str) -> None:
-    space, part = agent.data["action_space"], parts[0]
-    kind, theirs = _extent(space)
-    sizes = {"Box": [], "MultiBinary": [2] * math.prod(theirs)}.get(kind, theirs)
-    fits = len(parts) == 1 and sizes == list(part.sizes) and (sizes or theirs == list(part.shape))
-    if not fits:
-        taken = ", ".join(
-            f"choices of {list(each.sizes)}" if each.sizes else f"Box {list(each.shape)}"
-            for each in parts
-        )
-        raise InputError(f"{agent.path} acts in {kind} {theirs}, but {env} takes {taken}")
-    if sizes and any(part.low):
+def _agents_part(space: Mapping[str, Any], ours: Part) -> Part:
+    """Where its summary says no otherwise, it is taken to be the environment's."""
+    kind, extent = kind_of(space), _extent(space)
+    if kind != "Box":
+        sizes = (2,) * math.prod(extent) if kind == "MultiBinary" else extent
+        shape = ours.shape if sizes == ours.sizes else (len(sizes),)
+        low, high = (0,) * len(sizes), tuple(size - 1 for size in sizes)
+        return replace(ours, shape=shape, low=low, high=high, sizes=sizes)
+
+    def bound(name: str) -> tuple[float, ...]:
+        saved, own = tuple(_numbers(space.get(name))), getattr(ours, name)
+        is_cut_short = len(saved) != math.prod(extent)
+        is_same = len(saved) == len(own) and np.allclose(saved, own, rtol=1e-4)
+        return own if is_cut_short or is_same else saved
+
+    return replace(ours, shape=extent, low=bound("low"), high=bound("high"), sizes=())
+
+
+def check_agent_fits(agent: Agent, offered: Spaces, env: str) -> None:
+    if any(any(field.starts) for field in offered.fields):
+        raise agent.refusal("discrete observations that do not start at 0")
+    if any(part.sizes and any(part.low) for part in offered.parts):
         raise agent.refusal("discrete actions that do not start at 0")
-    for name, ours in (("low", part.low), ("high", part.high)) if kind == "Box" else ():
-        saved = _numbers(space.get(name))
-        if len(saved) == len(ours) and not np.allclose(saved, ours, rtol=1e-4):
-            raise InputError(
-                f"{agent.path} has actions with {name} {saved}, but {env} has {list(ours)}; "
-                f"{_WRAPPERS}"
-            )
+    seen = {field.key: _as_seen(field) for field in offered.fields}
+
+    def unstacked(field: Field) -> Field:
+        """VecFrameStack joins vectors end to end, and Gymnasium's wrapper stacks them."""
+        ours = seen.get(field.key, field)
+        is_stack = ours.kind == field.kind == "vector" and field.shape == (math.prod(ours.shape),)
+        return ours if is_stack else field
+
+    fields = _agents_fields(agent.data["observation_space"], offered.fields[0].key)
+    part = _agents_part(agent.data["action_space"], offered.parts[0])
+    try:
+        trained = Spaces(tuple(map(unstacked, fields)), (part,))
+        trained.check_fit(Spaces(tuple(seen.values()), offered.parts), (), agent.path, env)
+    except InputError as error:
+        raise InputError(f"{error}; {_WRAPPERS}") from None

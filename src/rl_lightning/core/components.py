@@ -105,10 +105,14 @@ class Component:
     def name(self) -> str:
         return as_plain(self.class_path)
 
-    def build(self, base: type[T], *arguments: Any) -> T:
+    def resolve(self, base: Any) -> Any:
         named = self.class_path
         cls = import_object(named) if isinstance(named, str) else named
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"{self.name} is not a subclass of {base.__name__}")
+        return cls
+
+    def build(self, base: type[T], *arguments: Any) -> T:
+        cls = self.resolve(base)
         check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)
         return cls(*arguments, **_as_declared(cls, self.init_args))

@@ -23,9 +23,8 @@ from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.envs.single.adapter import checked_reset
-from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
-from rl_lightning.experience.sources import check_second_copy, first_copy
+from rl_lightning.experience.sources import check_second_copy, describe_copy, first_copy
 
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
 # Gymnasium's advice on things that training here handles.
@@ -45,6 +44,8 @@ class Trials:
     info: EnvInfo
     observation_space: str
     action_space: str
+    is_plain: bool
+    """Whether it is one `gymnasium.Env`, and neither a batch nor a game."""
     play: RandomPlay = dataclasses.field(default_factory=RandomPlay)
     diverges_at: int | None = None
     """The first step at which two copies with the same seed differ."""
@@ -56,42 +57,41 @@ class Trials:
 def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
     """What the environment raises is raised."""
     with first_copy(env) as (source, copy):
-        info = replace(source.describe(copy), source=source)
+        info = describe_copy(source, copy)
         source.spare_copies(info, world_size=1)
-        observations, actions = map(str, _spaces(source, copy))
-        trials = Trials(env=env, info=info, observation_space=observations, action_space=actions)
-        if isinstance(source, SingleSource):
-            trials.play = play_single(copy, info, env, steps, seed)
+        observations, actions = map(str, source.spaces_of(copy))
+        plain = source.plain_env(copy)
+        trials = Trials(
+            env=env,
+            info=info,
+            observation_space=observations,
+            action_space=actions,
+            is_plain=plain is not None,
+        )
+        if plain is not None:
+            trials.play = play_single(plain, info, env, steps, seed)
         if env.max_open is None and not trials.play.stopped_by:
             try:
                 check_second_copy(source, copy)
             except InputError as error:
                 trials.problems.append(f"Training would not start: {error}.")
                 source = type(source)(replace(env, max_open=1, num_envs=1, workers=0))
-                info = replace(source.describe(copy), source=source)
-    if not isinstance(source, SingleSource):
-        trials.play = play_batch(source, info, steps, seed)
-    if trials.play.stopped_by:
-        return trials
-    if isinstance(source, SingleSource):
-        _try_single(trials, source, steps, seed)
-    else:
-        rounds = min(steps, _SEEDING_STEPS_OF_A_BATCH)
-        trials.diverges_at = first_batch_divergence(source, info, rounds, seed)
+                info = describe_copy(source, copy)
+    if not trials.play.stopped_by:
+        (_try_single if trials.is_plain else _try_batch)(trials, source, info, steps, seed)
     return trials
 
 
-def _spaces(source: Source, copy: gymnasium.Env) -> tuple[object, object]:
-    spaces = copy.observation_space, copy.action_space
-    if seating := getattr(source, "seating", None):  # they are functions of the agent
-        return spaces[0](seating.learners[0]), spaces[1](seating.learners[0])  # type: ignore[operator]
-    return spaces
+def _try_batch(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
+    trials.play = play_batch(source, info, steps, seed)
+    if not trials.play.stopped_by:
+        rounds = min(steps, _SEEDING_STEPS_OF_A_BATCH)
+        trials.diverges_at = first_batch_divergence(source, info, rounds, seed)
 
 
-def _try_single(trials: Trials, source: Source, steps: int, seed: int) -> None:
-    make, info, is_alone = source.maker(), trials.info, source.config.max_open == 1
-    trials.diverges_at = first_divergence(make, info, min(steps, _SEEDING_STEPS), seed, is_alone)
-    with closing(make()) as instance:
+def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
+    trials.diverges_at = first_divergence(source, info, min(steps, _SEEDING_STEPS), seed)
+    with closing(source.maker()()) as instance:
         complaints = _gymnasium_complaints(instance)
         trials.warnings += [f"Gymnasium's checker: {text}" for text in complaints]
         try:

@@ -1,28 +1,29 @@
-"""What a run with random actions saw."""
+"""Random legal actions in an environment, and what they showed."""
 
 import contextlib
 import dataclasses
-import itertools
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import gymnasium
 import numpy as np
 from tqdm import tqdm
 
+from rl_lightning.actors import RandomActor
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, Step
+from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.episode_metrics import Report, read_report
+from rl_lightning.envs.episode_metrics import Report
 from rl_lightning.envs.make import EnvMaker
-from rl_lightning.envs.single.adapter import checked_reset, checked_step
+from rl_lightning.envs.single.adapter import LocalEnvs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
-from rl_lightning.spaces.fields import MASK, Arrays
-from rl_lightning.spaces.layout import raw_mask, refuse_late_mask
+from rl_lightning.evaluation.playing import Move, Observer, play
+from rl_lightning.spaces.fields import Arrays, Field, select
+from rl_lightning.spaces.layout import ORIGINAL, Layout
 from rl_lightning.spaces.nesting import pick
 from rl_lightning.spaces.values import UnfitValue, as_numbers, is_finite
 
@@ -87,177 +88,193 @@ class RandomPlay:
     """The fault that the run could not get past."""
 
 
-class _Step(NamedTuple):
-    observation: Any
-    info: dict[str, Any]
-    arrays: Arrays
-    """Copies of those of the observation's fields that hold numbers."""
-    faults: dict[str, str]
-    rewards: np.ndarray
-    """Empty after a reset."""
-    terminated: bool
-    truncated: bool
-    seconds: float
+class _Statistics(Observer[EnvBatch]):
+    """Sees each observation that was acted on, and each episode's last."""
+
+    def __init__(self, info: EnvInfo, progress: tqdm) -> None:
+        self.seen = RandomPlay(scales={field.key: Scale() for field in info.fields})
+        self._info, self._progress = info, progress
+
+    def on_start(self, envs: EnvBatch, seeds: Sequence[int], observations: Arrays) -> None:
+        self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+
+    def on_move(self, envs: EnvBatch, move: Move) -> None:
+        seen, step = self.seen, move.step
+        valid = np.ones(len(step.rewards), bool) if step.valid is None else step.valid
+        self.see(select(move.observations, valid))
+        seen.seconds += move.seconds
+        seen.steps += int(valid.sum())
+        seen.reward.add(step.rewards[valid], seen.steps)
+        self._returns += step.rewards.sum(1)
+        self._lengths += valid
+        if step.final_observations is not None:
+            self.see(step.final_observations)
+            ended = step.terminated | step.truncated
+            seen.returns += self._returns[ended].tolist()
+            seen.lengths += self._lengths[ended].tolist()
+            seen.truncations += int((ended & ~step.terminated).sum())
+            self._returns[ended], self._lengths[ended] = 0, 0
+        self._progress.update()
+
+    def on_end(self, envs: EnvBatch) -> None:
+        self.seen.reports = envs.take_reports()
+
+    def see(self, observations: Arrays) -> None:
+        for key, scale in self.seen.scales.items():
+            scale.add(observations[key], self.seen.steps)
 
 
-def _read(about: EnvInfo, observation: Any) -> tuple[Arrays, dict[str, str]]:
+def _play_at_random(
+    envs: EnvBatch, info: EnvInfo, seeds: Sequence[int], steps: int, statistics: _Statistics
+) -> RandomPlay:
+    try:
+        rng = np.random.default_rng([seeds[0], 1])
+        play(envs, RandomActor(info.actions), seeds, steps, [statistics], rng)
+    except RunError as error:
+        statistics.seen.stopped_by = str(error)
+    return statistics.seen
+
+
+def _progress_bar(steps: int) -> tqdm:
+    return tqdm(desc="Random steps", total=steps, unit="step", delay=2, leave=False, disable=None)
+
+
+class _Digests(Observer[EnvBatch]):
+    """A hash of each step, of these rows."""
+
+    def __init__(self, rows: slice, fields: Sequence[Field]) -> None:
+        self.hashes: list[int] = []
+        self._rows, self._fields = rows, fields
+
+    def on_move(self, envs: EnvBatch, move: Move) -> None:
+        arrays, step = select(move.observations, self._rows), move.step
+        if ORIGINAL in arrays:
+            arrays, _ = _read_leniently(self._fields, arrays[ORIGINAL][0].observation)
+        outcomes = (each[self._rows] for each in (step.rewards, step.terminated, step.truncated))
+        self.hashes.append(hash(tuple(each.tobytes() for each in (*arrays.values(), *outcomes))))
+
+
+def _first_difference(one: _Digests, other: _Digests) -> int | None:
+    pairs = enumerate(zip(one.hashes, other.hashes, strict=True), 1)
+    return next((step for step, (ours, theirs) in pairs if ours != theirs), None)
+
+
+# The batch that training would open, which stops at the first fault
+
+
+def _open_batch(source: Source, info: EnvInfo, seed: int) -> tuple[EnvBatch, list[int]]:
+    seeds = np.random.default_rng(seed).integers(SEED_LIMIT, size=info.rows).tolist()
+    return source.open(info, info.layout(info.fields, info.actions)), seeds
+
+
+def play_batch(source: Source, info: EnvInfo, steps: int, seed: int) -> RandomPlay:
+    """A large batch takes more than `steps` in all, or no episode would have time to end."""
+    rounds = max(steps // info.rows, min(steps, (info.max_episode_steps or _USUAL_EPISODE) + 1))
+    envs, seeds = _open_batch(source, info, seed)
+    with closing(envs), _progress_bar(rounds) as progress:
+        return _play_at_random(envs, info, seeds, rounds, _Statistics(info, progress))
+
+
+def first_batch_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
+    """Where two batches, one opened after the other, first differ on the same seeds and actions."""
+    pair = [_Digests(slice(None), info.fields) for _ in range(2)]
+    for digests in pair:
+        envs, seeds = _open_batch(source, info, seed)
+        with closing(envs):
+            rng = np.random.default_rng(seed)
+            play(envs, RandomActor(info.actions), seeds, steps, [digests], rng)
+    return _first_difference(*pair)
+
+
+# A plain environment, where play gets past wrong values in order to count them
+
+
+class _LenientLayout(Layout):
+    def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
+        rewards = as_numbers(reward, "the reward").astype(np.float64).ravel()
+        super().read_rewards(np.zeros_like(rewards), info)  # which checks their number
+        return rewards.tolist()
+
+
+def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) -> LocalEnvs:
+    """They read no field, so no wrong value stops them."""
+    layout = _LenientLayout(
+        (),
+        info.actions,
+        info.mask_source,
+        info.reward_size,
+        refuses_masks=config.action_masks and bool(info.actions.sizes),
+        keeps_original=True,
+    )
+    return LocalEnvs(make, layout, range(count), config.info_metrics)
+
+
+def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, dict[str, str]]:
+    """The fields that hold numbers, and by key what is wrong other than NaN and infinity."""
     arrays, faults = {}, {}
-    for field in about.fields:
+    for field in fields:
         try:
             arrays[field.key] = field.read(observation)
         except UnfitValue as error:
             with contextlib.suppress(UnfitValue, LookupError, TypeError):
-                arrays[field.key] = as_numbers(pick(observation, field.path), field.key).copy()
+                arrays[field.key] = as_numbers(pick(observation, field.path), field.key)
             if field.key not in arrays or is_finite(arrays[field.key]):
                 faults[field.key] = error.what
     return arrays, faults
 
 
-def random_steps(env: gymnasium.Env, about: EnvInfo, seed: int) -> Iterator[_Step]:
-    """Resets and steps without end."""
-    generator, actions = np.random.default_rng(seed), about.actions
-    for reset_seed in itertools.chain([seed], itertools.repeat(None)):
-        start = time.perf_counter()
-        observation, info = checked_reset(env, reset_seed)
-        rewards, terminated, truncated, mask = np.zeros(0), False, False, None
-        while True:
-            seconds = time.perf_counter() - start
-            read = _read(about, observation)
-            yield _Step(observation, info, *read, rewards, terminated, truncated, seconds)
-            if about.mask_source is not None and not terminated:
-                mask = actions.read_mask(raw_mask(env, about.mask_source, observation, info))
-                if not actions.has_legal_action(mask):
-                    raise UnfitValue("an action mask with no legal action")
-            if terminated or truncated:
-                break
-            action = actions.unpack(actions.random_values(generator, mask)[0])
-            start = time.perf_counter()
-            observation, reward, terminated, truncated, info = checked_step(env, action)
-            rewards = as_numbers(reward, "the reward").astype(np.float64).ravel()
-            if rewards.size != about.reward_size:
-                raise UnfitValue(f"{rewards.size} rewards instead of {about.reward_size}")
+class _LenientStatistics(_Statistics):
+    def __init__(self, info: EnvInfo, progress: tqdm, space: gymnasium.Space[Any]) -> None:
+        super().__init__(info, progress)
+        self._space = space
+
+    def see(self, observations: Arrays) -> None:
+        seen, observation = self.seen, observations[ORIGINAL][0].observation
+        arrays, faults = _read_leniently(self._info.fields, observation)
+        for key, array in arrays.items():
+            seen.scales[key].add(array, seen.steps)
+        for key, what in faults.items():
+            seen.faults.setdefault(key, Fault(what, seen.steps, 0)).count += 1
+        with warnings.catch_warnings(action="ignore"):  # of casting a list to an array
+            seen.outside_space += not faults and observation not in self._space
+
+
+class _Timed(gymnasium.Wrapper):
+    """A quick environment takes less time than copying and checking what it returns."""
+
+    seconds = 0.0
+
+    def _timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        began, result = time.perf_counter(), method(*args, **kwargs)
+        self.seconds += time.perf_counter() - began
+        return result
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._timed(self.env.reset, **kwargs)
+
+    def step(self, action: Any) -> Any:
+        return self._timed(self.env.step, action)
 
 
 def play_single(
-    env: gymnasium.Env, about: EnvInfo, config: EnvConfig, steps: int, seed: int
+    env: gymnasium.Env, info: EnvInfo, config: EnvConfig, steps: int, seed: int
 ) -> RandomPlay:
-    play = RandomPlay(scales={each.key: Scale() for each in about.fields})
-    episode: list[float] = []
-    refuses_masks = config.action_masks and about.actions.sizes and about.mask_source is None
-    with tqdm(
-        desc="Random steps", total=steps, unit="step", delay=2, leave=False, disable=None
-    ) as progress:
-        try:
-            for step in random_steps(env, about, seed):
-                _note(play, step)
-                play.outside_space += not step.faults and not _is_in(env, step.observation)
-                if step.rewards.size:
-                    episode.append(step.rewards.sum())
-                    progress.update()
-                if refuses_masks:
-                    refuse_late_mask(step.info)
-                if step.terminated or step.truncated:
-                    play.returns.append(sum(episode))
-                    play.lengths.append(len(episode))
-                    play.truncations += not step.terminated
-                    play.reports.append(read_report(step.info, config.info_metrics))
-                    episode = []
-                if play.steps == steps:
-                    break
-        except (UnfitValue, RunError) as error:
-            play.stopped_by = f"After {play.steps:,} steps, {error}"
-    return play
-
-
-def _note(play: RandomPlay, step: _Step) -> None:
-    play.seconds += step.seconds
-    if step.rewards.size:
-        play.steps += 1
-        play.reward.add(step.rewards, play.steps)
-    for key, array in step.arrays.items():
-        play.scales[key].add(array, play.steps)
-    for key, what in step.faults.items():
-        play.faults.setdefault(key, Fault(what, play.steps, 0)).count += 1
-
-
-def _is_in(env: gymnasium.Env, observation: Any) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # of casting a list to an array
-        return observation in env.observation_space
-
-
-def first_divergence(
-    make: EnvMaker, about: EnvInfo, steps: int, seed: int, one_at_a_time: bool
-) -> int | None:
-    """Where two copies with one seed and the same actions first differ, counting resets."""
-
-    def contents() -> Generator[list[Any], None, None]:
-        with closing(make()) as env:
-            for step in itertools.islice(random_steps(env, about, seed), steps):
-                arrays = [array.tobytes() for array in (*step.arrays.values(), step.rewards)]
-                yield [hash(tuple(arrays)), step.terminated, step.truncated]
-
-    # In turns if possible, so that drawing from a global generator shows, even if reset() seeds it.
-    with closing(contents()) as one, closing(contents()) as other:
-        pairs = zip(list(one) if one_at_a_time else one, other, strict=True)
-        return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
-
-
-def _open(source: Source, about: EnvInfo) -> EnvBatch:
-    return source.open(about, about.layout(about.fields, about.actions))
-
-
-def _random_steps(envs: EnvBatch, about: EnvInfo, seed: int) -> Iterator[tuple[Step, float]]:
-    generator = np.random.default_rng(seed)
-    observations = envs.reset(generator.integers(SEED_LIMIT, size=about.rows).tolist())
-    while True:
-        masks = None if about.mask_source is None else observations[MASK]
-        values, start = (
-            about.actions.random_values(generator, masks, about.rows),
-            time.perf_counter(),
+    timed = _Timed(env)
+    with _progress_bar(steps) as progress:
+        statistics = _LenientStatistics(info, progress, env.observation_space)
+        envs = _lenient_envs(lambda: timed, info, config, 1)
+        return replace(
+            _play_at_random(envs, info, [seed], steps, statistics), seconds=timed.seconds
         )
-        step = envs.step(values)
-        yield step, time.perf_counter() - start
-        observations = step.observations
 
 
-def play_batch(source: Source, about: EnvInfo, steps: int, seed: int) -> RandomPlay:
-    """A large batch takes more than `steps` in all, or no episode would have time to end."""
-    rounds = max(steps // about.rows, min(steps, (about.max_episode_steps or _USUAL_EPISODE) + 1))
-    play = RandomPlay(scales={each.key: Scale() for each in about.fields})
-    returns, lengths = np.zeros(about.rows), np.zeros(about.rows, int)
-    with closing(_open(source, about)) as envs:
-        stream = itertools.islice(_random_steps(envs, about, seed), rounds)
-        try:
-            for step, seconds in tqdm(
-                stream, "Random steps", rounds, leave=False, delay=2, disable=None
-            ):
-                valid = np.ones(about.rows, bool) if step.valid is None else step.valid
-                play.seconds += seconds
-                play.steps += int(valid.sum())
-                play.reward.add(step.rewards[valid], play.steps)
-                for key, scale in play.scales.items():
-                    scale.add(step.observations[key][valid], play.steps)
-                returns += step.rewards.sum(1)
-                lengths += valid
-                ended = step.terminated | step.truncated
-                play.returns += returns[ended].tolist()
-                play.lengths += lengths[ended].tolist()
-                play.truncations += int((ended & ~step.terminated).sum())
-                returns[ended], lengths[ended] = 0, 0
-            play.reports = envs.take_reports()
-        except RunError as error:
-            play.stopped_by = str(error)
-    return play
-
-
-def first_batch_divergence(source: Source, about: EnvInfo, steps: int, seed: int) -> int | None:
-    """Where two batches, one opened after the other, first differ on the same seeds and actions."""
-
-    def contents() -> list[int]:
-        with closing(_open(source, about)) as envs:
-            stream = itertools.islice(_random_steps(envs, about, seed), steps)
-            parts = ((*s.observations.values(), s.rewards, s.terminated) for s, _ in stream)
-            return [hash(tuple(array.tobytes() for array in arrays)) for arrays in parts]
-
-    pairs = enumerate(zip(contents(), contents(), strict=True), 1)
-    return next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+def first_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
+    """Where two copies with one seed and the same actions first differ."""
+    # In turns if possible, so that drawing from a global generator shows, even if reset() seeds it.
+    at_once, pair = 1 if source.config.max_open == 1 else 2, list[_Digests]()
+    while len(pair) < 2:
+        digests = [_Digests(slice(row, row + 1), info.fields) for row in range(at_once)]
+        with closing(_lenient_envs(source.maker(), info, source.config, at_once)) as envs:
+            play(envs, RandomActor(info.actions), [seed] * at_once, steps, digests)
+        pair += digests
+    return _first_difference(*pair)

@@ -11,7 +11,6 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.diagnosis.findings import Diagnosis
 from rl_lightning.diagnosis.random_play import Scale
 from rl_lightning.envs.episode_metrics import by_name
-from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.settings.merge import merge
 from rl_lightning.spaces.fields import describe_reading
 
@@ -73,8 +72,7 @@ def _facts_of_a_whole_run(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     yield "NaN or infinity", "yes, see below" if non_finite else "none"
     differs = f"two copies differ from step {diagnosis.diverges_at}"
     yield "Seeding", "reproduces" if diagnosis.diverges_at is None else differs
-    is_single = isinstance(info.source, SingleSource)
-    what = "one copy in Python" if is_single else f"a batch of {info.rows:,}"
+    what = "one copy in Python" if diagnosis.is_plain else f"a batch of {info.rows:,}"
     place = f" on {info.device}" if info.device else ""
     yield "Speed", f"{play.steps / play.seconds:,.0f} steps a second, {what}{place}"
 

@@ -3,48 +3,57 @@
 import logging
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from lightning import LightningModule, Trainer
 
-from rl_lightning.checkpoints.loading import name_of_head
+from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_local
+from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
+from rl_lightning.checkpoints.overlay import SettingsFile
+from rl_lightning.checkpoints.saved_settings import check_resume, save_arguments
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, qualified_name
-from rl_lightning.engine import resume
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.first_callback import FirstCallback
+from rl_lightning.engine.learner import Batch
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
-from rl_lightning.engine.probing import open_collector, probe, without_compiled
-from rl_lightning.engine.reporting import Reporter, score_once
-from rl_lightning.engine.resume import with_saved_readings
+from rl_lightning.engine.probing import probe, say_how_env_is_used, without_compiled
+from rl_lightning.engine.reporting import Reporter, TrainingEvaluator
+from rl_lightning.engine.resume import RankState, read_anywhere, restored_init_args
 from rl_lightning.engine.selection import UpdatePath, choose_updater
-from rl_lightning.engine.stepping import Batch, Stepping
+from rl_lightning.engine.stepping import Stepping
 from rl_lightning.engine.trainer_setup import (
     check_callbacks,
     check_epochs,
     check_trainer,
     set_threads,
 )
+from rl_lightning.engine.updaters.eager import Fit
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.collect.actors import is_small
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
+from rl_lightning.fast.actors import is_small
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.heads import check_head
-from rl_lightning.networks.policy import HeadType, Policy
+from rl_lightning.networks.customization import computed_weights
+from rl_lightning.networks.heads import Head, HeadType
+from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import describe_readings
 from rl_lightning.spaces.layout import Layout
+
+_HOW_TO_GIVE = "pass it to load_from_checkpoint, as in env={'kwargs': {NAME: VALUE}} or env=FACTORY"
 
 
 class Algorithm(Stepping[Batch]):
@@ -53,6 +62,11 @@ class Algorithm(Stepping[Batch]):
     policy: Policy[Any]
     default_num_envs = 1
     """For an `env` that is only an id or a factory."""
+    head_class: type[Any] = Head
+    """The kind of head that the loss needs."""
+    warms_up_with_policy = False
+    """Set before a fit whose first weights are worth acting on; else any warm-up is random."""
+    _trained_spaces: Spaces | None = None
 
     # These exist from the start of a fit.
     dataset: CycleDataset[Batch]
@@ -79,12 +93,17 @@ class Algorithm(Stepping[Batch]):
         arguments_of(self).settle("evaluation", evaluation, evaluation)
         self.gamma, self.evaluation, self.runtime = gamma, evaluation, runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
-        self.env_info = with_saved_readings(self, self.inspect_source())
+        self.env_info = self.inspect_source()
+        if self._trained_spaces is not None:
+            spaces = self.env_info.spaces.arranged_like(self._trained_spaces, self.env.read_as)
+            self.env_info = replace(
+                self.env_info, fields=spaces.fields, actions=Actions(spaces.parts)
+            )
         if self.env_info.source is not None:  # a batch's own size replaces `num_envs`
             self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
-        self.rank_state = resume.RankState(seed=int(torch.randint(2**31, (), device="cpu")))
+        self.rank_state = RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._first_callback = FirstCallback()
         self._resources = ExitStack()
 
@@ -96,22 +115,30 @@ class Algorithm(Stepping[Batch]):
         return None
 
     @abstractmethod
-    def make_dataset(self, collector: Collector) -> CycleDataset[Batch]: ...
+    def make_dataset(self) -> CycleDataset[Batch]: ...
 
     def inspect_source(self) -> EnvInfo:
         """Describe what the experience will come from."""
         return probe(self.env, self.evaluation)
 
-    def open_source(self) -> Collector:
-        return open_collector(self)
+    def open_collector(self) -> Collector:
+        """This rank's training environments, which are closed when the fit ends."""
+        policy, info, trainer = self.policy, self.env_info, self.trainer
+        say_how_env_is_used(info, policy)
+        ranks = trainer.global_rank, trainer.world_size
+        layout, seed = self.env_layout(), self.rank_state.seed
+        collector = Collector(policy, self.env, info, layout, seed, *ranks, self.total_steps)
+        return self._resources.enter_context(closing(collector))
+
+    def _make_evaluator(self) -> TrainingEvaluator:
+        about = self.env, self.env_info, self.evaluation
+        return TrainingEvaluator(self.policy, *about, self.rank_state.seed, self.trainer)
 
     def rule_out_compiled(self, reason: str) -> None:
         self.env_info = without_compiled(self.env, self.env_info, reason)
 
     def make_policy(self, network: NetworkConfig, head: type[HeadType]) -> Policy[HeadType]:
         info = self.env_info
-        name_of_head(head)  # refuses one that a checkpoint could not name
-        check_head(head, network)
         fields = info.select_fields(network.observation_keys)
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
 
@@ -132,10 +159,6 @@ class Algorithm(Stepping[Batch]):
         return saved_arguments(arguments_of(self)).init_args
 
     @property
-    def is_built_in(self) -> bool:
-        return type(self).__module__.startswith("rl_lightning.algorithms.")
-
-    @property
     def class_path(self) -> str:
         cls = type(self)
         return f"rl_lightning.{cls.__name__}" if self.is_built_in else qualified_name(cls)
@@ -150,16 +173,11 @@ class Algorithm(Stepping[Batch]):
         """During a fit: `call`, `get_attr` and `set_attr` reach this rank's training envs."""
         if self.rank_state.dataset is None:
             raise InputError("the training envs are open only during a fit, from on_train_start")
-        return self.dataset.collector.envs
-
-    @property
-    def is_sound(self) -> bool:
-        """Whether an epoch has ended with finite weights, and the next has not begun."""
-        return self.rank_state.is_sound
+        return self.dataset.clock.envs
 
     @property
     def collection_path(self) -> str:
-        return describe_path(self.policy, self.env, self.env_info)
+        return describe_path(self.policy, self.env_info)
 
     # The start of a fit
 
@@ -188,25 +206,43 @@ class Algorithm(Stepping[Batch]):
         """No DataLoader, whose workers would act with stale weights."""
         trainer, state = self.trainer, self.rank_state
         if state.dataset is None:
-            self.reporter = Reporter(self)
-            self._resources.callback(self.reporter.close)
-            self.dataset = self.make_dataset(self.open_source())
-            self.dataset.on_cycle_start = self._start_cycle
-            steps = min(self.runtime.epoch_steps, self.evaluation.every or self.runtime.epoch_steps)
-            self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
-            self._resources.callback(state.detach)
-            state.attach(self.dataset)
-        self.update_path = choose_updater(self, Algorithm)
+            self._open_fit()
+        self.update_path = choose_updater(
+            self,
+            self.runtime.compile,
+            began_compiled=state.compiles,
+            updates=self.dataset.planned_updates,
+            is_small=is_small(self.policy),
+        )
+        state.compiles = self.update_path.is_compiled
         batches = WholeEpochs(self.dataset) if self.update_path.takes_whole_epochs else self.dataset
         # Metrics are logged by the epoch, so Lightning's warning about this would mislead.
         trainer.log_every_n_steps = min(trainer.log_every_n_steps, len(batches))
         return batches
 
+    def _open_fit(self) -> None:
+        trainer, state, config, evaluator = self.trainer, self.rank_state, self.evaluation, None
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            if config.every is not None:
+                evaluator = self._resources.enter_context(closing(self._make_evaluator()))
+                evaluator.rehearse()
+            self.reporter = Reporter(self, state, self.env, config, self.total_steps, evaluator)
+            state.begin(trainer.global_rank, trainer.world_size)
+            self.dataset = self.make_dataset()
+            on_failure.pop_all()
+        self.dataset.on_cycle_start = self._start_cycle
+        steps = min(self.runtime.epoch_steps, config.every or self.runtime.epoch_steps)
+        self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
+        self._resources.callback(setattr, state, "dataset", None)
+        state.attach(self.dataset)
+
     def on_train_start(self) -> None:
         trainer = self.trainer
         check_epochs(trainer, trainer.current_epoch + self.dataset.epochs_left)
         self._adopt_optimizer()
-        self.updater = self.update_path.make(self)
+        fit = Fit(self, self.optimization, self.dataset, self.reporter.metrics)
+        self.updater = self.update_path.make(fit)
         self.updater.start(self._resources)
         notify(f"Using the {self.collection_path}.", logging.INFO)
         notify(f"Using {self.update_path.description}.", logging.INFO)
@@ -222,7 +258,7 @@ class Algorithm(Stepping[Batch]):
 
     def _start_cycle(self, is_first_of_epoch: bool) -> None:
         if is_first_of_epoch:
-            self.rank_state.is_sound = False
+            self.rank_state.is_resumable = False
             self.updater.start_epoch()
         self.on_cycle_start()
 
@@ -235,6 +271,11 @@ class Algorithm(Stepping[Batch]):
     def epoch_metrics(self) -> dict[str, float]:
         """More to log, measured after an epoch's last update."""
         return {}
+
+    def report_epoch(self) -> None:
+        """Lightning's hook would come after the callbacks', so `FirstCallback` calls this."""
+        self.updater.end_epoch()
+        self.reporter.finish_epoch(self.dataset.clock, self.epoch_metrics)
 
     def on_train_end(self) -> None:
         self.rank_state.capture()
@@ -250,7 +291,8 @@ class Algorithm(Stepping[Batch]):
         return range(1)
 
     def validation_step(self, batch: int) -> None:
-        self.log_dict(score_once(self), batch_size=1)
+        with closing(self._make_evaluator()) as evaluator:
+            self.log_dict(evaluator.score(), batch_size=1)
 
     test_dataloader, test_step = val_dataloader, validation_step
 
@@ -262,12 +304,79 @@ class Algorithm(Stepping[Batch]):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._first_callback.restore_trained_weights(checkpoint)
-        resume.save(self, checkpoint)
+        checkpoint[SECTION] = section = {
+            "format": FORMAT_VERSION,
+            "algorithm": self.class_path,
+            "env_steps": self.env_steps,
+            "policy": describe_policy(self.policy),
+            "ranks": self.rank_state.snapshots() if "optimizer_states" in checkpoint else [],
+        }
+        save_arguments(checkpoint, saved_arguments(arguments_of(self)))
+        optional = {
+            "computed_weights": computed_weights(self.policy),
+            "frozen_parts": list(self.rank_state.frozen_parts),
+            "has_parent": self.warms_up_with_policy,
+        }
+        section |= {key: value for key, value in optional.items() if value}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resume.load(self, checkpoint)
+        trainer = None
+        with suppress(RuntimeError):  # it has none
+            trainer = self.trainer
+        if trainer is not None:
+            check_if_local(trainer.ckpt_path)
+        if (arranged := self.arranged_for(checkpoint)) is not self:
+            vars(self).update(vars(arranged))  # the caller holds this object, and not that one
+            self.trainer = trainer
+            if trainer is not None:
+                self.setup(trainer.state.fn or "fit")
+        if trainer is None or trainer.state.fn != "fit":  # anything else takes the weights alone
+            return
+        changes = check_resume(checkpoint, self.class_path, arguments_of(self))
+        for key, (old, new) in changes.items():
+            notify(f"{key} changes from {old} to {new}.", logging.INFO)
+        if checkpoint[SECTION].get("has_parent"):
+            self.start_from_parent(checkpoint[SECTION].get("frozen_parts", ()))
+        self.close()
+        self.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
+
+    def arranged_for(self, checkpoint: Mapping[str, Any]) -> Self:
+        """Itself, or a new algorithm if these weights read the spaces in another way or order."""
+        spaces, trained = self.env_info.spaces, saved_spaces(checkpoint)
+        if spaces.arranged_like(trained, self.env.read_as) == spaces:
+            return self
+        self.close()
+        other = type(self).__new__(type(self))
+        other._trained_spaces = trained
+        other.__init__(**arguments_of(self).init_args)  # type: ignore[misc]
+        return other
+
+    def start_from_parent(self, frozen_parts: Sequence[str]) -> None:
+        """What holds for the whole of a run that starts from another's weights."""
+        self.warms_up_with_policy, self.rank_state.frozen_parts = True, tuple(frozen_parts)
+        for part in frozen_parts:
+            # In eval mode, so that a custom encoder's batch statistics stand still too.
+            self.policy.network.get_submodule(part).requires_grad_(False).eval()
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """The algorithm with a checkpoint's settings and weights. Nothing is unpickled."""
-        return resume.rebuild(cls, checkpoint_path, *args, **kwargs)
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        *,
+        trust_code: bool = False,
+        **given: Any,
+    ) -> Self:
+        """The algorithm with a checkpoint's settings and weights. Nothing is ever unpickled."""
+        checkpoint, name = read_anywhere(checkpoint_path, map_location)
+        file = SettingsFile(checkpoint, name, trust_code, _HOW_TO_GIVE)
+        algorithm = cls(**restored_init_args(cls, file, hparams_file, given))
+        algorithm.on_load_checkpoint(checkpoint)
+        weights = checkpoint["state_dict"]
+        if weights.keys() != algorithm.state_dict().keys():  # it was pruned or parametrised
+            weights = saved_weights(checkpoint)
+        algorithm.load_state_dict(weights, strict=strict is not False)
+        return algorithm.to(next(iter(weights.values())).device)

@@ -8,7 +8,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelPruning, WeightAveraging
 
 from rl_lightning.engine.lightning_internals import step_schedulers_after_short_epoch
-from rl_lightning.engine.monitoring import logging_against
+from rl_lightning.engine.monitoring import EnvStepLogger
 
 
 class FirstCallback(Callback):
@@ -28,18 +28,15 @@ class FirstCallback(Callback):
             trainer.limit_val_batches = 0
 
     def on_train_start(self, trainer: Any, algorithm: Any) -> None:
-        for logger in trainer.loggers:
-            self._patches.enter_context(
-                logging_against(lambda: algorithm.env_steps, logger, trainer)
-            )
+        self._patches.callback(setattr, trainer, "loggers", trainer.loggers)
+        trainer.loggers = [EnvStepLogger(each, trainer) for each in trainer.loggers]
 
     def on_train_epoch_start(self, trainer: Any, algorithm: Any) -> None:
         algorithm.follow_schedules()
 
     def on_train_epoch_end(self, trainer: Any, algorithm: Any) -> None:
         step_schedulers_after_short_epoch(trainer)
-        algorithm.updater.end_epoch()
-        algorithm.reporter.finish_epoch()
+        algorithm.report_epoch()
 
     def on_train_end(self, trainer: Any, algorithm: Any) -> None:
         algorithm.reporter.publisher.finish(algorithm)

@@ -3,13 +3,13 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import LightningModule
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from torchmetrics import MeanMetric
@@ -118,17 +118,25 @@ class Publisher:
             monitor.strict = True
 
 
-@contextmanager
-def logging_against(env_steps: Callable[[], int], logger: Logger, trainer: Any) -> Iterator[None]:
-    """Chart on env steps whatever Lightning and its callbacks would chart on updates."""
-    log_metrics, own = logger.log_metrics, vars(logger).get("log_metrics")
+class EnvStepLogger:
+    """Stands in for a logger during a fit, to chart on env steps what would go by updates."""
 
-    def log_on_env_steps(metrics: Any, step: int | None = None) -> None:
-        log_metrics(metrics, env_steps() if step in (None, logging_step(trainer)) else step)
+    def __init__(self, logger: Logger, trainer: Trainer) -> None:
+        vars(self).update(_logger=logger, _trainer=trainer)
 
-    vars(logger)["log_metrics"] = log_on_env_steps
-    try:
-        yield
-    finally:
-        del vars(logger)["log_metrics"]
-        vars(logger).update({} if own is None else {"log_metrics": own})
+    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        is_lightnings = step in (None, logging_step(self._trainer))
+        self._logger.log_metrics(
+            metrics, self._trainer.lightning_module.env_steps if is_lightnings else step
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_logger"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._logger, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Callbacks find their logger with `isinstance`."""
+        return type(self._logger)

@@ -1,8 +1,8 @@
-"""An algorithm's environment: probed before anything is built, and opened for a fit."""
+"""An algorithm's environment, probed before anything is built."""
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,11 +12,8 @@ from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.sources import describe_source, inspect_env
-
-if TYPE_CHECKING:
-    from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.networks.policy import Policy
 
 
 def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
@@ -62,11 +59,7 @@ def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
         )
 
 
-def open_collector(algorithm: "Algorithm[Any]") -> Collector:
-    """This rank's training environments."""
-    ranks = algorithm.trainer.global_rank, algorithm.trainer.world_size
-    seed = algorithm.rank_state.begin(*ranks)
-    policy, env, info = algorithm.policy, algorithm.env, algorithm.env_info
+def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)
     if info.device is not None and {"policy", "critic"} <= {
@@ -82,4 +75,3 @@ def open_collector(algorithm: "Algorithm[Any]") -> Collector:
             f"The simulator is on {info.device} and the networks are on {policy.device}, so "
             "tensors cross at every step; trainer.accelerator chooses the networks' device."
         )
-    return Collector(policy, env, info, algorithm.env_layout(), seed, *ranks, algorithm.total_steps)

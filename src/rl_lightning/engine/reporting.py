@@ -1,12 +1,14 @@
-"""An epoch's end: check that training is sound, evaluate when due, and publish the metrics."""
+"""An epoch's end: check that the weights are finite, evaluate when due, and publish the metrics."""
 
 import math
 import time
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch import Trainer
 
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import RunError
@@ -14,54 +16,53 @@ from rl_lightning.core.schedules import crossings
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.first_callback import averaged_weights
 from rl_lightning.engine.monitoring import EpochMetrics, Publisher
+from rl_lightning.engine.resume import RankState
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, SUCCESS_RATE
+from rl_lightning.envs.source import EnvInfo
+from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator, Score
-from rl_lightning.experience.collect.collector import Collector
-
-if TYPE_CHECKING:
-    from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.experience.cycles import Clock
+from rl_lightning.networks.policy import Policy, PolicyActor
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
 
 
-class Scorer:
-    def __init__(self, algorithm: "Algorithm[Any]") -> None:
-        self._algorithm, self._said_cap = algorithm, False
-        env, info, ranks = algorithm.env, algorithm.env_info, algorithm.trainer.world_size
+class TrainingEvaluator:
+    """An algorithm's evaluations. Each plays the same seeds, shared among the ranks."""
+
+    def __init__(
+        self,
+        policy: Policy[Any],
+        env: EnvConfig,
+        info: EnvInfo,
+        config: EvaluationConfig,
+        seed: int,
+        trainer: Trainer,
+    ) -> None:
         env.require("to score the policy on")
+        self._metric, self._said_cap, ranks = config.metric, False, trainer.world_size
+        first, share = _FIRST_SEED + seed % 2**29, math.ceil(config.episodes / ranks)
+        self._seeds = range(first, first + config.episodes)
+        # Consecutive ones, since a batch seeds its envs by counting up from the first.
+        self._own_seeds = self._seeds[trainer.global_rank * share :][:share]
         copies = None
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
-        self._evaluator = Evaluator(algorithm.policy, env, algorithm.evaluation, copies=copies)
-
-    @property
-    def _seeds(self) -> range:
-        first = _FIRST_SEED + self._algorithm.rank_state.seed % 2**29
-        return range(first, first + self._algorithm.evaluation.episodes)
-
-    @property
-    def _own_seeds(self) -> range:
-        """Consecutive ones, since a batch seeds its envs by counting up from the first."""
-        trainer, seeds = self._algorithm.trainer, self._seeds
-        share = math.ceil(len(seeds) / trainer.world_size)
-        return seeds[trainer.global_rank * share :][:share]
+        actor = PolicyActor(policy, sample=not config.deterministic)
+        self._evaluator = Evaluator(actor, env, replace(config, episodes=share), copies=copies)
 
     def rehearse(self) -> None:
         """Meet now whatever would fail at the first evaluation."""
-        metric, evaluator = self._algorithm.evaluation.metric, self._evaluator
-        try:
-            seeds = (self._own_seeds or self._seeds)[: evaluator.copies]
-            if metric in evaluator.run(seeds, cap=_REHEARSED_STEPS).metrics:
-                return
-            if metric not in evaluator.run(self._seeds).metrics:
-                key = SUCCESS_KEY if metric == SUCCESS_RATE else metric
-                problem = f"is {metric}, but no episode ended with {key} in its info"
-                raise SettingError("evaluation.metric", problem)
-        except BaseException:
-            self.close()
-            raise
+        metric, evaluator = self._metric, self._evaluator
+        seeds = (self._own_seeds or self._seeds)[: evaluator.copies]
+        if metric in evaluator.run(seeds, cap=_REHEARSED_STEPS).metrics:
+            return
+        if metric not in evaluator.run(self._seeds).metrics:
+            key = SUCCESS_KEY if metric == SUCCESS_RATE else metric
+            problem = f"is {metric}, but no episode ended with {key} in its info"
+            raise SettingError("evaluation.metric", problem)
 
     def score(self) -> dict[str, float]:
         began = time.perf_counter()
@@ -80,66 +81,64 @@ class Scorer:
         self._evaluator.close()
 
 
-def score_once(algorithm: "Algorithm[Any]") -> dict[str, float]:
-    """One evaluation outside a fit."""
-    with closing(Scorer(algorithm)) as scorer:
-        return scorer.score()
-
-
 class Reporter:
-    def __init__(self, algorithm: "Algorithm[Any]") -> None:
-        self._algorithm, self._config = algorithm, algorithm.evaluation
+    def __init__(
+        self,
+        module: LightningModule,
+        state: RankState,
+        env: EnvConfig,
+        config: EvaluationConfig,
+        total_steps: int,
+        evaluator: TrainingEvaluator | None,
+    ) -> None:
+        self._module, self._state, self._config = module, state, config
+        self._total_steps, self._evaluator = total_steps, evaluator
         self.metrics = EpochMetrics()
-        self.publisher = Publisher(evaluates=self._config.every is not None)
+        self.publisher = Publisher(evaluates=evaluator is not None)
         self.reached_target = False
         """Whether an evaluation has reached `evaluation.stop_at`."""
-        self._scorer = None if self._config.every is None else Scorer(algorithm)
-        if self._scorer is not None:
-            self._scorer.rehearse()
-        self._awaited = _awaited_metrics(algorithm.env)
+        self._awaited = _awaited_metrics(env)
         self.start(0)
 
     def start(self, env_steps: int) -> None:
         self._began, self._steps_before = time.perf_counter(), env_steps
 
-    def finish_epoch(self) -> None:
-        algorithm, state, config = self._algorithm, self._algorithm.rank_state, self._config
-        collector = algorithm.dataset.collector
-        metrics, steps = self._training_metrics(collector), algorithm.env_steps
-        _check_finite(algorithm, metrics, steps)
-        state.is_sound = True
+    def finish_epoch(self, clock: Clock, measure_more: Callable[[], dict[str, float]]) -> None:
+        module, state, config, steps = self._module, self._state, self._config, clock.env_steps
+        self._record_pace(clock)
+        self.metrics.record(measure_more())
+        metrics = self.metrics.take_means()
+        _check_finite(module, metrics, steps)
+        state.is_resumable = True
         state.elapsed += metrics["time/collect"] + metrics["time/update"]
         metrics["time/elapsed"] = state.elapsed
-        is_last = steps >= algorithm.total_steps
+        is_last = steps >= self._total_steps
         is_due = is_last or crossings(self._steps_before, steps, config.every or 1)
         try:
-            if self._scorer and is_due:
-                collector.make_room()
-                with averaged_weights(algorithm):
-                    metrics |= self._scorer.score()
+            if self._evaluator and is_due:
+                clock.make_room()
+                with averaged_weights(module):
+                    metrics |= self._evaluator.score()
                 target = math.inf if config.stop_at is None else config.stop_at
                 self.reached_target = metrics.get(f"eval/{config.metric}", -math.inf) >= target
-            collector.follow_metrics(metrics)
+            clock.follow_metrics(metrics)
             self._warn_of_missing(metrics)
         finally:  # a failed evaluation does not cost the epoch its other metrics
-            algorithm.trainer.should_stop |= is_last or self.reached_target
-            self.publisher.publish(algorithm, metrics, steps)
+            module.trainer.should_stop |= is_last or self.reached_target
+            self.publisher.publish(module, metrics, steps)
         self.start(steps)
 
-    def _training_metrics(self, collector: Collector) -> dict[str, float]:
-        seconds, collecting = time.perf_counter() - self._began, collector.seconds
-        collector.seconds = 0.0
-        for name, values in collector.take_metrics().items():
+    def _record_pace(self, clock: Clock) -> None:
+        seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0
+        for name, values in clock.take_metrics().items():
             self.metrics.record_all(name, values)
         self.metrics.record(
             {
-                "time/steps_per_second": (collector.env_steps - self._steps_before) / seconds,
+                "time/steps_per_second": (clock.env_steps - self._steps_before) / seconds,
                 "time/collect": collecting,
                 "time/update": seconds - collecting,
             }
         )
-        self.metrics.record(self._algorithm.epoch_metrics())
-        return self.metrics.take_means()
 
     def _warn_of_missing(self, metrics: dict[str, float]) -> None:
         """Once, for a metric that a setting names and that should have come by now."""
@@ -155,15 +154,9 @@ class Reporter:
                 if name not in metrics:
                     notify(f"{key} needs {name}, which has had no value so far.")
 
-    def close(self) -> None:
-        if self._scorer is not None:
-            self._scorer.close()
 
-
-def _awaited_metrics(env: EnvConfig | None) -> dict[str, str]:
+def _awaited_metrics(env: EnvConfig) -> dict[str, str]:
     """By metric, the setting that names it."""
-    if env is None:
-        return {}
     awaited = {f"rollout/{key}": "env.info_metrics" for key in env.info_metrics}
     return awaited | {each.metric: f"env.lessons.{name}" for name, each in env.lessons.items()}
 

@@ -1,69 +1,34 @@
 """The part of an algorithm that steps its optimizer. Lightning's hooks lead to the updater."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from abc import abstractmethod
+from typing import Any
 
-from lightning import LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning.core.schedules import Schedule, value_at
+from rl_lightning.core.schedules import value_at
 from rl_lightning.engine.config import OptimizerConfig
+from rl_lightning.engine.learner import Batch, Learner
 from rl_lightning.engine.updaters.eager import Updater
 from rl_lightning.engine.updaters.optimization import Optimization
-from rl_lightning.networks.normalization import Tensors
-
-Batch = TypeVar("Batch")
 
 
-class Stepping(LightningModule, ABC, Generic[Batch]):
+class Stepping(Learner[Batch]):
     # These two exist from the start of a fit.
     optimization: Optimization
     updater: Updater
-    graphs_to_build = 1
-    """How many kinds of update there are, which `runtime.compile: auto` weighs."""
-    roles_may_rest = False
-    """Set where `resting_roles` is overridden."""
 
     def __init__(self, optimizer: OptimizerConfig, total_steps: int) -> None:
         super().__init__()
         self.optimizer_config, self.total_steps = optimizer, total_steps
-        self.schedules: dict[str, float | Schedule] = {"learning_rate": optimizer.lr}
-        """Values to follow and log. The loss reads this cycle's from `now`."""
+        self.schedules["learning_rate"] = optimizer.lr
         if optimizer.critic_lr is not None:
             self.schedules["critic_learning_rate"] = optimizer.critic_lr
-        self.now: dict[str, Any] = {}
-        self.feedback: Tensors = {}
-        """What the loss leaves for the dataset, such as the errors that set priorities."""
 
     @property
     @abstractmethod
     def env_steps(self) -> int: ...
-
-    # What a subclass defines
-
-    @abstractmethod
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensors]:
-        """The sum to minimise, and scalars to log."""
-
-    def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
-        """Of the "actor" and the "critic". Any weight left out is trained as "other"."""
-        return {}
-
-    def before_update(self, batch: Batch) -> None:
-        """Plain Python, also where the update is compiled."""
-
-    def resting_roles(self) -> tuple[str, ...]:
-        """The roles that this optimizer step must not move."""
-        return ()
-
-    def update_targets(self) -> None:
-        """Called after each optimizer step."""
-
-    def after_update(self, batch: Batch) -> None:
-        """Plain Python, also where the update is compiled."""
 
     # The optimizer and its rates
 

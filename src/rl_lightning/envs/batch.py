@@ -1,7 +1,9 @@
-"""What a collector acts in: a batch of rows, each playing one episode after another."""
+"""What actors act in: rows that play one episode after another, or one episode each."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +30,30 @@ class Step(NamedTuple):
     """
 
 
-class EnvBatch(ABC):
-    """The arrays that it returns are the caller's to keep."""
+class Playable(ABC):
+    """What `play` needs. The arrays that it returns are the caller's to keep."""
 
     @abstractmethod
-    def reset(self, seeds: Sequence[int]) -> Arrays:
-        """Takes a seed for each row."""
+    def reset(self, seeds: Sequence[int]) -> Arrays: ...
+
+    @abstractmethod
+    def due(self, allowed: np.ndarray) -> np.ndarray:
+        """The rows that act next, given those that may. With none, play is over."""
+
+    @abstractmethod
+    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        """Takes `Actions.values` for the rows that are due, and answers for all rows."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def row_seeds(self, seeds: Sequence[int]) -> Sequence[int]:
+        """A seed for each row that `reset(seeds)` gives."""
+        return seeds
+
+
+class EnvBatch(Playable):
+    """For training: each row plays one episode after another. `reset` takes a seed for each."""
 
     @abstractmethod
     def step(self, values: np.ndarray) -> Step:
@@ -54,8 +74,11 @@ class EnvBatch(ABC):
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         """Takes a value for each env."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def due(self, allowed: np.ndarray) -> np.ndarray:
+        return np.arange(len(allowed) * allowed.all())
+
+    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        return self.step(values)
 
     def call_one(self, name: str, args: tuple[Any, ...]) -> Any:
         """The result of any one env."""
@@ -76,6 +99,45 @@ class EnvBatch(ABC):
     def load_state_dict(self, state: Any) -> None:
         """Called before `reset`, and only with a state that is not None."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    total: float
+    length: int
+    ended: bool
+    """False if it was cut at the cap."""
+    report: Report
+
+
+class EpisodeBatch(Playable):
+    """For scoring: one episode for each seed of `reset`, so that short ones are not favoured.
+
+    In its steps, the valid rows are those that acted, and a row keeps its last observation.
+    """
+
+    def __init__(self, size: int, render_mode: str | None) -> None:
+        self.size = size
+        """The most seeds that it takes at once."""
+        self._keeps_frames = render_mode == "rgb_array"
+        self._frames: list[Any] = []
+
+    @abstractmethod
+    def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
+        """Of each episode, given the sum of each row's rewards and the number of its steps."""
+
+    @abstractmethod
+    def render(self) -> Any:
+        """A frame of the first episode."""
+
+    def draw(self) -> None:
+        """Call before each step of the environment."""
+        if self._keeps_frames:
+            self._frames.append(copy.copy(self.render()))
+
+    def take_frames(self, *, is_over: bool = False) -> list[Any]:
+        frames, self._frames = self._frames, []
+        return frames
 
 
 def called(attribute: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

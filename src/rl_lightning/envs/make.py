@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -148,6 +148,14 @@ def wrapped(env: Any, wrappers: tuple[Component, ...], base: type) -> Any:
                 f"remove the wrapper and set {instead}"
             )
     return env
+
+
+def open_copies(make: Callable[[], Any], count: int) -> list[Any]:
+    """All of them or, if one fails to open, none."""
+    with ExitStack() as on_failure:
+        copies = [on_failure.enter_context(closing(make())) for _ in range(count)]
+        on_failure.pop_all()
+    return copies
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -3,27 +3,33 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rl_lightning.actors import Actor, LearningActor
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.validation import SettingError, suggestion
-from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.batch import EnvBatch, EpisodeBatch
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.episode_metrics import Report, metric_names
+from rl_lightning.envs.episode_metrics import metric_names
 from rl_lightning.envs.make import creator
-from rl_lightning.spaces.actions import Actions, Part, allows_simplex, describe_actions
-from rl_lightning.spaces.fields import MASK, Arrays, Field, describe_observations
+from rl_lightning.envs.multi_agent.config import PlayerConfig
+from rl_lightning.spaces.actions import Actions, describe_actions
+from rl_lightning.spaces.description import Spaces
+from rl_lightning.spaces.fields import MASK, Field, describe_observations
 from rl_lightning.spaces.layout import Layout, MaskSource
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 SEED_LIMIT = 2**31
 """Seeds stay below this, as a simulator may keep its seed in a C `int`."""
+
+ActorLoader = Callable[[PlayerConfig], tuple[Actor, Spaces]]
+"""Gives the actor in a player's checkpoint, and the spaces that it was trained for."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class EnvInfo:
     """Opens the environment. None where there are only spaces, as for a dataset."""
     device: str | None = None
     """Where a tensor simulator keeps its tensors."""
+    stays_on_device: bool = False
+    """Whether it also resets its envs itself, so that the host need not see each step."""
     reward_clip: float | None = None
     """What the simulator would have clipped its rewards to, had it not been asked for scores."""
 
@@ -58,8 +66,17 @@ class EnvInfo:
     def observation_bytes(self) -> int:
         return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in self.fields)
 
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces(self.fields, self.actions.parts, self.mask_source is not None)
+
     def layout(self, fields: Sequence[Field], actions: Actions) -> Layout:
         return Layout(tuple(fields), actions, self.mask_source, self.reward_size)
+
+    def layout_for(self, actor: Actor) -> Layout:
+        return replace(
+            self.layout(actor.fields, actor.actions), keeps_original=actor.reads_original
+        )
 
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
         """The fields under the given keys, or all of them."""
@@ -87,37 +104,6 @@ class EnvInfo:
         if not fields:
             raise SettingError(setting, "leaves the policy nothing to observe")
         return fields
-
-    def check_fits(
-        self, fields: Sequence[Field], actions: Actions, who: str, *, exactly: bool = True
-    ) -> None:
-        """Refuse a trained policy whose spaces are not this environment's.
-
-        Unless they must fit `exactly`, its actions may cover only a part of the space.
-        """
-        offered = {field.key: field for field in self.fields}
-        for field in fields:
-            if (found := offered.get(field.key)) is None:
-                raise InputError(f"{who} reads {field.key}; the environment has {list(offered)}")
-            if not field.fits(found):
-                raise InputError(
-                    f"{who} reads {field.key} as {field.kind} {field.sizes or field.shape}, "
-                    f"but the environment's is {found.kind} {found.sizes or found.shape}"
-                )
-        ours, has_masks = self.actions.parts, self.mask_source is not None
-        lie_within = len(actions.parts) == len(ours) and all(map(_lies_within, actions.parts, ours))
-        is_unmasked_part = lie_within and not (has_masks and actions.sizes != self.actions.sizes)
-        if actions.parts != ours and (exactly or not is_unmasked_part):
-            raise InputError(f"{who} was trained for another action space than the environment's")
-
-
-def _lies_within(part: Part, other: Part) -> bool:
-    kinds = {(each.path, each.shape, each.is_integer, bool(each.sizes)) for each in (part, other)}
-    if len(kinds) > 1:
-        return False
-    return bool(
-        np.greater_equal(part.low, other.low).all() & np.less_equal(part.high, other.high).all()
-    )
 
 
 def describe_spaces(
@@ -149,55 +135,6 @@ def describe_spaces(
     )
 
 
-def trial_values(actions: Actions, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
-    """A harmless action for each row: the first legal choices, and the middle of the bounds."""
-    raw = np.zeros((rows, actions.width))
-    if masks is not None:
-        for column, legal in enumerate(np.split(masks, np.cumsum(actions.sizes)[:-1], 1)):
-            raw[:, column] = legal.argmax(1)
-    # Equal weights where the space allows them, as the environment may insist on a sum of 1.
-    return Actions(actions.parts, simplex=allows_simplex(actions.parts)).values(raw)
-
-
-class Player(Protocol):
-    """The policy under evaluation, with a memory and a stream of noise for each row."""
-
-    policy: Any
-
-    def begin(self, seeds: Sequence[int]) -> None:
-        """Start afresh, with a row for each seed."""
-
-    def act(self, observations: Arrays, rows: Sequence[int]) -> np.ndarray:
-        """`Actions.values` for these rows, given their observations alone."""
-
-    def forget(self, rows: Sequence[int]) -> None:
-        """Blank the memory of these rows."""
-
-
-@dataclass
-class EpisodeResult:
-    total: float = 0.0
-    length: int = 0
-    ended: bool = False
-    """False if it was cut at the cap."""
-    report: Report = dataclasses.field(default_factory=dict)
-
-
-class Arena(Protocol):
-    """Environments for evaluation. It opens them when needed, also again after `close`."""
-
-    def play(
-        self,
-        player: Player,
-        seeds: Sequence[int],
-        cap: int,
-        on_frame: Callable[[Any], None] | None,
-    ) -> Iterator[EpisodeResult]:
-        """An episode for each seed, in order. `on_frame` gets a frame before each step."""
-
-    def close(self) -> None: ...
-
-
 class Source(ABC):
     """One kind of environment. A copy is whatever one call of the id or the factory gives."""
 
@@ -214,16 +151,28 @@ class Source(ABC):
         """Apply `env.wrappers`. The result is a copy, and has a `close` method."""
 
     @abstractmethod
-    def describe(self, copy: Any) -> EnvInfo:
+    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         """May reset the copy and step it."""
 
     @abstractmethod
-    def open(self, info: EnvInfo, layout: Layout, rank: int = 0, policy: Any = None) -> EnvBatch:
-        """The `info.rows` rows that one process trains on. `policy` is the live one, if any."""
+    def open(
+        self, info: EnvInfo, layout: Layout, rank: int = 0, learner: LearningActor | None = None
+    ) -> EnvBatch:
+        """The `info.rows` rows that one process trains on. `learner` may take other seats too."""
 
     @abstractmethod
-    def arena(self, layout: Layout, copies: int, render_mode: str | None = None) -> Arena:
-        """It may keep up to `copies` copies open. With a render mode, it plays one at a time."""
+    def open_episodes(
+        self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
+    ) -> EpisodeBatch:
+        """To play so many episodes in, with at most `copies` copies open."""
+
+    def spaces_of(self, copy: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+        """Of one row's observations and actions, as the environment declares them."""
+        return copy.observation_space, copy.action_space
+
+    def plain_env(self, copy: Any) -> gymnasium.Env | None:
+        """The copy, if it is the one plain environment that Gymnasium's and Minari's tools take."""
+        return None
 
     def copies(self, info: EnvInfo) -> int:
         """How many copies `open` keeps open."""
@@ -249,9 +198,10 @@ class Source(ABC):
     def describe_path(self, info: EnvInfo) -> str:
         return "subprocess" if self.config.workers else "Python"
 
-    def maker(self, **extra_kwargs: Any) -> Callable[[], Any]:
-        """Opens further copies, also in a subprocess."""
-        return _Maker(self, creator(self.config, **extra_kwargs))
+    def maker(self, render_mode: str | None = None) -> Callable[[], Any]:
+        """Opens further copies, also in a subprocess, which gets no more than the settings."""
+        rendering = {"render_mode": render_mode} if render_mode else {}
+        return _Maker(type(self)(self.config), creator(self.config, **rendering))
 
     def second_copy_failed(self, error: Exception) -> Exception:
         """The first copy has opened, so the likely cause is a port, a licence or a robot."""

@@ -14,10 +14,12 @@ from tqdm import tqdm
 
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.randomness import globals_preserved
+from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import missing_dependency
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Score, score_policy
+from rl_lightning.evaluation.playing import Move, Observer
 from rl_lightning.experience.sources import first_copy
 from rl_lightning.networks.policy import Policy
 
@@ -77,7 +79,7 @@ def _as_rgb(frame: Any) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-class _VideoWriter:
+class _VideoWriter(Observer[EpisodeBatch]):
     """Streams frames to ffmpeg, which starts once the first one gives the size."""
 
     def __init__(self, path: Path, fps: float) -> None:
@@ -85,7 +87,15 @@ class _VideoWriter:
         self._stream: Generator[None, Any, None] | None = None
         self._shape: tuple[int, ...] = ()
 
-    def add(self, frame: Any) -> None:
+    def on_move(self, envs: EpisodeBatch, move: Move) -> None:
+        for frame in envs.take_frames():
+            self._add(frame)
+
+    def on_end(self, envs: EpisodeBatch) -> None:
+        for frame in envs.take_frames(is_over=True):
+            self._add(frame)
+
+    def _add(self, frame: Any) -> None:
         pixels = _as_rgb(frame)
         if self._stream is None:
             self._shape = pixels.shape
@@ -130,15 +140,15 @@ def record_video(
         raise RunError(f"cannot write {path}: {error.strerror}") from None
     bar = tqdm(desc="Recording", total=evaluation.episodes, leave=False, disable=None, delay=1)
     try:
-        with bar, closing(_VideoWriter(partial, fps)) as encoder:
+        with bar, closing(_VideoWriter(partial, fps)) as writer:
             score = score_policy(
                 policy,
                 env,
                 evaluation,
                 seed=seed,
                 render_mode="rgb_array",
-                on_frame=encoder.add,
-                on_episode=lambda total, length: bar.update(),
+                observers=[writer],
+                on_episode=bar.update,
             )
         if not partial.stat().st_size:
             raise RunError(f"ffmpeg could not write {path}")

@@ -5,6 +5,8 @@ from typing import Any
 
 from rl_lightning.core.validation import Count, Real, SettingError, group
 
+_CAP_WITHOUT_TIME_LIMIT = 10_000
+
 
 @group
 class EvaluationConfig:
@@ -29,3 +31,6 @@ class EvaluationConfig:
         object.__setattr__(self, "metric", self.metric.removeprefix("eval/"))
         if self.stop_at is not None and self.every is None:
             raise SettingError("stop_at", "needs evaluations, but evaluation.every is null")
+
+    def episode_cap(self, time_limit: int | None) -> int:
+        return self.max_episode_steps or time_limit or _CAP_WITHOUT_TIME_LIMIT

@@ -1,5 +1,6 @@
 """Scoring a policy on the environment itself, never on its compiled version."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -10,17 +11,17 @@ import numpy as np
 import torch
 
 from rl_lightning.core.randomness import globals_preserved, seed_globals
+from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, by_name
 from rl_lightning.envs.make import missing_dependency
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
 from rl_lightning.experience.sources import describe_source
-from rl_lightning.networks.distributions import to_noise
-from rl_lightning.networks.policy import Policy, to_tensors
-from rl_lightning.spaces.fields import Arrays
+from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.spaces.description import TO_PLAY
 
-_CAP_WITHOUT_TIME_LIMIT = 10_000
 _MOST_COPIES = 16
 
 
@@ -66,51 +67,15 @@ class Score:
         )
 
 
-class PolicyPlayer:
-    """A policy in several episodes at once, each with its own memory and noise."""
-
-    def __init__(self, policy: Policy[Any], deterministic: bool) -> None:
-        self.policy, self._deterministic = policy, deterministic
-
-    def begin(self, seeds: Sequence[int]) -> None:
-        seed_globals(seeds[0])
-        self._memory = self.policy.blank_memory(len(seeds))
-        # The generator's stream is not the one that the environment derives from the same seed.
-        self._generators = [np.random.default_rng([seed, 1]) for seed in seeds]
-
-    def act(self, observations: Arrays, rows: Sequence[int]) -> np.ndarray:
-        policy, rows = self.policy, list(rows)
-        memory = None if self._memory is None else self._memory[self._index(rows)]
-        raw, memory = policy(to_tensors(observations, policy.device), memory, self._noise(rows))
-        if self._memory is not None:
-            self._memory[self._index(rows)] = memory
-        return policy.actions.values(raw.numpy(force=True))
-
-    def forget(self, rows: Sequence[int]) -> None:
-        if self._memory is not None:
-            self._memory.index_fill_(0, self._index(rows), 0.0)
-
-    def _index(self, rows: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(rows, dtype=torch.int64, device=self.policy.device)
-
-    def _noise(self, rows: list[int]) -> torch.Tensor | None:
-        if self._deterministic:
-            return None
-        actions, generators = self.policy.actions, self._generators
-        uniform = np.stack([generators[row].random(actions.noise_size, np.float32) for row in rows])
-        return to_noise(torch.from_numpy(uniform), actions).to(self.policy.device)
-
-
 class Evaluator:
-    """Plays one episode for each seed, so that short episodes are not favoured.
+    """Plays one episode for each seed, and leaves the global generators as it found them.
 
-    It leaves the global generators as it found them. Unless `env.max_open` is set, it keeps its
-    environments between calls.
+    Unless `env.max_open` is set, it keeps its environments between calls.
     """
 
     def __init__(
         self,
-        policy: Policy[Any],
+        actor: PolicyActor,
         env: EnvConfig,
         config: EvaluationConfig,
         render_mode: str | None = None,
@@ -120,34 +85,40 @@ class Evaluator:
         with globals_preserved():
             info = describe_source(env, config.env_kwargs)
         assert info.source is not None
-        info.check_fits(policy.fields, policy.actions, "the policy", exactly=False)
-        self.cap = config.max_episode_steps or info.max_episode_steps or _CAP_WITHOUT_TIME_LIMIT
+        actor.policy.spaces.check_fit(info.spaces, TO_PLAY, "the policy", env.name)
+        self._actor, self.cap = actor, config.episode_cap(info.max_episode_steps)
         self.reports_success = SUCCESS_KEY in info.info_keys
-        self._player = PolicyPlayer(policy, config.deterministic)
+        self.copies = (
+            1 if render_mode else min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
+        )
+        self._open = functools.partial(
+            info.source.open_episodes,
+            info.layout_for(actor),
+            config.episodes,
+            self.copies,
+            render_mode,
+        )
         self._keeps_open = env.max_open is None
-        self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
-        layout = info.layout(policy.fields, policy.actions)
-        self._arena = info.source.arena(layout, self.copies, render_mode)
+        self._envs: EpisodeBatch | None = None
 
     def run(
         self,
         seeds: Sequence[int],
-        on_frame: Callable[[Any], None] | None = None,
-        on_episode: Callable[[float, int], None] | None = None,
+        observers: Sequence[Observer[EpisodeBatch]] = (),
+        on_episode: Callable[[], object] | None = None,
         cap: int | None = None,
     ) -> Score:
-        episodes, cap = [], cap or self.cap
-        seeds = [int(seed) % SEED_LIMIT for seed in seeds]
-        with globals_preserved(), torch.no_grad(), self._player.policy.acting():
-            seed_globals(seeds[0] if seeds else 0)  # a constructor may draw from them too
-            try:
-                for episode in self._arena.play(self._player, seeds, cap, on_frame):
-                    episodes.append(episode)
-                    if on_episode is not None:
-                        on_episode(episode.total, episode.length)
-            finally:
-                if not self._keeps_open:
-                    self.close()
+        scores, cap = Scores(on_episode), cap or self.cap
+        if seeds := [int(seed) % SEED_LIMIT for seed in seeds]:
+            with globals_preserved(), torch.no_grad():
+                seed_globals(seeds[0])  # a constructor may draw from them too
+                self._envs = self._envs or self._open()
+                try:
+                    play_episodes(self._envs, self._actor, seeds, cap, [scores, *observers])
+                finally:
+                    if not self._keeps_open:
+                        self.close()
+        episodes = scores.episodes
         return Score(
             returns=np.array([episode.total for episode in episodes]),
             lengths=np.array([episode.length for episode in episodes]),
@@ -158,7 +129,9 @@ class Evaluator:
         )
 
     def close(self) -> None:
-        self._arena.close()
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
 
 
 def score_policy(
@@ -168,16 +141,13 @@ def score_policy(
     *,
     seed: int = 0,
     render_mode: str | None = None,
-    on_frame: Callable[[Any], None] | None = None,
-    on_episode: Callable[[float, int], None] | None = None,
+    observers: Sequence[Observer[EpisodeBatch]] = (),
+    on_episode: Callable[[], object] | None = None,
 ) -> Score:
-    """Play `config.episodes` episodes, seeded `seed`, `seed + 1` and so on.
-
-    `on_frame` gets what `env.render()` returns before each step, and `on_episode` each episode's
-    return and length.
-    """
-    with closing(Evaluator(policy, env, config, render_mode)) as evaluator:
+    """Play `config.episodes` episodes, seeded `seed`, `seed + 1` and so on."""
+    actor = PolicyActor(policy, sample=not config.deterministic)
+    with closing(Evaluator(actor, env, config, render_mode)) as evaluator:
         try:
-            return evaluator.run(range(seed, seed + config.episodes), on_frame, on_episode)
+            return evaluator.run(range(seed, seed + config.episodes), observers, on_episode)
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_dependency(error) from None

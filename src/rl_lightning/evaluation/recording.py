@@ -2,8 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,23 +10,24 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from rl_lightning.actors import Actor, FunctionActor, Generators, Noise
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.randomness import globals_preserved, seed_globals
+from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.faults import env_fault
-from rl_lightning.envs.single.adapter import checked_reset, checked_step
-from rl_lightning.envs.single.source import SingleSource
-from rl_lightning.envs.source import EnvInfo
+from rl_lightning.envs.single.adapter import EnvAdapter, SingleEpisodes
+from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.playing import Move, Observer, Scores, play_episodes
 from rl_lightning.evaluation.standalone import env_changes, left_open, prepare
 from rl_lightning.experience.logged.writing import RecordedEpisode, destination_for
-from rl_lightning.experience.sources import first_copy
-from rl_lightning.networks.policy import Policy
-from rl_lightning.spaces.fields import MASK
-from rl_lightning.spaces.values import UnfitValue, as_numbers
-
-_CAP_WITHOUT_TIME_LIMIT = 10_000
+from rl_lightning.experience.sources import describe_copy, first_copy
+from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.spaces.actions import ActionOutsideSpace
+from rl_lightning.spaces.description import TO_PLAY
+from rl_lightning.spaces.fields import MASK, Arrays
+from rl_lightning.spaces.layout import ORIGINAL
 
 
 @dataclass(frozen=True)
@@ -76,33 +76,37 @@ def record(
         raise SettingError("epsilon", f"should be from 0 to 1, not {epsilon}")
     if seed < 0:
         raise SettingError("seed", f"should not be negative, not {seed}")
-    actor, config, evaluation = _prepared(policy, env, env_kwargs, trust_code)
+    player, config, evaluation = _prepared(policy, env, env_kwargs, trust_code)
     limits = EvaluationConfig(
         episodes=episodes, max_episode_steps=max_episode_steps or evaluation.max_episode_steps
     )
     destination = destination_for(output, config.name)
     config = replace(config, kwargs=config.kwargs | evaluation.env_kwargs)
     with left_open(env), globals_preserved(), first_copy(config) as (source, opened):
-        if not isinstance(source, SingleSource):
+        if (plain := source.plain_env(opened)) is None:
             raise InputError(
                 f"record plays one gymnasium.Env, which {config.name} is not; "
                 "give it a single env with the same spaces as env, or --env ID"
             )
-        player = EpisodePlayer(actor, opened, source.describe(opened), deterministic, epsilon)
-        cap = limits.max_episode_steps or player.info.max_episode_steps or _CAP_WITHOUT_TIME_LIMIT
-        totals: list[tuple[float, int]] = []
+        info = describe_copy(source, plain)
+        actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info, plain)
+        layout = replace(info.layout_for(actor), keeps_original=True)
+        envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
+        cap, scores = limits.episode_cap(info.max_episode_steps), Scores(on_episode)
+        recorder = _Recorder(plain.observation_space, info, player)
 
-        def played() -> Iterator[RecordedEpisode]:
+        def episodes_played() -> Iterator[RecordedEpisode]:
             for number in range(seed, seed + limits.episodes):
-                episode = player.play(number, cap)
-                totals.append((float(episode.rewards.sum()), len(episode.rewards)))
-                yield episode
-                if on_episode is not None:
-                    on_episode()
+                try:
+                    play_episodes(envs, actor, [number], cap, [recorder, scores])
+                except ActionOutsideSpace as error:
+                    place = f"at step {len(recorder.moves)} of the episode with seed {number}"
+                    raise InputError(f"{place}, {error}, {plain.action_space!s:.200}") from None
+                yield recorder.episode()
 
-        destination.write(played(), opened)
-    returns, lengths = zip(*totals, strict=True)
-    return Recording(destination.source, len(totals), sum(lengths), float(np.mean(returns)))
+        destination.write(episodes_played(), plain)
+    returns, lengths = zip(*((each.total, each.length) for each in scores.episodes), strict=True)
+    return Recording(destination.source, len(returns), sum(lengths), float(np.mean(returns)))
 
 
 def _prepared(
@@ -116,90 +120,93 @@ def _prepared(
     return subject, EnvConfig(**env_changes(env)), EvaluationConfig(env_kwargs=env_kwargs or {})
 
 
-class EpisodePlayer:
-    def __init__(
-        self, actor: Any, env: gymnasium.Env, info: EnvInfo, deterministic: bool, epsilon: float
-    ) -> None:
-        if isinstance(actor, Policy):
-            info.check_fits(actor.fields, actor.actions, "the policy", exactly=False)
-        elif not deterministic:
+def _as_actor(player: Any, info: EnvInfo, deterministic: bool) -> Actor:
+    if not isinstance(player, Policy):
+        if not deterministic:
             raise SettingError("deterministic", "is for a trained policy; epsilon suits a function")
-        self._actor, self._env, self.info = actor, env, info
-        self._deterministic, self._epsilon = deterministic, epsilon
-        self._layout = info.layout(info.fields, info.actions)
+        return FunctionActor(player, offered=())
+    player.spaces.check_fit(info.spaces, TO_PLAY, "the policy")
+    return _SamplingGlobally(player, sample=not deterministic)
 
-    def _act(self, observation: Any, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
-        if isinstance(self._actor, Policy):  # also at a random step, to keep its memory
-            takes_mask = all(field.key != MASK for field in self._actor.fields)
-            action = self._actor.act(observation, self._deterministic, mask if takes_mask else None)
-        else:
-            action = self._actor(copy.deepcopy(observation))
-        if rng.random() >= self._epsilon:
-            return action
-        actions = self.info.actions
-        if mask is None:
-            return self._env.action_space.sample()
-        raw = rng.uniform(-1, 1, actions.width)
-        for column, legal in enumerate(np.split(mask, np.cumsum(actions.sizes)[:-1])):
+
+class _SamplingGlobally(PolicyActor):
+    """Samples as `Policy.act` does, and leaves the episode's own generator to epsilon."""
+
+    def noise(self, generators: Generators) -> Noise | None:
+        return self.global_noise(len(generators))
+
+
+class _EpsilonActor(Actor):
+    """Plays one row. The other actor acts at a random step too, to keep its memory.
+
+    Its state is the other's, then a flag that the episode has begun.
+    """
+
+    def __init__(self, other: Actor, epsilon: float, info: EnvInfo, env: gymnasium.Env) -> None:
+        self._other, self._epsilon, self._space = other, epsilon, env.action_space
+        self.actions, self.memory_size = info.actions, other.memory_size + 1
+        self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
+
+    def noise(self, generators: Generators) -> Noise:
+        return Noise(generators)
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        other, (rng,) = self._other, noise.draws
+        if not state[0, -1]:
+            self._space.seed(int(rng.integers(SEED_LIMIT)))
+        seen = {k: x for k, x in observations.items() if k != ORIGINAL or other.reads_original}
+        chosen, memory = other.act(seen, state[:, :-1], other.noise([rng]))
+        (action,) = other.env_actions(chosen)
+        if rng.random() < self._epsilon:
+            action = self._random_action(observations, rng)
+        return self.actions.pack(action)[None], np.hstack([memory, [[1]]])
+
+    def _random_action(self, observations: Arrays, rng: np.random.Generator) -> Any:
+        if not self.reads_masks:
+            return self._space.sample()
+        actions, raw = self.actions, rng.uniform(-1, 1, self.actions.width)
+        for column, legal in enumerate(actions.by_choice(observations[MASK][0])):
             raw[column] = rng.choice(np.flatnonzero(legal))
         return actions.unpack(actions.values(raw[None])[0])
 
-    def play(self, seed: int, cap: int) -> RecordedEpisode:
-        env, rng = self._env, np.random.default_rng([seed, 1])
-        seed_globals(seed % 2**32)
-        env.action_space.seed(int(rng.integers(2**31)))
-        getattr(self._actor, "reset", lambda: None)()
-        actions: list[Any] = []
-        observations, masks, rewards = [], [], []
-        terminated = truncated = False
-        try:
-            observation, info = checked_reset(env, seed)
-            while True:
-                arrays = self._layout.read_observation(observation, info, env, not terminated)
-                observations.append(copy.deepcopy(observation))
-                masks.append(arrays[MASK] if self.info.mask_source else None)
-                if terminated or truncated or len(actions) == cap:
-                    break
-                action = self._act(observation, masks[-1], rng)
-                actions.append(_in_space(action, env.action_space, seed, len(actions)))
-                step = checked_step(env, copy.deepcopy(actions[-1]))
-                observation, reward, terminated, truncated, info = step
-                rewards.append(sum(self._layout.read_rewards(reward, info)))
-        except UnfitValue as error:
-            raise env_fault(f"episode {seed}: the env", error.what, len(actions)) from None
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen
+
+
+class _Recorder(Observer[EpisodeBatch]):
+    """Keeps an episode of one row, with its observations as the environment gave them."""
+
+    def __init__(self, space: gymnasium.Space[Any], info: EnvInfo, player: Any) -> None:
+        self._space, self._info, self._player = space, info, player
+
+    def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
+        getattr(self._player, "reset", lambda: None)()
+        (self._seed,) = seeds
+        self.moves: list[Move] = []
+        self._observations: list[Any] = []
+        self._masks: list[np.ndarray] = []
+        self._see(observations)
+
+    def on_move(self, envs: EpisodeBatch, move: Move) -> None:
+        self.moves.append(move._replace(observations={}, step=move.step._replace(observations={})))
+        self._see(move.step.observations)
+
+    def _see(self, observations: Arrays) -> None:
+        # A copy, as a function may change what it is given.
+        self._observations.append(copy.deepcopy(observations[ORIGINAL][0].observation))
+        if self._info.mask_source is not None:
+            self._masks.append(observations[MASK][0])
+
+    def episode(self) -> RecordedEpisode:
+        blank: Any = create_empty_array(self._space, len(self._observations), np.empty)
+        values, last = np.concatenate([move.values for move in self.moves]), self.moves[-1].step
         return RecordedEpisode(
-            seed,
-            _stacked(env.observation_space, observations),
-            _stacked(env.action_space, actions),
-            np.array(rewards),
-            terminated,
-            truncated or not terminated,
-            np.array(masks) if self.info.mask_source else None,
+            self._seed,
+            concatenate(self._space, self._observations, blank),
+            self._info.actions.unpack_batch(values),
+            np.array([move.step.rewards.sum() for move in self.moves]),
+            bool(last.terminated[0]),
+            bool(last.truncated[0] or not last.terminated[0]),
+            np.array(self._masks) if self._masks else None,
         )
-
-
-def _stacked(space: gymnasium.Space[Any], items: list[Any]) -> Any:
-    out: Any = create_empty_array(space, len(items), np.empty)
-    return concatenate(space, items, out)
-
-
-def _cast(action: Any, space: Any) -> Any:
-    """As a controller may be written: a float for an array of one, a bool for a choice."""
-    if isinstance(space, gymnasium.spaces.Dict):
-        return {key: _cast(action[key], each) for key, each in space.items()}
-    if isinstance(space, gymnasium.spaces.Tuple):
-        return tuple(_cast(*pair) for pair in zip(action, space, strict=True))
-    given = as_numbers(action, "the action").reshape(space.shape)
-    if space.dtype.kind != "f" and (given % 1 != 0).any():
-        raise ValueError
-    return int(given) if isinstance(space, gymnasium.spaces.Discrete) else given.astype(space.dtype)
-
-
-def _in_space(action: Any, space: gymnasium.Space[Any], seed: int, step: int) -> Any:
-    with suppress(ValueError, TypeError, LookupError):
-        if (cast := _cast(action, space)) in space:
-            return cast
-    raise InputError(
-        f"at step {step} of the episode with seed {seed}, the policy gave {action!r:.80}, "
-        f"which is outside the action space, {space!s:.200}"
-    )

@@ -9,9 +9,9 @@ from typing import Any
 
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.loading import load_policy
-from rl_lightning.checkpoints.overlay import saved_environment
+from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import SettingError
+from rl_lightning.core.validation import SettingError, fields_of
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
@@ -20,6 +20,11 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Score, score_policy
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.history import saved_group
+
+_HOW_TO_GIVE = (
+    "give a kwarg with --env_kwargs '{NAME: VALUE}', or give the environment from Python, as in "
+    "rl_lightning.evaluate(PATH, env=make_env)"
+)
 
 
 @dataclass(frozen=True)
@@ -110,45 +115,51 @@ def prepare(
     """The policy, where to play it and how, from the arguments of `evaluate`."""
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
-    changes, given = env_changes(env), dict(env_kwargs or {})
-    trained_on, config = EnvConfig(), EvaluationConfig()
+    kwargs = dict(env_kwargs or {})
+    given = {"env": env_changes(env), "evaluation": {"env_kwargs": kwargs}}
+    policy, settings, file = _trained(subject, needs_file=env is None, trust_code=trust_code)
+    saved_env, evaluation = (dict(settings.get(key) or {}) for key in ("env", "evaluation"))
+    old_id = saved_env.get("id")
+    if env is None and not (old_id or saved_env.get("factory")):
+        if file is None:
+            raise InputError("this policy does not know its environment: pass env")
+        raise InputError(f"{file.name} was trained without an environment, so give one")
+    is_other_id = isinstance(env, str) and old_id is not None
+    if env is not None and not is_other_id:  # the kwargs were meant for another environment
+        saved_env["kwargs"], evaluation["env_kwargs"] = {}, {}
+    # A kwarg that evaluation replaces anyway need not be in the file.
+    replaced = evaluation.get("env_kwargs", {}) | kwargs
+    own = saved_env.get("kwargs", {})
+    saved_env["kwargs"] = {key: None if key in replaced else own[key] for key in own}
+    saved_env = {} if isinstance(env, EnvConfig | Mapping) else saved_env
+    values = overlay({"env": saved_env, "evaluation": evaluation}, given, file, as_values=True)
+    config = saved_group(EvaluationConfig, values["evaluation"])
+    played = saved_group(EnvConfig, values["env"])
+    played = replace(played, kwargs=played.kwargs | config.env_kwargs)
+    if is_other_id and played.backend != "envpool":
+        played = replace(played, kwargs=kwargs_for_other_id(played.kwargs, str(old_id), env))
+        config = replace(config, env_kwargs=kwargs)
+    return policy, played, config
+
+
+def _trained(
+    subject: Any, *, needs_file: bool, trust_code: bool
+) -> tuple[Policy[Any], Mapping[str, Any], SettingsFile | None]:
+    """The policy, the settings that it was trained with as far as known, and their file."""
     path: Any
     if isinstance(subject, str | os.PathLike):
         policy, path = load_policy(subject, trust_code=trust_code), subject
     elif isinstance(subject, Policy):
         policy, path = subject, getattr(subject, "loaded_from", None)
     elif isinstance(getattr(subject, "policy", None), Policy):
-        policy, path = subject.policy, None
-        trained_on, config = subject.env or trained_on, subject.evaluation
+        env = {key: getattr(subject.env, key) for key in fields_of(EnvConfig)}
+        return subject.policy, {"env": env, "evaluation": vars(subject.evaluation)}, None
     else:
         raise InputError(f"evaluate takes a policy or a checkpoint's path, not {subject!r:.60}")
-
-    old_id = trained_on.id
-    if path is not None and (env is None or Path(path).exists()):
-        checkpoint = read_checkpoint(path)
-        saved = checkpoint["hyper_parameters"]
-        old_id = (saved.get("env") or {}).get("id")
-        if env is not None and not (isinstance(env, str) and old_id):
-            saved = _without_kwargs(saved)
-        played, evaluation = saved_environment(
-            checkpoint | {"hyper_parameters": saved},
-            path,
-            env=changes or None,
-            env_kwargs=given,
-            trust_code=trust_code,
-        )
-        config = saved_group(EvaluationConfig, evaluation)
-    elif env is None and old_id is None and trained_on.factory is None:
-        raise InputError("this policy does not know its environment: pass env")
-    else:
-        if env is not None and not (isinstance(env, str) and old_id):
-            trained_on, config = replace(trained_on, kwargs={}), replace(config, env_kwargs={})
-        played = replace(trained_on, **changes)
-        config = replace(config, env_kwargs=config.env_kwargs | given)
-    if isinstance(env, str) and old_id and played.backend != "envpool":
-        kept = kwargs_for_other_id(played.kwargs | config.env_kwargs, old_id, env)
-        played, config = replace(played, kwargs=kept), replace(config, env_kwargs=given)
-    return policy, played, config
+    if path is None or not (needs_file or Path(path).exists()):
+        return policy, {}, None
+    file = SettingsFile(read_checkpoint(path), path, trust_code, _HOW_TO_GIVE)
+    return policy, file.checkpoint["hyper_parameters"], file
 
 
 def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -> EnvConfig:
@@ -162,14 +173,6 @@ def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -
             player = {"sample": sample, "trust_code": trust_code} | dict(player)
         players.append(player)
     return replace(env, agents=replace(env.agents, opponents=tuple(players)))
-
-
-def _without_kwargs(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """They were meant for another environment."""
-    return dict(saved) | {
-        "env": (saved.get("env") or {}) | {"kwargs": {}},
-        "evaluation": saved.get("evaluation", {}) | {"env_kwargs": {}},
-    }
 
 
 def env_changes(env: Any) -> dict[str, Any]:

@@ -1,15 +1,53 @@
-"""What both kinds of dataset share: an epoch is a whole number of collect-and-update cycles."""
+"""What all datasets share: a clock, and epochs that are a whole number of cycles."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.core.errors import InputError
+from rl_lightning.envs.handle import TrainingEnvs
 
 Batch = TypeVar("Batch")
+
+
+class Clock:
+    """One rank's place in a run. Alone it counts updates, and a `Collector` counts env steps."""
+
+    def __init__(self, seed: int, rank: int, stride: int = 1) -> None:
+        self.stride = stride
+        """The steps, over all ranks, that one step here stands for if every row is valid."""
+        self.env_steps = 0
+        self.seconds = 0.0
+        """Spent on making batches."""
+        self.rng = np.random.default_rng([seed, rank])
+
+    @property
+    def envs(self) -> TrainingEnvs:
+        raise InputError("there are no training envs, as this algorithm learns from data alone")
+
+    def take_metrics(self) -> dict[str, np.ndarray]:
+        """By name, the values to average and log for the time since the last call."""
+        return {}
+
+    def follow_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Takes what an epoch logs, which is the same on every rank."""
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def restore(self, state: dict[str, Any]) -> str | None:
+        """Returns the reason if episodes could not carry on, and were started afresh."""
+        self.rng.bit_generator.state = state["rng"]
+        return None
+
+    def make_room(self) -> None:
+        """Close any environments until they are next needed, if `env.max_open` allows no other."""
+
+    def close(self) -> None: ...
 
 
 class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
@@ -19,9 +57,9 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     Lightning stops reading there.
     """
 
-    def __init__(self, collector: Collector, steps_per_env: int, total_steps: int) -> None:
-        self.collector, self.total_steps = collector, total_steps
-        self.cycle_steps = steps_per_env * collector.stride
+    def __init__(self, clock: Clock, steps_per_env: int, total_steps: int) -> None:
+        self.clock, self.total_steps = clock, total_steps
+        self.cycle_steps = steps_per_env * clock.stride
         self.cycles_per_epoch = 1
         self.on_cycle_start: Callable[[bool], None] = lambda is_first_of_epoch: None
 
@@ -55,7 +93,7 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
 
     @property
     def epochs_left(self) -> int:
-        steps = self.total_steps - self.collector.env_steps
+        steps = self.total_steps - self.clock.env_steps
         return math.ceil(steps / (self.cycle_steps * self.cycles_per_epoch))
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
@@ -68,7 +106,7 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         for index in range(self.cycles_per_epoch):
-            if self.collector.env_steps >= self.total_steps:
+            if self.clock.env_steps >= self.total_steps:
                 return
             self.on_cycle_start(index == 0)
             yield from self.cycle()

@@ -5,14 +5,18 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from rl_lightning.actors import Actor
+from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import creator
-from rl_lightning.envs.multi_agent.config import AgentsConfig
+from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
+from rl_lightning.networks.policy import PolicyActor
+from rl_lightning.spaces.description import Spaces
 
 # The first that accepts is chosen. Many batches are also a `gymnasium.Env`.
 _SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, SingleSource)
@@ -40,6 +44,16 @@ def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
             copy.close()
 
 
+def _load_actor(config: PlayerConfig) -> tuple[Actor, Spaces]:
+    assert config.checkpoint is not None
+    policy = load_policy(config.checkpoint, trust_code=config.trust_code)
+    return PolicyActor(policy, sample=config.sample), policy.spaces
+
+
+def describe_copy(source: Source, copy: Any) -> EnvInfo:
+    return replace(source.describe(copy, _load_actor), source=source)
+
+
 def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
     """Describe the environment that training will use, and see that enough copies can open."""
     needs_second = also_evaluated or config.factory is not None or config.num_envs > 1
@@ -56,7 +70,7 @@ def describe_source(
 ) -> EnvInfo:
     config = replace(config, kwargs=config.kwargs | extra_kwargs)
     with first_copy(config) as (source, copy):
-        info = replace(source.describe(copy), source=source)
+        info = describe_copy(source, copy)
         if try_second_copy and config.max_open is None:
             check_second_copy(source, copy)
     return info
@@ -71,6 +85,6 @@ def check_second_copy(source: Source, first: Any) -> None:
                 "env.max_open to 1",
             )
         try:
-            source.describe(second)  # some connect only when they are reset
+            describe_copy(source, second)  # some connect only when they are reset
         except Exception as error:
             raise source.second_copy_failed(error) from None

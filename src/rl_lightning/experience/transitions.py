@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from numpy import ndarray
 
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
@@ -48,9 +47,7 @@ class Inputs:
             normalizer.update(observations)
 
     def __call__(self, observations: Arrays) -> Tensors:
-        inputs: dict[str, Any] = observations
-        if not all(map(torch.is_tensor, observations.values())):
-            inputs = to_tensors(observations, self.policy.device)
+        inputs = to_tensors(observations, self.policy.device)
         for normalizer in self._normalizers:
             inputs = normalizer(inputs)
         return inputs

@@ -100,10 +100,12 @@ def to_onnx(policy: Policy[Any]) -> "onnx.ModelProto":
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        if not policy.config.custom_encoders:
+        if not policy.has_own_parts:
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RunError(f"torch cannot express the custom encoder in ONNX: {cause}") from None
+        raise RunError(
+            f"torch cannot express your own part of the network in ONNX: {cause}"
+        ) from None
     assert program is not None
     model = program.model_proto
     for node in model.graph.node:

@@ -1,6 +1,5 @@
 """Checking with onnxruntime that an exported model acts as its policy does."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,9 @@ import torch
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
-from rl_lightning.networks.heads import QHead, QuantileHead
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.policy import Policy, to_tensors
+from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays, Field
 
 TOLERANCE = 1e-4
@@ -52,15 +51,24 @@ def _relative(got: np.ndarray, expected: np.ndarray, scale: Any = 1.0, slack: An
     return float(np.max(np.maximum(np.abs(got - expected) - slack, 0) / size, initial=0))
 
 
-def _choice_errors(policy: Policy[Any], chosen: np.ndarray, scores: np.ndarray) -> list[float]:
-    """How far each choice's score is below the best. Rounding may settle a near tie either way."""
-    ends = itertools.pairwise(np.cumsum([0, *policy.actions.sizes]))
+def _choice_errors(
+    actions: Actions, chosen: np.ndarray, expected: np.ndarray, scores: np.ndarray
+) -> list[float]:
+    """How far apart two choices' scores are. Rounding may settle a near tie either way."""
     errors = []
-    for column, (start, end) in enumerate(ends):
-        group, choices = scores[:, start:end], chosen[:, column, None]
-        taken = np.where(np.arange(end - start) == choices, group, -np.inf).max(1)
-        errors.append(_relative(taken, group.max(1)))
+    for column, of_choice in enumerate(actions.by_choice(scores[:, : actions.mask_size])):
+        rows = np.flatnonzero(chosen[:, column] != expected[:, column])
+        got, wanted = (
+            _scores_of(each[rows, column], of_choice[rows]) for each in (chosen, expected)
+        )
+        errors.append(_relative(got, wanted) if np.isfinite(wanted).all() else np.inf)
     return errors
+
+
+def _scores_of(choices: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """−∞ for a choice that has no score."""
+    is_chosen = np.arange(scores.shape[1]) == choices[:, None]
+    return np.where(is_chosen, scores, -np.inf).max(1, initial=-np.inf)
 
 
 def _errors(
@@ -80,11 +88,10 @@ def _errors(
     if discrete:
         context = None if memory is None else Context(memory)
         outputs = policy.network(policy.normalizer(observations), context).outputs
-        if isinstance(policy.head, QHead | QuantileHead):
-            outputs = policy.head.values(outputs)
-        scores = outputs[:, : actions.mask_size].numpy(force=True)
-        scores = np.where(batch[MASK], scores, -np.inf) if policy.masked else scores
-        errors += _choice_errors(policy, values - shift, scores)
+        scores = policy.head.values(outputs).numpy(force=True)
+        if policy.masked and scores.shape[1] >= actions.mask_size:
+            scores = np.where(batch[MASK], scores[:, : actions.mask_size], -np.inf)
+        errors += _choice_errors(actions, values - shift, expected - shift, scores)
     if next_memory is not None:
         errors.append(_relative(got[NEXT_MEMORY], next_memory.numpy(force=True)))
     return errors, next_memory
@@ -105,7 +112,7 @@ def verify(policy: Policy[Any], model: bytes) -> float:
     rng, errors = np.random.default_rng(0), []
     with policy.acting():
         for size in _BATCH_SIZES:
-            memory = policy.blank_memory(size)
+            memory = torch.zeros(size, policy.memory_size) if policy.memory_size else None
             carried = {} if memory is None else {MEMORY: memory.numpy(force=True)}
             for _ in range(_STEPS):
                 batch = sample_observations(policy, size, rng)

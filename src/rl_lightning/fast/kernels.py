@@ -11,7 +11,7 @@ from rl_lightning.functional.tanh import DENOMINATOR, LIMIT, NUMERATOR
 
 ACTIVATIONS = ("tanh", "relu")
 _TANH, _RELU, LINEAR = range(3)
-HEADS = ("stochastic", "greedy", "squashed", "deterministic")
+SAMPLERS = ("stochastic", "greedy", "squashed", "deterministic")
 _STOCHASTIC, _GREEDY, _SQUASHED, _DETERMINISTIC = range(4)
 _ROWS = 4
 _LAYER_NORM_EPSILON = float32(1e-5)

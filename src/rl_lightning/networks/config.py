@@ -1,12 +1,23 @@
 """The `network` group of settings."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
 from rl_lightning.core.validation import Count, Fixed, Positive, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
+
+
+def _not_a_word(value: Any) -> Any:
+    if isinstance(value, str) and "." not in value:
+        raise ValueError("should be a dotted path")
+    return value
+
+
+_OwnClass: TypeAlias = Annotated[Component, BeforeValidator(_not_a_word)]
 
 
 @group
@@ -33,18 +44,20 @@ class NetworkConfig:
     """Your own `nn.Module`, built as `cls(shape, **init_args)` for each key."""
     encoders: Fixed[dict[str, Component]] = dataclasses.field(default_factory=dict)
     """Your own encoders by observation key. They take precedence over `encoder`."""
+    joint_encoder: Fixed[Component | None] = None
+    """Your own `nn.Module` over all keys at once, built as `cls(shapes, **init_args)`."""
     image_features: Fixed[Count] = 256
     """Output width of the built-in CNN."""
-    head: Fixed[Literal["standard", "simplex", "dueling"]] = "standard"
-    """`simplex` (PPO, A2C) makes Box actions sum to 1; `dueling` is for DQN, QRDQN and PQN."""
+    head: Fixed[Literal["standard", "simplex", "dueling"] | _OwnClass] = "standard"
+    """`simplex` (PPO, A2C) makes Box actions sum to 1, `dueling` is for Q heads; or your class."""
     quantiles: Fixed[Count] = 25
     """QRDQN, TQC: how many quantiles stand for the distribution of a return."""
     critics: Fixed[Count] = 2
     """SAC, TD3, TQC: how many critics there are."""
     initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
-    memory: Fixed[Literal["lstm", "gru"] | None] = None
-    """A recurrent layer after the hidden layers."""
+    memory: Fixed[Literal["lstm", "gru"] | _OwnClass | None] = None
+    """A recurrent layer after the hidden layers: `lstm`, `gru`, or a cell of your own."""
     memory_size: Fixed[Count] = 64
     """Width of the recurrent layer."""
     shared: Fixed[bool] = False
@@ -63,5 +76,7 @@ class NetworkConfig:
                 raise SettingError(key, "contradicts shared, which leaves the critic no layers")
 
     @property
-    def custom_encoders(self) -> list[Component]:
-        return [*self.encoders.values(), *([self.encoder] if self.encoder else [])]
+    def own_parts(self) -> list[Component]:
+        """The user's classes that these settings name."""
+        named = *self.encoders.values(), self.encoder, self.joint_encoder, self.memory, self.head
+        return [each for each in named if isinstance(each, Component)]

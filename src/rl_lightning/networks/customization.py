@@ -14,13 +14,14 @@ from rl_lightning.networks.layers import HiddenLayers, OutputLayer
 from rl_lightning.networks.network import Network
 
 _COMPUTING_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
-_stretch: ContextVar[object | None] = ContextVar("stretch", default=None)
+_block_without_user_code: ContextVar[object | None] = ContextVar("block", default=None)
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether all of it is of our classes or torch's, with no method replaced."""
     return all(
         type(part).__module__.startswith(("rl_lightning.", "torch.nn.modules."))
+        and not type(part).__module__.startswith("rl_lightning.examples.")
         and "forward" not in vars(part)
         and not parametrize.is_parametrized(part)
         for part in module.modules()
@@ -63,22 +64,22 @@ class Fingerprint:
         )
 
     def holds(self) -> bool:
-        stretch = _stretch.get()
-        if stretch is None or stretch is not self._checked_in:
+        block = _block_without_user_code.get()
+        if block is None or block is not self._checked_in:
             is_hooked = has_hooks(self._modules, self._weights)
             self._holds = not is_hooked and self._identify() == self._identity
-            self._checked_in = stretch
+            self._checked_in = block
         return self._holds
 
 
 @contextmanager
 def no_user_code() -> Iterator[None]:
-    """Nobody can change a network in here, so each seal is checked only once."""
-    token = _stretch.set(object())
+    """Nobody can change a network in here, so each fingerprint is checked only once."""
+    token = _block_without_user_code.set(object())
     try:
         yield
     finally:
-        _stretch.reset(token)
+        _block_without_user_code.reset(token)
 
 
 def computed_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""One encoder for each key of an observation."""
+"""From the keys of an observation to one vector of features."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,57 +72,73 @@ class FieldEncoder(nn.Module):
         super().__init__()
         self.field, self.prepare = field, Preparation(field)
         self.module: nn.Module | None = None
-        self.width = math.prod(field.input_shape)
-        if custom := config.encoders.get(field.key, config.encoder):
-            self.module = custom.build(nn.Module, field.input_shape)
-            self.width = _output_width(self.module, field, custom.name)
-        elif field.kind == "image":
-            self.module = image_encoder(field.input_shape, config.image_features)
-            self.width = config.image_features
+        self.shape = field.input_shape
+        """Of one sample's output."""
+        if own := config.encoders.get(field.key, config.encoder):
+            self.module = own.build(nn.Module, self.shape)
+            self.shape = (output_width(self.module, own.name, torch.zeros(2, *self.shape)),)
+        elif field.kind == "image" and config.joint_encoder is None:
+            self.module = image_encoder(self.shape, config.image_features)
+            self.shape = (config.image_features,)
             initialize(self.module, config)
 
     def forward(self, values: Tensor) -> Tensor:
-        if self.module is None:
-            return self.prepare(values).flatten(1)
-        rows = values.shape[0]  # not an int while exporting
-        if not torch.is_grad_enabled() and isinstance(rows, int) and rows > _ROWS_AT_ONCE:
-            return torch.cat([self(piece) for piece in values.split(_ROWS_AT_ONCE)])
-        return self.module(self.prepare(values))
+        return self.prepare(values) if self.module is None else self.module(self.prepare(values))
 
 
-def _output_width(encoder: nn.Module, field: Field, name: str) -> int:
-    with torch.no_grad(), in_eval_mode(encoder):
-        features = encoder(torch.zeros(2, *field.input_shape))
+def output_width(module: nn.Module, name: str, *batch_of_two: Any) -> int:
+    """Of a module of the user's."""
+    with torch.no_grad(), in_eval_mode(module):
+        features = module(*batch_of_two)
     if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
         got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise InputError(f"{name} should return [batch, features], but a batch of 2 gave {got}")
     return features.shape[1]
 
 
+class _SideBySide(nn.Module):
+    def forward(self, by_key: Tensors) -> Tensor:
+        features = [each.flatten(1) for each in by_key.values()]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
 class Encoder(nn.ModuleList):
-    """The features of all keys, side by side."""
+    """An encoder for each key, and last the one that joins their outputs."""
 
     def __init__(self, fields: Sequence[Field], config: NetworkConfig) -> None:
         self.keys = [field.key for field in fields]
         for key in config.encoders.keys() - self.keys:
             raise SettingError("network.encoders", f"no key {key}; {suggestion(key, self.keys)}")
         encoders = [FieldEncoder(field, config) for field in fields]
-        super().__init__(encoders)
-        self.width = sum(encoder.width for encoder in encoders)
-        self._is_one_vector = encoders[0].module is None and [
-            (field.kind, field.shape) for field in fields
-        ] == [("vector", (self.width,))]
+        shapes = {each.field.key: each.shape for each in encoders}
+        joint: nn.Module = _SideBySide()
+        self.width = sum(map(math.prod, shapes.values()))
+        if own := config.joint_encoder:
+            joint = own.build(nn.Module, dict(shapes))
+            example = {key: torch.zeros(2, *shape) for key, shape in shapes.items()}
+            self.width = output_width(joint, own.name, example)
+        super().__init__([*encoders, joint])
+        self._has_layers = bool(own) or any(each.module is not None for each in encoders)
+        is_vector = [(each.kind, each.shape) for each in fields] == [("vector", (self.width,))]
+        self._passes_through = is_vector and not self._has_layers
 
     def forward(self, inputs: Tensors) -> Tensor:
-        if self._is_one_vector:
-            return inputs[self.keys[0]]
-        features = [encoder(inputs[key]) for key, encoder in zip(self.keys, self, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
+        first = inputs[self.keys[0]]
+        if self._passes_through:
+            return first
+        rows = first.shape[0]  # not an int while exporting
+        is_large = self._has_layers and isinstance(rows, int) and rows > _ROWS_AT_ONCE
+        if is_large and not torch.is_grad_enabled():
+            pieces = zip(*(inputs[key].split(_ROWS_AT_ONCE) for key in self.keys), strict=True)
+            return torch.cat([self(dict(zip(self.keys, each, strict=True))) for each in pieces])
+        *encoders, joint = self
+        pairs = zip(self.keys, encoders, strict=True)
+        return joint({key: encoder(inputs[key]) for key, encoder in pairs})
 
 
 @contextmanager
 def in_eval_mode(*modules: nn.Module) -> Iterator[None]:
-    """Switch off dropout and batch statistics, which a user's encoder may have."""
+    """Switch off dropout and batch statistics, which a user's modules may have."""
     modes = {part: part.training for module in modules for part in module.modules()}
     for module in modules:
         module.eval()

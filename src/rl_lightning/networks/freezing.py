@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rl_lightning.core.torch_internals import lerp_all
 
 Module = TypeVar("Module", bound=nn.Module)
+_FOLLOWS = "_target_of"
 
 
 def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -28,8 +29,23 @@ def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def frozen_copy(module: Module) -> Module:
-    """Batch statistics in a custom encoder follow the copy's own inputs."""
-    return copy.deepcopy(module).requires_grad_(False)
+    """A target network of `module`. Batch statistics in it follow its own inputs."""
+    target = copy.deepcopy(module).requires_grad_(False)
+    vars(target)[_FOLLOWS] = module  # not as a submodule, or its weights would be saved twice
+    return target
+
+
+def targets_in(algorithm: nn.Module) -> dict[str, nn.Module]:
+    """By the name of each `frozen_copy`, the network of the algorithm that it was made of."""
+    parts = dict(algorithm.named_modules())
+    followed = {name: vars(part).get(_FOLLOWS) for name, part in parts.items()}
+    return {name: source for name, source in followed.items() if source in parts.values()}
+
+
+def reset_targets(algorithm: nn.Module) -> None:
+    """Make each target equal to its source, once that has been given other weights."""
+    for name, source in targets_in(algorithm).items():
+        algorithm.get_submodule(name).load_state_dict(source.state_dict())
 
 
 @torch.no_grad()

@@ -2,11 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from rl_lightning.core.components import Component
+from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.distributions import (
@@ -27,9 +30,14 @@ def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
 
 
 class Head(nn.Module, ABC):
+    """Turns `output_size` outputs into raw actions. An algorithm's loss may ask more of it."""
+
     output_gain = 0.01
+    variants: tuple[str, ...] = ("standard",)
+    """The words that `network.head` may be."""
+    has_distribution = False
     kernel: str | None = None
-    """How the numba actor samples for it; None if it cannot."""
+    """How the numba actor samples for it. That actor stands aside for any subclass."""
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__()
@@ -41,13 +49,29 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Raw actions; the greedy ones when `noise` is None."""
+        """Raw actions; the greedy ones when `noise` is None.
+
+        `noise` has Gumbel noise for each value of each choice, then normal noise for each
+        continuous entry.
+        """
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """Begins with a score for each value of each choice, if greedy actions follow from any."""
+        return outputs
+
+    def kernel_output(self, weights: Tensor) -> Tensor:
+        """The output layer's weight or bias, as the kernel is to read it."""
+        return weights
+
+    def kernel_std(self) -> Tensor | None:
+        """The spread of continuous actions, if it does not depend on the outputs."""
+        return None
 
 
 class StochasticHead(Head):
     """Logits, then the means of a Gaussian whose learned spread is the same in every state."""
 
-    kernel = "stochastic"
+    variants, has_distribution, kernel = ("standard", "simplex"), True, "stochastic"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)
@@ -56,6 +80,9 @@ class StochasticHead(Head):
 
     def log_std(self) -> Tensor:
         return bounded_log_std(self.spread, math.log(self.config.initial_std))
+
+    def kernel_std(self) -> Tensor:
+        return self.log_std().exp()
 
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
         sizes, logits = self.actions.sizes, self.actions.mask_size
@@ -73,7 +100,7 @@ class StochasticHead(Head):
 class QHead(Head):
     """A value for each action. A dueling head has advantages, then the state's value."""
 
-    output_gain, kernel = 1.0, "greedy"
+    output_gain, variants, kernel = 1.0, ("standard", "dueling"), "greedy"
 
     @property
     def output_size(self) -> int:
@@ -92,7 +119,7 @@ class QHead(Head):
 class QuantileHead(Head):
     """`QHead`'s outputs, each as a row of quantiles. An action's value is their mean."""
 
-    output_gain, kernel = 1.0, "greedy"
+    output_gain, variants, kernel = 1.0, ("standard", "dueling"), "greedy"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)
@@ -102,8 +129,8 @@ class QuantileHead(Head):
     def output_size(self) -> int:
         return self.scalar.output_size * self.config.quantiles
 
-    def mean_over_quantiles(self, weights: Tensor) -> Tensor:
-        """From the output layer's weight or bias, that of a `QHead` with the same values."""
+    def kernel_output(self, weights: Tensor) -> Tensor:
+        """That of a `QHead` with the same values."""
         return weights.unflatten(0, (-1, self.config.quantiles)).mean(1)
 
     def _rows(self, outputs: Tensor) -> Tensor:
@@ -155,6 +182,9 @@ class DeterministicHead(Head):
         super().__init__(actions, config)
         self.register_buffer("noise_std", torch.zeros(()))
 
+    def kernel_std(self) -> Tensor:
+        return self.noise_std
+
     def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         actions = outputs.tanh()
         return actions if noise is None else (actions + self.noise_std * noise).clamp(-1, 1)
@@ -167,12 +197,22 @@ HEADS: dict[str, type[Head]] = {
     "squashed": SquashedHead,
     "deterministic": DeterministicHead,
 }
-"""A checkpoint chooses among these by name; it never names something to import."""
+"""A checkpoint names these by a word, and any other head as code to import."""
 
 
-def check_head(head: type[Head], config: NetworkConfig) -> None:
-    """Refuse a `network.head` that this kind of head would ignore."""
-    if config.head == "dueling" and head not in (QHead, QuantileHead):
-        raise SettingError("network.head", "dueling is for DQN, QRDQN and PQN")
-    if config.head == "simplex" and head is not StochasticHead:
-        raise SettingError("network.head", "simplex is for PPO and A2C")
+_USERS_OF_VARIANT = {"dueling": "DQN, QRDQN and PQN", "simplex": "PPO and A2C"}
+HeadType = TypeVar("HeadType", bound=Head, covariant=True)
+
+
+def make_head(kind: type[HeadType], actions: Actions, config: NetworkConfig) -> HeadType:
+    """Of the kind that the algorithm's loss needs, or of the subclass that `network.head` names."""
+    if not (isinstance(kind, type) and issubclass(kind, Head)):
+        raise InputError(f"a head should be a subclass of Head, not {kind!r:.60}")
+    if isinstance(config.head, Component):
+        try:
+            return config.head.build(kind, actions, config)
+        except InputError as error:
+            raise SettingError("network.head", str(error)) from None
+    if config.head not in kind.variants:
+        raise SettingError("network.head", f"{config.head} is for {_USERS_OF_VARIANT[config.head]}")
+    return kind(actions, config)

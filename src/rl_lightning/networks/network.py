@@ -1,15 +1,16 @@
 """The body that every policy and critic has: encoders, hidden layers, memory and an output."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import check_memory
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.encoders import Encoder
+from rl_lightning.networks.encoders import Encoder, output_width
 from rl_lightning.networks.layers import BYTES_PER_WEIGHT, HiddenLayers, OutputLayer
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.fields import Field
@@ -26,14 +27,47 @@ class Context(NamedTuple):
     """[steps, sequences, state size]: where `starts` is true, the state to go on from, if not 0."""
 
 
-class Memory(nn.Module):
-    """The output is the first `width` entries of the state."""
+class _LSTMCell(nn.LSTMCell):
+    """With its hidden and cell states side by side."""
 
-    def __init__(self, kind: Literal["lstm", "gru"], inputs: int, width: int) -> None:
+    @property
+    def state_size(self) -> int:
+        return 2 * self.hidden_size
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:  # type: ignore[override]
+        halves = state[:, : self.hidden_size], state[:, self.hidden_size :]
+        return torch.cat(super().forward(inputs, halves), 1)
+
+
+_CELLS = {"lstm": _LSTMCell, "gru": nn.GRUCell}
+
+
+class Memory(nn.Module):
+    """Runs `cell(inputs, state)`, which gives the next state, along sequences.
+
+    A state is zeros at an episode's start, and its first `width` entries are the output.
+    """
+
+    def __init__(self, kind: str | Component, inputs: int, width: int) -> None:
         super().__init__()
         check_memory("network.memory_size", BYTES_PER_WEIGHT * 3 * width * (inputs + width))
-        self.cell = nn.LSTMCell(inputs, width) if kind == "lstm" else nn.GRUCell(inputs, width)
-        self.width, self.state_size = width, 2 * width if kind == "lstm" else width
+        named = Component(class_path=_CELLS[kind]) if isinstance(kind, str) else kind
+        self.cell = named.build(nn.Module, inputs, width)
+        self.width, self.state_size = width, int(getattr(self.cell, "state_size", width))
+        self._check_cell(named.name, inputs)
+
+    def _check_cell(self, name: str, inputs: int) -> None:
+        example = torch.zeros(2, inputs), torch.zeros(2, self.state_size)
+        if self.state_size < self.width:
+            problem = f"has a state_size of {self.state_size}, below memory_size, {self.width}"
+        elif (size := output_width(self.cell, name, *example)) != self.state_size:
+            problem = f"should return the next state, of {self.state_size} entries, not {size}"
+        else:
+            return
+        raise SettingError("network.memory", f"{name} {problem}")
+
+    def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
+        return self.cell(inputs.float(), state).float()
 
     def forward(self, features: Tensor, context: Context) -> Tensor:
         """The state after each sample."""
@@ -50,12 +84,6 @@ class Memory(nn.Module):
             state = self._step(inputs, state)
             states.append(state)
         return torch.cat(states)
-
-    def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
-        if isinstance(self.cell, nn.GRUCell):
-            return self.cell(inputs.float(), state).float()
-        hidden, cell = state[:, : self.width], state[:, self.width :]
-        return torch.cat(self.cell(inputs.float(), (hidden, cell)), 1).float()
 
 
 class Activations(NamedTuple):

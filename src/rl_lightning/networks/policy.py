@@ -4,22 +4,24 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.actors import Generators, LearningActor, Noise, uniform_draws
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
-from rl_lightning.networks.distributions import Distribution, to_noise
+from rl_lightning.networks.distributions import Distribution, to_noise, uniform_actions
 from rl_lightning.networks.encoders import in_eval_mode
-from rl_lightning.networks.heads import Head, StochasticHead
+from rl_lightning.networks.heads import HEADS, HeadType, StochasticHead, make_head
 from rl_lightning.networks.network import Context, Network
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
 from rl_lightning.spaces.actions import Actions, Part
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, Arrays, Field
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
@@ -27,13 +29,14 @@ _NO_MASK = (
     "this policy was trained with action masks but was given none, so its action may be illegal; "
     "pass action_mask"
 )
-HeadType = TypeVar("HeadType", bound=Head, covariant=True)
 
 _BATCH = ("act_batch",)
 
 
 @dataclass(frozen=True)
-class PolicyInputs:
+class _Arguments:
+    """Turns the arguments of `act` and `act_batch` into a checked batch of arrays."""
+
     fields: tuple[Field, ...]
     actions: Actions
     needs_mask: bool
@@ -46,7 +49,7 @@ class PolicyInputs:
                 for f in self.fields
             }
             if (mask := self._mask_to_use(observation, action_mask)) is not None:
-                arrays[MASK] = self._with_legal_actions(self.actions.read_mask(mask)[None])
+                arrays[MASK] = self.actions.check_legal(self.actions.read_mask(mask))[None]
         except UnfitValue as error:
             raise InputError(f"act was given {error.what}") from None
         return arrays
@@ -66,7 +69,7 @@ class PolicyInputs:
             if not rows:
                 raise InputError("act_batch was given no rows")
             if (masks := self._mask_to_use(observations, action_masks)) is not None:
-                arrays[MASK] = self._with_legal_actions(self.actions.read_masks(masks, rows))
+                arrays[MASK] = self.actions.check_legal(self.actions.read_masks(masks, rows))
         except UnfitValue as error:
             place = "each row" if error.row is None else f"row {error.row}"
             raise InputError(f"act_batch was given {error.what}, for {place}") from None
@@ -81,19 +84,18 @@ class PolicyInputs:
                 warnings.warn(_NO_MASK, stacklevel=4)
         return given
 
-    def _with_legal_actions(self, masks: np.ndarray) -> np.ndarray:
-        if not (is_legal := self.actions.legal_rows(masks)).all():
-            raise UnfitValue("an action mask with no legal action", int(is_legal.argmin()))
-        return masks
-
 
 def split_rows(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
     pieces = (tensor.split_with_sizes(sizes) for tensor in tensors.values())
     return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
 
 
-def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
-    return {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
+def to_tensor(rows: Any, device: torch.device) -> Tensor:
+    return (torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows).to(device)
+
+
+def to_tensors(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
+    return {key: to_tensor(rows, device) for key, rows in arrays.items()}
 
 
 class Policy(nn.Module, Generic[HeadType]):
@@ -115,23 +117,31 @@ class Policy(nn.Module, Generic[HeadType]):
                 problem = f"no agent sees {field.key}; name it in critic_observation_keys instead"
                 raise SettingError("network.observation_keys", problem)
         self.fields, self.config, self.masked = tuple(fields), config, masked
-        self.actions = Actions(parts, simplex=config.head == "simplex")
+        self.actions = Actions(
+            parts, simplex=config.head == "simplex" and "simplex" in head.variants
+        )
         vectors = [field for field in fields if field.kind == "vector"]
         self.normalizer = ObservationNormalizer(vectors if config.normalize_observations else [])
-        self.head = head(self.actions, config)
-        self.network = Network(fields, config, self.head.output_size, output_gain=head.output_gain)
+        self.head_kind, self.head = head, make_head(head, self.actions, config)
+        self.has_own_parts = bool(config.own_parts) or head not in HEADS.values()
+        size, gain = self.head.output_size, self.head.output_gain
+        self.network = Network(fields, config, size, output_gain=gain)
         self.memory_size = self.network.memory_size
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
         takes_mask = bool(self.actions.sizes) and not self._observes_mask
-        self._inputs = PolicyInputs(self.fields, self.actions, masked, takes_mask)
+        self._arguments = _Arguments(self.fields, self.actions, masked, takes_mask)
         self._memories: dict[Hashable, np.ndarray] = {}
         """Of `act` by agent, and of `act_batch`."""
 
     @property
     def device(self) -> torch.device:
         return self.transform.device
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces(self.fields, self.actions.parts, self.masked)
 
     def mask_of(self, observations: Tensors) -> Tensor | None:
         """With `env.action_masks` off, a key of this name is an input like any other."""
@@ -143,12 +153,9 @@ class Policy(nn.Module, Generic[HeadType]):
         """Over the actions that are legal in these observations, from the network's outputs."""
         return self.head.distribution(outputs, self.mask_of(observations))
 
-    def acting(self, *others: nn.Module) -> AbstractContextManager[None]:
-        """Eval mode for this and the other modules. Only a custom encoder could tell."""
-        return in_eval_mode(self, *others) if self.config.custom_encoders else nullcontext()
-
-    def blank_memory(self, batch_size: int) -> Tensor | None:
-        return self.transform.new_zeros(batch_size, self.memory_size) if self.memory_size else None
+    def acting(self) -> AbstractContextManager[None]:
+        """Eval mode, which only a module of the user's could tell from the other."""
+        return in_eval_mode(self) if self.has_own_parts else nullcontext()
 
     def forward(
         self, observations: Tensors, memory: Tensor | None = None, noise: Tensor | None = None
@@ -208,7 +215,7 @@ class Policy(nn.Module, Generic[HeadType]):
         unless `action_mask` is given. Each `agent` has a memory of its own, and a policy
         trained with `env.agents.identity` needs to be told which one it is playing.
         """
-        arrays = self._inputs.read_one(observation, action_mask, agent)
+        arrays = self._arguments.read_one(observation, action_mask, agent)
         return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
 
     def act_batch(
@@ -224,44 +231,73 @@ class Policy(nn.Module, Generic[HeadType]):
         Each row has a memory of its own, which `reset(rows)` clears. `agents` names each row's
         agent, for a policy trained with `env.agents.identity`.
         """
-        arrays = self._inputs.read_batch(observations, action_mask, agents)
+        arrays = self._arguments.read_batch(observations, action_mask, agents)
         return self.actions.unpack_batch(self._act(arrays, deterministic, _BATCH))
 
     def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
-        rows, memory = len(next(iter(arrays.values()))), self._memories.get(owner)
-        if memory is not None and len(memory) != rows:
+        actor, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        memory = self._memories[owner] if owner in self._memories else actor.initial_state(rows)
+        if len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
             )
-        uniform = None if deterministic else torch.rand(rows, self.actions.noise_size)
-        values, memory = self.act_on_arrays(arrays, memory, uniform)
-        if memory is not None:
+        raw, memory = actor.act(arrays, memory, actor.global_noise(rows))
+        if self.memory_size:
             self._memories[owner] = memory
-        return values
-
-    @torch.no_grad()
-    def act_on_arrays(
-        self, arrays: Arrays, memory: np.ndarray | None, uniform: np.ndarray | Tensor | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """`Actions.values` and the next memory, for code without torch. Greedy without draws."""
-        device, rows = self.device, len(next(iter(arrays.values())))
-        state = self.blank_memory(rows) if memory is None else torch.from_numpy(memory).to(device)
-        noise = None
-        if uniform is not None:
-            noise = to_noise(torch.as_tensor(uniform), self.actions).to(device)
-        with self.acting():
-            raw, state = self(to_tensors(arrays, device), state, noise)
-        values = self.actions.values(raw.float().numpy(force=True))
-        return values, None if state is None else state.float().numpy(force=True)
+        return actor.values(raw)
 
     def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "Policy[HeadType]":
         """A new policy on the CPU, with this one's weights unless others are given."""
         with torch.random.fork_rng(devices=[]):
-            parts, head = self.actions.parts, type(self.head)
-            copy = Policy(self.fields, parts, self.config, head, self.masked)
+            copy = Policy(self.fields, self.actions.parts, self.config, self.head_kind, self.masked)
         if weights is None:  # pruning or a parametrisation leaves keys that the copy has not
             copy.load_state_dict(self.state_dict() | computed_weights(self), strict=False)
         else:
             copy.load_state_dict(weights)
         return copy.requires_grad_(False).eval()
+
+
+class PolicyActor(LearningActor):
+    """Runs a policy in torch. Given its state as a tensor, it answers in tensors."""
+
+    def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
+        self.policy, self.samples = policy, sample
+        self.fields, self.actions = policy.fields, policy.actions
+        self.reads_masks, self.memory_size = policy.masked, policy.memory_size
+
+    def noise(self, generators: Generators) -> Noise | None:
+        if not self.samples:
+            return None
+        uniform = uniform_draws(generators, self.actions.noise_size, np.float32)
+        return Noise(to_noise(torch.from_numpy(uniform), self.actions))
+
+    def global_noise(self, rows: int) -> Noise | None:
+        """From torch's global generator."""
+        size = self.actions.noise_size
+        return Noise(to_noise(torch.rand(rows, size), self.actions)) if self.samples else None
+
+    @torch.no_grad()
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        policy, device = self.policy, self.policy.device
+        tensors = to_tensors(observations, device)
+        draws = None if noise is None else to_tensor(noise.draws, device)
+        with policy.acting():
+            raw, memory = policy(
+                tensors, to_tensor(state, device) if self.memory_size else None, draws
+            )
+        if noise is not None and noise.explores is not None and noise.explores.any():
+            uniform = uniform_actions(cast(Tensor, draws), policy.mask_of(tensors), self.actions)
+            raw = torch.where(to_tensor(noise.explores, device)[:, None], uniform, raw)
+        if not isinstance(state, np.ndarray):
+            return raw, state if memory is None else memory
+        return raw.float().numpy(force=True), state if memory is None else memory.numpy(force=True)
+
+    def refresh(self) -> None:
+        """Take up the policy's present weights, for a subclass that acts from a copy of them."""
+
+    def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "PolicyActor":
+        return PolicyActor(self.policy.frozen_copy(weights), sample=self.samples)
+
+    def state_dict(self) -> Mapping[str, Any]:
+        return self.policy.state_dict()

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION
+from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.checkpoints.transfer import take_weights
-from rl_lightning.config.building import algorithm_class
+from rl_lightning.config.building import HOW_TO_GIVE, algorithm_class
 from rl_lightning.config.sections import POLICY_SHAPE
 from rl_lightning.core.validation import SettingError, fields_of, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.engine.resume import fine_tune
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.runs.saved_config import check_usable, over_checkpoint
+from rl_lightning.networks.heads import HEADS
+from rl_lightning.runs.resuming import over_saved_config
 from rl_lightning.settings.arguments import parameters_of
 from rl_lightning.settings.history import complete
 from rl_lightning.settings.merge import merge
@@ -35,17 +36,16 @@ class Notes:
 
 
 class Parent:
-    def __init__(self, path: Path, checkpoint: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, checkpoint: Mapping[str, Any], *, trust_code: bool) -> None:
         self.path, self.checkpoint, self.notes = path, checkpoint, Notes()
+        self._file = SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE)
         self._network = complete(fields_of(NetworkConfig), checkpoint[SECTION]["policy"]["network"])
         self._keeps_spread = True
 
-    def complete(self, config: dict[str, Any], *, trust_code: bool) -> dict[str, Any]:
+    def complete(self, config: dict[str, Any]) -> dict[str, Any]:
         """The config with the parent's network, and all its settings if it names no algorithm."""
         if "class_path" not in config.get("model", {}):
-            config = over_checkpoint(
-                config, self.checkpoint, self.path, trust_code=trust_code, without=_PARENTS_OWN
-            )
+            config = over_saved_config(config, self._file, without=_PARENTS_OWN)
         cls = algorithm_class(config["model"]["class_path"])
         arguments = config["model"].get("init_args", {})
         given = arguments.get("network", {}) if isinstance(arguments, dict) else None
@@ -53,7 +53,12 @@ class Parent:
             return config
         theirs = self._network
         is_same_kind = self.checkpoint[SECTION]["algorithm"].endswith(f".{cls.__name__}")
-        shape = (*POLICY_SHAPE, "head") if theirs["head"] == "simplex" else POLICY_SHAPE
+        # A simplex or a head of the user's changes what the outputs mean. Dueling can be undone.
+        has_same_head = HEADS.get(str(self.checkpoint[SECTION]["policy"]["head"])) is cls.head_class
+        keeps_head = theirs["head"] == "simplex" or (has_same_head and theirs["head"] != "dueling")
+        shape = (
+            (*POLICY_SHAPE, "head") if keeps_head and theirs["head"] != "standard" else POLICY_SHAPE
+        )
         inherited = {
             key: value
             for key, value in theirs.items()
@@ -68,11 +73,10 @@ class Parent:
         self._keeps_spread = (
             given.get("initial_std", theirs["initial_std"]) == theirs["initial_std"]
         )
-        saved = {"model": {"init_args": {"network": inherited}}}
-        check_usable(saved, self.checkpoint, self.path, trust_code=trust_code)
         config = merge(config, {})
-        config["model"].setdefault("init_args", {})["network"] = given | inherited
-        return config
+        own = {key: value for key, value in given.items() if key not in inherited}
+        config["model"]["init_args"] = arguments | {"network": own}
+        return overlay({"model": {"init_args": {"network": inherited}}}, config, self._file)
 
     def give_weights(self, algorithm: Algorithm) -> None:
         saved = self.checkpoint["hyper_parameters"]
@@ -115,4 +119,4 @@ def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str]) -> None:
     if frozen and not any(list(network.get_submodule(part).parameters()) for part in frozen):
         fix = "; freeze: hidden holds its hidden layers still" if frozen == ["encoder"] else ""
         raise SettingError("freeze", f"this policy has no weights in its {frozen[0]} part{fix}")
-    fine_tune(algorithm, frozen)
+    algorithm.start_from_parent(frozen)

@@ -11,18 +11,23 @@ from typing import Any
 from lightning.pytorch import seed_everything
 
 from rl_lightning.checkpoints.format import read_checkpoint
-from rl_lightning.checkpoints.overlay import StoredValues, check_resume
-from rl_lightning.config.building import build_algorithm, plain_trainer
+from rl_lightning.checkpoints.overlay import SettingsFile
+from rl_lightning.checkpoints.saved_settings import StoredValues, check_resume
+from rl_lightning.config.building import HOW_TO_GIVE, build_algorithm, plain_trainer
 from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.engine.resume import adopt_saved_readings
 from rl_lightning.runs.folder import BEST, LAST, ROOT
-from rl_lightning.runs.latest import latest_like, latest_named, latest_where
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
-from rl_lightning.runs.saved_config import over_checkpoint, saved_config
+from rl_lightning.runs.resuming import (
+    latest_like,
+    latest_named,
+    latest_where,
+    over_saved_config,
+    saved_config,
+)
 from rl_lightning.settings.arguments import arguments_of
 from rl_lightning.settings.history import non_default_keys
 from rl_lightning.settings.merge import merge
@@ -105,14 +110,14 @@ def _read(path: Path) -> dict[str, Any]:
         raise
 
 
-def _parent(config: Mapping[str, Any], *, may_resume: bool) -> Parent:
+def _parent(config: Mapping[str, Any], *, may_resume: bool, trust_code: bool) -> Parent:
     path = _file(config["init_from"])
     if may_resume and not path.exists():
         # A run that it started has the same network, which is all that a resume needs of it.
         child = latest_where(lambda theirs: theirs.get("init_from") == str(config["init_from"]))
         path = child or path
     try:
-        return Parent(path, read_checkpoint(path))
+        return Parent(path, read_checkpoint(path), trust_code=trust_code)
     except InputError as error:
         raise SettingError("init_from", str(error)) from None
 
@@ -138,6 +143,17 @@ def _changes(
     return changes
 
 
+def _resumed_path(given: Any, config: Mapping[str, Any]) -> Path | None:
+    """As far as it is known before the algorithm is built, which `last` may have to match."""
+    if given != "last":
+        return None if given is None else _file(given)
+    if "class_path" in config.get("model", {}) or config.get("init_from"):
+        return None
+    if (path := latest_named(RunConfig.of(config).name)) is None:
+        raise InputError(f"--ckpt_path last found no such run with a {LAST} in {ROOT}/")
+    return path
+
+
 def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     """Check the model's settings and any checkpoint. Nothing is written.
 
@@ -146,27 +162,22 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     check_config(config)
     config = merge({}, config)
     given = config.pop("ckpt_path", None)
-    path = None if given in (None, "last") else _file(given)
-    is_partial = "class_path" not in config.get("model", {})
     any_seed = type(config.get("seed_everything", 0)) is not int
-    if given == "last" and is_partial and not config.get("init_from"):
-        path = latest_named(RunConfig.of(config).name)
-        if path is None:
-            raise InputError(f"--ckpt_path last found no such run with a {LAST} in {ROOT}/")
-    checkpoint, parent = _read(path) if path else None, None
-    if path and checkpoint and is_partial:
-        config = over_checkpoint(config, checkpoint, path, trust_code=trust_code)
+    path, parent = _resumed_path(given, config), None
+    checkpoint = _read(path) if path else None
+
+    if checkpoint and "class_path" not in config.get("model", {}):
+        config = over_saved_config(config, SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE))
     elif config.get("init_from"):
-        resumed = Parent(path, checkpoint) if path and checkpoint else None  # it has the network
-        parent = resumed or _parent(config, may_resume=given == "last")
-        config = parent.complete(config, trust_code=trust_code)
+        if path and checkpoint:  # it has the parent's network
+            parent = Parent(path, checkpoint, trust_code=trust_code)
+        else:
+            parent = _parent(config, may_resume=given == "last", trust_code=trust_code)
+        config = parent.complete(config)
     algorithm, resolved = _resolve(config, checkpoint, parent.checkpoint if parent else None)
-    if (
-        given == "last"
-        and not path
-        and (path := latest_like(resolved, algorithm, any_seed=any_seed))
-    ):
-        checkpoint = _read(path)
+    if given == "last" and not path:
+        path = latest_like(resolved, algorithm, any_seed=any_seed)
+        checkpoint = _read(path) if path else None
 
     origin, changes, start, notes = None, {}, None, Notes()
     if path and checkpoint:
@@ -175,13 +186,14 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
             resolved["seed_everything"] = saved.get("seed_everything", resolved["seed_everything"])
         resolved |= {key: saved[key] for key in _FINE_TUNING if key in saved and key not in config}
         origin, changes = Origin.of(path, checkpoint), _changes(algorithm, resolved, checkpoint)
-        adopt_saved_readings(algorithm, checkpoint)
+        algorithm = algorithm.arranged_for(checkpoint)
     elif parent:
         if parent.path != _file(config["init_from"]):
             raise SettingError("init_from", f"{config['init_from']} is missing: no checkpoint")
-        adopt_saved_readings(algorithm, parent.checkpoint)
+        algorithm = algorithm.arranged_for(parent.checkpoint)
         parent.give_weights(algorithm)
         start, notes = Origin.of(parent.path, parent.checkpoint), parent.notes
+
     if "init_from" in resolved:
         prepare_fine_tuning(algorithm, frozen_parts(resolved))
     elif "freeze" in resolved:

@@ -25,25 +25,37 @@ class Arguments:
         self.init_args: dict[str, Any] = {}
         """The keyword arguments that build the object again."""
         self.parameters: dict[str, Parameter] = {}
+        self._is_first = True
         self._forwards_keywords = True
+        """Whether every constructor so far takes `**kwargs`."""
 
     def add(
         self, parameters: Parameters, given: Mapping[str, Any], checked: dict[str, Any]
     ) -> None:
-        is_outermost = not self.values and self._forwards_keywords
+        """The next constructor's: `given` as it was called, and `checked` as it goes on."""
         named = _named(parameters)
-        for name, value in ({key: each.default for key, each in named.items()} | checked).items():
-            is_forwarded = name in given and name in self.init_args
-            is_forwarded = is_forwarded and given[name] is self.init_args[name]
-            is_left_open = self._forwards_keywords and name not in given and name not in self.values
-            if is_outermost or is_forwarded or is_left_open:
+        values = {name: parameter.default for name, parameter in named.items()} | checked
+        users = {name for name in values if self._is_the_users(name, given)}
+        # A subclass may choose its parent's argument. That is a setting too, unless the subclass
+        # has one of the same name.
+        chosen = values.keys() - users - self.parameters.keys()
+        for name, value in values.items():
+            if name in users:
                 self.init_args[name] = value
-            # Where two constructors give one name different values, the outer one's is the user's.
-            if is_forwarded or name not in self.parameters:
+            if name in users or name in chosen:
                 self.values[name] = value
                 if name in named:
                     self._declare(named[name])
+        self._is_first = False
         self._forwards_keywords &= _takes_keywords(parameters)
+
+    def _is_the_users(self, name: str, given: Mapping[str, Any]) -> bool:
+        """Whether the user gave this argument, or could have and left it at its default."""
+        if self._is_first:
+            return True
+        if name in given:  # by the constructor before, which may be passing on what it got
+            return name in self.init_args and given[name] is self.init_args[name]
+        return self._forwards_keywords and name not in self.values
 
     def settle(self, name: str, given: Any, value: Any) -> None:
         """Record the form in which the innermost constructor uses an argument."""

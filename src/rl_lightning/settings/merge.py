@@ -6,9 +6,9 @@ from typing import Any
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.syntax import MAX_DEPTH, TOO_DEEP
 
-_CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
+CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 # Arguments for someone else's code: a new mapping replaces the old one, or none could be removed.
-_KWARGS = ("kwargs", "env_kwargs")
+KWARGS = ("kwargs", "env_kwargs")
 
 
 class _Path(dict[str, Any]):
@@ -28,7 +28,7 @@ def _check_depth(path: tuple[str, ...]) -> None:
 def _copied(value: Any, path: tuple[str, ...]) -> Any:
     """New dicts and lists around the same values, which may be large or impossible to copy."""
     _check_depth(path)
-    if type(value) is dict and path and path[-1] in _KWARGS:
+    if type(value) is dict and path and path[-1] in KWARGS:
         return dict(value)
     if type(value) is dict:
         return {key: _copied(item, (*path, key)) for key, item in value.items()}
@@ -50,14 +50,14 @@ def _with_init_args(new: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Settings for a class, where `init_args` may be left out of the keys."""
     kind: type[dict[str, Any]] = _Path if isinstance(new, _Path) else dict
     return [
-        kind({key: value}) if key in _CLASS_KEYS else kind(init_args=kind({key: value}))
+        kind({key: value}) if key in CLASS_KEYS else kind(init_args=kind({key: value}))
         for key, value in new.items()
     ]
 
 
 def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
     _check_depth(path)
-    is_kwarg = any(name in _KWARGS for name in path[:-1])
+    is_kwarg = any(name in KWARGS for name in path[:-1])
     if is_kwarg and not isinstance(new, _Path) and not type(old) is type(new) is dict:
         return new
     new = _from_shorthand(new, path)
@@ -68,7 +68,7 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
             return [*old[:-1], _merge(old[-1], new, path)]
         if isinstance(old, str) and path[:1] == ("trainer",):
             old = {"class_path": old}
-    elif path and path[-1] in _KWARGS:
+    elif path and path[-1] in KWARGS:
         return dict(new)
     merged = dict(old) if isinstance(old, Mapping) else {}
     is_model = path == ("model",)

@@ -6,6 +6,7 @@ for which [−1, 1] spans the bounds.
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,9 +25,14 @@ from rl_lightning.spaces.nesting import (
     numbered_dicts,
     pick,
 )
-from rl_lightning.spaces.values import UnfitValue, as_numbers
+from rl_lightning.spaces.values import UnfitValue, as_numbers, first_row
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
+
+
+class ActionOutsideSpace(InputError):
+    def __str__(self) -> str:
+        return f"the policy gave {self.args[0]!r:.80}, which is outside the action space"
 
 
 class MaskLayout:
@@ -69,9 +75,27 @@ class MaskLayout:
             raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
         return flags
 
-    def legal_rows(self, masks: np.ndarray) -> np.ndarray:
-        """For each mask of a batch, whether it leaves each choice a legal value."""
-        return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
+    def by_choice(self, flags: np.ndarray) -> list[np.ndarray]:
+        """Masks or scores, split along their last axis."""
+        return np.split(flags, self._choice_starts[1:], -1) if self.sizes else []
+
+    def legal_rows(self, masks: Any) -> Any:
+        """For each mask of a batch, array or tensor, whether each choice has a legal value."""
+        if isinstance(masks, np.ndarray):
+            return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
+        choices = (choice.any(-1) for choice in masks.split(self.sizes, -1))
+        return functools.reduce(operator.and_, choices)
+
+    def check_legal(self, masks: np.ndarray) -> np.ndarray:
+        """Refuse a mask, or the first in a batch, that leaves nothing to choose."""
+        if not self.has_legal_action(masks):
+            row = None if masks.ndim == 1 else first_row(~self.legal_rows(masks))
+            raise UnfitValue("an action mask with no legal action", row)
+        return masks
+
+    def lifted_where_stuck(self, masks: Any) -> Any:
+        """For observations that nobody acts on: with no legal action, all count as legal."""
+        return masks | ~self.legal_rows(masks)[:, None]
 
     def has_legal_action(self, mask: np.ndarray) -> bool:
         """Of one mask, or of every mask in a batch."""
@@ -202,18 +226,37 @@ class Actions(MaskLayout):
         scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
-    def random_values(
-        self, rng: np.random.Generator, masks: np.ndarray | None = None, rows: int = 1
-    ) -> np.ndarray:
-        """`values` that are uniform over the legal choices and the bounds."""
-        raw = rng.uniform(-1, 1, (rows, self.width))
-        if self.sizes:
-            if masks is not None and not self.has_legal_action(masks):
-                raise UnfitValue("an action mask with no legal action")
-            draws = (1 + rng.random((rows, self.mask_size))) * (1 if masks is None else masks)
-            for column, first in enumerate(self._choice_starts):
-                raw[:, column] = draws[:, first : first + self.sizes[column]].argmax(1)
-        return self.values(raw)
+    def uniform(self, draws: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """Raw actions over the legal choices and the bounds, from `width + mask_size` draws."""
+        raw = 2 * draws[:, : self.width] - 1
+        scores = (1 + draws[:, self.width :]) * (1 if masks is None else masks)
+        for column, of_choice in enumerate(self.by_choice(scores)):
+            raw[:, column] = of_choice.argmax(1)
+        return raw
+
+    def harmless_values(self, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
+        """For each row, the first legal choices and the middle of the bounds."""
+        raw = np.zeros((rows, self.width))
+        if masks is not None:
+            for column, legal in enumerate(self.by_choice(masks)):
+                raw[:, column] = legal.argmax(1)
+        # Equal weights where the space allows them, as the environment may insist on a sum of 1.
+        return Actions(self.parts, simplex=allows_simplex(self.parts)).values(raw)
+
+    def pack(self, action: Any) -> np.ndarray:
+        """The inverse of `unpack`. A float will do for an array of one, or a bool for a choice."""
+        values = np.empty(self.width)
+        for part in self.parts:
+            try:
+                given = as_numbers(pick(action, part.path), "the action").reshape(len(part.low))
+            except (ValueError, TypeError, LookupError):
+                raise ActionOutsideSpace(action) from None
+            entries = given if part.is_integer else given.astype(part.dtype)
+            is_inside = (entries >= np.array(part.low)) & (entries <= np.array(part.high))
+            if not is_inside.all() or (part.is_integer and (entries % 1 != 0).any()):
+                raise ActionOutsideSpace(action)
+            values[self.columns[part.key]] = entries
+        return values
 
     def unpack(self, values: np.ndarray) -> Any:
         """One row of `values` as an element of the action space."""
@@ -231,11 +274,14 @@ class Actions(MaskLayout):
             else:
                 entries = entries.round() if part.is_integer else entries
                 action[part.path] = entries.astype(part.dtype).reshape(part.shape)
-        return assemble(action, self._dicts)
+        return self.nest(action)
 
     def unpack_batch(self, values: np.ndarray) -> Any:
         """`values` in the action space's nesting, with a leading batch axis on each array."""
         if not self.parts[0].path:
             return self.parts[0].cast(values)
         actions = {part.path: part.cast(values[:, self.columns[part.key]]) for part in self.parts}
-        return assemble(actions, self._dicts)
+        return self.nest(actions)
+
+    def nest(self, by_path: dict[KeyPath, Any]) -> Any:
+        return assemble(by_path, self._dicts)

@@ -1,7 +1,8 @@
 """What to read from one step of an environment: observation, mask and rewards."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,18 @@ MaskSource = Literal["info", "observation", "method"]
 
 
 _METHOD = "action_masks"
+
+ORIGINAL = "(original)"
+"""Like a mask, an `Original` travels among the observations, as one more key."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """An observation as the environment gave it, for whoever reads no fields."""
+
+    observation: Any
+    info: Mapping[str, Any]
+    agent: Hashable = None
 
 
 def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> MaskSource | None:
@@ -58,12 +71,16 @@ class Layout:
     """Entries of `info` that follow the environment's own reward as further columns."""
     refuses_masks: bool = False
     """Masks are wanted but the first reset had none, so one that turns up later is a fault."""
+    keeps_original: bool = False
+    """Whether each observation is also wanted as the environment gave it, under `ORIGINAL`."""
 
     def read_observation(
         self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
     ) -> Arrays:
         """Checked copies of the fields, and the mask. Raises `UnfitValue`."""
-        arrays = {}
+        arrays: dict[str, Any] = {}
+        if self.keeps_original:
+            arrays[ORIGINAL] = Original(copy.deepcopy(observation), info)
         for field in self.fields:
             arrays[field.key] = field.read(observation)
         if self.mask_source is None:
@@ -71,9 +88,8 @@ class Layout:
                 refuse_late_mask(info)
             return arrays
         if needs_action:
-            mask = self.actions.read_mask(raw_mask(env, self.mask_source, observation, info))
-            if not self.actions.has_legal_action(mask):
-                raise UnfitValue("an action mask with no legal action")
+            given = raw_mask(env, self.mask_source, observation, info)
+            mask = self.actions.check_legal(self.actions.read_mask(given))
         else:
             mask = np.ones(self.actions.mask_size, bool)
         arrays[MASK] = mask

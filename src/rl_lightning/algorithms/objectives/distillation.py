@@ -11,9 +11,9 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import Fixed, NonNegative, SettingError, group
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.rollouts.objective import Experience, Objective, Prediction
-from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.description import TO_TEACH
 
 
 @group
@@ -25,9 +25,9 @@ class TeacherConfig:
     feature_weight: NonNegative = 0.0
     """Weight of the squared error between the student's last features and the teacher's."""
     action_weight: NonNegative = 0.0
-    """Weight of KL(teacher ‖ student); for DQN, SAC or TD3, of −log π(the teacher's action)."""
+    """Weight of KL(teacher ‖ student); with another head, of −log π(the teacher's action)."""
     trust_code: bool = False
-    """Import the custom encoder that the checkpoint names."""
+    """Import any encoder, memory or head that the checkpoint names."""
 
     def __post_init__(self) -> None:
         if self.feature_weight == self.action_weight == 0:
@@ -40,7 +40,7 @@ class Distillation(Objective):
         self.config = config
         try:
             teacher = load_policy(config.checkpoint, trust_code=config.trust_code)
-            info.check_fits(teacher.fields, teacher.actions, "the teacher")
+            teacher.spaces.check_fit(info.spaces, TO_TEACH, "the teacher")
         except InputError as error:
             raise SettingError("teacher.checkpoint", str(error)) from None
         if config.action_weight and teacher.actions.simplex != student.actions.simplex:
@@ -50,7 +50,7 @@ class Distillation(Objective):
         # Lightning warns of modules in eval mode, so `annotate` switches to it instead.
         self.teacher = teacher.requires_grad_(False).train()
         self.fields = teacher.fields
-        self._is_stochastic = isinstance(teacher.head, StochasticHead)
+        self._has_exact_kl = type(teacher.head) is type(student.head)
         ours, theirs = student.network.feature_size, teacher.network.feature_size
         self.projection = nn.Identity() if ours == theirs else nn.Linear(ours, theirs)
 
@@ -62,7 +62,7 @@ class Distillation(Objective):
         if states is not None:
             experience.memories["teacher"] = states[-experience.starts.shape[1] :]
         mask = teacher.mask_of(observations)
-        if self._is_stochastic:
+        if self._has_exact_kl:
             advice = teacher.head.distribution(outputs, mask).parameters()
         else:
             advice = teacher.head.act(outputs, mask, None)
@@ -76,7 +76,7 @@ class Distillation(Objective):
             loss = loss + self.config.feature_weight * metrics["loss/teacher_features"]
         if self.config.action_weight:
             student, advice = prediction.distribution, stored["teacher_advice"]
-            errors = student.kl_from(advice) if self._is_stochastic else -student.log_prob(advice)
+            errors = student.kl_from(advice) if self._has_exact_kl else -student.log_prob(advice)
             metrics["loss/teacher_actions"] = errors.mean()
             loss = loss + self.config.action_weight * metrics["loss/teacher_actions"]
         return loss, metrics

@@ -37,7 +37,7 @@ class _Demonstrated(Objective):
         columns = {f"{self._name}/{key}": values for key, values in inputs.items()}
         return columns | to_tensors({self._name: self._steps.actions[rows]}, policy.device)
 
-    def shown(self, stored: Tensors) -> tuple[Tensors, Tensor]:
+    def demonstrated(self, stored: Tensors) -> tuple[Tensors, Tensor]:
         """A minibatch's demonstrations: their normalised observations and raw actions."""
         inputs = {key: stored[f"{self._name}/{key}"] for key in self._steps.stored}
         return inputs, stored[self._name]
@@ -47,7 +47,7 @@ class Cloning(_Demonstrated):
     """−log π(a | s) on demonstrations. The algorithm weights it, by a schedule."""
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
-        (inputs, actions), policy = self.shown(stored), self.policy
+        (inputs, actions), policy = self.demonstrated(stored), self.policy
         outputs = policy.network(inputs).outputs
         loss = -policy.distribution(outputs, inputs).log_prob(actions).mean()
         return loss, {"loss/cloning": loss}
@@ -72,11 +72,11 @@ class Discriminator(_Demonstrated, Imitation):
         return softplus(self._logits(inputs, actions))
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
-        inputs, actions = self.shown(stored)
+        inputs, actions = self.demonstrated(stored)
         both = {key: torch.cat([prediction.inputs[key], rows]) for key, rows in inputs.items()}
-        own, shown = self._logits(both, torch.cat([stored["actions"], actions])).chunk(2)
-        loss = softplus(own).mean() + softplus(-shown).mean()
-        accuracy = torch.cat([own < 0, shown > 0]).float().mean()
+        own, demonstrated = self._logits(both, torch.cat([stored["actions"], actions])).chunk(2)
+        loss = softplus(own).mean() + softplus(-demonstrated).mean()
+        accuracy = torch.cat([own < 0, demonstrated > 0]).float().mean()
         return loss, {"loss/discriminator": loss, "imitation/discriminator_accuracy": accuracy}
 
 

@@ -3,19 +3,19 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from rl_lightning.engine.graphs import optimizer_steps
 from rl_lightning.engine.graphs.compiler_internals import trace_operations
-from rl_lightning.engine.updaters.optimization import clip_gradients
-
-if TYPE_CHECKING:
-    from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.engine.learner import Learner
+from rl_lightning.engine.updaters.optimization import Optimization, clip_gradients
 
 aten = torch.ops.aten
+Clipping = tuple[float | None, bool]
+"""The limit, and whether it is on each value and not on the norm."""
 
 _TAKE_NUMBERS = {
     getattr(aten, name + suffix)
@@ -132,15 +132,17 @@ class TracedUpdate:
 class _Update(nn.Module):
     """A module, so that `functional_call` can put traced tensors in the algorithm's place."""
 
-    def __init__(self, algorithm: "Algorithm[Any]", clipping: tuple[float | None, bool]) -> None:
+    def __init__(
+        self, learner: Learner[Any], optimization: Optimization, clipping: Clipping
+    ) -> None:
         super().__init__()
-        self.algorithm, self._clipping = algorithm, clipping
+        self.learner, self._optimization, self._clipping = learner, optimization, clipping
         self.metric_names: list[str] = []
         self.feedback_names: list[str] = []
 
     def forward(self, batch: Any, trained: list[Tensor], own: dict[str, Any]) -> list[Tensor]:
-        algorithm, optimization = self.algorithm, self.algorithm.optimization
-        loss, metrics = algorithm.loss(batch)
+        learner, optimization = self.learner, self._optimization
+        loss, metrics = learner.loss(batch)
         gradients = optimization.flat.laid_out(
             torch.autograd.grad(loss, trained, materialize_grads=True)
         )
@@ -150,15 +152,15 @@ class _Update(nn.Module):
             values = [
                 torch.as_tensor(x, device=norm.device).float().reshape(()) for x in metrics.values()
             ]
-            outputs = [torch.stack(values), *(x.clone() for x in algorithm.feedback.values())]
+            outputs = [torch.stack(values), *(x.clone() for x in learner.feedback.values())]
             self._step(own["gradients"].copy_(gradients), own)
-            algorithm.update_targets()
-        self.metric_names, self.feedback_names = list(metrics), list(algorithm.feedback)
+            learner.update_targets()
+        self.metric_names, self.feedback_names = list(metrics), list(learner.feedback)
         return outputs
 
     def _step(self, gradients: Tensor, own: dict[str, Any]) -> None:
-        optimizer, resting = self.algorithm.optimization.optimizer, self.algorithm.resting_roles()
-        for index, (role, span) in enumerate(self.algorithm.optimization.group_spans.items()):
+        optimizer, resting = self._optimization.optimizer, self.learner.resting_roles()
+        for index, (role, span) in enumerate(self._optimization.group_spans.items()):
             if role not in resting:
                 group = optimizer.param_groups[index] | {"lr": own["scheduled"][index]}
                 weights, state = own["weights"][index], own["states"][index]
@@ -166,10 +168,14 @@ class _Update(nn.Module):
 
 
 def trace_update(
-    algorithm: "Algorithm[Any]", batch: Any, scheduled: Tensor, clipping: tuple[float | None, bool]
+    learner: Learner[Any],
+    optimization: Optimization,
+    batch: Any,
+    scheduled: Tensor,
+    clipping: Clipping,
 ) -> TracedUpdate:
-    """`scheduled` holds each parameter group's rate, then the values of `algorithm.now`."""
-    optimization, update = algorithm.optimization, _Update(algorithm, clipping)
+    """`scheduled` holds each parameter group's rate, then the values of `learner.now`."""
+    update = _Update(learner, optimization, clipping)
     optimizer, groups = optimization.optimizer, optimization.optimizer.param_groups
     names: dict[Tensor, str] = {weight: name for name, weight in update.named_parameters()}
     frozen = {name: x.detach() for x, name in names.items() if not x.requires_grad}
@@ -189,18 +195,18 @@ def trace_update(
         traced_batch, traced = with_tensors((batch, own), iter(tensors))
         trained = optimization.views_of(traced["weights"])
         weights = {names[weight]: x.detach().requires_grad_() for weight, x in trained.items()}
-        algorithm.now = {key: traced["scheduled"][len(groups) + i] for i, key in enumerate(now)}
+        learner.now = {key: traced["scheduled"][len(groups) + i] for i, key in enumerate(now)}
         arguments = traced_batch, list(weights.values()), traced
         return torch.func.functional_call(update, weights | traced["others"], arguments)
 
-    now = algorithm.now
+    now = learner.now
     try:
         # Copies, as two columns of a batch may be one tensor today and two tomorrow.
         copies = [x.clone(memory_format=torch.contiguous_format) for x in in_batch]
         graph = trace_operations(run, [*copies, *state])
     finally:
-        algorithm.now = now
-        algorithm.feedback.clear()
+        learner.now = now
+        learner.feedback.clear()
     lifted = Lifted(graph, scheduled.device)
     used = _drop_unused_inputs(graph)
     state += lifted.inputs

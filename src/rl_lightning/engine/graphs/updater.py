@@ -3,11 +3,12 @@
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch.optim import Optimizer
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.torch_internals import has_step_hooks
@@ -19,11 +20,9 @@ from rl_lightning.engine.graphs.tracing import (
     take_apart,
     trace_update,
 )
-from rl_lightning.engine.updaters.eager import DirectUpdater
+from rl_lightning.engine.learner import Learner
+from rl_lightning.engine.updaters.eager import DirectUpdater, Fit
 from rl_lightning.networks.customization import Fingerprint
-
-if TYPE_CHECKING:
-    from rl_lightning.engine.algorithm import Algorithm
 
 _MOST_GRAPHS = 16
 _WARM_UPS = 3
@@ -36,24 +35,58 @@ class _Ready(NamedTuple):
     """A row for each update of this epoch."""
 
 
+class _Assumptions:
+    """What a trace takes for granted. A graph holds whatever the loss read as a constant."""
+
+    def __init__(self, learner: Learner[Any], optimizer: Optimizer) -> None:
+        self._learner, self._optimizer = learner, optimizer
+        self.fingerprint = Fingerprint(learner)
+        self._constants, self._switches = self._present_constants(), _attributes(learner, int, bool)
+
+    def _present_constants(self) -> list[Any]:
+        learner, optimizer = self._learner, self._optimizer
+        return [
+            _attributes(learner, float),
+            [schedule == 0 for schedule in learner.schedules.values()],  # a loss may skip a term
+            [weight.requires_grad for weight in learner.parameters()],
+            [buffer.data_ptr() for buffer in learner.buffers()],
+            [group | {"lr": None, "params": None} for group in optimizer.param_groups],
+            id(optimizer.state),
+        ]
+
+    def allow_counting(self) -> None:
+        """The learner's own hooks may count updates and set flags. A callback's changes tell."""
+        self._switches = _attributes(self._learner, int, bool)
+
+    def hold(self) -> bool:
+        return (
+            self.fingerprint.holds()
+            and self._constants == self._present_constants()
+            and self._switches == _attributes(self._learner, int, bool)
+        )
+
+
+def _attributes(module: nn.Module, *kinds: type) -> list[Any]:
+    return [x for part in module.modules() for x in vars(part).values() if type(x) in kinds]
+
+
 class TracedUpdater(DirectUpdater):
     """There is a graph for each kind of batch and set of resting roles, made when first needed.
 
     Graphs work on the optimizer's own state, so an update that none can honour is made eagerly.
     """
 
-    def __init__(self, algorithm: "Algorithm[Any]") -> None:
-        super().__init__(algorithm)
+    def __init__(self, fit: Fit, *, takes_whole_epochs: bool) -> None:
+        super().__init__(fit)
         self.seconds_preparing = 0.0
         """Spent on tracing, building and loading."""
         self._cache = BuildCache()
         self._graphs: dict[Hashable, _Ready | None] = {}
         self._values: list[float] = []
         self._scheduled = self.optimization.flat.gradients.new_zeros(0)
-        self._fingerprint = Fingerprint(algorithm)
-        self._assumed: list[Any] = []
+        self._assumed: _Assumptions | None = None
         self._applies = True
-        self._is_watched = not algorithm.update_path.takes_whole_epochs
+        self._is_watched = not takes_whole_epochs
 
     def start(self, resources: ExitStack) -> None:
         super().start(resources)
@@ -61,29 +94,16 @@ class TracedUpdater(DirectUpdater):
         resources.callback(self._graphs.clear)
         self.optimization.zero_gradients()
         if not self._scheduled.is_cpu:
-            self.algorithm.dataset.keep_on_device()
-
-    def _assumptions(self) -> list[Any]:
-        """What a trace takes for granted, beyond what the seal covers."""
-        algorithm, optimizer = self.algorithm, self.optimization.optimizer
-        return [
-            [x for part in algorithm.modules() for x in vars(part).values() if type(x) is float],
-            [part.training for part in algorithm.modules()],
-            [weight.requires_grad for weight in algorithm.parameters()],
-            [buffer.data_ptr() for buffer in algorithm.buffers()],
-            [group | {"lr": None, "params": None} for group in optimizer.param_groups],
-            id(optimizer.state),
-            self.clipping,
-        ]
+            self.dataset.keep_on_device()
 
     def start_epoch(self) -> None:
         super().start_epoch()
-        if not self._fingerprint.holds() or self._assumed != self._assumptions():
-            self._fingerprint, self._assumed = Fingerprint(self.algorithm), self._assumptions()
-            self._graphs.clear()
         optimization = self.optimization
+        if self._assumed is None or not self._assumed.hold():
+            self._assumed = _Assumptions(self.learner, optimization.optimizer)
+            self._graphs.clear()
         self._stand_aside_unless(
-            self._fingerprint.holds()
+            self._assumed.fingerprint.holds()
             and not (optimization.unfrozen or has_step_hooks(optimization.optimizer))
             and all(weight.requires_grad for weight in optimization.flat.parameters)
         )
@@ -97,9 +117,13 @@ class TracedUpdater(DirectUpdater):
         """A callback has just had its turn."""
         if self._is_watched and self._applies and self._assumed:
             self.optimization.flat.reclaim_weights()
-            self._stand_aside_unless(
-                self._fingerprint.holds() and self._assumed == self._assumptions()
-            )
+            self._stand_aside_unless(self._assumed.hold())
+
+    def training_step(self, batch: Any) -> Tensor:
+        loss = super().training_step(batch)
+        if self._assumed is not None:
+            self._assumed.allow_counting()
+        return loss
 
     def end_epoch(self) -> None:
         self._cache.close()
@@ -108,12 +132,12 @@ class TracedUpdater(DirectUpdater):
                 rows = ready.metrics
                 columns = np.array(rows if self._scheduled.is_cpu else torch.stack(rows).tolist()).T
                 for name, values in zip(ready.traced.metric_names, columns, strict=True):
-                    self.algorithm.reporter.metrics.record_all(name, values)
+                    self.metrics.record_all(name, values)
                 ready.metrics.clear()
 
     def _send_scheduled(self) -> None:
         groups = self.optimization.optimizer.param_groups
-        values = [*[group["lr"] for group in groups], *self.algorithm.now.values()]
+        values = [*[group["lr"] for group in groups], *self.learner.now.values()]
         if values != self._values:
             self._values = values
             if len(values) != len(self._scheduled):
@@ -123,12 +147,11 @@ class TracedUpdater(DirectUpdater):
             self._scheduled.copy_(torch.tensor(values, device="cpu"), non_blocking=True)
 
     def update(self, batch: Any) -> Tensor:
-        algorithm = self.algorithm
-        if not (self._applies and algorithm.dataset.recurs(batch)):
+        if not (self._applies and self.dataset.recurs(batch)):
             return super().update(batch)
         self._send_scheduled()
         tensors: list[Tensor] = []
-        kind = take_apart(batch, tensors), algorithm.resting_roles()
+        kind = take_apart(batch, tensors), self.learner.resting_roles()
         if (ready := self._graphs.get(kind)) is None:
             if kind not in self._graphs:
                 began = time.perf_counter()
@@ -144,7 +167,7 @@ class TracedUpdater(DirectUpdater):
         # On the CPU, each small tensor that is kept would pin a large hole in the heap.
         ready.metrics.append(metrics.tolist() if self._scheduled.is_cpu else metrics)
         if feedback:
-            algorithm.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
+            self.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
         return metrics[0] if self._is_watched else metrics
 
     def _prepare(self, batch: Any, tensors: list[Tensor]) -> _Ready | None:
@@ -153,7 +176,9 @@ class TracedUpdater(DirectUpdater):
         try:
             if len(self._graphs) >= _MOST_GRAPHS:
                 raise NotTraceableError(f"it has more than {_MOST_GRAPHS} kinds of batch")
-            traced = trace_update(self.algorithm, batch, self._scheduled, self.clipping)
+            traced = trace_update(
+                self.learner, self.optimization, batch, self._scheduled, self.clipping
+            )
             used = [tensors[place].contiguous() for place in traced.batch_places]
             return _Ready(traced, self.runnable(traced, used), [])
         except Exception as error:  # a fault of the loss itself comes again in the eager update

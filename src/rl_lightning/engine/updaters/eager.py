@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,28 +11,38 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from rl_lightning.core.errors import RunError
+from rl_lightning.engine.learner import Learner
 from rl_lightning.engine.lightning_internals import update_counter
+from rl_lightning.engine.monitoring import EpochMetrics
+from rl_lightning.engine.updaters.optimization import Optimization
+from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.fast.mlp import Join, use_fast_mlps
 from rl_lightning.networks.customization import no_user_code
 
-if TYPE_CHECKING:
-    from rl_lightning.engine.algorithm import Algorithm
-
 _LARGE_BLOCK = 24 * 2**20
+
+
+class Fit(NamedTuple):
+    """What an updater works on."""
+
+    learner: Learner[Any]
+    optimization: Optimization
+    dataset: CycleDataset[Any]
+    metrics: EpochMetrics
 
 
 class Updater:
     """The algorithm's Lightning hooks lead here. With this one, Lightning makes each update."""
 
-    def __init__(self, algorithm: "Algorithm[Any]", *, compiles_loss: bool = False) -> None:
-        self.algorithm, self.optimization = algorithm, algorithm.optimization
-        self._compiled_loss = torch.compile(algorithm.loss) if compiles_loss else None
-        self._is_distributed = algorithm.trainer.world_size > 1
+    def __init__(self, fit: Fit, *, compiles_loss: bool = False) -> None:
+        self.learner, self.optimization, self.dataset, self.metrics = fit
+        self._compiled_loss = torch.compile(self.learner.loss) if compiles_loss else None
+        self._is_distributed = self.learner.trainer.world_size > 1
 
     def start(self, resources: ExitStack) -> None:
         """The weights are loaded and in their final place."""
         if self._compiled_loss is None:  # DDP or a user may want each weight's own gradient
-            resources.enter_context(fast_cpu_path(self.algorithm, lambda weights: None))
+            resources.enter_context(fast_cpu_path(self.learner, lambda weights: None))
 
     def start_epoch(self) -> None:
         """Callbacks have had their turn, and may have changed the networks."""
@@ -51,33 +61,33 @@ class Updater:
         if self._compiled_loss is None:
             return values
         # The loss would be compiled again for each new float.
-        return {key: torch.tensor(x, device=self.algorithm.device) for key, x in values.items()}
+        return {key: torch.tensor(x, device=self.learner.device) for key, x in values.items()}
 
     def loss(self, batch: Any) -> Tensor:
-        algorithm = self.algorithm
-        loss, metrics = (self._compiled_loss or algorithm.loss)(batch)
-        algorithm.reporter.metrics.record({"loss/total": loss, **metrics})
-        if algorithm.feedback:
-            algorithm.dataset.take_feedback(dict(algorithm.feedback))
-            algorithm.feedback.clear()
+        learner = self.learner
+        loss, metrics = (self._compiled_loss or learner.loss)(batch)
+        self.metrics.record({"loss/total": loss, **metrics})
+        if learner.feedback:
+            self.dataset.take_feedback(dict(learner.feedback))
+            learner.feedback.clear()
         return loss
 
     def clip(self, limit: float | None, by_value: bool) -> None:
-        for role in self.algorithm.resting_roles():
+        for role in self.learner.resting_roles():
             self.optimization.skip_step(role)
         norm = self.optimization.clip(limit, by_value)
-        self.algorithm.reporter.metrics.record({"optimizer/gradient_norm": norm})
+        self.metrics.record({"optimizer/gradient_norm": norm})
 
     # Lightning's hooks, in the order of their calls
 
     def before_batch(self, batch: Any) -> None:
         self.optimization.flat.reclaim_weights()
-        self.algorithm.before_update(batch)
+        self.learner.before_update(batch)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
         with self.optimization.holding_frozen():
             optimizer.step(closure=closure)
-        self.algorithm.update_targets()
+        self.learner.update_targets()
 
     def training_step(self, batch: Any) -> Tensor:
         loss = self.loss(batch)
@@ -93,7 +103,7 @@ class Updater:
         loss.backward(*args, **kwargs)
 
     def after_batch(self, batch: Any) -> None:
-        self.algorithm.after_update(batch)
+        self.learner.after_update(batch)
 
 
 class DirectUpdater(Updater):
@@ -102,14 +112,14 @@ class DirectUpdater(Updater):
     A Lightning batch is either one batch, or an iterator over all the batches of an epoch.
     """
 
-    def __init__(self, algorithm: "Algorithm[Any]") -> None:
-        super().__init__(algorithm)
-        trainer = algorithm.trainer
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        trainer = self.learner.trainer
         self._counter = update_counter(trainer)
         self.clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm == "value"
 
     def start(self, resources: ExitStack) -> None:
-        resources.enter_context(fast_cpu_path(self.algorithm, self.optimization.flat.join))
+        resources.enter_context(fast_cpu_path(self.learner, self.optimization.flat.join))
 
     def update(self, batch: Any) -> Tensor:
         optimization = self.optimization
@@ -120,19 +130,19 @@ class DirectUpdater(Updater):
         self.clip(*self.clipping)
         with optimization.holding_frozen():
             optimization.optimizer.step()
-        self.algorithm.update_targets()
+        self.learner.update_targets()
         return loss
 
     def training_step(self, batch: Any) -> Tensor:
-        algorithm, loss = self.algorithm, None
+        learner, loss = self.learner, None
         is_epoch = isinstance(batch, Iterator)
-        with no_user_code() if is_epoch and algorithm.is_built_in else nullcontext():
+        with no_user_code() if is_epoch and learner.is_built_in else nullcontext():
             for each in batch if is_epoch else [batch]:
-                algorithm.before_update(each)
+                learner.before_update(each)
                 loss = self.update(each)
                 self._count(1)
-                algorithm.after_update(each)
-        return torch.zeros((), device=algorithm.device) if loss is None else loss.detach()
+                learner.after_update(each)
+        return torch.zeros((), device=learner.device) if loss is None else loss.detach()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
         closure()

@@ -1,22 +1,103 @@
-"""A simulator's steps as checked arrays, whichever way it resets its envs."""
+"""A simulator's steps, whichever way it resets its envs. One step serves arrays and tensors."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, Step
+from rl_lightning.envs.batch import EnvBatch, EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.batched import access
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, info_entry, is_per_env
 from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
 from rl_lightning.envs.faults import env_fault, exit_fault
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import MASK, Arrays, select, stack
-from rl_lightning.spaces.layout import Layout
-from rl_lightning.spaces.values import UnfitValue, as_numbers, first_row, read_reward_batch
+from rl_lightning.spaces.fields import MASK, Arrays, Field, select
+from rl_lightning.spaces.layout import Layout, raw_mask
+from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch
+
+ALL_ROWS = slice(None)
+
+
+class ArrayReader:
+    """Checked copies of what a simulator returns, since it reuses its own arrays."""
+
+    library: Any = np
+
+    def __init__(self, size: int, actions: Actions) -> None:
+        self.size, self.actions = size, actions
+
+    def own(self, array: Any) -> Any:
+        """An array that this package made, as the kind that this reader gives."""
+        return as_numbers(array, "the state")
+
+    def rows_of(self, flags: Any) -> Any:
+        """An index of the rows that may have this flag set, or None if none has."""
+        return flags if np.count_nonzero(flags) else None
+
+    def flags(self, flags: Any) -> Any:
+        if type(flags) is np.ndarray and flags.shape == (self.size,):
+            return flags.astype(bool)
+        array = as_numbers(flags, "terminated or truncated")
+        if array.size != self.size:
+            raise UnfitValue(f"end flags of shape {array.shape} for {self.size} environments")
+        return array.astype(bool).reshape(self.size)
+
+    def rewards(self, rewards: Any) -> Any:
+        return read_reward_batch(rewards, self.size)
+
+    def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Any:
+        """The rows of other envs may hold anything."""
+        if rows is ALL_ROWS:
+            return field.read_batch(observations, self.size)
+        return field.read_batch(_rows(observations, rows))
+
+    def masks(self, masks: Any) -> Any:
+        if is_per_env(masks):  # with None for an env that gave none
+            masks = [np.zeros(self.actions.mask_size) if each is None else each for each in masks]
+        return self.actions.read_masks(masks, self.size)
+
+    def check_legal(self, masks: Any) -> Any:
+        return self.actions.check_legal(masks)
+
+    def numbers(self, value: Any, key: str, missing: float) -> Any:
+        """One for each env, from an entry of `info`. One number alone stands for all of them."""
+        if value is None:
+            return np.full(self.size, missing)
+        if getattr(value, "dtype", None) == np.dtype(object):
+            value = [missing if each is None else each for each in value]
+        numbers = as_numbers(value, f"info[{key!r}]").astype(np.float64)
+        if numbers.size not in (1, self.size):
+            raise UnfitValue(
+                f"shape {numbers.shape} in info[{key!r}], instead of a number for each env"
+            )
+        return np.broadcast_to(numbers.ravel(), self.size)
+
+    def info(self, info: Mapping[str, Any], key: str, missing: float = np.nan) -> Any:
+        value, is_given = info_entry(info, key)
+        numbers = self.numbers(value, key, missing)
+        if value is None or is_given is None:
+            return numbers
+        return self.library.where(self.flags(is_given), numbers, missing)
+
+
+def _rows(nested: Any, rows: np.ndarray) -> Any:
+    if isinstance(nested, Mapping):
+        return {key: _rows(each, rows) for key, each in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(_rows(each, rows) for each in nested)
+    return as_numbers(nested, "the final observation")[rows]
+
+
+class Advance(NamedTuple):
+    """A step, with a final observation and a report for each row that the reader picked."""
+
+    step: Step
+    reports: Columns | None = None
+    guesses_finals: bool = False
+    """Whether the last observation that was seen stands in for the final one."""
 
 
 class BatchedEnvs(EnvBatch):
@@ -29,119 +110,139 @@ class BatchedEnvs(EnvBatch):
         first_index: int = 0,
     ) -> None:
         self.simulator, self.layout = simulator, layout
-        self.metric_keys = metric_names(info_metrics)
+        self._metric_keys = metric_names(info_metrics)
         self._name, self._first_index = name, first_index
+        self._on_host = ArrayReader(simulator.size, layout.actions)
         self.steps = 0
-        self.resetting: np.ndarray | None = None
+        self.observations: dict[str, Any] = {}
+        """The latest."""
+        self._resetting: Any = None
         """The envs whose next step only resets them."""
-        self.reported: list[Columns] = []
-        self.last_info: Mapping[str, Any] = {}
-        self.says_guesses = True
-        self._observations: Arrays = {}
+        self._reported: list[Columns] = []
+        self._last_info: Mapping[str, Any] = {}
+        self.warns_of_guesses = True
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        self.resetting = None
+        self._resetting = None
         try:
-            self._observations = self._read(*self.simulator.reset(seeds[0]))
+            self.observations = self.read(*self.simulator.reset(seeds[0]), self._on_host)
         except UnfitValue as error:
             raise self.fault(error) from None
         self._mode = self.simulator.mode
-        return self._observations
+        return self.observations
 
     def step(self, values: np.ndarray) -> Step:
-        simulator = self.simulator
+        actions = self.simulator.as_native(self.layout.actions.unpack_batch(values))
+        step, reports, guesses_finals = self.advance(actions, self._on_host)
+        if reports is not None:
+            self.note_ends(reports, guesses_finals & step.truncated & ~step.terminated)
+        return step
+
+    def advance(self, actions: Any, read: ArrayReader) -> Advance:
+        """Takes the simulator's own actions. Unless `read` looks at values, this looks at none."""
         self.steps += 1
         try:
-            actions = simulator.as_native(self.layout.actions.unpack_batch(values))
-            step = self._translate(simulator.step(actions))
+            advance = self._translate(self.simulator.step(actions), read)
         except UnfitValue as error:
             raise self.fault(error) from None
         except SystemExit as error:
             raise exit_fault(error, "the batch", f"at step {self.steps}") from None
-        self._observations = step.observations
-        return step
+        self.observations = advance.step.observations
+        return advance
 
-    def _translate(self, outcome: SimulatorStep) -> Step:
-        size, resetting = self.simulator.size, self.resetting
-        terminated = read_flags(outcome.terminated, size)
-        truncated = read_flags(outcome.truncated, size)
+    def _translate(self, given: SimulatorStep, read: ArrayReader) -> Advance:
+        terminated, truncated = read.flags(given.terminated), read.flags(given.truncated)
+        valid = None if self._resetting is None else ~read.own(self._resetting)
+        if valid is not None:
+            terminated, truncated = terminated & valid, truncated & valid
         ended = terminated | truncated
-        rewards = self._rewards(outcome, ended)
-        self.resetting, self.last_info, valid = None, outcome.info, None
-        if resetting is not None:
-            valid, rewards[resetting] = ~resetting, 0.0
-            terminated, truncated, ended = terminated & valid, truncated & valid, ended & valid
-        if not np.count_nonzero(ended):
-            observations = self._read(outcome.observations, outcome.info)
-            return Step(observations, rewards, terminated, truncated, None, valid)
-
-        self.reported.append(self.read_columns(outcome.final_info, ended))
+        rewards = self._rewards(given, read, ended, valid)
+        self._resetting, self._last_info = None, given.info
+        if (rows := read.rows_of(ended)) is None:
+            observations = self.read(given.observations, given.info, read)
+            return Advance(Step(observations, rewards, terminated, truncated, None, valid))
+        reports = self._reports(given.final_info, read, rows)
         if self._mode is AutoresetMode.SAME_STEP:
-            finals = self._finals(outcome, ended, terminated)
-            observations = self._read(outcome.observations, outcome.info)
-            return Step(observations, rewards, terminated, truncated, finals)
-        observations = self._read(outcome.observations, outcome.info, ~terminated)
-        finals = select(observations, ended)
+            finals = self._finals(given, read, rows, terminated)
+            observations = self.read(given.observations, given.info, read)
+            step = Step(observations, rewards, terminated, truncated, finals)
+            return Advance(step, reports, given.final_observations is None)
+        observations = self.read(given.observations, given.info, read, ~terminated)
+        finals = select(observations, rows)
         if self._mode is AutoresetMode.NEXT_STEP:
-            self.resetting = ended
+            self._resetting = ended
         else:
-            for key, first in self._read(*self.simulator.reset_rows(ended), ended).items():
+            for key, first in self.read(*self.simulator.reset_rows(ended), read, ended).items():
                 observations[key][ended] = first[ended]
-        return Step(observations, rewards, terminated, truncated, finals, valid)
+        return Advance(Step(observations, rewards, terminated, truncated, finals, valid), reports)
 
-    def _read(
-        self, observations: Any, info: Mapping[str, Any], acting: np.ndarray | None = None
-    ) -> Arrays:
-        return read_observations(self.simulator, self.layout, observations, info, acting)
+    def read(
+        self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Any = None
+    ) -> dict[str, Any]:
+        """Only the envs that are `acting` need a legal action; by default all of them."""
+        arrays = {field.key: read.field(field, observations) for field in self.layout.fields}
+        if (source := self.layout.mask_source) is None:
+            return arrays
+        if source == "method":
+            masks = read.masks(access.action_masks(self.simulator))
+        elif source == "info" and MASK not in info and acting is not None and not acting.any():
+            masks = read.masks([None] * read.size)
+        else:
+            masks = read.masks(raw_mask(None, source, observations, info))
+        masks = masks if acting is None else masks | ~acting[:, None]
+        return arrays | {MASK: read.check_legal(masks)}
 
-    def _rewards(self, outcome: SimulatorStep, ended: np.ndarray) -> np.ndarray:
-        layout, size = self.layout, self.simulator.size
-        rewards = read_reward_batch(outcome.rewards, size)
-        if rewards.shape[1] != layout.reward_size:
-            raise UnfitValue(
-                f"{rewards.shape[1]} numbers instead of {layout.reward_size} in the reward"
-            )
+    def _rewards(self, given: SimulatorStep, read: ArrayReader, ended: Any, valid: Any) -> Any:
+        layout, library, rewards = self.layout, read.library, read.rewards(given.rewards)
+        if (count := rewards.shape[1]) != layout.reward_size:
+            raise UnfitValue(f"{count} numbers instead of {layout.reward_size} in the reward")
         for key in layout.info_rewards:
-            last, now = (
-                read_info(each, key, size, 0.0) for each in (outcome.final_info, outcome.info)
-            )
-            rewards = np.hstack([rewards, read_reward_batch(np.where(ended, last, now), size)])
-        return rewards
+            last, now = (read.info(info, key, 0.0) for info in (given.final_info, given.info))
+            rewards = library.hstack([rewards, read.rewards(library.where(ended, last, now))])
+        return rewards if valid is None else library.where(valid[:, None], rewards, 0.0)
 
-    def _finals(self, outcome: SimulatorStep, ended: np.ndarray, terminated: np.ndarray) -> Arrays:
-        given, fields, size = outcome.final_observations, self.layout.fields, self.simulator.size
-        if given is None:
-            if (ended & ~terminated).any():
-                self.say_finals_are_missing()
-            return select(self._observations, ended)
-        is_listed = is_per_env(given)
-        if is_listed:
-            given = [given[row] for row in np.flatnonzero(ended)]
-            finals = stack([{field.key: field.read(each) for field in fields} for each in given])
-        else:  # the rows of other envs may hold anything
-            finals = {field.key: field.read_batch(_rows(given, ended)) for field in fields}
-        if (source := self.layout.mask_source) is not None:
-            actions, count = self.layout.actions, np.count_nonzero(ended)
-            masks = np.ones((count, actions.mask_size), bool)
-            if source == "observation":
-                held = [each[MASK] for each in given] if is_listed else _rows(given[MASK], ended)
-                masks = actions.read_masks(held, int(count))
-            elif source == "info" and MASK in outcome.info.get("final_info", ()):
-                masks = read_masks(outcome.final_info, actions, size)[ended]
-            finals[MASK] = masks | ~actions.legal_rows(masks)[:, None] | terminated[ended, None]
+    def _finals(
+        self, given: SimulatorStep, read: ArrayReader, rows: Any, terminated: Any
+    ) -> dict[str, Any]:
+        """Of envs that were reset within the step."""
+        layout, held = self.layout, given.final_observations
+        last_seen = {key: read.own(array) for key, array in self.observations.items()}
+        if held is None:
+            return select(last_seen, rows)
+        if is_per_env(held):
+            picked = [held[row] for row in np.arange(read.size)[rows]]
+            finals = {field.key: read.own(_one_by_one(field, picked)) for field in layout.fields}
+        else:
+            finals = {field.key: read.field(field, held, rows) for field in layout.fields}
+        if layout.mask_source is not None:
+            masks = self._final_masks(given)
+            masks = read.library.ones_like(last_seen[MASK]) if masks is None else read.masks(masks)
+            finals[MASK] = (layout.actions.lifted_where_stuck(masks) | terminated[:, None])[rows]
         return finals
 
-    def say_finals_are_missing(self) -> None:
-        if self.says_guesses:
-            self.says_guesses = False
+    def _final_masks(self, given: SimulatorStep) -> Any:
+        """For all envs, or None if the simulator keeps none from before the reset."""
+        held = given.final_observations
+        if self.layout.mask_source == "observation":
+            return [each and each[MASK] for each in held] if is_per_env(held) else held[MASK]
+        is_kept = self.layout.mask_source == "info" and MASK in given.info.get("final_info", ())
+        return given.final_info[MASK] if is_kept else None
+
+    def _reports(self, info: Mapping[str, Any], read: ArrayReader, rows: Any) -> Columns:
+        return {name: read.info(info, key)[rows] for name, key in self._metric_keys.items()}
+
+    def reports_so_far(self, rows: np.ndarray) -> list[Report]:
+        """Of episodes that have not ended."""
+        return as_reports(self._reports(self._last_info, self._on_host, rows))
+
+    def note_ends(self, reports: Columns, cut_without_final: np.ndarray) -> None:
+        self._reported.append(reports)
+        if self.warns_of_guesses and cut_without_final.any():
+            self.warns_of_guesses = False
             logging.getLogger("rl_lightning").warning(
                 'The simulator gives no info["final_obs"], so at a time limit the value is '
                 "bootstrapped from the last observation that was seen."
             )
-
-    def read_columns(self, info: Mapping[str, Any], rows: np.ndarray) -> Columns:
-        size = self.simulator.size
-        return {name: read_info(info, key, size)[rows] for name, key in self.metric_keys.items()}
 
     def fault(self, error: UnfitValue) -> RunError:
         name = "the batch" if error.row is None else f"{self._name} {self._first_index + error.row}"
@@ -151,7 +252,7 @@ class BatchedEnvs(EnvBatch):
         return [report for block in self.take_columns() for report in as_reports(block)]
 
     def take_columns(self) -> list[Columns]:
-        reported, self.reported = self.reported, []
+        reported, self._reported = self._reported, []
         return reported
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -168,80 +269,67 @@ class BatchedEnvs(EnvBatch):
         access.set_attr(self.simulator, name, values)
 
     def snapshot(self) -> list[Any]:
-        state = access.batch_state(self.simulator.env)
-        return [state, self.resetting, self._observations, self.steps]
+        own, state = self._on_host.own, access.batch_state(self.simulator.env)
+        resetting = None if self._resetting is None else own(self._resetting)
+        return [state, resetting, {k: own(x) for k, x in self.observations.items()}, self.steps]
 
     def restore(self, snapshots: list[Any]) -> None:
-        state, self.resetting, self._observations, self.steps = snapshots
+        state, self._resetting, self.observations, self.steps = snapshots
         access.set_batch_state(self.simulator.env, state)
 
     def close(self) -> None:
         self.simulator.close()
 
 
-def _rows(nested: Any, rows: np.ndarray) -> Any:
-    if isinstance(nested, Mapping):
-        return {key: _rows(each, rows) for key, each in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(_rows(each, rows) for each in nested)
-    return as_numbers(nested, "the final observation")[rows]
+def _one_by_one(field: Field, observations: Sequence[Any]) -> np.ndarray:
+    """From an object for each env, which is None where the episode goes on."""
+    blank = np.zeros(field.shape, field.dtype)
+    return np.array([blank if each is None else field.read(each) for each in observations])
 
 
-def read_flags(flags: Any, size: int) -> np.ndarray:
-    if type(flags) is np.ndarray and flags.shape == (size,):
-        return flags.astype(bool)
-    array = as_numbers(flags, "terminated or truncated")
-    if array.size != size:
-        raise UnfitValue(f"end flags of shape {array.shape} for {size} environments")
-    return array.astype(bool).reshape(size)
+class BatchedEpisodes(EpisodeBatch):
+    """Counts the first episode of each env. The others have to step too, with legal actions."""
 
+    def __init__(self, envs: BatchedEnvs, render_mode: str | None) -> None:
+        super().__init__(1 if render_mode else envs.simulator.size, render_mode)
+        self._envs, envs.warns_of_guesses = envs, False
 
-def read_observations(
-    simulator: Simulator,
-    layout: Layout,
-    observations: Any,
-    info: Mapping[str, Any],
-    acting: np.ndarray | None = None,
-) -> Arrays:
-    """Only the envs that are `acting` need a legal action; by default all of them."""
-    size, actions = simulator.size, layout.actions
-    arrays = {field.key: field.read_batch(observations, size) for field in layout.fields}
-    if layout.mask_source is None:
-        return arrays
-    if layout.mask_source == "method":
-        masks = actions.read_masks(access.action_masks(simulator), size)
-    elif layout.mask_source == "info" and acting is not None and not acting.any():
-        masks = np.ones((size, actions.mask_size), bool)
-    else:
-        masks = read_masks(info if layout.mask_source == "info" else observations, actions, size)
-    if acting is not None:
-        masks[~acting] = True
-    if not actions.has_legal_action(masks):
-        raise UnfitValue(
-            "an action mask with no legal action", first_row(~actions.legal_rows(masks))
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._counted = slice(len(seeds))
+        self._running = np.arange(self._envs.simulator.size) < len(seeds)
+        self._reports: dict[int, Report] = {}
+        return select(self._envs.reset(seeds), self._counted)
+
+    def due(self, allowed: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self._running[self._counted] & allowed)
+
+    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        self.draw()
+        envs, counted = self._envs, self._counted
+        masks = None if envs.layout.mask_source is None else envs.observations[MASK]
+        for_all = envs.layout.actions.harmless_values(masks, len(self._running))
+        for_all[rows] = values
+        observations, rewards, terminated, truncated, *_ = envs.step(for_all)
+        ended = np.flatnonzero(terminated | truncated)
+        self._reports = dict(zip(ended.tolist(), envs.take_reports(), strict=True)) | self._reports
+        acted, self._running[ended] = self._running[counted].copy(), False
+        flags = terminated[counted] & acted, truncated[counted] & acted
+        return Step(
+            select(observations, counted), rewards[counted] * acted[:, None], *flags, None, acted
         )
-    return arrays | {MASK: masks}
 
-
-def read_masks(holder: Mapping[str, Any], actions: Actions, size: int) -> np.ndarray:
-    if (masks := holder.get(MASK)) is None:
-        raise UnfitValue(f"no {MASK}, though it did at first")
-    if getattr(masks, "dtype", None) == np.dtype(object):  # None for an env that gave no mask
-        masks = [np.zeros(actions.mask_size, bool) if each is None else each for each in masks]
-    return actions.read_masks(masks, size)
-
-
-def read_info(info: Mapping[str, Any], key: str, size: int, missing: float = np.nan) -> np.ndarray:
-    """A number for each env. One number alone stands for all of them."""
-    value, is_given = info_entry(info, key)
-    if value is None:
-        return np.full(size, missing)
-    if getattr(value, "dtype", None) == np.dtype(object):
-        value = [missing if each is None else each for each in value]
-    numbers = as_numbers(value, f"info[{key!r}]").astype(np.float64)
-    if numbers.size not in (1, size):
-        raise UnfitValue(
-            f"shape {numbers.shape} in info[{key!r}], instead of a number for each env"
+    def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
+        cut = np.flatnonzero(self._running)
+        reports = self._reports | dict(
+            zip(cut.tolist(), self._envs.reports_so_far(cut), strict=True)
         )
-    numbers = np.broadcast_to(numbers.ravel(), size)
-    return numbers if is_given is None else np.where(read_flags(is_given, size), numbers, missing)
+        return [
+            EpisodeResult(float(totals[row]), int(length), not self._running[row], reports[row])
+            for row, length in enumerate(lengths)
+        ]
+
+    def render(self) -> Any:
+        return self._envs.simulator.render()
+
+    def close(self) -> None:
+        self._envs.close()

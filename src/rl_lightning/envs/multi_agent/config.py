@@ -29,7 +29,7 @@ class PlayerConfig:
     sample: bool = False
     """Sample the checkpoint's actions instead of taking the greedy one."""
     trust_code: bool = False
-    """Import the custom encoder that the checkpoint names."""
+    """Import any encoder, memory or head that the checkpoint names."""
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:

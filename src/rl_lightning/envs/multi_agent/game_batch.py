@@ -1,22 +1,22 @@
-"""The numbers that are logged for a game."""
+"""Copies of a game as a batch with a row for each seat, and the numbers that are logged for it."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, Step, called
+from rl_lightning.envs.batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report
+from rl_lightning.envs.make import open_copies
 from rl_lightning.envs.multi_agent.games import Agent, View, as_game, holder_of
-from rl_lightning.envs.multi_agent.match import Match, play_on
-from rl_lightning.envs.multi_agent.players import Player, PolicyPlayer, Pool
+from rl_lightning.envs.multi_agent.match import Match, Moves, play_on
+from rl_lightning.envs.multi_agent.players import Player, Pool
 from rl_lightning.envs.multi_agent.seating import Seating
-from rl_lightning.envs.source import SEED_LIMIT, EpisodeResult
+from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import Layout
 
@@ -40,7 +40,7 @@ def return_against(seating: Seating, index: int) -> str:
 
 def game_metric_names(seating: Seating) -> list[str]:
     """All that training or evaluation may report."""
-    agents = [*seating.learners, *(agent for _, agents in seating.fixed for agent in agents)]
+    agents = [*seating.learners, *seating.fixed_by_agent]
     names = [*map(_return_of, agents)] if len(agents) <= _MOST_AGENTS_LOGGED else []
     if len(seating.opponents) > 1:
         names += [return_against(seating, index) for index in range(len(seating.opponents))]
@@ -73,8 +73,25 @@ def report_game(
     return report | {name: float(points == each) for name, each in _OUTCOMES.items()}
 
 
+def _open_matches(make: Callable[[], Any], layout: Layout, names: Sequence[str]) -> list[Match]:
+    view, envs = View(layout), open_copies(make, len(names))
+    return [Match(as_game(env), view, name) for env, name in zip(envs, names, strict=True)]
+
+
+def _observations(matches: Sequence[Match], blank: Arrays) -> Arrays:
+    """`blank` is for an agent that has not appeared yet."""
+    return stack([match.observations.get(seat, blank) for match in matches for seat in match.seats])
+
+
+def _play_moves(places: Sequence[tuple[Match, Agent]], values: np.ndarray, layout: Layout) -> None:
+    moves: dict[Match, Moves] = {}
+    for (match, seat), row in zip(places, values, strict=True):
+        moves.setdefault(match, {})[seat] = layout.actions.unpack(row)
+    play_on(moves)
+
+
 class GameBatch(EnvBatch):
-    """Without a `policy`, the seats that it would play against itself get random moves."""
+    """Without a `learner`, the seats that it would play against itself get random moves."""
 
     def __init__(
         self,
@@ -83,31 +100,25 @@ class GameBatch(EnvBatch):
         seating: Seating,
         indices: Sequence[int],
         info_metrics: Sequence[str] = (),
-        policy: Any = None,
+        learner: LearningActor | None = None,
     ) -> None:
         self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
-        self._matches: list[Match] = []
         self._reports: list[Report] = []
-        view = View(layout)
-        self._blank = view.blank()
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            for index in indices:
-                self._matches.append(Match(as_game(make()), view, f"env {index}"))
-            self._fixed = seating.fixed_players(self._matches[0].game.env)
-            on_failure.pop_all()
-        self._itself: Player = self._matches[0].random_player
+        self._matches = _open_matches(make, layout, [f"env {index}" for index in indices])
+        self._blank = View(layout).blank()
+        self._itself = seating.at_random
         self._pool: Pool | None = None
-        if policy is not None:
-            self._itself = PolicyPlayer(policy, sample=True)
-            self._pool = Pool(seating.self_play, policy) if seating.self_play else None
+        if learner is not None:
+            self._itself = Player(dict.fromkeys(seating.learners, learner))
+            if seating.self_play:
+                self._pool = Pool(seating.self_play, learner, seating.learners)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         own_seeds = seeds[:: self._seating.rows_per_game]
         for match, seed in zip(self._matches, own_seeds, strict=True):
             match.rng = np.random.default_rng([seed, 2])  # not the environment's own stream
         self._start(dict(zip(self._matches, own_seeds, strict=True)))
-        return self._observations()
+        return _observations(self._matches, self._blank)
 
     def _start(self, seeds: dict[Match, int | None]) -> None:
         """Play up to the policy's first turn. A game that is over by then is passed over."""
@@ -123,27 +134,24 @@ class GameBatch(EnvBatch):
     def _seat(self, match: Match, seed: int | None) -> None:
         seating, rng = self._seating, match.rng
         if not seating.plays_itself:
-            return match.start(seating.learners, self._fixed, seed)
+            return match.start(seating.learners, seating.fixed_by_agent, seed)
         others = list(seating.learners)
         seat = others.pop(rng.integers(len(others)))
         opponent = self._pool.draw(rng) if self._pool else self._itself
         opening = int(rng.integers(seating.self_play.opening_moves + 1)) if seating.self_play else 0
-        match.start([seat], self._fixed | dict.fromkeys(others, opponent), seed, opening)
-
-    def _observations(self) -> Arrays:
-        blank = self._blank  # for an agent that has not appeared yet
-        return stack([t.observations.get(seat, blank) for t in self._matches for seat in t.seats])
+        match.start(
+            [seat],
+            seating.fixed_by_agent | dict.fromkeys(others, opponent),
+            seed,
+            [seating.at_random] * opening,
+        )
 
     def step(self, values: np.ndarray) -> Step:
         layout, rows = self._layout, len(values)
         places = [(match, seat) for match in self._matches for seat in match.seats]
         valid = np.array([seat in match.game.due for match, seat in places])
         acting = np.flatnonzero(valid).tolist()
-        moves: dict[Match, dict[Any, Any]] = {match: {} for match in self._matches}
-        for row in acting:
-            match, seat = places[row]
-            moves[match][seat] = layout.actions.unpack(values[row])
-        play_on(moves)
+        _play_moves([places[row] for row in acting], values[valid], layout)
 
         rewards = np.zeros((rows, layout.reward_size + len(layout.info_rewards)))
         terminated, truncated, finals = np.zeros(rows, bool), np.zeros(rows, bool), []
@@ -158,7 +166,7 @@ class GameBatch(EnvBatch):
             self._reports += map(self._finish, over)
             self._start(dict.fromkeys(over))
         return Step(
-            self._observations(),
+            _observations(self._matches, self._blank),
             rewards,
             terminated,
             truncated,
@@ -205,104 +213,87 @@ class GameBatch(EnvBatch):
             self._matches.pop().game.env.close()
 
 
-class GameArena:
-    """An episode is a game. Its seed picks the policy's seat, and then the opponent, in turn."""
+class GameEpisodes(EpisodeBatch):
+    """An episode is a game. Against opponents, its seed picks the seat, then the opponent."""
 
     def __init__(
         self,
         make: Callable[[], Any],
         layout: Layout,
         seating: Seating,
-        copies: int,
+        size: int,
         info_metrics: Sequence[str],
+        render_mode: str | None,
     ) -> None:
-        self._make, self._layout, self._seating = make, layout, seating
-        self._copies, self._info_metrics = copies, info_metrics
-        self._matches: list[Match] = []
+        super().__init__(size, render_mode)
+        self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
+        self._matches = _open_matches(make, layout, [f"evaluation env {n}" for n in range(size)])
+        self._matches[0].before_step = self.draw
+        self._blank = View(layout).blank()
+        self._seats = 1 if seating.opponents else len(seating.learners)
 
-    def play(
-        self,
-        player: Any,
-        seeds: Sequence[int],
-        cap: int,
-        on_frame: Callable[[Any], None] | None,
-    ) -> Iterator[EpisodeResult]:
-        while len(self._matches) < min(len(seeds), self._copies):
-            game, name = as_game(self._make()), f"evaluation env {len(self._matches)}"
-            self._matches.append(Match(game, View(self._layout), name))
-            if len(self._matches) == 1:
-                self._fixed = self._seating.fixed_players(game.env)
-                self._opponents = self._seating.opponent_players(game.env)
-        for first in range(0, len(seeds), self._copies):
-            games = dict(zip(self._matches, seeds[first : first + self._copies], strict=False))
-            yield from self._play_together(player, games, cap, on_frame)
+    def row_seeds(self, seeds: Sequence[int]) -> list[int]:
+        return [(seed * self._seats + n) % SEED_LIMIT for seed in seeds for n in range(self._seats)]
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._seeds = dict(zip(self._matches, seeds, strict=False))
+        for match, seed in self._seeds.items():
+            self._seat(match, seed)
+        self._places = [(match, seat) for match in self._seeds for seat in match.seats]
+        self._row_of = {place: row for row, place in enumerate(self._places)}
+        play_on({match: {} for match in self._seeds})
+        return _observations(list(self._seeds), self._blank)
 
     def _opponent_of(self, seed: int) -> int:
-        return seed // len(self._seating.learners) % len(self._opponents)
+        return seed // len(self._seating.learners) % len(self._seating.opponents)
 
     def _seat(self, match: Match, seed: int) -> None:
-        seats, players = list(self._seating.learners), self._fixed
-        if self._opponents:
+        seating = self._seating
+        seats, players = list(seating.learners), seating.fixed_by_agent
+        if seating.opponents:
             others, seats = seats, [seats.pop(seed % len(seats))]
-            players = players | dict.fromkeys(others, self._opponents[self._opponent_of(seed)])
+            players = players | dict.fromkeys(others, seating.opponents[self._opponent_of(seed)])
         match.rng = np.random.default_rng([seed, 2])
         match.start(seats, players, seed)
 
-    def _play_together(
-        self,
-        player: Any,
-        games: dict[Match, int],
-        cap: int,
-        on_frame: Callable[[Any], None] | None,
-    ) -> list[EpisodeResult]:
-        def draw() -> None:
-            if on_frame is not None:
-                on_frame(self._matches[0].game.env.render())
+    def due(self, allowed: np.ndarray) -> np.ndarray:
+        """A game stops once any seat that is due may not move."""
+        games = ([self._row_of[match, seat] for seat in match.due_seats] for match in self._seeds)
+        return np.array([row for rows in games if allowed[rows].all() for row in rows], int)
 
-        self._matches[0].before_step = draw
-        width = 1 if self._opponents else len(self._seating.learners)
-        player.begin([(s * width + n) % SEED_LIMIT for s in games.values() for n in range(width)])
-        for match, seed in games.items():
-            self._seat(match, seed)
-        places = [(match, seat) for match in games for seat in match.seats]
-        row_of, moves_made = {place: row for row, place in enumerate(places)}, Counter[Any]()
-        play_on({match: {} for match in games})
-        while due := [
-            (match, seat)
-            for match in games
-            if all(moves_made[match, seat] < cap for seat in match.due_seats)
-            for seat in match.due_seats
-        ]:
-            observations = stack([match.observations[seat] for match, seat in due])
-            values = player.act(observations, [row_of[place] for place in due])
-            moves: dict[Match, dict[Agent, Any]] = {}
-            for (match, seat), row in zip(due, values, strict=True):
-                moves.setdefault(match, {})[seat] = self._layout.actions.unpack(row)
-            moves_made.update(due)
-            play_on(moves)
-            # An agent that comes back starts a new episode, as it does in training.
-            if left := [row_of[t, seat] for t, seat in due if _has_left(t, seat)]:
-                player.forget(left)
-        draw()  # the position that decided the game
-        return [
-            self._episode(match, seed, max(moves_made[match, seat] for seat in match.seats))
-            for match, seed in games.items()
-        ]
+    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        _play_moves([self._places[row] for row in rows], values, self._layout)
+        rewards = np.zeros((len(self._places), self._layout.reward_size))
+        terminated, truncated, acted = np.zeros((3, len(rewards)), bool)
+        for row, (match, seat) in enumerate(self._places):
+            if (known := match.transitions.pop(seat, None)) is not None:
+                rewards[row], terminated[row], truncated[row], _ = known
+        acted[rows] = True
+        observations = _observations(list(self._seeds), self._blank)
+        return Step(observations, rewards, terminated, truncated, None, acted)
 
-    def _episode(self, match: Match, seed: int, length: int) -> EpisodeResult:
+    def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
+        """The game's own returns count, as a seat may earn something before its first move."""
+        longest = lengths.reshape(-1, self._seats).max(1).tolist()
+        return list(map(self._result, self._seeds, self._seeds.values(), longest))
+
+    def _result(self, match: Match, seed: int, length: int) -> EpisodeResult:
         rivals = [agent for agent in self._seating.learners if agent not in match.seats]
         report = report_game(match, match.seats, rivals, self._info_metrics)
         returns = [each for agent, each in match.game.returns.items() if agent in match.seats]
         total = float(np.mean(returns)) if returns else 0.0
-        if len(self._opponents) > 1:
+        if len(self._seating.opponents) > 1:
             report[return_against(self._seating, self._opponent_of(seed))] = total
         return EpisodeResult(total, length, match.is_over, report)
+
+    def render(self) -> Any:
+        return self._matches[0].game.env.render()
+
+    def take_frames(self, *, is_over: bool = False) -> list[Any]:
+        if is_over:
+            self.draw()  # the position that decided the game
+        return super().take_frames()
 
     def close(self) -> None:
         while self._matches:
             self._matches.pop().game.env.close()
-
-
-def _has_left(match: Match, seat: Agent) -> bool:
-    last = match.transitions.get(seat)
-    return last is not None and (last.terminated or last.truncated)

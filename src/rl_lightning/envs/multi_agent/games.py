@@ -169,6 +169,11 @@ def holder_of(env: Any, name: str) -> Any:
     return env
 
 
+def identity_field(agents: Sequence[Agent]) -> Field:
+    field = Field(IDENTITY, (IDENTITY,), "discrete", (), "int64", (len(agents),), (0,))
+    return replace(field, origin="agent", agents=tuple(map(str, agents)))
+
+
 def describe_view(
     env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading]
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
@@ -182,9 +187,7 @@ def describe_view(
     if identity:
         if IDENTITY in roots:
             raise InputError(f"the observation has {IDENTITY} already; drop env.agents.identity")
-        names, sizes = tuple(map(str, agents)), (len(agents),)
-        field = Field(IDENTITY, (IDENTITY,), "discrete", (), "int64", sizes, (0,))
-        fields += (replace(field, origin="agent", agents=names),)
+        fields += (identity_field(agents),)
     if (state_space := _state_space(env)) is not None:
         state_fields, _ = describe_observations(spaces.Dict({state_key: state_space}), of_state)
         fields += tuple(replace(field, origin="state") for field in state_fields)
@@ -227,7 +230,7 @@ class View:
             arrays[field.key] = field.identify(turn.agent)
         return arrays
 
-    def read_if_sound(self, turn: Turn) -> Arrays:
+    def read_if_fit(self, turn: Turn) -> Arrays:
         """For an agent that has terminated, of which an environment may return anything."""
         try:
             return self.read(turn)

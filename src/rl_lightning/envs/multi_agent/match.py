@@ -9,7 +9,7 @@ import numpy as np
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.faults import env_fault, exit_fault
 from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, View
-from rl_lightning.envs.multi_agent.players import Player, RandomPlayer, Request
+from rl_lightning.envs.multi_agent.players import Player, Request
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import UnfitValue
 
@@ -33,7 +33,6 @@ class Match:
     def __init__(self, game: Game, view: View, name: str) -> None:
         self.game, self.name, self._view = game, name, view
         self.rng = np.random.default_rng(0)
-        self.random_player = RandomPlayer(game.env)
         self.before_step: Callable[[], None] | None = None
         self.steps = 0
         self._begin((), {})
@@ -54,14 +53,15 @@ class Match:
         seats: Sequence[Agent],
         players: Mapping[Agent, Player],
         seed: int | None = None,
-        random_moves: int = 0,
+        opening: Sequence[Player] = (),
     ) -> None:
+        """`opening` has the player of each of the first moves, whoever is due."""
         self._begin(seats, players)
         with self.faults_named():
             self.game.reset(seed)
-            for _ in range(random_moves):
+            for player in opening:
                 if due := self.game.due:
-                    actions = self.random_player.act([self.request(agent) for agent in due])
+                    actions = player.move([self.request(agent) for agent in due])
                     self.game.step(dict(zip(due, actions, strict=True)))
             self._see(list(self.game.due.values()))
 
@@ -102,7 +102,7 @@ class Match:
             if turn.is_last and agent not in self._moved:
                 continue
             if turn.terminated:  # nothing is learned from what follows, and there may be nothing
-                observation = self.observations[agent] | self._view.read_if_sound(turn)
+                observation = self.observations[agent] | self._view.read_if_fit(turn)
             elif turn.observation is None and turn.truncated:
                 observation = self.observations[agent]
             else:
@@ -158,9 +158,9 @@ def _waits_for_others(match: Match) -> bool:
 
 def _ask(player: Player, places: list[tuple[Match, Agent]]) -> list[Any]:
     try:
-        return player.act([match.request(agent) for match, agent in places])
+        return player.move([match.request(agent) for match, agent in places])
     except UnfitValue:
         for match, agent in places:  # one at a time, to name the environment
             with match.faults_named():
-                player.act([match.request(agent)])
+                player.move([match.request(agent)])
         raise

@@ -1,22 +1,21 @@
-"""Players that do not learn: random, a function, or a policy."""
+"""The players in the seats that do not learn, and the pool of past policies with its ratings."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import rl_lightning
-from rl_lightning.core.components import check_call, import_object
-from rl_lightning.core.errors import InputError
+from rl_lightning.actors import Actor, FunctionActor, LearningActor, RandomActor
+from rl_lightning.core.components import import_object
 from rl_lightning.envs.multi_agent.config import PlayerConfig, SelfPlayConfig
-from rl_lightning.envs.multi_agent.games import Agent, Turn, View
+from rl_lightning.envs.multi_agent.games import Agent, Turn, View, identity_field
+from rl_lightning.envs.source import ActorLoader
 from rl_lightning.spaces.actions import Actions, describe_actions
+from rl_lightning.spaces.description import TO_PLAY, Spaces
 from rl_lightning.spaces.fields import describe_observations, stack
-from rl_lightning.spaces.layout import Layout, find_mask, raw_mask
-
-if TYPE_CHECKING:
-    from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.layout import ORIGINAL, Layout, MaskSource, Original, find_mask
 
 FIRST_RATING = 1200.0
 _POINTS_A_GAME = 2.0  # far below chess's 16, since games here number thousands
@@ -30,100 +29,66 @@ class Request(NamedTuple):
     """For the agents of this game. It is emptied when they finish."""
 
 
-class Player(Protocol):
-    def act(self, requests: Sequence[Request]) -> list[Any]:
+class Player:
+    """An actor for each agent that it plays. It acts for all its games in one batch."""
+
+    def __init__(self, actors: Mapping[Agent, Actor], name: str = "") -> None:
+        self.actors, self.name = actors, name
+        self._views: dict[tuple[Actor, MaskSource | None], View] = {}
+
+    def move(self, requests: Sequence[Request]) -> list[Any]:
         """An action for each, ready for the environment."""
+        alike = itertools.groupby(requests, self._actor_and_mask)
+        return [action for how, some in alike for action in self._move(*how, list(some))]
+
+    def _actor_and_mask(self, request: Request) -> tuple[Actor, MaskSource | None]:
+        turn, actor = request.turn, self.actors[request.turn.agent]
+        return actor, find_mask(None, turn.observation, turn.info) if actor.reads_masks else None
+
+    def _move(self, actor: Actor, mask: MaskSource | None, requests: list[Request]) -> list[Any]:
+        turns, generators, memories = zip(*requests, strict=True)
+        state = actor.initial_state(len(turns))
+        places = list(zip(turns, memories, strict=True)) if actor.memory_size else []
+        for row, (turn, memory) in enumerate(places):
+            state[row] = memory.get(turn.agent, state[row])
+        observations = stack([self._read(actor, mask, turn) for turn in turns])
+        chosen, state = actor.act(observations, state, actor.noise(generators))
+        for row, (turn, memory) in enumerate(places):
+            memory[turn.agent] = state[row]
+        return actor.env_actions(chosen)
+
+    def _read(self, actor: Actor, mask: MaskSource | None, turn: Turn) -> dict[str, Any]:
+        if actor.reads_original:
+            return {ORIGINAL: Original(turn.observation, turn.info, turn.agent)}
+        if (actor, mask) not in self._views:
+            self._views[actor, mask] = View(Layout(actor.fields, actor.actions, mask, 1))
+        return self._views[actor, mask].read(turn)
 
 
-class RandomPlayer:
-    """Uniform over the legal actions of any agent of an environment."""
-
-    def __init__(self, env: Any) -> None:
-        self._space_of = env.action_space
-        self._actions: dict[Agent, Actions] = {}
-
-    def act(self, requests: Sequence[Request]) -> list[Any]:
-        return [self._move(turn, rng) for turn, rng, _ in requests]
-
-    def _move(self, turn: Turn, rng: np.random.Generator) -> Any:
-        if turn.agent not in self._actions:
-            self._actions[turn.agent] = Actions(describe_actions(self._space_of(turn.agent)))
-        actions, mask = self._actions[turn.agent], None
-        if actions.sizes and (source := find_mask(None, turn.observation, turn.info)):
-            mask = actions.read_mask(raw_mask(None, source, turn.observation, turn.info))
-        return actions.unpack(actions.random_values(rng, mask)[0])
-
-
-class FunctionPlayer:
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        if not callable(function):
-            raise InputError(f"{name} is no function")
-        named = inspect.signature(function).parameters
-        self._function = function
-        self._extras = [extra for extra in ("agent", "info", "rng") if extra in named]
-        check_call(f"{name} as a player", function, None, **dict.fromkeys(self._extras))
-
-    def act(self, requests: Sequence[Request]) -> list[Any]:
-        actions = []
-        for turn, rng, _ in requests:
-            extras = {"agent": turn.agent, "info": turn.info, "rng": rng}
-            actions.append(self._function(turn.observation, **{n: extras[n] for n in self._extras}))
-        return actions
-
-
-class PolicyPlayer:
-    """Acts for all its games in one batch, with a memory for each agent of each game."""
-
-    def __init__(self, policy: "Policy[Any]", sample: bool) -> None:
-        self.policy, self._sample = policy, sample
-        self._view: View | None = None
-
-    def act(self, requests: Sequence[Request]) -> list[Any]:
-        policy, uniform, memory = self.policy, None, None
-        view = self._view = self._view or self._view_for(requests[0].turn)
-        arrays = stack([view.read(request.turn) for request in requests])
-        if self._sample:
-            size = policy.actions.noise_size
-            uniform = np.array([request.rng.random(size, np.float32) for request in requests])
-        if policy.memory_size:
-            blank = np.zeros(policy.memory_size, np.float32)
-            memory = np.array([memories.get(turn.agent, blank) for turn, _, memories in requests])
-        values, memory = policy.act_on_arrays(arrays, memory, uniform)
-        if memory is not None:
-            for (turn, _, memories), row in zip(requests, memory, strict=True):
-                memories[turn.agent] = row
-        return [policy.actions.unpack(row) for row in values]
-
-    def _view_for(self, turn: Turn) -> View:
-        policy = self.policy
-        source = find_mask(None, turn.observation, turn.info) if policy.masked else None
-        return View(Layout(policy.fields, policy.actions, source, 1))
-
-
-def make_player(config: PlayerConfig, env: Any, agents: Sequence[Agent]) -> Player:
+def make_player(
+    config: PlayerConfig, env: Any, agents: Sequence[Agent], load_actor: ActorLoader
+) -> Player:
     """For the given agents of an environment."""
+    actor: Actor
     if (function := config.function) is not None:
         named = import_object(function) if isinstance(function, str) else function
-        return FunctionPlayer(named, config.name)
-    if config.checkpoint is None:
-        return RandomPlayer(env)
-    # The package's lazy name, so that only a worker with such a player imports torch.
-    policy = rl_lightning.load_policy(config.checkpoint, trust_code=config.trust_code)
-    for agent in agents:
-        _check_fits(policy, env, agent, config.name)
-    return PolicyPlayer(policy, config.sample)
+        actor = FunctionActor(named, name=config.name)
+    elif config.checkpoint is not None:
+        actor, trained = load_actor(config)
+        for agent in agents:
+            trained.check_fit(spaces_of_agent(env, agent), TO_PLAY, config.name, agent)
+    else:
+        at_random = functools.cache(lambda parts: RandomActor(Actions(parts)))
+        actors = {agent: at_random(describe_actions(env.action_space(agent))) for agent in agents}
+        return Player(actors, config.name)
+    return Player(dict.fromkeys(agents, actor), config.name)
 
 
-def _check_fits(policy: "Policy[Any]", env: Any, agent: Agent, name: str) -> None:
-    offered = {field.key: field for field in describe_observations(env.observation_space(agent))[0]}
-    for field in policy.fields:
-        if field.origin == "agent":
-            if str(agent) not in field.agents:
-                raise InputError(f"{name} knows the agents {', '.join(field.agents)}, not {agent}")
-        elif field.key not in offered or not field.fits(offered[field.key]):
-            raise InputError(f"{name} was trained for another observation space than {agent}'s")
-    if policy.actions.parts != describe_actions(env.action_space(agent)):
-        raise InputError(f"{name} was trained for another action space than {agent}'s")
+def spaces_of_agent(env: Any, agent: Agent) -> Spaces:
+    """A game may bring masks at any turn, so it counts as masked."""
+    fields, _ = describe_observations(env.observation_space(agent))
+    identity = identity_field([agent])
+    return Spaces((identity, *fields), describe_actions(env.action_space(agent)), masked=True)
 
 
 def expected_score(rating: float, opponent_rating: float) -> float:
@@ -131,26 +96,28 @@ def expected_score(rating: float, opponent_rating: float) -> float:
     return 1 / (1 + 10 ** ((opponent_rating - rating) / 400))
 
 
-class _Member(PolicyPlayer):
-    def __init__(self, policy: "Policy[Any]", rating: float) -> None:
-        super().__init__(policy, sample=True)
-        self.rating = rating
+class _Member(Player):
+    def __init__(self, actor: LearningActor, agents: Sequence[Agent], rating: float) -> None:
+        super().__init__(dict.fromkeys(agents, actor))
+        self.actor, self.rating = actor, rating
 
 
 class Pool:
     """A member keeps the rating that the policy had when it joined, as it never changes."""
 
-    def __init__(self, config: SelfPlayConfig, policy: "Policy[Any]") -> None:
+    def __init__(
+        self, config: SelfPlayConfig, learner: LearningActor, agents: Sequence[Agent]
+    ) -> None:
         self.rating = FIRST_RATING
         self.members: list[_Member] = []
-        self._config, self._policy = config, policy
-        self._newest = PolicyPlayer(policy, sample=True)
+        self._config, self._learner, self._agents = config, learner, agents
+        self._newest = Player(dict.fromkeys(agents, learner))
         self._moves = 0
         """Since the policy last joined."""
         self._queue: list[_Member] = []
 
     def _join(self) -> None:
-        self.members.append(_Member(self._policy.frozen_copy(), self.rating))
+        self.members.append(_Member(self._learner.frozen_copy(), self._agents, self.rating))
         del self.members[: -self._config.window]
 
     def count_moves(self, moves: int) -> None:
@@ -174,12 +141,12 @@ class Pool:
             self.rating += _POINTS_A_GAME * (score - expected_score(self.rating, opponent.rating))
 
     def state_dict(self) -> dict[str, Any]:
-        members = [(member.policy.state_dict(), member.rating) for member in self.members]
+        members = [(member.actor.state_dict(), member.rating) for member in self.members]
         return {"rating": self.rating, "moves": self._moves, "members": members}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rating, self._moves = state["rating"], state["moves"]
         self.members = [
-            _Member(self._policy.frozen_copy(weights), rating)
+            _Member(self._learner.frozen_copy(weights), self._agents, rating)
             for weights, rating in state["members"][-self._config.window :]
         ]

@@ -1,6 +1,7 @@
 """Which agents the policy plays, and who plays the others."""
 
 import fnmatch
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 from rl_lightning.envs.multi_agent.games import Agent, Game
 from rl_lightning.envs.multi_agent.players import Player, make_player
+from rl_lightning.envs.source import ActorLoader
 from rl_lightning.spaces.actions import describe_actions
 from rl_lightning.spaces.fields import describe_observations
 
@@ -18,10 +20,12 @@ from rl_lightning.spaces.fields import describe_observations
 class Seating:
     learners: tuple[Agent, ...]
     """The agents that the policy can play. They have the same spaces."""
-    fixed: tuple[tuple[PlayerConfig, tuple[Agent, ...]], ...]
+    fixed: tuple[Player, ...]
+    at_random: Player
+    """Of every agent, for opening moves and trials."""
     takes_turns: bool
     self_play: SelfPlayConfig | None
-    opponents: tuple[PlayerConfig, ...]
+    opponents: tuple[Player, ...]
     """Of evaluation. With none, the policy takes all its seats there."""
 
     @property
@@ -34,32 +38,25 @@ class Seating:
         """Whether copies of the policy take seats that give no samples."""
         return self.rows_per_game < len(self.learners)
 
-    def fixed_players(self, env: Any) -> dict[Agent, Player]:
-        players: dict[Agent, Player] = {}
-        for config, agents in self.fixed:
-            player = _player("env.agents.fixed", config, env, agents)
-            players |= dict.fromkeys(agents, player)
-        return players
-
-    def opponent_players(self, env: Any) -> list[Player]:
-        return [_player("env.agents.opponents", c, env, self.learners) for c in self.opponents]
+    @functools.cached_property
+    def fixed_by_agent(self) -> dict[Agent, Player]:
+        return {agent: player for player in self.fixed for agent in player.actors}
 
 
-def _player(setting: str, config: PlayerConfig, env: Any, agents: Sequence[Agent]) -> Player:
-    try:
-        return make_player(config, env, agents)
-    except InputError as error:
-        raise SettingError(setting, str(error)) from None
+def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Seating:
+    def player_of(key: str, player: PlayerConfig, agents: Sequence[Agent]) -> Player:
+        try:
+            return make_player(player, game.env, agents, load_actor)
+        except InputError as error:
+            raise SettingError(f"env.agents.{key}", str(error)) from None
 
-
-def seat_agents(game: Game, config: AgentsConfig) -> Seating:
     free, fixed = list(game.env.possible_agents), []
     for pattern, player in config.fixed.items():
         named = [a for a in free if str(a) == pattern or fnmatch.fnmatchcase(str(a), pattern)]
         if not named:
             problem = f"no agent is left for {pattern}; {suggestion(pattern, map(str, free))}"
             raise SettingError("env.agents.fixed", problem)
-        fixed.append((player, tuple(named)))
+        fixed.append(player_of("fixed", player, named))
         free = [agent for agent in free if agent not in named]
     if not free:
         raise SettingError("env.agents.fixed", "leaves no agent for the policy to play")
@@ -70,7 +67,14 @@ def seat_agents(game: Game, config: AgentsConfig) -> Seating:
             raise SettingError(f"env.agents.{name}", problem)
     default = (PlayerConfig(),) if config.self_play else ()
     opponents = default if config.opponents is None else config.opponents
-    return Seating(tuple(free), tuple(fixed), game.takes_turns, config.self_play, opponents)
+    return Seating(
+        learners=tuple(free),
+        fixed=tuple(fixed),
+        at_random=make_player(PlayerConfig(), game.env, game.env.possible_agents, load_actor),
+        takes_turns=game.takes_turns,
+        self_play=config.self_play,
+        opponents=tuple(player_of("opponents", each, free) for each in opponents),
+    )
 
 
 def _check_same_spaces(env: Any, agents: Sequence[Agent]) -> None:

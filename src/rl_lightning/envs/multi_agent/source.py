@@ -5,16 +5,17 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.faults import exit_fault
 from rl_lightning.envs.make import wrapped
-from rl_lightning.envs.multi_agent.config import PlayerConfig
-from rl_lightning.envs.multi_agent.game_batch import GameArena, GameBatch, game_metric_names
+from rl_lightning.envs.multi_agent.game_batch import GameBatch, GameEpisodes, game_metric_names
 from rl_lightning.envs.multi_agent.games import (
     Agent,
     Game,
@@ -23,9 +24,9 @@ from rl_lightning.envs.multi_agent.games import (
     describe_view,
     pettingzoo_types,
 )
-from rl_lightning.envs.multi_agent.players import RandomPlayer, Request
+from rl_lightning.envs.multi_agent.players import Request
 from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
-from rl_lightning.envs.source import EnvInfo, Source, describe_spaces
+from rl_lightning.envs.source import ActorLoader, EnvInfo, Source, describe_spaces
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.fields import MASK
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
@@ -52,14 +53,13 @@ class MultiAgentSource(Source):
         base = next(kind for kind in pettingzoo_types() if isinstance(made, kind))
         return wrapped(made, self.config.wrappers, base)
 
-    def describe(self, copy: Any) -> EnvInfo:
+    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         config, game = self.config, as_game(copy)
-        seating = seat_agents(game, config.agents)
+        seating = seat_agents(game, config.agents, load_actor)
         if config.workers and seating.plays_itself:
             cause = "self-play" if seating.self_play else "a turn-by-turn game"
             problem = f"should be 0: in {cause}, the policy also takes the other seats, in-process"
             raise SettingError("env.workers", problem)
-        seating.fixed_players(copy), seating.opponent_players(copy)  # a mistake there shows now
         may_be_rivals = len(seating.learners) == 2 and config.agents.opponents is None
         try:
             game.reset(0)
@@ -67,7 +67,7 @@ class MultiAgentSource(Source):
             turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
         except SystemExit as error:
             raise exit_fault(error, config.name) from None
-        self.seating = replace(seating, opponents=(PlayerConfig(),)) if is_zero_sum else seating
+        self.seating = replace(seating, opponents=(seating.at_random,)) if is_zero_sum else seating
 
         first = next(turn for turn in turns if not turn.is_last)
         mask_source = find_mask(None, first.observation, first.info)
@@ -90,23 +90,34 @@ class MultiAgentSource(Source):
             has_invalid_rows=seating.rows_per_game > 1,
         )
 
-    def open(self, info: EnvInfo, layout: Layout, rank: int = 0, policy: Any = None) -> EnvBatch:
+    def open(
+        self, info: EnvInfo, layout: Layout, rank: int = 0, learner: LearningActor | None = None
+    ) -> EnvBatch:
         config, seating = self.config, self.seating
         make = functools.partial(
             GameBatch,
             self.maker(),
             layout,
-            seating,
+            replace(seating, opponents=()),  # a worker would import torch to receive them
             info_metrics=config.info_metrics,
-            policy=policy if seating.plays_itself else None,
+            learner=learner if seating.plays_itself else None,
         )
         copies = range(rank * config.num_envs, (rank + 1) * config.num_envs)
         return with_workers(make, layout, copies, config.workers, seating.rows_per_game)
 
-    def arena(self, layout: Layout, copies: int, render_mode: str | None = None) -> GameArena:
-        make = self.maker(render_mode=render_mode) if render_mode else self.maker()
-        copies = 1 if render_mode else copies
-        return GameArena(make, layout, self.seating, copies, self.config.info_metrics)
+    def open_episodes(
+        self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
+    ) -> GameEpisodes:
+        make, size, metrics = (
+            self.maker(render_mode),
+            min(episodes, copies),
+            self.config.info_metrics,
+        )
+        return GameEpisodes(make, layout, self.seating, size, metrics, render_mode)
+
+    def spaces_of(self, copy: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+        agent = self.seating.learners[0]
+        return copy.observation_space(agent), copy.action_space(agent)
 
     def metric_names(self, info: EnvInfo) -> list[str]:
         return [*super().metric_names(info), *game_metric_names(self.seating)]
@@ -121,8 +132,8 @@ class MultiAgentSource(Source):
         if seating.plays_itself:
             others = "a pool of its past selves" if seating.self_play else "itself"
             line += f", learning in one seat a game with {others} in the rest"
-        for config, agents in seating.fixed:
-            line += f"; {config.name} plays {', '.join(map(str, agents)):.200}"
+        for player in seating.fixed:
+            line += f"; {player.name} plays {', '.join(map(str, player.actors)):.200}"
         if seating.opponents:
             line += f"; evaluation is against {', '.join(each.name for each in seating.opponents)}"
         return f"{line}."
@@ -130,7 +141,7 @@ class MultiAgentSource(Source):
 
 def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
     """Random moves until one of the policy's has an outcome, or for some games if need be."""
-    player, rng = RandomPlayer(game.env), np.random.default_rng(0)
+    player, rng = seating.at_random, np.random.default_rng(0)
     turns: list[Turn] = []
     outcomes: list[list[float]] = []
     moves, moved, has_outcome = 0, set[Agent](), False
@@ -143,7 +154,7 @@ def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
             if not game.due or moves >= _TRIAL_MOVES or (has_outcome and not tests_zero_sum):
                 break
             moved |= game.due.keys()
-            actions = player.act([Request(turn, rng, {}) for turn in game.due.values()])
+            actions = player.move([Request(turn, rng, {}) for turn in game.due.values()])
             latest, moves = game.step(dict(zip(game.due, actions, strict=True))), moves + 1
         outcomes.append([game.returns.get(agent, 0.0) for agent in seating.learners])
         moved.clear()

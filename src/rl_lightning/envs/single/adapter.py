@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.envs.batch import EnvBatch, Step, called, set_attribute
+from rl_lightning.envs.batch import (
+    EnvBatch,
+    EpisodeBatch,
+    EpisodeResult,
+    Step,
+    called,
+    set_attribute,
+)
 from rl_lightning.envs.episode_metrics import Report, read_report
 from rl_lightning.envs.faults import env_fault, exit_fault
-from rl_lightning.envs.make import EnvMaker
+from rl_lightning.envs.make import EnvMaker, open_copies
 from rl_lightning.envs.single.state import env_state, set_env_state
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import SCALARS, Layout
@@ -113,6 +119,11 @@ class EnvAdapter:
         self._steps, self._episode_steps = snapshot["steps"]
 
 
+def open_adapters(make: EnvMaker, layout: Layout, names: Sequence[str]) -> list[EnvAdapter]:
+    envs = open_copies(make, len(names))
+    return [EnvAdapter(env, layout, name) for env, name in zip(envs, names, strict=True)]
+
+
 class LocalEnvs(EnvBatch):
     """Single environments, stepped one after another and reset within the step that ends them."""
 
@@ -125,14 +136,10 @@ class LocalEnvs(EnvBatch):
     ) -> None:
         self._info_metrics = info_metrics
         self._reports: list[Report] = []
-        self._envs: list[EnvAdapter] = []
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            for index in indices:
-                self._envs.append(EnvAdapter(make(), layout, f"env {index}"))
-            if len({id(adapter.env.unwrapped) for adapter in self._envs}) < len(indices):
-                raise InputError("env.factory: should make a new environment on each call")
-            on_failure.pop_all()
+        self._envs = open_adapters(make, layout, [f"env {index}" for index in indices])
+        if len({id(adapter.env.unwrapped) for adapter in self._envs}) < len(indices):
+            self.close()
+            raise InputError("env.factory: should make a new environment on each call")
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         return stack([env.reset(seed) for env, seed in zip(self._envs, seeds, strict=True)])
@@ -179,6 +186,47 @@ class LocalEnvs(EnvBatch):
     def restore(self, snapshots: list[Any]) -> None:
         for env, snapshot in zip(self._envs, snapshots, strict=True):
             env.restore(snapshot)
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().env.close()
+
+
+class SingleEpisodes(EpisodeBatch):
+    """Each episode has a copy to itself, so that it depends on its seed alone."""
+
+    def __init__(
+        self, envs: list[EnvAdapter], info_metrics: Sequence[str], render_mode: str | None = None
+    ) -> None:
+        super().__init__(len(envs), render_mode)
+        self._envs, self._info_metrics = envs, info_metrics
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._latest = [env.reset(seed) for env, seed in zip(self._envs, seeds, strict=False)]
+        self._running = np.ones(len(seeds), bool)
+        return stack(self._latest)
+
+    def due(self, allowed: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self._running & allowed)
+
+    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        self.draw()
+        rewards = np.zeros((len(self._running), self._envs[0].layout.reward_size))
+        terminated, truncated, acted = np.zeros((3, len(rewards)), bool)
+        for row, action in zip(rows.tolist(), values, strict=True):
+            outcome = self._envs[row].step(action)
+            self._latest[row], rewards[row], terminated[row], truncated[row] = outcome
+        acted[rows] = True
+        self._running &= ~(terminated | truncated)
+        return Step(stack(self._latest), rewards, terminated, truncated, None, acted)
+
+    def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
+        reports = (read_report(env.info, self._info_metrics) for env in self._envs)
+        ended = (~self._running).tolist()
+        return list(map(EpisodeResult, totals.tolist(), lengths.tolist(), ended, reports))
+
+    def render(self) -> Any:
+        return self._envs[0].env.render()
 
     def close(self) -> None:
         while self._envs:

@@ -2,31 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import FrameStackObservation, OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from rl_lightning.actors import LearningActor
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.episode_metrics import read_report
-from rl_lightning.envs.make import EnvMaker, layers, wrapped
-from rl_lightning.envs.single.adapter import EnvAdapter, LocalEnvs, checked_reset, checked_step
-from rl_lightning.envs.single.state import why_inexact
-from rl_lightning.envs.source import (
-    GOAL_METHODS,
-    EnvInfo,
-    EpisodeResult,
-    Player,
-    Source,
-    describe_spaces,
-    trial_values,
+from rl_lightning.envs.make import layers, wrapped
+from rl_lightning.envs.single.adapter import (
+    EnvAdapter,
+    LocalEnvs,
+    SingleEpisodes,
+    checked_reset,
+    checked_step,
+    open_adapters,
 )
+from rl_lightning.envs.single.state import why_inexact
+from rl_lightning.envs.source import GOAL_METHODS, ActorLoader, EnvInfo, Source, describe_spaces
 from rl_lightning.envs.workers import with_workers
-from rl_lightning.spaces.fields import MASK, Field, stack
+from rl_lightning.spaces.fields import MASK, Field
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
 from rl_lightning.spaces.values import as_numbers
 
@@ -39,10 +37,12 @@ class SingleSource(Source):
     def wrap(self, made: Any) -> gymnasium.Env:
         return wrapped(made, self.config.wrappers, gymnasium.Wrapper)
 
-    def describe(self, copy: Any) -> EnvInfo:
+    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         return describe_env(copy, self.config)
 
-    def open(self, info: EnvInfo, layout: Layout, rank: int = 0, policy: Any = None) -> EnvBatch:
+    def open(
+        self, info: EnvInfo, layout: Layout, rank: int = 0, learner: LearningActor | None = None
+    ) -> EnvBatch:
         config, count = self.config, self.config.num_envs
         if info.compiled is not None:
             from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
@@ -51,71 +51,21 @@ class SingleSource(Source):
         make = functools.partial(LocalEnvs, self.maker(), layout, info_metrics=config.info_metrics)
         return with_workers(make, layout, range(rank * count, (rank + 1) * count), config.workers)
 
-    def arena(self, layout: Layout, copies: int, render_mode: str | None = None) -> "SingleArena":
-        make = self.maker(render_mode=render_mode) if render_mode else self.maker()
-        return SingleArena(make, layout, 1 if render_mode else copies, self.config.info_metrics)
+    def open_episodes(
+        self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
+    ) -> SingleEpisodes:
+        make, size = self.maker(render_mode), min(episodes, copies)
+        envs = open_adapters(make, layout, [f"evaluation env {index}" for index in range(size)])
+        return SingleEpisodes(envs, self.config.info_metrics, render_mode)
+
+    def plain_env(self, copy: gymnasium.Env) -> gymnasium.Env:
+        return copy
 
     def copies(self, info: EnvInfo) -> int:
         return 0 if info.compiled else self.config.num_envs
 
     def describe_path(self, info: EnvInfo) -> str:
         return "compiled" if info.compiled else super().describe_path(info)
-
-
-class SingleArena:
-    """Each episode has a copy to itself, so that it depends on its seed alone."""
-
-    def __init__(
-        self, make: EnvMaker, layout: Layout, copies: int, info_metrics: Sequence[str]
-    ) -> None:
-        self._make, self._layout, self._copies = make, layout, copies
-        self._info_metrics = info_metrics
-        self._envs: list[EnvAdapter] = []
-
-    def play(
-        self,
-        player: Player,
-        seeds: Sequence[int],
-        cap: int,
-        on_frame: Callable[[Any], None] | None,
-    ) -> Iterator[EpisodeResult]:
-        while len(self._envs) < min(len(seeds), self._copies):
-            name = f"evaluation env {len(self._envs)}"
-            self._envs.append(EnvAdapter(self._make(), self._layout, name))
-        for first in range(0, len(seeds), self._copies):
-            yield from self._play_together(
-                player, seeds[first : first + self._copies], cap, on_frame
-            )
-
-    def _play_together(
-        self,
-        player: Player,
-        seeds: Sequence[int],
-        cap: int,
-        on_frame: Callable[[Any], None] | None,
-    ) -> list[EpisodeResult]:
-        player.begin(seeds)
-        envs, episodes = self._envs, [EpisodeResult() for _ in seeds]
-        observations = [env.reset(seed) for env, seed in zip(envs, seeds, strict=False)]
-        running = list(range(len(seeds)))
-        for _ in range(cap):
-            if on_frame is not None:
-                on_frame(envs[0].env.render())
-            actions = player.act(stack([observations[row] for row in running]), running)
-            for row, action in zip(running, actions, strict=True):
-                observations[row], rewards, terminated, truncated = envs[row].step(action)
-                episodes[row].total += sum(rewards)
-                episodes[row].length += 1
-                episodes[row].ended = terminated or truncated
-            if not (running := [row for row in running if not episodes[row].ended]):
-                break
-        for env, episode in zip(envs, episodes, strict=False):
-            episode.report = read_report(env.info, self._info_metrics)
-        return episodes
-
-    def close(self) -> None:
-        while self._envs:
-            self._envs.pop().env.close()
 
 
 def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
@@ -126,7 +76,7 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
     actions, masks = about.actions, None
     if about.mask_source is not None:
         masks = EnvAdapter(env, about.layout((), actions), config.name).reset(0)[MASK][None]
-    _, reward, _, _, info = checked_step(env, actions.unpack(trial_values(actions, masks)[0]))
+    _, reward, _, _, info = checked_step(env, actions.unpack(actions.harmless_values(masks)[0]))
     if config.action_masks and actions.sizes and masks is None:
         refuse_late_mask(info)
     rewards = as_numbers(reward, "the reward")

@@ -4,32 +4,35 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from rl_lightning.actors import Noise
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.batched.stepping import BatchedEnvs
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import Curriculum
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.experience.collect.episodes import EpisodeLog
-from rl_lightning.experience.collect.on_device import device_rollout, stays_on_device
+from rl_lightning.experience.collect.on_device import device_rollout
 from rl_lightning.experience.collect.paths import make_actor, make_roll
 from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.cycles import Clock
 from rl_lightning.networks.distributions import to_noise
-from rl_lightning.networks.policy import Policy
+from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.layout import Layout
 
 _MOST_IDLE_STEPS = 100_000
 
 
-class Collector:
+class Collector(Clock):
     def __init__(
         self,
         policy: Policy[Any],
@@ -42,21 +45,18 @@ class Collector:
         total_steps: int = 1,
     ) -> None:
         assert info.source is not None
+        super().__init__(seed, rank, stride=info.rows * world_size)
         self.num_envs, self.layout = info.rows, layout
-        self.stride = info.rows * world_size
-        """Env steps, over all ranks, that one step here stands for if every row is valid."""
-        self.env_steps = 0
-        self.seconds = 0.0
-        self.rng = np.random.default_rng([seed, rank])
         self.draw_noise: Callable[[int], np.ndarray] | None = None
         """Gives the sampling noise of some steps, in place of independent draws."""
         self.episodes = EpisodeLog(info.rows, layout.reward_size, SUCCESS_KEY in info.info_keys)
         self.curriculum = Curriculum(config, total_steps)
-        self.envs = TrainingEnvs(self._open_batch, info.source.config.num_envs)
+        self._envs = TrainingEnvs(self._open_batch, info.source.config.num_envs)
         self._policy, self._info = policy, info
         self._reward_clip = config.reward_clip or info.reward_clip
         self._actor = make_actor(policy, info)
-        self._open = functools.partial(info.source.open, info, layout, rank, policy)
+        self._memory = self._actor.initial_state(info.rows)
+        self._open = functools.partial(info.source.open, info, layout, rank, PolicyActor(policy))
         self._is_crowded = info.source.spare_copies(info, world_size) == 0
         self._batch: EnvBatch | None = None
         self._set_aside: dict[str, Any] | None = None
@@ -68,10 +68,14 @@ class Collector:
             self.close()
             raise
 
+    @property
+    def envs(self) -> TrainingEnvs:
+        return self._envs
+
     def _open_batch(self) -> EnvBatch:
         if self._batch is None:
             self._batch = self._open()
-            self._roll = make_roll(self._policy, self._info, self._batch, self._actor)
+            self._roll = make_roll(self._batch, self._actor)
             self.curriculum.check_attributes(self._batch)
             self._follow_curriculum(again=True)
             state, self._set_aside = self._set_aside, None
@@ -88,13 +92,12 @@ class Collector:
     def _start_episodes(self) -> None:
         seeds = self.rng.integers(SEED_LIMIT, size=self.num_envs).tolist()
         self._observations = self._open_batch().reset(seeds)
-        self._actor.memory[:] = self.episodes.running[:] = 0
+        self._memory[:] = self.episodes.running[:] = 0
 
     def _follow_curriculum(self, *, again: bool = False) -> None:
         self.curriculum.apply(self._open_batch(), self.envs.num_envs, self.env_steps, again=again)
 
     def make_room(self) -> None:
-        """Close the environments until they are next needed, if `env.max_open` allows no other."""
         if self._is_crowded and self._batch is not None:
             self.episodes.add_reports(self._batch.take_columns())
             self._set_aside = self._batch_state()
@@ -109,9 +112,9 @@ class Collector:
 
         def roll() -> Rollout:
             for _ in range(1 + _MOST_IDLE_STEPS // steps):
-                if random_share is None and stays_on_device(batch := self._open_batch()):
-                    actor, first = self._actor, self._observations
-                    rollout = device_rollout(batch, self._policy, first, actor.memory, steps)
+                if random_share is None and self._info.stays_on_device:
+                    batch, first = cast(BatchedEnvs, self._open_batch()), self._observations
+                    rollout = device_rollout(batch, self._policy, first, self._memory, steps)
                 else:
                     rollout = self._roll_on_host(steps, random_share)
                 if rollout.valid is None or rollout.valid.any():
@@ -132,7 +135,7 @@ class Collector:
         if random_share is not None:
             at_random = self.rng.random(shape) < random_share[:, None]
         self._actor.refresh()
-        return self._roll(self._observations, noise, at_random)
+        return self._roll(self._observations, self._memory, Noise(noise, at_random))
 
     def _collect(self, roll: Callable[[], Rollout]) -> Rollout:
         began = time.perf_counter()
@@ -161,19 +164,18 @@ class Collector:
         }
 
     def take_metrics(self) -> dict[str, np.ndarray]:
-        """By name, the values to average and log for the time since the last call."""
         if self._batch is not None:
             self.episodes.add_reports(self._batch.take_columns())
         lessons = self.curriculum.metrics().items()
         return self.episodes.take_metrics() | {name: np.array([value]) for name, value in lessons}
 
     def follow_metrics(self, metrics: Mapping[str, float]) -> None:
-        """Takes what an epoch logs, which is the same on every rank."""
         self.curriculum.advance(metrics, self.env_steps)
 
     def snapshot(self) -> dict[str, Any]:
-        return (self._set_aside or self._batch_state()) | {
-            "rng": self.rng.bit_generator.state,
+        return {
+            **(self._set_aside or self._batch_state()),
+            **super().snapshot(),
             "curriculum": self.curriculum.state_dict(),
             "has_success": self.episodes.has_success,
         }
@@ -188,14 +190,13 @@ class Collector:
                     key: rows if isinstance(rows, np.ndarray) else rows.numpy(force=True)
                     for key, rows in self._observations.items()
                 },
-                "memory": self._actor.memory.copy(),
+                "memory": self._memory.copy(),
                 "totals": self.episodes.running.copy(),
             }
         return {"episodes": episodes, "batch": batch.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Returns the reason if the episodes could not carry on, and were started afresh."""
-        self.rng.bit_generator.state = state["rng"]
+        super().restore(state)
         self.curriculum.load_state_dict(state.get("curriculum", {}))
         self.episodes.has_success |= state.get("has_success", False)
         self._follow_curriculum()
@@ -211,7 +212,7 @@ class Collector:
         batch.restore(episodes["envs"])
         self._follow_curriculum(again=True)  # an environment's own state may hold older values
         self._observations, totals = episodes["observations"], episodes["totals"]
-        self._actor.memory[:] = episodes["memory"]
+        self._memory[:] = episodes["memory"]
         self.episodes.running[:, : totals.shape[1]] = totals
         return None
 

@@ -7,12 +7,12 @@ import numpy as np
 from numba import types
 from numpy import ndarray
 
+from rl_lightning.actors import Noise
 from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs, EnvStates, StepArrays
-from rl_lightning.experience.collect.actors import CompiledActor
-from rl_lightning.experience.collect.rollout import Rollout, diverged
+from rl_lightning.experience.collect.rollout import Rollout, diverged, stepwise_rollout
+from rl_lightning.fast.actors import CompiledActor
 from rl_lightning.fast.kernels import PackedPolicy, act
-from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import is_finite
 
@@ -51,8 +51,8 @@ def _came_first(actions: ndarray, observations: ndarray) -> bool:
 
 
 class FusedRollout:
-    def __init__(self, envs: CompiledEnvs, actor: CompiledActor, layout: Actions) -> None:
-        self._envs, self._actor, self._layout = envs, actor, layout
+    def __init__(self, envs: CompiledEnvs, actor: CompiledActor) -> None:
+        self._envs, self._actor, self._layout = envs, actor, actor.actions
         policy, rows, flags = numba.typeof(actor.packed), types.float32[:, ::1], types.boolean
         acting = types.none(policy, rows, flags[:, ::1], rows, flags[::1], rows)
         stepping = types.none(*envs.step_types)
@@ -66,9 +66,12 @@ class FusedRollout:
         # Working out the arguments' types at each call takes longer than a few steps do.
         self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
 
-    def __call__(self, first_observations: Arrays, noise: ndarray, at_random: ndarray) -> Rollout:
+    def __call__(self, first: Arrays, state: ndarray, drawn: Noise) -> Rollout:
+        if not self._actor.runs_in_kernel:  # a hook may appear in the middle of a fit
+            return stepwise_rollout(self._envs, self._actor, first, state, drawn)
+        noise, at_random = drawn
         envs, out = self._envs, self._envs.blank_arrays(len(noise))
-        out.observations[0] = first_observations[envs.field.key].reshape(at_random.shape[1], -1)
+        out.observations[0] = first[envs.field.key].reshape(at_random.shape[1], -1)
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
         noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
         self._kernel(

@@ -2,32 +2,38 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from rl_lightning.actors import Noise
 from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
-from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.experience.collect.actors import CompiledActor, TorchActor, why_not_compiled
 from rl_lightning.experience.collect.fused import FusedRollout
-from rl_lightning.experience.collect.rollout import Rollout
-from rl_lightning.experience.collect.stepwise import stepwise_rollout
-from rl_lightning.networks.policy import Policy
+from rl_lightning.experience.collect.rollout import Rollout, stepwise_rollout
+from rl_lightning.fast.actors import CompiledActor, HostActor, why_not_compiled
+from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
 
-Actor = TorchActor | CompiledActor
-Roll = Callable[[Arrays, np.ndarray, np.ndarray], Rollout]
+Roll = Callable[[Arrays, np.ndarray, Noise], Rollout]
+"""Collects from the latest observations, the actor's state and the noise of each step."""
+
+
+def _has_plain_actions(actions: Actions) -> bool:
+    return not actions.simplex and all(part.sizes or not part.is_integer for part in actions.parts)
 
 
 def why_not_fused(policy: Policy[Any], info: EnvInfo) -> str | None:
-    actions = policy.actions
-    is_plain = not actions.simplex and all(p.sizes or not p.is_integer for p in actions.parts)
     return (
         info.not_compiled_because
         or why_not_compiled(policy)
-        or (None if is_plain else "the actions are on a simplex or rounded")
+        or (
+            None
+            if _has_plain_actions(policy.actions)
+            else "the actions are on a simplex or rounded"
+        )
     )
 
 
@@ -35,7 +41,7 @@ def _acts_in_torch(policy: Policy[Any], info: EnvInfo) -> bool:
     return info.device is not None or why_not_compiled(policy) is not None
 
 
-def describe_path(policy: Policy[Any], config: EnvConfig, info: EnvInfo) -> str:
+def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
     reason = why_not_fused(policy, info)
     if reason is None:
         return "fused collector: compiled environment and policy in one kernel"
@@ -45,15 +51,12 @@ def describe_path(policy: Policy[Any], config: EnvConfig, info: EnvInfo) -> str:
     return f"stepwise collector: {envs} environment, {actor} policy ({reason})"
 
 
-def make_actor(policy: Policy[Any], info: EnvInfo) -> Actor:
-    return (TorchActor if _acts_in_torch(policy, info) else CompiledActor)(policy, info.rows)
+def make_actor(policy: Policy[Any], info: EnvInfo) -> PolicyActor:
+    return (HostActor if _acts_in_torch(policy, info) else CompiledActor)(policy)
 
 
-def make_roll(policy: Policy[Any], info: EnvInfo, envs: EnvBatch, actor: Actor) -> Roll:
-    stepwise = functools.partial(stepwise_rollout, envs, actor, policy.actions)
-    if why_not_fused(policy, info) is not None or not isinstance(actor, CompiledActor):
-        return stepwise
-    assert isinstance(envs, CompiledEnvs)
-    fused = FusedRollout(envs, actor, policy.actions)
-    # A hook or a parametrisation may appear in the middle of a fit.
-    return lambda *arguments: (fused if actor.runs_in_kernel else stepwise)(*arguments)
+def make_roll(envs: EnvBatch, actor: PolicyActor) -> Roll:
+    is_compiled = isinstance(envs, CompiledEnvs) and isinstance(actor, CompiledActor)
+    if is_compiled and _has_plain_actions(actor.actions):
+        return FusedRollout(cast(CompiledEnvs, envs), cast(CompiledActor, actor))
+    return functools.partial(stepwise_rollout, envs, actor)

@@ -1,11 +1,16 @@
-"""What a collector returns."""
+"""A rollout, and the loop that collects one a step at a time: any environment, any policy."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import RunError
-from rl_lightning.spaces.fields import Arrays
+from rl_lightning.envs.batch import EnvBatch, Step
+from rl_lightning.spaces.fields import Arrays, concatenate, select, stack
+from rl_lightning.spaces.values import is_finite
 
 
 @dataclass(frozen=True)
@@ -43,3 +48,66 @@ class Rollout:
 
 def diverged() -> RunError:
     return RunError("the policy's actions are not finite: training diverged; try a lower rate")
+
+
+class Trajectory(NamedTuple):
+    """An entry for each step, as arrays or as tensors."""
+
+    states: list[Any]
+    """The actor's, before each step and after the last."""
+    actions: list[Any]
+    steps: list[Step]
+
+    def valid(self, stack: Callable[[list[Any]], Any]) -> Any:
+        if all(step.valid is None for step in self.steps):
+            return None
+        every_row = self.steps[0].terminated | True
+        return stack([every_row if step.valid is None else step.valid for step in self.steps])
+
+
+def act_and_step(
+    actor: Actor,
+    step_with: Callable[[Any], Step],
+    observations: dict[str, Any],
+    state: Any,
+    noises: Iterable[Noise],
+) -> Trajectory:
+    """It looks at no value, so on a device it waits for nothing."""
+    states, actions, steps = trajectory = Trajectory([state], [], [])
+    for noise in noises:
+        chosen, state = actor.act(observations, state, noise)
+        step = step_with(chosen)
+        if actor.memory_size:
+            goes_on = ~(step.terminated | step.truncated)
+            state = state * (goes_on if step.valid is None else goes_on & step.valid)[:, None]
+        observations = step.observations
+        states.append(state)
+        actions.append(chosen)
+        steps.append(step)
+    return trajectory
+
+
+def stepwise_rollout(
+    envs: EnvBatch, actor: Actor, first: Arrays, state: np.ndarray, noise: Noise
+) -> Rollout:
+    """`noise` has a leading axis of steps. `state` is updated in place."""
+
+    def step_with(chosen: np.ndarray) -> Step:
+        if actor.actions.continuous_size and not is_finite(chosen):
+            raise diverged()
+        return envs.step(actor.values(chosen))
+
+    trajectory = act_and_step(actor, step_with, first, state.copy(), map(Noise, *noise))
+    observations, rewards, terminated, truncated, finals, _ = zip(*trajectory.steps, strict=True)
+    ends = [each for each in finals if each is not None]
+    state[:] = trajectory.states[-1]
+    return Rollout(
+        observations=stack([first, *observations]),
+        actions=np.array(trajectory.actions),
+        rewards=np.array(rewards),
+        terminated=np.array(terminated),
+        truncated=np.array(truncated),
+        final_observations=concatenate(ends) if ends else select(first, slice(0)),
+        valid=trajectory.valid(np.array),
+        memories=np.array(trajectory.states[:-1]) if actor.memory_size else None,
+    )

@@ -3,15 +3,14 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rl_lightning.core.validation import SettingError
-from rl_lightning.experience.cycles import CycleDataset
-from rl_lightning.experience.logged.clock import UpdateClock
+from rl_lightning.experience.cycles import Clock, CycleDataset
 from rl_lightning.experience.logged.steps import LoggedSteps, Split
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.network import Context
@@ -48,7 +47,7 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
 
     def __init__(
         self,
-        clock: UpdateClock,
+        clock: Clock,
         steps: LoggedSteps,
         parts: Split,
         inputs: Inputs,
@@ -56,7 +55,7 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
         total_steps: int,
         gamma: float | None,
     ) -> None:
-        super().__init__(cast(Any, clock), 1, total_steps)
+        super().__init__(clock, 1, total_steps)
         self.steps, self.parts, self.inputs = steps, parts, inputs
         self.batch_size, self._gamma = batch_size, gamma
         self._checksum = steps.checksum()
@@ -73,7 +72,7 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
         super().size_epochs(steps, accumulate)
 
     def cycle(self) -> Iterator[LoggedBatch]:
-        clock = self.collector
+        clock = self.clock
         updates = min(self.cycle_steps, self.total_steps - clock.env_steps)
         clock.env_steps += updates
         for done in range(0, updates, self._batches_at_once):
@@ -83,7 +82,7 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
             yield from batches
 
     def _draw(self, count: int) -> list[LoggedBatch]:
-        rng, size = self.collector.rng, self.batch_size
+        rng, size = self.clock.rng, self.batch_size
         # One draw a batch, so that the run does not depend on how many are drawn at once.
         drawn = self.batch_of(
             np.concatenate([self.parts.training_rows(size, rng) for _ in range(count)])
@@ -138,16 +137,15 @@ class SequenceDataset(LoggedDataset):
         self._memory = self._blank(self._columns)
 
     def _blank(self, columns: int) -> torch.Tensor:
-        memory = self.inputs.policy.blank_memory(columns)
-        assert memory is not None
-        return memory
+        policy = self.inputs.policy
+        return torch.zeros(columns, policy.memory_size, device=policy.device)
 
     def take_feedback(self, feedback: Tensors) -> None:
         self._memory = feedback["memory"].detach().clone()
 
     def _draw(self, count: int) -> list[LoggedBatch]:
         shape = self._length, self._columns
-        episodes = self.parts.training_episodes(self.batch_size, self.collector.rng)
+        episodes = self.parts.training_episodes(self.batch_size, self.clock.rng)
         rows, starts = self.steps.first_rows(episodes).reshape(shape), np.empty(shape, bool)
         for step in range(self._length):
             starts[step] = self.steps.ended[self._last_rows]

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rl_lightning.experience.logged.formats import Log, NpzLog
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.description import describe_bounds
 from rl_lightning.spaces.nesting import assemble
 
 _MOST_CATEGORIES = 10_000
@@ -100,13 +101,7 @@ def _actions(column: _Column) -> spaces.Space[Any]:
 
 def describe_action_ranges(actions: Actions) -> str:
     """For a run to say what it took the action space to be."""
-
-    def shown(bounds: tuple[float, ...]) -> str:
-        texts = [f"{bound:.4g}" for bound in bounds]
-        return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts):.80})"
-
     return "; ".join(
-        f"{part.key} is {'a choice' if part.sizes else 'continuous'} "
-        f"from {shown(part.low)} to {shown(part.high)}"
+        f"{part.key} is {'a choice' if part.sizes else 'continuous'} {describe_bounds(part)}"
         for part in actions.parts
     )

@@ -72,10 +72,8 @@ class CheckedChunk:
         with self._column(column, actions.mask_size) as values:
             _refuse(values, (values != 0) & (values != 1), "which is neither 0 nor 1")
             masks = values.astype(bool)
-            is_stuck = ~actions.legal_rows(masks)
-            if (is_stuck & needed).any():
-                raise UnfitValue("no legal action", first_row(is_stuck & needed))
-            return {MASK: masks | is_stuck[:, None]}
+            actions.check_legal(masks | ~np.reshape(needed, (-1, 1)))
+            return {MASK: actions.lifted_where_stuck(masks)}
 
     def actions(self, actions: Actions, masks: np.ndarray | None) -> np.ndarray:
         """Raw actions, [rows, width]: the inverse of `Actions.values`."""

@@ -46,6 +46,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         demonstrations: "Demonstrations | None" = None,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
+        self.collector = collector
         self._inputs, self._config, self._epsilon = inputs, config, epsilon
         self._hindsight, self._warm_up_epsilon = hindsight, 1.0
         if warms_up_with_policy:

@@ -58,7 +58,7 @@ class Demonstrations:
     ) -> tuple[Transitions, np.ndarray]:
         """`own` holds several batches. Each is followed by `rows` demonstrations of weight 1."""
         drawn = rng.integers(len(self.steps), size=batches * rows)
-        shown = self.steps.transitions(drawn, gamma, n_steps)
+        demonstrated = self.steps.transitions(drawn, gamma, n_steps)
 
         def joined(first: Any, second: Any) -> Any:
             if isinstance(first, dict):
@@ -69,7 +69,7 @@ class Demonstrations:
             ]
             return np.concatenate(parts, 1).reshape(-1, *shape)
 
-        mixed = Transitions(*map(joined, own, shown))
+        mixed = Transitions(*map(joined, own, demonstrated))
         return mixed, joined(weights, np.ones(len(drawn), weights.dtype))
 
 
@@ -143,7 +143,7 @@ class TransitionBatches:
     ) -> None:
         self._inputs, self._config, self._gamma = inputs, config, gamma
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
-        self._shown = 0
+        self._demonstrated = 0
         self.read: Reader | None = None
         """In place of the ring's own."""
 
@@ -151,8 +151,8 @@ class TransitionBatches:
         """How many slots each of the coming batches takes. Demonstrations fill the rest."""
         size = self._config.batch_size
         if self._demonstrations is not None:
-            self._shown = self._demonstrations.rows_in_batch(size, env_steps, total_steps)
-        return size - self._shown
+            self._demonstrated = self._demonstrations.rows_in_batch(size, env_steps, total_steps)
+        return size - self._demonstrated
 
     @property
     def batches_at_once(self) -> int:
@@ -165,13 +165,13 @@ class TransitionBatches:
             drawn = ring.transitions(slots, self._gamma, n_steps, self.read)
         else:
             drawn = self._hindsight.transitions(ring, slots, self._gamma, n_steps, self._rng)
-        batches = len(slots) // (size - self._shown)
-        if self._demonstrations is not None and self._shown:
+        batches = len(slots) // (size - self._demonstrated)
+        if self._demonstrations is not None and self._demonstrated:
             drawn, weights = self._demonstrations.appended_to(
                 drawn,
                 weights,
                 batches=batches,
-                rows=self._shown,
+                rows=self._demonstrated,
                 gamma=self._gamma,
                 n_steps=n_steps,
                 rng=self._rng,
@@ -186,7 +186,7 @@ class TransitionBatches:
 
     def errors_by_slot(self, errors: ndarray) -> ndarray:
         """From the error of each transition in the last batch."""
-        return errors[: len(errors) - self._shown]
+        return errors[: len(errors) - self._demonstrated]
 
     def _columns(self, *arrays: ndarray) -> Tensors:
         columns = zip(("actions", "rewards", "discounts", "weights"), arrays, strict=True)

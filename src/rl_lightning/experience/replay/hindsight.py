@@ -137,8 +137,8 @@ class Hindsight:
 
         rewards[rows], discounts[rows], reached[rows], going = 0, 1, slots[rows], rows
         for _ in range(n_steps):
-            paid, terminated = self._outcomes(ring, reached[going], goals[going])
-            rewards[going] += discounts[going] * paid
+            step_rewards, terminated = self._outcomes(ring, reached[going], goals[going])
+            rewards[going] += discounts[going] * step_rewards
             discounts[going] *= gamma * ~terminated
             reached[going] = ring.later(reached[going], 1)
             going = going[~terminated & ring.is_transition[reached[going]]]

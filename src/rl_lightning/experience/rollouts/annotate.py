@@ -19,10 +19,9 @@ from rl_lightning.experience.rollouts.objective import (
 )
 from rl_lightning.experience.rollouts.streams import Estimator, RewardStreams, like, next_rows
 from rl_lightning.networks.critics import ValueCritic
-from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.networks.policy import Policy
+from rl_lightning.networks.policy import Policy, to_tensor, to_tensors
 from rl_lightning.spaces.fields import MASK
 
 
@@ -78,17 +77,17 @@ class Annotator:
 
         inputs = {key: rows[:count] for key, rows in seen.inputs.items()}
         columns = {"actions": self._tensor(rollout.actions.reshape(count, -1))}
-        paid = self._paid_rewards(rollout, seen, columns["actions"])
+        intrinsic = self._intrinsic_rewards(rollout, seen, columns["actions"])
         values: Any = seen.values
         if isinstance(rollout.actions, np.ndarray):  # for a few samples, NumPy is quicker
             values = values.numpy(force=True)
         next_values = self._next_values(rollout, ended, seen, values)
-        columns |= self._tensors(self._estimator(rollout, paid, values[:count], next_values))
+        columns |= self._tensors(self._estimator(rollout, intrinsic, values[:count], next_values))
         for name, states in seen.states.items():
             columns[f"{name}_memory"] = torch.cat([contexts[name].state, states[: count - envs]])
             columns["starts"] = starts[:-1].flatten()
             self._memories[name] = states[count - envs : count]
-        if isinstance(self.policy.head, StochasticHead):
+        if self.policy.head.has_distribution:
             distribution = self.policy.distribution(seen.outputs[:count], inputs)
             columns["log_probs"] = distribution.log_prob(columns["actions"])
             for objective in self._objectives:
@@ -104,10 +103,10 @@ class Annotator:
         return Samples(inputs, columns)
 
     def _tensor(self, rows: Any) -> Tensor:
-        return (torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows).to(self._device)
+        return to_tensor(rows, self._device)
 
     def _tensors(self, arrays: Mapping[str, Any]) -> Tensors:
-        return {key: self._tensor(rows) for key, rows in arrays.items()}
+        return to_tensors(arrays, self._device)
 
     def _normalized(self, observations: Tensors) -> Tensors:
         inputs = self.policy.normalizer({key: observations[key] for key in self._input_keys})
@@ -138,24 +137,24 @@ class Annotator:
             next_values[like(rows, values)] = last.numpy(force=True) if is_array else last
         return next_values
 
-    def _paid_rewards(
+    def _intrinsic_rewards(
         self, rollout: Rollout, seen: _Pass, actions: Tensor
     ) -> dict[str, np.ndarray]:
-        """By source, the rewards that objectives pay for each valid row."""
-        paid, envs = {}, rollout.terminated.shape[1]
+        """By source, the rewards that objectives give each valid row."""
+        intrinsic, envs = {}, rollout.terminated.shape[1]
         if self._curiosity is not None:
             following = {key: rows[envs:].clone() for key, rows in seen.inputs.items()}
             if (ends := np.flatnonzero(rollout.ended)).size:  # not the next episode's first
                 finals = self._normalized(self._tensors(rollout.final_observations))
                 for key, rows in following.items():
                     rows[self._tensor(ends)] = finals[key]
-            paid["curiosity"] = self._curiosity.rewards(_valid_rows(following, rollout))
+            intrinsic["curiosity"] = self._curiosity.rewards(_valid_rows(following, rollout))
         if self._imitation is not None:
             inputs = _valid_rows(seen.inputs, rollout)
-            paid["imitation"] = self._imitation.rewards(
+            intrinsic["imitation"] = self._imitation.rewards(
                 inputs, _valid_rows({"": actions}, rollout)[""]
             )
-        return {source: rewards.float().numpy(force=True) for source, rewards in paid.items()}
+        return {source: rewards.float().numpy(force=True) for source, rewards in intrinsic.items()}
 
     def snapshot(self) -> dict[str, Any]:
         return {

@@ -49,6 +49,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
     ) -> None:
         """`inference` runs the networks as `training_step` does, but without gradients."""
         super().__init__(collector, config.steps, total_steps)
+        self.collector = collector
         self._annotate, self._config, self._inference = annotate, config, inference
         envs = collector.num_envs
         self._length = sequence_length(config, envs, annotate.policy.memory_size > 0)

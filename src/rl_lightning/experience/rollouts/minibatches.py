@@ -83,7 +83,13 @@ class RolloutBatch:
 
     @property
     def advantages(self) -> Tensor:
+        """Joined by the streams' weights as they were at collection."""
         return self.columns["advantages"]
+
+    @property
+    def stream_advantages(self) -> Tensor:
+        """[batch, streams]: not yet weighted or standardised, and in the critic's units."""
+        return self.targets - self.values
 
     @property
     def values(self) -> Tensor:

@@ -57,14 +57,14 @@ class Objective(nn.Module):
 
 
 class Novelty(Objective):
-    """An objective that also pays the curiosity stream."""
+    """An objective that also gives the rewards of the curiosity stream."""
 
     def rewards(self, next_inputs: Tensors) -> Tensor:
         raise NotImplementedError
 
 
 class Imitation(Objective):
-    """An objective that also pays the imitation stream."""
+    """An objective that also gives the rewards of the imitation stream."""
 
     def rewards(self, inputs: Tensors, actions: Tensor) -> Tensor:
         """One number a sample, from its normalised observation and its raw action."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.validation import SettingError
@@ -24,6 +24,9 @@ from rl_lightning.networks.normalization import CLIP, RunningMoments
 
 
 class RewardStreams(nn.Module):
+    weights: Tensor
+    """Of each of `names` in the advantage. As an `nn.Parameter`, it is learned and saved."""
+
     def __init__(
         self, streams: Mapping[str, RewardStream], gamma: float, scale: bool, info: EnvInfo
     ) -> None:
@@ -42,7 +45,9 @@ class RewardStreams(nn.Module):
         self._scaled = np.array([scale or source == "curiosity" for source in self._sources])
         self._scales_any = bool(self._scaled.any())
         self.gammas = np.array([gamma if s.gamma is None else s.gamma for s in named.values()])
-        self.weights = np.array([s.weight for s in named.values()])
+        weights = np.array([stream.weight for stream in named.values()])
+        self.register_buffer("weights", torch.from_numpy(weights).float(), persistent=False)
+        self._rounding = weights - weights.astype(np.float32)  # the host joins in float64
         self.episodic = np.array(
             [s.source != "curiosity" if s.episodic is None else s.episodic for s in named.values()]
         )
@@ -52,7 +57,7 @@ class RewardStreams(nn.Module):
         if not re.fullmatch(r"[\w-]+", name, re.ASCII):
             raise SettingError(f"streams.{name}", "a name may have letters, digits, _ and -")
         if stream.source in ("curiosity", "imitation"):
-            return 0  # overwritten with what the objective pays
+            return 0  # overwritten with the objective's reward
         if stream.source == "info":
             if (key := stream.key or name) not in info.info_keys:
                 lacks = f"the first step's info has no {key}"
@@ -79,23 +84,32 @@ class RewardStreams(nn.Module):
 
     @property
     def columns_by_name(self) -> dict[str, int]:
-        """Of the streams that the environment pays, if there are several rewards."""
+        """Of the environment's own streams, if there are several rewards."""
         streams = zip(self.names, self._sources, self._columns, strict=True)
-        paid = {name: column for name, source, column in streams if source in ("reward", "info")}
-        return paid if len(self.names) > 1 else {}
+        own = {name: column for name, source, column in streams if source in ("reward", "info")}
+        return own if len(self.names) > 1 else {}
 
     def rewards(
-        self, columns: np.ndarray, paid: Mapping[str, np.ndarray], valid: np.ndarray | None = None
+        self,
+        columns: np.ndarray,
+        intrinsic: Mapping[str, np.ndarray],
+        valid: np.ndarray | None = None,
     ) -> np.ndarray:
-        """[steps, envs, streams]. `paid` has, by source, what an objective pays each valid row."""
+        """[steps, envs, streams]. `intrinsic` has, by source, a reward for each valid row."""
         rewards = columns.take(self._columns, 2)
         for index, source in enumerate(self._sources):
-            if source in paid:
+            if source in intrinsic:
                 rewards[..., index] = 0.0
                 rewards[..., index][
                     np.ones(columns.shape[:2], bool) if valid is None else valid
-                ] = paid[source]
+                ] = intrinsic[source]
         return rewards
+
+    def join(self, advantages: Any) -> Any:
+        """Σ weightₖ Aₖ, over the last axis of an array or a tensor."""
+        if isinstance(advantages, np.ndarray):
+            return advantages @ (self.weights.numpy(force=True) + self._rounding)
+        return advantages @ self.weights
 
     def scale(
         self,
@@ -147,11 +161,11 @@ class Estimator:
         self.discounted_sums = np.zeros((envs, len(streams.names)))
 
     def __call__(
-        self, rollout: Rollout, paid: Mapping[str, np.ndarray], values: Any, next_values: Any
+        self, rollout: Rollout, intrinsic: Mapping[str, np.ndarray], values: Any, next_values: Any
     ) -> dict[str, Any]:
         """Columns for each row. The values are flat, and decide where the work is done."""
         streams, valid, count = self._streams, rollout.valid, len(values)
-        rewards = streams.rewards(rollout.rewards, paid, valid)
+        rewards = streams.rewards(rollout.rewards, intrinsic, valid)
         # A stream that termination does not end runs on into the next episode.
         terminated = rollout.terminated[..., None] & streams.episodic
         ended = terminated | (rollout.truncated & ~rollout.terminated)[..., None]
@@ -174,7 +188,7 @@ class Estimator:
         if self._config.normalize_returns:
             self._critic.follow_returns(targets[chosen])
         self._report(rewards.reshape(count, -1)[rows], values[chosen], targets[chosen])
-        weighted = (advantages @ like(streams.weights, values)).reshape(count)
+        weighted = streams.join(advantages).reshape(count)
         if isinstance(values, np.ndarray):
             weighted, targets = weighted.astype(np.float32), targets.astype(np.float32)
         return {"advantages": weighted, "values": values, "targets": targets}

@@ -48,7 +48,7 @@ class RunCheckpoints(Checkpoint):
     """Saves only at an epoch's end, where a resume is exact.
 
     last.ckpt is saved after the first epoch, then every `seconds`, at the end, and after an error
-    that has left the training state sound. best.ckpt is the latest policy with the best evaluation,
+    at which the run can still be resumed. best.ckpt is the latest policy with the best evaluation,
     without the replay buffer's contents.
     """
 
@@ -79,8 +79,10 @@ class RunCheckpoints(Checkpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        is_sound = cast(Algorithm, pl_module).is_sound and self._has_unsaved_work(trainer)
-        if self._stop.quit_at_once or self._is_saving_last or not is_sound:
+        is_resumable = cast(
+            Algorithm, pl_module
+        ).rank_state.is_resumable and self._has_unsaved_work(trainer)
+        if self._stop.quit_at_once or self._is_saving_last or not is_resumable:
             return
         try:
             if not share_failure(exception, _SECONDS_FOR_OTHER_RANKS):

@@ -1,19 +1,23 @@
-"""Which run `--ckpt_path last` means."""
+"""What a resume starts from: the run that `last` means, and the config in its checkpoint."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.checkpoints.overlay import SettingsFile, overlay
+from rl_lightning.checkpoints.saved_settings import saved_init_args
+from rl_lightning.config.building import algorithm_class
 from rl_lightning.config.command_line import read_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.folder import CONFIG, last_checkpoints
 from rl_lightning.runs.origin import RUN_KEY
-from rl_lightning.settings.arguments import arguments_of
+from rl_lightning.settings.arguments import arguments_of, parameters_of
 from rl_lightning.settings.history import complete
+from rl_lightning.settings.merge import merge
 
 # Settings that make a run longer or shorter, or look different, but not another run.
 _INCIDENTAL = (
@@ -79,3 +83,24 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
         return is_unnamed and init_args is not None and identity(theirs, init_args) in ours
 
     return latest_where(is_like)
+
+
+def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str, Any]:
+    """With its algorithm's class, the config also has the settings of later releases."""
+    model = {
+        "class_path": checkpoint[SECTION]["algorithm"],
+        "init_args": saved_init_args(checkpoint, parameters_of(cls)),
+    }
+    return {**checkpoint.get(RUN_KEY, {}).get("config", {}), "model": model}
+
+
+def over_saved_config(
+    config: Mapping[str, Any], file: SettingsFile, without: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """`config` laid over the checkpoint's own, but for the dotted keys in `without`."""
+    named = overlay({"class_path": file.checkpoint[SECTION]["algorithm"]}, {}, file)  # if trusted
+    saved = merge(saved_config(file.checkpoint, algorithm_class(named["class_path"])), {})
+    for key in without:
+        section, _, name = key.rpartition(".")
+        (saved.get(section, {}) if section else saved).pop(name, None)
+    return overlay(saved, config, file)

@@ -1,0 +1,131 @@
+"""The one interface of whoever acts, and the actors that need no torch: a function, and chance."""
+
+import inspect
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_lightning.core.components import check_call
+from rl_lightning.core.errors import InputError
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.layout import ORIGINAL, Original
+
+Generators = Sequence[np.random.Generator]
+"""One for each row. Rows may share one, and then draw from it in order."""
+
+
+class Noise(NamedTuple):
+    """What makes an actor's choice random. It is drawn apart from acting, so actors act alike."""
+
+    draws: Any
+    """A row for each row of the batch. Their meaning is the actor's."""
+    explores: Any = None
+    """In training, the rows that take a uniformly random action instead of a policy's."""
+
+
+class Actor(ABC):
+    """Chooses actions for a batch of rows. Whoever calls it keeps the state of each row."""
+
+    actions: Actions
+    fields: tuple[Field, ...] = ()
+    reads_masks = False
+    reads_original = False
+    memory_size = 0
+
+    def initial_state(self, rows: int) -> np.ndarray:
+        """The state at the start of an episode."""
+        return np.zeros((rows, self.memory_size), np.float32)
+
+    @abstractmethod
+    def noise(self, generators: Generators) -> Noise | None:
+        """For one step."""
+
+    @abstractmethod
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        """An action for each row, raw unless `values` says otherwise, and the next state."""
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        """What `act` chose, as a batch of environments takes it."""
+        return self.actions.values(chosen)
+
+    def env_actions(self, chosen: np.ndarray) -> list[Any]:
+        """The same as elements of the action space."""
+        return [self.actions.unpack(row) for row in self.values(chosen)]
+
+
+class LearningActor(Actor):
+    """One with weights, of which self-play keeps past copies."""
+
+    @abstractmethod
+    def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "LearningActor":
+        """With this one's weights unless others are given."""
+
+    @abstractmethod
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> np.ndarray:
+    """[rows, size], from [0, 1)."""
+    runs = itertools.groupby(generators)
+    return np.concatenate([rng.random((len(list(rows)), size), dtype) for rng, rows in runs])
+
+
+class RandomActor(Actor):
+    """Uniform over the legal choices and the bounds."""
+
+    def __init__(self, actions: Actions) -> None:
+        self.actions, self.reads_masks = actions, bool(actions.sizes)
+
+    def noise(self, generators: Generators) -> Noise:
+        return Noise(uniform_draws(generators, self.actions.width + self.actions.mask_size))
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        return self.actions.uniform(noise.draws, observations.get(MASK)), state
+
+
+class FunctionActor(Actor):
+    """`function(observation)`, which also gets `agent`, `info` and `rng` if it names them.
+
+    It chooses elements of the action space, so it needs `actions` only to step a batch.
+    """
+
+    reads_original = True
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        actions: Actions | None = None,
+        *,
+        name: str = "the function",
+        offered: Sequence[str] = ("agent", "info", "rng"),
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"{name} is no function")
+        self._function = function
+        self._extras = [each for each in offered if each in inspect.signature(function).parameters]
+        check_call(f"{name} as a player", function, None, **dict.fromkeys(self._extras))
+        if actions is not None:
+            self.actions = actions
+
+    def noise(self, generators: Generators) -> Noise:
+        return Noise(generators)
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        chosen = map(self._choose, observations[ORIGINAL], noise.draws)
+        return np.fromiter(chosen, object, len(state)), state
+
+    def _choose(self, seen: Original, rng: np.random.Generator) -> Any:
+        extras = {"agent": seen.agent, "info": seen.info, "rng": rng}
+        return self._function(seen.observation, **{name: extras[name] for name in self._extras})
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        return np.array([self.actions.pack(action) for action in chosen])
+
+    def env_actions(self, chosen: np.ndarray) -> list[Any]:
+        return list(chosen)

@@ -1,0 +1,98 @@
+"""An algorithm's settings in a checkpoint: writing them, and whether a run may resume from them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from rl_lightning.checkpoints.format import SECTION, check_format
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import Parameters, as_plain
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.settings.arguments import Arguments
+from rl_lightning.settings.encoding import SavedArguments, saved_arguments
+from rl_lightning.settings.history import changes, complete
+from rl_lightning.settings.notation import PREFIX
+
+BLOBS = "stored_values"
+"""Format 1 has no such key, and holds tuples and arrays as lists."""
+
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+_INSTEAD = "; to start a new run from its weights, use --init_from in place of --ckpt_path"
+
+
+class StoredValues(Mapping[str, bytes]):
+    """The values that were too long for the settings. Each is read when it is asked for."""
+
+    def __init__(self, checkpoint: Mapping[str, Any]) -> None:
+        self._tensors = checkpoint[SECTION].get(BLOBS, {})
+
+    def __getitem__(self, digest: str) -> bytes:
+        return self._tensors[digest].numpy(force=True).tobytes()
+
+    def __contains__(self, digest: object) -> bool:
+        return digest in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def save_arguments(checkpoint: dict[str, Any], saved: SavedArguments) -> None:
+    """Add them to a checkpoint that has our section."""
+    checkpoint["hyper_parameters"] = saved.settings
+    checkpoint[SECTION][BLOBS] = {
+        digest: torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        for digest, content in saved.blobs.items()
+    }
+    if saved.init_args != saved.settings:
+        checkpoint[SECTION]["init_args"] = saved.init_args
+
+
+def saved_init_args(checkpoint: Mapping[str, Any], parameters: Parameters) -> dict[str, Any]:
+    """The arguments that build a checkpoint's algorithm as it was trained, still encoded.
+
+    They are its settings, unless a subclass chose some of those for its parent.
+    """
+    saved = checkpoint[SECTION].get("init_args", checkpoint["hyper_parameters"])
+    return complete(parameters, saved, with_defaults=False)
+
+
+def environment_name(checkpoint: Mapping[str, Any]) -> str | None:
+    """For labels. It imports nothing, and needs none of the kwargs."""
+    env = checkpoint["hyper_parameters"].get("env") or {}
+    factory = env.get("factory")
+    if factory is not None and factory.startswith(PREFIX):
+        factory = factory.partition("'")[2].partition("'")[0]
+    return EnvConfig(id=env.get("id"), factory=factory).name if factory or env.get("id") else None
+
+
+def check_resume(checkpoint: Mapping[str, Any], class_path: str, arguments: Arguments) -> Changes:
+    """The settings that differ from the checkpoint's. Refuses those that cannot."""
+    check_format(checkpoint, "the checkpoint")
+    if (saved := checkpoint[SECTION]["algorithm"]) != class_path:
+        raise InputError(f"the checkpoint is of {saved}, not of {class_path}{_INSTEAD}")
+    if not checkpoint[SECTION]["ranks"]:
+        raise InputError(
+            f"the checkpoint holds weights only, so training cannot resume from it{_INSTEAD}"
+        )
+    old = checkpoint["hyper_parameters"]
+    is_exact = BLOBS in checkpoint[SECTION]
+    settings = saved_arguments(arguments).settings if is_exact else as_plain(arguments.values)
+    # Format 1 does not hold what a subclass chooses for its parent.
+    chosen = {name: value for name, value in settings.items() if name not in arguments.init_args}
+    found = list(
+        changes(arguments.parameters, complete(arguments.parameters, chosen | old), settings)
+    )
+    for key, before, after, is_allowed in found:
+        if not is_allowed:
+            raise InputError(
+                f"{key} cannot change on resume: the checkpoint has {before!r:.200}, "
+                f"and this run {after!r:.200}{_INSTEAD}"
+            )
+    return {change.key: (change.old, change.new) for change in found}

@@ -1,0 +1,53 @@
+"""All that an updater sees of an algorithm: its networks, its loss, and what surrounds a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from rl_lightning.core.schedules import Schedule
+from rl_lightning.networks.normalization import Tensors
+
+Batch = TypeVar("Batch")
+
+
+class Learner(LightningModule, ABC, Generic[Batch]):
+    graphs_to_build = 1
+    """How many kinds of update there are, which `runtime.compile: auto` weighs."""
+    roles_may_rest = False
+    """Set where `resting_roles` is overridden."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.schedules: dict[str, float | Schedule] = {}
+        """Values to follow and log. The loss reads this cycle's from `now`."""
+        self.now: dict[str, Any] = {}
+        self.feedback: Tensors = {}
+        """What the loss leaves for the dataset, such as the errors that set priorities."""
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("rl_lightning.algorithms.")
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensors]:
+        """The sum to minimise, and scalars to log."""
+
+    def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
+        """Of the "actor" and the "critic". Any weight left out is trained as "other"."""
+        return {}
+
+    def before_update(self, batch: Batch) -> None:
+        """Plain Python, also where the update is compiled."""
+
+    def resting_roles(self) -> tuple[str, ...]:
+        """The roles that this optimizer step must not move."""
+        return ()
+
+    def update_targets(self) -> None:
+        """Called after each optimizer step."""
+
+    def after_update(self, batch: Batch) -> None:
+        """Plain Python, also where the update is compiled."""

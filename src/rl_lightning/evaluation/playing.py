@@ -1,0 +1,100 @@
+"""The one loop that plays episodes. Observers make scores, video, datasets and checks of it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from rl_lightning.actors import Actor
+from rl_lightning.core.randomness import seed_globals
+from rl_lightning.envs.batch import EpisodeBatch, EpisodeResult, Playable, Step
+from rl_lightning.spaces.fields import Arrays, select
+
+Envs = TypeVar("Envs", bound=Playable, contravariant=True)
+
+
+class Move(NamedTuple):
+    observations: Arrays
+    """Of all rows, before the step."""
+    values: np.ndarray
+    """The actions of the rows that were due."""
+    step: Step
+    seconds: float
+    """That the step took."""
+
+
+class Observer(Generic[Envs]):
+    def on_start(self, envs: Envs, seeds: Sequence[int], observations: Arrays) -> None: ...
+
+    def on_move(self, envs: Envs, move: Move) -> None: ...
+
+    def on_end(self, envs: Envs) -> None: ...
+
+
+def play(
+    envs: Envs,
+    actor: Actor,
+    seeds: Sequence[int],
+    cap: int,
+    observers: Sequence[Observer[Envs]],
+    shared_noise: np.random.Generator | None = None,
+) -> None:
+    """Reset, and play until no row is due. A row acts at most `cap` times.
+
+    A row's noise follows from its seed alone, unless all rows draw from `shared_noise`.
+    """
+    # Not the stream that the environment derives from the same seed.
+    generators = [shared_noise or np.random.default_rng([s, 1]) for s in envs.row_seeds(seeds)]
+    state, moves = actor.initial_state(len(generators)), np.zeros(len(generators), int)
+    observations = envs.reset(seeds)
+    for observer in observers:
+        observer.on_start(envs, seeds, observations)
+    while len(rows := envs.due(moves < cap)):
+        noise = actor.noise([generators[row] for row in rows.tolist()])
+        chosen, state[rows] = actor.act(select(observations, rows), state[rows], noise)
+        values, began = actor.values(chosen), time.perf_counter()
+        step = envs.step_rows(rows, values)
+        move = Move(observations, values, step, time.perf_counter() - began)
+        for observer in observers:
+            observer.on_move(envs, move)
+        observations = step.observations
+        moves[rows] += 1
+        if actor.memory_size and (ended := step.terminated | step.truncated).any():
+            state[ended] = actor.initial_state(int(ended.sum()))
+    for observer in observers:
+        observer.on_end(envs)
+
+
+def play_episodes(
+    envs: EpisodeBatch,
+    actor: Actor,
+    seeds: Sequence[int],
+    cap: int,
+    observers: Sequence[Observer[EpisodeBatch]],
+) -> None:
+    """An episode for each seed, as many at once as fit. It seeds the global generators too."""
+    for first in range(0, len(seeds), envs.size):
+        together = seeds[first : first + envs.size]
+        seed_globals(envs.row_seeds(together)[0] % 2**32)
+        play(envs, actor, together, cap, observers)
+
+
+class Scores(Observer[EpisodeBatch]):
+    def __init__(self, on_episode: Callable[[], object] | None = None) -> None:
+        self.episodes: list[EpisodeResult] = []
+        self._on_episode = on_episode
+
+    def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
+        rows = len(envs.row_seeds(seeds))
+        self._totals, self._lengths = np.zeros(rows), np.zeros(rows, int)
+
+    def on_move(self, envs: EpisodeBatch, move: Move) -> None:
+        self._totals += move.step.rewards.sum(1)
+        self._lengths += cast(np.ndarray, move.step.valid)
+
+    def on_end(self, envs: EpisodeBatch) -> None:
+        for result in envs.results(self._totals, self._lengths):
+            self.episodes.append(result)
+            if self._on_episode is not None:
+                self._on_episode()
