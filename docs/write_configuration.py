@@ -13,7 +13,7 @@ import rl_lightning as rl
 from rl_lightning.config.reference import descriptions_of
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.validation import OnResume, alternatives, as_plain, fields_of, marks
-from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig, SelfPlayConfig
+from rl_lightning.envs.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 from rl_lightning.settings import arguments
 
 PAGE = Path(__file__).with_name("configuration.md")

@@ -7,7 +7,7 @@ import torch
 from docs import write_configuration
 from examples.expected_sarsa import ExpectedSarsa
 from rl_lightning import record
-from rl_lightning.config.building import algorithm_class
+from rl_lightning.config.assembly import algorithm_class
 from rl_lightning.config.command_line import load_config
 from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy

@@ -34,7 +34,7 @@ def test_training_evaluating_and_resuming_mix_no_devices(name, tmp_path):
     path = tmp_path / "half.ckpt"
     with PretendAccelerator() as device:
         fit(first, max_epochs=1, save_to=path, gradient_clip_val=0.5, **device.trainer_options())
-        watch = fit(second, ckpt_path=path, **device.trainer_options())
+        watch = fit(second, ckpt_path=path, keep_batches=True, **device.trainer_options())
         assert {batch.actions.device for batch in watch.batches} == {DEVICE}
     assert watch.steps[-1] == 64
     assert not device.faults

@@ -1,5 +1,6 @@
 """public_api.txt is what users may rely on. Add to it with care, and never take from a release."""
 
+import dataclasses
 import inspect
 import pkgutil
 from pathlib import Path
@@ -19,6 +20,11 @@ NAMED_ELSEWHERE = [
     "rl_lightning.callbacks.video.LogVideo",
     "rl_lightning.envs.atari.AtariFrames",
     "rl_lightning.envs.minigrid.MiniGridCells",
+    "rl_lightning.extending.Head.act",
+    "rl_lightning.extending.Head.output_size",
+    "rl_lightning.extending.QHead.values",
+    "rl_lightning.extending.StochasticHead.distribution",
+    "rl_lightning.extending.RolloutBatch.stream_advantages",
     "rl_lightning.extending.OffPolicy.bellman_loss",
     "rl_lightning.extending.OffPolicy.build",
     "rl_lightning.extending.OnPolicy.build",
@@ -37,7 +43,6 @@ OVERRIDDEN = [
 # Users are handed these, or only name them, so their constructors are free to change.
 NEVER_CALLED = {
     *("Policy", "EnvInfo", "ReplayBatch", "RolloutBatch", "Comparison", "Group", "Run", "Summary"),
-    *("DeterministicHead", "QHead", "SquashedHead"),
 }
 
 
@@ -65,3 +70,21 @@ def surface():
 
 def test_the_public_names_and_arguments_are_those_listed():
     assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_the_classes_that_a_checkpoint_may_name_keep_their_modules():
+    """A subclass's own argument is saved under its class's module and name."""
+    found = [
+        getattr(module, name) for module in (rl_lightning, extending) for name in module.__all__
+    ]
+    modules = {
+        each.__module__
+        for each in found
+        if dataclasses.is_dataclass(each) and each.__name__ not in NEVER_CALLED
+    }
+    assert {name.removeprefix("rl_lightning.") for name in modules} == {
+        *("algorithms.objectives.distillation", "algorithms.objectives.kl"),
+        *("core.components", "core.schedules", "envs.compiled.interface"),
+        *("engine.config", "envs.config", "evaluation.config", "networks.config"),
+        *("experience.logged.config", "experience.replay.config", "experience.rollouts.config"),
+    }

@@ -5,14 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/rl_lightning"
-SAME_JOB_EVERYWHERE = {
-    "__init__.py",
-    "config.py",
-    "dataset.py",
-    "source.py",
-    "batch.py",
-    "stepping.py",
-}
+SAME_JOB_EVERYWHERE = {"__init__.py", "config.py", "dataset.py", "source.py"}
 
 
 def test_no_two_modules_share_a_name():
@@ -40,3 +33,12 @@ def test_private_parts_of_libraries_are_used_in_one_place_each():
     )
     users = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))}
     assert {name for name in users if not name.endswith("_internals.py")} == set()
+
+
+def test_no_two_classes_share_a_name():
+    """`Outcome` is a run's, and so on. Private ones may."""
+    texts = (path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
+    names = [
+        name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE)
+    ]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []

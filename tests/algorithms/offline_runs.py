@@ -55,7 +55,7 @@ if __name__ == "__main__":
     source = folder / "mixed.npz"
     for name in VARIANTS:
         whole, resumed = variant(name, source), variant(name, source, seed=99)
-        watch = fit(whole, **ddp)
+        watch = fit(whole, keep_batches=True, **ddp)
         fit(variant(name, source), max_epochs=2, save_to=folder / f"{name}.ckpt", **ddp)
         fit(resumed, ckpt_path=folder / f"{name}.ckpt", **ddp)
         results[name] = {

@@ -14,7 +14,7 @@ if __name__ == "__main__":
     for name in VARIANTS:
         settings = {"evaluation": {"every": 64, "episodes": 3, "max_episode_steps": 5}}
         whole = variant(name, **settings)
-        watch = fit(whole, **DDP)
+        watch = fit(whole, keep_batches=True, **DDP)
         fit(variant(name, **settings), max_epochs=2, save_to=folder / f"{name}.ckpt", **DDP)
         resumed = variant(name, seed=99, **settings)
         fit(resumed, ckpt_path=folder / f"{name}.ckpt", **DDP)

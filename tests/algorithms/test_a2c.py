@@ -19,7 +19,7 @@ def test_each_rollout_comes_from_the_latest_weights():
             model.policy.network.output.bias.copy_(100 * torch.eye(4)[trainer.global_step])
 
     env = toy(toys.Constant, action_space=toys.spaces.Discrete(4))
-    watch = fit(small(A2C, env=env, total_steps=48), Version())
+    watch = fit(small(A2C, env=env, total_steps=48), Version(), keep_batches=True)
     assert [batch.actions.unique().tolist() for batch in watch.batches] == [[0], [1], [2]]
 
 

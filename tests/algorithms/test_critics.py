@@ -14,7 +14,7 @@ from tests.algorithms.running import GRU, PRIVILEGED, SEQUENCES, fit, small, toy
 def test_the_critic_has_keys_of_its_own_and_the_saved_policy_needs_none(algorithm, tmp_path):
     env = toy(toys.Everything, actions="box")
     model = small(algorithm, env=env, network=PRIVILEGED, total_steps=32)
-    batch = fit(model, save_to=tmp_path / "last.ckpt").batches[-1]
+    batch = fit(model, save_to=tmp_path / "last.ckpt", keep_batches=True).batches[-1]
     critic, normalizer = (
         (model.critic.body, model.critic.normalizer)
         if algorithm is PPO
@@ -33,7 +33,7 @@ def test_an_encoder_of_the_critics_alone_stays_out_of_the_policy():
     network = {"observation_keys": ["position"], "critic_observation_keys": ["image"]}
     model = small(PPO, env=toy(toys.Everything), network=network | {"encoders": encoders})
     assert type(model.critic.body.encoder[0].module).__name__ == "Silhouettes"
-    assert not model.policy.config.custom_encoders
+    assert not model.policy.has_own_parts
 
 
 def test_a_shared_critic_has_no_layers_to_size():
@@ -43,7 +43,7 @@ def test_a_shared_critic_has_no_layers_to_size():
 
 def test_the_actors_loss_does_not_move_the_critics_memory():
     model = small(SAC, network=GRU, replay=SEQUENCES, total_steps=32)
-    _, terms = model.loss(fit(model).batches[-1])
+    _, terms = model.loss(fit(model, keep_batches=True).batches[-1])
     weight = model.critic_memory.memory.cell.weight_hh
     options = {"retain_graph": True, "allow_unused": True}
     assert torch.autograd.grad(terms["loss/policy"], weight, **options) == (None,)

@@ -35,7 +35,7 @@ def test_each_batch_has_its_share_of_demonstrations(tmp_path, algorithm, priorit
         data={"source": marked(tmp_path, algorithm), "share": 0.25},
         replay={"prioritized": prioritized, "n_steps": 2},
     )
-    for batch in fit(model).batches:
+    for batch in fit(model, keep_batches=True).batches:
         is_shown = batch.rewards == 5
         assert is_shown.tolist() == [False] * 6 + [True] * 2
         assert batch.actions[is_shown].flatten().tolist() == [1, 1]
@@ -45,7 +45,7 @@ def test_each_batch_has_its_share_of_demonstrations(tmp_path, algorithm, priorit
 
 def test_the_share_follows_its_schedule(tmp_path):
     data = {"source": marked(tmp_path, DQN), "share": {"start": 0.9, "end": 0.0}}
-    batches = fit(small(DQN, env=constant(DQN), data=data)).batches
+    batches = fit(small(DQN, env=constant(DQN), data=data), keep_batches=True).batches
     counts = [int((batch.rewards == 9).sum()) for batch in batches]
     assert counts == sorted(counts, reverse=True)
     assert (counts[0], counts[-1]) == (6, 0)

@@ -103,7 +103,9 @@ def test_q_lambda_matches_its_recursion_over_legal_actions(trace):
     returns = [4.0]
     for step in reversed(range(8)):
         returns.insert(0, 1 + 0.5 * (step != 4) * ((1 - trace) * 4 + trace * returns[0]))
-    assert fit(model).batches[0].targets[:, 0].tolist() == pytest.approx(returns[:-1], abs=1e-4)
+    assert fit(model, keep_batches=True).batches[0].targets[:, 0].tolist() == pytest.approx(
+        returns[:-1], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
@@ -174,7 +176,7 @@ def test_no_illegal_action_is_ever_taken(algorithm, convention):
     """The environment raises on one, in training and in evaluation."""
     evaluation = {"every": 64, "deterministic": convention == "info"}
     model = small(algorithm, env=toy(toys.Masked, convention=convention), evaluation=evaluation)
-    watch = fit(model)
+    watch = fit(model, keep_batches=True)
     assert watch.batches
     assert model.env_info.mask_source == convention
     assert [field.key for field in model.policy.fields] == ["position"]
@@ -200,7 +202,7 @@ def test_q_targets_count_legal_actions_only(double):
             return super().step(action)
 
     model = small(DQN, env=toy(OnlyFirstLater, ends="terminated"), double=double, huber_delta=None)
-    batch = next(b for b in fit(model).batches if b.discounts.any())
+    batch = next(b for b in fit(model, keep_batches=True).batches if b.discounts.any())
     with torch.no_grad():
         for network, bias in ((model.policy.network, [0.0, 9.0]), (model.target, [2.0, 100.0])):
             network.output.weight.zero_()

@@ -66,7 +66,7 @@ def test_priority_options_change_what_is_learned(option):
 def test_no_transition_crosses_a_reset(algorithm, ends):
     env = toy(toys.Counter, ends=ends, action_space=action_space(algorithm))
     model = small(algorithm, env=env, network={"normalize_observations": False}, total_steps=320)
-    for batch in fit(model).batches:
+    for batch in fit(model, keep_batches=True).batches:
         now, following = batch.inputs["observation"][:, 0], batch.next_inputs["observation"][:, 0]
         bootstraps = batch.discounts > 0
         assert torch.equal(bootstraps, (now < 2) | (ends == "truncated"))
@@ -95,7 +95,7 @@ def test_dueling_values_average_to_the_states_value():
 @pytest.mark.parametrize("bf16", [False, True])
 def test_each_term_moves_only_its_own_network(algorithm, bf16):
     model = small(algorithm)
-    batch = fit(model).batches[-1]
+    batch = fit(model, keep_batches=True).batches[-1]
     model.actor_rests = False
     with torch.autocast("cpu", enabled=bf16):
         _, terms = model.loss(batch)
@@ -144,7 +144,7 @@ def test_the_temperature_moves_the_entropy_towards_its_target(target, rises):
 
 @pytest.mark.parametrize(("warm_up", "warnings"), [(16, 0), (17, 1)])
 def test_a_budget_that_ends_within_the_warm_up_is_warned_of(warm_up, warnings, caplog):
-    watch = fit(small(DQN, total_steps=10, replay={"warmup_steps": warm_up}))
+    watch = fit(small(DQN, total_steps=10, replay={"warmup_steps": warm_up}), keep_batches=True)
     assert caplog.text.count("so no update will be made") == warnings == (not watch.batches)
 
 
@@ -157,7 +157,9 @@ def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
                 trainer.save_checkpoint(tmp_path / "light.ckpt")
 
     fit(model, Save(), max_epochs=3)
-    assert len(fit(small(DQN), ckpt_path=tmp_path / "light.ckpt").batches) == 3 * 3
+    assert (
+        len(fit(small(DQN), ckpt_path=tmp_path / "light.ckpt", keep_batches=True).batches) == 3 * 3
+    )
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,11 @@ def test_bc_remembers_a_cue_from_before_the_sequence_began(tmp_path):
 def test_held_out_episodes_are_never_trained_on(tmp_path, network):
     network = network | {"normalize_observations": False}
     model = small(BC, saved(tmp_path, table()), data={"held_out": 0.25}, network=network)
-    trained = {int(x) for batch in fit(model).batches for x in batch.inputs["observation"][:, 0]}
+    trained = {
+        int(x)
+        for batch in fit(model, keep_batches=True).batches
+        for x in batch.inputs["observation"][:, 0]
+    }
     held_out = [batch.inputs["observation"][:, 0] for batch, _ in model.dataset.held_out()]
     assert set(torch.cat(held_out).tolist()) == set(range(8)) - trained
     assert len(trained) == 6
@@ -135,7 +139,7 @@ def test_held_out_episodes_are_never_trained_on(tmp_path, network):
 )
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, mixed, name):
     whole, resumed = variant(name, mixed), variant(name, mixed, seed=99)
-    watch = fit(whole)
+    watch = fit(whole, keep_batches=True)
     fit(variant(name, mixed), max_epochs=2, save_to=tmp_path / "half.ckpt")
     fit(resumed, ckpt_path=tmp_path / "half.ckpt")
     assert_same_weights(whole, resumed)

@@ -77,7 +77,7 @@ def test_each_option_changes_what_is_learned(option):
 
 def test_a_rollout_just_over_a_minibatch_is_split_evenly():
     model = small(PPO, env={"num_envs": 1}, rollout={"steps": 65, "minibatch_size": 64})
-    watch = fit(model)
+    watch = fit(model, keep_batches=True)
     assert {len(batch.actions) for batch in watch.batches} == {32, 33}
     assert torch.tensor(watch.curve("loss/total")).isfinite().all()
 
@@ -89,7 +89,7 @@ def test_a_single_sample_has_a_finite_loss():
 
 def test_the_window_keeps_each_samples_own_log_probability():
     rollout = {"window": 32, "epochs": 1, "minibatch_size": None}
-    batches = fit(small(PPO, rollout=rollout, optimizer={"lr": 0.03})).batches
+    batches = fit(small(PPO, rollout=rollout, optimizer={"lr": 0.03}), keep_batches=True).batches
     first, second, third = (set(batch.log_probs.tolist()) for batch in batches[:3])
     assert [len(batch.actions) for batch in batches[:3]] == [16, 32, 32]
     assert first <= second
@@ -104,7 +104,7 @@ def test_the_kl_weight_adapts_once_a_cycle(target, factor):
 
 
 def test_early_stop_skips_the_remaining_passes():
-    watch = fit(small(PPO, kl={"stop_at": 1e-9}, **FAST))
+    watch = fit(small(PPO, kl={"stop_at": 1e-9}, **FAST), keep_batches=True)
     assert len(watch.batches) == 128 // 8
     assert watch.steps == [32, 64, 96, 128]
 

@@ -3,7 +3,7 @@ from lightning import Trainer
 from lightning.pytorch.loggers import MLFlowLogger
 
 from rl_lightning.callbacks.video import LogVideo
-from rl_lightning.config.building import build_algorithm
+from rl_lightning.config.assembly import build_algorithm
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.tracking.store import DATABASE, open_store, sqlite_uri
 from rl_lightning.runs.training import train

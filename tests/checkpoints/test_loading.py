@@ -54,7 +54,7 @@ def test_a_file_cannot_run_code(tmp_path, monkeypatch):
     (tmp_path / "named_in_a_file.py").write_text(f"open({str(marker)!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
     network = checkpoint["rl_lightning"]["policy"]["network"]
-    network["encoder"] = {"class_path": "named_in_a_file.SettingsEncoder"}
+    network["encoder"] = {"class_path": "named_in_a_file.Encoder"}
     torch.save(checkpoint, tmp_path / "named.ckpt")
     with pytest.raises(InputError, match="trust_code"):
         load_policy(tmp_path / "named.ckpt")

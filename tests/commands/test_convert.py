@@ -153,7 +153,11 @@ class Own(BaseFeaturesExtractor):
         ({"use_sde": True}, "Pendulum-v1", "gSDE"),
         ({"policy_kwargs": {"activation_fn": nn.LeakyReLU}}, "Pendulum-v1", "LeakyReLU"),
         ({"policy_kwargs": {"features_extractor_class": Own}}, "Pendulum-v1", "test_convert.Own"),
-        ({}, "CartPole-v1", "observes Box [3], but CartPole-v1 gives vector [4]"),
+        (
+            {},
+            "CartPole-v1",
+            "vector (3,), but the observation space of CartPole-v1 has vector (4,)",
+        ),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(kwargs, env, message, capsys):
@@ -166,7 +170,7 @@ def test_what_cannot_be_converted_is_refused_by_name(kwargs, env, message, capsy
 def test_other_action_bounds_and_other_files_are_refused(capsys):
     agent_of("TD3", toys.Spaces(VECTOR, LOPSIDED), policy_kwargs=SMALL)
     assert convert(observation_space=VECTOR, action_space=spaces.Box(-1, 1, (2,))) == 2
-    assert "actions with low [-2.0, 0.0]" in capsys.readouterr().err
+    assert "gives action as float32 (2,) from (-2, 0) to" in capsys.readouterr().err
     Path("agent.zip").write_bytes(Path("agent.zip").read_bytes()[:-500])
     assert convert() == 2
     assert "is damaged" in capsys.readouterr().err

@@ -45,7 +45,7 @@ def test_a_larger_budget_extends_a_finished_run(tmp_path):
 def test_resuming_a_finished_run_trains_nothing(tmp_path):
     fit(finished := small(DQN), save_to=tmp_path / "last.ckpt")
     again = small(DQN)
-    assert fit(again, ckpt_path=tmp_path / "last.ckpt").batches == []
+    assert fit(again, ckpt_path=tmp_path / "last.ckpt", keep_batches=True).batches == []
     assert_same_weights(again, finished)
 
 

@@ -23,7 +23,7 @@ def test_limits_on_epochs_can_be_lifted():
 
 def test_the_logging_step_counts_batches():
     model = small(PPO)
-    batches = fit(model).batches
+    batches = fit(model, keep_batches=True).batches
     assert model.trainer.fit_loop.epoch_loop._batches_that_stepped == len(batches)
     assert internals.logging_step(model.trainer) == len(batches)
 

@@ -124,7 +124,7 @@ def stochastic_weight_averaging(cls, algorithm):
 @checks(callbacks.GradientAccumulationScheduler)
 def accumulation_scheduler(cls, algorithm):
     model = small(algorithm)
-    batches = fit(model, cls({0: 3})).batches
+    batches = fit(model, cls({0: 3}), keep_batches=True).batches
     assert len(batches) / 3 <= model.trainer.global_step < len(batches) / 2
 
 
@@ -222,3 +222,14 @@ def test_a_run_stops_at_a_score():
     assert (
         fit(small(PPO, env=toy(toys.Constant, reward=0.9), evaluation=evaluation)).steps[-1] == 128
     )
+
+
+def test_a_logger_is_found_by_its_class_and_is_left_as_it_was(tmp_path):
+    class Look(lightning.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            self.seen = isinstance(trainer.logger, type(logger)), "log_metrics" in vars(logger)
+
+    logger, model = lightning.pytorch.loggers.CSVLogger(tmp_path), small(PPO)
+    fit(model, look := Look(), logger=logger)
+    assert look.seen == (True, False)
+    assert model.trainer.logger is logger

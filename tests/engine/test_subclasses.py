@@ -174,7 +174,7 @@ def test_a_hook_added_in_mid_fit_governs_acting():
                 bias = torch.tensor([100.0, 0.0])
                 model.policy.network.output.register_forward_hook(lambda *call: call[2] + bias)
 
-    batches = fit(small(PPO), OnlyLeft()).batches
+    batches = fit(small(PPO), OnlyLeft(), keep_batches=True).batches
     assert any(batch.actions.any() for batch in batches[:8])
     assert not any(batch.actions.any() for batch in batches[8:])
 

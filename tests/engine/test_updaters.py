@@ -21,7 +21,7 @@ def without_times(metrics):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_whole_epochs_match_lightnings_own_updates(name):
-    watch = fit(watched := variant(name), gradient_clip_val=0.5)
+    watch = fit(watched := variant(name), gradient_clip_val=0.5, keep_batches=True)
     model, seen = variant(name), Reports()
     lightning.Trainer(callbacks=[seen], gradient_clip_val=0.5, **QUIET).fit(model)
     assert (model.trainer.num_training_batches, model.trainer.global_step) == (

@@ -76,7 +76,7 @@ def test_taking_turns_changes_nothing_if_the_env_can_save_its_state(algorithm, s
 
 def test_an_abandoned_episode_leaves_no_false_transition():
     env, network = toy(Robot, 1) | {"max_open": 1}, {"normalize_observations": False}
-    watch = fit(small(DQN, env=env, network=network, evaluation=EVALUATION))
+    watch = fit(small(DQN, env=env, network=network, evaluation=EVALUATION), keep_batches=True)
     assert set(watch.curve("rollout/episode_length")) == {5}
     steps = torch.cat(
         [b.next_inputs["observation"] - b.inputs["observation"] for b in watch.batches]

@@ -73,7 +73,7 @@ def test_both_image_layouts_give_the_same_encoder_input():
     for pixels in (image, image.transpose(2, 0, 1)):
         space = spaces.Box(0, 255, pixels.shape, np.uint8)
         model = small(PPO, env=toy(toys.Spaces, observation_space=space), total_steps=16)
-        assert fit(model).batches[0].inputs["observation"].dtype == torch.uint8
+        assert fit(model, keep_batches=True).batches[0].inputs["observation"].dtype == torch.uint8
         inputs.append(model.policy.network.encoder[0].prepare(torch.tensor(pixels)[None]))
     torch.testing.assert_close(inputs[0], inputs[1])
     torch.testing.assert_close(inputs[0][0], torch.tensor(image).permute(2, 0, 1) / 255)
@@ -112,7 +112,7 @@ class Noisy(nn.Sequential):
 def test_a_custom_encoder_trains_and_loads_only_when_trusted(tmp_path):
     encoder = {"class_path": f"{__name__}.Noisy", "init_args": {"width": 5}}
     model = small(PPO, env=toy(toys.Everything), network={"encoders": {"position": encoder}})
-    updates = len(fit(model, save_to=tmp_path / "last.ckpt").batches)
+    updates = len(fit(model, save_to=tmp_path / "last.ckpt", keep_batches=True).batches)
     assert model.policy.network.encoder[1].module[1].num_batches_tracked == updates
     with pytest.raises(InputError, match="trust_code"):
         load_policy(tmp_path / "last.ckpt")

@@ -8,7 +8,7 @@ from examples.controllers import balance, record_datasets
 from rl_lightning import PPO, load_config, load_policy, record, train
 from rl_lightning.__main__ import main
 from tests.algorithms import offline_runs, running
-from tests.engine.test_traced_updater import SGD, assert_parity, graphs  # noqa: F401
+from tests.engine.graphs.test_updater import SGD, assert_parity, graphs  # noqa: F401
 from tests.fitting import stored_runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]

@@ -21,8 +21,8 @@ from rl_lightning.__main__ import main
 from rl_lightning.settings.merge import merge
 from tests import toys
 from tests.algorithms.running import QUIET, fit, small
-from tests.core.values import VALUES, assert_identical
 from tests.fitting import saved_step, tiny
+from tests.settings.values import VALUES, assert_identical
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 

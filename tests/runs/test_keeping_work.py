@@ -11,8 +11,7 @@ import pytest
 
 from rl_lightning import PPO, InputError, train
 from rl_lightning.__main__ import main
-from rl_lightning.runs.best import is_best
-from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
+from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, is_best
 from tests.algorithms.running import QUIET
 from tests.fitting import EPOCH, FOLDER, TINY, assert_same_weights, saved, saved_step, tiny
 

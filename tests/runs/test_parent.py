@@ -14,6 +14,7 @@ from rl_lightning import A2C, DQN, PPO, SAC, TD3, InputError, load_config, train
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.transfer import take_weights
 from rl_lightning.conversion.agent import save_weights
+from rl_lightning.networks.freezing import targets_in
 from rl_lightning.runs.plan import make_plan
 from tests import toys
 from tests.algorithms.running import QUIET, small, toy
@@ -103,7 +104,7 @@ def test_a_new_initial_std_is_not_overridden_and_the_normaliser_follows_the_pare
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--model.env.id=Acrobot-v1", r"reads observation vector \[4\].* gives .*\[6\]"),
+        ("--model.env.id=Acrobot-v1", r"reads observation as vector \(4,\).* has vector \(6,\)"),
         ("--model.network.hidden_sizes=[5]", r"hidden_sizes is \[16\] there and \[5\] here"),
         ("--freeze=encoder", "no weights in its encoder"),
         ("--freeze=encodr", "did you mean encoder"),
@@ -117,7 +118,7 @@ def test_what_does_not_fit_is_refused(option, message):
 
 def test_other_actions_and_a_freeze_without_a_parent_are_refused():
     parent(PPO, env=toy(toys.Spaces))
-    with pytest.raises(InputError, match=r"gives action of \[2\] values.* takes action of \[3\]"):
+    with pytest.raises(InputError, match=r"action as one value from 0 to 1, but .* from 0 to 2"):
         plan("--model.env.kwargs.action_space=py:Discrete(3)")
     with pytest.raises(InputError, match="freeze: needs init_from"):
         make_plan(tiny("--freeze=hidden"))
@@ -160,3 +161,18 @@ def test_the_new_run_is_linked_to_its_parent(folder_with_store):
     assert (run.info.run_id, run.info.run_name) == (second.run_id, "ppo-seed0")
     assert run.data.tags["init_from.run_id"] == first.run_id
     assert run.data.params["init_from"] == str(first.folder)
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+def test_each_target_equals_its_own_source_though_layers_began_alike(algorithm):
+    parent(
+        algorithm,
+        network={"layer_norm": True, "hidden_sizes": [8, 8], "memory": "gru"},
+        replay={"batch_size": 16},
+    )
+    child = plan().algorithm
+    pairs = {"target_critics": child.critics, "target_memory": child.critic_memory}
+    pairs |= {"target_actor": child.policy.network} if algorithm is TD3 else {}
+    assert targets_in(child) == pairs
+    for name, source in pairs.items():
+        torch.testing.assert_close(getattr(child, name).state_dict(), source.state_dict())

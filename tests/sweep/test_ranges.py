@@ -1,7 +1,7 @@
 import pytest
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.sweep.ranges import Range, grid_points, parse_space
+from rl_lightning.sweep.definition import Range, grid_points, parse_space
 
 
 def test_values_are_read_as_in_a_config():

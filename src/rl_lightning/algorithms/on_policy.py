@@ -14,11 +14,10 @@ from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.core.errors import InputError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.experience.logged.config import ImitationConfig
-from rl_lightning.experience.rollouts.annotate import Annotator
+from rl_lightning.experience.rollouts.annotate import Annotator, Objective, Prediction
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.experience.rollouts.objective import Objective, Prediction
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic

@@ -1,10 +1,9 @@
 """Statistics, tables and learning curves over the runs in an MLflow store."""
 
 from rl_lightning.analysis.comparison import Comparison, Group, compare
-from rl_lightning.analysis.logged_run import Run
+from rl_lightning.analysis.logged_run import Run, find_runs
 from rl_lightning.analysis.plots import plot_comparison
 from rl_lightning.analysis.reports import as_csv, as_json, as_markdown, as_text
-from rl_lightning.analysis.stored_runs import find_runs
 
 __all__ = [
     "Comparison",

@@ -1,12 +1,26 @@
-"""What a comparison needs of one training run."""
+"""What a comparison needs of a training run, and reading that from MLflow."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import difflib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-from rl_lightning.runs.tracking.experiments import name_asked_for
-from rl_lightning.runs.tracking.tags import ENVIRONMENT_TAG, valid_name
+from rl_lightning.core.errors import InputError
+from rl_lightning.runs.tracking.experiments import (
+    IS_TRAINING_RUN,
+    like_pattern,
+    name_asked_for,
+    search_experiments,
+    search_runs,
+    start_time,
+)
+from rl_lightning.runs.tracking.tags import CHANGED_PREFIX, ENVIRONMENT_TAG, valid_name
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient, entities
 
 MEAN_RETURN, SUCCESS_RATE = "mean_return", "success_rate"
 ELAPSED = "time/elapsed"
@@ -22,6 +36,8 @@ FRESH_SEEDS = "best"
 """The stage in which a sweep trains its best config again."""
 
 _IN_TRAINING = {MEAN_RETURN: "episode_return", "mean_length": "episode_length"}
+# Each curve costs a request, and these are seldom what runs are ranked by.
+_READ_ON_REQUEST = ("std_return", "mean_length", "episode_length", "episodes", "capped_episodes")
 
 
 class CurveNames(NamedTuple):
@@ -108,3 +124,137 @@ class Run:
             return np.full(np.shape(steps), np.nan)
         elapsed = self.curves[ELAPSED]
         return np.asarray(np.interp(steps, np.r_[0, elapsed.steps], np.r_[0, elapsed.values]))
+
+
+def _read_curve(client: "MlflowClient", run_id: str, metric: str) -> Curve:
+    history = sorted(client.get_metric_history(run_id, metric), key=lambda point: point.timestamp)
+    # A resumed run logs the steps since its checkpoint again, and the later value counts.
+    latest = {point.step: point.value for point in history}
+    steps = sorted(latest)
+    return Curve(np.array(steps), np.array([latest[step] for step in steps]))
+
+
+def _with_curves(
+    client: "MlflowClient", run: Run, logged: Collection[str], metrics: Sequence[str]
+) -> Run:
+    wanted = {ELAPSED, *(name for metric in (run.metric, *metrics) for name in curve_names(metric))}
+    for name in logged:
+        source, _, metric = name.partition("/")
+        if source in ("final", "eval", "rollout") and metric not in _READ_ON_REQUEST:
+            wanted.add(name)
+    names = wanted.intersection(logged)
+    curves = {name: _read_curve(client, run.id, name) for name in names}
+    if HELD_OUT_LOSS in logged:
+        steps, losses = _read_curve(client, run.id, HELD_OUT_LOSS)
+        curves[curve_names(MINUS_HELD_OUT_LOSS).training] = Curve(steps, -losses)
+    return replace(run, curves=curves)
+
+
+def _without_curves(run: "entities.Run", experiment: str) -> Run:
+    tags = run.data.tags
+    changed = {
+        name.removeprefix(CHANGED_PREFIX): value
+        for name, value in tags.items()
+        if name.startswith(CHANGED_PREFIX)
+    }
+    return Run(
+        id=run.info.run_id,
+        name=run.info.run_name,
+        experiment=experiment,
+        status=run.info.status,
+        params=run.data.params | changed,
+        tags=tags,
+        curves={},
+    )
+
+
+def _names_of(run: Run) -> set[str]:
+    names = {run.name, run.id, run.tags.get(SWEEP_TAG), run.tags.get(PARENT_TAG)}
+    if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
+        names.add(f"{run.tags.get(SWEEP_TAG)}-{FRESH_SEEDS}")
+    return {name for name in names if name}
+
+
+def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
+    """Between them they pass the runs asked for and few others. MLflow's filters have no OR."""
+    matches = []
+    for name in names:
+        sweeps = {name, name.removesuffix(f"-{FRESH_SEEDS}")}
+        matches += [("attributes.run_name", name), *((f"tags.`{SWEEP_TAG}`", s) for s in sweeps)]
+        if len(name) == 32:
+            matches += [("attributes.run_id", name), (f"tags.`{PARENT_TAG}`", name)]
+    clauses = [f"{field} LIKE '{like_pattern(text)}'" for field, text in matches]
+    for env in () if names else envs:
+        fields = (f"tags.{ENVIRONMENT_TAG}", "params.`env.id`", "params.`env.factory`")
+        clauses += [f"{field} LIKE '%{like_pattern(env)}'" for field in fields]
+    return [f"{IS_TRAINING_RUN} AND {clause}" for clause in clauses] or [IS_TRAINING_RUN]
+
+
+def _refuse_unknown(kind: str, asked: Sequence[str], known: set[str]) -> None:
+    for name in asked:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            raise InputError(f"there is no {kind} named {name!r}{hint}")
+
+
+def _select(runs: list[Run], names: Sequence[str], envs: Sequence[str]) -> list[Run]:
+    if not runs:
+        raise InputError("there are no training runs in the store; start one with fit or sweep")
+    _refuse_unknown("environment", envs, {run.environment for run in runs})
+    runs = [run for run in runs if run.environment in envs or not envs]
+    _refuse_unknown("run or sweep", names, set().union(*map(_names_of, runs)))
+    return [run for run in runs if _names_of(run).intersection(names) or not names]
+
+
+def _experiments(client: "MlflowClient", names: Sequence[str]) -> dict[str, str]:
+    """Names by id. Asked for, an experiment comes with those that took its place."""
+    found = {
+        each.experiment_id: each.name
+        for name in names
+        for each in search_experiments(client, f"name LIKE '{like_pattern(name)}%'")
+        if name in (each.name, name_asked_for(each.name))
+    }
+    if not names or set(names) - {*found.values(), *map(name_asked_for, found.values())}:
+        found = {each.experiment_id: each.name for each in search_experiments(client)}
+        _refuse_unknown(
+            "experiment", names, {*found.values(), *map(name_asked_for, found.values())}
+        )
+    return found
+
+
+def find_runs(
+    client: "MlflowClient",
+    names: Sequence[str] = (),
+    *,
+    envs: Sequence[str] = (),
+    experiments: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+) -> list[Run]:
+    """Read training runs, oldest first.
+
+    Args:
+        client: The store.
+        names: Names or ids of runs or sweeps, or SWEEP-best for a sweep's runs on fresh seeds.
+            Without any, every run is read.
+        envs: Keep only runs on these environments.
+        experiments: Look only in these MLflow experiments.
+        metrics: More to read, such as `mean_length`. Returns, success rates and the metrics of
+            `env.info_metrics` are always read.
+    """
+    experiment_names = _experiments(client, experiments)
+    stored: dict[str, entities.Run] = {}
+
+    def search(filters: list[str]) -> list[Run]:
+        for where in filters:
+            found = search_runs(client, where, list(experiment_names))
+            stored.update((run.info.run_id, run) for run in found)
+        ordered = sorted(stored.values(), key=start_time)
+        return [_without_curves(run, experiment_names[run.info.experiment_id]) for run in ordered]
+
+    try:
+        runs = _select(search(_filters(names, envs)), names, envs)
+    except InputError:  # the nearest name is among the runs that were filtered out
+        runs = _select(search([IS_TRAINING_RUN]), names, envs)
+    progress = tqdm(runs, "Reading runs", unit="run", delay=2, leave=False, disable=None)
+    return [_with_curves(client, run, stored[run.id].data.metrics, metrics) for run in progress]

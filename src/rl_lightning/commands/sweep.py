@@ -16,7 +16,7 @@ from rl_lightning.core.output import format_return
 from rl_lightning.core.validation import SettingError
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.sweep import Stopped, Summary, Sweep, run_sweep
-from rl_lightning.sweep.ranges import describe_point, parse_space
+from rl_lightning.sweep.definition import describe_point, parse_space
 
 _DESCRIPTION = """\
 Train a config over seeds, a grid or an Optuna search, as nested MLflow runs. Overrides such as

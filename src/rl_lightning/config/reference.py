@@ -9,7 +9,7 @@ import docstring_parser
 import yaml
 from lightning.pytorch import Trainer
 
-from rl_lightning.config.building import DEFAULTS, algorithm_class
+from rl_lightning.config.assembly import DEFAULTS, algorithm_class
 from rl_lightning.core.components import Component
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import as_plain, fields_of, group_of

@@ -9,7 +9,7 @@ import lightning
 import torch
 
 from rl_lightning.checkpoints.format import SECTION
-from rl_lightning.config.building import algorithm_class
+from rl_lightning.config.assembly import algorithm_class
 from rl_lightning.conversion.archive import Agent, Statistics
 from rl_lightning.conversion.matching import check_agent_fits, has_channels_last
 from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers

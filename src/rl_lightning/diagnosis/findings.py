@@ -24,7 +24,7 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.envs.single.adapter import checked_reset
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
-from rl_lightning.experience.sources import check_second_copy, describe_copy, first_copy
+from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
 
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
 # Gymnasium's advice on things that training here handles.

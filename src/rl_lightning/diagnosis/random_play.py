@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from rl_lightning.actors import RandomActor
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EnvBatch
 from rl_lightning.envs.episode_metrics import Report
 from rl_lightning.envs.make import EnvMaker
 from rl_lightning.envs.single.adapter import LocalEnvs

@@ -19,7 +19,6 @@ from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, qualified_name
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
-from rl_lightning.engine.first_callback import FirstCallback
 from rl_lightning.engine.learner import Batch
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
 from rl_lightning.engine.probing import probe, say_how_env_is_used, without_compiled
@@ -28,12 +27,13 @@ from rl_lightning.engine.resume import RankState, read_anywhere, restored_init_a
 from rl_lightning.engine.selection import UpdatePath, choose_updater
 from rl_lightning.engine.stepping import Stepping
 from rl_lightning.engine.trainer_setup import (
+    FirstCallback,
     check_callbacks,
     check_epochs,
     check_trainer,
     set_threads,
 )
-from rl_lightning.engine.updaters.eager import Fit
+from rl_lightning.engine.updaters import Fit
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.source import EnvInfo
@@ -41,7 +41,7 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
-from rl_lightning.fast.actors import is_small
+from rl_lightning.fast.acting import is_small
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.heads import Head, HeadType

@@ -12,7 +12,7 @@ from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.sources import describe_source, inspect_env
+from rl_lightning.experience.source_choice import describe_source, inspect_env
 from rl_lightning.networks.policy import Policy
 
 

@@ -14,9 +14,9 @@ from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.schedules import crossings
 from rl_lightning.core.validation import SettingError
-from rl_lightning.engine.first_callback import averaged_weights
 from rl_lightning.engine.monitoring import EpochMetrics, Publisher
 from rl_lightning.engine.resume import RankState
+from rl_lightning.engine.trainer_setup import averaged_weights
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, SUCCESS_RATE
 from rl_lightning.envs.source import EnvInfo

@@ -17,7 +17,7 @@ from rl_lightning.engine.graphs.optimizer_steps import can_trace
 from rl_lightning.engine.graphs.updater import TracedUpdater
 from rl_lightning.engine.lightning_internals import acts_within_epochs, update_counter
 from rl_lightning.engine.stepping import Stepping
-from rl_lightning.engine.updaters.eager import DirectUpdater, Fit, Updater
+from rl_lightning.engine.updaters import DirectUpdater, Fit, Updater
 from rl_lightning.networks.customization import Fingerprint, is_stock
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")

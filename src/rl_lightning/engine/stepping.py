@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from rl_lightning.core.schedules import value_at
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.engine.learner import Batch, Learner
-from rl_lightning.engine.updaters.eager import Updater
-from rl_lightning.engine.updaters.optimization import Optimization
+from rl_lightning.engine.optimization import Optimization
+from rl_lightning.engine.updaters import Updater
 
 
 class Stepping(Learner[Batch]):

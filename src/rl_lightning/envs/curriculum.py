@@ -6,8 +6,8 @@ from typing import Any
 
 from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import SettingError
-from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EnvBatch
 
 
 class Curriculum:

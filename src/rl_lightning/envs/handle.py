@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.batch import EnvBatch
+from rl_lightning.envs.env_batch import EnvBatch
 
 
 class TrainingEnvs:

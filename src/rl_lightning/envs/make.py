@@ -1,4 +1,4 @@
-"""Making an environment from its settings, with clear errors for the usual mistakes."""
+"""Making an environment from its settings, with clear errors for its usual mistakes and faults."""
 
 import contextlib
 import copy
@@ -16,10 +16,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 from gymnasium.vector import VectorWrapper
 
 from rl_lightning.core.components import Component, check_call, import_module, import_object
-from rl_lightning.core.errors import InputError, import_extra, install_hint
+from rl_lightning.core.errors import InputError, RunError, import_extra, install_hint
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.faults import exit_fault
 
 EnvMaker = Callable[[], gymnasium.Env]
 
@@ -38,6 +37,7 @@ _REGISTERED_ON_IMPORT = [
     ("MiniGrid-", "minigrid", "minigrid"),
     ("BabyAI-", "minigrid", "minigrid"),
 ]
+_SIGNAL_EXIT_CODES = range(129, 160)
 
 
 def make_env(config: EnvConfig, **extra_kwargs: Any) -> gymnasium.Env:
@@ -230,3 +230,16 @@ def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> 
         return is_shared and (takes_any or key in parameters)
 
     return {key: value for key, value in kwargs.items() if is_kept(key)}
+
+
+def env_fault(name: str, what: str, step: int, episode_step: int | None = None) -> RunError:
+    """The error for an environment that returned `what`."""
+    in_episode = "" if episode_step is None else f" (step {episode_step} of its episode)"
+    return RunError(f"{name} returned {what}{',' * (',' in what)} at step {step}{in_episode}")
+
+
+def exit_fault(error: SystemExit, who: str = "the environment", where: str = "") -> BaseException:
+    """What to raise instead. Left alone, `sys.exit(0)` would end the run as if it had finished."""
+    if error.code in _SIGNAL_EXIT_CODES:  # our own handler, which may interrupt any code
+        return error
+    return RunError(f"{who} called sys.exit({error.code!r}) {where}".strip())

@@ -13,12 +13,11 @@ import numpy as np
 from rl_lightning.actors import Actor, LearningActor
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.validation import SettingError, suggestion
-from rl_lightning.envs.batch import EnvBatch, EpisodeBatch
 from rl_lightning.envs.compiled.interface import CompiledEnv
-from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.config import EnvConfig, PlayerConfig
+from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch
 from rl_lightning.envs.episode_metrics import metric_names
 from rl_lightning.envs.make import creator
-from rl_lightning.envs.multi_agent.config import PlayerConfig
 from rl_lightning.spaces.actions import Actions, describe_actions
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, Field, describe_observations

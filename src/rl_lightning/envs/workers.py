@@ -24,7 +24,7 @@ import numpy as np
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
 from rl_lightning.core.validation import SettingError
-from rl_lightning.envs.batch import EnvBatch, Step
+from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.envs.episode_metrics import Report
 from rl_lightning.spaces.fields import MASK, Arrays, concatenate
 from rl_lightning.spaces.layout import Layout

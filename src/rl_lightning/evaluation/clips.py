@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.make import missing_dependency
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Score, score_policy
 from rl_lightning.evaluation.playing import Move, Observer
-from rl_lightning.experience.sources import first_copy
+from rl_lightning.experience.source_choice import first_copy
 from rl_lightning.networks.policy import Policy
 
 _EVEN_SIDES = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]

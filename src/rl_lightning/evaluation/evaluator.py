@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from rl_lightning.core.randomness import globals_preserved, seed_globals
-from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, by_name
 from rl_lightning.envs.make import missing_dependency
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
-from rl_lightning.experience.sources import describe_source
+from rl_lightning.experience.source_choice import describe_source
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.description import TO_PLAY
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_lightning.actors import Actor
 from rl_lightning.core.randomness import seed_globals
-from rl_lightning.envs.batch import EpisodeBatch, EpisodeResult, Playable, Step
+from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Playable, Step
 from rl_lightning.spaces.fields import Arrays, select
 
 Envs = TypeVar("Envs", bound=Playable, contravariant=True)

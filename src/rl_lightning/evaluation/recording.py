@@ -14,15 +14,15 @@ from rl_lightning.actors import Actor, FunctionActor, Generators, Noise
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError
-from rl_lightning.envs.batch import EpisodeBatch
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.single.adapter import EnvAdapter, SingleEpisodes
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.playing import Move, Observer, Scores, play_episodes
 from rl_lightning.evaluation.standalone import env_changes, left_open, prepare
 from rl_lightning.experience.logged.writing import RecordedEpisode, destination_for
-from rl_lightning.experience.sources import describe_copy, first_copy
+from rl_lightning.experience.source_choice import describe_copy, first_copy
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.actions import ActionOutsideSpace
 from rl_lightning.spaces.description import TO_PLAY

@@ -12,10 +12,9 @@ from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, fields_of
-from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
-from rl_lightning.envs.multi_agent.config import PlayerConfig
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Score, score_policy
 from rl_lightning.networks.policy import Policy

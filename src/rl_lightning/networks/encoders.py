@@ -82,6 +82,10 @@ class FieldEncoder(nn.Module):
             self.shape = (config.image_features,)
             initialize(self.module, config)
 
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
     def forward(self, values: Tensor) -> Tensor:
         return self.prepare(values) if self.module is None else self.module(self.prepare(values))
 
@@ -96,29 +100,21 @@ def output_width(module: nn.Module, name: str, *batch_of_two: Any) -> int:
     return features.shape[1]
 
 
-class _SideBySide(nn.Module):
-    def forward(self, by_key: Tensors) -> Tensor:
-        features = [each.flatten(1) for each in by_key.values()]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
-
-
 class Encoder(nn.ModuleList):
-    """An encoder for each key, and last the one that joins their outputs."""
+    """An encoder for each key. Their outputs lie side by side, or go to a joint encoder."""
 
     def __init__(self, fields: Sequence[Field], config: NetworkConfig) -> None:
         self.keys = [field.key for field in fields]
         for key in config.encoders.keys() - self.keys:
             raise SettingError("network.encoders", f"no key {key}; {suggestion(key, self.keys)}")
         encoders = [FieldEncoder(field, config) for field in fields]
-        shapes = {each.field.key: each.shape for each in encoders}
-        joint: nn.Module = _SideBySide()
-        self.width = sum(map(math.prod, shapes.values()))
+        self.width, joint = sum(each.width for each in encoders), []
         if own := config.joint_encoder:
-            joint = own.build(nn.Module, dict(shapes))
-            example = {key: torch.zeros(2, *shape) for key, shape in shapes.items()}
-            self.width = output_width(joint, own.name, example)
-        super().__init__([*encoders, joint])
-        self._has_layers = bool(own) or any(each.module is not None for each in encoders)
+            joint = [own.build(nn.Module, {each.field.key: each.shape for each in encoders})]
+            example = {each.field.key: torch.zeros(2, *each.shape) for each in encoders}
+            self.width = output_width(joint[0], own.name, example)
+        super().__init__([*encoders, *joint])
+        self._has_layers = bool(joint) or any(each.module is not None for each in encoders)
         is_vector = [(each.kind, each.shape) for each in fields] == [("vector", (self.width,))]
         self._passes_through = is_vector and not self._has_layers
 
@@ -131,9 +127,11 @@ class Encoder(nn.ModuleList):
         if is_large and not torch.is_grad_enabled():
             pieces = zip(*(inputs[key].split(_ROWS_AT_ONCE) for key in self.keys), strict=True)
             return torch.cat([self(dict(zip(self.keys, each, strict=True))) for each in pieces])
-        *encoders, joint = self
-        pairs = zip(self.keys, encoders, strict=True)
-        return joint({key: encoder(inputs[key]) for key, encoder in pairs})
+        by_key = {key: encoder(inputs[key]) for key, encoder in zip(self.keys, self, strict=False)}
+        if len(self) > len(self.keys):
+            return self[-1](by_key)
+        features = [each.flatten(1) for each in by_key.values()]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
 @contextmanager

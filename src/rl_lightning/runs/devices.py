@@ -11,7 +11,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.fast.actors import is_small
+from rl_lightning.fast.acting import is_small
 from rl_lightning.runs.parent import Notes
 
 # Weights times samples in one update. Below this, a GPU spends its time on launching kernels.

@@ -8,7 +8,7 @@ from typing import Any
 from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.checkpoints.transfer import take_weights
-from rl_lightning.config.building import HOW_TO_GIVE, algorithm_class
+from rl_lightning.config.assembly import HOW_TO_GIVE, algorithm_class
 from rl_lightning.config.sections import POLICY_SHAPE
 from rl_lightning.core.validation import SettingError, fields_of, flatten
 from rl_lightning.engine.algorithm import Algorithm

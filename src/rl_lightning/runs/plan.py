@@ -13,7 +13,7 @@ from lightning.pytorch import seed_everything
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile
 from rl_lightning.checkpoints.saved_settings import StoredValues, check_resume
-from rl_lightning.config.building import HOW_TO_GIVE, build_algorithm, plain_trainer
+from rl_lightning.config.assembly import HOW_TO_GIVE, build_algorithm, plain_trainer
 from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, flatten

@@ -8,7 +8,7 @@ from typing import Any
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.checkpoints.saved_settings import saved_init_args
-from rl_lightning.config.building import algorithm_class
+from rl_lightning.config.assembly import algorithm_class
 from rl_lightning.config.command_line import read_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import as_plain, flatten

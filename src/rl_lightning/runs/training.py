@@ -15,14 +15,13 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from rl_lightning.config.building import build_trainer, listed, trainer_arguments
+from rl_lightning.config.assembly import build_trainer, listed, trainer_arguments
 from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
-from rl_lightning.runs.best import RETURN, ranking_metric
 from rl_lightning.runs.callbacks.progress import Progress
 from rl_lightning.runs.callbacks.run_record import RunRecord
-from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
+from rl_lightning.runs.callbacks.saving import RETURN, AtomicCheckpointIO, RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal, leave_in_order, lost_a_rank
 from rl_lightning.runs.devices import choose_device
 from rl_lightning.runs.folder import BEST, LAST, ROOT
@@ -194,7 +193,7 @@ def train(
             _fit(plan, trainer, record, stop)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))
-    has_best, metric = best is not None and best.exists(), ranking_metric(algorithm)
+    has_best, metric = best is not None and best.exists(), algorithm.evaluation.metric
     resumed_from = plan.origin.path if plan.origin else None
     return Outcome(
         run_id=record.run_id,

@@ -15,6 +15,7 @@ from rl_lightning.core.validation import (
     group_of,
     marks,
 )
+from rl_lightning.settings.notation import with_present_names
 
 T = TypeVar("T")
 
@@ -72,7 +73,8 @@ def saved_group(cls: type[T], saved: Mapping[str, Any]) -> T:
 
 
 def _differ(old: Any, new: Any) -> bool:
-    return old != new and repr(old) != repr(new)  # NaN is unequal to itself
+    # As text too, since NaN is unequal to itself.
+    return old != new and with_present_names(repr(old)) != repr(new)
 
 
 def changes(

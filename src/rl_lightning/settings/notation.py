@@ -313,8 +313,14 @@ _OUTSIDE = {
 }
 
 
+def with_present_names(text: str) -> str:
+    """Format 2 may name the classes of `env.agents` by the module that had them then."""
+    return text.replace("rl_lightning.envs.multi_agent.config.", "rl_lightning.envs.config.")
+
+
 def _imported(name: str) -> Any:
     """Only a definition under its own name, so not `my_module.os.system`."""
+    name = with_present_names(name)
     parts = name.split(".")
     for length in range(len(parts) - 1, 0, -1):
         try:

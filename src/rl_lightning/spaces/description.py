@@ -177,4 +177,5 @@ def describe_bounds(part: Part) -> str:
 
 
 def _describe_part(part: Part) -> str:
-    return f"{'choices' if part.sizes else part.dtype} {part.shape} {describe_bounds(part)}"
+    kind = "choices" if part.sizes else part.dtype
+    return f"{f'{kind} {part.shape}' if part.shape else 'one value'} {describe_bounds(part)}"

@@ -10,10 +10,9 @@ from rl_lightning.analysis.logged_run import MINUS_HELD_OUT_LOSS
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.plan import make_plan
 from rl_lightning.runs.training import resolve
-from rl_lightning.sweep.definition import Sweep
+from rl_lightning.sweep.definition import Point, Sweep
 from rl_lightning.sweep.job import Overview, visible_gpus
 from rl_lightning.sweep.processes import Ask
-from rl_lightning.sweep.ranges import Point
 
 
 def _check_trainer(trainer: Mapping[str, Any]) -> None:

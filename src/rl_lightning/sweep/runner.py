@@ -16,11 +16,10 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG
-from rl_lightning.sweep.definition import Sweep, digest
+from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
 from rl_lightning.sweep.job import EpochReport, GpuPool, Job
 from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.processes import Processes
-from rl_lightning.sweep.ranges import Point, describe_point, grid_points
 from rl_lightning.sweep.status_lines import StatusLines
 
 if TYPE_CHECKING:

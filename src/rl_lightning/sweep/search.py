@@ -21,10 +21,9 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from rl_lightning.analysis.logged_run import FRESH_SEEDS
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.tracking.store import cause_of, sqlite_uri
-from rl_lightning.sweep.definition import digest
+from rl_lightning.sweep.definition import Point, Range, digest
 from rl_lightning.sweep.job import EpochReport
 from rl_lightning.sweep.parent_run import folder_lock
-from rl_lightning.sweep.ranges import Point, Range
 from rl_lightning.sweep.runner import Pruner, Runner
 from rl_lightning.sweep.trials import TrialQueue, Work
 

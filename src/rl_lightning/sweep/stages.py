@@ -14,11 +14,10 @@ from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.syntax import dump_yaml
-from rl_lightning.sweep.definition import Sweep
+from rl_lightning.sweep.definition import Point, Sweep, corners, grid_points
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import ParentRun, folder_lock, holding
 from rl_lightning.sweep.processes import Processes, Stopped
-from rl_lightning.sweep.ranges import Point, corners, grid_points
 from rl_lightning.sweep.runner import Grid, Runner
 from rl_lightning.sweep.status_lines import StatusLines
 

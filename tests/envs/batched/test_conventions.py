@@ -107,7 +107,9 @@ def boxed(batch):
 
 
 def test_the_replay_holds_no_reset_step():
-    batches = fit(small(DQN, env=toy(walks), network={"normalize_observations": False})).batches
+    batches = fit(
+        small(DQN, env=toy(walks), network={"normalize_observations": False}), keep_batches=True
+    ).batches
     for batch in batches:
         step = batch.next_inputs["place"] - batch.inputs["place"]
         assert (step[batch.discounts > 0] == torch.tensor([0, 0, 1])).all()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rl_lightning import DQN, PPO, SAC, EnvConfig, InputError, RunError, evaluate, load_policy
-from rl_lightning.experience.sources import inspect_env
+from rl_lightning.experience.source_choice import inspect_env
 from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
 from tests.envs.multi_agent.toy_games import Roles, Shifts
@@ -66,7 +66,9 @@ def test_a_shared_policy_learns_each_role_from_the_identity(tmp_path):
 
 def test_only_the_critic_reads_the_state(tmp_path):
     model = small(PPO, env=toy(Shifts), network={"critic_observation_keys": ["state"]})
-    assert "state" in fit(model, save_to=tmp_path / "last.ckpt").batches[0].inputs
+    assert (
+        "state" in fit(model, save_to=tmp_path / "last.ckpt", keep_batches=True).batches[0].inputs
+    )
     assert load_policy(tmp_path / "last.ckpt").act([0], action_mask=[0, 1, 0]) == 1
     with pytest.raises(InputError, match="no agent sees state"):
         small(PPO, env=toy(Shifts), network={"observation_keys": ["state"]})

@@ -8,9 +8,10 @@ import torch
 from rl_lightning import DQN, PPO, EnvConfig, InputError, load_policy
 from rl_lightning.__main__ import main
 from rl_lightning.checkpoints.format import from_plain
-from rl_lightning.envs.multi_agent.config import SelfPlayConfig
+from rl_lightning.envs.config import SelfPlayConfig
 from rl_lightning.envs.multi_agent.players import Pool, expected_score
-from rl_lightning.experience.sources import inspect_env
+from rl_lightning.experience.source_choice import inspect_env
+from rl_lightning.networks.policy import PolicyActor
 from tests.algorithms.running import fit, small, toy
 from tests.envs.multi_agent.toy_games import Nim, Roles, find_pool, perfect_nim
 
@@ -84,7 +85,9 @@ def test_two_checkpoints_play_each_other_from_both_seats(champion, capsys):
 def test_a_checkpoint_can_hold_a_seat_in_training(champion):
     model = small(DQN, env=nim(5, 2, fixed={"first": champion[0]}))
     assert set(fit(model).curve("rollout/episode_return")) == {-1}
-    with pytest.raises(InputError, match="another observation space than first's"):
+    with pytest.raises(
+        InputError, match=r"reads left as discrete .* observation space of first has"
+    ):
         small(DQN, env=nim(9, 2, fixed={"first": champion[0]}))
 
 
@@ -105,12 +108,14 @@ def test_the_pool_and_the_rating_survive_a_resume(tmp_path):
 
 def test_the_pool_draws_frozen_copies_and_rates_by_elos_formula():
     policy, rng = small(PPO, env=nim()).policy, np.random.default_rng(0)
-    pool = Pool(SelfPlayConfig(newest_share=0.25), policy)
+    pool = Pool(SelfPlayConfig(newest_share=0.25), PolicyActor(policy), ["first"])
     draws = [pool.draw(rng) for _ in range(1000)]
-    assert np.mean([draw.policy is policy for draw in draws]) == pytest.approx(0.25, abs=0.04)
+    assert np.mean([draw.actors["first"].policy is policy for draw in draws]) == pytest.approx(
+        0.25, abs=0.04
+    )
     (member,) = pool.members
     policy.network.output.bias.data += 1
-    assert not torch.equal(member.policy.network.output.bias, policy.network.output.bias)
+    assert not torch.equal(member.actor.policy.network.output.bias, policy.network.output.bias)
     assert expected_score(1600, 1200) == pytest.approx(10 / 11)
     for score in [1, 1, 0, 1] * 1000:
         pool.record(member, score)

@@ -41,7 +41,7 @@ def test_a_longer_rollout_of_the_example_makes_no_more_transfers():
     assert short == transfers(8)
     to_host = [line for kind, line in short if kind == "to host"]
     assert to_host
-    assert all("tape_reading" in line for line in to_host)  # rewards, flags and metrics
+    assert all("on_device" in line for line in to_host)  # rewards, flags and metrics
 
 
 @pytest.mark.parametrize(

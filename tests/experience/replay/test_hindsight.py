@@ -61,7 +61,7 @@ class Abstract(Walk):
 def run(algorithm, env, **replay):
     replay = {"hindsight": 0.8, "capacity": 40, "batch_size": 32} | replay
     settings = {"gamma": GAMMA, "network": {"normalize_observations": False}}
-    return fit(small(algorithm, env=env, replay=replay, **settings)).batches
+    return fit(small(algorithm, env=env, replay=replay, **settings), keep_batches=True).batches
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,9 @@ def test_goals_come_from_later_in_the_episode_and_the_outcome_is_recomputed(
 
 def test_the_policy_need_not_see_the_achieved_goal_but_must_see_the_desired():
     settings = {"env": BITS, "replay": {"hindsight": 0.8}, "total_steps": 32}
-    assert fit(small(DQN, network={"observation_keys": ["desired_goal"]}, **settings)).batches
+    assert fit(
+        small(DQN, network={"observation_keys": ["desired_goal"]}, **settings), keep_batches=True
+    ).batches
     with pytest.raises(InputError, match="hindsight: needs desired_goal among"):
         small(DQN, network={"observation_keys": ["achieved_goal"]}, **settings)
     with pytest.raises(InputError, match=r"hindsight: cannot be combined with network\.memory"):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rl_lightning.experience.collect.noise import PinkNoise
+from rl_lightning.experience.replay.dataset import PinkNoise
 
 
 def noise(envs):

@@ -119,7 +119,7 @@ def test_stacked_images_are_stored_once_as_bytes():
     }
     env = toy(toys.Spaces, observation_space=frames) | {"wrappers": [stack]}
     model = small(DQN, env=env, total_steps=16)
-    assert fit(model).batches[0].inputs["observation"].shape == (8, 4, 84, 84)
+    assert fit(model, keep_batches=True).batches[0].inputs["observation"].shape == (8, 4, 84, 84)
     ring = model.dataset.ring
     stored = sum(column.nbytes for column in ring.snapshot()["columns"].values()) / ring.filled
     assert stored == Ring.bytes_per_slot({"x": ((4, 84, 84), "uint8")}, 1, 4) == 84 * 84 + 14

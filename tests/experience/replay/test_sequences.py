@@ -16,7 +16,7 @@ def test_memory_in_a_batch_is_that_of_the_steps_before(ends, burn_in):
     network = GRU | {"normalize_observations": False}
     env, still = toy(toys.Counter, ends=ends, length=4), {"name": "SGD", "lr": 1e-12}
     model = small(DQN, env=env, network=network, replay=replay, optimizer=still)
-    batches, network = fit(model).batches, model.policy.network
+    batches, network = fit(model, keep_batches=True).batches, model.policy.network
     context = Context(torch.zeros(1, 8), torch.zeros(5, 1, dtype=torch.bool))
     exact = network({"observation": torch.arange(5.0)[:, None]}, context).outputs
     for batch in batches:
@@ -35,7 +35,7 @@ def test_no_sequence_runs_from_the_newest_step_into_the_oldest():
     replay = {"capacity": 24, "sequence_length": 4, "burn_in": 3, "batch_size": 16}
     network = GRU | {"normalize_observations": False}
     model = small(DQN, env=toy(toys.Counter, length=None), network=network, replay=replay)
-    for batch in fit(model).batches:
+    for batch in fit(model, keep_batches=True).batches:
         starts = batch.places["starts"]
         times = batch.sequences["observation"].view(starts.shape)
         assert torch.equal(batch.next_inputs["observation"], batch.inputs["observation"] + 1)

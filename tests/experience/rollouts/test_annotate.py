@@ -19,7 +19,7 @@ def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(memory, s
     model = small(
         A2C, env=toy(toys.Counter), network=network, optimizer=FROZEN, rollout={"gae_lambda": 0}
     )
-    batches = fit(model).batches
+    batches = fit(model, keep_batches=True).batches
     episode = {"observation": torch.arange(4.0)[:, None]}
     context = Context(torch.zeros(1, model.policy.memory_size), torch.zeros(4, 1, dtype=torch.bool))
     with torch.no_grad():
@@ -33,7 +33,9 @@ def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(memory, s
 
 def test_the_advantage_is_the_weighted_sum_of_the_streams():
     streams = {"a": {"index": 0, "weight": 2}, "b": {"index": 1, "weight": -0.5, "gamma": 0.5}}
-    batch = fit(small(A2C, env=toy(toys.Constant, reward=[1, -2]), streams=streams)).batches[-1]
+    batch = fit(
+        small(A2C, env=toy(toys.Constant, reward=[1, -2]), streams=streams), keep_batches=True
+    ).batches[-1]
     expected = (batch.targets - batch.values) @ torch.tensor([2, -0.5])
     torch.testing.assert_close(batch.advantages, expected)
 
@@ -60,3 +62,31 @@ def test_the_normaliser_counts_each_observation_once():
     model = small(A2C, env=toy(toys.Counter, length=4))
     fit(model, Count())
     assert model.policy.normalizer.moments[0].mean.item() == pytest.approx(1.5)
+
+
+class Weighing(A2C):
+    """Each update lowers the second stream's weight by the rate."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.streams.weights = torch.nn.Parameter(self.streams.weights)
+
+    def loss(self, batch):
+        loss, metrics = super().loss(batch)
+        return loss + self.streams.weights[1], metrics
+
+
+def test_a_learned_weight_joins_the_next_advantages_and_is_saved(tmp_path):
+    def model():
+        streams = {"a": {"index": 0, "weight": 0.1}, "b": {"index": 1}}
+        settings = {"streams": streams, "optimizer": {"name": "SGD", "lr": 0.125}}
+        return Weighing(**small(A2C, env=toy(toys.Constant, reward=[1, -2]), **settings).init_args)
+
+    batches = fit(model(), keep_batches=True, max_epochs=2, save_to=tmp_path / "half.ckpt").batches
+    batches += fit(model(), keep_batches=True, ckpt_path=tmp_path / "half.ckpt").batches
+    assert len(batches) == 8
+    for update, batch in enumerate(batches):
+        weights = torch.tensor([0.1, 1 - 0.125 * update])
+        torch.testing.assert_close(
+            batch.advantages, batch.stream_advantages @ weights, atol=1e-4, rtol=1e-4
+        )

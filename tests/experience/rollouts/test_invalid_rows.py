@@ -34,7 +34,7 @@ def episode_values(model, index, episode):
 def test_each_sample_is_a_true_transition_with_its_own_memory(env, memory):
     settings = {"network": RAW | {"memory": memory}, "rollout": {"gae_lambda": 0}}
     model = small(PPO, env=env, optimizer=FROZEN, total_steps=60, **settings)
-    batches = fit(model).batches
+    batches = fit(model, keep_batches=True).batches
     assert {len(batch.actions) for batch in batches} == {8}
     with torch.no_grad():
         values = {(i, e): episode_values(model, i, e) for i in range(3) for e in range(4)}
@@ -61,7 +61,7 @@ def test_running_statistics_count_valid_rows_alone(env):
 
 def test_a_rollout_of_one_reset_step_is_passed_over():
     model = small(A2C, env=toy(walks, size=1), network=RAW, rollout={"steps": 1}, total_steps=9)
-    times = [batch.inputs["place"][0, 2].item() for batch in fit(model).batches]
+    times = [batch.inputs["place"][0, 2].item() for batch in fit(model, keep_batches=True).batches]
     assert times == [0, 1, 0, 1, 0, 1, 0, 1, 0]
 
 

@@ -39,7 +39,7 @@ if __name__ == "__main__":
         "dqn": small(DQN, env=toy(batch)),
     }
     for name, model in models.items():
-        watch = fit(model, strategy="ddp", devices=2)
+        watch = fit(model, strategy="ddp", devices=2, keep_batches=True)
         seen = {"steps": watch.steps, "updates": len(watch.batches)}
         results[name] = seen | {"weights": model.state_dict()}
     torch.save(results, Path(sys.argv[1], f"rank{torch.distributed.get_rank()}.pt"))

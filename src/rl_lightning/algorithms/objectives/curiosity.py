@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rl_lightning.experience.rollouts.objective import Novelty, Prediction
+from rl_lightning.experience.rollouts.annotate import Novelty, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Preparation
 from rl_lightning.networks.network import Network

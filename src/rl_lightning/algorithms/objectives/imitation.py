@@ -10,7 +10,7 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import LoggedSteps
-from rl_lightning.experience.rollouts.objective import Experience, Imitation, Objective, Prediction
+from rl_lightning.experience.rollouts.annotate import Experience, Imitation, Objective, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.network import Network

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from rl_lightning.engine.graphs import optimizer_steps
 from rl_lightning.engine.graphs.compiler_internals import trace_operations
 from rl_lightning.engine.learner import Learner
-from rl_lightning.engine.updaters.optimization import Optimization, clip_gradients
+from rl_lightning.engine.optimization import Optimization, clip_gradients
 
 aten = torch.ops.aten
 Clipping = tuple[float | None, bool]

@@ -21,7 +21,7 @@ from rl_lightning.engine.graphs.tracing import (
     trace_update,
 )
 from rl_lightning.engine.learner import Learner
-from rl_lightning.engine.updaters.eager import DirectUpdater, Fit
+from rl_lightning.engine.updaters import DirectUpdater, Fit
 from rl_lightning.networks.customization import Fingerprint
 
 _MOST_GRAPHS = 16

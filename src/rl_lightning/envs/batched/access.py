@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.batch import called, set_attribute
 from rl_lightning.envs.batched.simulator import Simulator
+from rl_lightning.envs.env_batch import called, set_attribute
 from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.state import env_state, has_state_hook, set_env_state, why_inexact
 

@@ -10,8 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.batched.libraries import is_pool, with_seed
 from rl_lightning.envs.episode_metrics import find_entry
-from rl_lightning.envs.faults import exit_fault
-from rl_lightning.envs.make import layers
+from rl_lightning.envs.make import exit_fault, layers
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.spaces.values import UnfitValue
 

@@ -11,8 +11,8 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.batched import access, libraries
+from rl_lightning.envs.batched.batched_envs import ArrayReader, BatchedEnvs, BatchedEpisodes
 from rl_lightning.envs.batched.simulator import Simulator, is_batch
-from rl_lightning.envs.batched.stepping import ArrayReader, BatchedEnvs, BatchedEpisodes
 from rl_lightning.envs.make import wrapped
 from rl_lightning.envs.single.source import time_limit
 from rl_lightning.envs.source import GOAL_METHODS, ActorLoader, EnvInfo, Source, describe_spaces

@@ -12,8 +12,8 @@ from numpy import ndarray
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.jit import address_of, kernel, with_signature
-from rl_lightning.envs.batch import EnvBatch, Step
 from rl_lightning.envs.compiled.interface import CompiledEnv
+from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.spaces.fields import Arrays, Field
 from rl_lightning.spaces.values import is_finite
 

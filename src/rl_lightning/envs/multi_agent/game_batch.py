@@ -9,13 +9,12 @@ import numpy as np
 
 from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
+from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report
 from rl_lightning.envs.make import open_copies
 from rl_lightning.envs.multi_agent.games import Agent, View, as_game, holder_of
 from rl_lightning.envs.multi_agent.match import Match, Moves, play_on
-from rl_lightning.envs.multi_agent.players import Player, Pool
-from rl_lightning.envs.multi_agent.seating import Seating
+from rl_lightning.envs.multi_agent.players import Player, Pool, Seating
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import Layout

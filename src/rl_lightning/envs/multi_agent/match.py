@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.faults import env_fault, exit_fault
+from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, View
 from rl_lightning.envs.multi_agent.players import Player, Request
 from rl_lightning.spaces.fields import Arrays

@@ -12,9 +12,8 @@ from gymnasium import spaces
 from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
-from rl_lightning.envs.batch import EnvBatch
-from rl_lightning.envs.faults import exit_fault
-from rl_lightning.envs.make import wrapped
+from rl_lightning.envs.env_batch import EnvBatch
+from rl_lightning.envs.make import exit_fault, wrapped
 from rl_lightning.envs.multi_agent.game_batch import GameBatch, GameEpisodes, game_metric_names
 from rl_lightning.envs.multi_agent.games import (
     Agent,
@@ -24,8 +23,7 @@ from rl_lightning.envs.multi_agent.games import (
     describe_view,
     pettingzoo_types,
 )
-from rl_lightning.envs.multi_agent.players import Request
-from rl_lightning.envs.multi_agent.seating import Seating, seat_agents
+from rl_lightning.envs.multi_agent.players import Request, Seating, seat_agents
 from rl_lightning.envs.source import ActorLoader, EnvInfo, Source, describe_spaces
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.fields import MASK

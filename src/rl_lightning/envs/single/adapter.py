@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.envs.batch import (
+from rl_lightning.envs.env_batch import (
     EnvBatch,
     EpisodeBatch,
     EpisodeResult,
@@ -17,8 +17,7 @@ from rl_lightning.envs.batch import (
     set_attribute,
 )
 from rl_lightning.envs.episode_metrics import Report, read_report
-from rl_lightning.envs.faults import env_fault, exit_fault
-from rl_lightning.envs.make import EnvMaker, open_copies
+from rl_lightning.envs.make import EnvMaker, env_fault, exit_fault, open_copies
 from rl_lightning.envs.single.state import env_state, set_env_state
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import SCALARS, Layout

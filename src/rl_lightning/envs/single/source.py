@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.wrappers import FrameStackObservation, OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rl_lightning.actors import LearningActor
-from rl_lightning.envs.batch import EnvBatch
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EnvBatch
 from rl_lightning.envs.make import layers, wrapped
 from rl_lightning.envs.single.adapter import (
     EnvAdapter,

@@ -13,10 +13,10 @@ from rl_lightning.actors import Noise
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.envs.batch import EnvBatch
-from rl_lightning.envs.batched.stepping import BatchedEnvs
+from rl_lightning.envs.batched.batched_envs import BatchedEnvs
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import Curriculum
+from rl_lightning.envs.env_batch import EnvBatch
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rl_lightning.actors import Noise
-from rl_lightning.envs.batch import Step
-from rl_lightning.envs.batched.stepping import ALL_ROWS, Advance, ArrayReader, BatchedEnvs
+from rl_lightning.envs.batched.batched_envs import ALL_ROWS, Advance, ArrayReader, BatchedEnvs
+from rl_lightning.envs.env_batch import Step
 from rl_lightning.experience.collect.rollout import Rollout, Trajectory, act_and_step, diverged
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.normalization import Tensors

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, Step
+from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.spaces.fields import Arrays, concatenate, select, stack
 from rl_lightning.spaces.values import is_finite
 

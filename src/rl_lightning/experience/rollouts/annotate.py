@@ -1,28 +1,84 @@
-"""One batched pass that adds log-probabilities, values and advantages to a rollout."""
+"""One batched pass that adds log-probabilities, values, advantages and each objective's columns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import Samples
-from rl_lightning.experience.rollouts.objective import (
-    Experience,
-    Imitation,
-    Novelty,
-    Objective,
-    carried_context,
-)
 from rl_lightning.experience.rollouts.streams import Estimator, RewardStreams, like, next_rows
 from rl_lightning.networks.critics import ValueCritic
+from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy, to_tensor, to_tensors
-from rl_lightning.spaces.fields import MASK
+from rl_lightning.spaces.fields import MASK, Field
+
+
+@dataclass(frozen=True)
+class Experience:
+    """A fresh rollout, as `steps × envs` samples."""
+
+    observations: Tensors
+    """Raw, with every key that was collected."""
+    distribution: Distribution
+    starts: Tensor
+    """[steps, envs], true at an episode's first step."""
+    memories: Tensors
+    """States that networks carry from one rollout to the next, by name. Checkpointed."""
+
+    def context(self, name: str, memory_size: int) -> Context | None:
+        return carried_context(self.memories, name, memory_size, self.starts)
+
+
+def carried_context(memories: Tensors, name: str, size: int, starts: Tensor) -> Context | None:
+    if not size:
+        return None
+    blank = starts.new_zeros((starts.shape[1], size)).float()
+    return Context(memories.get(name, blank), starts)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What the current networks make of a minibatch."""
+
+    inputs: Tensors
+    features: Tensor
+    distribution: Distribution
+    values: Tensor
+
+
+class Objective(nn.Module):
+    fields: tuple[Field, ...] = ()
+    """What it needs collected, beyond what the policy sees."""
+
+    def annotate(self, experience: Experience) -> Tensors:
+        """Tensors with a row a sample, which come back to `forward` in each minibatch."""
+        return {}
+
+    def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
+        """The weighted term of the loss, and metrics to log."""
+        raise NotImplementedError
+
+
+class Novelty(Objective):
+    """An objective that also gives the rewards of the curiosity stream."""
+
+    def rewards(self, next_inputs: Tensors) -> Tensor:
+        raise NotImplementedError
+
+
+class Imitation(Objective):
+    """An objective that also gives the rewards of the imitation stream."""
+
+    def rewards(self, inputs: Tensors, actions: Tensor) -> Tensor:
+        """One number a sample, from its normalised observation and its raw action."""
+        raise NotImplementedError
 
 
 class _Pass(NamedTuple):

@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from rl_lightning.core.output import format_return
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.best import ranking_metric
 
 _SHOWN = {"rollout/episode_return": "return", "eval/mean_return": "eval"}
 _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 1.0, 60.0
@@ -43,7 +42,7 @@ class Progress(Callback):
     ) -> None:
         if not trainer.is_global_zero:
             return
-        metric = ranking_metric(algorithm)
+        metric = algorithm.evaluation.metric
         shown = {f"eval/{metric}": metric} | _SHOWN
         self._returns |= {shown[key]: metrics[key] for key in _SHOWN | shown if key in metrics}
         steps, total = algorithm.env_steps, algorithm.total_steps

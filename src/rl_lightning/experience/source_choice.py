@@ -9,9 +9,8 @@ from rl_lightning.actors import Actor
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.batched.source import BatchedSource
-from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.config import AgentsConfig, EnvConfig, PlayerConfig
 from rl_lightning.envs.make import creator
-from rl_lightning.envs.multi_agent.config import AgentsConfig, PlayerConfig
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source

@@ -1,7 +1,7 @@
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping
 
-from rl_lightning.config.building import build_trainer, trainer_arguments
+from rl_lightning.config.assembly import build_trainer, trainer_arguments
 from rl_lightning.core.errors import InputError
 
 

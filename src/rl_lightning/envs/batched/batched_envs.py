@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.envs.batch import EnvBatch, EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.batched import access
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, info_entry, is_per_env
+from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
-from rl_lightning.envs.faults import env_fault, exit_fault
+from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
 from rl_lightning.spaces.layout import Layout, raw_mask

@@ -1,4 +1,4 @@
-"""A traced update is held to the eager one. The quick tests run its graph without building it."""
+"""A traced update is held to the eager. One quick test builds its graph, and the rest do not."""
 
 import logging
 import os
@@ -9,11 +9,12 @@ import lightning
 import pytest
 import torch
 
-from rl_lightning import A2C, DQN, PPO, SAC, TD3
+from rl_lightning import A2C, DQN, PPO, SAC, TD3, TQC
 from rl_lightning.engine import selection
 from rl_lightning.engine.graphs import build_cache
 from rl_lightning.engine.graphs.updater import TracedUpdater
 from tests.algorithms.running import QUIET, VARIANTS, assert_same_weights, fit, small, variant
+from tests.networks.own_parts import OWN, with_own
 
 ON, OFF = {"compile": True}, {"compile": False}
 SGD = {"name": "SGD", "lr": 1e-2}
@@ -51,8 +52,8 @@ def with_sgd(name):
     return lambda **changes: variant(name, optimizer=SGD, total_steps=64, **changes)
 
 
-def slow_unless_quick(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
+def slow_unless_quick(names, quick=QUICK):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("name", slow_unless_quick(VARIANTS))
@@ -61,8 +62,7 @@ def test_a_traced_update_matches_the_eager_one(name, graphs, caplog):
     assert graphs
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", slow_unless_quick(VARIANTS, ["dqn"]))
 def test_a_built_update_matches_the_eager_one(name, graph_cache, caplog):
     assert_parity(with_sgd(name), caplog, gradient_clip_val=0.5)
 
@@ -95,7 +95,7 @@ def test_adam_matches_and_a_resume_is_exact_with_or_without_batch_callbacks(
     assert_parity(make, caplog)
     lightning.Trainer(**QUIET).fit(whole := make())
     assert whole.trainer.num_training_batches == 1
-    fit(make(), max_epochs=2, save_to=tmp_path / "half.ckpt")
+    fit(make(), max_epochs=2, save_to=tmp_path / "half.ckpt", keep_batches=True)
     fit(resumed := make({"compile": "auto"}, seed=1), ckpt_path=tmp_path / "half.ckpt")
     assert isinstance(resumed.updater, TracedUpdater)
     assert_same_weights(resumed, whole)
@@ -129,21 +129,46 @@ class Change(lightning.Callback):
             self.change(model)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: setattr(model, "value_weight", 3.0),
+CHANGES = {
+    "float": (A2C, lambda model: setattr(model, "value_weight", 3.0)),
+    "hook": (
+        A2C,
         lambda model: model.critic.body.output.register_forward_hook(lambda *call: -call[2]),
-        lambda model: model.critic.requires_grad_(False),
-    ],
-    ids=["attribute", "hook", "frozen"],
-)
-def test_what_a_callback_changes_is_honoured(change, graphs):
-    eager, traced = (small(A2C, optimizer=SGD, total_steps=64, runtime=each) for each in (OFF, ON))
+    ),
+    "frozen": (A2C, lambda model: model.critic.requires_grad_(False)),
+    "term": (A2C, lambda model: model.schedules.update(entropy_weight=5.0)),
+    "flag": (DQN, lambda model: setattr(model, "uses_double", False)),
+    "count": (TQC, lambda model: setattr(model, "dropped_quantiles", 20)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_callback_changes_is_honoured(name, graphs):
+    algorithm, change = CHANGES[name]
+    settings = {"optimizer": SGD | {"lr": 0.1}, "total_steps": 64}
+    eager, traced = (small(algorithm, runtime=each, **settings) for each in (OFF, ON))
     for model in (eager, traced):
         torch.manual_seed(0)
-        lightning.Trainer(callbacks=[Change(change)], **QUIET).fit(model)
+        fit(model, Change(change))
     torch.testing.assert_close(traced.state_dict(), eager.state_dict(), rtol=1e-3, atol=2e-5)
+
+
+def test_a_subclass_may_count_its_updates_without_being_traced_again(graphs):
+    class Counting(A2C):
+        updates = 0
+
+        def after_update(self, batch):
+            self.updates += 1
+
+    fit(model := Counting(**small(A2C, runtime=ON).init_args))
+    assert (model.updates, len(graphs)) == (8, 1)
+
+
+@pytest.mark.parametrize("part", slow_unless_quick(OWN, ["head"]))
+def test_a_part_of_the_users_is_traced_with_the_loss(part, graphs, caplog):
+    assert_parity(
+        lambda **changes: with_own(part, optimizer=SGD, total_steps=64, **changes), caplog
+    )
 
 
 def test_a_loss_that_reads_a_value_runs_eagerly_and_says_so(graphs, caplog):

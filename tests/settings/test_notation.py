@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.encoding import SettingsEncoder, decode, missing
 from rl_lightning.settings.syntax import dump_yaml, parse_yaml
-from tests.core.values import VALUES, assert_identical
+from tests.settings.values import VALUES, assert_identical
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_saved_is_named():
         "(1, 2",
         "9 ** 9 ** 9",
         "set(range(10000000000))",
-        "imported('tests.core.test_literals.io.open')",
+        "imported('tests.settings.test_notation.io.open')",
         "instance('pathlib.Path', {})",
         "[" * 500,
     ],
