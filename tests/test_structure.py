@@ -36,7 +36,6 @@ def test_private_parts_of_libraries_are_used_in_one_place_each():
 
 
 def test_no_two_classes_share_a_name():
-    """`Outcome` is a run's, and so on. Private ones may."""
     texts = (path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
     names = [
         name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE)
