@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import lightning
+import torch
 
 import rl_lightning
 from benchmarks import harness
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=harness.positive, default=5, help="one seed each")
     args = parser.parse_args()
     harness.pin_to_one_core()
+    torch.set_num_threads(1)  # torch is imported already
     logging.disable(logging.WARNING)
     header = "Path", "Config", "Steps", "Updates", "Times faster", "Range"
     with harness.scratch_folder() as folder, contextlib.chdir(folder):
