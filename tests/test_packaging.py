@@ -38,13 +38,13 @@ def declared():
 
 def test_every_import_is_declared():
     for_users = set().union(*(found for extra, found in declared().items() if extra != "dev"))
-    through_gymnasium = {"mujoco"}
+    through_mlflow = {"flask", "sqlalchemy"}  # MLflow chooses their versions
     providers = packages_distributions()
     undeclared = {
         (module, path.name)
         for path in (ROOT / "src").rglob("*.py")
         for module in imported_modules(path)
-        if module not in {*sys.stdlib_module_names, "rl_lightning", *through_gymnasium}
+        if module not in {*sys.stdlib_module_names, "rl_lightning", *through_mlflow}
         and not names(providers.get(module, [])) & for_users
     }
     assert not undeclared
