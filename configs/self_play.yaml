@@ -13,6 +13,7 @@ model:
           save_every: 5_000
           newest_share: 0.5
           opening_moves: 6
+          opening_share: 0.6
     total_steps: 200_000
     gamma: 1.0
     entropy_weight: 0.1

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,6 +67,11 @@ class LearningActor(Actor):
 
     @abstractmethod
     def state_dict(self) -> Mapping[str, Any]: ...
+
+    def checksum(self) -> int:
+        return zlib.crc32(
+            b"".join(x.numpy(force=True).tobytes() for x in self.state_dict().values())
+        )
 
 
 def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> np.ndarray:

@@ -17,6 +17,7 @@ from tests.algorithms.running import (
     toy,
     trained,
 )
+from tests.envs.batched.simulators import walks
 
 FAST = {"optimizer": {"lr": 0.03}}
 SHARED_OPTIONS = [
@@ -193,3 +194,10 @@ def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
 def test_what_cannot_work_is_refused_at_the_start(algorithm, settings, message):
     with pytest.raises(InputError, match=message):
         small(algorithm, **settings)
+
+
+def test_dqns_target_follows_the_steps_that_count(monkeypatch):
+    shares = []
+    monkeypatch.setattr("rl_lightning.algorithms.dqn.move_towards", lambda *x: shares.append(x[2]))
+    fit(model := small(DQN, env=toy(walks), target_every=20, tau=0.5, total_steps=300))
+    assert shares == [0.5] * (model.env_steps // 20)  # a quarter of the rows only reset an env

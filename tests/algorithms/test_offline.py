@@ -11,6 +11,7 @@ import torch
 
 from examples.cue_recall import CueRecall
 from rl_lightning import BC, IQL, InputError, evaluate, load_policy, record
+from rl_lightning.envs.config import EnvConfig
 from rl_lightning.functional.losses import advantage_weights, expectile_loss
 from tests import toys
 from tests.algorithms.offline_runs import MEMORY, VARIANTS, record_mixed, small, variant
@@ -210,3 +211,25 @@ def test_two_ranks_draw_their_own_batches_agree_and_resume_exactly(tmp_path):
             torch.testing.assert_close(weights, first["whole"], rtol=0, atol=0, msg=name)
         assert first["steps"] == second["steps"] == [8, 16, 24, 32], name
         assert not torch.equal(first["seen"], second["seen"]), name
+
+
+def test_a_clone_made_without_an_env_is_scored_on_one(tmp_path):
+    route = {0: 1, 4: 1, 8: 2, 9: 1, 13: 2, 14: 2}  # never in the last state, and never upwards
+    np.savez(
+        path := tmp_path / "lake.npz", observations=[*route] * 20, actions=[*route.values()] * 20
+    )
+    model = BC(data={"source": str(path)}, total_steps=200, optimizer={"lr": 3e-3})
+    fit(model, save_to=tmp_path / "clone.ckpt")
+    lake = EnvConfig(id="FrozenLake-v1", kwargs={"is_slippery": False})
+    assert evaluate(tmp_path / "clone.ckpt", env=lake).mean_return == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_masks_count_whichever_source_has_them(order, tmp_path, caplog):
+    steps = {"observations": np.zeros((8, 2)), "actions": np.arange(8) % 2}
+    np.savez(tmp_path / "plain.npz", **steps)
+    np.savez(tmp_path / "masked.npz", **steps, action_masks=np.ones((8, 3), bool))
+    sources = [str(tmp_path / name) for name in ("plain.npz", "masked.npz")][::order]
+    fit(model := BC(data={"source": sources}, total_steps=1))
+    assert (model.policy.masked, model.policy.actions.sizes) == (True, (3,))
+    assert "has no action_masks" in caplog.text

@@ -59,3 +59,9 @@ def test_a_problem_fails_the_check_and_writes_no_config():
 def test_bad_input(arguments, message, capsys):
     assert main(["check", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_config_for_a_vector_reward_trains():
+    env = "--model.env={factory: tests.toys.Constant, kwargs: {reward: [1, 2], length: 3}}"
+    assert main(["check", "--steps=20", env, "--output=env.yaml"]) == 0
+    assert len(resolve(read_config(Path("env.yaml")))["model"]["init_args"]["streams"]) == 2

@@ -16,7 +16,8 @@ from torch import nn
 
 import rl_lightning
 from rl_lightning.__main__ import main
-from rl_lightning.runs.training import train
+from rl_lightning.core.validation import flatten
+from rl_lightning.runs.training import resolve, train
 from rl_lightning.settings.encoding import SettingsEncoder
 from tests import toys
 from tests.fitting import tiny
@@ -150,7 +151,6 @@ class Own(BaseFeaturesExtractor):
 @pytest.mark.parametrize(
     ("kwargs", "env", "message"),
     [
-        ({"use_sde": True}, "Pendulum-v1", "gSDE"),
         ({"policy_kwargs": {"activation_fn": nn.LeakyReLU}}, "Pendulum-v1", "LeakyReLU"),
         ({"policy_kwargs": {"features_extractor_class": Own}}, "Pendulum-v1", "test_convert.Own"),
         (
@@ -196,3 +196,90 @@ def test_it_needs_no_sb3_and_no_pickle_and_the_result_serves_every_command(folde
     assert main(["evaluate", "--ckpt_path=agent.ckpt"]) == 0
     assert main(["export", "--ckpt_path=agent.ckpt"]) == 0
     assert train(tiny("--init_from=agent.ckpt", "--model.network.hidden_sizes=[8,6]")).score
+
+
+def test_the_settings_travel_to_the_run_that_starts_from_it(capsys):
+    env = DummyVecEnv([lambda: gymnasium.make("CartPole-v1")] * 3)
+    given = {"n_steps": 24, "batch_size": 12, "n_epochs": 3, "clip_range": 0.1, "ent_coef": 0.02}
+    agent = agent_of("PPO", env, gamma=np.float32(0.5), learning_rate=2e-5, **given)
+    agent.num_timesteps = np.int64(77)
+    agent.save("agent")
+    assert convert("--env=CartPole-v1") == 0
+    assert "after 77 steps" in capsys.readouterr().out
+    config = resolve({"init_from": "agent.ckpt"})
+    expected = {"env.num_envs": 3, "rollout.steps": 24, "rollout.minibatch_size": 12, "gamma": 0.5}
+    expected |= {
+        "rollout.epochs": 3,
+        "clip_range": 0.1,
+        "entropy_weight": 0.02,
+        "optimizer.lr": 2e-5,
+    }
+    assert flatten(config["model"]["init_args"]).items() >= expected.items()
+    assert config["trainer"]["gradient_clip_val"] == 0.5
+
+
+def test_a_setting_that_cannot_travel_is_named(capsys):
+    agent = agent_of("DQN", "CartPole-v1", train_freq=7, learning_rate=lambda left: left)
+    agent.buffer_size = 10**13
+    agent.save("agent")
+    assert convert("--env=CartPole-v1") == 0
+    assert "but not learning_rate, buffer_size" in capsys.readouterr().out
+    assert rl_lightning.DQN.load_from_checkpoint("agent.ckpt").replay.steps == 7
+
+
+def test_gsde_converts_with_the_same_greedy_actions():
+    agent = agent_of("PPO", toys.Spaces(VECTOR, LOPSIDED), use_sde=True, policy_kwargs=SMALL)
+    assert convert(observation_space=VECTOR, action_space=LOPSIDED) == 0
+    assert_same_actions(agent, VECTOR)
+
+
+def test_trpo_has_its_own_name(capsys):
+    agent = agent_of("A2C", "CartPole-v1")
+    agent.cg_max_steps = 15  # sb3_contrib's TRPO saves A2C's policy, and this among its settings
+    agent.save("agent")
+    assert convert("--env=CartPole-v1") == 0
+    assert "TRPO on CartPole-v1" in capsys.readouterr().out
+
+
+def convert_stacked(space, *options, padding="zero"):
+    arguments = {"stack_size": 2, "padding_type": padding}
+    stack = {"class_path": "gymnasium.wrappers.FrameStackObservation", "init_args": arguments}
+    kwargs = SettingsEncoder().value({"observation_space": space, "action_space": LOPSIDED})
+    env = {"factory": "tests.toys.Spaces", "kwargs": kwargs, "wrappers": [stack]}
+    Path("stacked.yaml").write_text(json.dumps({"model": {"env": env}}))
+    return convert("--config=stacked.yaml", *options)
+
+
+@pytest.mark.parametrize(
+    ("space", "padding", "differs"),
+    [(VECTOR, "zero", False), (VECTOR, "reset", True), (spaces.Box(1, 3, (3,)), "zero", True)],
+)
+def test_padding_that_differs_is_pointed_out(space, padding, differs, capsys):
+    agent_of("A2C", VecFrameStack(DummyVecEnv([lambda: toys.Spaces(space, LOPSIDED)]), 2))
+    assert convert_stacked(space, padding=padding) == 0
+    assert ("Padding:" in capsys.readouterr().out) == differs
+
+
+def test_statistics_from_inside_a_stack_apply_to_each_frame():
+    inner = VecNormalize(DummyVecEnv([lambda: toys.Spaces(VECTOR, LOPSIDED)]))
+    agent = agent_of("A2C", VecFrameStack(inner, 2), policy_kwargs=SMALL).learn(20)
+    agent.save("agent")
+    inner.save("stats.pkl")
+    assert convert_stacked(VECTOR, "--vec_normalize=stats.pkl", "--trust_code") == 0
+    assert_same_actions(agent, spaces.Box(-3, 3, (2, 3)), lambda x: inner.normalize_obs(x).ravel())
+
+
+def test_a_wrapper_that_changed_a_shape_cannot_be_left_out(capsys):
+    agent_of("A2C", gymnasium.wrappers.FlattenObservation(toys.Spaces(PICTURE, LOPSIDED)))
+    assert convert(observation_space=PICTURE, action_space=LOPSIDED) == 2
+    table = spaces.Dict(cars=spaces.Box(-1, 1, (3, 2)))
+    env = VecFrameStack(DummyVecEnv([lambda: toys.Spaces(table, LOPSIDED)]), 2)
+    agent_of("A2C", env, "MultiInputPolicy")
+    assert convert_stacked(table) == 2
+    assert "cars" in capsys.readouterr().err
+
+
+def test_sacs_gsde_is_refused_by_name(capsys):
+    agent_of("SAC", "Pendulum-v1", use_sde=True)
+    assert convert("--env=Pendulum-v1") == 2
+    assert "gSDE" in capsys.readouterr().err

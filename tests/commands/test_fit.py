@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -119,3 +120,12 @@ def test_help_describes_every_setting(capsys):
     assert "--model.env.workers 0\n      Subprocesses that" in capsys.readouterr().out
     main(["fit", "--trainer.help"])
     assert "--trainer.devices 1\n      The devices to use" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("factory", "needs_trust"), [("gymnasium.make", True), (None, False)])
+def test_the_printed_command_works(factory, needs_trust, capsys):
+    env = [f"--model.env={{id: null, factory: {factory}, kwargs: {{id: CartPole-v1}}}}"]
+    assert main(["fit", *TINY, "--trainer.logger=false", *env * bool(factory)]) == 0
+    command = shlex.split(capsys.readouterr().out.partition("Evaluate:")[2].splitlines()[0])
+    assert ("--trust_code" in command) == needs_trust
+    assert main(command[command.index("evaluate") :]) == 0

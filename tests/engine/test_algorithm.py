@@ -4,7 +4,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import rl_lightning
@@ -93,16 +93,16 @@ def test_logged_returns_are_neither_scaled_nor_clipped():
     assert set(watch.curve("rollout/episode_return")) == {-20}
 
 
-def test_runtime_settings_reach_torch():
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    try:
-        trained(PPO, total_steps=16, runtime={"threads": 3, "matmul_precision": "high"})
-        assert (torch.get_num_threads(), torch.get_float32_matmul_precision()) == (3, "high")
-        trained(PPO, total_steps=16)
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
+def test_runtime_settings_reach_torch_for_the_fit_alone():
+    def settings():
+        return torch.get_num_threads(), torch.get_float32_matmul_precision()
+
+    before, during = settings(), []
+    watch = LambdaCallback(on_train_epoch_end=lambda *_: during.append(settings()))
+    model = small(PPO, total_steps=16, runtime={"threads": 3, "matmul_precision": "high"})
+    fit(model, callbacks=[watch])
+    assert set(during) == {(3, "high")}
+    assert settings() == before
 
 
 def test_a_frozen_layer_leaves_the_others_learning():

@@ -6,6 +6,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import rl_lightning
 from rl_lightning import A2C, PPO, InputError
+from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
 from tests.envs.adjustable import Levels
 from tests.envs.batched.simulators import TensorWalks
@@ -115,3 +116,20 @@ def test_the_recipe_solves_what_plain_training_does_not():
 
     assert success_rate() > 0.9
     assert success_rate("--model.env.lessons=null") < 0.1
+
+
+class Stubborn(toys.Spaces):
+    @property
+    def level(self):
+        return 0
+
+    def set_level(self, level):
+        raise AssertionError("it was called")
+
+
+@pytest.mark.parametrize(
+    ("name", "what"), [("level", "read-only property"), ("set_level", "method")]
+)
+def test_a_schedule_on_what_cannot_be_set_is_refused(name, what):
+    with pytest.raises(InputError, match=rf"schedules\.{name}: {name} is a {what}"):
+        small(PPO, env=toy(Stubborn) | {"schedules": {name: {"start": 1}}})

@@ -1,6 +1,7 @@
 """What the user gave comes back, or is asked for by name."""
 
 import collections
+import dataclasses
 import io
 import logging
 import threading
@@ -18,9 +19,10 @@ from hypothesis import strategies as st
 import rl_lightning
 from rl_lightning import PPO, InputError, load_config, load_policy, train
 from rl_lightning.__main__ import main
+from rl_lightning.settings.encoding import SettingsEncoder, decode
 from rl_lightning.settings.merge import merge
 from tests import toys
-from tests.algorithms.running import QUIET, fit, small
+from tests.algorithms.running import QUIET, Watch, fit, small, toy
 from tests.fitting import saved_step, tiny
 from tests.settings.values import VALUES, assert_identical
 
@@ -141,10 +143,52 @@ def test_an_override_does_not_hide_code_that_a_checkpoint_names():
         train({"ckpt_path": "named.ckpt", "model.env.workers": 0})
 
 
-def test_an_object_in_the_trainer_section_is_not_built_anew_without_its_arguments():
-    stopper = lightning.pytorch.callbacks.Timer("00:00:00:05")
-    with pytest.raises(InputError, match=r"trainer\.callbacks: a config cannot hold this Timer"):
-        train(tiny() | {"trainer.callbacks": [stopper]})
+def test_an_object_in_the_trainer_section_is_used_as_given_and_asked_for_on_resume():
+    watch, profiler = Watch(), lightning.pytorch.profilers.PassThroughProfiler()
+    objects = {"trainer.callbacks": [watch], "trainer.profiler": profiler}
+    path = train(tiny("--trainer.logger=false") | objects).checkpoint
+    assert watch.steps[-1] == 256
+    with pytest.raises(InputError, match=r"trainer\.callbacks.*Watch"):
+        train({"ckpt_path": path, "model.total_steps": 320})
+    train({"ckpt_path": path, "model.total_steps": 320} | objects)
+    assert watch.steps[-1] == 320
+
+
+@dataclasses.dataclass
+class Percent:
+    share: float
+
+    def __post_init__(self):
+        self.share /= 100
+
+
+@dataclasses.dataclass
+class Derived:
+    width: dataclasses.InitVar[int]
+
+
+@pytest.mark.parametrize("value", [Percent(50), Derived(3)])
+def test_a_value_that_would_not_read_back_is_asked_for(value):
+    fit(small(PPO, env=toy(Keeper, fee=value), total_steps=1), save_to="kept.ckpt")
+    with pytest.raises(InputError, match="fee"):
+        rl_lightning.evaluate("kept.ckpt", trust_code=True)
+
+
+def test_an_integer_box_without_bounds_comes_back_without_them():
+    box = spaces.Box(-np.inf, np.inf, (2,), np.int64)
+    assert not decode(SettingsEncoder().value(box), {}).is_bounded("below")
+
+
+@pytest.mark.parametrize("text", ["array([1],'U400000000')", "Box(0, 1, (99999, 99999))"])
+def test_a_short_text_cannot_ask_for_much_memory(text):
+    with pytest.raises(InputError, match="the limit is"):
+        decode(f"py:{text}", {})
+
+
+def test_a_fit_leaves_torchs_threads_as_it_found_them():
+    before = torch.get_num_threads()
+    fit(small(PPO, total_steps=1, runtime={"threads": before + 1, "matmul_precision": "medium"}))
+    assert (torch.get_num_threads(), torch.get_float32_matmul_precision()) == (before, "highest")
 
 
 KEYS = st.sampled_from(["a", "a.b", "py:1", 0, 7, (1, 2), b"k", 0.5, np.str_("n"), np.int64(3)])

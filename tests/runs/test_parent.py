@@ -17,7 +17,8 @@ from rl_lightning.conversion.agent import save_weights
 from rl_lightning.networks.freezing import targets_in
 from rl_lightning.runs.plan import make_plan
 from tests import toys
-from tests.algorithms.running import QUIET, small, toy
+from tests.algorithms.running import QUIET, fit, small, toy
+from tests.envs.multi_agent.toy_games import Named
 from tests.fitting import assert_same_weights, saved, stored_runs, tiny
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -176,3 +177,47 @@ def test_each_target_equals_its_own_source_though_layers_began_alike(algorithm):
     assert targets_in(child) == pairs
     for name, source in pairs.items():
         torch.testing.assert_close(getattr(child, name).state_dict(), source.state_dict())
+
+
+def test_each_target_equals_its_source_where_layer_norms_start_alike():
+    parent(SAC, network={"layer_norm": "critic", "hidden_sizes": [8, 8]})
+    model = plan().algorithm
+    torch.testing.assert_close(model.target_critics.state_dict(), model.critics.state_dict())
+
+
+def test_an_agent_keeps_its_behaviour_among_other_agents():
+    env = toy(Named, names=["a", "b"]) | {"agents": {"identity": True}}
+    old, new = parent(PPO, env=env), plan("--model.env.kwargs.names=[b, c]").algorithm
+    (was,), (now,) = ([f for f in x.policy.fields if f.agents] for x in (old, new))
+    assert now.identify("b") == was.identify("b") == 1
+    assert now.identify("c") == 0
+
+
+def test_iqls_critics_are_rescaled_to_the_units_of_the_rewards():
+    source = rl_lightning.record(
+        lambda _: [0.0], "Pendulum-v1", episodes=1, output="log.npz"
+    ).source
+    old = rl_lightning.IQL(
+        data={"source": source}, env="Pendulum-v1", total_steps=1, evaluation={"every": None}
+    )
+    fit(old, save_to="parent.ckpt")
+    new = plan("--config=sac.yaml").algorithm
+    inputs, pushes = {"observation": torch.randn(4, 3)}, torch.rand(4, 1)
+    assert old.value_unit > 2
+    values = torch.stack([critic(inputs, actions=pushes).outputs[:, 0] for critic in old.critics])
+    torch.testing.assert_close(new.critics(inputs, pushes), values * old.value_unit)
+
+
+class Pretrained(torch.nn.Linear):
+    def __init__(self, shape):
+        super().__init__(shape[0], 4)
+
+
+def test_an_encoder_of_ones_own_is_frozen_without_a_parent():
+    config = tiny(UNTRACKED, f"--model.network.encoder={__name__}.Pretrained", "--freeze=encoder")
+    before = make_plan(config).algorithm.state_dict()
+    train(config | {"trainer.max_epochs": 1})
+    after = saved(train(config | {"ckpt_path": "last"}).checkpoint)["state_dict"]
+    moved = {key for key in before if not before[key].equal(after[key])}
+    assert "policy.network.output.weight" in moved
+    assert not any(key.startswith("policy.network.encoder") for key in moved)

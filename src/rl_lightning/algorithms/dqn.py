@@ -98,9 +98,7 @@ class DQN(OffPolicy):
         loss = self.bellman_loss(q, next_values, batch, self.huber_delta)
         return loss, {"loss/value": loss, "value/mean_q": q.detach().mean()}
 
-    def on_cycle_start(self) -> None:
-        """The target updates that fall among the coming steps, which see the same weights."""
-        super().on_cycle_start()
-        before = self.env_steps
-        if updates := crossings(before, before + self.dataset.cycle_steps, self.target_every):
+    def on_collected(self, steps_before: int) -> None:
+        """The target updates that fall among these steps, which saw the same weights."""
+        if updates := crossings(steps_before, self.env_steps, self.target_every):
             move_towards(self.target, self.policy.network, 1 - (1 - self.tau) ** updates)

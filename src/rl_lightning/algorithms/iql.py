@@ -88,7 +88,7 @@ class IQL(Offline):
         self.read_data(Inputs(self.policy, fields, self.critic_normalizer), transitions=True)
         self.expectile, self.inverse_temperature = expectile, inverse_temperature
         self.normalizes_advantages = normalize_advantages
-        self.reward_scale = _root_mean_square(self._steps.rewards) if scale_rewards else 1.0
+        self.value_unit = _root_mean_square(self._steps.rewards) if scale_rewards else 1.0
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -109,7 +109,7 @@ class IQL(Offline):
         with torch.no_grad():
             target_q = q_of(self.target_critics).amin(1)
             next_values = self.value(batch.next_inputs).outputs.squeeze(1)
-            rewards = batch.columns["rewards"] / self.reward_scale
+            rewards = batch.columns["rewards"] / self.value_unit
             targets = td_target(rewards, batch.columns["discounts"], next_values)
         q = q_of(self.critics)
         q_loss = mse_loss(q, targets[:, None].expand_as(q))
@@ -127,8 +127,8 @@ class IQL(Offline):
             "loss/policy": actor_loss,
             "loss/q": q_loss,
             "loss/value": value_loss,
-            "value/mean_q": q.detach().mean() * self.reward_scale,
-            "value/mean_v": values.detach().mean() * self.reward_scale,
+            "value/mean_q": q.detach().mean() * self.value_unit,
+            "value/mean_v": values.detach().mean() * self.value_unit,
         }
 
     def update_targets(self) -> None:

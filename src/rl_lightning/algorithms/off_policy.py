@@ -91,6 +91,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
         self.policy = self.make_policy(network, head)
         return Inputs(self.policy, self.policy.fields)
 
+    def outside_files(self) -> dict[str, int]:
+        own = {} if self.demonstrations is None else {"data.source": self.demonstrations.checksum}
+        return super().outside_files() | own
+
     def env_layout(self) -> Layout:
         return replace(super().env_layout(), fields=self._inputs.fields)
 
@@ -98,8 +102,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
         collector, hindsight = self.open_collector(), None
         if (share := self.replay.hindsight) is not None:
             methods = self.env_info.goal_methods
-            hindsight = Hindsight(share, collector.envs.call_first, methods, self._reward_clip)
-        return ReplayDataset(
+            hindsight = Hindsight(
+                share, collector.envs.call_first, collector.call_spare, methods, self._reward_clip
+            )
+        dataset = ReplayDataset(
             collector,
             self._inputs,
             self.replay,
@@ -111,6 +117,11 @@ class OffPolicy(Algorithm[ReplayBatch]):
             hindsight,
             self.demonstrations,
         )
+        dataset.on_collected = self.on_collected
+        return dataset
+
+    def on_collected(self, steps_before: int) -> None:
+        """Called between a cycle's collection and its updates."""
 
     def bellman_loss(
         self,
@@ -151,7 +162,7 @@ class ContinuousControl(OffPolicy):
         if info.actions.sizes:
             return "it needs Box actions; PPO and A2C take any, and DQN one Discrete"
         if not info.actions.is_bounded:
-            return "it needs actions with finite bounds; PPO and A2C take unbounded ones"
+            return "it needs actions with finite bounds; set env.action_bounds, or use PPO or A2C"
         return super().unfit_for(info)
 
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:

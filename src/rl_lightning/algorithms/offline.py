@@ -75,19 +75,20 @@ class Offline(Algorithm[LoggedBatch]):
             return super().inspect_source()
         self.env = _NoEnv(**vars(self.env))
         vars(self.env)["name"] = self._logs[0].name
-        masks = self._logs[0].mask_columns
+        masks = any(log.mask_columns for log in self._logs)
         return describe_spaces(*spaces_of(self._logs), self.env, "info" if masks else None)
 
     def read_data(self, inputs: Inputs, *, transitions: bool) -> None:
         """Check the data against the policy, and keep it."""
         policy, data, self.inputs = self.policy, self.data, inputs
+        policy.has_inferred_spaces = not self.has_env
         self._steps = steps = read_steps(
             self._logs,
             policy,
             transitions=transitions,
             fields=inputs.fields,
-            reward_clip=self.env.reward_clip,
         )
+        steps.clip_rewards(self.env.reward_clip)
         if policy.memory_size and (not steps.knows_episodes or len(steps.ends) == len(steps)):
             raise SettingError(
                 "network.memory",
@@ -117,7 +118,7 @@ class Offline(Algorithm[LoggedBatch]):
             spaces = describe_action_ranges(self.policy.actions)
             notify(f"There is no env, so nothing is evaluated. Actions: {spaces}.", logging.INFO)
         if self.policy.masked and not all(log.mask_columns for log in self._logs):
-            notify("The data has no action_masks, so training takes every action as legal.")
+            notify("Where the data has no action_masks, training takes every action as legal.")
         data = self._steps, self._parts, self.inputs
         arguments = clock, *data, self.data.batch_size, self.total_steps, self._gamma
         if self.policy.memory_size:

@@ -112,6 +112,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def _objectives(self) -> list[Objective]:
         return cast(list[Objective], list(self.objectives.values()))
 
+    def outside_files(self) -> dict[str, int]:
+        checksums = [x.data_checksum for x in self._objectives() if x.data_checksum is not None]
+        return super().outside_files() | ({"data.source": checksums[0]} if checksums else {})
+
     def env_layout(self) -> Layout:
         readers: list[Any] = [self.policy, self.critic, *self._objectives()]
         fields = collected(self.env_info, [field for each in readers for field in each.fields])

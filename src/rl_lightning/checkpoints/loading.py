@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
-from rl_lightning.checkpoints.saved_settings import StoredValues
+from rl_lightning.checkpoints.saved_settings import StoredValues, environment_name
 from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import qualified_name
@@ -115,6 +115,7 @@ def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) 
         raise InputError(f"{name} is damaged: {error!r}") from None
     with torch.random.fork_rng(devices=[]):
         policy = Policy(fields, parts, config, head, masked)
+    policy.has_inferred_spaces = environment_name(checkpoint) is None
     try:
         policy.load_state_dict(weights)
     except RuntimeError as error:

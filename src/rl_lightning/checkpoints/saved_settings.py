@@ -72,8 +72,13 @@ def environment_name(checkpoint: Mapping[str, Any]) -> str | None:
     return EnvConfig(id=env.get("id"), factory=factory).name if factory or env.get("id") else None
 
 
-def check_resume(checkpoint: Mapping[str, Any], class_path: str, arguments: Arguments) -> Changes:
-    """The settings that differ from the checkpoint's. Refuses those that cannot."""
+def check_resume(
+    checkpoint: Mapping[str, Any], class_path: str, arguments: Arguments, files: Mapping[str, int]
+) -> Changes:
+    """The settings that differ from the checkpoint's. Refuses those that cannot.
+
+    `files` has checksums by setting. Such a file may move, but not change where it lies.
+    """
     check_format(checkpoint, "the checkpoint")
     if (saved := checkpoint[SECTION]["algorithm"]) != class_path:
         raise InputError(f"the checkpoint is of {saved}, not of {class_path}{_INSTEAD}")
@@ -89,8 +94,21 @@ def check_resume(checkpoint: Mapping[str, Any], class_path: str, arguments: Argu
     found = list(
         changes(arguments.parameters, complete(arguments.parameters, chosen | old), settings)
     )
+    rewritten = saved_arguments(arguments).rewritten
+    found = [change for change in found if (repr(change.old), repr(change.new)) not in rewritten]
+    saved_files, changed = (
+        checkpoint[SECTION].get("outside_files", {}),
+        {each.key for each in found},
+    )
+    same_files = {
+        key for key, checksum in files.items() if saved_files.get(key, checksum) == checksum
+    }
+    for key in files.keys() - same_files - changed:
+        raise InputError(
+            f"{key} holds other contents than the checkpoint was trained with{_INSTEAD}"
+        )
     for key, before, after, is_allowed in found:
-        if not is_allowed:
+        if not (is_allowed or (key in same_files and before is not None)):
             raise InputError(
                 f"{key} cannot change on resume: the checkpoint has {before!r:.200}, "
                 f"and this run {after!r:.200}{_INSTEAD}"

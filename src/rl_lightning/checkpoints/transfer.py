@@ -173,12 +173,18 @@ def take_weights(
     *,
     with_spread: bool = True,
     with_critics: bool = True,
+    value_scale: float = 1.0,
 ) -> Transfer:
-    """Fill a new algorithm with all that fits it. A policy that takes nothing is refused."""
+    """Fill a new algorithm with all that fits it. A policy that takes nothing is refused.
+
+    `value_scale` turns the values that the checkpoint's critics give into the algorithm's units.
+    """
     transfer, targets = _WeightTransfer(algorithm, checkpoint), targets_in(algorithm)
     report = transfer.report
     misfits = saved_spaces(checkpoint).check_fit(transfer.policy.spaces, TO_TAKE_WEIGHTS, name)
-    report.warnings += [f"{misfits[kind]}." for kind in misfits.keys() & {Misfit.RANGE}]
+    report.warnings += [
+        f"{misfits[kind]}." for kind in (Misfit.RANGE, Misfit.UNKNOWN_AGENTS) if kind in misfits
+    ]
     body_fits = transfer.take_body()
     is_whole = transfer.take_output(body_fits)
     if not is_whole:
@@ -202,7 +208,11 @@ def take_weights(
         if part != "policy" and part not in targets:
             # An objective's state, such as what curiosity has seen, belongs to its own run.
             is_valid = body_fits and with_critics and part != "objectives"
-            transfer.take(part, _LABELS.get(part, part.replace("_", " ")), is_valid)
+            is_taken = transfer.take(part, _LABELS.get(part, part.replace("_", " ")), is_valid)
+            if is_taken and part in ("critics", "value"):
+                for key, weight in _under(transfer.weights, part).items():
+                    if ".output." in key:
+                        weight *= value_scale
     algorithm.load_state_dict(transfer.weights)
     reset_targets(algorithm)
     return report

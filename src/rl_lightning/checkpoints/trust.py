@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.saved_settings import StoredValues
+from rl_lightning.core.components import KNOWN_PACKAGES
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.encoding import decode, references_in
 
-# A class from these is built only once it is seen to be an algorithm, a wrapper or the like.
-_KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
 _WORD_OR_CLASS = ("optimizer.name", "network.head", "network.memory")
 _GAMES = re.compile(r"(pettingzoo|mpe2)(\.(?!_|test\.|utils\.)\w+)+\.(env|raw_env|parallel_env)")
@@ -87,7 +88,7 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, str) and _names_code(key, value):
         package = value.partition(":")[0].partition(".")[0]
         is_known = (
-            package in _KNOWN_PACKAGES and ".agents." not in key and not key.endswith(".factory")
+            package in KNOWN_PACKAGES and ".agents." not in key and not key.endswith(".factory")
         )
         is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning
@@ -113,3 +114,10 @@ def check_trusted(
         raise InputError(
             f"{checkpoint} asks to run {', '.join(names)}; if you trust the file, add --trust_code"
         )
+
+
+def trust_flag(checkpoint: Path) -> str:
+    """What to add to a command on this checkpoint, which this process has just written."""
+    content = read_checkpoint(checkpoint, verify=False)
+    settings = content["hyper_parameters"]
+    return " --trust_code" if any(_foreign_values(settings, StoredValues(content))) else ""

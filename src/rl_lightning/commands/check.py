@@ -13,6 +13,7 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
 from rl_lightning.diagnosis.report import describe, starting_config
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.runs.training import resolve
 from rl_lightning.settings.encoding import decode, encode_config
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
@@ -81,6 +82,7 @@ def main(argv: list[str]) -> int:
         return 1
     if options.output:
         config = starting_config(diagnosis, options.algorithm, given)
+        resolve(config)  # what is written has to train
         with replacing(options.output) as file:
             file.write(dump_yaml(encode_config(decode(config, {}))).encode())
         print(f"\nTrain with: rl-lightning fit --config {shlex.quote(str(options.output))}")

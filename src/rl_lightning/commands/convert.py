@@ -16,9 +16,14 @@ if TYPE_CHECKING:
     from rl_lightning.conversion.archive import Agent
 
 _DESCRIPTION = """\
-Turn an agent that Stable-Baselines3 saved (PPO, A2C, DQN, SAC, TD3 or DDPG, with its standard MLP
-or CNN) into a checkpoint that takes the same greedy actions, for evaluate, export and
+Turn an agent that Stable-Baselines3 saved (PPO, A2C, TRPO, DQN, SAC, TD3 or DDPG, with a
+standard MLP or CNN) into a checkpoint that takes the same greedy actions, for evaluate, export and
 fit --init_from. It needs no Stable-Baselines3, and unpickles nothing from the zip."""
+
+_PADDING = (
+    "VecFrameStack pads an episode's first observations with zeros, and this env does not. If the "
+    "agent was trained under it, its actions differ here until the stack is full."
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,24 +91,30 @@ def main(argv: list[str]) -> int:
         raise InputError(f"--output should name a new file, such as agent.ckpt, not {output}")
     statistics = Statistics(file) if file else None
     with importing("lightning"):
+        from rl_lightning.checkpoints.trust import trust_flag
         from rl_lightning.conversion.agent import as_algorithm, save_weights
+        from rl_lightning.conversion.matching import pads_otherwise
+        from rl_lightning.conversion.settings import trainer_settings
 
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
-        algorithm = as_algorithm(agent, env, statistics)
-    steps = int(agent.data.get("num_timesteps") or 0)
-    save_weights(algorithm, output, steps)
+        algorithm, not_carried = as_algorithm(agent, env, statistics)
+        has_other_padding = pads_otherwise(algorithm.env, statistics)
+    save_weights(algorithm, output, agent.steps, trainer_settings(agent))
 
-    network, quoted = algorithm.policy.config, shlex.quote(str(output))
+    network, quoted = algorithm.policy.config, shlex.quote(str(output)) + trust_flag(output)
     has_cnn = any(field.kind == "image" for field in algorithm.policy.fields)
     inputs = f"normalised by {file}" if network.normalize_observations else "not normalised"
     if not (agent.is_on_policy or options.vec_normalize):
         inputs += "; if it was trained under VecNormalize, add --vec_normalize"
     rows = {
-        "Wrote": f"{output}, {agent.algorithm} on {algorithm.env.name} after {steps:,} steps",
+        "Wrote": f"{output}, {agent.name} on {algorithm.env.name} after {agent.steps:,} steps",
         "Network": f"{'CNN, ' * has_cnn}{network.activation} layers {list(network.hidden_sizes)}",
         "Inputs": inputs,
+        "Padding": _PADDING * has_other_padding,
+        "Settings": f"the agent's, for {agent.algorithm}"
+        + f"; but not {', '.join(not_carried)}" * bool(not_carried),
         "Evaluate": f"rl-lightning evaluate --ckpt_path {quoted}",
         "Train on": f"rl-lightning fit --init_from {quoted}",
     }
-    print("\n".join(f"{label + ':':<10}{text}" for label, text in rows.items()))
+    print("\n".join(f"{label + ':':<10}{text}" for label, text in rows.items() if text))
     return 0

@@ -32,7 +32,7 @@ options:
   --ckpt_path PATH      resume from a checkpoint; without --config, with the settings it holds
   --ckpt_path last      resume the newest run with these settings, or start it if there is none
   --init_from PATH      start a new run from a checkpoint's weights; env and algorithm may differ
-  --freeze PART         with --init_from, hold a part of the policy still: encoder or hidden
+  --freeze PART         hold a pretrained part of the policy still: encoder or hidden
   --print_config        print the config with every default filled in, and exit
   --trust_code          import whatever classes the settings in a checkpoint name
   --model.help          list all settings of the config's algorithm
@@ -93,6 +93,8 @@ def _showing_notes() -> Iterator[None]:
 
 
 def _summary(outcome: "Outcome") -> str:
+    from rl_lightning.checkpoints.trust import trust_flag
+
     is_script = Path(sys.argv[0]).stem == "rl-lightning"
     program = "rl-lightning" if is_script else "python -m rl_lightning"
     is_done = outcome.env_steps >= outcome.total_steps
@@ -117,7 +119,8 @@ def _summary(outcome: "Outcome") -> str:
     if outcome.checkpoint:
         command = "fit" if outcome.stopped_by else "evaluate" if outcome.has_env else "export"
         label = "Resume" if outcome.stopped_by else command.capitalize()
-        rows[label] = f"{program} {command} --ckpt_path {shlex.quote(str(outcome.checkpoint))}"
+        path, trust = shlex.quote(str(outcome.checkpoint)), trust_flag(outcome.checkpoint)
+        rows[label] = f"{program} {command} --ckpt_path {path}{trust}"
     if outcome.run_id:
         rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program} ui"
     return "\n".join([heading, *(f"  {label + ':':<12}{text}" for label, text in rows.items())])

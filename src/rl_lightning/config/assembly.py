@@ -1,7 +1,6 @@
 """A config's `model` as an algorithm, and its `trainer` as a Trainer, by LightningCLI's parser."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import sys
@@ -22,7 +21,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, suggestion
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.lightning_internals import starts_ranks_by_multiprocessing
-from rl_lightning.settings.encoding import decode, refuse_missing
+from rl_lightning.settings.encoding import decode, refuse_missing, unsaved
 
 HOW_TO_GIVE = (
     "give it again, as in --model.env.kwargs.NAME VALUE or --model.env.factory my_module.make_env, "
@@ -105,12 +104,18 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     name, key = parameter.name, f"trainer.{parameter.name}"
     if value is None and parameter.default is not None:
         raise SettingError(key, "should have a value, not null")
+    if _is_object(value):
+        return value
+    if isinstance(value, list | tuple) and any(map(_is_object, value)):
+        return [x if _is_object(x) else _argument(parameter, [x])[0] for x in value]
+    if _as_saved(value) != as_plain(value):
+        raise SettingError(key, "holds an object inside a class_path entry; give the whole object")
     is_count = type(value) is int and {"int", "float"} <= set(_choices(parameter.annotation))
     if is_count and name not in _AT_LEAST:
         return value  # of batches, which the parser would turn into a share of them
     try:
         # A copy, as the parser writes its own objects into what it is given.
-        parsed = _parser().parse_object({"trainer": {name: copy.deepcopy(value)}})
+        parsed = _parser().parse_object({"trainer": {name: as_plain(value)}})
     except ArgumentError as error:
         choices = ", ".join(dict.fromkeys(_choices(parameter.annotation)))
         problem = _reason(error) or f"should be one of {choices}; not {value!r:.200}"
@@ -122,25 +127,23 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
-def _check_plain(value: Any, key: str) -> None:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            _check_plain(item, key)
-    elif isinstance(as_plain(value), str) and not (
-        isinstance(value, str | PurePath) or hasattr(value, "__qualname__")
-    ):
-        raise SettingError(
-            key,
-            f"a config cannot hold this {type(value).__name__}; give its class_path and init_args, "
-            "or pass a callback as train(config, callbacks=[...])",
-        )
+def _is_object(value: Any) -> bool:
+    """Such as a callback or a profiler, which a config has no way to write."""
+    is_named = isinstance(value, str | PurePath) or hasattr(value, "__qualname__")
+    return not is_named and isinstance(as_plain(value), str)
+
+
+def _as_saved(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_saved(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_as_saved, value)]
+    return unsaved(value) if _is_object(value) else as_plain(value)
 
 
 def plain_trainer(section: Mapping[str, Any]) -> dict[str, Any]:
-    """With its defaults. An object is refused, as it would be built anew without its arguments."""
-    for name, value in section.items():
-        _check_plain(value, f"trainer.{name}")
-    return as_plain(DEFAULTS | dict(section))
+    """With its defaults. An object is marked as unsaved, so a resume asks for it again."""
+    return _as_saved(DEFAULTS | dict(section))
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,6 +151,7 @@ def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
     known = inspect.signature(Trainer).parameters
     if str(Path.cwd()) not in sys.path:  # for the user's own callbacks
         sys.path.append(str(Path.cwd()))
+    refuse_missing({"trainer": section}, {}, "the config", "give it again to rl_lightning.train")
     for name in section:
         if name not in known:
             hint = suggestion(str(name), known)

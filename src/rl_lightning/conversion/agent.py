@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import torch
@@ -12,14 +12,18 @@ from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.config.assembly import algorithm_class
 from rl_lightning.conversion.archive import Agent, Statistics
 from rl_lightning.conversion.matching import check_agent_fits, has_channels_last
+from rl_lightning.conversion.settings import not_carried, training_settings
 from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.probing import probe
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.networks.freezing import reset_targets
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
+from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.settings.merge import merge
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
 
@@ -41,24 +45,36 @@ def _reading(field: Field, has_cnn: bool) -> Any:
     return "channels_last" if has_channels_last(field) else "channels_first"
 
 
-def _settings(agent: Agent) -> dict[str, Any]:
-    settings = {
-        "total_steps": agent.data.get("_total_timesteps") or _DEFAULT_STEPS,
-        "gamma": agent.data.get("gamma", 0.99),
-    }
-    if agent.algorithm == "SAC" and isinstance(fixed := agent.data.get("ent_coef"), int | float):
-        settings |= {"learn_temperature": False, "temperature": max(fixed, 1e-8)}
-    return settings
+class Converted(NamedTuple):
+    algorithm: Algorithm
+    not_carried: list[str]
+    """The agent's settings that the algorithm does not have."""
+
+
+def _built(agent: Agent, env: EnvConfig, network: dict[str, Any]) -> Converted:
+    """A setting that is refused here, such as a replay beyond the memory, keeps its default."""
+    cls: Any = algorithm_class(agent.algorithm)
+    settings = training_settings(agent, env.num_envs)
+    while True:
+        arguments = merge({"total_steps": _DEFAULT_STEPS}, settings)
+        try:
+            return Converted(
+                cls(env=env, network=network, **arguments), not_carried(agent, settings)
+            )
+        except SettingError as error:
+            if settings.pop(error.key, None) is None:
+                raise
 
 
 @torch.no_grad()
-def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | None) -> Algorithm:
+def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | None) -> Converted:
     """Its policy takes the same greedy actions. Its critics are converted too, for `init_from`."""
     actor, critics = towers(agent)
     if not all(tower.layers for tower in (actor, *critics)):
         raise InputError(f"{agent.path} is damaged: it lacks the weights of a network")
     # The agent knows no masks: one in the observation is an input like any other.
-    config = EnvConfig(**{**env, "action_masks": False, "read_as": {}})
+    copies = {} if env.get("max_open") else {"num_envs": int(agent.number("n_envs") or 1)}
+    config = EnvConfig(**{**copies, **env, "action_masks": False, "read_as": {}})
     info = probe(config, EvaluationConfig())
     fields = info.select_fields(None)
     check_agent_fits(agent, Spaces(fields, info.actions.parts), config.name)
@@ -70,9 +86,8 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     }
     network = _network(agent, actor, critics, list(cnns.values()))
     network["normalize_observations"] = statistics is not None and statistics.has_observations
-    cls: Any = algorithm_class(agent.algorithm)
-    arguments = {"env": replace(config, read_as=read_as), "network": network, **_settings(agent)}
-    algorithm = cls(**arguments)
+    converted = _built(agent, replace(config, read_as=read_as), network)
+    algorithm: Any = converted.algorithm
     policy = algorithm.policy
 
     def in_reward_units(tower: Tower) -> Tower:
@@ -83,7 +98,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     fill(agent, policy.network, in_reward_units(actor) if not critics else actor, fields)
     if statistics and statistics.has_observations:
         statistics.fill(policy.normalizer)
-    if "log_std" in agent.weights:
+    if "log_std" in agent.weights and agent.weights["log_std"].ndim == 1:  # gSDE's is a matrix
         policy.head.spread.copy_(action_spread(agent, policy))
     if policy.config.shared:
         algorithm.critic.body.load_state_dict(in_reward_units(critics[0]).layers[-1]._asdict())
@@ -95,10 +110,12 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
         scale = torch.tensor(statistics.reward_scale if statistics else 1.0)
         algorithm.log_temperature.copy_(agent.variables["log_ent_coef"].sum() + scale.log())
     reset_targets(algorithm)
-    return algorithm
+    return converted
 
 
-def save_weights(algorithm: Algorithm, path: Path, env_steps: int) -> None:
+def save_weights(
+    algorithm: Algorithm, path: Path, env_steps: int, trainer: Mapping[str, Any] = {}
+) -> None:
     """As a Trainer saves with `weights_only`, for an algorithm that no Trainer has held."""
     checkpoint: dict[str, Any] = {
         "epoch": 0,
@@ -108,4 +125,6 @@ def save_weights(algorithm: Algorithm, path: Path, env_steps: int) -> None:
     }
     algorithm.on_save_checkpoint(checkpoint)
     checkpoint[SECTION]["env_steps"] = env_steps
+    if trainer:
+        checkpoint[RUN_KEY] = {"config": {"trainer": dict(trainer)}}
     AtomicCheckpointIO().save_checkpoint(checkpoint, path)

@@ -1,9 +1,12 @@
 """What Stable-Baselines3 saves: a zip, read by the summaries beside its pickles, and statistics."""
 
+import base64
+import contextlib
 import dataclasses
 import io
 import json
 import pickle
+import pickletools
 import re
 import zipfile
 from pathlib import Path
@@ -19,6 +22,7 @@ from rl_lightning.networks.normalization import CLIP, ObservationNormalizer
 
 _FAMILIES = {"common": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "GELU": "gelu", "SiLU": "silu"}
+_PICKLE_FRAMING = ("PROTO", "FRAME", "BINGET", "BINPUT")
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 
 
@@ -33,6 +37,22 @@ class Agent:
     @property
     def is_on_policy(self) -> bool:
         return self.algorithm in ("PPO", "A2C")
+
+    @property
+    def name(self) -> str:
+        """TRPO has PPO's networks, and goes on training as that."""
+        return "TRPO" if "cg_max_steps" in self.data else self.algorithm
+
+    @property
+    def steps(self) -> int:
+        return int(self.number("num_timesteps") or 0)
+
+    def number(self, key: str) -> float | None:
+        """A saved setting, unless it is absent or is a function."""
+        entry = self.data.get(key)
+        if isinstance(entry, dict):
+            return _pickled_number(entry)
+        return entry if isinstance(entry, int | float) else None
 
     @property
     def policy_kwargs(self) -> dict[str, Any]:
@@ -56,6 +76,24 @@ def class_name(summary: Any) -> str:
     """From text such as `<class 'torch.nn.ReLU'>`."""
     found = re.fullmatch(r"<class '([\w.<>]+)'>", str(summary))
     return found[1] if found else f"{summary!r:.80}"
+
+
+def _pickled_number(entry: dict[str, Any]) -> float | None:
+    """A NumPy scalar, a constant schedule or a frequency in steps. The pickle is read, not run."""
+    kind = class_name(entry.get(":type:"))
+    if found := re.fullmatch(
+        r"ConstantSchedule\(val=([\d.e+-]+)\)", str(entry.get("value_schedule"))
+    ):
+        return float(found[1])
+    with contextlib.suppress(ValueError, TypeError, LookupError, StopIteration):
+        operations = pickletools.genops(base64.b64decode(entry[":serialized:"]))
+        values = [value for code, value, _ in operations if code.name not in _PICKLE_FRAMING]
+        if re.fullmatch(r"numpy\.(float|u?int)\d+", kind):
+            content = next(value for value in values if isinstance(value, bytes))
+            return np.frombuffer(content, kind.removeprefix("numpy.")).item()
+        if kind.endswith(".TrainFreq") and "step" in values:
+            return next(value for value in values if isinstance(value, int))
+    return None
 
 
 def _tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Tensor]:
@@ -99,15 +137,15 @@ def read_agent(path: Path) -> Agent:
         ) from None
     family = re.fullmatch(r"stable_baselines3\.(\w+)\.policies", module)
     algorithm = _FAMILIES.get(family[1], "") if family else ""
-    if algorithm == "PPO" and "clip_range" not in data:
+    if algorithm == "PPO" and not {"clip_range", "cg_max_steps"} & data.keys():
         algorithm = "A2C"
     agent = Agent(path, algorithm, data, weights, variables)
     if not algorithm:
         known = "only Stable-Baselines3's own policies for PPO, A2C, DQN, SAC, TD3 and DDPG can"
         raise agent.refusal(f"a policy class from {module:.80}", known)
     kwargs = agent.policy_kwargs
-    if data.get("use_sde") or kwargs.get("use_sde"):
-        raise agent.refusal("gSDE (use_sde)")
+    if (data.get("use_sde") or kwargs.get("use_sde")) and not agent.is_on_policy:
+        raise agent.refusal("gSDE (use_sde), which clips SAC's mean", "only PPO's and A2C's can")
     if kwargs.get("squash_output"):
         raise agent.refusal("squash_output")
     if "features_extractor_class" in kwargs:
@@ -141,6 +179,8 @@ class Statistics:
     def __init__(self, path: Path) -> None:
         """This runs whatever code the file names."""
         self.path = path
+        self.are_of_one_frame = False
+        """Whether VecFrameStack was outside VecNormalize. Known after `fill`."""
         try:
             with path.open("rb") as file:
                 self._saved = saved = _Unpickler(file).load()
@@ -167,11 +207,16 @@ class Statistics:
                 f"policy here normalises all vectors and no image, which is {list(ours)}"
             )
         for key, moments in ours.items():
-            if theirs[key].mean.size != moments.mean.numel():
+            mean, std = torch.tensor(theirs[key].mean), torch.tensor(self._std(theirs[key]))
+            if mean.numel() == moments.mean.numel():
+                mean, std = mean.view_as(moments.mean), std.view_as(moments.std)
+            elif mean.shape == moments.mean.shape[1:]:
+                self.are_of_one_frame = True
+            else:
                 raise InputError(
-                    f"{self.path} has statistics of shape {theirs[key].mean.shape} for {key}, "
+                    f"{self.path} has statistics of shape {tuple(mean.shape)} for {key}, "
                     f"and the environment's is {tuple(moments.mean.shape)}"
                 )
-            moments.mean.copy_(torch.tensor(theirs[key].mean).view_as(moments.mean))
-            moments.std.copy_(torch.tensor(self._std(theirs[key])).view_as(moments.std))
+            moments.mean.copy_(mean)
+            moments.std.copy_(std)
             moments.count.fill_(round(theirs[key].count))

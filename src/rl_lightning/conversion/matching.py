@@ -7,9 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation
 
-from rl_lightning.conversion.archive import Agent, class_name
+from rl_lightning.conversion.archive import Agent, Statistics, class_name
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.make import layers
+from rl_lightning.experience.source_choice import first_copy
 from rl_lightning.spaces.actions import Part
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
@@ -99,12 +104,13 @@ def check_agent_fits(agent: Agent, offered: Spaces, env: str) -> None:
     if any(part.sizes and any(part.low) for part in offered.parts):
         raise agent.refusal("discrete actions that do not start at 0")
     seen = {field.key: _as_seen(field) for field in offered.fields}
+    pictures = {field.key for field in offered.fields if is_picture(field)}
 
     def unstacked(field: Field) -> Field:
         """VecFrameStack joins vectors end to end, and Gymnasium's wrapper stacks them."""
         ours = seen.get(field.key, field)
         is_stack = ours.kind == field.kind == "vector" and field.shape == (math.prod(ours.shape),)
-        return ours if is_stack else field
+        return ours if is_stack and field.key not in pictures else field
 
     fields = _agents_fields(agent.data["observation_space"], offered.fields[0].key)
     part = _agents_part(agent.data["action_space"], offered.parts[0])
@@ -113,3 +119,16 @@ def check_agent_fits(agent: Agent, offered: Spaces, env: str) -> None:
         trained.check_fit(Spaces(tuple(seen.values()), offered.parts), (), agent.path, env)
     except InputError as error:
         raise InputError(f"{error}; {_WRAPPERS}") from None
+
+
+def pads_otherwise(env: EnvConfig, statistics: Statistics | None) -> bool:
+    """Whether a stack of frames begins with anything but the zeros that VecFrameStack gives."""
+    if statistics is not None and statistics.are_of_one_frame:
+        return True
+    with first_copy(env) as (_, copy):
+        for layer in layers(copy):
+            if isinstance(layer, FrameStackObservation) and layer.stack_size > 1:
+                copy.reset(seed=0)
+                oldest: Any = spaces.flatten(layer.env.observation_space, layer.obs_queue[0])
+                return bool(oldest.any())
+    return False

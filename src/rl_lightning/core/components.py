@@ -17,6 +17,8 @@ from rl_lightning.core.validation import as_plain, group, suggestion
 
 T = TypeVar("T")
 
+KNOWN_PACKAGES = ("rl_lightning", "gymnasium", "ale_py", "minigrid", "envpool")
+"""A checkpoint may name these unasked, so only their wrappers and the like are built."""
 _EXTRA_OF_PACKAGE = {"pettingzoo": "pettingzoo", "mpe2": "pettingzoo", "pygame": "render"}
 
 
@@ -35,6 +37,9 @@ def import_module(name: str) -> ModuleType:
                 hint = install_hint(_EXTRA_OF_PACKAGE[error.name])
                 raise InputError(f"{error.name} is missing; {hint}") from None
             if not f"{candidate}.".startswith(f"{error.name}."):
+                if name.startswith("pettingzoo."):  # each family of games has an extra of its own
+                    fix = f'pip install "pettingzoo[{name.split(".")[1]}]"'
+                    raise InputError(f"{name} needs {error.name}; run: {fix}") from None
                 raise  # the module exists, and an import inside it failed
     raise InputError(f"there is no module {name}, installed or in the working folder")
 
@@ -78,7 +83,8 @@ def _as_declared(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _find_parameter(cls: type, name: str) -> inspect.Parameter | None:
     """Also in the parents, which `**kwargs` may reach."""
-    inits = filter(inspect.isfunction, (vars(base).get("__init__") for base in cls.__mro__))
+    owners = (vars(base).get("__init__") for base in getattr(cls, "__mro__", ()))
+    inits = filter(inspect.isfunction, (cls, *owners))
     return next(
         filter(None, (inspect.signature(init).parameters.get(name) for init in inits)), None
     )
@@ -92,14 +98,14 @@ def _as_tuple(value: Any) -> Any:
 class Component:
     """A class of your own. Without arguments, its path alone will do."""
 
-    class_path: str | type
+    class_path: str | type | Callable[..., Any]
     """Dotted path, such as `my_module.MyClass`. In Python, also the class itself."""
     init_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Keyword arguments for its constructor."""
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
-        return {"class_path": value} if isinstance(value, str | type) else value
+        return {"class_path": value} if isinstance(value, str) or callable(value) else value
 
     @property
     def name(self) -> str:
@@ -108,11 +114,14 @@ class Component:
     def resolve(self, base: Any) -> Any:
         named = self.class_path
         cls = import_object(named) if isinstance(named, str) else named
-        if not (isinstance(cls, type) and issubclass(cls, base)):
+        if base is None and not callable(cls):
+            raise InputError(f"{self.name} is neither a class nor a function")
+        if base is not None and not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"{self.name} is not a subclass of {base.__name__}")
         return cls
 
-    def build(self, base: type[T], *arguments: Any) -> T:
+    def build(self, base: type[T] | None, *arguments: Any) -> T:
+        """Without a `base`, any class or function will do."""
         cls = self.resolve(base)
         check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)
         return cls(*arguments, **_as_declared(cls, self.init_args))

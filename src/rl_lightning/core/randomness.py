@@ -21,6 +21,7 @@ def global_states() -> dict[str, Any]:
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "each_cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
     }
 
@@ -30,6 +31,9 @@ def set_global_states(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"].cpu())
     if states["cuda"] is not None and torch.cuda.is_initialized():
+        # A simulator may draw on another GPU. The present one's state follows the networks.
+        each = states.get("each_cuda", [])[: torch.cuda.device_count()]
+        torch.cuda.set_rng_state_all([state.cpu() for state in each])
         torch.cuda.set_rng_state(states["cuda"].cpu())
     if states["mps"] is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(states["mps"].cpu())

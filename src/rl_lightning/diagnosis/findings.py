@@ -21,6 +21,7 @@ from rl_lightning.diagnosis.random_play import (
 )
 from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.envs.single.adapter import checked_reset
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
@@ -59,6 +60,7 @@ def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
     with first_copy(env) as (source, copy):
         info = describe_copy(source, copy)
         source.spare_copies(info, world_size=1)
+        check_settable(source, copy)
         observations, actions = map(str, source.spaces_of(copy))
         plain = source.plain_env(copy)
         trials = Trials(
@@ -150,6 +152,7 @@ def _observation_warnings(trials: Trials) -> Iterator[str]:
         yield f"{play.outside_space:,} observations had a value, shape or dtype outside the space."
     for key, space in info.unsupported.items():
         yield f"{key} is a {space} space; leave it out with model.network.observation_keys."
+    yield from info.image_hints(trials.env.read_as)
     for field in info.fields:
         scale = play.scales[field.key]
         is_dark = 0 < max(-scale.low, scale.high) < _NEARLY_BLACK * field.brightest

@@ -99,5 +99,7 @@ def starting_config(
     scales = [diagnosis.play.scales[field.key] for field in seen if field.kind == "vector"]
     if any(max(-scale.low, scale.high) > 10 or scale.high - scale.low < 0.1 for scale in scales):
         fitted["model.network.normalize_observations"] = True
+    if info.reward_size > 1 and not given.get("model", {}).get("init_args", {}).get("streams"):
+        fitted["model.streams"] = {f"reward_{n}": {"index": n} for n in range(info.reward_size)}
     defaults = read_config(packaged_configs()[f"{algorithm.lower()}.yaml"])
     return merge(merge(merge({}, defaults), fitted), given)

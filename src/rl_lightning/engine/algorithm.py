@@ -14,7 +14,7 @@ from lightning import LightningModule, Trainer
 from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_local
 from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
 from rl_lightning.checkpoints.overlay import SettingsFile
-from rl_lightning.checkpoints.saved_settings import check_resume, save_arguments
+from rl_lightning.checkpoints.saved_settings import Changes, check_resume, save_arguments
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, qualified_name
@@ -31,7 +31,7 @@ from rl_lightning.engine.trainer_setup import (
     check_callbacks,
     check_epochs,
     check_trainer,
-    set_threads,
+    torch_settings,
 )
 from rl_lightning.engine.updaters import Fit
 from rl_lightning.envs.config import EnvLike, as_env_config
@@ -66,6 +66,8 @@ class Algorithm(Stepping[Batch]):
     """The kind of head that the loss needs."""
     warms_up_with_policy = False
     """Set before a fit whose first weights are worth acting on; else any warm-up is random."""
+    value_unit = 1.0
+    """The return that a critic's output of 1 stands for."""
     _trained_spaces: Spaces | None = None
 
     # These exist from the start of a fit.
@@ -194,13 +196,13 @@ class Algorithm(Stepping[Batch]):
         check_trainer(self.trainer)
         # Lightning's own use of torch, which a user can do nothing about.
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-        if self.runtime.matmul_precision is not None:
-            torch.set_float32_matmul_precision(self.runtime.matmul_precision)
-        set_threads(self.runtime.threads, is_small(self.policy))
         vars(self).pop("optimization", None)
         self._first_callback = FirstCallback()
         has_own_validation = type(self).validation_step is not Algorithm.validation_step
         self._first_callback.install(self.trainer, has_own_validation)
+        self._first_callback.keep_until_teardown(
+            torch_settings(self.runtime, is_small(self.policy))
+        )
 
     def train_dataloader(self) -> Iterable[Any]:
         """No DataLoader, whose workers would act with stale weights."""
@@ -309,6 +311,8 @@ class Algorithm(Stepping[Batch]):
             "algorithm": self.class_path,
             "env_steps": self.env_steps,
             "policy": describe_policy(self.policy),
+            "value_unit": self.value_unit,
+            "outside_files": self.outside_files(),
             "ranks": self.rank_state.snapshots() if "optimizer_states" in checkpoint else [],
         }
         save_arguments(checkpoint, saved_arguments(arguments_of(self)))
@@ -326,19 +330,29 @@ class Algorithm(Stepping[Batch]):
         if trainer is not None:
             check_if_local(trainer.ckpt_path)
         if (arranged := self.arranged_for(checkpoint)) is not self:
+            if trainer is not None:
+                self._first_callback.teardown(trainer, self, "fit")
             vars(self).update(vars(arranged))  # the caller holds this object, and not that one
             self.trainer = trainer
             if trainer is not None:
                 self.setup(trainer.state.fn or "fit")
         if trainer is None or trainer.state.fn != "fit":  # anything else takes the weights alone
             return
-        changes = check_resume(checkpoint, self.class_path, arguments_of(self))
+        changes = self.changes_on_resume(checkpoint)
         for key, (old, new) in changes.items():
             notify(f"{key} changes from {old} to {new}.", logging.INFO)
-        if checkpoint[SECTION].get("has_parent"):
-            self.start_from_parent(checkpoint[SECTION].get("frozen_parts", ()))
+        self.warms_up_with_policy |= checkpoint[SECTION].get("has_parent", False)
+        if frozen := checkpoint[SECTION].get("frozen_parts"):
+            self.hold_still(frozen)
         self.close()
         self.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
+
+    def outside_files(self) -> dict[str, int]:
+        """By the setting that names it, a checksum of what training reads from each file."""
+        return {} if self.env_info.source is None else self.env_info.source.outside_files()
+
+    def changes_on_resume(self, checkpoint: Mapping[str, Any]) -> Changes:
+        return check_resume(checkpoint, self.class_path, arguments_of(self), self.outside_files())
 
     def arranged_for(self, checkpoint: Mapping[str, Any]) -> Self:
         """Itself, or a new algorithm if these weights read the spaces in another way or order."""
@@ -351,9 +365,9 @@ class Algorithm(Stepping[Batch]):
         other.__init__(**arguments_of(self).init_args)  # type: ignore[misc]
         return other
 
-    def start_from_parent(self, frozen_parts: Sequence[str]) -> None:
-        """What holds for the whole of a run that starts from another's weights."""
-        self.warms_up_with_policy, self.rank_state.frozen_parts = True, tuple(frozen_parts)
+    def hold_still(self, frozen_parts: Sequence[str]) -> None:
+        """Freeze parts of the policy's network for the whole of a run."""
+        self.rank_state.frozen_parts = tuple(frozen_parts)
         for part in frozen_parts:
             # In eval mode, so that a custom encoder's batch statistics stand still too.
             self.policy.network.get_submodule(part).requires_grad_(False).eval()

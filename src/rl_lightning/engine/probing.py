@@ -62,6 +62,11 @@ def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
 def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)
+    if info.source is not None and not policy.has_own_parts:
+        for hint in replace(info, fields=tuple(policy.fields)).image_hints(
+            info.source.config.read_as
+        ):
+            notify(hint)
     if info.device is not None and {"policy", "critic"} <= {
         f.key.split(".")[0] for f in policy.fields
     }:
@@ -70,8 +75,8 @@ def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
             "network.observation_keys to [policy] and network.critic_observation_keys to "
             "[policy, critic]."
         )
-    if info.device is not None and torch.device(info.device).type != policy.device.type:
+    if info.device is not None and torch.device(info.device) != policy.device:
         notify(
             f"The simulator is on {info.device} and the networks are on {policy.device}, so "
-            "tensors cross at every step; trainer.accelerator chooses the networks' device."
+            "tensors cross at every step; trainer.accelerator and trainer.devices move them."
         )

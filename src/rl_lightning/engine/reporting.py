@@ -52,6 +52,7 @@ class TrainingEvaluator:
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
         actor = PolicyActor(policy, sample=not config.deterministic)
         self._evaluator = Evaluator(actor, env, replace(config, episodes=share), copies=copies)
+        self.cap = self._evaluator.cap
 
     def rehearse(self) -> None:
         """Meet now whatever would fail at the first evaluation."""
@@ -97,6 +98,7 @@ class Reporter:
         self.publisher = Publisher(evaluates=evaluator is not None)
         self.reached_target = False
         """Whether an evaluation has reached `evaluation.stop_at`."""
+        self._is_due = False
         self._awaited = _awaited_metrics(env)
         self.start(0)
 
@@ -113,9 +115,10 @@ class Reporter:
         state.elapsed += metrics["time/collect"] + metrics["time/update"]
         metrics["time/elapsed"] = state.elapsed
         is_last = steps >= self._total_steps
-        is_due = is_last or crossings(self._steps_before, steps, config.every or 1)
+        self._is_due |= crossings(self._steps_before, steps, config.every or 1) > 0
         try:
-            if self._evaluator and is_due:
+            if self._evaluator and (is_last or self._may_evaluate(clock, self._evaluator.cap)):
+                self._is_due = False
                 clock.make_room()
                 with averaged_weights(module):
                     metrics |= self._evaluator.score()
@@ -127,6 +130,10 @@ class Reporter:
             module.trainer.should_stop |= is_last or self.reached_target
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
+
+    def _may_evaluate(self, clock: Clock, longest_episode: int) -> bool:
+        """One that is due waits if it would cut every episode short."""
+        return self._is_due and clock.can_make_room(longest_episode)
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

@@ -12,7 +12,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 from rl_lightning.core.distributed import notify
-from rl_lightning.engine.graphs.build_cache import why_cannot_build
+from rl_lightning.core.validation import SettingError
+from rl_lightning.engine.graphs.build_cache import why_cannot_build, why_no_compiler
 from rl_lightning.engine.graphs.optimizer_steps import can_trace
 from rl_lightning.engine.graphs.updater import TracedUpdater
 from rl_lightning.engine.lightning_internals import acts_within_epochs, update_counter
@@ -36,6 +37,7 @@ _STEPPING_CALLBACKS = (
     callbacks.GradientAccumulationScheduler,
     callbacks.StochasticWeightAveraging,
 )
+_OPT_IN = "on a GPU, graphs are opt-in"
 UPDATES_TO_REPAY_A_BUILD = 30_000
 
 
@@ -110,7 +112,7 @@ def _why_not_by_itself(learner: Stepping[Any], updates: int, is_small: bool) -> 
     enough = UPDATES_TO_REPAY_A_BUILD * learner.graphs_to_build
     reasons = {
         "runtime.compile: true would trace this subclass": not learner.is_built_in,
-        "on a GPU, graphs are opt-in": learner.trainer.strategy.root_device.type != "cpu",
+        _OPT_IN: learner.trainer.strategy.root_device.type != "cpu",
         "the networks have parts of your own": not (
             is_stock(learner) and Fingerprint(learner).holds()
         ),
@@ -132,11 +134,14 @@ def choose_updater(
     """`began_compiled` is None for a new run, and `is_small` says so of the policy."""
     observer = who_needs_lightnings_step(learner, Stepping)
     by_epoch = observer is None and who_counts_batches(learner.trainer) is None
+    is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
     reason = None if wanted else "runtime.compile is false"
     if wanted == "auto" and began_compiled is None:
         reason = _why_not_by_itself(learner, updates, is_small)
     elif wanted == "auto" and not began_compiled:
         reason = "the run began with them"
+    elif wanted == "auto" and not is_on_cpu:
+        reason = _OPT_IN
     reason = reason or (observer and f"{observer} needs Lightning's own step")
     reason = reason or _why_no_graph(learner)
     if reason is None:
@@ -146,6 +151,10 @@ def choose_updater(
     if began_compiled and wanted:
         notify(f"This run began with compiled updates, so rounding will differ: {reason}.")
     if wanted is True:
+        if is_on_cpu and (missing := why_no_compiler()):
+            raise SettingError(
+                "runtime.compile", f"is true, but {missing}; install one, or use auto"
+            )
         return UpdatePath(
             partial(Updater, compiles_loss=True), False, f"a compiled loss ({reason})"
         )

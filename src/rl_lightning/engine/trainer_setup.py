@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.engine.config import RuntimeConfig
 from rl_lightning.engine.lightning_internals import step_schedulers_after_short_epoch
 from rl_lightning.engine.monitoring import EnvStepLogger
 
@@ -78,12 +79,19 @@ def _user_chose() -> bool:
     return threads not in (torch.get_num_interop_threads(), *cores, *(n // 2 for n in cores))
 
 
-def set_threads(threads: int | None, small_networks: bool) -> None:
-    """More threads only slow a small network down."""
-    if threads is not None:
-        torch.set_num_threads(threads)
-    elif small_networks and not _user_chose():
-        torch.set_num_threads(1)
+@contextmanager
+def torch_settings(runtime: RuntimeConfig, small_networks: bool) -> Iterator[None]:
+    """They hold for a whole process, so the next fit must find them as this one did."""
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    with ExitStack() as restore:
+        # More threads only slow a small network down.
+        if wanted := runtime.threads or (small_networks and not _user_chose()):
+            restore.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(int(wanted))
+        if runtime.matmul_precision is not None:
+            restore.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision(runtime.matmul_precision)
+        yield
 
 
 class FirstCallback(Callback):
@@ -101,6 +109,9 @@ class FirstCallback(Callback):
         if not has_own_validation:  # in a fit, evaluation follows env steps
             self._patches.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
             trainer.limit_val_batches = 0
+
+    def keep_until_teardown(self, context: AbstractContextManager[None]) -> None:
+        self._patches.enter_context(context)
 
     def on_train_start(self, trainer: Any, algorithm: Any) -> None:
         self._patches.callback(setattr, trainer, "loggers", trainer.loggers)

@@ -39,6 +39,11 @@ def _without_nulls(entries: Any) -> Any:
 _Removable = BeforeValidator(_without_nulls)
 
 
+def _with_text_keys(entries: Any) -> Any:
+    """An agent may be a number, which YAML reads as one."""
+    return {str(key): x for key, x in entries.items()} if isinstance(entries, dict) else entries
+
+
 @group
 class PlayerConfig:
     """A player that does not learn. `random`, a `.ckpt` path or a function alone will do."""
@@ -88,14 +93,18 @@ class SelfPlayConfig:
     newest_share: Fraction = 0.5
     """The share of games against the policy as it is now. The rest draw from the pool."""
     opening_moves: NonNegativeInt = 0
-    """Each training game opens with from none to this many random moves, for varied positions."""
+    """A training game opens with from none to this many random moves, for varied positions."""
+    opening_share: Fraction = 1.0
+    """The share of games that draw such an opening. The others begin at the real start."""
 
 
 @group
 class AgentsConfig:
     """Who plays which agent of a PettingZoo environment."""
 
-    fixed: Fixed[dict[str, PlayerConfig]] = dataclasses.field(default_factory=dict)
+    fixed: Fixed[Annotated[dict[str, PlayerConfig], BeforeValidator(_with_text_keys)]] = (
+        dataclasses.field(default_factory=dict)
+    )
     """Players by agent name or pattern, such as `adversary_*`. The policy plays the others."""
     identity: Fixed[bool] = False
     """Tell the policy which agent it is playing, as the observation key `agent_id`."""
@@ -138,7 +147,7 @@ class EnvConfig:
     kwargs: Fixed[dict[str, Any]] = dataclasses.field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
     wrappers: Fixed[tuple[Component, ...]] = ()
-    """Gymnasium wrappers, innermost first."""
+    """Wrappers, innermost first: classes or functions that take an env and return one."""
     num_envs: Fixed[Count] = 1
     """Copies of the environment in each training process. A factory's batch has its own size."""
     max_open: Count | None = None
@@ -149,6 +158,8 @@ class EnvConfig:
     """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
     read_as: Fixed[dict[str, Reading]] = dataclasses.field(default_factory=dict)
     """By observation key: `vector`, `image`, `channels_first` or `channels_last`, not a guess."""
+    action_bounds: Fixed[Positive | tuple[Real, Real] | None] = None
+    """Narrow Box actions to ± this, or to `[low, high]`. SAC, TD3 and TQC need finite bounds."""
     action_masks: Fixed[bool] = True
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None

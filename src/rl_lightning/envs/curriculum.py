@@ -1,13 +1,28 @@
 """Attributes of the training envs that follow a schedule, or go through lessons."""
 
+import inspect
 from collections.abc import Mapping
 from numbers import Real
+from types import FunctionType
 from typing import Any
 
 from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EnvBatch
+from rl_lightning.envs.source import Source
+
+
+def check_settable(source: Source, copy: Any) -> None:
+    """A value would take a method's place without a word, and a read-only property takes none."""
+    for setting in ("schedules", "lessons"):
+        for name in getattr(source.config, setting):
+            found = inspect.getattr_static(type(source.holder_of(copy, name)), name, None)
+            is_read_only = isinstance(found, property) and found.fset is None
+            if is_read_only or isinstance(found, FunctionType | staticmethod | classmethod):
+                what = "a read-only property" if is_read_only else "a method"
+                problem = f"{name} is {what}; name an attribute that can be set"
+                raise SettingError(f"env.{setting}.{name}", problem)
 
 
 class Curriculum:
@@ -16,7 +31,7 @@ class Curriculum:
         self._total_steps = total_steps
         self._progress = dict.fromkeys(config.lessons, (0, 0))
         """By attribute: the lesson's number, and the step at which it began."""
-        self._applied: dict[str, Any] = {}
+        self.applied: dict[str, Any] = {}
 
     def check_attributes(self, envs: EnvBatch) -> None:
         """Setting an attribute that no code reads would change nothing, without a word."""
@@ -31,9 +46,9 @@ class Curriculum:
     def apply(self, envs: EnvBatch, count: int, step: int, *, again: bool = False) -> None:
         """Set the attributes that have changed, or `again` all of them."""
         for name, value in self._values(step).items():
-            if again or self._applied[name] is not value:
+            if again or self.applied[name] is not value:
                 envs.set_attr(name, [value] * count)
-                self._applied[name] = value
+                self.applied[name] = value
 
     def _values(self, step: int) -> dict[str, Any]:
         scheduled = self._schedules.items()
@@ -42,7 +57,7 @@ class Curriculum:
         }
 
     def metrics(self) -> dict[str, float]:
-        numbers = {k: float(v) for k, v in self._applied.items() if isinstance(v, Real)}
+        numbers = {k: float(v) for k, v in self.applied.items() if isinstance(v, Real)}
         numbers |= {f"{name}_lesson": number for name, (number, _) in self._progress.items()}
         return {f"curriculum/{name}": value for name, value in numbers.items()}
 

@@ -144,7 +144,11 @@ def called(attribute: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
+def attribute_holder(env: Any, name: str) -> Any:
+    """The layer that has it. A new one belongs where the environment's own code can see it."""
+    *wrappers, inner = layers(env)
+    return next((layer for layer in wrappers if hasattr(layer, name)), inner)
+
+
 def set_attribute(env: Any, name: str, value: Any) -> None:
-    """Set it on the layer that has it. A new one goes where the environment's code can see it."""
-    holder = next((layer for layer in layers(env) if hasattr(layer, name)), None)
-    setattr(list(layers(env))[-1] if holder is None else holder, name, value)
+    setattr(attribute_holder(env, name), name, value)

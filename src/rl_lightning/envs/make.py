@@ -11,11 +11,16 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
-from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from rl_lightning.core.components import Component, check_call, import_module, import_object
+from rl_lightning.core.components import (
+    KNOWN_PACKAGES,
+    Component,
+    check_call,
+    import_module,
+    import_object,
+)
 from rl_lightning.core.errors import InputError, RunError, import_extra, install_hint
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
@@ -23,12 +28,9 @@ from rl_lightning.envs.config import EnvConfig
 EnvMaker = Callable[[], gymnasium.Env]
 
 _EXTRA_OF_DEPENDENCY = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "render", "opencv": "atari"}
-# These learn statistics that a checkpoint's policy would not carry.
 _BUILT_IN_INSTEAD = {
-    wrappers.NormalizeObservation: "network.normalize_observations",
-    wrappers.NormalizeReward: "rollout.scale_rewards",
-    wrappers.vector.NormalizeObservation: "network.normalize_observations",
-    wrappers.vector.NormalizeReward: "rollout.scale_rewards",
+    "NormalizeObservation": "network.normalize_observations",
+    "NormalizeReward": "rollout.scale_rewards",
 }
 # A word in the id, the module that registers such ids, and the extra that installs it.
 _REGISTERED_ON_IMPORT = [
@@ -41,7 +43,7 @@ _SIGNAL_EXIT_CODES = range(129, 160)
 
 
 def make_env(config: EnvConfig, **extra_kwargs: Any) -> gymnasium.Env:
-    """One Gymnasium environment, with its wrappers. `envs.sources` opens every other kind."""
+    """One Gymnasium environment, with its wrappers. A `Source` opens every other kind."""
     return env_maker(config, **extra_kwargs)()
 
 
@@ -53,7 +55,7 @@ def _make_single(create: Callable[[], Any], wrappers: tuple[Component, ...]) -> 
     env = create()
     if not isinstance(env, gymnasium.Env):
         raise SettingError("env.factory", f"returned {type(env).__name__}, not a gymnasium.Env")
-    return wrapped(env, wrappers, gymnasium.Wrapper)
+    return wrapped(env, wrappers)
 
 
 def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
@@ -136,18 +138,33 @@ def _log_mujoco_warning(message: str) -> None:
     logging.getLogger("rl_lightning").log(level, "MuJoCo: %s", message)
 
 
-def wrapped(env: Any, wrappers: tuple[Component, ...], base: type) -> Any:
-    """With `env.wrappers`, each of which has to be a subclass of `base`."""
-    with _dependencies_named():
-        for wrapper in wrappers:
-            env = wrapper.build(base, env)
-    for layer in layers(env):
-        if instead := _BUILT_IN_INSTEAD.get(type(layer)):
-            raise InputError(
-                f"the statistics of {type(layer).__name__} would not be saved with the policy; "
-                f"remove the wrapper and set {instead}"
-            )
+def wrapped(env: Any, wrappers: tuple[Component, ...]) -> Any:
+    """With `env.wrappers`. Each is a class or a function, and may give another kind of env."""
+    for wrapper in wrappers:
+        base = VectorWrapper if isinstance(env, VectorEnv) else gymnasium.Wrapper
+        is_known = wrapper.name.partition(".")[0] in KNOWN_PACKAGES
+        with _dependencies_named():
+            env = wrapper.build(base if is_known else None, env)
+        if not (hasattr(env, "reset") and hasattr(env, "step")):
+            problem = f"{wrapper.name} gave {type(env).__name__}, which is no environment"
+            raise SettingError("env.wrappers", problem)
+    _refuse_normalizers(env)
     return env
+
+
+def _refuse_normalizers(env: Any) -> None:
+    """They learn statistics that a checkpoint's policy would not carry."""
+    *outer, inner = layers(env)
+    names = [
+        type(layer).__name__ for layer in outer if type(layer).__module__.startswith("gymnasium.")
+    ]
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):  # a wrapped env prints as <Wrapper<Env>>
+        names += "".join(inner.call("__str__")).split("<")
+    for name in _BUILT_IN_INSTEAD.keys() & names:
+        raise InputError(
+            f"the statistics of {name} would not be saved with the policy; "
+            f"remove the wrapper and set {_BUILT_IN_INSTEAD[name]}"
+        )
 
 
 def open_copies(make: Callable[[], Any], count: int) -> list[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +15,16 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
-from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch
+from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
 from rl_lightning.envs.episode_metrics import metric_names
-from rl_lightning.envs.make import creator
-from rl_lightning.spaces.actions import Actions, describe_actions
+from rl_lightning.envs.make import creator, wrapped
+from rl_lightning.spaces.actions import Actions, describe_actions, within_bounds
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, Field, describe_observations
 from rl_lightning.spaces.layout import Layout, MaskSource
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
+_MOST_CHANNELS, _LEAST_PIXELS = 4, 32
 SEED_LIMIT = 2**31
 """Seeds stay below this, as a simulator may keep its seed in a C `int`."""
 
@@ -77,6 +78,16 @@ class EnvInfo:
             self.layout(actor.fields, actor.actions), keeps_original=actor.reads_original
         )
 
+    def image_hints(self, read_as: Collection[str]) -> list[str]:
+        """For each key that has a camera's shape, but bounds that say nothing of brightness."""
+        return [
+            f"{field.key} has the shape of an image, {field.shape}, but its bounds make it a "
+            f"vector. If it is a camera, set env.read_as to {{{field.key}: image}}."
+            for field in self.fields
+            if field.kind == "vector" and field.key not in read_as and len(field.shape) == 3
+            if min(field.shape) <= _MOST_CHANNELS and sorted(field.shape)[1] >= _LEAST_PIXELS
+        ]
+
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
         """The fields under the given keys, or all of them."""
         setting, known = "network.observation_keys", [field.key for field in self.fields]
@@ -113,7 +124,7 @@ def describe_spaces(
 ) -> EnvInfo:
     """What the spaces alone tell. A source replaces the entries that it knows better."""
     fields, unsupported = describe_observations(observation_space, config.read_as)
-    actions = Actions(describe_actions(action_space))
+    actions = Actions(within_bounds(describe_actions(action_space), config.action_bounds))
     if not (config.action_masks and actions.sizes):
         mask_source = None
     if mask_source is not None:
@@ -143,11 +154,11 @@ class Source(ABC):
     @staticmethod
     @abstractmethod
     def accepts(made: Any) -> bool:
-        """Whether what the id or the factory gave is of this kind."""
+        """Whether an env, with its wrappers, is of this kind."""
 
-    @abstractmethod
-    def wrap(self, made: Any) -> Any:
-        """Apply `env.wrappers`. The result is a copy, and has a `close` method."""
+    def adopt(self, made: Any) -> Any:
+        """Takes an env with its wrappers. The result is a copy, and has a `close` method."""
+        return made
 
     @abstractmethod
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
@@ -169,6 +180,10 @@ class Source(ABC):
         """Of one row's observations and actions, as the environment declares them."""
         return copy.observation_space, copy.action_space
 
+    def holder_of(self, copy: Any, name: str) -> Any:
+        """The layer on which this attribute of one env would be set."""
+        return attribute_holder(copy, name)
+
     def plain_env(self, copy: Any) -> gymnasium.Env | None:
         """The copy, if it is the one plain environment that Gymnasium's and Minari's tools take."""
         return None
@@ -189,6 +204,10 @@ class Source(ABC):
     def metric_names(self, info: EnvInfo) -> list[str]:
         """The names that the reports of its episodes may have."""
         return list(metric_names(self.config.info_metrics))
+
+    def outside_files(self) -> dict[str, int]:
+        """By the setting that names it, a checksum of each file that shapes the episodes."""
+        return {}
 
     def describe_seats(self) -> str | None:
         """Who plays which agent, where there are several."""
@@ -224,4 +243,4 @@ class _Maker:
             made = self.create()
         except Exception as error:
             raise self.source.second_copy_failed(error) from error.__cause__
-        return self.source.wrap(made)
+        return self.source.adopt(wrapped(made, self.source.config.wrappers))

@@ -10,17 +10,19 @@ import gymnasium
 import numpy as np
 import torch
 
+from rl_lightning.actors import Generators, Noise
 from rl_lightning.core.randomness import globals_preserved, seed_globals
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, by_name
 from rl_lightning.envs.make import missing_dependency
-from rl_lightning.envs.source import SEED_LIMIT
+from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
 from rl_lightning.experience.source_choice import describe_source
 from rl_lightning.networks.policy import Policy, PolicyActor
-from rl_lightning.spaces.description import TO_PLAY
+from rl_lightning.spaces.description import TO_SCORE, Misfit
+from rl_lightning.spaces.fields import Arrays
 
 _MOST_COPIES = 16
 
@@ -67,6 +69,32 @@ class Score:
         )
 
 
+class _InEnvSpaces(PolicyActor):
+    """A policy whose spaces were inferred from logs, in the environment's true ones.
+
+    A category beyond those in the logs is read as the nearest one.
+    """
+
+    def __init__(self, actor: PolicyActor, info: EnvInfo) -> None:
+        super().__init__(actor.policy, sample=actor.samples)
+        self.fields = info.select_fields([field.key for field in actor.fields])
+        self._actor, self.actions = actor, info.actions
+
+    def noise(self, generators: Generators) -> Noise | None:
+        return self._actor.noise(generators)
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        own = {field.key: field.nearest(observations[field.key]) for field in self._actor.fields}
+        return self._actor.act(observations | own, state, noise)
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        own, columns = self._actor.values(chosen), self._actor.actions.columns
+        values = np.hstack([own[:, columns[key]] for key in self.actions.columns])
+        if choices := len(self.actions.sizes):
+            values[:, :choices] = values[:, :choices].round()
+        return values.clip(*self.actions.transform[2:])
+
+
 class Evaluator:
     """Plays one episode for each seed, and leaves the global generators as it found them.
 
@@ -85,7 +113,9 @@ class Evaluator:
         with globals_preserved():
             info = describe_source(env, config.env_kwargs)
         assert info.source is not None
-        actor.policy.spaces.check_fit(info.spaces, TO_PLAY, "the policy", env.name)
+        misfits = actor.policy.spaces.check_fit(info.spaces, TO_SCORE, "the policy", env.name)
+        if Misfit.INFERRED in misfits:
+            actor = _InEnvSpaces(actor, info)
         self._actor, self.cap = actor, config.episode_cap(info.max_episode_steps)
         self.reports_success = SUCCESS_KEY in info.info_keys
         self.copies = (

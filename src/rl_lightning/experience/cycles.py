@@ -44,6 +44,10 @@ class Clock:
         self.rng.bit_generator.state = state["rng"]
         return None
 
+    def can_make_room(self, longest_episode: int) -> bool:
+        """Whether episodes have had their chance to end, where making room restarts them."""
+        return True
+
     def make_room(self) -> None:
         """Close any environments until they are next needed, if `env.max_open` allows no other."""
 

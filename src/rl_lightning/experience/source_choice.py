@@ -10,7 +10,8 @@ from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import AgentsConfig, EnvConfig, PlayerConfig
-from rl_lightning.envs.make import creator
+from rl_lightning.envs.curriculum import check_settable
+from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
@@ -28,19 +29,25 @@ def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
     """The source, and one open copy with its wrappers."""
     if config.id is not None:  # the id's batch would be allocated before it could be described
         check_memory("env.num_envs", config.num_envs * _BYTES_OF_COMPILED_ENV)
-    made = creator(config)()
-    kind = next((each for each in _SOURCES if each.accepts(made)), None)
-    if kind is None:
-        raise SettingError("env.factory", f"returned {type(made).__name__}, not {_EXPECTED}")
-    source, copy = kind(config), made
+    copy = creator(config)()
     try:
-        if config.agents != AgentsConfig() and kind is not MultiAgentSource:
+        _kind_of(copy)  # before a wrapper stumbles over it
+        copy = wrapped(copy, config.wrappers)
+        source = _kind_of(copy)(config)
+        if config.agents != AgentsConfig() and not isinstance(source, MultiAgentSource):
             raise SettingError("env.agents", "is for a PettingZoo environment")
-        copy = source.wrap(made)
+        copy = source.adopt(copy)
         yield source, copy
     finally:
         if hasattr(copy, "close"):
             copy.close()
+
+
+def _kind_of(made: Any) -> type[Source]:
+    kind = next((each for each in _SOURCES if each.accepts(made)), None)
+    if kind is None:
+        raise SettingError("env.factory", f"returned {type(made).__name__}, not {_EXPECTED}")
+    return kind
 
 
 def _load_actor(config: PlayerConfig) -> tuple[Actor, Spaces]:
@@ -56,23 +63,20 @@ def describe_copy(source: Source, copy: Any) -> EnvInfo:
 def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
     """Describe the environment that training will use, and see that enough copies can open."""
     needs_second = also_evaluated or config.factory is not None or config.num_envs > 1
-    info = describe_source(config, {}, needs_second)
-    assert info.source is not None
-    info.source.spare_copies(info, world_size=1)
+    with first_copy(config) as (source, copy):
+        info = describe_copy(source, copy)
+        check_settable(source, copy)
+        if needs_second and config.max_open is None:
+            check_second_copy(source, copy)
+    source.spare_copies(info, world_size=1)
     state_bytes = _BYTES_OF_COMPILED_ENV if info.compiled else _BYTES_OF_PYTHON_ENV
     check_memory("env.num_envs", info.rows * (info.observation_bytes + state_bytes))
     return info
 
 
-def describe_source(
-    config: EnvConfig, extra_kwargs: dict[str, Any], try_second_copy: bool = False
-) -> EnvInfo:
-    config = replace(config, kwargs=config.kwargs | extra_kwargs)
-    with first_copy(config) as (source, copy):
-        info = describe_copy(source, copy)
-        if try_second_copy and config.max_open is None:
-            check_second_copy(source, copy)
-    return info
+def describe_source(config: EnvConfig, extra_kwargs: dict[str, Any]) -> EnvInfo:
+    with first_copy(replace(config, kwargs=config.kwargs | extra_kwargs)) as (source, copy):
+        return describe_copy(source, copy)
 
 
 def check_second_copy(source: Source, first: Any) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +34,7 @@ class OutputLayer(nn.Linear):
         device = features.device.type
         if not torch.is_autocast_enabled(device):
             return super().forward(features)
-        with torch.autocast(device, enabled=False):
+        with full_precision(device):
             return super().forward(features.float())
 
 
@@ -64,3 +66,9 @@ class HiddenLayers(nn.ModuleList):
         for layer in self:
             features = activate(layer(features))
         return features
+
+
+def full_precision(device: str) -> AbstractContextManager[Any]:
+    """Float32, also within a run in mixed precision."""
+    is_mixed = torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_mixed else nullcontext()

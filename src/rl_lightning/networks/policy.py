@@ -102,6 +102,8 @@ class Policy(nn.Module, Generic[HeadType]):
     """From an environment's raw observations to actions that it accepts."""
 
     transform: Tensor
+    has_inferred_spaces = False
+    """Whether it learned from logged steps, with no environment to ask."""
 
     def __init__(
         self,
@@ -141,7 +143,7 @@ class Policy(nn.Module, Generic[HeadType]):
 
     @property
     def spaces(self) -> Spaces:
-        return Spaces(self.fields, self.actions.parts, self.masked)
+        return Spaces(self.fields, self.actions.parts, self.masked, self.has_inferred_spaces)
 
     def mask_of(self, observations: Tensors) -> Tensor | None:
         """With `env.action_masks` off, a key of this name is an input like any other."""

@@ -79,15 +79,21 @@ class Parent:
         return overlay({"model": {"init_args": {"network": inherited}}}, config, self._file)
 
     def give_weights(self, algorithm: Algorithm) -> None:
-        saved = self.checkpoint["hyper_parameters"]
+        saved, section = self.checkpoint["hyper_parameters"], self.checkpoint[SECTION]
+        unit = section.get("value_unit", 1.0)
+        if "value_unit" not in section and saved.get(
+            "scale_rewards"
+        ):  # IQL's, which format 2 lacks
+            unit = algorithm.value_unit if algorithm.settings.get("scale_rewards") else None
         transfer = take_weights(
             algorithm,
             self.checkpoint,
             self.path,
             with_spread=self._keeps_spread,
-            with_critics=_units_of_value(saved) == _units_of_value(algorithm.settings),
+            with_critics=bool(unit)
+            and _units_of_value(saved) == _units_of_value(algorithm.settings),
+            value_scale=(unit or 1.0) / algorithm.value_unit,
         )
-        section = self.checkpoint[SECTION]
         afresh = [
             *transfer.left,
             "optimizer",
@@ -114,9 +120,17 @@ def _units_of_value(settings: Mapping[str, Any]) -> tuple[bool, list[str]]:
     return bool(flatten(settings).get("rollout.scale_rewards")), list(settings.get("streams") or [])
 
 
-def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str]) -> None:
-    network = algorithm.policy.network
+def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str], *, has_parent: bool) -> None:
+    network, config = algorithm.policy.network, algorithm.policy.config
+    may_be_pretrained = frozen == ["encoder"] and any(
+        (config.encoder, config.encoders, config.joint_encoder)
+    )
+    if frozen and not (has_parent or may_be_pretrained):
+        raise SettingError(
+            "freeze", "needs init_from or an encoder of your own, or it would keep random weights"
+        )
     if frozen and not any(list(network.get_submodule(part).parameters()) for part in frozen):
         fix = "; freeze: hidden holds its hidden layers still" if frozen == ["encoder"] else ""
         raise SettingError("freeze", f"this policy has no weights in its {frozen[0]} part{fix}")
-    algorithm.start_from_parent(frozen)
+    algorithm.warms_up_with_policy |= has_parent
+    algorithm.hold_still(frozen)

@@ -1,5 +1,6 @@
 """All that is known of a run before it starts, whether it is new or resumed."""
 
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -12,8 +13,9 @@ from lightning.pytorch import seed_everything
 
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile
-from rl_lightning.checkpoints.saved_settings import StoredValues, check_resume
-from rl_lightning.config.assembly import HOW_TO_GIVE, build_algorithm, plain_trainer
+from rl_lightning.checkpoints.saved_settings import StoredValues
+from rl_lightning.config.assembly import DEFAULTS, HOW_TO_GIVE, build_algorithm, plain_trainer
+from rl_lightning.config.retuned import as_begun, former_configs
 from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, flatten
@@ -47,6 +49,8 @@ class Plan:
     origin: Origin | None
     changes: dict[str, tuple[Any, Any]]
     """The old and new value of each setting that differs from the origin's."""
+    trainer: dict[str, Any]
+    """That section as it was given. Any object in it is only named in `config`."""
     parent: Origin | None = None
     """The checkpoint whose weights a new run starts from."""
     notes: Notes = dataclasses.field(default_factory=Notes)
@@ -125,7 +129,7 @@ def _parent(config: Mapping[str, Any], *, may_resume: bool, trust_code: bool) ->
 def _changes(
     algorithm: Algorithm, config: Mapping[str, Any], checkpoint: dict[str, Any]
 ) -> dict[str, tuple[Any, Any]]:
-    changes = check_resume(checkpoint, algorithm.class_path, arguments_of(algorithm))
+    changes = algorithm.changes_on_resume(checkpoint)
     if RUN_KEY in checkpoint:
         old, new = (flatten({**each, "model": None}) for each in (saved_config(checkpoint), config))
         changes |= {
@@ -161,6 +165,28 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     """
     check_config(config)
     config = merge({}, config)
+    plan = _plan(config, trust_code)
+    # The command may be one that began a run under a packaged config which has been retuned since.
+    if plan.origin is None and config.get("ckpt_path") == "last":
+        for name, former in former_configs(config):
+            with contextlib.suppress(InputError):
+                if (earlier := _plan(former, trust_code)).origin is not None:
+                    return _noting_retuned(earlier, name)
+        # Each plan seeds the global generators and draws from them, so the one to run comes last.
+        plan = _plan(config, trust_code) if any(former_configs(config)) else plan
+    return plan
+
+
+def _noting_retuned(plan: Plan, name: str) -> Plan:
+    plan.notes.facts.append(
+        f"{name} has been retuned, and this run keeps the settings that it began with. To change "
+        "one, resume with --ckpt_path PATH and no --config."
+    )
+    return plan
+
+
+def _plan(whole: dict[str, Any], trust_code: bool) -> Plan:
+    config = merge({}, whole)
     given = config.pop("ckpt_path", None)
     any_seed = type(config.get("seed_everything", 0)) is not int
     path, parent = _resumed_path(given, config), None
@@ -182,6 +208,8 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     origin, changes, start, notes = None, {}, None, Notes()
     if path and checkpoint:
         saved = saved_config(checkpoint)
+        if begun := as_begun(whole, saved):
+            return _noting_retuned(_plan(begun[1] | {"ckpt_path": path}, trust_code), begun[0])
         if any_seed or "seed_everything" not in config:
             resolved["seed_everything"] = saved.get("seed_everything", resolved["seed_everything"])
         resolved |= {key: saved[key] for key in _FINE_TUNING if key in saved and key not in config}
@@ -194,9 +222,8 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
         parent.give_weights(algorithm)
         start, notes = Origin.of(parent.path, parent.checkpoint), parent.notes
 
-    if "init_from" in resolved:
-        prepare_fine_tuning(algorithm, frozen_parts(resolved))
-    elif "freeze" in resolved:
-        raise SettingError("freeze", "needs init_from, or it would keep random weights")
-    run = RunConfig.of(config)
-    return Plan(algorithm, resolved, dump_yaml(resolved), run, origin, changes, start, notes)
+    prepare_fine_tuning(algorithm, frozen_parts(resolved), has_parent="init_from" in resolved)
+    run, trainer = RunConfig.of(config), DEFAULTS | config.get("trainer", {})
+    return Plan(
+        algorithm, resolved, dump_yaml(resolved), run, origin, changes, trainer, start, notes
+    )

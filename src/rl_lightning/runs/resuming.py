@@ -20,7 +20,7 @@ from rl_lightning.settings.history import complete
 from rl_lightning.settings.merge import merge
 
 # Settings that make a run longer or shorter, or look different, but not another run.
-_INCIDENTAL = (
+INCIDENTAL = (
     "model.init_args.total_steps",
     "model.init_args.runtime.compile",
     "trainer.max_epochs",
@@ -62,7 +62,7 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
         return latest_named(name)
     arguments = arguments_of(algorithm)
     taken = {key: each for key, each in arguments.parameters.items() if key in arguments.init_args}
-    ignored = (*_INCIDENTAL, "seed_everything") if any_seed else _INCIDENTAL
+    ignored = (*INCIDENTAL, "seed_everything") if any_seed else INCIDENTAL
 
     def identity(config: Mapping[str, Any], init_args: Mapping[str, Any]) -> dict[str, str]:
         model = config["model"] | {"init_args": complete(taken, init_args)}

@@ -54,12 +54,18 @@ def _is_small(value: Any) -> bool:
     return not level
 
 
+def unsaved(value: Any) -> str:
+    return f"{PREFIX}unsaved({name_of(value)!r})"
+
+
 class SettingsEncoder:
     """An annotation says what validation will turn back by itself, such as a list into a tuple."""
 
     def __init__(self) -> None:
         self._writer = Writer()
         self.blobs: Blobs = self._writer.blobs
+        self.rewritten: set[tuple[str, str]] = set()
+        """The reprs of a text as format 2 wrote it, and as it is now. Both are of one value."""
 
     def setting(self, value: Any, annotation: Any) -> Any:
         options = {typing.get_origin(each) or each: each for each in alternatives(annotation)}
@@ -97,9 +103,23 @@ class SettingsEncoder:
         if kind is dict and _has_plain_keys(value) and _is_small(value):
             return {key: self.value(item) for key, item in value.items()}
         try:
-            return PREFIX + self._writer.write(value)
+            former = text = self._writer.write(value)
         except UnsavableError:
-            return f"{PREFIX}unsaved({name_of(value)!r})"
+            return unsaved(value)
+        if "Box(" in text:
+            former = Writer(as_format_2=True).write(value)
+        saved = PREFIX + text if self._reads_back(text) else unsaved(value)
+        if saved != PREFIX + former:
+            self.rewritten.add((repr(PREFIX + former), repr(saved)))
+        return saved
+
+    def _reads_back(self, text: str) -> bool:
+        """A class of the user's may change its arguments, or need others than its fields."""
+        try:
+            calls_code = any(kind == "imported" for kind, _ in references(text, self.blobs))
+            return not calls_code or Writer().write(read(text, self.blobs)) == text
+        except (InputError, UnsavableError):
+            return False
 
 
 def _holds_group(annotation: Any) -> bool:
@@ -128,7 +148,7 @@ class SavedArguments:
             else encoded(name, value)
             for name, value in arguments.init_args.items()
         }
-        self.blobs = encoder.blobs
+        self.blobs, self.rewritten = encoder.blobs, encoder.rewritten
 
     @property
     def warning(self) -> str | None:

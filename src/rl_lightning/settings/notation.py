@@ -37,6 +37,7 @@ Blobs = dict[str, bytes]
 MAX_TEXT = 20_000
 MAX_ARRAY_BYTES = 2**28
 _MAX_WRITTEN_OUT = 1_000
+_MAX_TEXT_BYTES = 2**22  # of an array that is written out
 
 BUILTIN_TYPES = (bool, int, float, complex, str, bytes, list, tuple, dict, set)
 _BY_TEXT = (decimal.Decimal, fractions.Fraction, uuid.UUID)
@@ -68,8 +69,9 @@ def is_importable(value: Any) -> bool:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, *, as_format_2: bool = False) -> None:
         self.blobs: Blobs = {}
+        self._as_format_2 = as_format_2
 
     def write(self, value: Any) -> str:
         try:
@@ -152,7 +154,11 @@ class Writer:
             return None
         if value.dtype == object:
             return self._call("object_array", value.ravel().tolist(), value.shape)
-        if _is_exact_as_text(value.dtype) and 0 < value.size <= _MAX_WRITTEN_OUT:
+        if (
+            _is_exact_as_text(value.dtype)
+            and 0 < value.size <= _MAX_WRITTEN_OUT
+            and value.nbytes <= _MAX_TEXT_BYTES
+        ):
             return self._call("array", value.tolist(), str(value.dtype))
         if value.dtype.hasobject:
             return None
@@ -168,7 +174,11 @@ class Writer:
         if kind.__module__.startswith("gymnasium.spaces."):
             match kind.__name__:
                 case "Box":
-                    bounds = [_bound(value.low), _bound(value.high)]
+                    low, high = value.low, value.high
+                    if value.dtype.kind in "iu" and not self._as_format_2:
+                        low = _or_infinite(low, value.bounded_below, -math.inf)
+                        high = _or_infinite(high, value.bounded_above, math.inf)
+                    bounds = [_bound(low), _bound(high)]
                     return self._call("Box", *bounds, value.shape, str(value.dtype))
                 case "Discrete":
                     return self._call("Discrete", int(value.n), int(value.start), str(value.dtype))
@@ -210,6 +220,11 @@ def _is_exact_as_text(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuU" or dtype.char in "efdFD"
 
 
+def _or_infinite(bound: np.ndarray, is_bounded: np.ndarray, infinity: float) -> np.ndarray:
+    """An integer Box holds "no bound" as its type's limit, and remembers which it was given."""
+    return bound if is_bounded.all() else np.where(is_bounded, bound, infinity)
+
+
 def _bound(bound: np.ndarray) -> Any:
     is_uniform = bound.size and bound.dtype.kind != "b" and (bound == bound.flat[0]).all()
     return bound.flat[0].item() if is_uniform else bound
@@ -228,6 +243,24 @@ def _of_type(kind: type, value: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"expected a {kind.__name__}, not {value!r:.40}")
     return value
+
+
+def _check_bytes(count: int, dtype: Any, limit: int) -> None:
+    if (size := count * np.dtype(dtype).itemsize) > limit:
+        raise ValueError(f"it would take {size:,} bytes, and the limit is {limit:,}")
+
+
+def _array(items: Any, dtype: Any = None) -> np.ndarray:
+    if isinstance(items, range):
+        raise TypeError("expected a list, not a range")
+    if dtype is not None and np.dtype(dtype).kind in "SUV":  # whose entries may be of any size
+        _check_bytes(np.array(items, object).size, dtype, _MAX_TEXT_BYTES)
+    return np.array(items, dtype)
+
+
+def _box(low: Any, high: Any, shape: Any = None, dtype: Any = "float32") -> Any:
+    _check_bytes(math.prod(shape or ()), dtype, MAX_ARRAY_BYTES)
+    return _spaces().Box(low, high, shape, dtype)
 
 
 def _object_array(items: list[Any], shape: tuple[int, ...]) -> np.ndarray:
@@ -268,11 +301,11 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "SimpleNamespace": lambda items: types.SimpleNamespace(**items),
     "dtype": np.dtype,
     "numpy_type": lambda name: np.sctypeDict[name],
-    "array": lambda items, dtype=None: np.array(items, dtype),
+    "array": _array,
     "object_array": _object_array,
     "npy": _npy,
     "scalar": lambda array: array[()],
-    "Box": lambda *arguments: _spaces().Box(*arguments),
+    "Box": _box,
     "Discrete": _discrete,
     "MultiDiscrete": lambda n, start: _spaces().MultiDiscrete(n, n.dtype, start=start),
     "MultiBinary": lambda n: _spaces().MultiBinary(n),

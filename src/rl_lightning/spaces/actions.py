@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,23 @@ def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
                 "MultiDiscrete, MultiBinary, Box, or a Tuple or Dict of them"
             )
     return tuple(parts)
+
+
+def within_bounds(parts: Sequence[Part], bounds: float | Sequence[float] | None) -> Sequence[Part]:
+    """Each Box narrowed to `env.action_bounds`."""
+    if bounds is None:
+        return parts
+    low, high = bounds if isinstance(bounds, Sequence) else (-bounds, bounds)
+
+    def narrowed(part: Part) -> Part:
+        if low >= min(high, *part.high) or high <= max(part.low):
+            raise SettingError("env.action_bounds", f"leaves no range for {part.key}")
+        lows, highs = np.maximum(part.low, low), np.minimum(part.high, high)
+        return replace(part, low=tuple(lows.tolist()), high=tuple(highs.tolist()))
+
+    if all(part.sizes for part in parts):
+        raise SettingError("env.action_bounds", "is for Box actions, and these are discrete")
+    return [part if part.sizes else narrowed(part) for part in parts]
 
 
 def allows_simplex(parts: Sequence[Part]) -> bool:

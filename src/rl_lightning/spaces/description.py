@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -33,6 +34,8 @@ class Misfit(enum.Enum):
     FEWER_CHOICES = enum.auto()
     NARROWER_BOUNDS = enum.auto()
     OTHER_BOUNDS = enum.auto()
+    INFERRED = enum.auto()
+    """As many entries, of a kind or range that logged steps could not tell."""
 
 
 # What each use of a trained policy can live with.
@@ -41,6 +44,7 @@ TO_PLAY = TO_TEACH | {
     *(Misfit.KNOWN_AGENTS, Misfit.AGENT_COUNT),
     *(Misfit.ACTION_ORDER, Misfit.FEWER_CHOICES, Misfit.NARROWER_BOUNDS),
 }
+TO_SCORE = TO_PLAY | {Misfit.INFERRED}
 TO_TAKE_WEIGHTS = {
     *(Misfit.RANGE, Misfit.KNOWN_AGENTS, Misfit.UNKNOWN_AGENTS),
     *(Misfit.NARROWER_BOUNDS, Misfit.OTHER_BOUNDS),
@@ -57,6 +61,8 @@ class Spaces:
     fields: tuple[Field, ...]
     parts: tuple[Part, ...]
     masked: bool = False
+    are_inferred: bool = False
+    """Whether they are only the smallest that hold some logged steps."""
 
     def check_fit(
         self, offered: "Spaces", tolerated: Container[Misfit], who: object, env: object = "the env"
@@ -85,6 +91,8 @@ class Spaces:
 
         def as_trained(field: Field) -> Field:
             old = theirs.get(field.key, field)
+            if old.agents and len(old.agents) == len(field.agents):
+                return replace(field, agents=_numbered_like(field.agents, old.agents))
             is_reread = old.fits(field) and (old.kind, old.axes) != (field.kind, field.axes)
             is_free = field.key not in keep_reading
             return replace(old, path=field.path) if is_reread and is_free else field
@@ -107,6 +115,13 @@ def _ordered_like(entries: Sequence[_Keyed], model: Sequence[_Keyed]) -> tuple[_
     return tuple(next(shared) if entry.key in theirs else entry for entry in entries)
 
 
+def _numbered_like(agents: Sequence[str], model: Sequence[str]) -> tuple[str, ...]:
+    """An agent that both have keeps its number. New agents take the numbers that are left."""
+    present, known = set(agents), set(model)
+    new = (agent for agent in agents if agent not in known)
+    return tuple(agent if agent in present else next(new) for agent in model)
+
+
 def _choice_keys(parts: Iterable[Part]) -> list[str]:
     return [part.key for part in parts if part.sizes]
 
@@ -121,10 +136,10 @@ def _observation_misfits(trained: Spaces, offered: Spaces, space: str) -> _Misfi
     elif list(theirs) != list(ours):
         yield Misfit.OBSERVATION_ORDER, keys
     for key in (key for key in theirs if key in ours):
-        yield from _field_misfits(theirs[key], ours[key], space)
+        yield from _field_misfits(theirs[key], ours[key], space, trained.are_inferred)
 
 
-def _field_misfits(old: Field, new: Field, space: str) -> _Misfits:
+def _field_misfits(old: Field, new: Field, space: str, are_inferred: bool) -> _Misfits:
     if old.agents and new.agents and old.agents != new.agents:
         what = f"knows the agents {', '.join(old.agents):.200}, not {', '.join(new.agents):.200}"
         is_known = set(new.agents) <= set(old.agents)
@@ -133,7 +148,9 @@ def _field_misfits(old: Field, new: Field, space: str) -> _Misfits:
             yield Misfit.AGENT_COUNT, what
         return
     was, now = (f"{each.kind} {each.sizes or each.shape}" for each in (old, new))
-    if not old.fits(new) or old.kind != new.kind:
+    if are_inferred and not old.fits(new) and math.prod(old.shape) == math.prod(new.shape):
+        yield Misfit.INFERRED, f"reads {old.key} as {was}, but {space} has {now}"
+    elif not old.fits(new) or old.kind != new.kind:
         misfit = Misfit.READING if old.fits(new) else Misfit.OBSERVATION
         yield misfit, f"reads {old.key} as {was}, but {space} has {now}"
     elif (old.starts, old.brightest) != (new.starts, new.brightest):
@@ -152,7 +169,10 @@ def _action_misfits(trained: Spaces, offered: Spaces, space: str) -> _Misfits:
     for key in (key for key in theirs if key in ours and theirs[key] != ours[key]):
         old, new = theirs[key], ours[key]
         what = f"gives {key} as {_describe_part(old)}, but {space} has {_describe_part(new)}"
-        yield _part_misfit(old, new, offered.masked), what
+        misfit = _part_misfit(old, new, offered.masked)
+        is_guess = trained.are_inferred and len(old.low) == len(new.low) and old.path == new.path
+        is_guess &= misfit in (Misfit.ACTION, Misfit.OTHER_BOUNDS) and not offered.masked
+        yield Misfit.INFERRED if is_guess else misfit, what
 
 
 def _part_misfit(old: Part, new: Part, masked: bool) -> Misfit:

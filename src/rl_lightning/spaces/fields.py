@@ -94,6 +94,13 @@ class Field:
             return array.astype(self._dtype, "C")
         return self._checked(array)
 
+    def nearest(self, batch: np.ndarray) -> np.ndarray:
+        """What this field can hold of a batch from another with as many entries."""
+        batch = batch.reshape(len(batch), *self.shape)
+        if self.kind == "discrete":
+            batch = batch.round().clip(self._bounds[0], self._bounds[1] - 1)
+        return batch.astype(self._dtype)
+
     def _is_plain(self, array: np.ndarray) -> bool:
         """A quick test that most sound values pass. The rest get the thorough one."""
         if array.dtype not in self._trusted_dtypes:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,12 +10,15 @@ import filelock
 
 from rl_lightning.analysis.logged_run import PARENT_TAG, PRUNED_TAG, STAGE_TAG, SWEEP_TAG
 from rl_lightning.analysis.publishing import attach_folder
+from rl_lightning.config.retuned import former_configs
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import write_failure
 from rl_lightning.core.errors import InputError
 from rl_lightning.runs.folder import folder_name
 from rl_lightning.runs.tracking.experiments import chosen_experiment, experiment_id, search_runs
+from rl_lightning.runs.tracking.store import DATABASE, chosen_uri, open_store, store_errors
 from rl_lightning.runs.tracking.tags import MAX_TEXT
+from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Sweep, digest
 
 if TYPE_CHECKING:
@@ -22,7 +26,24 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 _KEY_TAG = "sweep.key"
+_ERROR_TAG = "sweep.error"
 _FINGERPRINT_TAG = "sweep.fingerprint"
+
+
+def as_begun_sweep(sweep: Sweep) -> Sweep:
+    """Under its packaged config of that time, if it began before that was retuned."""
+    former = [
+        replace(sweep, config=config) for _, config in former_configs(merge({}, sweep.config))
+    ]
+    if not former or not (chosen_uri() or DATABASE.exists()):
+        return sweep
+    client = open_store()
+    with store_errors():
+        for each in (sweep, *former):
+            parents = search_runs(client, f"tags.`{_FINGERPRINT_TAG}` = '{each.fingerprint}'")
+            if any(sweep.name in (None, run.data.tags[SWEEP_TAG]) for run in parents):
+                return each
+    return sweep
 
 
 class ParentRun:
@@ -65,7 +86,17 @@ class ParentRun:
         self._mark(key, "KILLED", PRUNED_TAG, "true")
 
     def mark_failed(self, key: str, error: str) -> None:
-        self._mark(key, "FAILED", "sweep.error", error[-MAX_TEXT:])
+        """The last line of a traceback is its cause, so that comes first too."""
+        text = (
+            f"{error.splitlines()[-1]:.1000}\n\n{error[1002 - MAX_TEXT :]}"
+            if "\n" in error
+            else error
+        )
+        self._mark(key, "FAILED", _ERROR_TAG, text[:MAX_TEXT])
+
+    def clear_failure(self, run: "Run") -> None:
+        if _ERROR_TAG in run.data.tags:
+            self.client.delete_tag(run.info.run_id, _ERROR_TAG)
 
     def _mark(self, key: str, status: str, tag: str, value: str) -> None:
         if run := self.find(key):

@@ -90,6 +90,7 @@ class Runner:
             return Result(score)
         if earlier:
             self.parent.mark_abandoned(earlier)
+            self.parent.clear_failure(earlier)
         settings = {
             "seed_everything": seed,
             "run.name": f"{self.parent.name}-{label}",

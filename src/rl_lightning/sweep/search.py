@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +21,7 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from rl_lightning.analysis.logged_run import FRESH_SEEDS
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.tracking.store import cause_of, sqlite_uri
+from rl_lightning.settings.encoding import encode_config
 from rl_lightning.sweep.definition import Point, Range, digest
 from rl_lightning.sweep.job import EpochReport
 from rl_lightning.sweep.parent_run import folder_lock
@@ -31,18 +32,28 @@ _STAGES = 10  # trials are compared after each tenth of their budget
 _STAGES_BEFORE_PRUNING = 3
 
 
+def _label(choice: Any) -> str:
+    """Optuna stores only scalars, and a choice may be any value."""
+    try:
+        return json.dumps(choice)
+    except TypeError:
+        return json.dumps(encode_config(choice))
+
+
 def _distribution(values: Range | Sequence[Any]) -> BaseDistribution:
     if not isinstance(values, Range):
-        # Optuna stores only scalars, and a choice may be a list or a mapping.
-        return CategoricalDistribution([json.dumps(value) for value in values])
+        return CategoricalDistribution([*map(_label, values)])
     if values.scale == "int":
         return IntDistribution(int(values.low), int(values.high))
     return FloatDistribution(values.low, values.high, log=values.scale == "log")
 
 
-def _point(trial: Trial | FrozenTrial) -> Point:
-    params = sorted(trial.params.items())
-    return {key: json.loads(value) if isinstance(value, str) else value for key, value in params}
+def _point(trial: Trial | FrozenTrial, space: Mapping[str, Any]) -> Point:
+    def given(key: str, value: Any) -> Any:
+        is_choice = not isinstance(space[key], Range)
+        return next(each for each in space[key] if _label(each) == value) if is_choice else value
+
+    return {key: given(key, value) for key, value in sorted(trial.params.items())}
 
 
 def _pruner(trial: Trial) -> Pruner:
@@ -116,7 +127,9 @@ class Search:
         scores: list[float] = []
         for seed in self._sweep.tuning_seeds:
             prune = _pruner(trial) if self._sweep.prune and not scores else None
-            result = self._runner.run("trial", index, _point(trial), seed, prune)
+            result = self._runner.run(
+                "trial", index, _point(trial, self._sweep.search), seed, prune
+            )
             if result.score is None:
                 return TrialState.PRUNED if result.pruned else TrialState.FAIL
             scores.append(result.score)
@@ -126,7 +139,7 @@ class Search:
         """The points that were trained to the end, by any worker, and their scores."""
         queue = self._queue(self._runner.parent.full_name, self._sweep.search, self._sweep.trials)
         completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
-        return [(_point(trial), trial.values[0]) for trial in completed]
+        return [(_point(trial, self._sweep.search), trial.values[0]) for trial in completed]
 
     def rescore(self, point: Point) -> list[float | None]:
         """Each fresh seed is a trial of a second study, so that workers share those too."""

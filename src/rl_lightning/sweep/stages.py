@@ -16,7 +16,7 @@ from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Point, Sweep, corners, grid_points
 from rl_lightning.sweep.job import GpuPool, Overview
-from rl_lightning.sweep.parent_run import ParentRun, folder_lock, holding
+from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
 from rl_lightning.sweep.processes import Processes, Stopped
 from rl_lightning.sweep.runner import Grid, Runner
 from rl_lightning.sweep.status_lines import StatusLines
@@ -100,6 +100,7 @@ def run_sweep(sweep: Sweep) -> Summary:
     if sweep.search:
         import_extra("optuna", "sweep")
     configure_mlflow()
+    sweep = as_begun_sweep(sweep)
     processes = Processes(preload="rl_lightning.sweep.warm")
     with processes.stopped_by_signals(), contextlib.closing(StatusLines()) as lines:
         algorithm, env, metric, gpus = _check(sweep, processes)

@@ -4,12 +4,15 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 
 from rl_lightning import A2C, DQN, PPO, SAC, TD3, TQC
+from rl_lightning.core.errors import InputError
 from rl_lightning.engine import selection
 from rl_lightning.engine.graphs import build_cache
 from rl_lightning.engine.graphs.updater import TracedUpdater
@@ -264,3 +267,23 @@ def test_true_compiles_the_loss_where_lightning_has_to_step():
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_cuda_graph_matches_the_eager_update(name, caplog):
     assert_parity(with_sgd(name), caplog, accelerator="cuda", devices=1, gradient_clip_val=0.5)
+
+
+def test_compile_true_without_a_compiler_is_refused(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(InputError, match=r"runtime\.compile: is true, but there is no C\+\+"):
+        fit(small(PPO, runtime=ON))
+
+
+@pytest.mark.slow
+def test_a_cache_with_a_space_builds_is_mended_and_leaves_no_scratch(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RL_LIGHTNING_CACHE_DIR", str(cache := tmp_path / "my cache"))
+    before = set(Path(tempfile.gettempdir()).glob("aotinductor_*"))
+    assert_parity(with_sgd("dqn"), caplog)
+    (package,) = cache.glob("*.pt2")
+    assert build_cache._is_whole(package)
+    content = bytearray(package.read_bytes())
+    content[-30] ^= 1  # in the zip's directory
+    package.write_bytes(content)
+    assert not build_cache._is_whole(package)
+    assert set(Path(tempfile.gettempdir()).glob("aotinductor_*")) <= before

@@ -8,7 +8,7 @@ from rl_lightning import DQN, PPO, SAC, EnvConfig, InputError, RunError, evaluat
 from rl_lightning.experience.source_choice import inspect_env
 from tests import toys
 from tests.algorithms.running import assert_same_weights, fit, small, toy
-from tests.envs.multi_agent.toy_games import Roles, Shifts
+from tests.envs.multi_agent.toy_games import Named, Roles, Shifts
 
 
 def test_an_absent_agent_gets_no_action_and_gives_no_sample():
@@ -140,3 +140,35 @@ def test_a_missing_pettingzoo_names_its_extra(monkeypatch):
     monkeypatch.setattr("rl_lightning.core.components.importlib.import_module", import_nothing)
     with pytest.raises(InputError, match=r'pip install ".\[pettingzoo\]"'):
         inspect_env(EnvConfig(factory="mpe2.simple_spread_v4.parallel_env"))
+
+
+def test_agents_whose_names_look_alike_have_a_metric_each():
+    report = fit(small(PPO, env=toy(Named, names=["red 1", "red.1", "red_1"]))).reports[-1]
+    returns = {key: x for key, x in report.items() if key.startswith("rollout/return/")}
+    assert sorted(returns.values()) == [0, 1, 2]
+    assert returns["rollout/return/red_1"] == 2
+
+
+@pytest.mark.parametrize(("names", "fixed"), [(["p[1]", "p1"], "p[1]"), ([1, 0], 1)])
+def test_an_exact_name_wins_over_a_pattern(names, fixed):
+    config = EnvConfig(factory=Named, kwargs={"names": names}, agents={"fixed": {fixed: "random"}})
+    assert inspect_env(config).source.seating.learners == (names[1],)
+
+
+class PaidLate(Shifts):
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, {"early": 5.0} | rewards, *rest
+
+
+def test_a_reward_for_an_agent_that_has_finished_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="early got a reward after it had finished"):
+        fit(small(PPO, env=toy(PaidLate), total_steps=32))
+
+
+def test_a_game_of_turns_made_parallel_is_refused_with_the_cause():
+    from pettingzoo.classic.tictactoe.tictactoe import env
+    from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+
+    with pytest.raises((InputError, RunError), match="without turn_based_aec_to_parallel"):
+        fit(small(PPO, env=toy(env) | {"wrappers": [turn_based_aec_to_parallel]}))

@@ -127,3 +127,16 @@ def test_self_play_works_in_a_parallel_game_and_refuses_workers():
     assert fit(small(PPO, env=env)).curve("rollout/elo")
     with pytest.raises(InputError, match=r"env\.workers: should be 0: in self-play"):
         small(PPO, env=env | {"workers": 1})
+
+
+@pytest.mark.parametrize(("share", "from_the_start"), [(1.0, 0.1), (0.5, 0.55)])
+def test_a_share_of_games_has_no_opening(share, from_the_start):
+    self_play = {"opening_moves": 9, "opening_share": share}
+    config = EnvConfig(
+        factory=Nim, kwargs={"stones": 40}, num_envs=400, agents={"self_play": self_play}
+    )
+    info = inspect_env(config)
+    with closing(info.source.open(info, info.layout(info.fields, info.actions))) as envs:
+        left = envs.reset(range(400))["left"]
+    # Only the first seat sees all the stones.
+    assert 2 * (left == 40).mean() == pytest.approx(from_the_start, abs=0.1)

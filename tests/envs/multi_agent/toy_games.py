@@ -128,3 +128,19 @@ def find_pool(state):
     if not isinstance(state, dict):
         return None
     return state if "members" in state else next(filter(None, map(find_pool, state.values())), None)
+
+
+class Named(Roles):
+    """Each agent earns its own number, whatever it does."""
+
+    def __init__(self, names):
+        self.possible_agents = names
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, np.ones(1, np.float32)), {a: {} for a in self.agents}
+
+    def step(self, actions):
+        observations, infos = self.reset()
+        rewards, self.agents = {agent: float(n) for n, agent in enumerate(self.agents)}, []
+        return observations, rewards, dict.fromkeys(rewards, True), {}, infos

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from rl_lightning import InputError
-from rl_lightning.experience.logged import formats
+from rl_lightning.experience.logged import array_files
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.inferred_spaces import spaces_of
 from rl_lightning.experience.logged.reading import read_steps
@@ -18,7 +18,7 @@ from tests.experience.logged.tables import policy_for, read, saved, table
 @pytest.mark.parametrize("chunk_bytes", [1, 100, 10**6])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_transitions_are_the_logged_ones(tmp_path, monkeypatch, chunk_bytes, shuffled):
-    monkeypatch.setattr(formats, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(array_files, "_CHUNK_BYTES", chunk_bytes)
     order = np.random.default_rng(0).permutation(40) if shuffled else np.arange(40)
     arrays = {name: rows[order] for name, rows in table().items()}
     steps = read(tmp_path, arrays)
@@ -88,7 +88,7 @@ def test_harmless_differences_give_the_same_steps_and_spaces(tmp_path, change, i
 def test_a_wrong_value_is_refused_by_array_and_row(
     tmp_path, monkeypatch, name, value, message, transitions
 ):
-    monkeypatch.setattr(formats, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(array_files, "_CHUNK_BYTES", 200)
     arrays = table()
     arrays[name] = arrays[name].astype(np.float64)
     arrays[name][17] = value
@@ -102,8 +102,7 @@ def test_a_wrong_value_is_refused_by_array_and_row(
         ({"rewards": np.zeros(39)}, "rewards has 39 rows, but observations has 40"),
         ({"actions": None}, "no array actions, only observations, rewards"),
         ({"rewards": None}, "no array rewards"),
-        ({"truncations": None}, "no array truncations"),
-        ({"next_observations": None}, "no array next_observations"),
+        ({"terminations": None, "truncations": None}, "no array"),
         ({"observations": np.zeros((40, 3))}, r"observations: shape \(3,\) instead of \(2,\)$"),
         ({"actions": np.zeros((40, 2))}, r"actions: rows of shape \(2,\)"),
         ({"actions": np.array([{}] * 40)}, "actions: it holds object, not numbers"),
@@ -152,7 +151,7 @@ def test_a_damaged_or_missing_source_is_refused(tmp_path, monkeypatch):
 def test_raw_actions_give_the_logged_ones_back(tmp_path, space):
     from gymnasium.vector.utils import batch_space
 
-    from rl_lightning.experience.logged.formats import flatten_columns
+    from rl_lightning.experience.logged.log import flatten_columns
 
     batched, policy = batch_space(space, 40), policy_for(actions=space)
     batched.seed(0)
@@ -218,3 +217,62 @@ def test_reading_takes_little_more_memory_than_the_data(tmp_path, kind):
     tracemalloc.stop()
     assert peak < 1.5 * sum(rows.nbytes for rows in arrays.values())
     assert steps.observations(np.arange(2))["observation"].dtype == arrays["observations"].dtype
+
+
+def assert_same_steps(one, other):
+    np.testing.assert_equal(*(tuple(x.transitions(np.arange(40), 0.5)) for x in (one, other)))
+    np.testing.assert_array_equal(one.ends, other.ends)
+
+
+def without(arrays, *names):
+    return {name: rows for name, rows in arrays.items() if name not in names}
+
+
+@pytest.mark.parametrize("replaced", ["terminations", "truncations"])
+def test_dones_stand_for_the_flag_that_is_missing(tmp_path, replaced):
+    arrays = table()
+    dones = without(arrays, replaced) | {"dones": arrays["terminations"] | arrays["truncations"]}
+    assert_same_steps(read(tmp_path, dones), read(tmp_path, arrays))
+    cloned = read(tmp_path, without(dones, "next_observations"), transitions=False)
+    assert cloned.describe() == "40 steps in 8 episodes"
+
+
+def test_without_timeouts_an_episode_is_cut_where_its_observations_break(tmp_path):
+    assert_same_steps(read(tmp_path, without(table(), "truncations")), read(tmp_path, table()))
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 100, 10**6])
+def test_without_next_observations_they_are_the_following_rows(tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(array_files, "_CHUNK_BYTES", chunk_bytes)
+    arrays = table()
+    steps, kept = read(tmp_path, without(arrays, "next_observations")), ~arrays["truncations"]
+    drawn, goes_on = steps.transitions(np.arange(36), 0.5), ~arrays["terminations"][kept]
+    assert steps.describe() == "36 steps in 8 episodes"
+    np.testing.assert_array_equal(drawn.rewards, arrays["rewards"][kept])
+    np.testing.assert_array_equal(drawn.discounts, 0.5 * goes_on)
+    np.testing.assert_array_equal(
+        drawn.next_observations["observation"][goes_on], arrays["next_observations"][kept][goes_on]
+    )
+
+
+def test_an_hdf5_file_is_read_and_its_other_arrays_are_named(tmp_path, caplog):
+    with pytest.importorskip("h5py").File(tmp_path / "steps.hdf5", "w") as file:
+        for name, rows in (table() | {"infos/qpos": np.zeros(40), "metadata/name": "SAC"}).items():
+            file[D4RL.get(name, name)] = rows
+    steps = read_steps([str(tmp_path / "steps.hdf5")], policy_for(), transitions=True)
+    assert_same_steps(steps, read(tmp_path, table()))
+    assert "names are unknown: infos, metadata" in caplog.text
+
+
+def test_the_episodes_of_the_imitation_library_are_read(tmp_path):
+    arrays = table()
+    seen = arrays["observations"].reshape(8, 5, 2), arrays["next_observations"][4::5, None]
+    episodes = {
+        "obs": np.concatenate(seen, 1).reshape(-1, 2),
+        "acts": arrays["actions"],
+        "rews": arrays["rewards"],
+        "infos": np.full(40, {}),
+        "terminal": arrays["terminations"][4::5],
+        "indices": np.arange(5, 40, 5),
+    }
+    assert_same_steps(read(tmp_path, episodes), read(tmp_path, arrays))

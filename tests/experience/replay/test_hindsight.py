@@ -131,3 +131,31 @@ def test_a_reward_that_needs_its_info_stops_the_run_with_the_cause():
 
     with pytest.raises(RunError, match=r"compute_reward should give .* empty info.*speed"):
         run(DQN, toy(Needy))
+
+
+class Restless(Walk):
+    """As AntMaze's, its `compute_terminated` moves on from a goal that it sees reached."""
+
+    was_asked = False
+
+    def compute_terminated(self, achieved, desired, info):
+        self.was_asked = True
+        return (achieved == desired).all(-1)
+
+    def step(self, action):
+        assert not self.was_asked, "the goal of an env in play has moved"
+        return super().step(action)
+
+
+def test_compute_terminated_is_asked_of_a_copy_that_does_not_play():
+    assert fit(small(DQN, env=toy(Restless), replay={"hindsight": 0.8})).steps[-1] == 128
+
+
+def test_nested_goals_are_refused_as_such():
+    class Nested(toys.Spaces):
+        compute_reward = None
+
+    goal = spaces.Dict(x=toys.LINE)
+    env = toy(Nested, observation_space=spaces.Dict(achieved_goal=goal, desired_goal=goal))
+    with pytest.raises(InputError, match=r"nested, as in achieved_goal\.x"):
+        small(DQN, env=env, replay={"hindsight": 0.8})

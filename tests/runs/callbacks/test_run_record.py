@@ -117,3 +117,14 @@ def test_an_artifact_root_that_cannot_be_written_fails_alone(monkeypatch, caplog
     assert [message[:25] for message in caplog.messages if "cannot" in message] == [
         "cannot upload config.yaml"
     ]
+
+
+@pytest.mark.parametrize(("change", "runs"), [({"model.optimizer.lr": 1e-5}, 2), ({}, 1)])
+def test_a_resume_that_would_log_other_values_for_the_same_steps_branches(change, runs):
+    path = train(tiny("--trainer.max_epochs=1")).checkpoint
+    early = path.read_bytes()
+    train({"ckpt_path": path, "trainer.max_epochs": 3})
+    path.write_bytes(early)  # as if the run had failed before it saved again
+    run = train({"ckpt_path": path, "trainer.max_epochs": 4} | change)
+    assert len(stored_runs()) == runs
+    assert steps(run.run_id) == [64, 128, 192, 256]

@@ -7,7 +7,12 @@ from mlflow.store.entities import PagedList
 
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.runs.tracking.experiments import chosen_experiment, experiment_id, search_runs
+from rl_lightning.runs.tracking.experiments import (
+    chosen_experiment,
+    experiment_id,
+    last_active_run,
+    search_runs,
+)
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.training import train
 from tests.fitting import steps, stored_runs, tiny
@@ -91,3 +96,11 @@ class LargeStore:
 
 def test_searches_read_every_page():
     assert [run.info.start_time for run in search_runs(LargeStore(), "")] == [*range(1, 2501)]
+
+
+def test_the_last_active_run_may_be_an_older_one_that_was_resumed():
+    older = train(tiny("--trainer.max_epochs=1", "--run.experiment=older"))
+    newer = train(tiny("--trainer.max_epochs=1", "--run.experiment=newer"))
+    assert last_active_run(open_store()).info.run_id == newer.run_id
+    train({"ckpt_path": older.checkpoint, "trainer.max_epochs": 2})
+    assert last_active_run(open_store()).info.run_id == older.run_id

@@ -28,7 +28,7 @@ class _Demonstrated(Objective):
     def __init__(self, steps: LoggedSteps, policy: Policy[Any], name: str) -> None:
         super().__init__()
         vars(self)["policy"] = policy  # no submodule, or its weights would be saved twice
-        self._steps, self._name = steps, name
+        self._steps, self._name, self.data_checksum = steps, name, steps.checksum()
 
     def annotate(self, experience: Experience) -> Tensors:
         count, policy = len(next(iter(experience.observations.values()))), self.policy

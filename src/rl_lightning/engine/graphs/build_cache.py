@@ -6,13 +6,13 @@ import json
 import logging
 import os
 import platform
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.metadata import version
@@ -23,11 +23,14 @@ import torch
 from torch import Tensor, fx
 from tqdm import tqdm
 
+from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import notify
 from rl_lightning.engine.graphs import builder, compiler_internals
 from rl_lightning.engine.graphs.compiler_internals import Run, load_package
 from rl_lightning.engine.graphs.tracing import NotTraceableError
 from rl_lightning.functional import tanh
+
+_SCRATCH = "building-rl-lightning-"
 
 
 def cache_folder() -> Path:
@@ -39,10 +42,16 @@ def cache_folder() -> Path:
     )
 
 
-def why_cannot_build() -> str | None:
+def why_no_compiler() -> str | None:
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if shutil.which(compiler := os.environ.get("CXX", usual)) is None:
         return f"there is no C++ compiler, {compiler}"
+    return None
+
+
+def why_cannot_build() -> str | None:
+    if reason := why_no_compiler():
+        return reason
     try:
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         tempfile.TemporaryFile(dir=cache_folder()).close()
@@ -71,12 +80,23 @@ def _machine() -> list[object]:
     ]
 
 
+def _checksum_file(path: Path) -> Path:
+    """A zip's own checksums leave out its directory."""
+    return path.with_suffix(".sha256")
+
+
 def _is_whole(path: Path) -> bool:
     try:
-        with zipfile.ZipFile(path) as package:
-            return package.testzip() is None
-    except (OSError, zipfile.BadZipFile):
+        checksum = hashlib.sha256(path.read_bytes()).hexdigest()
+        return _checksum_file(path).read_bytes() == checksum.encode()
+    except OSError:
         return False
+
+
+def _scratch_parent() -> Path:
+    """Torch writes paths into its compiler's command line unquoted, so they must need no quotes."""
+    places = [cache_folder(), Path(tempfile.gettempdir()), Path("/tmp")]
+    return next((x for x in places if shlex.quote(str(x)) == str(x) and x.is_dir()), places[0])
 
 
 class BuildCache:
@@ -121,7 +141,10 @@ class BuildCache:
                     raise
             if answer.result() != "\n":
                 raise NotTraceableError(f"its build failed: {answer.result().strip() or 'killed'}")
-            partial.replace(path)
+            with replacing(path) as package:
+                package.write(built := partial.read_bytes())
+            with replacing(_checksum_file(path)) as checksum:
+                checksum.write(hashlib.sha256(built).hexdigest().encode())
         notify(f"Built in {time.monotonic() - began:.0f} s.", logging.INFO)
 
     def _timer(self) -> tqdm:
@@ -133,7 +156,7 @@ class BuildCache:
     def _start(self) -> subprocess.Popen[str]:
         _sweep_scratch()
         scratch = tempfile.TemporaryDirectory(
-            prefix="building-", dir=cache_folder(), ignore_cleanup_errors=True
+            prefix=_SCRATCH, dir=_scratch_parent(), ignore_cleanup_errors=True
         )
         self._scratch = Path(self._resources.enter_context(scratch))
         places = {name: str(self._scratch) for name in ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR")}
@@ -167,7 +190,7 @@ def _kill(process: subprocess.Popen[str]) -> None:
 
 def _sweep_scratch() -> None:
     """Remove what killed runs left more than a day ago."""
-    for folder in cache_folder().glob("building-*"):
+    for folder in _scratch_parent().glob(f"{_SCRATCH}*"):
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > 24 * 3600:
                 shutil.rmtree(folder)

@@ -21,7 +21,7 @@ def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
 
 
 def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aoti_compile_and_package, list_options
 
     options: dict[str, Any] = {
         "cpp.threads": threads,
@@ -32,6 +32,7 @@ def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threa
         "compile_threads": 1,
         "aot_inductor.precompile_headers": False,
     }
+    options = {key: options[key] for key in options.keys() & list_options()}  # they vary by version
     program = torch.export.export(module, tuple(inputs))
     aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 

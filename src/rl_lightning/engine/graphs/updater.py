@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from rl_lightning.core.distributed import notify
+from rl_lightning.core.errors import RunError
 from rl_lightning.core.torch_internals import has_step_hooks
 from rl_lightning.engine.graphs.build_cache import BuildCache
 from rl_lightning.engine.graphs.compiler_internals import Run
@@ -26,6 +27,10 @@ from rl_lightning.networks.customization import Fingerprint
 
 _MOST_GRAPHS = 16
 _WARM_UPS = 3
+
+
+class CaptureError(RunError):
+    """It leaves CUDA's stream and generator unusable, so eager updates cannot take over."""
 
 
 class _Ready(NamedTuple):
@@ -181,6 +186,8 @@ class TracedUpdater(DirectUpdater):
             )
             used = [tensors[place].contiguous() for place in traced.batch_places]
             return _Ready(traced, self.runnable(traced, used), [])
+        except CaptureError:
+            raise
         except Exception as error:  # a fault of the loss itself comes again in the eager update
             cause = str(error).strip().partition("\n")[0][:200]
             notify(f"The update runs eagerly, as it cannot be made one graph: {cause}")
@@ -202,8 +209,13 @@ def capture(graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tens
         for _ in range(_WARM_UPS):
             graph(*slots, *(tensor.clone() for tensor in state))
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(captured):
-        outputs = graph(*slots, *state)
+    try:
+        with torch.cuda.graph(captured):
+            outputs = graph(*slots, *state)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        fix = "run it again with runtime.compile: false"
+        raise CaptureError(f"the update cannot be a CUDA graph ({cause}); {fix}") from error
 
     def replay(inputs: list[Tensor]) -> list[Tensor]:
         for slot, tensor in zip(slots, inputs, strict=False):

@@ -1,7 +1,7 @@
 """Reaching into a simulator: its attributes, and its state."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -85,10 +85,19 @@ def batch_state(env: Any) -> list[Any]:
     return states
 
 
+def _placed_like(saved: Any, live: Any) -> Any:
+    """A checkpoint's tensors are read to the CPU. Each goes back to where the env keeps its own."""
+    if isinstance(saved, dict) and isinstance(live, Mapping):
+        return {key: _placed_like(each, live.get(key)) for key, each in saved.items()}
+    if type(saved) in (list, tuple) and isinstance(live, Sequence) and len(saved) == len(live):
+        return type(saved)(map(_placed_like, saved, live))
+    return saved.to(live.device) if hasattr(saved, "detach") and hasattr(live, "detach") else saved
+
+
 def set_batch_state(env: Any, states: list[Any]) -> None:
     for layer, state in zip(layers(env), copy.deepcopy(states), strict=True):
         if has_state_hook(layer):
-            layer.load_state_dict(state[0])
+            layer.load_state_dict(_placed_like(state[0], layer.state_dict()))
             if state[1] is not None:
                 layer.np_random.bit_generator.state = state[1]
         elif type(layer) is SyncVectorEnv:

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.batched import access
+from rl_lightning.envs.batched.reset_check import ResetCheck
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, info_entry, is_per_env
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
@@ -129,6 +130,8 @@ class BatchedEnvs(EnvBatch):
         except UnfitValue as error:
             raise self.fault(error) from None
         self._mode = self.simulator.mode
+        is_guess = self.warns_of_guesses and self.simulator.declared_mode is None
+        self.reset_check = ResetCheck(self.simulator.size) if is_guess else None
         return self.observations
 
     def step(self, values: np.ndarray) -> Step:
@@ -136,6 +139,8 @@ class BatchedEnvs(EnvBatch):
         step, reports, guesses_finals = self.advance(actions, self._on_host)
         if reports is not None:
             self.note_ends(reports, guesses_finals & step.truncated & ~step.terminated)
+        if self.reset_check is not None:
+            self.reset_check.watch((step.terminated | step.truncated)[None], step.rewards[None])
         return step
 
     def advance(self, actions: Any, read: ArrayReader) -> Advance:
@@ -241,7 +246,8 @@ class BatchedEnvs(EnvBatch):
             self.warns_of_guesses = False
             logging.getLogger("rl_lightning").warning(
                 'The simulator gives no info["final_obs"], so at a time limit the value is '
-                "bootstrapped from the last observation that was seen."
+                "bootstrapped from the last observation that was seen. In Isaac Lab, set "
+                "compute_final_obs in the env's config."
             )
 
     def fault(self, error: UnfitValue) -> RunError:

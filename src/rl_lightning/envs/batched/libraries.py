@@ -1,21 +1,99 @@
-"""What EnvPool and ALE's vector env do differently from other batches."""
+"""What some libraries' batches do differently from Gymnasium's vector envs."""
 
+import inspect
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
+from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.make import layers
 
 _POOL_RENDERING = "_render_"
 
 
+def _is_from(env: Any, package: str) -> bool:
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)
+
+
 def is_pool(env: Any) -> bool:
-    return any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
+    return _is_from(env, "envpool")
 
 
 def _is_ale(env: Any) -> bool:
-    return any(base.__module__ == "ale_py.vector_env" for base in type(env).__mro__)
+    return _is_from(env, "ale_py.vector_env")
+
+
+def as_standard_batch(env: Any) -> Any:
+    *_, inner = layers(env)
+    if _is_from(inner, "mani_skill") and not isinstance(inner, VectorEnv):  # it never resets an env
+        return import_object("mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv")(env)
+    return SeedlessBatch(env) if SeedlessBatch.accepts(env) else env
+
+
+class SeedlessBatch:
+    """A batch from before Gymnasium, as Brax's and MuJoCo Playground's torch wrappers are.
+
+    Its `reset` takes no seed and returns observations alone, and it has no spaces of one env.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.single_observation_space = _space_of_rows(env.reset())
+        if (batched := getattr(env, "action_space", None)) is None:
+            self.single_action_space = spaces.Box(-np.inf, np.inf, (env.num_actions,))
+        else:
+            self.single_action_space = spaces.Box(batched.low[0], batched.high[0])
+
+    @staticmethod
+    def accepts(env: Any) -> bool:
+        if not hasattr(env, "num_envs") or hasattr(env, "single_observation_space"):
+            return False
+        has_box = hasattr(env, "num_actions") or hasattr(getattr(env, "action_space", None), "low")
+        return has_box and not inspect.signature(env.reset).parameters
+
+    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        return self.env.reset(), {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+def _space_of_rows(rows: Any) -> spaces.Space[Any]:
+    if isinstance(rows, Mapping):
+        return spaces.Dict({key: _space_of_rows(each) for key, each in rows.items()})
+    return spaces.Box(-np.inf, np.inf, tuple(rows.shape[1:]))
+
+
+def jax_as_tensors(nested: Any) -> Any:
+    """Tensors that share the memory of JAX's arrays, by DLPack, on any device that torch has."""
+    if (jax := sys.modules.get("jax")) is None:
+        return nested
+    torch = sys.modules["torch"]  # an env worker must not import it, and holds no batch
+    platforms = ("cpu", "gpu") if torch.cuda.is_available() else ("cpu",)
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: converted(each) for key, each in value.items()}
+        if type(value) is tuple:
+            return tuple(map(converted, value))
+        is_numeric = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
+        is_shared = is_numeric and getattr(value.device, "platform", None) in platforms
+        return torch.from_dlpack(value) if is_shared else value
+
+    return converted(nested)
+
+
+def tensors_as_jax(nested: Any) -> Any:
+    jax = sys.modules["jax"]
+    return jax.tree.map(lambda tensor: jax.numpy.from_dlpack(tensor.contiguous()), nested)
 
 
 def check_synchronous(env: Any) -> None:
@@ -77,6 +155,8 @@ def own_time_limit(env: Any) -> int | None:
     if _is_ale(inner):
         kwargs = inner.spec.kwargs if inner.spec else {}
         return kwargs.get("max_num_frames_per_episode", 108_000) // kwargs.get("frameskip", 4)
+    if isinstance(limit := getattr(inner, "max_episode_length", None), int):  # Isaac Lab's
+        return limit
     if (spec := getattr(inner, "spec", None)) is not None:
         return spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
     return None

@@ -1,14 +1,21 @@
-"""A library's batch behind one convention. Its arrays or tensors pass through untouched."""
+"""A library's batch behind one convention. Its arrays or tensors pass through uncopied."""
 
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.envs.batched.libraries import is_pool, with_seed
+from rl_lightning.envs.batched.libraries import (
+    SeedlessBatch,
+    is_pool,
+    jax_as_tensors,
+    tensors_as_jax,
+    with_seed,
+)
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import exit_fault, layers
 from rl_lightning.envs.source import SEED_LIMIT
@@ -21,9 +28,16 @@ _TIME_LIMIT = ("truncation", "time_outs")
 
 def is_batch(made: Any) -> bool:
     """A simulator such as Isaac Lab's is a batch, though not a `VectorEnv`."""
-    *_, inner = layers(made)
+    *wrappers, inner = layers(made)
+    if isinstance(made, VectorEnv) or SeedlessBatch.accepts(made):
+        return True
+    # A wrapper, such as ManiSkill's CPUGymWrapper, may take the axis off a batch of one.
+    if getattr(inner, "num_envs", None) == 1 and hasattr(inner, _NEEDED[1]):
+        single, batched = inner.single_observation_space, getattr(inner, "observation_space", None)
+        if batched not in (None, single) and any(x.observation_space == single for x in wrappers):
+            return False
     is_marked = getattr(inner, "is_vector_env", False) is True
-    return isinstance(made, VectorEnv) or is_marked or all(hasattr(inner, n) for n in _NEEDED[:2])
+    return is_marked or all(hasattr(inner, name) for name in _NEEDED[:2])
 
 
 class SimulatorStep(NamedTuple):
@@ -73,6 +87,16 @@ class Simulator:
         self.declared_mode = _declared_mode(env)
         self.device: Any = None
         """Of its tensors, or None for arrays. Known after a reset."""
+        self._takes_jax = False
+        self._takes_column = self._takes_choices_as_column()
+
+    def _takes_choices_as_column(self) -> bool:
+        """Isaac Lab declares Discrete actions, but its own buffer for them is [envs, 1]."""
+        declared = (
+            getattr(self.holder_of(name), name, None) for name in ("action_space", "actions")
+        )
+        shapes = [getattr(each, "shape", None) for each in declared]
+        return isinstance(self.action_space, spaces.Discrete) and (self.size, 1) in shapes
 
     @property
     def unwrapped(self) -> Any:
@@ -86,7 +110,7 @@ class Simulator:
 
     @property
     def mode(self) -> AutoresetMode:
-        """Tensor simulators reset within the step, and seldom say so."""
+        """Tensor simulators reset within the step, and seldom say so. `ResetCheck` tests that."""
         if self.declared_mode is None and self.device is None:
             raise InputError(
                 'a batch should say how it resets: set metadata["autoreset_mode"] to a '
@@ -102,7 +126,10 @@ class Simulator:
         return self._reset(seed=seed)
 
     def reset_rows(self, ended: np.ndarray) -> tuple[Any, Mapping[str, Any]]:
-        return self._reset(options={"reset_mask": self.as_native(ended.copy())})
+        mask = self.as_native(ended.copy())
+        return self._reset(
+            options={"reset_mask": tensors_as_jax(mask) if self._takes_jax else mask}
+        )
 
     def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
         try:
@@ -111,11 +138,17 @@ class Simulator:
             raise exit_fault(error, "the batch", "in reset()") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise UnfitValue("no (observations, info) pair from reset(), with a dict as the info")
-        self.device = _device_of(result[0])
-        return result
+        shared = jax_as_tensors(result)
+        self.device = _device_of(shared[0])
+        self._takes_jax = self.device is not None and _device_of(result[0]) is None
+        return shared if self._takes_jax else result
 
     def step(self, actions: Any) -> SimulatorStep:
-        result = self.env.step(actions)
+        actions = actions[:, None] if self._takes_column else actions
+        if self._takes_jax:
+            result = jax_as_tensors(self.env.step(tensors_as_jax(actions)))
+        else:
+            result = self.env.step(actions)
         if isinstance(result, tuple) and result and isinstance(info := result[-1], Mapping):
             if len(result) == 5:
                 return SimulatorStep(*result)
@@ -168,7 +201,9 @@ def _declared_mode(env: Any) -> AutoresetMode | None:
 
 
 def _device_of(observations: Any) -> Any:
-    if hasattr(observations, "values") and not hasattr(observations, "detach"):
+    if isinstance(observations, Mapping) or (
+        hasattr(observations, "values") and not hasattr(observations, "detach")
+    ):
         observations = tuple(observations.values())
     if isinstance(observations, tuple) and observations:
         return _device_of(observations[0])

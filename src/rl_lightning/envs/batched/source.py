@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
@@ -13,7 +14,8 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.batched import access, libraries
 from rl_lightning.envs.batched.batched_envs import ArrayReader, BatchedEnvs, BatchedEpisodes
 from rl_lightning.envs.batched.simulator import Simulator, is_batch
-from rl_lightning.envs.make import wrapped
+from rl_lightning.envs.env_batch import attribute_holder
+from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.source import time_limit
 from rl_lightning.envs.source import GOAL_METHODS, ActorLoader, EnvInfo, Source, describe_spaces
 from rl_lightning.spaces.fields import MASK
@@ -26,13 +28,22 @@ class BatchedSource(Source):
 
     accepts = staticmethod(is_batch)
 
-    def wrap(self, made: Any) -> Simulator:
+    def adopt(self, made: Any) -> Simulator:
         if self.config.workers:
             raise SettingError("env.workers", "is for single envs; a batch steps its envs itself")
+        made = libraries.as_standard_batch(made)
+        if any(type(layer) is TimeLimit for layer in layers(made)):
+            raise InputError(
+                f"{self.config.name} is a batch under Gymnasium's TimeLimit, which is for one env; "
+                "leave out max_episode_steps, and let the batch end its own episodes"
+            )
         libraries.check_synchronous(made)
         libraries.unclip_rewards(made)
-        base = VectorWrapper if isinstance(made, VectorEnv) else gymnasium.Wrapper
-        return Simulator(wrapped(made, self.config.wrappers, base))
+        return Simulator(made)
+
+    def holder_of(self, copy: Simulator, name: str) -> Any:
+        is_of_singles = isinstance(copy.unwrapped, SyncVectorEnv)
+        return attribute_holder(copy.unwrapped.envs[0] if is_of_singles else copy.env, name)
 
     def describe(self, copy: Simulator, load_actor: ActorLoader) -> EnvInfo:
         try:

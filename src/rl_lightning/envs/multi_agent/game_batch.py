@@ -1,5 +1,7 @@
 """Copies of a game as a batch with a row for each seat, and the numbers that are logged for it."""
 
+import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
@@ -9,6 +11,7 @@ import numpy as np
 
 from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import RunError
+from rl_lightning.envs.config import SelfPlayConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report
 from rl_lightning.envs.make import open_copies
@@ -28,8 +31,15 @@ def _legal_name(name: object) -> str:
     return re.sub(r"[^\w-]", "_", str(name))
 
 
-def _return_of(agent: Agent) -> str:
-    return f"return/{_legal_name(agent)}"
+@functools.cache
+def _return_names(agents: tuple[Agent, ...]) -> dict[Agent, str]:
+    """A name that is legal as it stands is kept. Others that would be alike get a number."""
+    names: dict[Agent, str] = {}
+    for agent in sorted(agents, key=lambda agent: _legal_name(agent) != str(agent)):
+        stem = f"return/{_legal_name(agent)}"
+        numbered = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+        names[agent] = next(name for name in numbered if name not in names.values())
+    return names
 
 
 def return_against(seating: Seating, index: int) -> str:
@@ -39,8 +49,8 @@ def return_against(seating: Seating, index: int) -> str:
 
 def game_metric_names(seating: Seating) -> list[str]:
     """All that training or evaluation may report."""
-    agents = [*seating.learners, *seating.fixed_by_agent]
-    names = [*map(_return_of, agents)] if len(agents) <= _MOST_AGENTS_LOGGED else []
+    agents = tuple(seating.at_random.actors)
+    names = [*_return_names(agents).values()] if len(agents) <= _MOST_AGENTS_LOGGED else []
     if len(seating.opponents) > 1:
         names += [return_against(seating, index) for index in range(len(seating.opponents))]
     if seating.opponents or seating.self_play:
@@ -65,7 +75,8 @@ def report_game(
     of_seats = [read_report(info, info_metrics) for info in match.infos.values()]
     report = {name: float(np.mean(values)) for name, values in by_name(of_seats).items()}
     if len(match.game.agents) <= _MOST_AGENTS_LOGGED:
-        report |= {_return_of(a): each for a, each in returns.items() if a not in rivals}
+        names = _return_names(tuple(match.game.env.possible_agents))
+        report |= {names[a]: each for a, each in returns.items() if a not in rivals}
     if not rivals:
         return report | {"team_return": sum(returns.get(agent, 0.0) for agent in team)}
     points = score(match, rivals)
@@ -87,6 +98,16 @@ def _play_moves(places: Sequence[tuple[Match, Agent]], values: np.ndarray, layou
     for (match, seat), row in zip(places, values, strict=True):
         moves.setdefault(match, {})[seat] = layout.actions.unpack(row)
     play_on(moves)
+
+
+def _others(agents: Sequence[Agent], match: Match) -> list[Agent]:
+    seats = set(match.seats)
+    return [agent for agent in agents if agent not in seats]
+
+
+def _opening_length(config: SelfPlayConfig, rng: np.random.Generator) -> int:
+    has_opening = config.opening_share == 1 or rng.random() < config.opening_share
+    return int(rng.integers(config.opening_moves + 1)) if has_opening else 0
 
 
 class GameBatch(EnvBatch):
@@ -137,7 +158,7 @@ class GameBatch(EnvBatch):
         others = list(seating.learners)
         seat = others.pop(rng.integers(len(others)))
         opponent = self._pool.draw(rng) if self._pool else self._itself
-        opening = int(rng.integers(seating.self_play.opening_moves + 1)) if seating.self_play else 0
+        opening = _opening_length(seating.self_play, rng) if seating.self_play else 0
         match.start(
             [seat],
             seating.fixed_by_agent | dict.fromkeys(others, opponent),
@@ -175,7 +196,7 @@ class GameBatch(EnvBatch):
 
     def _finish(self, match: Match) -> Report:
         learners = self._seating.learners
-        rivals = [a for a in learners if a not in match.seats] if self._seating.self_play else []
+        rivals = _others(learners, match) if self._seating.self_play else []
         report = report_game(match, learners, rivals, self._info_metrics)
         if self._pool is not None:
             self._pool.record(match.players[rivals[0]], score(match, rivals))
@@ -277,9 +298,10 @@ class GameEpisodes(EpisodeBatch):
         return list(map(self._result, self._seeds, self._seeds.values(), longest))
 
     def _result(self, match: Match, seed: int, length: int) -> EpisodeResult:
-        rivals = [agent for agent in self._seating.learners if agent not in match.seats]
+        rivals = _others(self._seating.learners, match)
         report = report_game(match, match.seats, rivals, self._info_metrics)
-        returns = [each for agent, each in match.game.returns.items() if agent in match.seats]
+        seats = set(match.seats)
+        returns = [each for agent, each in match.game.returns.items() if agent in seats]
         total = float(np.mean(returns)) if returns else 0.0
         if len(self._seating.opponents) > 1:
             report[return_against(self._seating, self._opponent_of(seed))] = total

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -76,6 +77,10 @@ class Game(ABC):
             self.returns[agent] = self.returns.get(agent, 0.0) + float(reward)
         return turns
 
+    def explained(self, what: str) -> str:
+        """What the environment returned, with any likely cause."""
+        return what
+
     @abstractmethod
     def _reset(self, seed: int | None) -> list[Turn]: ...
 
@@ -90,15 +95,15 @@ class ParallelGame(Game):
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("reset() returned no (observations, infos) pair")
-        return self._turns([], result[0], {}, {}, {}, result[1])
+        return self._turns({}, result[0], {}, {}, {}, result[1])
 
     def _step(self, actions: dict[Agent, Any]) -> list[Turn]:
         result = self.env.step(dict(actions))
         if not (isinstance(result, tuple) and len(result) == 5):
             raise InputError("step() should return five dicts, with terminations and truncations")
-        return self._turns(list(actions), *result)
+        return self._turns(actions, *result)
 
-    def _turns(self, moved: list[Agent], *results: Any) -> list[Turn]:
+    def _turns(self, moved: Mapping[Agent, Any], *results: Any) -> list[Turn]:
         if not all(isinstance(result, Mapping) for result in results):
             raise UnfitValue("something other than dicts by agent")
         observations, rewards, terminations, truncations, infos = results
@@ -120,7 +125,26 @@ class ParallelGame(Game):
             # Some environments go on listing an agent that has finished.
             elif agent in moved or not turn.is_last:
                 turns.append(turn)
+        if len(rewards) > len(turns):
+            self._warn_of_late_rewards(rewards, {turn.agent for turn in turns})
         return turns
+
+    def _warn_of_late_rewards(self, rewards: Mapping[Agent, Any], playing: set[Agent]) -> None:
+        finished = (agent for agent in rewards if agent in self.returns and agent not in playing)
+        if (agent := next((each for each in finished if np.any(rewards[each])), None)) is not None:
+            warnings.warn(
+                f"{agent} got a reward after it had finished, which is dropped. To learn from it, "
+                "keep the agent in the game until it is paid.",
+                stacklevel=1,
+            )
+
+    def explained(self, what: str) -> str:
+        if "no legal action" not in what:
+            return what
+        return (
+            f"{what} (in a parallel game all agents move at once; for a game of turns, give its "
+            "AEC env itself, without turn_based_aec_to_parallel)"
+        )
 
 
 class TurnByTurnGame(Game):

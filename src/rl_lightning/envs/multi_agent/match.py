@@ -119,7 +119,9 @@ class Match:
         try:
             yield
         except UnfitValue as error:
-            raise env_fault(self.name, error.what, self.steps, self._game_steps) from None
+            raise env_fault(
+                self.name, self.game.explained(error.what), self.steps, self._game_steps
+            ) from None
         except SystemExit as error:
             raise exit_fault(error, self.name, f"at step {self.steps}") from None
         except Exception as error:

@@ -192,12 +192,15 @@ def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Se
 
     free, fixed = list(game.env.possible_agents), []
     for pattern, player in config.fixed.items():
-        named = [a for a in free if str(a) == pattern or fnmatch.fnmatchcase(str(a), pattern)]
+        named = [agent for agent in free if str(agent) == pattern]
+        if not named:  # an exact name wins, as a key and over other keys
+            others = (agent for agent in free if str(agent) not in config.fixed)
+            named = [agent for agent in others if fnmatch.fnmatchcase(str(agent), pattern)]
         if not named:
             problem = f"no agent is left for {pattern}; {suggestion(pattern, map(str, free))}"
             raise SettingError("env.agents.fixed", problem)
         fixed.append(player_of("fixed", player, named))
-        free = [agent for agent in free if agent not in named]
+        free = [agent for agent in free if agent not in fixed[-1].actors]
     if not free:
         raise SettingError("env.agents.fixed", "leaves no agent for the policy to play")
     _check_same_spaces(game.env, free)

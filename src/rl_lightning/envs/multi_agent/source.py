@@ -13,7 +13,7 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.env_batch import EnvBatch
-from rl_lightning.envs.make import exit_fault, wrapped
+from rl_lightning.envs.make import exit_fault
 from rl_lightning.envs.multi_agent.game_batch import GameBatch, GameEpisodes, game_metric_names
 from rl_lightning.envs.multi_agent.games import (
     Agent,
@@ -21,6 +21,7 @@ from rl_lightning.envs.multi_agent.games import (
     Turn,
     as_game,
     describe_view,
+    holder_of,
     pettingzoo_types,
 )
 from rl_lightning.envs.multi_agent.players import Request, Seating, seat_agents
@@ -28,7 +29,7 @@ from rl_lightning.envs.source import ActorLoader, EnvInfo, Source, describe_spac
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.fields import MASK
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
-from rl_lightning.spaces.values import as_numbers
+from rl_lightning.spaces.values import UnfitValue, as_numbers
 
 _TRIAL_GAMES, _TRIAL_MOVES = 8, 400
 
@@ -47,10 +48,6 @@ class MultiAgentSource(Source):
     def accepts(made: Any) -> bool:
         return isinstance(made, pettingzoo_types())
 
-    def wrap(self, made: Any) -> Any:
-        base = next(kind for kind in pettingzoo_types() if isinstance(made, kind))
-        return wrapped(made, self.config.wrappers, base)
-
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         config, game = self.config, as_game(copy)
         seating = seat_agents(game, config.agents, load_actor)
@@ -65,6 +62,8 @@ class MultiAgentSource(Source):
             turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
         except SystemExit as error:
             raise exit_fault(error, config.name) from None
+        except UnfitValue as error:
+            raise UnfitValue(game.explained(error.what), error.row) from None
         self.seating = replace(seating, opponents=(seating.at_random,)) if is_zero_sum else seating
 
         first = next(turn for turn in turns if not turn.is_last)
@@ -113,12 +112,23 @@ class MultiAgentSource(Source):
         )
         return GameEpisodes(make, layout, self.seating, size, metrics, render_mode)
 
+    def holder_of(self, copy: Any, name: str) -> Any:
+        return holder_of(copy, name)
+
     def spaces_of(self, copy: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
         agent = self.seating.learners[0]
         return copy.observation_space(agent), copy.action_space(agent)
 
     def metric_names(self, info: EnvInfo) -> list[str]:
         return [*super().metric_names(info), *game_metric_names(self.seating)]
+
+    def outside_files(self) -> dict[str, int]:
+        players = zip(self.config.agents.fixed, self.seating.fixed, strict=True)
+        return {
+            f"env.agents.fixed.{pattern}.checkpoint": actor.checksum()
+            for pattern, player in players
+            if isinstance(actor := next(iter(player.actors.values())), LearningActor)
+        }
 
     def describe_path(self, info: EnvInfo) -> str:
         return f"{super().describe_path(info)} PettingZoo"
@@ -140,13 +150,13 @@ class MultiAgentSource(Source):
 def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
     """Random moves until one of the policy's has an outcome, or for some games if need be."""
     player, rng = seating.at_random, np.random.default_rng(0)
-    turns: list[Turn] = []
+    turns, learners = list[Turn](), frozenset(seating.learners)
     outcomes: list[list[float]] = []
     moves, moved, has_outcome = 0, set[Agent](), False
     while moves < _TRIAL_MOVES and len(outcomes) < _TRIAL_GAMES * (1 if has_outcome else 50):
         latest = game.reset(len(outcomes))
         while True:
-            ours = [turn for turn in latest if turn.agent in seating.learners]
+            ours = [turn for turn in latest if turn.agent in learners]
             has_outcome |= any(turn.agent in moved for turn in ours)
             turns += [turn._replace(info=dict(turn.info)) for turn in ours]
             if not game.due or moves >= _TRIAL_MOVES or (has_outcome and not tests_zero_sum):

@@ -12,7 +12,7 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EnvBatch
-from rl_lightning.envs.make import layers, wrapped
+from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.adapter import (
     EnvAdapter,
     LocalEnvs,
@@ -33,9 +33,6 @@ class SingleSource(Source):
     @staticmethod
     def accepts(made: Any) -> bool:
         return isinstance(made, gymnasium.Env)
-
-    def wrap(self, made: Any) -> gymnasium.Env:
-        return wrapped(made, self.config.wrappers, gymnasium.Wrapper)
 
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         return describe_env(copy, self.config)

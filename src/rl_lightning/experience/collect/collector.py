@@ -59,6 +59,9 @@ class Collector(Clock):
         self._open = functools.partial(info.source.open, info, layout, rank, PolicyActor(policy))
         self._is_crowded = info.source.spare_copies(info, world_size) == 0
         self._batch: EnvBatch | None = None
+        self._spare: EnvBatch | None = None
+        self._has_ended, self._rounds = np.zeros(info.rows, bool), 0
+        """Since episodes were last started: which rows have ended one, and the steps of each."""
         self._set_aside: dict[str, Any] | None = None
         """The state of the environments while they are closed for another's turn."""
         self._restarted = False
@@ -92,10 +95,32 @@ class Collector(Clock):
     def _start_episodes(self) -> None:
         seeds = self.rng.integers(SEED_LIMIT, size=self.num_envs).tolist()
         self._observations = self._open_batch().reset(seeds)
-        self._memory[:] = self.episodes.running[:] = 0
+        self._memory[:] = self.episodes.running[:] = self._has_ended[:] = self._rounds = 0
 
     def _follow_curriculum(self, *, again: bool = False) -> None:
         self.curriculum.apply(self._open_batch(), self.envs.num_envs, self.env_steps, again=again)
+
+    def can_make_room(self, longest_episode: int) -> bool:
+        if not self._is_crowded or self._info.inexact_because is None:
+            return True
+        return all(gather(bool(self._has_ended.all()) or self._rounds >= longest_episode))
+
+    def call_spare(self, name: str, *args: Any) -> Any:
+        """Call a method that may change its env, on a spare copy unless none may open."""
+        source = self._info.source
+        assert source is not None
+        if source.config.max_open is not None:
+            return self.envs.call_first(name, *args)
+        count = source.config.num_envs if source.copies(self._info) == 1 else 1
+        if self._spare is None:
+            with globals_preserved():
+                one = type(source)(replace(source.config, num_envs=count, workers=0))
+                self._spare = one.open(self._info, self.layout)
+                self._spare.reset([0] * count)
+        assigned = {key: values[0] for key, values in self.envs._assigned.items()}
+        for key, value in (assigned | self.curriculum.applied).items():
+            self._spare.set_attr(key, [value] * count)
+        return self._spare.call_one(name, args)
 
     def make_room(self) -> None:
         if self._is_crowded and self._batch is not None:
@@ -150,6 +175,9 @@ class Collector(Clock):
             assert rollout.valid is None, "the source should declare has_invalid_rows"
             self.env_steps += len(rollout.terminated) * self.stride
         self.episodes.add(rollout)
+        if self._is_crowded:
+            self._has_ended |= rollout.ended.any(0)
+            self._rounds += len(rollout.terminated)
         if (limit := self._reward_clip) is not None:
             rollout = replace(rollout, rewards=rollout.rewards.clip(-limit, limit))
         if self._restarted:
@@ -217,6 +245,6 @@ class Collector(Clock):
         return None
 
     def close(self) -> None:
-        batch, self._batch = self._batch, None
-        if batch is not None:
+        batches, self._batch, self._spare = (self._batch, self._spare), None, None
+        for batch in filter(None, batches):
             batch.close()

@@ -128,6 +128,8 @@ def device_rollout(
         {name: _to_host([each[name] for each in reports])[rollout.ended] for name in reports[0]},
         (rollout.truncated & ~rollout.terminated)[guessed],
     )
+    if envs.reset_check is not None:
+        envs.reset_check.watch(rollout.ended, rollout.rewards)
     return rollout
 
 

@@ -114,7 +114,9 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
         return {"checksum": self._checksum}
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        if state["checksum"] != self._checksum:
+        # Format 2 left out the masks of all sources if the first had none.
+        saved = state["checksum"]
+        if saved != self._checksum and saved != self.steps.checksum(with_masks=False):
             raise SettingError(
                 "data.source",
                 "holds other data than the checkpoint was trained on; to start a new run from its "

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.experience.logged.formats import Log, NpzLog
+from rl_lightning.experience.logged.array_files import ArrayLog
+from rl_lightning.experience.logged.log import Log
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import describe_bounds
 from rl_lightning.spaces.nesting import assemble
@@ -19,14 +20,14 @@ def spaces_of(logs: Sequence[Log]) -> tuple[spaces.Space[Any], spaces.Space[Any]
     for log in logs:
         if stored := log.spaces():
             return stored
-    files = [log for log in logs if isinstance(log, NpzLog)]
+    files = [log for log in logs if isinstance(log, ArrayLog)]
     return _nested(files, "observations", _observations), _nested(files, "actions", _actions)
 
 
 class _Column:
     """What one column holds, over all the files. Faults are left to the checks that follow."""
 
-    def __init__(self, logs: Sequence[NpzLog], name: str) -> None:
+    def __init__(self, logs: Sequence[ArrayLog], name: str) -> None:
         self.logs, self.name = logs, name
         (_, *shape), _, self.dtype = logs[0].headers[name]
         self.shape = tuple(shape[:-1] if shape[-1:] == [1] and len(shape) < 3 else shape)
@@ -47,7 +48,7 @@ class _Column:
         return np.nan_to_num(low, posinf=0), np.nan_to_num(high, neginf=0), is_whole
 
 
-def _nested(logs: Sequence[NpzLog], array: str, space_of: Any) -> spaces.Space[Any]:
+def _nested(logs: Sequence[ArrayLog], array: str, space_of: Any) -> spaces.Space[Any]:
     leaves = {}
     for column in logs[0].columns:
         first, *path = column.split(".")
@@ -89,9 +90,9 @@ def _actions(column: _Column) -> spaces.Space[Any]:
         sizes = np.maximum(high - starts + 1, 2).astype(np.int64)
         if column.shape:
             return spaces.MultiDiscrete(sizes, start=starts)
-        log = column.logs[0]
-        if column.name == "actions" and log.mask_columns:  # which may list a choice never made
-            sizes = np.prod(log.headers[log.mask_columns[0]].shape[1:])
+        for log in column.logs:
+            if column.name == "actions" and log.mask_columns:  # which may list a choice never made
+                sizes = np.prod(log.headers[log.mask_columns[0]].shape[1:])
         return spaces.Discrete(int(sizes), start=int(starts))
     # An entry that never varies keeps a narrow range, since raw actions are scaled by it.
     margin = (low == high) * 1e-3 * np.maximum(np.abs(low), 1)

@@ -1,6 +1,7 @@
 """Reading logs into memory for a policy, a chunk at a time, so that no array is held twice."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.core.distributed import notify
 from rl_lightning.core.validation import check_memory
-from rl_lightning.experience.logged.formats import FLAGS, Chunk, Log, column_name, open_log
+from rl_lightning.experience.logged.formats import open_log
+from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, Chunk, Log, column_name
 from rl_lightning.experience.logged.steps import LoggedSteps
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions, Part
@@ -100,7 +103,14 @@ class CheckedChunk:
         with self._column("rewards", size) as values:
             return _finite(values).reshape(self.rows, -1).sum(1)
 
-    def flags(self, name: str) -> np.ndarray:
+    def end_flags(self) -> tuple[np.ndarray, np.ndarray]:
+        """Terminated and truncated. `dones` stands for whatever ends the other flags leave open."""
+        terminated, truncated, done = map(self._flags, (*FLAGS, DONES))
+        if FLAGS[0] not in self._columns:
+            return done & ~truncated, truncated
+        return terminated, truncated | (done & ~terminated)
+
+    def _flags(self, name: str) -> np.ndarray:
         if name not in self._columns:
             return np.zeros(self.rows, bool)
         with self._column(name, 1) as values:
@@ -129,31 +139,67 @@ def read_steps(
     *,
     transitions: bool,
     fields: Sequence[Field] | None = None,
-    reward_clip: float | None = None,
 ) -> LoggedSteps:
     """Every array is checked. Only with `transitions` are rewards and next observations needed.
 
     `fields` are the policy's unless they are given.
     """
     logs = [open_log(each) if isinstance(each, str) else each for each in sources]
-    for log in logs if transitions else ():
-        for array in ("rewards", "next_observations", *FLAGS):
-            if not _has(log, array):
+    for log in logs:
+        if log.ignored:
+            notify(
+                f"{log.source}: not read, as their names are unknown: {', '.join(log.ignored):.200}"
+            )
+        for names in (("rewards",), (FLAGS[0], DONES)) if transitions else ():
+            if not _has(log, *names):
                 raise log.error(
-                    f"it has no array {array}, which learning from rewards needs; "
+                    f"it has no array {names[0]}, which learning from rewards needs; "
                     "cloning needs only observations and actions"
                 )
+    if transitions:
+        logs = [x if _has(x, "next_observations") else _WithNextObservations(x) for x in logs]
     reader = _Reader(logs, policy, fields or policy.fields, transitions)
     for log in logs:
         reader.read(log)
-    steps = reader.finish(all(_has(log, "next_observations", *FLAGS) for log in logs))
-    if reward_clip is not None:
-        steps.rewards.clip(-reward_clip, reward_clip, out=steps.rewards)
+    steps = reader.finish(all(_has(log, "next_observations", *FLAGS, DONES) for log in logs))
     return steps
 
 
 def _has(log: Log, *arrays: str) -> bool:
     return any(column.partition(".")[0] in arrays for column in log.columns)
+
+
+class _WithNextObservations(Log):
+    """Episodes in order, so each row's next observation is the following row's.
+
+    The last row of an episode that was cut has none, and is left out.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log, self.source, self.name = log, log.source, log.name
+        seen = (name for name in log.columns if name.partition(".")[0] in ("observations", MASKS))
+        self._following = {name: f"next_{name}" for name in seen}
+        self.columns = [*log.columns, *self._following.values(), *FLAGS]
+        flags = [CheckedChunk(log, chunk).end_flags() for chunk in log.chunks()]
+        self._terminated, truncated = np.concatenate(flags, 1)
+        truncated[-1] = True
+        self._is_kept = np.append(self._terminated | ~truncated, False)
+        self.steps = self.most_episodes = int(self._is_kept.sum())
+        if not self.steps:
+            raise log.error("it has no next_observations, and no two rows of one episode")
+
+    def chunks(self) -> Iterator[Chunk]:
+        chunks: Iterator[Any] = itertools.chain(self._log.chunks(), [None])
+        for (first, columns), after in itertools.pairwise(chunks):
+            for name, following in self._following.items():
+                last = columns[name][-1:] if after is None else after.columns[name][:1]
+                columns[following] = np.concatenate([columns[name][1:], last])
+            rows = first + np.arange(len(columns[following]))
+            columns |= {FLAGS[0]: self._terminated[rows], FLAGS[1]: ~self._is_kept[rows + 1]}
+            kept = np.flatnonzero(self._is_kept[rows])
+            # In unbroken runs, so that a fault is named by its row in the file.
+            for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else ():
+                yield Chunk(first + run[0], {name: each[run] for name, each in columns.items()})
 
 
 def _narrowest(field: Field) -> np.dtype:
@@ -203,7 +249,7 @@ class _Reader:
     def _add(self, log: Log, chunk: CheckedChunk, expected: Arrays | None) -> Arrays | None:
         """Returns the observation that would carry on the episode, or None if it has ended."""
         policy, rows = self._policy, slice(self._rows, self._rows + chunk.rows)
-        terminated, truncated = map(chunk.flags, FLAGS)
+        terminated, truncated = chunk.end_flags()
         observations, following = chunk.observations("observations", self._fields), {}
         if _has(log, "next_observations"):
             following = chunk.observations("next_observations", self._fields)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl_lightning.experience.transitions import Transitions
-from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.fields import MASK, Arrays
 
 _MOST_MEASURED = 8192
 _BLOCKS = 100
@@ -53,6 +53,10 @@ class LoggedSteps:
     def observations(self, rows: np.ndarray) -> Arrays:
         return self._widened({key: array.take(rows, 0) for key, array in self.stored.items()})
 
+    def clip_rewards(self, limit: float | None) -> None:
+        if limit is not None:
+            self.rewards.clip(-limit, limit, out=self.rewards)
+
     def first_rows(self, episodes: np.ndarray) -> np.ndarray:
         return np.where(episodes > 0, self.ends[episodes - 1].astype(np.int64) + 1, 0)
 
@@ -79,10 +83,14 @@ class LoggedSteps:
             self._widened(following),
         )
 
-    def checksum(self) -> int:
+    def checksum(self, *, with_masks: bool = True) -> int:
         arrays: Sequence[np.ndarray] = [
-            *self.stored.values(),
-            *self.finals.values(),
+            *(
+                x
+                for each in (self.stored, self.finals)
+                for k, x in each.items()
+                if with_masks or k != MASK
+            ),
             self.actions,
             self.rewards,
             self.terminated,

@@ -18,14 +18,8 @@ import numpy as np
 
 from rl_lightning.core.atomic import replacing, write_failure
 from rl_lightning.core.errors import InputError, import_extra
-from rl_lightning.experience.logged.formats import (
-    MASKS,
-    NEXT_MASKS,
-    flatten_columns,
-    is_minari_id,
-    minari_root,
-    minari_storage,
-)
+from rl_lightning.experience.logged.formats import is_minari_id, minari_root, minari_storage
+from rl_lightning.experience.logged.log import MASKS, NEXT_MASKS, flatten_columns
 from rl_lightning.spaces.fields import MASK
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,6 +89,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._is_edited_on_host = hindsight is not None or demonstrations is not None
         self._on_device: DeviceFrames | None = None
+        self.on_collected: Callable[[int], None] = lambda steps_before: None
         self._empty_at, self._has_begun = 0, False
         self._last_slots = np.zeros(0, np.int64)
         self._last_errors: Tensor | None = None
@@ -121,7 +122,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             self._has_begun = True
             self._warn_if_all_warm_up()
         self._update_priorities()
+        before = self.collector.env_steps
         self._collect()
+        self.on_collected(before)
         is_warm = self.collector.env_steps >= self._empty_at + self._config.warmup_steps
         if is_warm and not self.ring.is_empty:
             for done in range(0, self._config.updates, self._batches_at_once):

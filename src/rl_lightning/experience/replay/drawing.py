@@ -10,7 +10,8 @@ from numpy import ndarray
 
 from rl_lightning.core.schedules import value_at
 from rl_lightning.experience.logged.config import DemonstrationsConfig
-from rl_lightning.experience.logged.formats import MASKS, open_log
+from rl_lightning.experience.logged.formats import open_log
+from rl_lightning.experience.logged.log import MASKS
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
@@ -38,9 +39,9 @@ class Demonstrations:
             if policy.masked and log.mask_columns is None:
                 raise log.error(f"it has no array {MASKS}, so targets would value illegal actions")
         self.share = config.share
-        self.steps = read_steps(
-            logs, policy, transitions=True, fields=fields, reward_clip=reward_clip
-        )
+        self.steps = read_steps(logs, policy, transitions=True, fields=fields)
+        self.checksum = self.steps.checksum()  # before clipping, which a resume may change
+        self.steps.clip_rewards(reward_clip)
 
     def rows_in_batch(self, batch_size: int, env_steps: int, total_steps: int) -> int:
         return min(round(batch_size * value_at(self.share, env_steps, total_steps)), batch_size - 1)

@@ -28,7 +28,10 @@ def goal_fields(info: EnvInfo, name: str, seen: Sequence[Field]) -> list[Field]:
     lacks = [f"the observation key {key}" for key in (ACHIEVED, DESIRED) if key not in fields]
     if "compute_reward" not in info.goal_methods:
         lacks.append("a method compute_reward(achieved_goal, desired_goal, info)")
-    if lacks:
+    if nested := [key for key in fields if key.startswith((f"{ACHIEVED}.", f"{DESIRED}."))]:
+        problem = f"needs each goal to be one array, but {name}'s are nested, as in {nested[0]}; "
+        problem += "flatten them in a wrapper whose compute_reward takes the flat goals"
+    elif lacks:
         problem = f"needs a goal environment, and {name} lacks {' and '.join(lacks)}"
     elif not fields[DESIRED].fits(fields[ACHIEVED]):
         problem = f"needs {ACHIEVED} and {DESIRED} to have the same shape"
@@ -92,13 +95,19 @@ class Hindsight:
     """Needs a ring that keeps the last observation of every episode."""
 
     def __init__(
-        self, share: float, call: Call, methods: tuple[str, ...], reward_clip: float | None
+        self,
+        share: float,
+        call: Call,
+        call_spare: Call,
+        methods: tuple[str, ...],
+        reward_clip: float | None,
     ) -> None:
         self._share, self._reward_clip = share, reward_clip or np.inf
         self._reward = GoalMethod(call, "compute_reward")
         self._terminated = None
         if "compute_terminated" in methods:
-            self._terminated = GoalMethod(call, "compute_terminated")
+            # Some also move on to a new goal when they see one reached.
+            self._terminated = GoalMethod(call_spare, "compute_terminated")
         self.ends_at_goal = True
         """Without `compute_terminated`: assumed until an episode goes on from its goal."""
         self._unchecked = _CHECKED_REWARDS

@@ -14,6 +14,7 @@ from rl_lightning.experience.rollouts.minibatches import Samples
 from rl_lightning.experience.rollouts.streams import Estimator, RewardStreams, like, next_rows
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
+from rl_lightning.networks.layers import full_precision
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy, to_tensor, to_tensors
@@ -56,6 +57,8 @@ class Prediction:
 class Objective(nn.Module):
     fields: tuple[Field, ...] = ()
     """What it needs collected, beyond what the policy sees."""
+    data_checksum: int | None = None
+    """Of the demonstrations that it reads."""
 
     def annotate(self, experience: Experience) -> Tensors:
         """Tensors with a row a sample, which come back to `forward` in each minibatch."""
@@ -138,7 +141,9 @@ class Annotator:
         if isinstance(rollout.actions, np.ndarray):  # for a few samples, NumPy is quicker
             values = values.numpy(force=True)
         next_values = self._next_values(rollout, ended, seen, values)
-        columns |= self._tensors(self._estimator(rollout, intrinsic, values[:count], next_values))
+        with full_precision(self._device.type):
+            estimates = self._estimator(rollout, intrinsic, values[:count], next_values)
+        columns |= self._tensors(estimates)
         for name, states in seen.states.items():
             columns[f"{name}_memory"] = torch.cat([contexts[name].state, states[: count - envs]])
             columns["starts"] = starts[:-1].flatten()

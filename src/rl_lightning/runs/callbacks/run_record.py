@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.folder import BEST, CONFIG, LAST, METRICS, ROOT, RunFolder, run_folder_of
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.runs.plan import Plan
+from rl_lightning.runs.resuming import INCIDENTAL
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.store import store_name
 from rl_lightning.runs.tracking.tags import (
@@ -22,6 +24,7 @@ from rl_lightning.runs.tracking.tags import (
     CHANGED_PREFIX,
     ENVIRONMENT_TAG,
     NON_DEFAULT_TAG,
+    RESUME_TIME_TAG,
     RESUMED_PREFIX,
     describe_resume,
     fine_tuning_tags,
@@ -65,6 +68,14 @@ class RunRecord(Callback):
     def run_id(self) -> str | None:
         return self.logger.run_id if self.logger else None
 
+    @property
+    def _learns_otherwise(self) -> bool:
+        keys = (
+            key if key.startswith(("trainer.", "run.")) else f"model.init_args.{key}"
+            for key in self.plan.changes
+        )
+        return not all(key.startswith(INCIDENTAL) for key in keys)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         origin = self.plan.origin
         if len(set(gather(origin and origin.env_steps))) > 1:
@@ -83,10 +94,15 @@ class RunRecord(Callback):
         if origin and newest:
             # best.ckpt has no replay, so even at the same step it must not replace last.ckpt.
             is_newest = origin.env_steps >= newest.env_steps and origin.path.name != BEST
-            if is_newest and (folder := run_folder_of(newest.path)):
+            logged = Spool(newest.path.parent / METRICS)
+            # Other values for steps that are logged already would draw both attempts as one line.
+            rewrites = self._learns_otherwise and any(
+                x.step > origin.env_steps for x, _ in logged.read()
+            )
+            if is_newest and not rewrites and (folder := run_folder_of(newest.path)):
                 self._continues = origin.run_id
                 return RunFolder(folder)
-            self._branches_from = Spool(newest.path.parent / METRICS)
+            self._branches_from = logged
         elif origin and origin.run_id and self.logger:  # it may be on a server that we share
             reached = self.logger.newest_report(origin.run_id)
             if reached and reached.step <= origin.env_steps:
@@ -115,6 +131,7 @@ class RunRecord(Callback):
             tag = f"{RESUMED_PREFIX}{origin.env_steps}"
             if changes or tag not in self._resumes:
                 self._resumes[tag] = describe_resume(origin.path, changes)
+            self._resumes[RESUME_TIME_TAG] = str(time.time_ns() // 10**6)
         if changes == self.plan.changes or not (self.path / CONFIG).exists():
             with _as_warning(), replacing(self.path / CONFIG) as file:
                 file.write(self.plan.yaml.encode())
@@ -129,7 +146,7 @@ class RunRecord(Callback):
                 tags=self._tags(changes),
                 continues=self._continues,
                 moves="run.experiment" in changes and self.plan.run.experiment is not None,
-                repeats=not changes,
+                repeats=not self._learns_otherwise,
             )
             self.logger.upload(self.path / CONFIG)
         self.started = True

@@ -15,7 +15,7 @@ from rl_lightning.runs.tracking.mlflow_internals import (
     set_artifact_folders,
 )
 from rl_lightning.runs.tracking.store import DATABASE, TIMEOUT_VARIABLE, chosen_uri, is_server
-from rl_lightning.runs.tracking.tags import FOLDER_TAG
+from rl_lightning.runs.tracking.tags import FOLDER_TAG, RESUME_TIME_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -123,11 +123,21 @@ def search_runs(
     return sorted(runs, key=start_time)
 
 
-def newest_training_run(client: "MlflowClient") -> "Run | None":
+def last_active_run(client: "MlflowClient") -> "Run | None":
+    """The training run that was last started, resumed or ended."""
+
+    def last_active(run: "Run") -> int:
+        resumed = run.data.tags.get(RESUME_TIME_TAG, "")
+        return max(
+            start_time(run), run.info.end_time or 0, int(resumed) if resumed.isdecimal() else 0
+        )
+
     pages = (
-        client.search_runs(ids, IS_TRAINING_RUN, max_results=1) for ids in _in_parts(client, None)
+        client.search_runs(ids, IS_TRAINING_RUN, max_results=1, order_by=[f"{time} DESC"])
+        for ids in _in_parts(client, None)
+        for time in ("attributes.start_time", "attributes.end_time", f"tags.`{RESUME_TIME_TAG}`")
     )
-    return max(itertools.chain.from_iterable(pages), key=start_time, default=None)
+    return max(itertools.chain.from_iterable(pages), key=last_active, default=None)
 
 
 def upload_file(client: "MlflowClient", run_id: str, path: Path) -> None:

@@ -63,7 +63,7 @@ def store_name() -> str:
 
 
 def sqlite_uri(database: Path) -> str:
-    from sqlalchemy import URL
+    from sqlalchemy.engine import URL
 
     # Quoted, or a ? or % in the path would open another file.
     return URL.create("sqlite", database=str(database.resolve())).render_as_string()

@@ -25,6 +25,8 @@ REPLACES_TAG = "resumed.replaces_run"
 CHANGED_PREFIX = "changed."
 """MLflow's parameters cannot change, so the present value of one that a resume changed is a tag."""
 RESUMED_PREFIX = "resumed.at_step_"
+RESUME_TIME_TAG = "resumed.time"
+"""Of the latest resume, in milliseconds since 1970, as MLflow's own times are."""
 _PACKAGES = ("rl-lightning", "torch", "lightning", "gymnasium", "numpy", "numba", "mlflow")
 
 

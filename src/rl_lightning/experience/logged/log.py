@@ -1,0 +1,72 @@
+"""What a log of steps offers in any format, and the names of its columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from rl_lightning.core.errors import InputError
+from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.nesting import KeyPath
+
+MASKS, NEXT_MASKS = "action_masks", "next_action_masks"
+FLAGS = ("terminations", "truncations")
+DONES = "dones"
+
+
+class Chunk(NamedTuple):
+    first: int
+    """The number of its first row."""
+    columns: Arrays
+
+
+def column_name(array: str, path: KeyPath) -> str:
+    """A key of a Dict or Tuple space has a column of its own, as in `observations.position`."""
+    return ".".join([array, *map(str, path)])
+
+
+def flatten_columns(name: str, tree: Any) -> dict[str, Any]:
+    if isinstance(tree, Mapping | tuple):
+        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return {
+            k: v for key, sub in items for k, v in flatten_columns(f"{name}.{key}", sub).items()
+        }
+    return {name: tree}
+
+
+class Log(ABC):
+    source: str
+    """As the user gave it."""
+    name: str
+    steps: int
+    most_episodes: int
+    columns: list[str]
+    ignored: tuple[str, ...] = ()
+    """The arrays whose names mean nothing here."""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Chunk]:
+        """Every column, in order and unchecked."""
+
+    def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]] | None:
+        """Of observations and of actions, if the format stores them."""
+        return None
+
+    def place(self, row: int) -> str:
+        return f"row {row}"
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.source}: {problem}")
+
+    def error_at(self, column: str, row: int | None, what: str) -> InputError:
+        place = "" if row is None else f", {self.place(row)}"
+        return self.error(f"{column}{place}: {what}")
+
+    @property
+    def mask_columns(self) -> tuple[str, str] | None:
+        """The masks of the observations, and where those of the next ones would be."""
+        if MASKS in self.columns:
+            return MASKS, NEXT_MASKS
+        inside = "observations.action_mask"
+        return (inside, f"next_{inside}") if inside in self.columns else None
