@@ -3,9 +3,12 @@
 Where one of these fails, updates run eagerly.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -38,5 +41,12 @@ def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threa
 
 
 def load_package(path: Path) -> Run:
-    """Torch's own loader would import the whole compiler."""
-    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
+    """Torch's own loader would import the whole compiler.
+
+    This one unpacks into TMPDIR, and a run seldom ends in a way that lets it tidy up.
+    """
+    with (
+        TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, TMPDIR=folder),
+    ):
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
