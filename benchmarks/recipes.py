@@ -20,7 +20,7 @@ from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.analysis.statistics import estimate
 from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.make import make_env
-from rl_lightning.evaluation.evaluator import score_policy
+from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.training import train
 
 Rows = Iterator[tuple[str, list[float]]]
@@ -44,7 +44,7 @@ class Recipe:
 
     def score(self, checkpoint: Path) -> float:
         policy = load_policy(checkpoint)
-        return score_policy(policy, self.env, self.evaluation, seed=FIRST_EPISODE_SEED).mean_return
+        return assess(policy, self.env, self.evaluation, seed=FIRST_EPISODE_SEED).mean_return
 
     def scores(self, seeds: Sequence[int]) -> list[float]:
         return [self.score(self.train(seed)) for seed in seeds]

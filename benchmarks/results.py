@@ -17,7 +17,7 @@ from rl_lightning import load_config, open_store
 from rl_lightning.analysis import Group, compare, find_runs
 from rl_lightning.analysis.plots import draw_curves
 from rl_lightning.analysis.statistics import estimate
-from rl_lightning.analysis.tables import markdown_table
+from rl_lightning.core.tables import markdown_table
 from rl_lightning.sweep import Sweep, run_sweep
 from rl_lightning.sweep.definition import digest
 

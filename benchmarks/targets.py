@@ -18,8 +18,8 @@ from benchmarks.harness import positive
 from benchmarks.recipes import FIRST_EPISODE_SEED, Recipe
 from benchmarks.results import replace_table
 from rl_lightning import load_policy
-from rl_lightning.analysis.tables import markdown_table
-from rl_lightning.evaluation.evaluator import score_policy
+from rl_lightning.core.tables import markdown_table
+from rl_lightning.evaluation.standalone import assess
 from rl_lightning.sweep.definition import digest
 
 EPISODES, SEEDS = 100, 5
@@ -74,9 +74,7 @@ def measure(name: str, seeds: int) -> None:
             began = time.process_time()
             policy = load_policy(recipe.train(seed))
             seconds, first = time.process_time() - began, FIRST_EPISODE_SEED + EPISODES * seed
-            score = score_policy(policy, recipe.env, recipe.evaluation, seed=first).metrics[
-                row.metric
-            ]
+            score = assess(policy, recipe.env, recipe.evaluation, seed=first).metrics[row.metric]
             file.write_text(json.dumps({"score": score, "seconds": seconds}))
 
 

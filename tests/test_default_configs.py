@@ -5,7 +5,7 @@ import pytest
 
 from rl_lightning import PPO, EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.command_line import load_config
-from rl_lightning.evaluation.evaluator import score_policy
+from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.training import train
 from tests.algorithms.running import fit
 
@@ -16,7 +16,7 @@ def score(name, seed, *overrides):
     config = load_config(["--config", name, f"--seed_everything={seed}", *overrides])
     policy = load_policy(train(config, quiet=True).checkpoint)
     env = EnvConfig(**config["model"]["init_args"]["env"])
-    mean = score_policy(policy, env, EvaluationConfig(episodes=100)).mean_return
+    mean = assess(policy, env, EvaluationConfig(episodes=100)).mean_return
     print(f"{name} {' '.join(overrides)} seed {seed}: {mean:.1f}")
     return mean
 
@@ -41,7 +41,7 @@ def test_the_constructors_defaults_solve_cartpole_under_a_plain_trainer():
     lightning.seed_everything(0)
     model = PPO(env="CartPole-v1", total_steps=100_000)
     fit(model, gradient_clip_val=0.5)
-    assert score_policy(model.policy, model.env, EvaluationConfig(episodes=100)).mean_return >= 475
+    assert assess(model.policy, model.env, EvaluationConfig(episodes=100)).mean_return >= 475
 
 
 @pytest.mark.parametrize(

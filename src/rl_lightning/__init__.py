@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rl_lightning.envs.config import EnvConfig as EnvConfig
     from rl_lightning.envs.config import Lessons as Lessons
     from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
+    from rl_lightning.evaluation.estimation import estimate as estimate
     from rl_lightning.evaluation.recording import record as record
     from rl_lightning.evaluation.standalone import evaluate as evaluate
     from rl_lightning.experience.logged.config import DataConfig as DataConfig
@@ -57,6 +58,7 @@ _MODULE_OF = {
     "TQC": "algorithms.tqc",
     "BC": "algorithms.bc",
     "IQL": "algorithms.iql",
+    "estimate": "evaluation.estimation",
     "evaluate": "evaluation.standalone",
     "record": "evaluation.recording",
     "CompiledEnv": "envs.compiled.interface",

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from rl_lightning import PPO, EnvConfig, EvaluationConfig, InputError
-from rl_lightning.evaluation.evaluator import score_policy
+from rl_lightning.evaluation.standalone import assess
 from tests import toys
 from tests.algorithms.running import small, toy
 
 
 def score(env, seed=0, **config):
     model = small(PPO, env=env)
-    return score_policy(model.policy, model.env, EvaluationConfig(**config), seed=seed)
+    return assess(model.policy, model.env, EvaluationConfig(**config), seed=seed)
 
 
 def test_short_episodes_are_not_favoured():
@@ -39,4 +39,4 @@ def test_evaluation_takes_its_own_env_kwargs():
 
 def test_another_environment_is_refused():
     with pytest.raises(InputError, match="the policy reads observation as vector"):
-        score_policy(small(PPO).policy, EnvConfig(id="Acrobot-v1"), EvaluationConfig())
+        assess(small(PPO).policy, EnvConfig(id="Acrobot-v1"), EvaluationConfig())

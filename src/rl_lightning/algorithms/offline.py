@@ -17,10 +17,11 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvConfig, EnvLike
 from rl_lightning.envs.source import EnvInfo, describe_spaces
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.estimation import GAMMA, Estimation, estimate_from
 from rl_lightning.experience.cycles import Clock
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset, SequenceDataset
-from rl_lightning.experience.logged.formats import open_log
+from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.logged.inferred_spaces import describe_action_ranges, spaces_of
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import Split
@@ -56,9 +57,9 @@ class Offline(Algorithm[LoggedBatch]):
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
     ) -> None:
-        self.data, self._logs = data, [open_log(source) for source in data.sources]
+        self.data, self._logs = data, open_logs(data)
         super().__init__(cast(Any, env), total_steps, gamma, optimizer, evaluation, runtime)
-        for key in ("schedules", "lessons"):
+        for key in ("schedules", "lessons", "randomize", "training_wrappers"):
             refuse_changed("env", self.env, [key], "needs training envs; this learns from data")
         if not self.has_env:
             unused = [key for key in vars(evaluation) if key != "every"]
@@ -135,6 +136,11 @@ class Offline(Algorithm[LoggedBatch]):
             for first in () if moments.count else range(0, len(stored), size):
                 rows = slice(first, first + size)
                 moments.update(stored[rows][~self._parts.is_held_out[rows]][rank::ranks])
+
+    def estimate(self) -> Estimation:
+        """Of the policy as it is now, on this run's data."""
+        with globals_preserved():
+            return estimate_from(self.policy, self._logs, self._gamma or GAMMA)
 
     def held_out_loss(self, batch: LoggedBatch, counted: np.ndarray) -> Tensor:
         """The mean over the rows that count. Only sequences have rows that do not."""

@@ -72,6 +72,15 @@ class Group:
         """The median training time of a run."""
         return float(np.median([run.seconds_at(run.steps) for run in self.runs]))
 
+    def baselines(self, metric: str) -> dict[str, Estimate]:
+        """By name, the interquartile mean of what each scored in the verdicts of these runs."""
+        scores = defaultdict(list)
+        for run in self.runs:
+            for name, metrics in run.baselines.items():
+                if metric in metrics:
+                    scores[name].append(metrics[metric])
+        return {name: estimate(interquartile_mean, each) for name, each in scores.items()}
+
     def improvement_over(self, other: "Group") -> Estimate:
         """The probability that a run of this group ends above a run of the other."""
         scores = (group.finals(self.ranked_by) for group in (self, other))
@@ -96,6 +105,11 @@ class Comparison:
     threshold: float | None
     warnings: tuple[str, ...]
     ranked_by: str = MEAN_RETURN
+
+    def baselines(self, metric: str) -> dict[str, Estimate]:
+        """Best first. Each is from the best group that played it, whose env may be its own."""
+        found = {k: x for group in self.groups[::-1] for k, x in group.baselines(metric).items()}
+        return dict(sorted(found.items(), key=lambda item: -item[1].value))
 
 
 def _left_out_because(run: Run, metric: str) -> str | None:

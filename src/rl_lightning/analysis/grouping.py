@@ -16,7 +16,8 @@ from rl_lightning.runs.tracking.tags import (
 _SETTINGS_IN_A_LABEL = 3
 # These leave what is learned unchanged, but for rounding.
 _IGNORED = re.compile(
-    r"seed|evaluation\.every|env\.workers|runtime\.compile|(run\.|trainer\.(enable_|logger)).*"
+    r"seed|evaluation\.(every|baselines)|env\.workers|runtime\.compile"
+    r"|(run\.|trainer\.(enable_|logger)).*"
 )
 _LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # A resume that changes only these gives the run that their last values would have given.

@@ -1,5 +1,6 @@
 """What a comparison needs of a training run, and reading that from MLflow."""
 
+import dataclasses
 import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,12 @@ from rl_lightning.runs.tracking.experiments import (
     search_runs,
     start_time,
 )
-from rl_lightning.runs.tracking.tags import CHANGED_PREFIX, ENVIRONMENT_TAG, valid_name
+from rl_lightning.runs.tracking.tags import (
+    BASELINE_PREFIX,
+    CHANGED_PREFIX,
+    ENVIRONMENT_TAG,
+    valid_name,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient, entities
@@ -32,6 +38,8 @@ PARENT_TAG = "mlflow.parentRunId"
 SWEEP_TAG = "sweep.name"
 STAGE_TAG = "sweep.stage"
 PRUNED_TAG = "sweep.pruned"
+SHORT_NAME_TAG = "sweep.run"
+"""The name of a sweep's run without its settings, which its folder has too."""
 FRESH_SEEDS = "best"
 """The stage in which a sweep trains its best config again."""
 
@@ -77,6 +85,8 @@ class Run:
     tags: dict[str, str]
     curves: dict[str, Curve]
     """The history of each metric of its episodes, and of its elapsed time."""
+    baselines: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    """By name and then by metric, what each baseline of its verdict scored."""
 
     @property
     def seed(self) -> str | None:
@@ -157,6 +167,11 @@ def _without_curves(run: "entities.Run", experiment: str) -> Run:
         for name, value in tags.items()
         if name.startswith(CHANGED_PREFIX)
     }
+    baselines: dict[str, dict[str, float]] = {}
+    for key, value in sorted(run.data.metrics.items()):
+        if key.startswith(BASELINE_PREFIX):
+            player, _, metric = key.removeprefix(BASELINE_PREFIX).partition("/")
+            baselines.setdefault(player, {})[metric] = value
     return Run(
         id=run.info.run_id,
         name=run.info.run_name,
@@ -165,11 +180,12 @@ def _without_curves(run: "entities.Run", experiment: str) -> Run:
         params=run.data.params | changed,
         tags=tags,
         curves={},
+        baselines=baselines,
     )
 
 
 def _names_of(run: Run) -> set[str]:
-    names = {run.name, run.id, run.tags.get(SWEEP_TAG), run.tags.get(PARENT_TAG)}
+    names = {run.name, run.id, *map(run.tags.get, (SHORT_NAME_TAG, SWEEP_TAG, PARENT_TAG))}
     if run.tags.get(STAGE_TAG) == FRESH_SEEDS:
         names.add(f"{run.tags.get(SWEEP_TAG)}-{FRESH_SEEDS}")
     return {name for name in names if name}
@@ -180,7 +196,8 @@ def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
     matches = []
     for name in names:
         sweeps = {name, name.removesuffix(f"-{FRESH_SEEDS}")}
-        matches += [("attributes.run_name", name), *((f"tags.`{SWEEP_TAG}`", s) for s in sweeps)]
+        matches += [("attributes.run_name", name), (f"tags.`{SHORT_NAME_TAG}`", name)]
+        matches += [(f"tags.`{SWEEP_TAG}`", sweep) for sweep in sweeps]
         if len(name) == 32:
             matches += [("attributes.run_id", name), (f"tags.`{PARENT_TAG}`", name)]
     clauses = [f"{field} LIKE '{like_pattern(text)}'" for field, text in matches]

@@ -1,14 +1,16 @@
 """Learning curves with confidence bands."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from rl_lightning.analysis.comparison import Comparison, Group
-from rl_lightning.analysis.logged_run import SUCCESS_RATE, curve_names
+from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, curve_names
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
-from rl_lightning.analysis.tables import printable
+from rl_lightning.core.output import format_return
+from rl_lightning.core.tables import as_label, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,7 +60,7 @@ def draw_curves(
     for index, group in enumerate(groups):
         if band := curve_band(group, metric, against):
             seeds = "1 seed" if len(group.runs) == 1 else f"{len(group.runs)} seeds"
-            label = f"#{index + 1} {printable(group.label)}, {seeds}".replace("$", r"\$")
+            label = as_label(f"#{index + 1} {group.label}, {seeds}")
             marker = "o" if len(band.x) == 1 else None
             axes.plot(band.x, band.middle, color=f"C{index}", label=label, marker=marker)
             axes.fill_between(band.x, band.low, band.high, color=f"C{index}", alpha=0.18, lw=0)
@@ -69,6 +71,17 @@ def draw_curves(
     axes.margins(x=0.01)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_baselines(axes: "Axes", comparison: Comparison, curve: str) -> None:
+    """One that lies far below every curve is named, but does not squash them."""
+    metric = curve.partition("/")[2].replace("episode_return", MEAN_RETURN)
+    styles = itertools.cycle([":", "-.", (0, (5, 5))])
+    low, high = axes.get_ylim()
+    for (name, score), style in zip(comparison.baselines(metric).items(), styles, strict=False):
+        label = as_label(f"baseline: {name}, {format_return(score.value)}")
+        height = score.value if score.value > low - 3 * (high - low) else np.nan
+        axes.axhline(height, color="black", linestyle=style, linewidth=1, label=label)
 
 
 def _title(comparison: Comparison, groups: Sequence[Group]) -> str:
@@ -97,13 +110,19 @@ def plot_comparison(comparison: Comparison) -> "Figure":
 
     groups = comparison.groups[:_MOST_CURVES]
     metrics = _curves_to_draw(comparison, groups)
-    height = 0.6 + 3.2 * len(metrics) + 0.2 * len(groups)
+    height = (
+        0.6
+        + 3.2 * len(metrics)
+        + 0.2 * (len(groups) + len(comparison.baselines(comparison.ranked_by)))
+    )
     figure = Figure(figsize=(10, height), dpi=120, layout="constrained")
     rows = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
     for (by_steps, by_time), metric in zip(rows, metrics, strict=True):
         draw_curves(by_steps, groups, metric, "steps")
         draw_curves(by_time, groups, metric, "seconds")
         by_steps.set_ylabel(metric, parse_math=False)
+        for axes in (by_steps, by_time):
+            _draw_baselines(axes, comparison, metric)
     for axes in rows.flat:
         axes.label_outer()
     if comparison.threshold is not None:

@@ -16,16 +16,17 @@ from rl_lightning.runs.tracking.experiments import (
     name_asked_for,
     upload_file,
 )
+from rl_lightning.runs.tracking.mlflow_internals import RUN_PAGE
 from rl_lightning.runs.tracking.store import cause_of, store_name
-from rl_lightning.runs.tracking.tags import FOLDER_TAG
+from rl_lightning.runs.tracking.tags import DESCRIPTION_TAG, FOLDER_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
-CURVES = "curves.png"
-_FILES = ("report.md", "report.csv", CURVES)
+CURVES, TABLES = "curves.png", "report.md"
+_FILES = (TABLES, "report.csv", CURVES)
 
 
 def attach_folder(client: "MlflowClient", run_id: str, folder: Path, names: Iterable[str]) -> None:
@@ -54,11 +55,18 @@ def write_comparison(comparison: Comparison) -> Path:
     return folder.path
 
 
-def log_comparison(client: "MlflowClient", comparison: Comparison, folder: Path) -> None:
-    """Log it in an experiment of its own. Beside the runs, it would be in each chart's legend."""
+def log_comparison(client: "MlflowClient", comparison: Comparison, folder: Path) -> str:
+    """Log it in an experiment of its own. Beside the runs, it would be in each chart's legend.
+
+    Returns where it is, in words.
+    """
     beside = name_asked_for(comparison.groups[0].runs[0].experiment)
     experiment = experiment_id(client, f"{beside} comparisons")
-    tags = {"mlflow.note.content": "The curves and tables are under Artifacts."}
+    tags = {DESCRIPTION_TAG: "The curves and tables are under Artifacts."}
     run_id = client.create_run(experiment, tags=tags, run_name=folder.name).info.run_id
     attach_folder(client, run_id, folder, _FILES)
     client.set_terminated(run_id)
+    page = RUN_PAGE.format(run_id)
+    return (
+        f"run {folder.name} of the experiment '{beside} comparisons', under Artifacts, at /{page}"
+    )

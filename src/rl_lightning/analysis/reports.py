@@ -9,7 +9,8 @@ import numpy as np
 from rl_lightning.analysis.comparison import Comparison, Group
 from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, metric_title
 from rl_lightning.analysis.statistics import Estimate
-from rl_lightning.analysis.tables import (
+from rl_lightning.core.output import format_return
+from rl_lightning.core.tables import (
     Rows,
     csv_table,
     escape_markdown,
@@ -17,7 +18,6 @@ from rl_lightning.analysis.tables import (
     printable,
     text_table,
 )
-from rl_lightning.core.output import format_return
 
 
 def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:
@@ -78,6 +78,10 @@ def _ranking(comparison: Comparison) -> Rows:
         rows.append(
             row | {"steps": f"{group.steps:,}", "time": f"{seconds:,.1f} s" if seconds else ""}
         )
+    score_column = list(rows[0])[3]
+    for name, score in comparison.baselines(comparison.ranked_by).items():
+        row = {"config": f"baseline: {name}", score_column: format_estimate(score)}
+        rows.append(dict.fromkeys(rows[0], "") | row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
@@ -151,10 +155,14 @@ def _numbers(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
 def as_csv(comparisons: Sequence[Comparison]) -> str:
     """One row for each group, with a column for each setting that differs."""
     keys = sorted({key for comparison in comparisons for key in comparison.differences})
+    played = [group.baselines(c.ranked_by) for c in comparisons for group in c.groups]
+    blank = {f"baseline.{name}": None for each in played for name in sorted(each)}
     rows = [
         {"environment": comparison.environment, **numbers}
         | {"runs": "; ".join(run.name for run in group.runs)}
         | {f"setting.{key}": group.settings.get(key) for key in keys}
+        | blank
+        | {f"baseline.{k}": x.value for k, x in group.baselines(group.ranked_by).items()}
         for comparison in comparisons
         for group, numbers in _numbers(comparison)
     ]
@@ -180,6 +188,7 @@ def as_json(comparisons: Sequence[Comparison]) -> str:
             "metric": c.metric,
             "threshold": c.threshold,
             "groups": [numbers | _json_group(c, group) for group, numbers in _numbers(c)],
+            "baselines": {name: x._asdict() for name, x in c.baselines(c.ranked_by).items()},
             "warnings": c.warnings,
         }
         for c in comparisons

@@ -58,7 +58,9 @@ class LogVideo(Callback):
             return
         logger = _mlflow_logger(trainer)
         name = f"step-{algorithm.env_steps:0{len(str(algorithm.total_steps)) + 1}}.mp4"
-        evaluation = replace(algorithm.evaluation, episodes=1, max_episode_steps=self.max_steps)
+        evaluation = replace(
+            algorithm.evaluation, episodes=1, max_episode_steps=self.max_steps, baselines=()
+        )
         if isinstance(logger, RunLogger):
             record_video(algorithm.policy, algorithm.env, evaluation, logger.folder / name)
             logger.upload(logger.folder / name)

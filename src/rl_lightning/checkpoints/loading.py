@@ -101,16 +101,17 @@ def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return weights
 
 
+def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    weights = saved_weights(checkpoint).items()
+    return {key.removeprefix("policy."): x for key, x in weights if key.startswith("policy.")}
+
+
 def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
     """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
     try:
         fields, parts, config, head = _restored(checkpoint, name, trust_code)
         masked = checkpoint[SECTION]["policy"]["masked"]
-        weights = {
-            key.removeprefix("policy."): weight
-            for key, weight in saved_weights(checkpoint).items()
-            if key.startswith("policy.")
-        }
+        weights = policy_weights(checkpoint)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{name} is damaged: {error!r}") from None
     with torch.random.fork_rng(devices=[]):

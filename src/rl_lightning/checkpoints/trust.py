@@ -21,6 +21,8 @@ from rl_lightning.settings.encoding import decode, references_in
 
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
 _WORD_OR_CLASS = ("optimizer.name", "network.head", "network.memory")
+_CLASS_SHORTHANDS = (".wrappers", ".training_wrappers", "network.encoder", "network.joint_encoder")
+_PLAYERS = (".agents.opponents", "evaluation.baselines")
 _GAMES = re.compile(r"(pettingzoo|mpe2)(\.(?!_|test\.|utils\.)\w+)+\.(env|raw_env|parallel_env)")
 # We pass these on without reading any name in them.
 _DATA = tuple(
@@ -58,14 +60,13 @@ def _is_own(name: str) -> bool:
 
 
 def _names_code(key: str, value: str) -> bool:
-    last = key.rpartition(".")[2]
+    parent, _, last = key.rpartition(".")
     if last in _TRAINER_CLASSES or key.endswith(_WORD_OR_CLASS):
         return "." in value
-    is_shorthand = key.endswith((".wrappers", "network.encoder", "network.joint_encoder")) or (
-        key.rpartition(".")[0].endswith("network.encoders")
-    )
-    if key.endswith(".agents.opponents") or key.rpartition(".")[0].endswith(".agents.fixed"):
-        return value != "random" and "/" not in value and not value.endswith(".ckpt")
+    is_shorthand = key.endswith(_CLASS_SHORTHANDS) or parent.endswith("network.encoders")
+    if key.endswith(_PLAYERS) or parent.endswith(".agents.fixed"):
+        is_file = "/" in value or value.endswith(".ckpt")
+        return value not in ("random", "constant") and not is_file
     names_module = last in ("id", "env") and ":" in value
     return is_shorthand or names_module or last in ("class_path", "factory", "function")
 
@@ -87,9 +88,8 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
         yield "the code that another checkpoint names"
     elif isinstance(value, str) and _names_code(key, value):
         package = value.partition(":")[0].partition(".")[0]
-        is_known = (
-            package in KNOWN_PACKAGES and ".agents." not in key and not key.endswith(".factory")
-        )
+        is_called = ".agents." in key or "evaluation.baselines" in key or key.endswith(".factory")
+        is_known = package in KNOWN_PACKAGES and not is_called
         is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning
         if is_short or not (is_known or _is_own(value)):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
 from rl_lightning.analysis.logged_run import MEAN_RETURN, Run, curve_names
-from rl_lightning.analysis.publishing import CURVES, log_comparison, write_comparison
-from rl_lightning.analysis.tables import printable
+from rl_lightning.analysis.publishing import CURVES, TABLES, log_comparison, write_comparison
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.tables import printable
 from rl_lightning.core.validation import suggestion
 from rl_lightning.runs.tracking.store import open_store, store_errors
 
@@ -106,10 +106,11 @@ def main(argv: list[str]) -> int:
     for comparison in comparisons:
         if comparison.groups and not options.no_log:
             folder = write_comparison(comparison)
-            print(f"Curves: {folder / CURVES}", file=notes)
+            print(f"Curves: {folder / CURVES}", f"Tables: {folder / TABLES}", sep="\n", file=notes)
             try:
                 with store_errors():
-                    log_comparison(client, comparison, folder)
+                    place = log_comparison(client, comparison, folder)
+                print(f"MLflow: {printable(place)}", file=notes)
             except RunError as error:  # a team's server may let this user only read
                 print(f"warning: the comparison is not logged: {error}", file=sys.stderr)
     return 0

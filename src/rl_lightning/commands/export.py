@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_lightning.analysis.tables import printable
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, import_extra
 from rl_lightning.core.startup import importing
+from rl_lightning.core.tables import printable
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.settings.notation import PREFIX
 

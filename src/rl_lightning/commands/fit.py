@@ -3,11 +3,9 @@
 import contextlib
 import logging
 import os
-import shlex
 import sys
 import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -16,6 +14,7 @@ from rl_lightning.config.command_line import load_config, packaged_configs
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.output import format_return, tolerating_lost_output
 from rl_lightning.core.startup import importing
+from rl_lightning.core.tables import labelled_lines
 from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
 from rl_lightning.settings.syntax import dump_yaml
 
@@ -47,6 +46,7 @@ common settings (any key of the config can be set like this):
   --model.optimizer.lr X                  learning rate
   --model.network.hidden_sizes '[64,64]'  layer sizes
   --model.evaluation.every N              steps between evaluations, or null for none
+  --model.evaluation.baselines '[A,B]'    players to beat: random, constant, my_module.rule
   --seed_everything N                     the seed
   --trainer.devices N                     processes, with DDP if more than one
   --trainer.precision bf16-mixed          mixed precision
@@ -93,10 +93,8 @@ def _showing_notes() -> Iterator[None]:
 
 
 def _summary(outcome: "Outcome") -> str:
-    from rl_lightning.checkpoints.trust import trust_flag
+    from rl_lightning.runs.description import command_on, program
 
-    is_script = Path(sys.argv[0]).stem == "rl-lightning"
-    program = "rl-lightning" if is_script else "python -m rl_lightning"
     is_done = outcome.env_steps >= outcome.total_steps
     cause = outcome.stopped_by.name if outcome.stopped_by else "a limit or callback of the Trainer"
     place = f"at step {outcome.env_steps:,} of {outcome.total_steps:,}"
@@ -106,24 +104,37 @@ def _summary(outcome: "Outcome") -> str:
         heading = (
             f"Reached evaluation.stop_at {place}." if is_reached else f"Stopped by {cause} {place}."
         )
-    rows, metric = {}, "" if outcome.metric == "mean_return" else f" {outcome.metric}"
-    if outcome.score is not None:
-        scores = f"{format_return(outcome.score)} mean return"
-        if metric and outcome.metric in outcome.evaluation:
-            scores = f"{format_return(outcome.evaluation[outcome.metric])}{metric} and {scores}"
-        rows["Score"] = f"{scores} in the last evaluation"
+    rows = dict(outcome.findings) or _unconfirmed_scores(outcome)
+    if outcome.advice:
+        rows["Advice"] = "\n".join(outcome.advice)
+    if outcome.evaluation_steps:
+        rows["Steps"] = (
+            f"{outcome.env_steps:,} to train, and {outcome.evaluation_steps:,} more to evaluate"
+        )
     if outcome.checkpoint:
         rows["Checkpoint"] = str(outcome.checkpoint)
     if outcome.best_checkpoint and outcome.best_score is not None:
+        metric = "" if outcome.metric == "mean_return" else f" {outcome.metric}"
         rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)}{metric})"
     if outcome.checkpoint:
         command = "fit" if outcome.stopped_by else "evaluate" if outcome.has_env else "export"
+        confirmed = outcome.best_checkpoint if outcome.interval and command != "fit" else None
         label = "Resume" if outcome.stopped_by else command.capitalize()
-        path, trust = shlex.quote(str(outcome.checkpoint)), trust_flag(outcome.checkpoint)
-        rows[label] = f"{program} {command} --ckpt_path {path}{trust}"
+        rows[label] = command_on(command, confirmed or outcome.checkpoint)
     if outcome.run_id:
-        rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program} ui"
-    return "\n".join([heading, *(f"  {label + ':':<12}{text}" for label, text in rows.items())])
+        rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program()} ui"
+    return f"{heading}\n{labelled_lines(rows)}"
+
+
+def _unconfirmed_scores(outcome: "Outcome") -> dict[str, str]:
+    if outcome.score is None:
+        return {}
+    scores = f"{format_return(outcome.score)} mean return"
+    if outcome.metric != "mean_return" and outcome.metric in outcome.evaluation:
+        scores = (
+            f"{format_return(outcome.evaluation[outcome.metric])} {outcome.metric} and {scores}"
+        )
+    return {"Score": f"{scores} in the last evaluation"}
 
 
 @tolerating_lost_output()

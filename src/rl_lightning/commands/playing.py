@@ -1,7 +1,6 @@
 """The flags of the commands that play a checkpoint's policy: `evaluate` and `record`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from rl_lightning.core.errors import InputError
@@ -10,9 +9,8 @@ from rl_lightning.settings.syntax import parse_value
 
 
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:
-    """Each command adds its own `--episodes` and `--env`."""
+    """Each command adds its own player, `--episodes` and `--env`."""
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
     add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
     add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
     add("--env_kwargs", metavar="'{KEY: VALUE}'", help="change arguments of the environment")

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import shlex
 import sys
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -27,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_playing_flags(parser)
     add = parser.add_argument
+    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
     add("--episodes", required=True, metavar="N", help="how many to play")
     add("--output", metavar="WHERE", help=_OUTPUT_HELP)
     add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")

@@ -6,17 +6,14 @@ import sys
 from typing import Any
 
 from rl_lightning.analysis import compare, find_runs
-from rl_lightning.analysis.logged_run import metric_title
-from rl_lightning.analysis.reports import as_text, format_estimate
-from rl_lightning.analysis.statistics import estimate, interquartile_mean
-from rl_lightning.analysis.tables import printable
+from rl_lightning.analysis.reports import as_text
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.output import format_return
+from rl_lightning.core.tables import printable
 from rl_lightning.core.validation import SettingError
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.sweep import Stopped, Summary, Sweep, run_sweep
-from rl_lightning.sweep.definition import describe_point, parse_space
+from rl_lightning.sweep.definition import parse_space
 
 _DESCRIPTION = """\
 Train a config over seeds, a grid or an Optuna search, as nested MLflow runs. Overrides such as
@@ -94,21 +91,11 @@ def _parse(argv: list[str]) -> Sweep:
 
 def _describe(summary: Summary) -> str:
     experiments = [summary.experiment] if summary.experiment else []
-    title = metric_title(summary.metric)
     if summary.best_config is None:
         with store_errors():
             runs = find_runs(open_store(), [summary.name], experiments=experiments)
         return as_text(compare(runs, metric=summary.metric)).rstrip()
-    rows = {
-        "Best": describe_point(summary.best),
-        "Tuning seeds": f"mean {title} {format_return(summary.score)}, flattered by being the best",
-    }
-    if fresh := [score for score in summary.fresh_scores if score is not None]:
-        failed = len(summary.fresh_scores) - len(fresh)
-        iqm = format_estimate(estimate(interquartile_mean, fresh))
-        failures = f"; {failed} failed" if failed else ""
-        rows["Fresh seeds"] = f"IQM {title} {iqm} over {len(fresh)}{failures}"
-    rows["Train it"] = f"rl-lightning fit --config {shlex.quote(str(summary.best_config))}"
+    rows = summary.findings()
     rows["All runs"] = shlex.join(
         ["rl-lightning", "compare", summary.name, *(f"--experiment={name}" for name in experiments)]
     )

@@ -46,3 +46,9 @@ def globals_preserved() -> Iterator[None]:
         yield
     finally:
         set_global_states(states)
+
+
+def global_fingerprint() -> tuple[Any, ...]:
+    """It changes with any draw on the CPU."""
+    _, keys, position, *_ = np.random.get_state(legacy=True)
+    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()

@@ -24,6 +24,7 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.envs.single.adapter import checked_reset
+from rl_lightning.envs.single.attributes import for_training
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
 
@@ -57,7 +58,7 @@ class Trials:
 
 def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
     """What the environment raises is raised."""
-    with first_copy(env) as (source, copy):
+    with first_copy(for_training(env)) as (source, copy):
         info = describe_copy(source, copy)
         source.spare_copies(info, world_size=1)
         check_settable(source, copy)
@@ -77,7 +78,7 @@ def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
                 check_second_copy(source, copy)
             except InputError as error:
                 trials.problems.append(f"Training would not start: {error}.")
-                source = type(source)(replace(env, max_open=1, num_envs=1, workers=0))
+                source = type(source)(replace(source.config, max_open=1, num_envs=1, workers=0))
                 info = describe_copy(source, copy)
     if not trials.play.stopped_by:
         (_try_single if trials.is_plain else _try_batch)(trials, source, info, steps, seed)

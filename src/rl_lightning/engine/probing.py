@@ -21,6 +21,9 @@ def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
         info = inspect_env(env, also_evaluated=evaluation.every is not None)
         if evaluation.env_kwargs:  # a mistake there should not wait for the first evaluation
             describe_source(env, evaluation.env_kwargs)
+        if env.training_wrappers and describe_source(env, {}).spaces != info.spaces:
+            problem = "change the spaces, which the policy needs everywhere; use env.wrappers"
+            raise SettingError("env.training_wrappers", problem)
     _check_metric_names(env, evaluation, info)
     if reason := info.not_compiled_because:
         return without_compiled(env, info, reason)

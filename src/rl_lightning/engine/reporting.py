@@ -11,7 +11,7 @@ from lightning import LightningModule
 from lightning.pytorch import Trainer
 
 from rl_lightning.core.distributed import gather, notify
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.schedules import crossings
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.monitoring import EpochMetrics, Publisher
@@ -21,9 +21,11 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, SUCCESS_RATE
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.evaluation.evaluator import Evaluator, Score
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.players import actor_of, with_names
+from rl_lightning.evaluation.score import Score
 from rl_lightning.experience.cycles import Clock
-from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.networks.policy import Policy
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
@@ -50,25 +52,38 @@ class TrainingEvaluator:
         copies = None
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
-        actor = PolicyActor(policy, sample=not config.deterministic)
-        self._evaluator = Evaluator(actor, env, replace(config, episodes=share), copies=copies)
-        self.cap = self._evaluator.cap
+        self.evaluator = Evaluator(env, replace(config, episodes=share), copies)
+        self._actor = self.evaluator.actor_for(policy, sample=not config.deterministic)
+        self._baselines, self.first_fresh_seed = config.baselines, self._seeds.stop
+        self.steps_of_others = 0
+        """That the other ranks have played."""
 
     def rehearse(self) -> None:
         """Meet now whatever would fail at the first evaluation."""
-        metric, evaluator = self._metric, self._evaluator
+        metric, evaluator = self._metric, self.evaluator
         seeds = (self._own_seeds or self._seeds)[: evaluator.copies]
-        if metric in evaluator.run(seeds, cap=_REHEARSED_STEPS).metrics:
+        for name, player in with_names(self._baselines or ()).items():
+            if not isinstance(player, str):
+                try:
+                    evaluator.run(actor_of(player, evaluator), seeds[:1], cap=_REHEARSED_STEPS)
+                except InputError as error:
+                    raise SettingError("evaluation.baselines", str(error)) from None
+                except Exception as error:
+                    error.add_note(f"raised by the baseline {name}")
+                    raise
+        if metric in evaluator.run(self._actor, seeds, cap=_REHEARSED_STEPS).metrics:
             return
-        if metric not in evaluator.run(self._seeds).metrics:
+        if metric not in evaluator.run(self._actor, self._seeds).metrics:
             key = SUCCESS_KEY if metric == SUCCESS_RATE else metric
             problem = f"is {metric}, but no episode ended with {key} in its info"
             raise SettingError("evaluation.metric", problem)
 
     def score(self) -> dict[str, float]:
         began = time.perf_counter()
-        score = Score.joined(gather(self._evaluator.run(self._own_seeds)))
-        self._evaluator.reports_success |= SUCCESS_RATE in (metrics := score.metrics)
+        own = self.evaluator.run(self._actor, self._own_seeds)
+        score = Score.joined(gather(own))
+        self.steps_of_others += int(score.lengths.sum() - own.lengths.sum())
+        self.evaluator.reports_success |= SUCCESS_RATE in (metrics := score.metrics)
         if score.capped and not self._said_cap:
             self._said_cap = True
             notify(
@@ -79,7 +94,7 @@ class TrainingEvaluator:
         return {f"eval/{name}": mean for name, mean in metrics.items()} | {"time/evaluate": seconds}
 
     def close(self) -> None:
-        self._evaluator.close()
+        self.evaluator.close()
 
 
 class Reporter:
@@ -93,7 +108,7 @@ class Reporter:
         evaluator: TrainingEvaluator | None,
     ) -> None:
         self._module, self._state, self._config = module, state, config
-        self._total_steps, self._evaluator = total_steps, evaluator
+        self._total_steps, self.evaluations = total_steps, evaluator
         self.metrics = EpochMetrics()
         self.publisher = Publisher(evaluates=evaluator is not None)
         self.reached_target = False
@@ -117,11 +132,11 @@ class Reporter:
         is_last = steps >= self._total_steps
         self._is_due |= crossings(self._steps_before, steps, config.every or 1) > 0
         try:
-            if self._evaluator and (is_last or self._may_evaluate(clock, self._evaluator.cap)):
+            if self.evaluations and (is_last or self._may_evaluate(clock, self.evaluations)):
                 self._is_due = False
                 clock.make_room()
                 with averaged_weights(module):
-                    metrics |= self._evaluator.score()
+                    metrics |= self.evaluations.score()
                 target = math.inf if config.stop_at is None else config.stop_at
                 self.reached_target = metrics.get(f"eval/{config.metric}", -math.inf) >= target
             clock.follow_metrics(metrics)
@@ -131,9 +146,9 @@ class Reporter:
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
 
-    def _may_evaluate(self, clock: Clock, longest_episode: int) -> bool:
+    def _may_evaluate(self, clock: Clock, evaluations: TrainingEvaluator) -> bool:
         """One that is due waits if it would cut every episode short."""
-        return self._is_due and clock.can_make_room(longest_episode)
+        return self._is_due and clock.can_make_room(evaluations.evaluator.cap)
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

@@ -148,6 +148,12 @@ class EnvConfig:
     """Keyword arguments for `gymnasium.make` or the factory."""
     wrappers: Fixed[tuple[Component, ...]] = ()
     """Wrappers, innermost first: classes or functions that take an env and return one."""
+    training_wrappers: Fixed[tuple[Component, ...]] = ()
+    """More wrappers, outside the others, which evaluation leaves out. They keep the spaces."""
+    randomize: Fixed[Annotated[dict[str, tuple[Real, Real]], _Removable]] = dataclasses.field(
+        default_factory=dict
+    )
+    """By the name of an attribute of the training envs, `[low, high]` to draw from at a reset."""
     num_envs: Fixed[Count] = 1
     """Copies of the environment in each training process. A factory's batch has its own size."""
     max_open: Count | None = None
@@ -184,6 +190,11 @@ class EnvConfig:
             raise SettingError("backend", "is for an id; a factory makes its batch itself")
         for name in self.schedules.keys() & self.lessons.keys():
             raise SettingError(f"lessons.{name}", f"contradicts schedules.{name}")
+        for name, (low, high) in self.randomize.items():
+            if low > high:
+                raise SettingError(f"randomize.{name}", f"should be [low, high], not {[low, high]}")
+            if name in self.schedules or name in self.lessons:
+                raise SettingError(f"randomize.{name}", "contradicts its schedule or lessons")
         for key in self.info_metrics:
             if not re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key) or key in _TAKEN_NAMES:
                 raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")

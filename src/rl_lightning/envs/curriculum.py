@@ -14,15 +14,18 @@ from rl_lightning.envs.source import Source
 
 
 def check_settable(source: Source, copy: Any) -> None:
-    """A value would take a method's place without a word, and a read-only property takes none."""
     for setting in ("schedules", "lessons"):
         for name in getattr(source.config, setting):
-            found = inspect.getattr_static(type(source.holder_of(copy, name)), name, None)
-            is_read_only = isinstance(found, property) and found.fset is None
-            if is_read_only or isinstance(found, FunctionType | staticmethod | classmethod):
-                what = "a read-only property" if is_read_only else "a method"
-                problem = f"{name} is {what}; name an attribute that can be set"
-                raise SettingError(f"env.{setting}.{name}", problem)
+            refuse_unsettable(source.holder_of(copy, name), name, f"env.{setting}.{name}")
+
+
+def refuse_unsettable(holder: Any, name: str, key: str) -> None:
+    """A value would take a method's place without a word, and a read-only property takes none."""
+    found = inspect.getattr_static(type(holder), name, None)
+    is_read_only = isinstance(found, property) and found.fset is None
+    if is_read_only or isinstance(found, FunctionType | staticmethod | classmethod):
+        what = "a read-only property" if is_read_only else "a method"
+        raise SettingError(key, f"{name} is {what}; name an attribute that can be set")
 
 
 class Curriculum:

@@ -116,6 +116,9 @@ class EpisodeBatch(Playable):
     In its steps, the valid rows are those that acted, and a row keeps its last observation.
     """
 
+    has_copies = True
+    """Whether each episode has a copy to itself, and so is the same if it is played alone."""
+
     def __init__(self, size: int, render_mode: str | None) -> None:
         self.size = size
         """The most seeds that it takes at once."""

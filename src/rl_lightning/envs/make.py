@@ -85,7 +85,7 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
 
 def _create(create: Callable[[], Any]) -> Any:
     try:
-        with _dependencies_named():
+        with dependencies_named():
             return create()
     except SystemExit as error:
         raise exit_fault(error, "the environment", "while it was being made") from None
@@ -143,7 +143,7 @@ def wrapped(env: Any, wrappers: tuple[Component, ...]) -> Any:
     for wrapper in wrappers:
         base = VectorWrapper if isinstance(env, VectorEnv) else gymnasium.Wrapper
         is_known = wrapper.name.partition(".")[0] in KNOWN_PACKAGES
-        with _dependencies_named():
+        with dependencies_named():
             env = wrapper.build(base if is_known else None, env)
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             problem = f"{wrapper.name} gave {type(env).__name__}, which is no environment"
@@ -184,7 +184,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _dependencies_named() -> Iterator[None]:
+def dependencies_named() -> Iterator[None]:
     try:
         yield
     except gymnasium.error.DependencyNotInstalled as error:

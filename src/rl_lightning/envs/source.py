@@ -209,6 +209,10 @@ class Source(ABC):
         """By the setting that names it, a checksum of each file that shapes the episodes."""
         return {}
 
+    def opponents(self) -> list[str]:
+        """Whom evaluation plays against, in a game between rivals."""
+        return []
+
     def describe_seats(self) -> str | None:
         """Who plays which agent, where there are several."""
         return None

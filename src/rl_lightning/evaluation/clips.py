@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 from tqdm import tqdm
 
@@ -16,12 +15,11 @@ from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
-from rl_lightning.envs.make import missing_dependency
+from rl_lightning.envs.make import dependencies_named
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.evaluation.evaluator import Score, score_policy
 from rl_lightning.evaluation.playing import Move, Observer
+from rl_lightning.evaluation.standalone import Evaluation, assess
 from rl_lightning.experience.source_choice import first_copy
-from rl_lightning.networks.policy import Policy
 
 _EVEN_SIDES = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]
 # One palette for all would keep every frame in memory. With one each, frames must be stored whole.
@@ -64,10 +62,8 @@ def frame_rate(env: EnvConfig, evaluation: EvaluationConfig) -> float:
                 raise InputError(cannot)
         with closing(source.maker(render_mode="rgb_array")()) as drawn:
             drawn.reset(seed=0)
-            try:
+            with dependencies_named():
                 _as_rgb(drawn.render())
-            except gymnasium.error.DependencyNotInstalled as error:
-                raise missing_dependency(error) from None
             return float(drawn.metadata.get("render_fps") or _DEFAULT_FPS)
 
 
@@ -126,9 +122,9 @@ class _VideoWriter(Observer[EpisodeBatch]):
 
 @_offscreen()
 def record_video(
-    policy: Policy[Any], env: EnvConfig, evaluation: EvaluationConfig, path: Path, *, seed: int = 0
-) -> Score:
-    """Evaluate the policy, and write its episodes one after another as .mp4, .webm or .gif."""
+    player: Any, env: EnvConfig, evaluation: EvaluationConfig, path: Path, *, seed: int = 0
+) -> Evaluation:
+    """Evaluate the player, and write its episodes one after another as .mp4, .webm or .gif."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"the video {path} should end in one of {', '.join(_FORMATS)}")
     fps = frame_rate(env, evaluation)
@@ -141,18 +137,11 @@ def record_video(
     bar = tqdm(desc="Recording", total=evaluation.episodes, leave=False, disable=None, delay=1)
     try:
         with bar, closing(_VideoWriter(partial, fps)) as writer:
-            score = score_policy(
-                policy,
-                env,
-                evaluation,
-                seed=seed,
-                render_mode="rgb_array",
-                observers=[writer],
-                on_episode=bar.update,
-            )
+            how = {"render_mode": "rgb_array", "observers": [writer], "on_episode": bar.update}
+            result = assess(player, env, evaluation, seed, **how)
         if not partial.stat().st_size:
             raise RunError(f"ffmpeg could not write {path}")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return score
+    return result

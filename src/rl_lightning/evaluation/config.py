@@ -1,11 +1,27 @@
 """The `evaluation` group of settings."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator
 
 from rl_lightning.core.validation import Count, Real, SettingError, group
+from rl_lightning.envs.config import PlayerConfig
 
 _CAP_WITHOUT_TIME_LIMIT = 10_000
+DEFAULT_BASELINES = ("random", "constant")
+
+
+Baseline: TypeAlias = Literal["random", "constant"] | PlayerConfig
+
+
+def _as_players(given: Any) -> Any:
+    """One alone will do for a list."""
+    players = given if isinstance(given, list | tuple | None) else [given]
+    for each in players or ():
+        if isinstance(each, str) and each.isidentifier() and each not in DEFAULT_BASELINES:
+            raise ValueError("should list random, constant, .ckpt files or functions' dotted paths")
+    return players
 
 
 @group
@@ -26,11 +42,15 @@ class EvaluationConfig:
     """The name under `eval/` that ranks policies, such as `success_rate`. Higher is better."""
     stop_at: Real | None = None
     """End the run at the first evaluation whose `metric` reaches this."""
+    baselines: Annotated[tuple[Baseline, ...] | None, BeforeValidator(_as_players)] = None
+    """Players to beat in the verdict. Null: `random` and `constant`, or none with `max_open`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metric", self.metric.removeprefix("eval/"))
         if self.stop_at is not None and self.every is None:
             raise SettingError("stop_at", "needs evaluations, but evaluation.every is null")
+        if self.baselines and self.every is None:
+            raise SettingError("baselines", "needs evaluations, but evaluation.every is null")
 
     def episode_cap(self, time_limit: int | None) -> int:
         return self.max_episode_steps or time_limit or _CAP_WITHOUT_TIME_LIMIT

@@ -1,13 +1,13 @@
 """The one loop that plays episodes. Observers make scores, video, datasets and checks of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from rl_lightning.actors import Actor
-from rl_lightning.core.randomness import seed_globals
+from rl_lightning.core.randomness import global_fingerprint, seed_globals
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Playable, Step
 from rl_lightning.spaces.fields import Arrays, select
 
@@ -72,18 +72,17 @@ def play_episodes(
     seeds: Sequence[int],
     cap: int,
     observers: Sequence[Observer[EpisodeBatch]],
-) -> None:
-    """An episode for each seed, as many at once as fit. It seeds the global generators too."""
-    for first in range(0, len(seeds), envs.size):
-        together = seeds[first : first + envs.size]
-        seed_globals(envs.row_seeds(together)[0] % 2**32)
-        play(envs, actor, together, cap, observers)
+) -> bool:
+    """An episode for each seed, all at once. Returns whether a global generator was drawn from."""
+    seed_globals(envs.row_seeds(seeds)[0] % 2**32)
+    before = global_fingerprint()
+    play(envs, actor, seeds, cap, observers)
+    return global_fingerprint() != before
 
 
 class Scores(Observer[EpisodeBatch]):
-    def __init__(self, on_episode: Callable[[], object] | None = None) -> None:
+    def __init__(self) -> None:
         self.episodes: list[EpisodeResult] = []
-        self._on_episode = on_episode
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         rows = len(envs.row_seeds(seeds))
@@ -94,7 +93,4 @@ class Scores(Observer[EpisodeBatch]):
         self._lengths += cast(np.ndarray, move.step.valid)
 
     def on_end(self, envs: EpisodeBatch) -> None:
-        for result in envs.results(self._totals, self._lengths):
-            self.episodes.append(result)
-            if self._on_episode is not None:
-                self._on_episode()
+        self.episodes += envs.results(self._totals, self._lengths)

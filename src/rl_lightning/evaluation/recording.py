@@ -14,13 +14,14 @@ from rl_lightning.actors import Actor, FunctionActor, Generators, Noise
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError
-from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.single.adapter import EnvAdapter, SingleEpisodes
+from rl_lightning.envs.single.attributes import with_kwargs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.players import function_of
 from rl_lightning.evaluation.playing import Move, Observer, Scores, play_episodes
-from rl_lightning.evaluation.standalone import env_changes, left_open, prepare
+from rl_lightning.evaluation.standalone import left_open, prepare
 from rl_lightning.experience.logged.writing import RecordedEpisode, destination_for
 from rl_lightning.experience.source_choice import describe_copy, first_copy
 from rl_lightning.networks.policy import Policy, PolicyActor
@@ -76,12 +77,14 @@ def record(
         raise SettingError("epsilon", f"should be from 0 to 1, not {epsilon}")
     if seed < 0:
         raise SettingError("seed", f"should not be negative, not {seed}")
-    player, config, evaluation = _prepared(policy, env, env_kwargs, trust_code)
+    player, config, evaluation = prepare(policy, env, env_kwargs, trust_code=trust_code)
+    if isinstance(player, str):
+        raise InputError(f"record takes a policy or a function, not {player}; see its epsilon")
     limits = EvaluationConfig(
         episodes=episodes, max_episode_steps=max_episode_steps or evaluation.max_episode_steps
     )
     destination = destination_for(output, config.name)
-    config = replace(config, kwargs=config.kwargs | evaluation.env_kwargs)
+    config = with_kwargs(config, evaluation.env_kwargs)
     with left_open(env), globals_preserved(), first_copy(config) as (source, opened):
         if (plain := source.plain_env(opened)) is None:
             raise InputError(
@@ -92,8 +95,8 @@ def record(
         actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info, plain)
         layout = replace(info.layout_for(actor), keeps_original=True)
         envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
-        cap, scores = limits.episode_cap(info.max_episode_steps), Scores(on_episode)
-        recorder = _Recorder(plain.observation_space, info, player)
+        cap, scores = limits.episode_cap(info.max_episode_steps), Scores()
+        recorder = _Recorder(plain.observation_space, info)
 
         def episodes_played() -> Iterator[RecordedEpisode]:
             for number in range(seed, seed + limits.episodes):
@@ -102,6 +105,8 @@ def record(
                 except ActionOutsideSpace as error:
                     place = f"at step {len(recorder.moves)} of the episode with seed {number}"
                     raise InputError(f"{place}, {error}, {plain.action_space!s:.200}") from None
+                if on_episode is not None:
+                    on_episode()
                 yield recorder.episode()
 
         destination.write(episodes_played(), plain)
@@ -109,24 +114,19 @@ def record(
     return Recording(destination.source, len(returns), sum(lengths), float(np.mean(returns)))
 
 
-def _prepared(
-    subject: Any, env: Any, env_kwargs: Any, trust_code: bool
-) -> tuple[Any, EnvConfig, EvaluationConfig]:
-    is_trained = isinstance(getattr(subject, "policy", subject), Policy)
-    if is_trained or not callable(subject):
-        return prepare(subject, env, env_kwargs, trust_code=trust_code)
-    if env is None:
-        raise InputError("a function does not know its environment: pass env")
-    return subject, EnvConfig(**env_changes(env)), EvaluationConfig(env_kwargs=env_kwargs or {})
-
-
 def _as_actor(player: Any, info: EnvInfo, deterministic: bool) -> Actor:
     if not isinstance(player, Policy):
         if not deterministic:
             raise SettingError("deterministic", "is for a trained policy; epsilon suits a function")
-        return FunctionActor(player, offered=())
+        return _Demonstrator(function_of(player), offered=())
     player.spaces.check_fit(info.spaces, TO_PLAY, "the policy")
     return _SamplingGlobally(player, sample=not deterministic)
+
+
+class _Demonstrator(FunctionActor):
+    def initial_state(self, rows: int) -> np.ndarray:
+        getattr(self._function, "reset", lambda: None)()
+        return super().initial_state(rows)
 
 
 class _SamplingGlobally(PolicyActor):
@@ -146,6 +146,9 @@ class _EpsilonActor(Actor):
         self._other, self._epsilon, self._space = other, epsilon, env.action_space
         self.actions, self.memory_size = info.actions, other.memory_size + 1
         self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
+
+    def initial_state(self, rows: int) -> np.ndarray:
+        return np.hstack([self._other.initial_state(rows), np.zeros((rows, 1), np.float32)])
 
     def noise(self, generators: Generators) -> Noise:
         return Noise(generators)
@@ -177,11 +180,10 @@ class _EpsilonActor(Actor):
 class _Recorder(Observer[EpisodeBatch]):
     """Keeps an episode of one row, with its observations as the environment gave them."""
 
-    def __init__(self, space: gymnasium.Space[Any], info: EnvInfo, player: Any) -> None:
-        self._space, self._info, self._player = space, info, player
+    def __init__(self, space: gymnasium.Space[Any], info: EnvInfo) -> None:
+        self._space, self._info = space, info
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
-        getattr(self._player, "reset", lambda: None)()
         (self._seed,) = seeds
         self.moves: list[Move] = []
         self._observations: list[Any] = []

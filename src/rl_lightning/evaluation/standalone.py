@@ -1,11 +1,14 @@
-"""`evaluate`: a trained policy, the environment that it is scored on, and the result."""
+"""`evaluate`: a player, the environment that it is scored on, and the result."""
 
+import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.loading import load_policy
@@ -15,11 +18,16 @@ from rl_lightning.core.validation import SettingError, fields_of
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
-from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.evaluation.evaluator import Score, score_policy
+from rl_lightning.evaluation.config import DEFAULT_BASELINES, Baseline, EvaluationConfig
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.players import actor_of, as_players, player_name, with_names
+from rl_lightning.evaluation.score import Interval, Margin, Verdict, margin_over, verdict_of
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.history import saved_group
 
+_WORST_SEEDS = 5
+_SUFFIXES = (".ckpt", ".pt", ".pth", ".zip", ".onnx", ".yaml")
+_OF_TRAINING = ("training_wrappers", "randomize", "baselines", "every", "stop_at")
 _HOW_TO_GIVE = (
     "give a kwarg with --env_kwargs '{NAME: VALUE}', or give the environment from Python, as in "
     "rl_lightning.evaluate(PATH, env=make_env)"
@@ -45,28 +53,72 @@ class Evaluation:
     """None unless the environment reports `is_success`."""
     metrics: dict[str, float]
     """Everything that training logs under `eval/`, such as the means of `env.info_metrics`."""
+    returns: list[float]
+    """One for each episode, in the order of their seeds."""
+    interval: Interval
+    """The 95% interval of `mean_return`."""
+    worst_seeds: list[int]
+    """Of up to five episodes, from the lowest return up."""
+    worst_tenth: float
+    """The mean return of the worst tenth of the episodes."""
+    baselines: dict[str, Margin]
+    """By name, how the player fared against each on the same episodes."""
+    verdict: Verdict | None
+    """`better` than every baseline, `worse` than one, or `unclear`. None without baselines."""
+    max_episode_steps: int
+    """Where episodes were cut, if the environment had not ended them."""
+    opponents: list[str]
+    """In a game between rivals, whom it was played against."""
 
 
-def summarize(score: Score, env: EnvConfig, config: EvaluationConfig, seed: int) -> Evaluation:
-    metrics = score.metrics
+def assess(
+    player: Any, env: EnvConfig, config: EvaluationConfig, seed: int = 0, **how: Any
+) -> Evaluation:
+    """Score a policy or any other player, then the baselines. `how` is for `Evaluator.run`."""
+    seeds = range(seed, seed + config.episodes)
+    with closing(Evaluator(env, config)) as evaluator:
+        evaluator.plays_alone = bool(how.get("render_mode"))
+        if isinstance(player, Policy):
+            actor = evaluator.actor_for(player, sample=not config.deterministic)
+        else:
+            actor = actor_of(player, evaluator, metric=config.metric)
+        others = {
+            name: actor_of(each, evaluator, actor.actions, config.metric)
+            for name, each in with_names(config.baselines or ()).items()
+        }
+        score = evaluator.run(actor, seeds, **how)
+        margins = {
+            name: margin_over(score, evaluator.run(other, seeds), config.metric)
+            for name, other in others.items()
+        }
+    returns, metrics = score.returns, score.metrics
+    from_worst = np.argsort(returns, kind="stable")
     return Evaluation(
         mean_return=score.mean_return,
-        std_return=score.std_return,
-        episodes=len(score.returns),
-        min_return=float(score.returns.min()),
-        max_return=float(score.returns.max()),
-        mean_length=float(score.lengths.mean()),
+        std_return=metrics["std_return"],
+        episodes=len(returns),
+        min_return=float(returns.min()),
+        max_return=float(returns.max()),
+        mean_length=metrics["mean_length"],
         capped_episodes=score.capped,
         deterministic=config.deterministic,
         seed=seed,
         env=env.name,
         success_rate=metrics.get(SUCCESS_RATE),
         metrics=metrics,
+        returns=returns.tolist(),
+        interval=score.interval(),
+        worst_seeds=[seeds[index] for index in from_worst[:_WORST_SEEDS]],
+        worst_tenth=float(returns[from_worst[: math.ceil(len(returns) / 10)]].mean()),
+        baselines=margins,
+        verdict=verdict_of(margins),
+        max_episode_steps=score.cap,
+        opponents=evaluator.opponents,
     )
 
 
 def evaluate(
-    policy_or_path: Policy[Any] | str | os.PathLike[str],
+    policy_or_path: Policy[Any] | str | os.PathLike[str] | Callable[..., Any],
     env: Any = None,
     episodes: int | None = None,
     seed: int = 0,
@@ -75,12 +127,14 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     opponent: Any = None,
+    baselines: Any = (),
     trust_code: bool = False,
 ) -> Evaluation:
-    """Score a policy on episodes that are seeded `seed`, `seed + 1` and so on.
+    """Score a player on episodes that are seeded `seed`, `seed + 1` and so on.
 
     Args:
-        policy_or_path: A checkpoint, a policy, or an algorithm.
+        policy_or_path: A checkpoint, a policy, an algorithm, a function from an observation to an
+            action or its dotted path, `"random"`, or `"constant"` for the best fixed action.
         env: An id, a factory, an open environment, or the `env` group of settings. By default
             the one that the policy was trained on, whose wrappers also apply to another id.
         episodes: By default as many as in evaluations during training, or else 10.
@@ -89,18 +143,22 @@ def evaluate(
         env_kwargs: Replace these arguments of the environment.
         max_episode_steps: Cut episodes here.
         opponent: In a game: a checkpoint, `"random"` or a function, or a list of them.
+        baselines: Other players, to compare it with on the same episodes.
         trust_code: Import any code that the checkpoint names.
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or seed < 0:
         raise InputError(f"seed should be a whole number that is not negative, not {seed!r}")
-    policy, played, config = prepare(policy_or_path, env, env_kwargs, trust_code=trust_code)
+    player, played, config = prepare(policy_or_path, env, env_kwargs, trust_code=trust_code)
     config = with_changes(
-        config, episodes=episodes, deterministic=deterministic, max_episode_steps=max_episode_steps
+        config,
+        episodes=episodes,
+        deterministic=deterministic,
+        max_episode_steps=max_episode_steps,
+        baselines=as_players(baselines, sample=not deterministic, trust_code=trust_code),
     )
     played = against(played, opponent, sample=not deterministic, trust_code=trust_code)
     with left_open(env):
-        score = score_policy(policy, played, config, seed=seed)
-    return summarize(score, played, config, int(seed))
+        return assess(player, played, config, int(seed))
 
 
 def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
@@ -110,19 +168,24 @@ def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
 
 def prepare(
     subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
-) -> tuple[Policy[Any], EnvConfig, EvaluationConfig]:
-    """The policy, where to play it and how, from the arguments of `evaluate`."""
+) -> tuple[Policy[Any] | Baseline, EnvConfig, EvaluationConfig]:
+    """The player, where to play it and how, from the arguments of `evaluate`."""
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
     kwargs = dict(env_kwargs or {})
     given = {"env": env_changes(env), "evaluation": {"env_kwargs": kwargs}}
-    policy, settings, file = _trained(subject, needs_file=env is None, trust_code=trust_code)
-    saved_env, evaluation = (dict(settings.get(key) or {}) for key in ("env", "evaluation"))
+    player, settings, file = read_player(subject, needs_file=env is None, trust_code=trust_code)
+    saved_env, evaluation = (
+        {k: v for k, v in (settings.get(group) or {}).items() if k not in _OF_TRAINING}
+        for group in ("env", "evaluation")
+    )
     old_id = saved_env.get("id")
     if env is None and not (old_id or saved_env.get("factory")):
         if file is None:
-            raise InputError("this policy does not know its environment: pass env")
-        raise InputError(f"{file.name} was trained without an environment, so give one")
+            who = "this policy" if isinstance(player, Policy) else player_name(player)
+            raise InputError(f"{who} does not know its environment: pass env, or --env ID")
+        fix = "so give one, or estimate its value from logs with --data"
+        raise InputError(f"{file.name} was trained without an environment, {fix}")
     is_other_id = isinstance(env, str) and old_id is not None
     if env is not None and not is_other_id:  # the kwargs were meant for another environment
         saved_env["kwargs"], evaluation["env_kwargs"] = {}, {}
@@ -138,23 +201,37 @@ def prepare(
     if is_other_id and played.backend != "envpool":
         played = replace(played, kwargs=kwargs_for_other_id(played.kwargs, str(old_id), env))
         config = replace(config, env_kwargs=kwargs)
-    return policy, played, config
+    return player, played, config
 
 
-def _trained(
+def _is_path(subject: Any) -> bool:
+    """Any file will do for a checkpoint, so only a dotted name that is none names a function."""
+    if not isinstance(subject, str):
+        return isinstance(subject, os.PathLike)
+    is_dotted = "." in subject and all(part.isidentifier() for part in subject.split("."))
+    is_name = subject in DEFAULT_BASELINES or (is_dotted and not subject.endswith(_SUFFIXES))
+    return not is_name or Path(subject).is_file()
+
+
+def read_player(
     subject: Any, *, needs_file: bool, trust_code: bool
-) -> tuple[Policy[Any], Mapping[str, Any], SettingsFile | None]:
-    """The policy, the settings that it was trained with as far as known, and their file."""
+) -> tuple[Policy[Any] | Baseline, Mapping[str, Any], SettingsFile | None]:
+    """The player, the settings that it was trained with as far as known, and their file."""
     path: Any
-    if isinstance(subject, str | os.PathLike):
+    if _is_path(subject):
         policy, path = load_policy(subject, trust_code=trust_code), subject
     elif isinstance(subject, Policy):
         policy, path = subject, getattr(subject, "loaded_from", None)
     elif isinstance(getattr(subject, "policy", None), Policy):
         env = {key: getattr(subject.env, key) for key in fields_of(EnvConfig)}
-        return subject.policy, {"env": env, "evaluation": vars(subject.evaluation)}, None
+        live = {"env": env, "evaluation": vars(subject.evaluation)}
+        return subject.policy, subject.settings | live, None
+    elif isinstance(subject, str) or callable(subject):
+        is_word = subject in DEFAULT_BASELINES
+        return cast(Baseline, subject) if is_word else PlayerConfig(function=subject), {}, None
     else:
-        raise InputError(f"evaluate takes a policy or a checkpoint's path, not {subject!r:.60}")
+        players = "a checkpoint's path, a policy, a function, random or constant"
+        raise InputError(f"a player is {players}, not {subject!r:.60}")
     if path is None or not (needs_file or Path(path).exists()):
         return policy, {}, None
     file = SettingsFile(read_checkpoint(path), path, trust_code, _HOW_TO_GIVE)
@@ -165,13 +242,8 @@ def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -
     """With other opponents than those of the run's evaluations, if any are given."""
     if opponents is None:
         return env
-    players = []
-    for opponent in opponents if isinstance(opponents, list | tuple) else [opponents]:
-        player = PlayerConfig.from_shorthand(opponent)
-        if isinstance(player, Mapping) and "checkpoint" in player:
-            player = {"sample": sample, "trust_code": trust_code} | dict(player)
-        players.append(player)
-    return replace(env, agents=replace(env.agents, opponents=tuple(players)))
+    players = as_players(opponents, sample=sample, trust_code=trust_code)
+    return replace(env, agents=replace(env.agents, opponents=players))
 
 
 def env_changes(env: Any) -> dict[str, Any]:

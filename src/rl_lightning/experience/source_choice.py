@@ -13,6 +13,7 @@ from rl_lightning.envs.config import AgentsConfig, EnvConfig, PlayerConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
+from rl_lightning.envs.single.attributes import for_training, with_kwargs
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
 from rl_lightning.networks.policy import PolicyActor
@@ -63,7 +64,7 @@ def describe_copy(source: Source, copy: Any) -> EnvInfo:
 def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
     """Describe the environment that training will use, and see that enough copies can open."""
     needs_second = also_evaluated or config.factory is not None or config.num_envs > 1
-    with first_copy(config) as (source, copy):
+    with first_copy(for_training(config)) as (source, copy):
         info = describe_copy(source, copy)
         check_settable(source, copy)
         if needs_second and config.max_open is None:
@@ -75,7 +76,7 @@ def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
 
 
 def describe_source(config: EnvConfig, extra_kwargs: dict[str, Any]) -> EnvInfo:
-    with first_copy(replace(config, kwargs=config.kwargs | extra_kwargs)) as (source, copy):
+    with first_copy(with_kwargs(config, extra_kwargs)) as (source, copy):
         return describe_copy(source, copy)
 
 

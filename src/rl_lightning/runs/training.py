@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import signal
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +20,11 @@ from rl_lightning.config.assembly import build_trainer, listed, trainer_argument
 from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
+from rl_lightning.evaluation.score import RETURN, Interval, Margin, Verdict
+from rl_lightning.runs.callbacks.judging import Judge
 from rl_lightning.runs.callbacks.progress import Progress
 from rl_lightning.runs.callbacks.run_record import RunRecord
-from rl_lightning.runs.callbacks.saving import RETURN, AtomicCheckpointIO, RunCheckpoints
+from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal, leave_in_order, lost_a_rank
 from rl_lightning.runs.devices import choose_device
 from rl_lightning.runs.folder import BEST, LAST, ROOT
@@ -53,7 +56,7 @@ class Outcome:
     score: float | None
     """Mean return of the latest evaluation."""
     best_score: float | None
-    """The `metric` of best.ckpt's evaluation."""
+    """The `metric` of best.ckpt on fresh episodes, or after a signal that of its evaluation."""
     env_steps: int
     total_steps: int
     stopped_by: signal.Signals | None
@@ -65,6 +68,18 @@ class Outcome:
     reached_target: bool = False
     """Whether `evaluation.stop_at` ended the run."""
     has_env: bool = True
+    verdict: Verdict | None = None
+    """`better` than every baseline, `worse` than one, or `unclear`. None if none was played."""
+    advice: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on what went wrong, and what to try."""
+    interval: Interval | None = None
+    """The 95% interval of `best_score`."""
+    baselines: Mapping[str, Margin] = dataclasses.field(default_factory=dict)
+    """By name, how the best policy fared against each."""
+    evaluation_steps: int = 0
+    """Env steps that evaluations and the verdict took, beyond `env_steps`."""
+    findings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The verdict and the scores in words, by their labels in the summary."""
 
 
 @contextlib.contextmanager
@@ -85,7 +100,7 @@ def _without_tips() -> Iterator[None]:
 
 def _assemble(
     plan: Plan, stop: StopOnSignal, extra: Sequence[Callback], *, quiet: bool
-) -> tuple[Trainer, RunRecord, RunCheckpoints]:
+) -> tuple[Trainer, RunRecord, RunCheckpoints, Judge]:
     """The user's Trainer, with our logger, callbacks and way of saving beside their own."""
     given = trainer_arguments(plan.trainer)
     is_bare = given.get("barebones", False)
@@ -97,8 +112,9 @@ def _assemble(
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if given.get("enable_progress_bar") is not False and not (quiet or has_own_bar):
         callbacks.append(Progress())
-    if given.get("enable_checkpointing") is not False and not is_bare:
-        callbacks.append(checkpoints)
+    saves = given.get("enable_checkpointing") is not False and not is_bare
+    judge = Judge(record, stop, checkpoints, saves=saves)
+    callbacks += [judge, checkpoints] if saves else [judge]
     plugins = listed(given.get("plugins"))
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
@@ -110,11 +126,8 @@ def _assemble(
         "enable_model_summary": bool(given.get("enable_model_summary")),
         "default_root_dir": given.get("default_root_dir") or ROOT,
     }
-    return (
-        build_trainer(given | ours | choose_device(given, plan.algorithm, plan.notes)),
-        record,
-        checkpoints,
-    )
+    trainer = build_trainer(given | ours | choose_device(given, plan.algorithm, plan.notes))
+    return trainer, record, checkpoints, judge
 
 
 def _announce(plan: Plan, trainer: Trainer) -> None:
@@ -133,12 +146,14 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
         log.info(fact)
 
 
-def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) -> None:
+def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal, judge: Judge) -> None:
     status = "FAILED"
     try:
         path = plan.origin.path if plan.origin else None
         trainer.fit(plan.algorithm, ckpt_path=path, weights_only=True)
         status = "FINISHED"
+        if record.logger:
+            judge.log_to(record.logger)
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
     except Exception as error:
@@ -154,6 +169,8 @@ def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal) ->
             status = "KILLED"
         if status != "FINISHED":
             leave_in_order(trainer)
+        if status == "FAILED" and (failure := sys.exception()):
+            record.note_failure(failure)
         record.close(status, in_a_hurry=stop.quit_at_once)
 
 
@@ -185,23 +202,25 @@ def train(
     with _without_tips(), tolerating_lost_output():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:
-            trainer, record, checkpoints = _assemble(plan, stop, callbacks, quiet=quiet)
+            trainer, record, checkpoints, judge = _assemble(plan, stop, callbacks, quiet=quiet)
             if trainer.is_global_zero and not quiet:
                 _announce(plan, trainer)
             for warning in plan.notes.warnings if trainer.is_global_zero else ():
                 log.warning(warning)
-            _fit(plan, trainer, record, stop)
+            _fit(plan, trainer, record, stop, judge)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))
     has_best, metric = best is not None and best.exists(), algorithm.evaluation.metric
     resumed_from = plan.origin.path if plan.origin else None
+    judgement = judge.judgement
+    best_metrics = judgement.best.metrics if judgement else checkpoints.ranking.best
     return Outcome(
         run_id=record.run_id,
         folder=folder,
         checkpoint=last if last and last.exists() else resumed_from,
         best_checkpoint=best if has_best else None,
         score=record.score,
-        best_score=checkpoints.ranking.best.get(metric) if has_best else None,
+        best_score=best_metrics.get(metric) if has_best else None,
         env_steps=algorithm.env_steps,
         total_steps=algorithm.total_steps,
         stopped_by=stop.received,
@@ -210,4 +229,10 @@ def train(
         has_env=bool(algorithm.env.id or algorithm.env.factory),
         evaluation=checkpoints.ranking.latest,
         reached_target=hasattr(algorithm, "reporter") and algorithm.reporter.reached_target,
+        verdict=judgement.verdict if judgement else None,
+        advice=judge.advice,
+        interval=judgement.best.interval(metric) if judgement else None,
+        baselines=judgement.margins if judgement else {},
+        evaluation_steps=judge.evaluation_steps,
+        findings=judge.findings,
     )

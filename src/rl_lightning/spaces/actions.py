@@ -260,8 +260,11 @@ class Actions(MaskLayout):
         # Equal weights where the space allows them, as the environment may insist on a sum of 1.
         return Actions(self.parts, simplex=allows_simplex(self.parts)).values(raw)
 
-    def pack(self, action: Any) -> np.ndarray:
-        """The inverse of `unpack`. A float will do for an array of one, or a bool for a choice."""
+    def pack(self, action: Any, *, clip: bool = False) -> np.ndarray:
+        """The inverse of `unpack`. A float will do for an array of one, or a bool for a choice.
+
+        With `clip`, a Box's entries beyond the bounds are not refused.
+        """
         values = np.empty(self.width)
         for part in self.parts:
             try:
@@ -269,6 +272,8 @@ class Actions(MaskLayout):
             except (ValueError, TypeError, LookupError):
                 raise ActionOutsideSpace(action) from None
             entries = given if part.is_integer else given.astype(part.dtype)
+            if clip and not part.sizes:
+                entries = entries.clip(part.low, part.high)
             is_inside = (entries >= np.array(part.low)) & (entries <= np.array(part.high))
             if not is_inside.all() or (part.is_integer and (entries % 1 != 0).any()):
                 raise ActionOutsideSpace(action)

@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, TypeVar
 
-from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, curve_names
+from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, SHORT_NAME_TAG, curve_names
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
-from rl_lightning.runs.tracking.tags import FOLDER_TAG
+from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG
 from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
 from rl_lightning.sweep.job import EpochReport, GpuPool, Job
 from rl_lightning.sweep.parent_run import ParentRun
@@ -91,10 +91,13 @@ class Runner:
         if earlier:
             self.parent.mark_abandoned(earlier)
             self.parent.clear_failure(earlier)
+        name, tags = f"{self.parent.name}-{label}", self.parent.tags_of_child(key, stage)
+        if point:  # first, as a chart's legend cuts a name short
+            tags |= {NAME_TAG: f"{describe_point(point):.120} ({name:.120})", SHORT_NAME_TAG: name}
         settings = {
             "seed_everything": seed,
-            "run.name": f"{self.parent.name}-{label}",
-            "run.tags": self.parent.tags_of_child(key, stage),
+            "run.name": name,
+            "run.tags": tags,
             "ckpt_path": earlier and _checkpoint_of(earlier, key),
         }
         try:

@@ -1,20 +1,26 @@
 """A sweep from start to end: check, tune, write the best config, rescore it."""
 
 import contextlib
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-from rl_lightning.analysis.logged_run import MEAN_RETURN
+from rl_lightning.analysis.logged_run import MEAN_RETURN, metric_title
+from rl_lightning.analysis.reports import format_estimate
+from rl_lightning.analysis.statistics import estimate, interquartile_mean
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError, import_extra
+from rl_lightning.core.output import format_return
+from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.runs.folder import ROOT, folder_name
+from rl_lightning.runs.tracking.experiments import describe_run
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.syntax import dump_yaml
-from rl_lightning.sweep.definition import Point, Sweep, corners, grid_points
+from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, grid_points
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
 from rl_lightning.sweep.processes import Processes, Stopped
@@ -37,6 +43,25 @@ class Summary:
     """The config's `evaluation.metric`."""
     experiment: str | None = None
     """The MLflow experiment, if the user chose one."""
+
+    def findings(self) -> dict[str, str]:
+        """What won, as labelled lines for a person."""
+        title = metric_title(self.metric)
+        mean = f"mean {title} {format_return(self.score)}"
+        if self.best_config is None:
+            return {"Score": f"{mean} over the seeds"}
+        rows = {
+            "Best": describe_point(self.best),
+            "Tuning seeds": f"{mean}, flattered by being the best",
+        }
+        if fresh := [score for score in self.fresh_scores if score is not None]:
+            failed = len(self.fresh_scores) - len(fresh)
+            iqm = format_estimate(estimate(interquartile_mean, fresh))
+            failures = f"; {failed} failed" if failed else ""
+            rows["Fresh seeds"] = f"IQM {title} {iqm} over {len(fresh)}{failures}"
+        return rows | {
+            "Train it": f"rl-lightning fit --config {shlex.quote(str(self.best_config))}"
+        }
 
 
 class Tuner(Protocol):
@@ -118,6 +143,7 @@ def run_sweep(sweep: Sweep) -> Summary:
             status = "FAILED"
             try:
                 summary = _tune_and_rescore(runner, folder)
+                describe_run(client, parent.run_id, markdown_paragraphs(summary.findings()))
                 status = "FINISHED"
             except Stopped:
                 status = "KILLED"

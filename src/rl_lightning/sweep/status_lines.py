@@ -6,7 +6,7 @@ import time
 
 from tqdm import tqdm
 
-from rl_lightning.analysis.tables import printable
+from rl_lightning.core.tables import printable
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -13,7 +13,7 @@ from rl_lightning.analysis.logged_run import HELD_OUT_LOSS, MINUS_HELD_OUT_LOSS,
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.evaluation.evaluator import score_policy
+from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
@@ -59,9 +59,9 @@ def _final_metrics(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str
             logged = open_store().get_run(outcome.run_id).data.metrics
         return {job.metric: -logged.get(HELD_OUT_LOSS, math.nan)}
     policy = load_policy(outcome.checkpoint, trust_code=True)  # this run has just saved it
-    evaluation = replace(algorithm.evaluation, episodes=job.episodes)
-    score = score_policy(policy, algorithm.env, evaluation, seed=job.first_episode_seed)
-    return {**score.metrics, "episodes": job.episodes, "capped_episodes": score.capped}
+    evaluation = replace(algorithm.evaluation, episodes=job.episodes, baselines=())
+    result = assess(policy, algorithm.env, evaluation, job.first_episode_seed)
+    return {**result.metrics, "episodes": job.episodes, "capped_episodes": result.capped_episodes}
 
 
 def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> float:

@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 
 from rl_lightning.core.validation import SettingError
 from rl_lightning.experience.logged.config import ImitationConfig
+from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import LoggedSteps
 from rl_lightning.experience.rollouts.annotate import Experience, Imitation, Objective, Prediction
@@ -98,6 +99,6 @@ def imitation_objectives(
             "data.cloning_weight",
             "cannot be used with network.memory; train BC, and start from it with --init_from",
         )
-    steps = read_steps(data.sources, policy, transitions=False)
+    steps = read_steps(open_logs(data), policy, transitions=False)
     kinds = {"cloning": (clones, Cloning), "discriminator": (has_stream, Discriminator)}
     return {name: kind(steps, policy, name) for name, (is_on, kind) in kinds.items() if is_on}

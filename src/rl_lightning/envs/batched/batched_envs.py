@@ -1,5 +1,6 @@
 """A simulator's steps, whichever way it resets its envs. One step serves arrays and tensors."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metri
 from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
-from rl_lightning.spaces.layout import Layout, raw_mask
+from rl_lightning.spaces.layout import ORIGINAL, Layout, Original, raw_mask
 from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch
 
 ALL_ROWS = slice(None)
@@ -84,7 +85,7 @@ class ArrayReader:
         return self.library.where(self.flags(is_given), numbers, missing)
 
 
-def _rows(nested: Any, rows: np.ndarray) -> Any:
+def _rows(nested: Any, rows: np.ndarray | int) -> Any:
     if isinstance(nested, Mapping):
         return {key: _rows(each, rows) for key, each in nested.items()}
     if isinstance(nested, tuple):
@@ -120,13 +121,15 @@ class BatchedEnvs(EnvBatch):
         self._resetting: Any = None
         """The envs whose next step only resets them."""
         self._reported: list[Columns] = []
+        self._last_observations: Any = None
         self._last_info: Mapping[str, Any] = {}
         self.warns_of_guesses = True
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._resetting = None
         try:
-            self.observations = self.read(*self.simulator.reset(seeds[0]), self._on_host)
+            self._last_observations, self._last_info = self.simulator.reset(seeds[0])
+            self.observations = self.read(self._last_observations, self._last_info, self._on_host)
         except UnfitValue as error:
             raise self.fault(error) from None
         self._mode = self.simulator.mode
@@ -162,7 +165,8 @@ class BatchedEnvs(EnvBatch):
             terminated, truncated = terminated & valid, truncated & valid
         ended = terminated | truncated
         rewards = self._rewards(given, read, ended, valid)
-        self._resetting, self._last_info = None, given.info
+        self._resetting, self._last_observations = None, given.observations
+        self._last_info = given.info
         if (rows := read.rows_of(ended)) is None:
             observations = self.read(given.observations, given.info, read)
             return Advance(Step(observations, rewards, terminated, truncated, None, valid))
@@ -240,6 +244,15 @@ class BatchedEnvs(EnvBatch):
         """Of episodes that have not ended."""
         return as_reports(self._reports(self._last_info, self._on_host, rows))
 
+    def original(self, row: int) -> Original:
+        """One env's latest observation and info, as that env alone would have given them."""
+        info = {
+            key: value[row]
+            for key, value in self._last_info.items()
+            if getattr(value, "shape", ())[:1] == (self.simulator.size,)
+        }
+        return Original(copy.deepcopy(_rows(self._last_observations, row)), info)
+
     def note_ends(self, reports: Columns, cut_without_final: np.ndarray) -> None:
         self._reported.append(reports)
         if self.warns_of_guesses and cut_without_final.any():
@@ -296,6 +309,8 @@ def _one_by_one(field: Field, observations: Sequence[Any]) -> np.ndarray:
 class BatchedEpisodes(EpisodeBatch):
     """Counts the first episode of each env. The others have to step too, with legal actions."""
 
+    has_copies = False
+
     def __init__(self, envs: BatchedEnvs, render_mode: str | None) -> None:
         super().__init__(1 if render_mode else envs.simulator.size, render_mode)
         self._envs, envs.warns_of_guesses = envs, False
@@ -304,7 +319,13 @@ class BatchedEpisodes(EpisodeBatch):
         self._counted = slice(len(seeds))
         self._running = np.arange(self._envs.simulator.size) < len(seeds)
         self._reports: dict[int, Report] = {}
-        return select(self._envs.reset(seeds), self._counted)
+        return self._of_counted(self._envs.reset(seeds))
+
+    def _of_counted(self, observations: Arrays) -> Arrays:
+        arrays = select(observations, self._counted)
+        if self._envs.layout.keeps_original:
+            arrays[ORIGINAL] = np.array([*map(self._envs.original, range(self._counted.stop))])
+        return arrays
 
     def due(self, allowed: np.ndarray) -> np.ndarray:
         return np.flatnonzero(self._running[self._counted] & allowed)
@@ -321,7 +342,7 @@ class BatchedEpisodes(EpisodeBatch):
         acted, self._running[ended] = self._running[counted].copy(), False
         flags = terminated[counted] & acted, truncated[counted] & acted
         return Step(
-            select(observations, counted), rewards[counted] * acted[:, None], *flags, None, acted
+            self._of_counted(observations), rewards[counted] * acted[:, None], *flags, None, acted
         )
 
     def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.fields import MASK, Arrays, Field, Reading, describe_observations
-from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.layout import ORIGINAL, Layout
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
 Agent = Hashable
@@ -249,9 +249,13 @@ class View:
     def read(self, turn: Turn) -> Arrays:
         """All but the state, which is the same for every agent. Raises `UnfitValue`."""
         needs_action = not turn.is_last or (not turn.terminated and self._has_moves(turn))
-        arrays = self._own.read_observation(turn.observation, turn.info, None, needs_action)
+        arrays: dict[str, Any] = self._own.read_observation(
+            turn.observation, turn.info, None, needs_action
+        )
         for field in self._identities:
             arrays[field.key] = field.identify(turn.agent)
+        if self.layout.keeps_original:
+            arrays[ORIGINAL] = replace(arrays[ORIGINAL], agent=turn.agent)
         return arrays
 
     def read_if_fit(self, turn: Turn) -> Arrays:
@@ -269,7 +273,7 @@ class View:
 
     def blank(self) -> Arrays:
         """An observation that a network can take, for the row of an absent agent."""
-        arrays = {}
+        arrays: dict[str, Any] = {ORIGINAL: None} if self.layout.keeps_original else {}
         for field in self.layout.fields:
             first = np.reshape(field.starts, field.shape) if field.starts else 0
             arrays[field.key] = np.full(field.shape, first, field.dtype)

@@ -133,6 +133,9 @@ class MultiAgentSource(Source):
     def describe_path(self, info: EnvInfo) -> str:
         return f"{super().describe_path(info)} PettingZoo"
 
+    def opponents(self) -> list[str]:
+        return [each.name for each in self.seating.opponents]
+
     def describe_seats(self) -> str:
         """One line on who plays, for `check` and the start of a run."""
         seating = self.seating
@@ -143,7 +146,7 @@ class MultiAgentSource(Source):
         for player in seating.fixed:
             line += f"; {player.name} plays {', '.join(map(str, player.actors)):.200}"
         if seating.opponents:
-            line += f"; evaluation is against {', '.join(each.name for each in seating.opponents)}"
+            line += f"; evaluation is against {', '.join(self.opponents())}"
         return f"{line}."
 
 

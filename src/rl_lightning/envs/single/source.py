@@ -115,7 +115,7 @@ def find_compiled(
         return None, "env.compiled is false"
     if config.workers:
         return None, "env.workers is set"
-    for setting in ("info_metrics", "schedules", "lessons"):
+    for setting in ("info_metrics", "schedules", "lessons", "randomize", "training_wrappers"):
         if getattr(config, setting):
             return None, f"env.{setting} needs the Python version"
     if callable(own := getattr(inner, "compiled", None)):

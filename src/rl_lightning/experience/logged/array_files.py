@@ -147,13 +147,28 @@ class NpzLog(ArrayLog):
                     yield entries.reshape(rows, *header.shape[1:])
 
 
-class TrajectoriesLog(NpzLog):
+class LoadedLog(ArrayLog):
+    """One whose arrays are worked out from the file, and so are all in memory."""
+
+    _loaded: dict[str, np.ndarray]
+
+    def _list_arrays(self) -> list[str]:
+        return list(self._loaded)
+
+    def _header(self, array: str) -> _Header:
+        return _Header(self._loaded[array].shape, False, self._loaded[array].dtype)
+
+    def _pieces(self, array: str, size: int) -> Iterator[np.ndarray]:
+        return _in_pieces(self._loaded[array], size)
+
+
+class TrajectoriesLog(LoadedLog, NpzLog):
     """As the `imitation` library saves episodes: each has one more observation than steps."""
 
     NAMES = frozenset({"obs", "acts", "indices", "terminal"})
 
     def _list_arrays(self) -> list[str]:
-        others = [name for name in super()._list_arrays() if name == "infos"]
+        others = [name for name in NpzLog._list_arrays(self) if name == "infos"]
         with self._opened(), np.load(self._path) as saved:
             ends = np.append(saved["indices"], len(saved["acts"]))
             seen = np.split(saved["obs"], (ends + np.arange(1, len(ends) + 1))[:-1])
@@ -164,12 +179,6 @@ class TrajectoriesLog(NpzLog):
         self._loaded["obs"] = np.concatenate([rows[:-1] for rows in seen])
         self._loaded["next_obs"] = np.concatenate([rows[1:] for rows in seen])
         return [*self._loaded, *others]
-
-    def _header(self, array: str) -> _Header:
-        return _Header(self._loaded[array].shape, False, self._loaded[array].dtype)
-
-    def _pieces(self, array: str, size: int) -> Iterator[np.ndarray]:
-        return _in_pieces(self._loaded[array], size)
 
 
 def _in_pieces(rows: Any, size: int) -> Iterator[np.ndarray]:

@@ -2,10 +2,43 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator
 
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, SettingError, group
+
+
+def _as_names(given: Any) -> Any:
+    """One alone will do, and YAML reads a header such as 1 as a number."""
+    return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
+
+
+_Names: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+
+
+@group
+class ColumnsConfig:
+    """What the columns of a CSV or Parquet file mean. A row is one step."""
+
+    observations: _Names
+    """The columns that the policy sees, in the order in which it takes them."""
+    actions: _Names
+    """The columns of the action that was taken on that observation."""
+    reward: str | None = None
+    """What that action earned. Cloning can do without."""
+    episode: str | None = None
+    """Any label that the rows of one episode share. Null: the file is one series."""
+    terminated: str | None = None
+    """True where the action ended the episode for good. Any other end counts as a time limit."""
+    time: str | None = None
+    """A number or a date that orders the rows of an episode. Null: the file's order."""
+
+    def __post_init__(self) -> None:
+        for key in ("observations", "actions"):
+            if not getattr(self, key):
+                raise SettingError(key, "should name at least one column")
 
 
 @group
@@ -13,7 +46,9 @@ class SourceConfig:
     """Where the logged steps are."""
 
     source: str | Path | tuple[str | Path, ...]
-    """An `.npz` file, or a local Minari dataset's id or folder. Or a list of them."""
+    """An `.npz`, HDF5, CSV or Parquet file, or a Minari dataset's id or folder. Or a list."""
+    columns: Fixed[ColumnsConfig | None] = None
+    """For CSV and Parquet."""
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
@@ -21,7 +56,7 @@ class SourceConfig:
 
     def __post_init__(self) -> None:
         if not all(self.sources or [""]):
-            raise SettingError("source", "should name an .npz file or a Minari dataset")
+            raise SettingError("source", "should name a file or a Minari dataset")
 
     @property
     def sources(self) -> list[str]:

@@ -13,7 +13,16 @@ import numpy as np
 from rl_lightning.core.errors import InputError, import_extra
 from rl_lightning.core.validation import SettingError
 from rl_lightning.experience.logged.array_files import open_file
-from rl_lightning.experience.logged.log import FLAGS, MASKS, NEXT_MASKS, Chunk, Log, flatten_columns
+from rl_lightning.experience.logged.config import ColumnsConfig, SourceConfig
+from rl_lightning.experience.logged.log import (
+    FLAGS,
+    MASKS,
+    NEXT_MASKS,
+    TABLE_SUFFIXES,
+    Chunk,
+    Log,
+    flatten_columns,
+)
 from rl_lightning.spaces.fields import MASK
 
 METADATA = "metadata.json"
@@ -97,8 +106,25 @@ def is_minari_id(text: str) -> bool:
     return re.fullmatch(r"([\w-]{2,}/)*[\w-]+-v\d+", text) is not None
 
 
-def open_log(source: str) -> Log:
+def open_logs(config: SourceConfig) -> list[Log]:
+    if config.columns and not any(map(is_table, config.sources)):
+        raise SettingError("data.columns", "is for a CSV or Parquet file")
+    return [open_log(source, config.columns) for source in config.sources]
+
+
+def is_table(source: str) -> bool:
+    return Path(source).suffix.lower() in TABLE_SUFFIXES
+
+
+def open_log(source: str, columns: ColumnsConfig | None = None) -> Log:
     path = Path(source).expanduser()
+    if is_table(source) and path.exists():
+        from rl_lightning.experience.logged.table_files import TableLog  # it imports pandas
+
+        if columns is None:
+            example = "{observations: [A, B], actions: [C], reward: D}"
+            raise SettingError("data.columns", f"is required for {source}, as in {example}")
+        return TableLog(source, path, columns)
     log: Log | None = open_file(source, path) if path.is_file() else None
     stored = [minari_root() / source / "data"] if is_minari_id(source) else []
     for folder in (path / "data", path, *stored):

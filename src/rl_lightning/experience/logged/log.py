@@ -13,6 +13,8 @@ from rl_lightning.spaces.nesting import KeyPath
 MASKS, NEXT_MASKS = "action_masks", "next_action_masks"
 FLAGS = ("terminations", "truncations")
 DONES = "dones"
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
 
 
 class Chunk(NamedTuple):
@@ -55,6 +57,9 @@ class Log(ABC):
 
     def place(self, row: int) -> str:
         return f"row {row}"
+
+    def lacks(self, array: str) -> str:
+        return f"it has no array {array}"
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.source}: {problem}")

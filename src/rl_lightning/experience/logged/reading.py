@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.core.distributed import notify
+from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import check_memory
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, Chunk, Log, column_name
@@ -78,14 +79,17 @@ class CheckedChunk:
             actions.check_legal(masks | ~np.reshape(needed, (-1, 1)))
             return {MASK: actions.lifted_where_stuck(masks)}
 
-    def actions(self, actions: Actions, masks: np.ndarray | None) -> np.ndarray:
+    def actions(
+        self, actions: Actions, masks: np.ndarray | None, *, any_box: bool = False
+    ) -> np.ndarray:
         """Raw actions, [rows, width]: the inverse of `Actions.values`."""
         raw = np.empty((self.rows, actions.width), np.float32)
         offsets = np.cumsum((0, *actions.sizes))
         for part in actions.parts:
             place = actions.columns[part.key]
             with self._column(column_name("actions", part.path), len(part.low)) as given:
-                values = _within(_finite(given).astype(np.float64), part)
+                values = _finite(given).astype(np.float64)
+                values = values if any_box and not part.sizes else _within(values, part)
                 scale, shift = actions.transform[:2, place]
                 raw[:, place] = (values - shift) / np.where(scale == 0, 1, scale)
                 if actions.on_simplex(part):
@@ -139,10 +143,12 @@ def read_steps(
     *,
     transitions: bool,
     fields: Sequence[Field] | None = None,
+    to_estimate: bool = False,
 ) -> LoggedSteps:
     """Every array is checked. Only with `transitions` are rewards and next observations needed.
 
-    `fields` are the policy's unless they are given.
+    `fields` are the policy's unless they are given. Steps `to_estimate` a value from have rewards
+    too, and may have continuous actions that the policy cannot take.
     """
     logs = [open_log(each) if isinstance(each, str) else each for each in sources]
     for log in logs:
@@ -150,15 +156,15 @@ def read_steps(
             notify(
                 f"{log.source}: not read, as their names are unknown: {', '.join(log.ignored):.200}"
             )
-        for names in (("rewards",), (FLAGS[0], DONES)) if transitions else ():
+        for names in (("rewards",), (FLAGS[0], DONES)) if transitions or to_estimate else ():
             if not _has(log, *names):
+                why = "learning from rewards needs; cloning needs only observations and actions"
                 raise log.error(
-                    f"it has no array {names[0]}, which learning from rewards needs; "
-                    "cloning needs only observations and actions"
+                    f"{log.lacks(names[0])}, which {'an estimate needs' if to_estimate else why}"
                 )
     if transitions:
         logs = [x if _has(x, "next_observations") else _WithNextObservations(x) for x in logs]
-    reader = _Reader(logs, policy, fields or policy.fields, transitions)
+    reader = _Reader(logs, policy, fields or policy.fields, transitions, to_estimate)
     for log in logs:
         reader.read(log)
     steps = reader.finish(all(_has(log, "next_observations", *FLAGS, DONES) for log in logs))
@@ -188,6 +194,9 @@ class _WithNextObservations(Log):
         if not self.steps:
             raise log.error("it has no next_observations, and no two rows of one episode")
 
+    def error_at(self, column: str, row: int | None, what: str) -> InputError:
+        return self._log.error_at(column, row, what)
+
     def chunks(self) -> Iterator[Chunk]:
         chunks: Iterator[Any] = itertools.chain(self._log.chunks(), [None])
         for (first, columns), after in itertools.pairwise(chunks):
@@ -214,9 +223,15 @@ def _narrowest(field: Field) -> np.dtype:
 
 class _Reader:
     def __init__(
-        self, logs: Sequence[Log], policy: Policy[Any], fields: Sequence[Field], transitions: bool
+        self,
+        logs: Sequence[Log],
+        policy: Policy[Any],
+        fields: Sequence[Field],
+        transitions: bool,
+        to_estimate: bool,
     ) -> None:
-        self._policy, self._fields, self._transitions = policy, fields, transitions
+        self._policy, self._fields, self._to_estimate = policy, fields, to_estimate
+        self._has_rewards = transitions or to_estimate
         steps, actions = sum(log.steps for log in logs), policy.actions
         layout = {field.key: (field.shape, _narrowest(field)) for field in fields}
         self._dtypes = {field.key: field.dtype for field in fields}
@@ -227,8 +242,8 @@ class _Reader:
         self._stored = {key: np.empty((steps, *shape), t) for key, (shape, t) in layout.items()}
         self._actions = np.empty((steps, actions.width), np.float32)
         self._ended = np.empty(steps, bool)
-        self._rewards = np.empty(steps * transitions, np.float32)
-        self._terminated = np.empty(steps * transitions, bool)
+        self._rewards = np.empty(steps * self._has_rewards, np.float32)
+        self._terminated = np.empty(steps * self._has_rewards, bool)
         # Pages that are never written take no memory, and `finish` gives them back.
         ends = sum(log.most_episodes for log in logs)
         self._ends = np.empty(ends, np.int32 if steps < 2**31 else np.int64)
@@ -268,10 +283,11 @@ class _Reader:
             observations |= chunk.masks(now, policy.actions, True)
             following |= chunk.masks(after, policy.actions, ~terminated)
         masks = observations[MASK] if policy.masked else None
-        self._actions[rows], self._ended[rows] = chunk.actions(policy.actions, masks), ended
+        self._actions[rows] = chunk.actions(policy.actions, masks, any_box=self._to_estimate)
+        self._ended[rows] = ended
         for key, array in self._stored.items():
             array[rows] = observations[key]
-        if self._transitions:
+        if self._has_rewards:
             self._rewards[rows], self._terminated[rows] = chunk.rewards(1), terminated
         elif "rewards" in chunk:
             chunk.rewards(None)

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from rl_lightning.core.schedules import value_at
 from rl_lightning.experience.logged.config import DemonstrationsConfig
-from rl_lightning.experience.logged.formats import open_log
+from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.logged.log import MASKS
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.replay.batch import ReplayBatch
@@ -34,7 +34,7 @@ class Demonstrations:
         reward_clip: float | None,
     ) -> None:
         """`fields` are those that the replay stores."""
-        logs = [open_log(source) for source in config.sources]
+        logs = open_logs(config)
         for log in logs:
             if policy.masked and log.mask_columns is None:
                 raise log.error(f"it has no array {MASKS}, so targets would value illegal actions")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,17 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.folder import BEST, CONFIG, LAST, METRICS, ROOT, RunFolder, run_folder_of
+from rl_lightning.runs.description import describe_failure
+from rl_lightning.runs.folder import (
+    BEST,
+    CONFIG,
+    LAST,
+    METRICS,
+    ROOT,
+    TRACEBACK,
+    RunFolder,
+    run_folder_of,
+)
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.runs.plan import Plan
 from rl_lightning.runs.resuming import INCIDENTAL
@@ -23,6 +34,7 @@ from rl_lightning.runs.tracking.tags import (
     BRANCHED_FROM_TAG,
     CHANGED_PREFIX,
     ENVIRONMENT_TAG,
+    NAME_TAG,
     NON_DEFAULT_TAG,
     RESUME_TIME_TAG,
     RESUMED_PREFIX,
@@ -127,6 +139,8 @@ class RunRecord(Callback):
     def _start(self, changes: Mapping[str, tuple[Any, Any]]) -> None:
         if self.started or self._folder is None:
             return
+        with contextlib.suppress(OSError):
+            (self.path / TRACEBACK).unlink()
         if origin := self.plan.origin:
             tag = f"{RESUMED_PREFIX}{origin.env_steps}"
             if changes or tag not in self._resumes:
@@ -169,7 +183,7 @@ class RunRecord(Callback):
         if self._continues:
             tags |= {f"{CHANGED_PREFIX}{key}": new for key, (_, new) in changes.items()}
             if "run.name" in changes:
-                tags["mlflow.runName"] = self.plan.name
+                tags[NAME_TAG] = self.plan.name
         elif self.plan.origin and self.plan.origin.run_id:
             tags[BRANCHED_FROM_TAG] = self.plan.origin.run_id
         return tags
@@ -189,6 +203,17 @@ class RunRecord(Callback):
             "score": self.score,
             "resumes": self._resumes,
         }
+
+    def note_failure(self, error: BaseException) -> None:
+        if not self.started:
+            return
+        with contextlib.suppress(RunError), replacing(self.path / TRACEBACK) as file:
+            file.write("".join(traceback.format_exception(error)).encode(errors="replace"))
+        if self.logger:
+            self.logger.log_ending(
+                describe_failure(error, self.plan.algorithm.env_steps, self.path)
+            )
+            self.logger.upload(self.path / TRACEBACK)
 
     def close(self, status: str, *, in_a_hurry: bool = False) -> None:
         """Mark the MLflow run FINISHED, FAILED or KILLED, and let go of the folder."""

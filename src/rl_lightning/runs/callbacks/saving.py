@@ -19,12 +19,12 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather, notify, share_failure
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.evaluation.score import RETURN
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
 from rl_lightning.runs.folder import BEST, LAST
 from rl_lightning.runs.origin import EVALUATION_KEY, Origin
 
-RETURN = "mean_return"
 EvalMetrics = dict[str, float]
 """The metrics of one evaluation, by their names under `eval/`."""
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class RunCheckpoints(Checkpoint):
 
     last.ckpt is saved after the first epoch, then every `seconds`, at the end, and after an error
     at which the run can still be resumed. best.ckpt is the latest policy with the best evaluation,
-    without the replay buffer's contents.
+    without the replay buffer's contents, until `Judge` has the last word.
     """
 
     def __init__(self, record: RunRecord, stop: StopOnSignal, seconds: float | None) -> None:
@@ -130,9 +130,14 @@ class RunCheckpoints(Checkpoint):
         if is_due:
             self._save_last(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def save_unsaved_work(self, trainer: Trainer) -> None:
         if self._has_unsaved_work(trainer):
             self._save_last(trainer)
+
+    def save_as_best(self, trainer: Trainer) -> None:
+        """For a policy that has beaten the one in best.ckpt on other episodes."""
+        self.ranking.has_new_best = True
+        self._save_best(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException

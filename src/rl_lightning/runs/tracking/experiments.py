@@ -15,7 +15,7 @@ from rl_lightning.runs.tracking.mlflow_internals import (
     set_artifact_folders,
 )
 from rl_lightning.runs.tracking.store import DATABASE, TIMEOUT_VARIABLE, chosen_uri, is_server
-from rl_lightning.runs.tracking.tags import FOLDER_TAG, RESUME_TIME_TAG
+from rl_lightning.runs.tracking.tags import DESCRIPTION_TAG, FOLDER_TAG, MAX_TEXT, RESUME_TIME_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -26,6 +26,7 @@ IS_TRAINING_RUN = "params.`env.id` LIKE '%'"
 
 _EXPERIMENTS_IN_A_SEARCH = 100  # servers limit the length of that list
 _UPLOAD_SECONDS, _UPLOAD_BYTES_PER_SECOND = 600, 10**6
+_OUR_PART = "<!-- rl-lightning writes what follows -->"
 
 
 def chosen_experiment(client: "MlflowClient", setting: str | None = None) -> str | None:
@@ -181,3 +182,12 @@ def relink_folders(client: "MlflowClient") -> None:
     }
     if moved_runs or moved_experiments:
         set_artifact_folders(DATABASE, moved_runs, moved_experiments)
+
+
+def describe_run(client: "MlflowClient", run_id: str, text: str) -> None:
+    """Replace our part of a run's description. What a person wrote before it stays."""
+    before = client.get_run(run_id).data.tags.get(DESCRIPTION_TAG, "")
+    theirs = before.partition(_OUR_PART)[0].rstrip()
+    whole = "\n\n".join(filter(None, [theirs, text and _OUR_PART, text]))[:MAX_TEXT]
+    if whole != before:
+        client.set_tag(run_id, DESCRIPTION_TAG, whole)

@@ -16,6 +16,7 @@ from rl_lightning.runs.folder import METRICS, ROOT
 from rl_lightning.runs.tracking.experiments import (
     active_run,
     chosen_experiment,
+    describe_run,
     experiment_id,
     like_pattern,
     link_folder,
@@ -26,7 +27,9 @@ from rl_lightning.runs.tracking.tags import (
     CHANGED_PREFIX,
     FOLDER_TAG,
     MAX_TEXT,
+    NAME_TAG,
     REPLACES_TAG,
+    VERDICT_TAG,
     valid_name,
 )
 from rl_lightning.runs.tracking.uploader import MetricsLine, Spool, Uploader
@@ -131,6 +134,7 @@ class RunLogger(Logger):
                 self._reopen(run, texts)
             else:
                 texts |= {REPLACES_TAG: continues} if continues else {}
+                name = texts.pop(NAME_TAG, name)
                 run = client.create_run(experiment_id(client, target), None, texts, name)
             self.run_id, self._logged_params = run.info.run_id, set(run.data.params)
         self._needs_uploads = not link_folder(run.info.run_id, self.folder)
@@ -158,6 +162,9 @@ class RunLogger(Logger):
                     self._client.delete_tag(run.info.run_id, tag)
                 else:
                     tags[tag] = value
+        if VERDICT_TAG in run.data.tags:  # it was of the policy that the run had then
+            self._client.delete_tag(run.info.run_id, VERDICT_TAG)
+        describe_run(self._client, run.info.run_id, "")
         self._client.update_run(run.info.run_id, status="RUNNING")
         self._client.log_batch(
             run.info.run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True
@@ -199,6 +206,20 @@ class RunLogger(Logger):
         """Log a file of the run's folder as an artifact. The local store shows it where it is."""
         if self._uploader and self._needs_uploads and path.is_file():
             self._uploader.submit_file(path)
+
+    def log_ending(
+        self, description: str, verdict: str | None = None, scores: Mapping[str, float] = {}
+    ) -> None:
+        """These stay out of the spool, since a branch of the run would inherit them from there."""
+        if not (self._uploader and self._client and self.run_id):
+            return
+        submit, client = self._uploader.submit, self._client
+        submit(functools.partial(describe_run, client, self.run_id, description))
+        if verdict:
+            submit(functools.partial(client.set_tag, self.run_id, VERDICT_TAG, verdict))
+        if numbers := {valid_name(name): value for name, value in scores.items()}:
+            now = time.time_ns() // 10**6
+            self._uploader.submit_report(MetricsLine(self._env_steps(), now, numbers))
 
     def set_status(self, status: str) -> None:
         if self._uploader and self._client and self.run_id:

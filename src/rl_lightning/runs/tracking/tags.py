@@ -17,6 +17,11 @@ MAX_TEXT = 6000
 
 FOLDER_TAG = "run_folder"
 ENVIRONMENT_TAG = "env_name"
+VERDICT_TAG = "verdict"
+NAME_TAG = "mlflow.runName"
+DESCRIPTION_TAG = "mlflow.note.content"
+BASELINE_PREFIX = "baseline/"
+"""Of metrics such as `baseline/random/mean_return`."""
 NON_DEFAULT_TAG = "non_default"
 """Lists the model's settings that differ from their defaults, with spaces between them."""
 BRANCHED_FROM_TAG = "resumed.from_run"
@@ -49,7 +54,7 @@ def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[st
     if run_id and run_id.isalnum():
         tags["init_from.run_id"] = run_id
         link = f"[run {run_id}]({RUN_PAGE.format(run_id)})"
-        tags["mlflow.note.content"] = f"Starts from the weights of {link} at step {step:,}."
+        tags[DESCRIPTION_TAG] = f"Starts from the weights of {link} at step {step:,}."
     return tags
 
 

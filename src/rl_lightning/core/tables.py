@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 Rows = Sequence[Sequence[str]]
 """The first row is the header."""
@@ -14,10 +14,33 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def as_label(text: str) -> str:
+    """For matplotlib, which reads what stands between dollar signs as a formula."""
+    return printable(text).replace("$", r"\$")
+
+
 def escape_markdown(text: str) -> str:
     # An underscore inside a word is no emphasis, and setting names are full of them.
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def labelled_lines(rows: Mapping[str, str], width: int = 12) -> str:
+    """Indented, with each text after its label. A text may have several lines."""
+    return "\n".join(
+        f"  {printable('' if index else f'{label}: '):<{width}}{printable(line)}"
+        for label, text in rows.items()
+        for index, line in enumerate(text.splitlines())
+    )
+
+
+def markdown_paragraphs(rows: Mapping[str, str], sentences: Sequence[str] = ()) -> str:
+    """Each text after its label, and then the sentences."""
+    paragraphs = [
+        f"**{label}:** {escape_markdown('; '.join(text.splitlines()))}"
+        for label, text in rows.items()
+    ]
+    return "\n\n".join([*paragraphs, *map(escape_markdown, sentences)])
 
 
 def text_table(rows: Rows) -> str:

@@ -1,0 +1,100 @@
+"""The `constant` player: the best fixed action that a short search finds."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.actors import Actor, Generators, Noise
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.score import RETURN, Score
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import MASK, Arrays
+
+_FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
+_ALWAYS_TRIED = 3
+_WANTED_TRIES, _MOST_EPISODES_A_TRY = 40, 16
+_STEPS = 0.5 ** np.arange(1, 11)
+
+
+class ConstantActor(Actor):
+    """One raw action. Where a choice is not legal, it takes the first that is."""
+
+    def __init__(self, actions: Actions, raw: np.ndarray) -> None:
+        self.actions, self.raw, self.reads_masks = actions, raw, bool(actions.sizes)
+
+    def noise(self, generators: Generators) -> None:
+        return None
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        raw = np.tile(self.raw, (len(state), 1))
+        for column, legal in enumerate(
+            self.actions.by_choice(observations[MASK]) if MASK in observations else ()
+        ):
+            wanted = int(self.raw[column])
+            raw[:, column] = np.where(legal[:, wanted], wanted, legal.argmax(1))
+        return raw, state
+
+
+def doing_nothing(actions: Actions) -> np.ndarray:
+    """The raw action whose values are nearest to zero."""
+    scale, shift, low, high = actions.transform
+    return (np.clip(0.0, low, high) - shift) / np.where(scale == 0, 1, scale)
+
+
+class _Search:
+    """A compass search. Every action is tried on the same episodes."""
+
+    def __init__(self, evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> None:
+        self._evaluator, self._actions, self._metric = evaluator, actions, metric
+        self._last_step = evaluator.steps + steps
+        self.best = doing_nothing(actions)
+        first = self._play(self.best, [_FIRST_SEED])
+        episodes = steps // (_WANTED_TRIES * max(first.lengths[0], 1))
+        self._seeds = range(_FIRST_SEED, _FIRST_SEED + np.clip(episodes, 2, _MOST_EPISODES_A_TRY))
+        self._values: dict[bytes, tuple[float, float]] = {}
+        self._value(self.best)
+
+    def _play(self, raw: np.ndarray, seeds: Sequence[int]) -> Score:
+        return self._evaluator.run(ConstantActor(self._actions, raw), seeds)
+
+    def _value(self, raw: np.ndarray) -> tuple[float, float]:
+        if (key := (raw + 0.0).tobytes()) not in self._values:
+            metrics = self._play(raw, self._seeds).metrics
+            self._values[key] = metrics.get(self._metric, -np.inf), metrics[RETURN]
+        return self._values[key]
+
+    def run(self) -> np.ndarray:
+        for raw in self._candidates():
+            if len(self._values) >= _ALWAYS_TRIED and self._evaluator.steps >= self._last_step:
+                break
+            if self._value(raw) > self._value(self.best):
+                self.best = raw
+        return self.best
+
+    def _candidates(self) -> Iterator[np.ndarray]:
+        """From coarse to fine, each from the best so far."""
+        sizes, width = np.array(self._actions.sizes, int), self._actions.width
+        for share in (1.0, 0.0, 0.5):  # of the way from the low bounds to the high ones
+            yield np.r_[np.round(share * (sizes - 1)), np.full(width - len(sizes), 2 * share - 1)]
+        for column, size in enumerate(sizes):
+            for choice in np.random.default_rng(0).permutation(size):
+                yield np.r_[self.best[:column], choice, self.best[column + 1 :]]
+        axes = np.eye(width)[len(sizes) :]
+        if len(axes) > 1:  # like entries, such as orders, tend to have like values
+            yield from self._moves([axes.sum(0)])
+        yield from self._moves(axes)
+
+    def _moves(self, directions: Any) -> Iterator[np.ndarray]:
+        for step, direction, sign in itertools.product(_STEPS, directions, (1, -1)):
+            start = None
+            while start is not self.best:
+                start = self.best
+                moved = start + sign * step * direction
+                yield np.where(direction, moved.clip(-1, 1), start)
+
+
+def best_constant(evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> ConstantActor:
+    """The search plays about this many steps."""
+    return ConstantActor(actions, _Search(evaluator, actions, metric, steps).run())

@@ -1,0 +1,147 @@
+"""A player is a policy, a checkpoint, a function, `random` or `constant`. Each is an actor."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.actors import Actor, FunctionActor, Noise, RandomActor
+from rl_lightning.checkpoints.loading import load_policy
+from rl_lightning.core.components import check_call, import_object
+from rl_lightning.core.distributed import notify
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.randomness import (
+    global_states,
+    globals_preserved,
+    seed_globals,
+    set_global_states,
+)
+from rl_lightning.envs.config import PlayerConfig
+from rl_lightning.envs.source import SEED_LIMIT
+from rl_lightning.evaluation.config import Baseline
+from rl_lightning.evaluation.constant import best_constant
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.score import RETURN
+from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
+from rl_lightning.spaces.fields import Arrays
+
+SEARCHED_STEPS = 30_000
+"""By default, for `constant`."""
+
+
+class Rule(FunctionActor):
+    """A function in the policy's place. If it has `reset`, that comes before each episode.
+
+    Whatever it draws from the global generators is kept apart from the environment's draws.
+    """
+
+    def __init__(self, function: Callable[..., Any], actions: Actions, name: str) -> None:
+        super().__init__(function, actions, name=name)
+        self.reset, self._name = getattr(function, "reset", None), name
+        self._globals: dict[str, Any] | None = None
+        self._has_warned = False
+
+    def initial_state(self, rows: int) -> np.ndarray:
+        self._globals = None
+        if self.reset is not None:
+            with globals_preserved():
+                self.reset()
+        return super().initial_state(rows)
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        with globals_preserved():
+            if self._globals is None:
+                seed_globals(int(noise.draws[0].spawn(1)[0].integers(SEED_LIMIT)))
+            else:
+                set_global_states(self._globals)
+            result = super().act(observations, state, noise)
+            self._globals = global_states()
+        return result
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        return np.array([self._packed(action) for action in chosen])
+
+    def _packed(self, action: Any) -> np.ndarray:
+        """A policy's continuous actions are clipped to their bounds, and so are a rule's."""
+        with suppress(ActionOutsideSpace):
+            return self.actions.pack(action)
+        try:
+            values = self.actions.pack(action, clip=True)
+        except ActionOutsideSpace:
+            problem = f"{self._name} gave {action!r:.80}, which is outside the action space"
+            raise InputError(problem) from None
+        if not self._has_warned:
+            self._has_warned = True
+            notify(f"{self._name} gave {action!r:.80}; its actions are clipped to the bounds.")
+        return values
+
+
+def policy_of(player: Any) -> Policy[Any] | None:
+    """Of a policy or an algorithm."""
+    policy = getattr(player, "policy", player)
+    return policy if isinstance(policy, Policy) else None
+
+
+def as_players(given: Any, *, sample: bool, trust_code: bool) -> tuple[Any, ...]:
+    """One or a list, as settings take them. The options apply to the checkpoints among them."""
+
+    def as_player(one: Any) -> Any:
+        is_word = isinstance(one, str) and one.isidentifier()
+        player = one if is_word else PlayerConfig.from_shorthand(one)
+        if isinstance(player, Mapping) and "checkpoint" in player:
+            return {"sample": sample, "trust_code": trust_code} | dict(player)
+        return player
+
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return tuple(map(as_player, listed))
+
+
+def player_name(player: Baseline) -> str:
+    return player if isinstance(player, str) else player.name.removeprefix("__main__.")
+
+
+def with_names(players: Sequence[Baseline]) -> dict[str, Baseline]:
+    """Two of one name, such as lambdas, are numbered."""
+    named: dict[str, Baseline] = {}
+    for player in players:
+        numbered = (f"{player_name(player)} {number}" for number in itertools.count(2))
+        names = itertools.chain([player_name(player)], numbered)
+        named[next(name for name in names if name not in named)] = player
+    return named
+
+
+def function_of(player: PlayerConfig) -> Any:
+    """A class stands for a controller with a state, and is built without arguments."""
+    named: Any = player.function
+    function = import_object(named) if isinstance(named, str) else named
+    if isinstance(function, type):
+        check_call(f"{player.name} as a player", function)
+        return function()
+    return function
+
+
+def actor_of(
+    player: Baseline,
+    evaluator: Evaluator,
+    actions: Actions | None = None,
+    metric: str = RETURN,
+    searched_steps: int = SEARCHED_STEPS,
+) -> Actor:
+    """`actions` are a policy's, whose simplex `random` and `constant` then keep to as well."""
+    actions, name = actions or evaluator.info.actions, player_name(player)
+    if player == "constant":
+        return best_constant(evaluator, actions, metric, searched_steps)
+    if isinstance(player, str) or player == PlayerConfig():
+        return RandomActor(actions)
+    if player.checkpoint is not None:
+        policy = load_policy(player.checkpoint, trust_code=player.trust_code)
+        return evaluator.actor_for(policy, sample=player.sample, name=name)
+    if trained := policy_of(player.function):
+        return evaluator.actor_for(trained, sample=False, name=name)
+    rule = Rule(function_of(player), evaluator.info.actions, name)
+    evaluator.plays_alone |= rule.reset is not None
+    return rule

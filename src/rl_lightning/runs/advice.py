@@ -1,0 +1,230 @@
+"""What went wrong in a run and what to try, from what it measured.
+
+Each rule has a strict threshold, which healthy runs do not reach. Most have a loose one too, which
+counts only where the policy failed to beat its baselines. `benchmarks/advice.py` has their cases.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core.output import format_return
+from rl_lightning.core.schedules import value_at
+from rl_lightning.core.validation import flatten
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.evaluation.judgement import Judgement
+from rl_lightning.evaluation.score import RETURN, margin_over
+from rl_lightning.runs.history import WEIGHT_CHANGE, WEIGHT_SIZE, History
+
+_TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    algorithm: Algorithm[Any]
+    history: History
+    judgement: Judgement
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.algorithm.settings)
+
+    @property
+    def lags(self) -> bool:
+        return self.judgement.verdict in ("worse", "unclear")
+
+    def threshold(self, strict: float, loose: float) -> float:
+        return loose if self.lags else strict
+
+    @property
+    def rate(self) -> float:
+        return value_at(self.algorithm.optimizer_config.lr, 0, self.algorithm.total_steps)
+
+    @property
+    def floor(self) -> float:
+        """The return of the worst baseline, or without any the first that training saw."""
+        played = [each.mean_return for each in self.judgement.baselines.values() if each]
+        return min(played or self.history.values(_TRAINING_RETURN)[:1].tolist() or [math.nan])
+
+
+def no_reward(run: Evidence) -> str | None:
+    returns = run.history.values(_TRAINING_RETURN)
+    scores = run.judgement.best, *filter(None, run.judgement.baselines.values())
+    if not len(returns) or np.ptp(returns) or max(x.returns.max() for x in scores) > returns[0]:
+        return None
+    if run.judgement.verdict == "better":
+        return None
+    if run.algorithm.env_info.goal_methods and "replay.hindsight" in run.settings:
+        fix = "Learn from the goals that it did reach, with model.replay.hindsight 0.8"
+    elif "streams" in run.settings:
+        streams = "{reward: {}, novelty: {source: curiosity}}"
+        fix = f"Reward novelty, with model.streams '{streams}'"
+    elif run.settings.get("replay.noise_steps", 0) is None:
+        fix = "Explore with noise that lasts, with model.replay.noise_steps 1000"
+    else:
+        fix = "Give it demonstrations, with model.data.source"
+    return (
+        f"No reward was ever seen: every training episode returned {format_return(returns[0])}, "
+        f"whatever was done. {fix}, or make the reward say when it gets closer."
+    )
+
+
+def updates_too_large(run: Evidence) -> str | None:
+    sizes, kl = run.history.values(WEIGHT_SIZE), run.history.values("policy/kl")
+    growth = sizes[-1] / max(sizes[0], 1e-30) if len(sizes) else 1.0
+    if len(kl) and (worst := np.quantile(kl, 0.9)) > run.threshold(0.5, 0.1):
+        sign = f"the policy moved by a KL divergence of {worst:.2g} at a time, where 0.02 is usual"
+    elif growth > run.threshold(25, 8):
+        sign = f"the weights grew to {growth:,.0f} times their size"
+    else:
+        return None
+    return (
+        f"The updates are too large: {sign}. Try model.optimizer.lr {min(run.rate / 10, 1e-3):.2g}."
+    )
+
+
+def updates_too_small(run: Evidence) -> str | None:
+    changes = run.history.values(WEIGHT_CHANGE)
+    moved, is_tuning = changes.sum(), run.algorithm.warms_up_with_policy
+    if not len(changes) or moved >= run.threshold(0 if is_tuning else 0.02, 0.05):
+        return None
+    fix = "a larger model.total_steps"
+    if run.rate < 3e-4:
+        fix = f"model.optimizer.lr {min(run.rate * 1000, 1e-3):.2g}, or {fix}"
+    return f"The updates are too small: the weights moved by {moved:.2%} in all. Try {fix}."
+
+
+def stuck_at_a_bound(run: Evidence) -> str | None:
+    if not run.lags or (share := run.judgement.share_at_bound) < 0.9:
+        return None
+    fix = "model.network.normalize_observations true"
+    if run.algorithm.policy.config.normalize_observations:
+        fix = f"model.optimizer.lr {run.rate / 3:.2g}, or narrower model.env.action_bounds"
+    return (
+        f"An action is stuck at a bound: it was there in {share:.0%} of the steps, where it gets "
+        f"no gradient. Try {fix}."
+    )
+
+
+def entropy_gone(run: Evidence) -> str | None:
+    actions, early = run.algorithm.policy.actions, run.history.mean(_ENTROPY, 0.25, 0.5)
+    if not run.lags or "entropy_weight" not in run.algorithm.schedules:
+        return None
+    # That of a choice that is nearly certain, and of a Gaussian with a deviation of 0.04.
+    if not early < 0.05 * len(actions.sizes) - 1.8 * actions.continuous_size:
+        return None
+    weight = value_at(run.algorithm.schedules["entropy_weight"], 0, run.algorithm.total_steps)
+    return (
+        f"The entropy is gone: it was {early:.2g} before half of the run, so the policy stopped "
+        f"exploring early. Try model.entropy_weight {max(10 * weight, 0.1):.2g}."
+    )
+
+
+def critic_explains_nothing(run: Evidence) -> str | None:
+    explained = run.history.mean("value/explained_variance", 0.5)
+    if not (run.lags and explained < 0.05):
+        return None
+    if not (run.settings["rollout.normalize_returns"] or run.settings["rollout.scale_rewards"]):
+        fix = "Returns may be too large for it: try model.rollout.normalize_returns true"
+    elif not run.algorithm.policy.config.normalize_observations:
+        fix = "Its inputs may be too large: try model.network.normalize_observations true"
+    elif run.algorithm.policy.config.memory is None:
+        fix = (
+            "Observations may lack what decides the reward: add it, or try model.network.memory gru"
+        )
+    else:
+        fix = "Observations may lack what decides the reward: add it to them"
+    return (
+        f"The critic explains nothing: {max(explained, 0):.0%} of the variance of returns. {fix}."
+    )
+
+
+def discount_too_short(run: Evidence) -> str | None:
+    gamma, length = run.algorithm.gamma, run.judgement.best.lengths.mean()
+    horizon = 1 / max(1 - gamma, 1e-9)
+    is_short = horizon * run.threshold(25, 4) < length and (run.lags or horizon < 20)
+    if not is_short:
+        return None
+    digits = min(max(math.ceil(math.log10(length)), 2), 4)
+    return (
+        f"The discount is too short for the episodes: it looks about {horizon:,.0f} steps ahead, "
+        f"and they last {length:,.0f}. Try model.gamma 0.{'9' * digits}."
+    )
+
+
+def greedy_below_sampled(run: Evidence) -> str | None:
+    greedy, sampled = run.judgement.last, run.judgement.sampled
+    if sampled is None or (margin := margin_over(sampled, greedy)).verdict != "better":
+        return None
+    if margin.difference < 0.3 * (sampled.mean_return - run.floor):
+        return None
+    return (
+        f"Greedy actions score far below sampled ones: {format_return(greedy.mean_return)} against "
+        f"{format_return(sampled.mean_return)}. Set model.evaluation.deterministic false and "
+        "sample in use too, or give it what it cannot see with model.network.memory gru."
+    )
+
+
+def fell_from_best(run: Evidence) -> str | None:
+    best, last = run.judgement.best, run.judgement.last
+    margin = margin_over(best, last)
+    if margin.verdict != "better" or margin.difference < 0.25 * (best.mean_return - run.floor):
+        return None
+    falling = f"{{kind: linear, start: {run.rate / 3:.1e}, end: 0}}"
+    return (
+        f"The policy fell from an earlier best: from {format_return(best.mean_return)} to "
+        f"{format_return(last.mean_return)}. Use best.ckpt, and try a rate that is lower and "
+        f"falls, with model.optimizer.lr '{falling}'."
+    )
+
+
+def still_rising(run: Evidence) -> str | None:
+    evaluations, history = run.history.values(f"eval/{RETURN}"), run.history
+    curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
+    first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
+    noise = np.median(np.abs(np.diff(history.values(curve), 2))) if last > before else math.inf
+    has_levelled = len(evaluations) > 2 and evaluations[-1] - evaluations[-2] < 0.03 * (
+        last - first
+    )
+    if has_levelled or not last - before > max(0.25 * (last - first), noise):
+        return None
+    return (
+        f"The return was still rising at the end: from {format_return(before)} to "
+        f"{format_return(last)} over the last quarter. "
+        f"Try model.total_steps {3 * run.algorithm.total_steps}."
+    )
+
+
+Rule = Callable[[Evidence], str | None]
+
+ROOT_CAUSES: tuple[Rule, ...] = (no_reward, updates_too_large, updates_too_small)
+"""The first of these that holds would explain every other sign, so it is given alone."""
+SIGNS: tuple[Rule, ...] = (
+    *(stuck_at_a_bound, entropy_gone, critic_explains_nothing, discount_too_short),
+    *(greedy_below_sampled, fell_from_best, still_rising),
+)
+
+
+def _without_a_cause(run: Evidence) -> str:
+    if all(margin.difference > 0 for margin in run.judgement.margins.values()):
+        episodes = 4 * len(run.judgement.best.seeds)
+        return (
+            "The policy leads, but by less than the episodes differ. Try "
+            f"model.evaluation.episodes {episodes} to tell, or a larger model.total_steps."
+        )
+    return (
+        "No one cause stands out. See that the observations hold what a good action depends on, "
+        f"then try model.total_steps {3 * run.algorithm.total_steps}."
+    )
+
+
+def advise(run: Evidence) -> list[str]:
+    def sentences(rules: tuple[Rule, ...]) -> list[str]:
+        return [sentence for rule in rules if (sentence := rule(run))]
+
+    advice = sentences(ROOT_CAUSES)[:1] or sentences(SIGNS)
+    return advice or ([_without_a_cause(run)] if run.lags and run.judgement.margins else [])

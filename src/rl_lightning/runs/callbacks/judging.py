@@ -1,0 +1,164 @@
+"""Ends a run that evaluates with a verdict and advice, and one with no env with an estimate."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from rl_lightning.algorithms.offline import Offline
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+from rl_lightning.checkpoints.loading import policy_weights
+from rl_lightning.core.distributed import gather
+from rl_lightning.core.errors import InputError
+from rl_lightning.core.tables import markdown_paragraphs
+from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.engine.reporting import TrainingEvaluator
+from rl_lightning.evaluation.estimation import Estimation
+from rl_lightning.evaluation.judgement import Judgement, judge
+from rl_lightning.networks.policy import Policy
+from rl_lightning.runs.advice import Evidence, advise
+from rl_lightning.runs.callbacks.run_record import RunRecord
+from rl_lightning.runs.callbacks.saving import RunCheckpoints
+from rl_lightning.runs.callbacks.stopping import StopOnSignal
+from rl_lightning.runs.description import scores_to_log
+from rl_lightning.runs.folder import BEST
+from rl_lightning.runs.history import History
+from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.runs.tracking.logger import RunLogger
+
+log = logging.getLogger(__name__)
+
+_HISTORY_KEY, _STEPS_KEY = "history", "evaluation_steps"
+_ESTIMATED = ("value", "logged_value", "uncovered")
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, which would count as the failure of one baseline."""
+
+
+class Judge(Callback):
+    """Rank 0 does the work, once last.ckpt is safe. The winner here becomes best.ckpt."""
+
+    def __init__(
+        self, record: RunRecord, stop: StopOnSignal, checkpoints: RunCheckpoints, *, saves: bool
+    ) -> None:
+        self._record, self._stop, self._checkpoints, self._saves = record, stop, checkpoints, saves
+        self._algorithm = record.plan.algorithm
+        self.history, self._earlier_steps = History(), 0
+        self.judgement: Judgement | None = None
+        self.estimation: Estimation | None = None
+        self.advice: list[str] = []
+        self.findings: dict[str, str] = {}
+
+    @property
+    def _evaluations(self) -> TrainingEvaluator | None:
+        return (
+            self._algorithm.reporter.evaluations if hasattr(self._algorithm, "reporter") else None
+        )
+
+    @property
+    def evaluation_steps(self) -> int:
+        """Env steps beyond the budget, over all ranks and resumes."""
+        own = self._evaluations
+        return self._earlier_steps + (own.evaluator.steps + own.steps_of_others if own else 0)
+
+    def log_to(self, logger: RunLogger) -> None:
+        verdict, scores = None, {}
+        if self.judgement:
+            verdict, scores = self.judgement.verdict, scores_to_log(self.judgement)
+        if self.estimation:
+            scores = {f"estimate/{key}": getattr(self.estimation, key) for key in _ESTIMATED}
+        if self.findings:
+            logger.log_ending(markdown_paragraphs(self.findings, self.advice), verdict, scores)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        algorithm = self._algorithm
+        if trainer.is_global_zero and self._evaluations:
+            self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
+
+    def on_report(
+        self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
+    ) -> None:
+        if trainer.is_global_zero and self._evaluations:
+            self.history.add(algorithm.env_steps, metrics)
+            self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[RUN_KEY] |= {
+            _HISTORY_KEY: self.history.points,
+            _STEPS_KEY: self.evaluation_steps,
+        }
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        saved = checkpoint.get(RUN_KEY, {})
+        self.history, self._earlier_steps = (
+            History(saved.get(_HISTORY_KEY)),
+            saved.get(_STEPS_KEY, 0),
+        )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saves:
+            self._checkpoints.save_unsaved_work(trainer)
+        evaluations, is_stopping = self._evaluations, any(gather(self._stop.received))
+        if isinstance(self._algorithm, Offline) and not (self._algorithm.has_env or is_stopping):
+            self._estimate(self._algorithm, trainer)
+        if evaluations is None or is_stopping or not self._checkpoints.ranking.latest:
+            return
+        self._algorithm.dataset.clock.make_room()
+        replaces_best = trainer.is_global_zero and self._judge(evaluations)
+        if gather(replaces_best)[0]:
+            self._checkpoints.save_as_best(trainer)
+
+    def _estimate(self, algorithm: Offline, trainer: Trainer) -> None:
+        try:
+            self.estimation = algorithm.estimate() if trainer.is_global_zero else None
+        except InputError as error:
+            self.findings = {"Estimate": f"none: {error}"}
+        if self.estimation:
+            self.findings, self.advice = self.estimation.findings(), self.estimation.warnings
+
+    def _judge(self, evaluations: TrainingEvaluator) -> bool:
+        """Whether the last policy has beaten another that best.ckpt holds."""
+        algorithm, evaluator = self._algorithm, evaluations.evaluator
+        evaluator.before_episodes = self._stop_if_asked
+        try:
+            picked = self._picked()
+            self.judgement = judgement = judge(
+                evaluator,
+                algorithm.evaluation,
+                algorithm.policy,
+                picked,
+                first_seed=evaluations.first_fresh_seed,
+                trained_steps=algorithm.env_steps,
+                episode_length=self._checkpoints.ranking.latest.get("mean_length", evaluator.cap),
+                training_return=self.history.mean("rollout/episode_return", 0.9),
+            )
+        except _Stopped:
+            return False
+        except Exception as error:  # the run itself is whole, and saved
+            log.warning(f"There is no verdict, as its episodes failed: {error!r}")
+            return False
+        self.findings = judgement.findings()
+        if judgement.best is not judgement.last:
+            self.findings["Last"] = f"{judgement.describe(judgement.last)} on the same episodes"
+        self.advice = advise(Evidence(algorithm, self.history, judgement))
+        return picked is not None and judgement.best is judgement.last
+
+    def _stop_if_asked(self) -> None:
+        if self._stop.received:
+            raise _Stopped
+
+    def _picked(self) -> Policy[Any] | None:
+        """The policy in best.ckpt, unless it is the last one."""
+        policy, path = self._algorithm.policy, self._record.path / BEST
+        if not (self._saves and path.is_file()):
+            return None
+        saved = read_checkpoint(path)
+        if saved[SECTION]["env_steps"] == self._algorithm.env_steps:
+            return None
+        return policy.frozen_copy(policy_weights(saved)).to(policy.device)
