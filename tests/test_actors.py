@@ -1,12 +1,14 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_lightning import PPO
+from rl_lightning import PPO, EvaluationConfig
 from rl_lightning.actors import FunctionActor, RandomActor, uniform_draws
-from rl_lightning.evaluation.playing import Scores, play_episodes
+from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.networks.policy import PolicyActor
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions, describe_actions
 from rl_lightning.spaces.fields import MASK
@@ -50,11 +52,9 @@ def test_rows_that_share_a_generator_draw_as_they_would_one_by_one():
 
 def played(make_actor, seeds, copies):
     model = small(PPO, env=toy(toys.Masked), network=GRU)
-    info, scores = model.env_info, Scores()
-    actor = make_actor(model)
-    envs = info.source.open_episodes(info.layout_for(actor), len(seeds), copies)
-    play_episodes(envs, actor, seeds, 50, [scores])
-    return [(episode.total, episode.length) for episode in scores.episodes]
+    with closing(Evaluator(model.env, EvaluationConfig(episodes=len(seeds)), copies)) as evaluator:
+        episodes = evaluator.run(make_actor(model), seeds).episodes
+    return [(episode.total, episode.length) for episode in episodes]
 
 
 def highest_legal(observation, info):

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rl_lightning.evaluation.estimation import estimate as estimate
     from rl_lightning.evaluation.recording import record as record
     from rl_lightning.evaluation.standalone import evaluate as evaluate
+    from rl_lightning.experience.logged.config import ColumnsConfig as ColumnsConfig
     from rl_lightning.experience.logged.config import DataConfig as DataConfig
     from rl_lightning.experience.logged.config import DemonstrationsConfig as DemonstrationsConfig
     from rl_lightning.experience.logged.config import ImitationConfig as ImitationConfig
@@ -63,6 +64,7 @@ _MODULE_OF = {
     "record": "evaluation.recording",
     "CompiledEnv": "envs.compiled.interface",
     "Component": "core.components",
+    "ColumnsConfig": "experience.logged.config",
     "DataConfig": "experience.logged.config",
     "DemonstrationsConfig": "experience.logged.config",
     "ImitationConfig": "experience.logged.config",

@@ -25,7 +25,8 @@ def test_the_summary_says_what_to_do_next(capsys):
     assert main(["fit", *TINY]) == 0
     output = capsys.readouterr().out
     assert "Finished at step 256." in output
-    assert f"evaluate --ckpt_path {FOLDER}/last.ckpt" in output
+    assert f"evaluate --ckpt_path {FOLDER}/best.ckpt" in output
+    assert "256 to train, and " in output
     assert output.endswith("python -m rl_lightning ui\n")
 
 

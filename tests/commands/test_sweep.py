@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("folder_with_store")
 def runs_by_name():
     runs = stored_runs()
     assert len({run.info.run_name for run in runs}) == len(runs)
-    return {run.info.run_name: run for run in runs}
+    return {run.data.tags.get("sweep.run", run.info.run_name): run for run in runs}
 
 
 def test_seeds_are_scored_nested_and_extended(capsys):
@@ -59,6 +59,8 @@ def test_a_grid_survives_failures_and_rescores_its_best(capsys):
     assert statuses == ["FAILED", "FINISHED", "FAILED", "FINISHED"]
     assert runs["g-best-seed1000"].data.metrics["final/mean_return"] == 2
     assert runs["g"].data.metrics == {"sweep/best_return": 2, "sweep/fresh_return": 2}
+    assert runs["g-point1-seed0"].info.run_name == "env.kwargs.reward=2 (g-point1-seed0)"
+    assert "reward=2" in runs["g"].data.tags["mlflow.note.content"]
     best = read_config(Path("mlruns/Payout-v0/sweep-g/best.yaml"))
     assert best["model"]["init_args"]["env"]["kwargs"] == {"reward": 2}
 

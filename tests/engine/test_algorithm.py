@@ -100,7 +100,7 @@ def test_runtime_settings_reach_torch_for_the_fit_alone():
     before, during = settings(), []
     watch = LambdaCallback(on_train_epoch_end=lambda *_: during.append(settings()))
     model = small(PPO, total_steps=16, runtime={"threads": 3, "matmul_precision": "high"})
-    fit(model, callbacks=[watch])
+    fit(model, watch)
     assert set(during) == {(3, "high")}
     assert settings() == before
 

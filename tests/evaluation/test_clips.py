@@ -36,7 +36,7 @@ def record_two(env, name):
 
 @pytest.mark.parametrize("name", ["-a clip.mp4", "new/clip.webm", "100%d.gif"])
 def test_the_file_holds_every_frame(name):
-    assert record_two(Fading, name).returns.tolist() == [6, 6]
+    assert record_two(Fading, name).returns == [6, 6]
     assert [str(file) for file in Path().rglob("*.*")] == [name]
     _, *frames = imageio_ffmpeg.read_frames(str(Path(name).absolute()))
     assert [frame[0] for frame in frames] == pytest.approx([40, 120, 200] * 2, abs=6)
@@ -46,7 +46,7 @@ def test_a_batch_is_recorded_by_its_first_env():
     def batch(render_mode=None):
         return gymnasium.vector.SyncVectorEnv([lambda: Fading(render_mode)] * 3)
 
-    assert record_two(batch, "clip.mp4").returns.tolist() == [6, 6]
+    assert record_two(batch, "clip.mp4").returns == [6, 6]
     _, *frames = imageio_ffmpeg.read_frames(str(Path("clip.mp4").absolute()))
     assert [frame[0] for frame in frames] == pytest.approx([40, 120, 200] * 2, abs=6)
 

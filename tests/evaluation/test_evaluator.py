@@ -17,12 +17,12 @@ def score(env, seed=0, **config):
 def test_short_episodes_are_not_favoured():
     lengths = itertools.cycle([1, 100])
     result = score(toy(lambda: toys.Constant(length=next(lengths))), episodes=20)
-    assert result.lengths.mean() == 50.5
+    assert result.mean_length == 50.5
 
 
 def test_an_endless_episode_stops_at_the_cap():
     result = score(toy(toys.Constant), episodes=1)
-    assert (result.mean_return, result.capped, result.cap) == (10_000, 1, 10_000)
+    assert (result.mean_return, result.capped_episodes) == (10_000, 1)
 
 
 def test_an_episode_depends_on_its_seed_alone():

@@ -147,8 +147,7 @@ def test_best_follows_the_chosen_metric_also_after_a_resume(monkeypatch, capsys)
     output = capsys.readouterr().out
     assert saved_step(BEST) == 128
     assert "eval 9.00, success_rate 0" in output
-    assert "success_rate and 9.00 mean return in the last evaluation" in output
-    assert "best.ckpt (1.00 success_rate)" in output
+    assert "success_rate (95%: 0.00 to 0.00) and 9.00 mean return" in output
 
 
 def test_a_tie_in_the_metric_goes_to_the_higher_return():

@@ -93,7 +93,7 @@ def _showing_notes() -> Iterator[None]:
 
 
 def _summary(outcome: "Outcome") -> str:
-    from rl_lightning.runs.description import command_on, program
+    from rl_lightning.runs.ending import command_on, program
 
     is_done = outcome.env_steps >= outcome.total_steps
     cause = outcome.stopped_by.name if outcome.stopped_by else "a limit or callback of the Trainer"

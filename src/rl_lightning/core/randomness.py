@@ -50,5 +50,5 @@ def globals_preserved() -> Iterator[None]:
 
 def global_fingerprint() -> tuple[Any, ...]:
     """It changes with any draw on the CPU."""
-    _, keys, position, *_ = np.random.get_state(legacy=True)
-    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()
+    numpy: Any = np.random.get_state(legacy=True)
+    return random.getstate(), bytes(numpy[1]), numpy[2], torch.get_rng_state().numpy().tobytes()

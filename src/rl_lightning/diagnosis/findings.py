@@ -19,12 +19,12 @@ from rl_lightning.diagnosis.random_play import (
     play_batch,
     play_single,
 )
+from rl_lightning.envs.attributes import for_training
 from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.envs.single.adapter import checked_reset
-from rl_lightning.envs.single.attributes import for_training
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
 

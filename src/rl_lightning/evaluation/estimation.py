@@ -135,7 +135,7 @@ def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Est
     if len(steps.ends) == len(steps) and not steps.terminated.all():
         raise InputError("an estimate needs whole episodes, with their rows in order")
     order = np.random.default_rng(0).permutation(len(steps.ends))
-    lengths = np.diff(steps.ends.astype(np.int64), prepend=-1)
+    lengths: np.ndarray = np.diff(steps.ends.astype(np.int64), prepend=-1)
     count = max(1, lengths[order].cumsum().searchsorted(_MOST_STEPS, "right"))
     episodes = _episodes(policy, steps, np.sort(order[:count]), _MOST_STEPS)
     value, error = fitted_value(episodes, gamma)

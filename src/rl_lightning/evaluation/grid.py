@@ -15,8 +15,8 @@ from rl_lightning.core.components import import_object
 from rl_lightning.core.output import format_return
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.tables import Rows, as_label
+from rl_lightning.envs.attributes import with_attributes
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.single.attributes import with_attributes
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.score import RETURN, describe_interval
 from rl_lightning.evaluation.standalone import Evaluation, assess

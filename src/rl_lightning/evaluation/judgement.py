@@ -131,7 +131,7 @@ def judge(
     best = of_last = evaluator.run(actor, seeds, [bounds])
     if picked is not None:
         of_picked = evaluator.run(evaluator.actor_for(picked, sample=samples), seeds)
-        best = of_picked if margin_over(of_picked, of_last, metric).difference > 0 else of_last
+        best = of_picked if margin_over(of_picked, of_last, metric).difference >= 0 else of_last
 
     def play(name: str, player: Baseline) -> Score | None:
         try:

@@ -14,9 +14,9 @@ from rl_lightning.actors import Actor, FunctionActor, Generators, Noise
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.attributes import with_kwargs
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.single.adapter import EnvAdapter, SingleEpisodes
-from rl_lightning.envs.single.attributes import with_kwargs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.players import function_of

@@ -25,7 +25,8 @@ class Interval(NamedTuple):
         """Also to a list, so that a result equals what JSON makes of it."""
         return isinstance(other, tuple | list) and tuple(self) == tuple(other)
 
-    __hash__ = tuple.__hash__
+    def __hash__(self) -> int:
+        return hash(tuple(self))
 
 
 def interval_of_mean(values: np.ndarray) -> Interval:

@@ -8,12 +8,12 @@ from typing import Any
 from rl_lightning.actors import Actor
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.validation import SettingError, check_memory
+from rl_lightning.envs.attributes import for_training, with_kwargs
 from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import AgentsConfig, EnvConfig, PlayerConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
-from rl_lightning.envs.single.attributes import for_training, with_kwargs
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
 from rl_lightning.networks.policy import PolicyActor

@@ -18,7 +18,7 @@ from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
-from rl_lightning.runs.history import WEIGHT_CHANGE, WEIGHT_SIZE, History
+from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, History
 
 _TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
 
@@ -187,9 +187,8 @@ def still_rising(run: Evidence) -> str | None:
     curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
     first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
     noise = np.median(np.abs(np.diff(history.values(curve), 2))) if last > before else math.inf
-    has_levelled = len(evaluations) > 2 and evaluations[-1] - evaluations[-2] < 0.03 * (
-        last - first
-    )
+    latest_gain = np.diff(evaluations[-2:]).sum() if len(evaluations) > 1 else math.inf
+    has_levelled = latest_gain < 0.03 * (last - first)
     if has_levelled or not last - before > max(0.25 * (last - first), noise):
         return None
     return (

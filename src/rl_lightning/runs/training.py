@@ -76,7 +76,7 @@ class Outcome:
     """The 95% interval of `best_score`."""
     baselines: Mapping[str, Margin] = dataclasses.field(default_factory=dict)
     """By name, how the best policy fared against each."""
-    evaluation_steps: int = 0
+    evaluation_steps: int = dataclasses.field(default=0, compare=False)
     """Env steps that evaluations and the verdict took, beyond `env_steps`."""
     findings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The verdict and the scores in words, by their labels in the summary."""

@@ -9,7 +9,7 @@ from rl_lightning import DQN, PPO, EnvConfig, InputError, load_policy
 from rl_lightning.__main__ import main
 from rl_lightning.checkpoints.format import from_plain
 from rl_lightning.envs.config import SelfPlayConfig
-from rl_lightning.envs.multi_agent.players import Pool, expected_score
+from rl_lightning.envs.multi_agent.lineup import Pool, expected_score
 from rl_lightning.experience.source_choice import inspect_env
 from rl_lightning.networks.policy import PolicyActor
 from tests.algorithms.running import fit, small, toy

@@ -16,8 +16,8 @@ from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, S
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report
 from rl_lightning.envs.make import open_copies
 from rl_lightning.envs.multi_agent.games import Agent, View, as_game, holder_of
+from rl_lightning.envs.multi_agent.lineup import Player, Pool, Seating
 from rl_lightning.envs.multi_agent.match import Match, Moves, play_on
-from rl_lightning.envs.multi_agent.players import Player, Pool, Seating
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import Layout

@@ -9,7 +9,7 @@ import numpy as np
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, View
-from rl_lightning.envs.multi_agent.players import Player, Request
+from rl_lightning.envs.multi_agent.lineup import Player, Request
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import UnfitValue
 

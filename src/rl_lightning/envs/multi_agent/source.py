@@ -24,7 +24,7 @@ from rl_lightning.envs.multi_agent.games import (
     holder_of,
     pettingzoo_types,
 )
-from rl_lightning.envs.multi_agent.players import Request, Seating, seat_agents
+from rl_lightning.envs.multi_agent.lineup import Request, Seating, seat_agents
 from rl_lightning.envs.source import ActorLoader, EnvInfo, Source, describe_spaces
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.fields import MASK

@@ -21,9 +21,9 @@ from rl_lightning.runs.advice import Evidence, advise
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
-from rl_lightning.runs.description import scores_to_log
+from rl_lightning.runs.curves import History
+from rl_lightning.runs.ending import scores_to_log
 from rl_lightning.runs.folder import BEST
-from rl_lightning.runs.history import History
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.runs.tracking.logger import RunLogger
 

@@ -14,7 +14,7 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.runs.description import describe_failure
+from rl_lightning.runs.ending import describe_failure
 from rl_lightning.runs.folder import (
     BEST,
     CONFIG,

@@ -59,6 +59,7 @@ class Randomized(gymnasium.Wrapper):
 
     def _draw(self, name: str) -> Any:
         example, (low, high) = self._examples[name], self._ranges[name]
+        drawn: Any
         if example.dtype.kind != "f" and low % 1 == high % 1 == 0:
             drawn = self._rng.integers(int(low), int(high), example.shape, endpoint=True)
         else:

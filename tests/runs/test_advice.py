@@ -1,0 +1,25 @@
+import pytest
+
+from benchmarks.advice import FAULTS, fit, try_advice
+
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
+QUICK = ("The updates are too large", "Greedy actions score far below")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(x, id=x.alarm, marks=() if x.alarm in QUICK else pytest.mark.slow)
+        for x in FAULTS
+    ],
+)
+def test_a_fault_is_named_and_the_suggested_fix_helps(case):
+    faulty, mended = try_advice(case, seed=0)
+    assert mended is not None, faulty.advice
+    assert mended.score > faulty.score
+
+
+def test_a_healthy_run_gets_no_advice():
+    outcome = fit("ppo.yaml --model.total_steps=4e4", seed=0)
+    assert (outcome.verdict, outcome.advice) == ("better", [])
