@@ -10,6 +10,7 @@ model:
     network:
       hidden_sizes: [64, 64]
       normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: cosine, start: 3.0e-3, end: 0.0}
     evaluation:

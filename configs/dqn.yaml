@@ -18,6 +18,8 @@ model:
       n_steps: 3
     network:
       hidden_sizes: [128, 128]
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 1.0e-3, end: 0.0}
 trainer:

@@ -21,6 +21,7 @@ model:
       hidden_sizes: [128, 128]
       head: dueling
       normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 1.0e-4}
 trainer:

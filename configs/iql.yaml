@@ -13,6 +13,8 @@ model:
       held_out: 0.0
     network:
       hidden_sizes: [128, 128]
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: cosine, start: 1.0e-3, end: 0.0}
     evaluation:

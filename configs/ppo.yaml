@@ -19,6 +19,7 @@ model:
     network:
       hidden_sizes: [64, 64]
       normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 1.0e-3, end: 0.0}
 trainer:

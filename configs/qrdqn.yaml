@@ -19,6 +19,8 @@ model:
     network:
       hidden_sizes: [128, 128]
       quantiles: 10
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
 trainer:

@@ -24,6 +24,8 @@ model:
       hidden_sizes: [128, 128]
       head: dueling
       quantiles: 10
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
 trainer:

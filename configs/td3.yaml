@@ -16,6 +16,8 @@ model:
       updates: 8
     network:
       hidden_sizes: [128, 128]
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 1.0e-3, end: 1.0e-4}
     evaluation:

@@ -19,6 +19,8 @@ model:
       hidden_sizes: [128, 128]
       critics: 2
       quantiles: 25
+      normalize_observations: true
+      unit_free: true
     optimizer:
       lr: {kind: linear, start: 1.0e-3, end: 1.0e-4}
     evaluation:

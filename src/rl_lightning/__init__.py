@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rl_lightning.algorithms.sac import SAC as SAC
     from rl_lightning.algorithms.td3 import TD3 as TD3
     from rl_lightning.algorithms.tqc import TQC as TQC
+    from rl_lightning.auto.dispatch import train as train
     from rl_lightning.checkpoints.loading import load_policy as load_policy
     from rl_lightning.config.command_line import load_config as load_config
     from rl_lightning.core.components import Component as Component
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from rl_lightning.networks.config import NetworkConfig as NetworkConfig
     from rl_lightning.networks.policy import Policy as Policy
     from rl_lightning.runs.tracking.store import open_store as open_store
-    from rl_lightning.runs.training import train as train
 
 _MODULE_OF = {
     "A2C": "algorithms.a2c",
@@ -87,7 +87,7 @@ _MODULE_OF = {
     "load_config": "config.command_line",
     "load_policy": "checkpoints.loading",
     "open_store": "runs.tracking.store",
-    "train": "runs.training",
+    "train": "auto.dispatch",
 }
 __all__ = list(_MODULE_OF)
 

@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import CriticDesign
+from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
+
+OF_POLICY_GRADIENTS = ("shared", "initial_action", "initial_std")
+"""Keys of `network`."""
 
 
 def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:
@@ -69,3 +76,16 @@ def why_not_one_choice(info: EnvInfo) -> str | None:
 def check_epsilon(epsilon: float | Schedule) -> None:
     if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
         raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
+
+
+def start_from(policy: Policy[Any], values: Sequence[float]) -> None:
+    """Make these the means of the Gaussian, as far as the output layer's bias decides them."""
+    actions, key = policy.actions, "network.initial_action"
+    if actions.simplex or len(values) != actions.continuous_size:
+        wanted = 0 if actions.simplex else actions.continuous_size
+        raise SettingError(key, f"has {len(values)} entries, for {wanted} free Box entries")
+    scale, shift, low, high = actions.transform[:, len(actions.sizes) :]
+    if ((values < low) | (values > high)).any():
+        raise SettingError(key, f"should be within the bounds, {low} to {high}")
+    raw = (values - shift) / np.where(scale == 0, 1, scale)
+    policy.network.output.bias.data[actions.mask_size :][: len(raw)] = torch.from_numpy(raw)

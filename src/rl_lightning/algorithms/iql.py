@@ -75,7 +75,7 @@ class IQL(Offline):
         if expectile == 1:
             raise SettingError("expectile", "should be below 1, or nothing holds the value down")
         refuse_changed("network", network, ["memory"], "is for BC, PPO and A2C")
-        refuse_changed("network", network, ["shared"], "is for PPO and A2C")
+        refuse_changed("network", network, ["shared", "initial_action"], "is for PPO and A2C")
         super().__init__(data, env, total_steps, gamma, optimizer, evaluation, runtime)
         actor, critic = divide(network, self.env_info)
         self.policy = self.make_policy(actor, self.head_class)
@@ -88,7 +88,13 @@ class IQL(Offline):
         self.read_data(Inputs(self.policy, fields, self.critic_normalizer), transitions=True)
         self.expectile, self.inverse_temperature = expectile, inverse_temperature
         self.normalizes_advantages = normalize_advantages
-        self.value_unit = _root_mean_square(self._steps.rewards) if scale_rewards else 1.0
+        self._data_unit = _root_mean_square(self._steps.rewards) if scale_rewards else 1.0
+        if self.reward_unit and scale_rewards:  # a parent's replaces it, with its critics
+            self.reward_unit.follow(np.array([self._data_unit]))
+
+    @property
+    def value_unit(self) -> float:
+        return super().value_unit if self.reward_unit else self._data_unit
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -127,8 +133,8 @@ class IQL(Offline):
             "loss/policy": actor_loss,
             "loss/q": q_loss,
             "loss/value": value_loss,
-            "value/mean_q": q.detach().mean() * self.value_unit,
-            "value/mean_v": values.detach().mean() * self.value_unit,
+            "value/mean_q": q.detach().mean(),
+            "value/mean_v": values.detach().mean(),
         }
 
     def update_targets(self) -> None:

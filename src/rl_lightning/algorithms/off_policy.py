@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
+    OF_POLICY_GRADIENTS,
     collected,
     divide,
     refuse_changed,
@@ -75,7 +76,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         )
 
     def _check_settings(self, network: NetworkConfig, replay: ReplayConfig) -> None:
-        refuse_changed("network", network, ("shared", "initial_std"), "is for PPO and A2C")
+        refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
         if not self.supports_memory:
             problem = f"needs a loss that reads sequences, which {type(self).__name__} lacks"
             refuse_changed("network", network, ("memory",), problem)
@@ -116,6 +117,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
             self.warms_up_with_policy,
             hindsight,
             self.demonstrations,
+            self.reward_unit,
         )
         dataset.on_collected = self.on_collected
         return dataset

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import collected, divide, refuse_changed
+from rl_lightning.algorithms.building import collected, divide, refuse_changed, start_from
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.core.errors import InputError
@@ -64,6 +64,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
         sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
         actor, critic = divide(network, info)
         self.policy = self.make_policy(actor, head)
+        if network.initial_action is not None:
+            start_from(self.policy, network.initial_action)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
@@ -124,7 +126,6 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def make_dataset(self) -> RolloutDataset:
         collector = self.open_collector()
         networks = self.policy, self.critic, self.streams, self._objectives()
-        annotate = Annotator(
-            *networks, self.rollout, collector.num_envs, self.reporter.metrics.record
-        )
+        record, unit = self.reporter.metrics.record, self.reward_unit
+        annotate = Annotator(*networks, self.rollout, collector.num_envs, record, unit)
         return RolloutDataset(collector, annotate, self.rollout, self.total_steps, self.inference)

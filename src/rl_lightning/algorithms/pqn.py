@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
+    OF_POLICY_GRADIENTS,
     check_epsilon,
     refuse_changed,
     refuse_critic_settings,
@@ -66,7 +67,7 @@ class PQN(Algorithm[RolloutBatch]):
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
         refuse_critic_settings(type(self).__name__, network, optimizer)
-        refuse_changed("network", network, ("shared", "initial_std"), "is for PPO and A2C")
+        refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
         refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
         unused = "normalize_advantages", "normalize_returns"
         refuse_changed("rollout", rollout, unused, "is for PPO and A2C")
@@ -91,8 +92,8 @@ class PQN(Algorithm[RolloutBatch]):
     def make_dataset(self) -> RolloutDataset:
         collector = self.open_collector()
         networks = self.policy, GreedyValue(self.policy), self.streams, ()
-        record = self.reporter.metrics.record
-        annotate = Annotator(*networks, self.rollout, collector.num_envs, record)
+        record, unit = self.reporter.metrics.record, self.reward_unit
+        annotate = Annotator(*networks, self.rollout, collector.num_envs, record, unit)
         dataset = RolloutDataset(
             collector, annotate, self.rollout, self.total_steps, lambda: inference(self)
         )

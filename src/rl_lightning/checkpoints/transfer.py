@@ -28,6 +28,7 @@ _BODY = {
 _OUTPUT, _SPREAD = "policy.network.output", "policy.head.spread"
 _LABELS = {
     "streams": "reward statistics",
+    "reward_unit": "unit of rewards",
     "log_temperature": "temperature",
     "critic_normalizer": "critic's normaliser",
 }

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from rl_lightning.config.command_line import load_config, packaged_configs
+from rl_lightning.config.sections import is_auto
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.output import format_return, tolerating_lost_output
 from rl_lightning.core.startup import importing
@@ -58,6 +59,7 @@ packaged configs:
 {configs}
 
 examples:
+  rl-lightning fit --config auto.yaml --model.env.id Pendulum-v1 --model.total_steps 2e4
   rl-lightning fit --config ppo.yaml
   rl-lightning fit --config ppo.yaml --model.env.id Acrobot-v1 --model.total_steps 3e5
   rl-lightning fit --ckpt_path mlruns/CartPole-v1/ppo-seed0/last.ckpt --model.total_steps 1e6
@@ -95,11 +97,10 @@ def _showing_notes() -> Iterator[None]:
 def _summary(outcome: "Outcome") -> str:
     from rl_lightning.runs.ending import command_on, program
 
-    is_done = outcome.env_steps >= outcome.total_steps
     cause = outcome.stopped_by.name if outcome.stopped_by else "a limit or callback of the Trainer"
     place = f"at step {outcome.env_steps:,} of {outcome.total_steps:,}"
     heading = f"Finished at step {outcome.env_steps:,}."
-    if not is_done:
+    if not outcome.is_finished:
         is_reached = outcome.reached_target and not outcome.stopped_by
         heading = (
             f"Reached evaluation.stop_at {place}." if is_reached else f"Stopped by {cause} {place}."
@@ -161,11 +162,13 @@ def main(argv: list[str]) -> int:
     if is_first_rank and is_tracked and "--print_config" not in flags:
         check_server()  # ahead of the slow imports
     with importing("lightning"):
-        from rl_lightning.runs.training import resolve, train
+        from rl_lightning.auto.dispatch import train
+        from rl_lightning.runs.training import resolve
 
     trust_code = "--trust_code" in flags
     if "--print_config" in flags:
-        print(dump_yaml(resolve(config, trust_code=trust_code)), end="")
+        resolved = config if is_auto(config) else resolve(config, trust_code=trust_code)
+        print(dump_yaml(resolved), end="")
         return 0
     with _showing_notes():
         outcome = train(config, trust_code=trust_code)

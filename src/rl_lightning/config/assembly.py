@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from rl_lightning.config.sections import AUTO
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, suggestion
@@ -41,6 +42,9 @@ def algorithm_class(class_path: Any) -> type[Algorithm]:
     """The class that a path such as `rl_lightning.PPO`, or just `PPO`, names."""
     if not isinstance(class_path, str):
         raise SettingError("model.class_path", "is required; start from --config ppo.yaml")
+    if class_path == AUTO:
+        problem = "auto is for fit alone; use the config.yaml that it writes, or ppo.yaml"
+        raise SettingError("model.class_path", problem)
     try:
         cls = import_object(class_path if "." in class_path else f"rl_lightning.{class_path}")
     except InputError as error:

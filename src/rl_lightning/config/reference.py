@@ -10,10 +10,16 @@ import yaml
 from lightning.pytorch import Trainer
 
 from rl_lightning.config.assembly import DEFAULTS, algorithm_class
+from rl_lightning.config.sections import AUTO
 from rl_lightning.core.components import Component
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import as_plain, fields_of, group_of
 from rl_lightning.settings.arguments import parameters_of
+
+_AUTO_HELP = """\
+auto.yaml needs model.env and model.total_steps. Any other setting of PPO, DQN or SAC holds for
+every config that it tries, and leaves out those that cannot take it. To list those settings, give
+--model.help with ppo.yaml, dqn.yaml or sac.yaml."""
 
 
 def descriptions_of(cls: type) -> dict[str, str]:
@@ -52,6 +58,8 @@ def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]
 
 
 def model_help(section: Mapping[str, Any]) -> str:
+    if section.get("class_path") == AUTO:
+        return _AUTO_HELP
     cls = algorithm_class(section.get("class_path", "PPO"))
     heading = f"Settings of {cls.__name__}, with their defaults where no config sets them:\n"
     return "\n".join([heading, *_entries(cls, "model.", {})])

@@ -12,9 +12,12 @@ from rl_lightning.core.validation import NonNegative, SettingError, group, sugge
 
 FREEZABLE = ("encoder", "hidden")
 
+AUTO = "auto"
+"""The `class_path` that leaves the choice of an algorithm to a race."""
 POLICY_SHAPE = (
     *("hidden_sizes", "activation", "layer_norm", "normalize_observations", "observation_keys"),
     *("encoder", "encoders", "joint_encoder", "image_features", "memory", "memory_size"),
+    "unit_free",
 )
 """The keys of `network` that give a policy's weights their meaning, under any algorithm."""
 
@@ -38,6 +41,11 @@ class RunConfig:
             return cls(**{str(key): value for key, value in config.get("run", {}).items()})
         except SettingError as error:
             raise SettingError(f"run.{error.key}", error.problem) from None
+
+
+def is_auto(config: Mapping[str, Any]) -> bool:
+    model = config.get("model")
+    return isinstance(model, Mapping) and model.get("class_path") == AUTO
 
 
 def frozen_parts(config: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """What the user reads: numbers as text, and output that may be lost."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -66,4 +67,13 @@ def tolerating_lost_output() -> Iterator[None]:
             stack.callback(setattr, sys, name, getattr(sys, name))
             stack.callback(tolerant.flush)
             setattr(sys, name, tolerant)
+        yield
+
+
+@contextlib.contextmanager
+def only_warnings_from(*loggers: str) -> Iterator[None]:
+    with contextlib.ExitStack() as levels:
+        for logger in map(logging.getLogger, loggers):
+            levels.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
         yield

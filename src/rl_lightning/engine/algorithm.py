@@ -45,6 +45,7 @@ from rl_lightning.fast.acting import is_small
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.heads import Head, HeadType
+from rl_lightning.networks.normalization import RewardUnit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
@@ -66,8 +67,8 @@ class Algorithm(Stepping[Batch]):
     """The kind of head that the loss needs."""
     warms_up_with_policy = False
     """Set before a fit whose first weights are worth acting on; else any warm-up is random."""
-    value_unit = 1.0
-    """The return that a critic's output of 1 stands for."""
+    reward_unit: RewardUnit | None
+    """With `network.unit_free`, batches hold rewards as multiples of this."""
     _trained_spaces: Spaces | None = None
 
     # These exist from the start of a fit.
@@ -108,6 +109,7 @@ class Algorithm(Stepping[Batch]):
         self.rank_state = RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._first_callback = FirstCallback()
         self._resources = ExitStack()
+        self.reward_unit = None
 
     # Building
 
@@ -142,6 +144,7 @@ class Algorithm(Stepping[Batch]):
     def make_policy(self, network: NetworkConfig, head: type[HeadType]) -> Policy[HeadType]:
         info = self.env_info
         fields = info.select_fields(network.observation_keys)
+        self.reward_unit = RewardUnit() if network.unit_free else None
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
 
     def env_layout(self) -> Layout:
@@ -169,6 +172,11 @@ class Algorithm(Stepping[Batch]):
     def env_steps(self) -> int:
         """Over all envs and ranks."""
         return self.rank_state.env_steps
+
+    @property
+    def value_unit(self) -> float:
+        """The return that a critic's output of 1 stands for."""
+        return self.reward_unit.size if self.reward_unit else 1.0
 
     @property
     def envs(self) -> TrainingEnvs:
@@ -277,7 +285,7 @@ class Algorithm(Stepping[Batch]):
     def report_epoch(self) -> None:
         """Lightning's hook would come after the callbacks', so `FirstCallback` calls this."""
         self.updater.end_epoch()
-        self.reporter.finish_epoch(self.dataset.clock, self.epoch_metrics)
+        self.reporter.finish_epoch(self.dataset.clock, self.epoch_metrics, self.value_unit)
 
     def on_train_end(self) -> None:
         self.rank_state.capture()

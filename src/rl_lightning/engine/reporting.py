@@ -29,6 +29,7 @@ from rl_lightning.networks.policy import Policy
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
+_OF_VALUES = ("value/mean_q", "value/mean_v", "policy/temperature")  # logged in the env's units
 
 
 class TrainingEvaluator:
@@ -120,11 +121,14 @@ class Reporter:
     def start(self, env_steps: int) -> None:
         self._began, self._steps_before = time.perf_counter(), env_steps
 
-    def finish_epoch(self, clock: Clock, measure_more: Callable[[], dict[str, float]]) -> None:
+    def finish_epoch(
+        self, clock: Clock, measure_more: Callable[[], dict[str, float]], value_unit: float
+    ) -> None:
         module, state, config, steps = self._module, self._state, self._config, clock.env_steps
         self._record_pace(clock)
         self.metrics.record(measure_more())
         metrics = self.metrics.take_means()
+        metrics |= {name: value_unit * metrics[name] for name in _OF_VALUES if name in metrics}
         _check_finite(module, metrics, steps)
         state.is_resumable = True
         state.elapsed += metrics["time/collect"] + metrics["time/update"]

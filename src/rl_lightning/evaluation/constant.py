@@ -15,6 +15,7 @@ from rl_lightning.spaces.fields import MASK, Arrays
 _FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
 _ALWAYS_TRIED = 3
 _WANTED_TRIES, _MOST_EPISODES_A_TRY = 40, 16
+_SHARE_TO_CONFIRM = 0.25
 _STEPS = 0.5 ** np.arange(1, 11)
 
 
@@ -48,11 +49,13 @@ class _Search:
 
     def __init__(self, evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> None:
         self._evaluator, self._actions, self._metric = evaluator, actions, metric
-        self._last_step = evaluator.steps + steps
+        self._last_step = evaluator.steps + (1 - _SHARE_TO_CONFIRM) * steps
         self.best = doing_nothing(actions)
         first = self._play(self.best, [_FIRST_SEED])
         episodes = steps // (_WANTED_TRIES * max(first.lengths[0], 1))
         self._seeds = range(_FIRST_SEED, _FIRST_SEED + np.clip(episodes, 2, _MOST_EPISODES_A_TRY))
+        count = int(_SHARE_TO_CONFIRM / 2 * _WANTED_TRIES * min(episodes, _MOST_EPISODES_A_TRY))
+        self._fresh_seeds = range(self._seeds.stop, self._seeds.stop + count)
         self._values: dict[bytes, tuple[float, float]] = {}
         self._value(self.best)
 
@@ -61,9 +64,12 @@ class _Search:
 
     def _value(self, raw: np.ndarray) -> tuple[float, float]:
         if (key := (raw + 0.0).tobytes()) not in self._values:
-            metrics = self._play(raw, self._seeds).metrics
-            self._values[key] = metrics.get(self._metric, -np.inf), metrics[RETURN]
+            self._values[key] = self._value_on(raw, self._seeds)
         return self._values[key]
+
+    def _value_on(self, raw: np.ndarray, seeds: Sequence[int]) -> tuple[float, float]:
+        metrics = self._play(raw, seeds).metrics
+        return metrics.get(self._metric, -np.inf), metrics[RETURN]
 
     def run(self) -> np.ndarray:
         for raw in self._candidates():
@@ -71,7 +77,11 @@ class _Search:
                 break
             if self._value(raw) > self._value(self.best):
                 self.best = raw
-        return self.best
+        # Where losses are rare and large, the best on a few episodes is one that was lucky.
+        idle = doing_nothing(self._actions)
+        if np.array_equal(idle, self.best) or not self._fresh_seeds:
+            return self.best
+        return max(self.best, idle, key=lambda raw: self._value_on(raw, self._fresh_seeds))
 
     def _candidates(self) -> Iterator[np.ndarray]:
         """From coarse to fine, each from the best so far."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
-from rl_lightning.core.validation import Count, Fixed, Positive, SettingError, group
+from rl_lightning.core.validation import Count, Fixed, Positive, Real, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
@@ -36,6 +36,8 @@ class NetworkConfig:
     """Orthogonal weights with a small last layer, or torch's defaults."""
     normalize_observations: Fixed[bool] = False
     """Standardise Box vectors by their running mean and spread, and clip them to ±10."""
+    unit_free: Fixed[bool] = False
+    """Measure rewards by their running size, and let no statistic assume a size near 1."""
     observation_keys: Fixed[tuple[str, ...] | None] = None
     """The keys of a Dict or Tuple observation that the policy sees; null for all."""
     critic_observation_keys: Fixed[tuple[str, ...] | None] = None
@@ -54,6 +56,8 @@ class NetworkConfig:
     """QRDQN, TQC: how many quantiles stand for the distribution of a return."""
     critics: Fixed[Count] = 2
     """SAC, TD3, TQC: how many critics there are."""
+    initial_action: Fixed[tuple[Real, ...] | None] = None
+    """PPO, A2C: the mean of the Box entries at the start, in the env's units; null for midway."""
     initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
     memory: Fixed[Literal["lstm", "gru"] | _OwnClass | None] = None

@@ -16,7 +16,12 @@ from rl_lightning.networks.freezing import call_frozen
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.layers import OutputLayer
 from rl_lightning.networks.network import Context, Network
-from rl_lightning.networks.normalization import ObservationNormalizer, RunningMoments, Tensors
+from rl_lightning.networks.normalization import (
+    ObservationNormalizer,
+    RunningMoments,
+    Tensors,
+    normalizer_for,
+)
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
@@ -54,8 +59,7 @@ class CriticDesign:
 
     def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
         """For the keys that the policy does not see. It follows the policy's own."""
-        unseen = [f for f in self.fields if f.kind == "vector" and f not in policy.fields]
-        return ObservationNormalizer(unseen if self.config.normalize_observations else [])
+        return normalizer_for([f for f in self.fields if f not in policy.fields], self.config)
 
 
 class ValueCritic(nn.Module):

@@ -1,5 +1,6 @@
 """Running statistics, which agree across ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.distributed import gather
+from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.fields import Field
 
 Tensors = dict[str, Tensor]
 
 CLIP = 10.0
 _SMALLEST_VARIANCE = 1e-8
+# In any units: what float32 resolves of a mean, a variance that it still holds, and a vast spread.
+_RESOLUTION, _TINY_VARIANCE, _VAST = 1e-7, 1e-32, 1e18
 _SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that weighs less than this
 
 
@@ -33,10 +37,12 @@ class RunningMoments(nn.Module):
     remainder: Tensor
     """What `mean` and `std` lost to rounding. A state dict has it only once it is in use."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], unit_free: bool = False) -> None:
+        """If `unit_free`, it assumes no size, and turns everything into 0 until it has a sample."""
         super().__init__()
+        self._floors = (_RESOLUTION, _TINY_VARIANCE) if unit_free else (0.0, _SMALLEST_VARIANCE)
         self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("std", torch.ones(shape))
+        self.register_buffer("std", torch.full(shape, _VAST if unit_free else 1.0))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("remainder", torch.zeros(2, *shape), persistent=False)
         self.register_state_dict_post_hook(_save_remainder)
@@ -69,7 +75,7 @@ class RunningMoments(nn.Module):
         for added, added_mean, added_variance in batches:
             count += added
             mean, variance = _merged(mean, variance, added_mean, added_variance, added / count)
-        exact = np.array([mean, np.sqrt(np.maximum(variance, _SMALLEST_VARIANCE))])
+        exact = np.array([mean, np.sqrt(np.maximum(variance, self._least_variance(mean)))])
         is_small = count - count_before < _SMALL_SHARE * count
         self.mean.copy_(torch.from_numpy(exact[0, ...]))
         self.std.copy_(torch.from_numpy(exact[1, ...]))
@@ -85,10 +91,14 @@ class RunningMoments(nn.Module):
         self.count += len(samples)
         share = len(samples) / self.count.to(dtype)
         mean, variance = _merged(mean, std**2, added_mean, added_variance, share)
-        exact = torch.stack([mean, variance.clamp(min=_SMALLEST_VARIANCE).sqrt()])
+        exact = torch.stack([mean, variance.maximum(self._least_variance(mean)).sqrt()])
         self.mean.copy_(exact[0])
         self.std.copy_(exact[1])
         self.remainder.copy_(exact - torch.stack([self.mean, self.std]))
+
+    def _least_variance(self, mean: Any) -> Any:
+        relative, absolute = self._floors
+        return (relative * mean) ** 2 + absolute
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.std
@@ -103,13 +113,35 @@ def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, 
     module.remainder.copy_(state.pop(f"{prefix}remainder", torch.zeros(())))
 
 
+class RewardUnit(RunningMoments):
+    """The root mean square of the rewards so far, but for zeros, so that a rare one counts as 1."""
+
+    def __init__(self) -> None:
+        super().__init__((), unit_free=True)
+        self.size = 1.0
+        self.register_load_state_dict_post_hook(RewardUnit._measure)
+
+    def follow(self, rewards: np.ndarray) -> None:
+        """All ranks must call this together."""
+        self.update(rewards[rewards != 0])
+        self._measure()
+
+    def _measure(self, *_: Any) -> None:
+        self.size = math.hypot(self.mean, self.std) if self.count else 1.0
+
+
 class ObservationNormalizer(nn.Module):
     """Standardises the given fields, and passes any other key through."""
 
-    def __init__(self, fields: Sequence[Field]) -> None:
+    def __init__(self, fields: Sequence[Field], unit_free: bool = False) -> None:
         super().__init__()
-        self.keys = [field.key for field in fields]
-        self.moments = nn.ModuleList(RunningMoments(field.shape) for field in fields)
+        self.keys, self._is_unit_free = [field.key for field in fields], unit_free
+        self.moments = nn.ModuleList(RunningMoments(field.shape, unit_free) for field in fields)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether it gives zeros, for want of any statistics."""
+        return self._is_unit_free and not all(each.count for each in self.by_key().values())
 
     def by_key(self) -> dict[str, RunningMoments]:
         return dict(zip(self.keys, self.moments, strict=True))  # type: ignore[arg-type]
@@ -123,3 +155,8 @@ class ObservationNormalizer(nn.Module):
         for key, moments in self.by_key().items():
             inputs[key] = moments(observations[key]).clamp(-CLIP, CLIP)
         return inputs
+
+
+def normalizer_for(fields: Sequence[Field], config: NetworkConfig) -> ObservationNormalizer:
+    vectors = [field for field in fields if field.kind == "vector"]
+    return ObservationNormalizer(vectors if config.normalize_observations else [], config.unit_free)

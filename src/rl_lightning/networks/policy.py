@@ -19,7 +19,7 @@ from rl_lightning.networks.distributions import Distribution, to_noise, uniform_
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import HEADS, HeadType, StochasticHead, make_head
 from rl_lightning.networks.network import Context, Network
-from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
+from rl_lightning.networks.normalization import Tensors, normalizer_for
 from rl_lightning.spaces.actions import Actions, Part
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, Arrays, Field
@@ -122,8 +122,7 @@ class Policy(nn.Module, Generic[HeadType]):
         self.actions = Actions(
             parts, simplex=config.head == "simplex" and "simplex" in head.variants
         )
-        vectors = [field for field in fields if field.kind == "vector"]
-        self.normalizer = ObservationNormalizer(vectors if config.normalize_observations else [])
+        self.normalizer = normalizer_for(fields, config)
         self.head_kind, self.head = head, make_head(head, self.actions, config)
         self.has_own_parts = bool(config.own_parts) or head not in HEADS.values()
         size, gain = self.head.output_size, self.head.output_gain

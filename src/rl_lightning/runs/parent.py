@@ -20,7 +20,7 @@ from rl_lightning.settings.history import complete
 from rl_lightning.settings.merge import merge
 
 # With other values of these, the same weights would be another policy.
-_BINDING = ("activation", "normalize_observations")
+_BINDING = ("activation", "normalize_observations", "unit_free")
 _PARENTS_OWN = (
     *("run", "init_from", "freeze"),
     *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
@@ -92,7 +92,8 @@ class Parent:
             with_spread=self._keeps_spread,
             with_critics=bool(unit)
             and _units_of_value(saved) == _units_of_value(algorithm.settings),
-            value_scale=(unit or 1.0) / algorithm.value_unit,
+            # A running unit comes with the critics.
+            value_scale=1.0 if algorithm.reward_unit else (unit or 1.0) / algorithm.value_unit,
         )
         afresh = [
             *transfer.left,

@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from rl_lightning.config.assembly import build_trainer, listed, trainer_arguments
 from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.output import tolerating_lost_output
+from rl_lightning.core.output import only_warnings_from, tolerating_lost_output
 from rl_lightning.evaluation.score import RETURN, Interval, Margin, Verdict
 from rl_lightning.runs.callbacks.judging import Judge
 from rl_lightning.runs.callbacks.progress import Progress
@@ -80,22 +80,17 @@ class Outcome:
     """Env steps that evaluations and the verdict took, beyond `env_steps`."""
     findings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The verdict and the scores in words, by their labels in the summary."""
+    is_finished: bool = False
+    """Whether it spent its budget, which for a race may leave a few steps over."""
 
 
 @contextlib.contextmanager
 def _without_tips() -> Iterator[None]:
     """Silence Lightning's banners, and its advice about data loaders, which does not apply."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), only_warnings_from(*_CHATTY_LOGGERS):
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-        try:
-            for logger in levels:
-                logger.setLevel(logging.WARNING)
-            yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
+        yield
 
 
 def _assemble(
@@ -189,20 +184,15 @@ def train(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
     trust_code: bool = False,
+    is_cut_short: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    """Train, or resume from the config's `ckpt_path`.
-
-    Args:
-        config: As in a YAML file. Its top-level keys may be dotted, as in `"run.name"`.
-        callbacks: More callbacks, which are not recorded in the config.
-        quiet: Show no progress.
-        trust_code: Run whatever classes the config inside a checkpoint names.
-    """
+    """One run, as `rl_lightning.train` describes. One that `is_cut_short` gets no verdict."""
     config = merge({}, config)
     with _without_tips(), tolerating_lost_output():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:
             trainer, record, checkpoints, judge = _assemble(plan, stop, callbacks, quiet=quiet)
+            judge.is_cut_short = is_cut_short
             if trainer.is_global_zero and not quiet:
                 _announce(plan, trainer)
             for warning in plan.notes.warnings if trainer.is_global_zero else ():
@@ -235,4 +225,5 @@ def train(
         baselines=judgement.margins if judgement else {},
         evaluation_steps=judge.evaluation_steps,
         findings=judge.findings,
+        is_finished=algorithm.env_steps >= algorithm.total_steps,
     )

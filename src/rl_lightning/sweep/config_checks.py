@@ -15,14 +15,15 @@ from rl_lightning.sweep.job import Overview, visible_gpus
 from rl_lightning.sweep.processes import Ask
 
 
-def _check_trainer(trainer: Mapping[str, Any]) -> None:
+def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") -> None:
     devices = trainer["devices"]
     is_single = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
     if not is_single or trainer.get("num_nodes", 1) != 1:
-        raise InputError("a sweep trains each run on one device; use --workers to run several")
+        fix = "; use --workers to run several" * (who == "a sweep")
+        raise InputError(f"{who} trains each run on one device{fix}")
     is_off = False in (trainer.get("logger"), trainer.get("enable_checkpointing"))
     if is_off or trainer.get("barebones") or trainer.get("fast_dev_run"):
-        raise InputError("a sweep needs the trainer's logger and checkpoints; leave them on")
+        raise InputError(f"{who} needs the trainer's logger and checkpoints; leave them on")
 
 
 def _gpus_to_share(trainers: Sequence[Mapping[str, Any]], workers: int) -> list[str]:
@@ -65,7 +66,7 @@ def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
             )
         if plan.config["trainer"] not in trainers:
             trainers.append(resolve(config)["trainer"])
-            _check_trainer(trainers[-1])
+            check_trainer_for_sweep(trainers[-1])
     if len({overview.metric for overview in overviews}) > 1:
         raise InputError("the runs of a sweep need the same model.evaluation.metric")
     return overviews[0]._replace(gpus=_gpus_to_share(trainers, sweep.workers))

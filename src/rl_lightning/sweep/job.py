@@ -11,12 +11,18 @@ from typing import Any, NamedTuple
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
+def metrics_prefix(until: int | None) -> str:
+    return "final/" if until is None else f"paused/{until}/"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: dict[str, Any]
     metric: str
     episodes: int
     threads: int
+    until: int | None = None
+    """The step from which the run pauses, to be scored before it is done."""
 
     @property
     def first_episode_seed(self) -> int:

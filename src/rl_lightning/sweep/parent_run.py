@@ -14,12 +14,19 @@ from rl_lightning.config.retuned import former_configs
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import write_failure
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.runs.folder import folder_name
-from rl_lightning.runs.tracking.experiments import chosen_experiment, experiment_id, search_runs
+from rl_lightning.runs.tracking.experiments import (
+    chosen_experiment,
+    describe_run,
+    experiment_id,
+    search_runs,
+)
 from rl_lightning.runs.tracking.store import DATABASE, chosen_uri, open_store, store_errors
 from rl_lightning.runs.tracking.tags import MAX_TEXT
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Sweep, digest
+from rl_lightning.sweep.processes import Stopped
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -46,15 +53,37 @@ def as_begun_sweep(sweep: Sweep) -> Sweep:
     return sweep
 
 
-class ParentRun:
-    """Opens the parent run of this name, or creates it."""
+class _Place:
+    """Where in MLflow a sweep of some name is, if it exists."""
 
-    def __init__(self, client: "MlflowClient", sweep: Sweep, name: str, env: str) -> None:
+    def __init__(self, client: "MlflowClient", sweep: Sweep, name: str, scope: str | None) -> None:
+        """Within a `scope`, such as an environment, a name is apart from those elsewhere."""
         self.client, self.name = client, name
         self.experiment = chosen_experiment(client, RunConfig.of(sweep.config).experiment)
-        self.full_name = f"{self.experiment}/{name}" if self.experiment else name
+        self.full_name = "/".join(filter(None, [self.experiment, scope, name]))
         """Sweeps in different experiments may have one name."""
         self._experiment_ids = [experiment_id(client, self.experiment)] if self.experiment else None
+
+    def find(self, key: str) -> "Run | None":
+        """The newest run with this key. A grid over environments has runs in many experiments."""
+        runs = search_runs(self.client, f"tags.`{_KEY_TAG}` = '{key}'", self._experiment_ids)
+        return runs[-1] if runs else None
+
+
+def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str) -> str | None:
+    """None if the name is free, and empty if a sweep with other settings has it."""
+    place = _Place(client, sweep, name, scope)
+    parent = place.find(digest(place.full_name))
+    return parent and parent.info.status * (parent.data.tags[_FINGERPRINT_TAG] == sweep.fingerprint)
+
+
+class ParentRun(_Place):
+    """Opens the parent run of this name, or creates it."""
+
+    def __init__(
+        self, client: "MlflowClient", sweep: Sweep, name: str, env: str, scope: str | None = None
+    ) -> None:
+        super().__init__(client, sweep, name, scope)
         own_key = digest(self.full_name)
         parent = self.find(own_key)
         if parent is None:
@@ -68,10 +97,11 @@ class ParentRun:
         self.run_id: str = parent.info.run_id
         client.update_run(self.run_id, status="RUNNING")
 
-    def find(self, key: str) -> "Run | None":
-        """The newest run with this key. A grid over environments has runs in many experiments."""
-        runs = search_runs(self.client, f"tags.`{_KEY_TAG}` = '{key}'", self._experiment_ids)
-        return runs[-1] if runs else None
+    def steps_of_children(self) -> int:
+        """As far as they have logged."""
+        children = search_runs(self.client, f"tags.`{PARENT_TAG}` = '{self.run_id}'")
+        curves = (self.client.get_metric_history(x.info.run_id, "time/elapsed") for x in children)
+        return sum(max((point.step for point in curve), default=0) for curve in curves)
 
     def tags_of_child(self, key: str, stage: str) -> dict[str, str]:
         parent = {PARENT_TAG: self.run_id, SWEEP_TAG: self.name}
@@ -109,8 +139,22 @@ class ParentRun:
         if best_config:
             attach_folder(self.client, self.run_id, best_config.parent, [best_config.name])
 
-    def close(self, status: str) -> None:
-        self.client.set_terminated(self.run_id, status)
+    @contextlib.contextmanager
+    def recording_status(self) -> Iterator[None]:
+        status = "FAILED"
+        try:
+            yield
+            status = "FINISHED"
+        except (Stopped, KeyboardInterrupt):
+            status = "KILLED"
+            raise
+        except Exception as error:
+            describe_run(
+                self.client, self.run_id, markdown_paragraphs({"Failed": f"{error!s:.1000}"})
+            )
+            raise
+        finally:
+            self.client.set_terminated(self.run_id, status)
 
 
 def folder_lock(folder: Path, purpose: str) -> filelock.BaseFileLock:

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -25,7 +25,9 @@ Ask = Callable[[Any], Any]
 class Stopped(Exception):
     """A signal stopped the sweep before it was done. Running it again carries on."""
 
-    by = signal.SIGTERM
+    def __init__(self, by: signal.Signals = signal.SIGTERM) -> None:
+        super().__init__(by)
+        self.by = by
 
 
 def _stop_when_orphaned() -> None:
@@ -168,3 +170,20 @@ class Processes:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+class InThisProcess(Processes):
+    """One task at a time, for a caller whose settings may hold anything, such as a lambda."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        """Each task is also given these."""
+        self._arguments = arguments
+
+    def run(
+        self,
+        task: str,
+        argument: Any,
+        answer: Ask = lambda message: None,
+        variables: Mapping[str, str] | None = None,
+    ) -> Any:
+        return import_object(task)(argument, answer, *self._arguments)

@@ -4,20 +4,21 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, SHORT_NAME_TAG, curve_names
+from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, SHORT_NAME_TAG
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
 from rl_lightning.runs.folder import CONFIG, LAST
-from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG
+from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG, valid_name
+from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
-from rl_lightning.sweep.job import EpochReport, GpuPool, Job
+from rl_lightning.sweep.job import EpochReport, GpuPool, Job, metrics_prefix
 from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.processes import Processes
 from rl_lightning.sweep.status_lines import StatusLines
@@ -39,6 +40,16 @@ class Result:
 
     score: float | None = None
     pruned: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """All that was measured with the score."""
+
+
+class _Entry(NamedTuple):
+    key: str
+    """What finds its run again."""
+    label: str
+    title: str
+    config: dict[str, Any]
 
 
 def _checkpoint_of(run: "Run", key: str) -> str | None:
@@ -79,49 +90,78 @@ class Runner:
     ) -> Result:
         """Train and score the `number`th point of a stage such as "trial" on one seed."""
         label = f"{stage}{'' if number is None else number}-seed{seed}".removeprefix("seeds-")
+        key, name = digest([self.parent.full_name, label, point]), f"{self.parent.name}-{label}"
+        tags = self.parent.tags_of_child(key, stage)
+        if point:  # first, as a chart's legend cuts a name short
+            tags |= {NAME_TAG: f"{describe_point(point):.120} ({name:.120})", SHORT_NAME_TAG: name}
+        settings = point | {"seed_everything": seed, "run.name": name, "run.tags": tags}
         title = f"{label} {describe_point(point)}".rstrip()
-        key = digest([self.parent.full_name, label, point])
-        earlier = self.parent.find(key)
-        if earlier and PRUNED_TAG in earlier.data.tags:
-            return Result(pruned=True)
-        score = earlier.data.metrics.get(curve_names(self.metric).final) if earlier else None
-        if score is not None and math.isfinite(score):
-            self.status.say(f"{title}: {format_return(score)} (done before)")
-            return Result(score)
+        return self._result(_Entry(key, label, title, self.sweep.config_at(settings)), prune)
+
+    def run_until(self, step: int, name: str, config: Mapping[str, Any]) -> Result:
+        """Train a whole config of a race to this step, and score it there."""
+        return self._result(self._in_race(name, config), until=step)
+
+    def resumed_config(self, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+        """That which carries on the run of a race."""
+        entry = self._in_race(name, config)
+        return self._resumed(entry, self.parent.find(entry.key))
+
+    def prune(self, name: str) -> None:
+        self.parent.mark_pruned(self._in_race(name, {}).key)
+
+    def _in_race(self, name: str, config: Mapping[str, Any]) -> _Entry:
+        key = digest([self.parent.full_name, name])
+        tags = self.parent.tags_of_child(key, "race")
+        settings = {"run.name": f"{self.parent.name}-{name}", "run.tags": tags}
+        return _Entry(key, name, name, merge(config, settings))
+
+    def _resumed(self, entry: _Entry, earlier: "Run | None") -> dict[str, Any]:
         if earlier:
             self.parent.mark_abandoned(earlier)
             self.parent.clear_failure(earlier)
-        name, tags = f"{self.parent.name}-{label}", self.parent.tags_of_child(key, stage)
-        if point:  # first, as a chart's legend cuts a name short
-            tags |= {NAME_TAG: f"{describe_point(point):.120} ({name:.120})", SHORT_NAME_TAG: name}
-        settings = {
-            "seed_everything": seed,
-            "run.name": name,
-            "run.tags": tags,
-            "ckpt_path": earlier and _checkpoint_of(earlier, key),
-        }
-        try:
-            score = self._train(label, point | settings, prune)
-        except (InputError, RunError) as error:
-            self.parent.mark_failed(key, str(error))
-            self.status.say(f"{title}: failed: {error}")
-            return Result()
-        if score is None:
-            self.parent.mark_pruned(key)
-        self.status.say(f"{title}: {'pruned' if score is None else format_return(score)}")
-        return Result(score, pruned=score is None)
+        return entry.config | {"ckpt_path": earlier and _checkpoint_of(earlier, entry.key)}
 
-    def _train(self, label: str, settings: Point, prune: Pruner | None) -> float | None:
+    def _result(
+        self, entry: _Entry, prune: Pruner | None = None, until: int | None = None
+    ) -> Result:
+        earlier, prefix, name = (
+            self.parent.find(entry.key),
+            metrics_prefix(until),
+            valid_name(self.metric),
+        )
+        logged = earlier.data.metrics.items() if earlier else ()
+        known = {key.removeprefix(prefix): x for key, x in logged if key.startswith(prefix)}
+        if math.isfinite(known.get(name, math.nan)):
+            self.status.say(f"{entry.title}: {format_return(known[name])} (done before)")
+            return Result(known[name], metrics=known)
+        if earlier and PRUNED_TAG in earlier.data.tags:
+            return Result(pruned=True)
+        job = Job(
+            config=self._resumed(entry, earlier),
+            metric=self.metric,
+            episodes=self.sweep.episodes,
+            threads=max(_usable_cores() // self.sweep.workers, 1),
+            until=until,
+        )
+        try:
+            metrics = self._train(entry.label, job, prune)
+        except (InputError, RunError) as error:
+            self.parent.mark_failed(entry.key, str(error))
+            self.status.say(f"{entry.title}: failed: {error}")
+            return Result()
+        if metrics is None:
+            self.parent.mark_pruned(entry.key)
+            self.status.say(f"{entry.title}: pruned")
+            return Result(pruned=True)
+        self.status.say(f"{entry.title}: {format_return(metrics[name])}")
+        return Result(metrics[name], metrics=metrics)
+
+    def _train(self, label: str, job: Job, prune: Pruner | None) -> dict[str, float] | None:
         def answer(report: EpochReport) -> bool:
             self.status.update(label, report.progress)
             return prune is not None and prune(report)
 
-        job = Job(
-            config=self.sweep.config_at(settings),
-            metric=self.metric,
-            episodes=self.sweep.episodes,
-            threads=max(_usable_cores() // self.sweep.workers, 1),
-        )
         self.status.update(label, 0)
         try:
             with self.gpus.borrowed() as variables:

@@ -23,7 +23,7 @@ from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, grid_points
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
-from rl_lightning.sweep.processes import Processes, Stopped
+from rl_lightning.sweep.processes import Processes
 from rl_lightning.sweep.runner import Grid, Runner
 from rl_lightning.sweep.status_lines import StatusLines
 
@@ -140,14 +140,7 @@ def run_sweep(sweep: Sweep) -> Summary:
             spread = f", over {min(len(gpus), sweep.workers)} GPUs" * (len(gpus) > 1)
             lines.say(f"Sweep {name}: {algorithm} on {env}, {sweep.describe()}{scored}{spread}")
             runner = Runner(sweep, metric, parent, processes, GpuPool(gpus), lines)
-            status = "FAILED"
-            try:
+            with parent.recording_status():
                 summary = _tune_and_rescore(runner, folder)
                 describe_run(client, parent.run_id, markdown_paragraphs(summary.findings()))
-                status = "FINISHED"
-            except Stopped:
-                status = "KILLED"
-                raise
-            finally:
-                parent.close(status)
     return summary

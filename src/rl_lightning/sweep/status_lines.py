@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 30
 class StatusLines:
     """In a terminal the status is one line that changes. In a log it is repeated now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._is_quiet = quiet
         self._running: dict[str, float] = {}
         self._lock = threading.Lock()
         self._printed_at = time.monotonic()
@@ -23,12 +24,14 @@ class StatusLines:
             bar_format="{elapsed} {desc}",
             file=sys.stdout,
             leave=False,
-            disable=None,
+            disable=quiet or None,
             miniters=0,
             dynamic_ncols=True,
         )
 
     def say(self, text: str) -> None:
+        if self._is_quiet:
+            return
         with self._lock:
             self._status.write("\n".join(map(printable, text.splitlines())), sys.stdout)
             sys.stdout.flush()

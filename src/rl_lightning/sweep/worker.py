@@ -17,12 +17,12 @@ from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
-from rl_lightning.sweep.job import EpochReport, Job
+from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
 from rl_lightning.sweep.processes import Ask, Stopped
 
 
 class _Reporter(Callback):
-    """Tells the sweep how the run is doing, and stops the run if the sweep prunes it."""
+    """Tells the sweep how the run is doing, and stops the run to prune or pause it."""
 
     algorithm: Algorithm
 
@@ -36,6 +36,13 @@ class _Reporter(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.algorithm.runtime.threads is None:  # runs side by side share the cores
             torch.set_num_threads(min(self._job.threads, torch.get_num_threads()))
+        trainer.should_stop |= self._is_paused()
+
+    def _is_paused(self) -> bool:
+        return self._job.until is not None and self.algorithm.env_steps >= self._job.until
+
+    def is_cut_short(self) -> bool:
+        return self.pruned or self._job.until is not None
 
     def on_report(
         self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
@@ -46,9 +53,10 @@ class _Reporter(Callback):
         if HELD_OUT_LOSS in metrics:
             named[curve_names(MINUS_HELD_OUT_LOSS).training] = -metrics[HELD_OUT_LOSS]
         self._latest = named.get(watched, self._latest)
-        progress = min(algorithm.env_steps / algorithm.total_steps, 1)
+        progress = min(algorithm.env_steps / (self._job.until or algorithm.total_steps), 1)
         if self._ask(EpochReport(progress, self._latest)):
-            self.pruned = trainer.should_stop = True
+            self.pruned = True
+        trainer.should_stop |= self.pruned or self._is_paused()
 
 
 def _final_metrics(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]:
@@ -61,29 +69,34 @@ def _final_metrics(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str
     policy = load_policy(outcome.checkpoint, trust_code=True)  # this run has just saved it
     evaluation = replace(algorithm.evaluation, episodes=job.episodes, baselines=())
     result = assess(policy, algorithm.env, evaluation, job.first_episode_seed)
-    return {**result.metrics, "episodes": job.episodes, "capped_episodes": result.capped_episodes}
+    metrics = {**result.metrics, "episodes": job.episodes}
+    if job.until is not None:
+        metrics |= {"env_steps": outcome.env_steps, "evaluation_steps": outcome.evaluation_steps}
+    return metrics | {"capped_episodes": result.capped_episodes}
 
 
-def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> float:
+def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]:
     from mlflow.entities import Metric
 
     assert outcome.run_id is not None
-    values = _final_metrics(job, algorithm, outcome)
+    values = {valid_name(k): x for k, x in _final_metrics(job, algorithm, outcome).items()}
     now, step = time.time_ns() // 10**6, outcome.env_steps
-    metrics = [Metric(curve_names(key).final, value, now, step) for key, value in values.items()]
+    metrics = [Metric(metrics_prefix(job.until) + k, x, now, step) for k, x in values.items()]
     with store_errors():
         open_store().log_batch(outcome.run_id, metrics, synchronous=True)
-    if not math.isfinite(objective := values.get(job.metric, math.nan)):
+    if not math.isfinite(values.get(valid_name(job.metric), math.nan)):
         raise RunError(f"it has no finite {job.metric} to be scored by")
-    return objective
+    return values
 
 
-def train_and_score(job: Job, ask: Ask) -> float | None:
-    """The score of the last checkpoint, or None if the run was pruned."""
+def train_and_score(job: Job, ask: Ask, *callbacks: Callback) -> dict[str, float] | None:
+    """The metrics of the last checkpoint, or None if the run was pruned."""
     reporter = _Reporter(ask, job)
-    outcome = train(job.config, callbacks=[reporter], quiet=True)
+    outcome = train(
+        job.config, callbacks=[reporter, *callbacks], quiet=True, is_cut_short=reporter.is_cut_short
+    )
     if reporter.pruned:
         return None
     if outcome.stopped_by:
-        raise Stopped
+        raise Stopped(outcome.stopped_by)
     return _score(job, reporter.algorithm, outcome)

@@ -24,7 +24,7 @@ from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsigh
 from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.experience.transitions import Inputs
-from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.spaces.fields import select
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         warms_up_with_policy: bool = False,
         hindsight: Hindsight | None = None,
         demonstrations: "Demonstrations | None" = None,
+        unit: RewardUnit | None = None,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
@@ -85,7 +86,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         if config.noise_steps is not None:
             self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
         batches = SequenceBatches if memory_size else TransitionBatches
-        self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations)
+        self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations, unit)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._is_edited_on_host = hindsight is not None or demonstrations is not None
         self._on_device: DeviceFrames | None = None

@@ -18,7 +18,7 @@ from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import Hindsight
 from rl_lightning.experience.replay.ring import Reader, Ring
 from rl_lightning.experience.transitions import Inputs, Transitions
-from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy, split_rows, to_tensors
 from rl_lightning.spaces.fields import Field
 
@@ -141,8 +141,9 @@ class TransitionBatches:
         rng: np.random.Generator,
         hindsight: Hindsight | None = None,
         demonstrations: "Demonstrations | None" = None,
+        unit: RewardUnit | None = None,
     ) -> None:
-        self._inputs, self._config, self._gamma = inputs, config, gamma
+        self._inputs, self._config, self._gamma, self._unit = inputs, config, gamma, unit
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
         self._demonstrated = 0
         self.read: Reader | None = None
@@ -189,9 +190,14 @@ class TransitionBatches:
         """From the error of each transition in the last batch."""
         return errors[: len(errors) - self._demonstrated]
 
-    def _columns(self, *arrays: ndarray) -> Tensors:
-        columns = zip(("actions", "rewards", "discounts", "weights"), arrays, strict=True)
-        return to_tensors(dict(columns), self._inputs.policy.device)
+    def _columns(
+        self, actions: ndarray, rewards: ndarray, discounts: ndarray, weights: ndarray
+    ) -> Tensors:
+        if self._unit:  # of what is replayed, so that demonstrations and new goals count too
+            self._unit.follow(rewards)
+            rewards = rewards / self._unit.size
+        columns = {"actions": actions, "rewards": rewards, "discounts": discounts}
+        return to_tensors(columns | {"weights": weights}, self._inputs.policy.device)
 
 
 class SequenceBatches(TransitionBatches):

@@ -16,7 +16,7 @@ from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.layers import full_precision
 from rl_lightning.networks.network import Context
-from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy, to_tensor, to_tensors
 from rl_lightning.spaces.fields import MASK, Field
 
@@ -102,10 +102,11 @@ class Annotator:
         config: RolloutConfig,
         envs: int,
         record: Callable[[dict[str, Any]], None],
+        unit: RewardUnit | None = None,
     ) -> None:
         self.policy, self.critic, self.streams = policy, critic, streams
         self._objectives = objectives
-        self._estimator = Estimator(critic, streams, config, envs, record)
+        self._estimator = Estimator(critic, streams, config, envs, record, unit)
         self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
         self._imitation = next((each for each in objectives if isinstance(each, Imitation)), None)
         self._memory_sizes = {"policy": policy.memory_size, "critic": critic.memory_size}
@@ -132,6 +133,9 @@ class Annotator:
             for name, size in self._memory_sizes.items()
             if (context := carried_context(self._memories, name, size, starts)) is not None
         }
+        # A first rollout that was played blind is learned from with its own statistics.
+        if was_blind := self.policy.normalizer.is_blind or self.critic.normalizer.is_blind:
+            self._update_normalizers(flat, rollout)
         seen = self._run(observations, contexts)
 
         inputs = {key: rows[:count] for key, rows in seen.inputs.items()}
@@ -156,12 +160,15 @@ class Annotator:
                 experience = Experience(raw, distribution, starts[:-1], self._memories)
                 columns |= objective.annotate(experience)
 
-        # Samples keep the inputs that were acted on, so that the first ratio is 1.
+        if not was_blind:  # samples keep the inputs that were acted on, so the first ratio is 1
+            self._update_normalizers(flat, rollout)
+        self._starting = starting[-1]
+        return Samples(inputs, columns)
+
+    def _update_normalizers(self, flat: Mapping[str, Any], rollout: Rollout) -> None:
         for normalizer in (self.policy.normalizer, self.critic.normalizer):
             if normalizer.keys:
                 normalizer.update(_valid_rows({key: flat[key] for key in normalizer.keys}, rollout))
-        self._starting = starting[-1]
-        return Samples(inputs, columns)
 
     def _tensor(self, rows: Any) -> Tensor:
         return to_tensor(rows, self._device)

@@ -20,7 +20,7 @@ from rl_lightning.functional.returns import (
     running_totals,
 )
 from rl_lightning.networks.critics import ValueCritic
-from rl_lightning.networks.normalization import CLIP, RunningMoments
+from rl_lightning.networks.normalization import CLIP, RewardUnit, RunningMoments
 
 
 class RewardStreams(nn.Module):
@@ -42,6 +42,7 @@ class RewardStreams(nn.Module):
         self.info_keys = tuple(s.key or name for name, s in named.items() if s.source == "info")
         self._columns = [self._column(name, stream, info) for name, stream in named.items()]
         self._sources = [stream.source for stream in named.values()]
+        self.is_of_env = np.isin(self._sources, ("reward", "info"))
         self._scaled = np.array([scale or source == "curiosity" for source in self._sources])
         self._scales_any = bool(self._scaled.any())
         self.gammas = np.array([gamma if s.gamma is None else s.gamma for s in named.values()])
@@ -85,8 +86,8 @@ class RewardStreams(nn.Module):
     @property
     def columns_by_name(self) -> dict[str, int]:
         """Of the environment's own streams, if there are several rewards."""
-        streams = zip(self.names, self._sources, self._columns, strict=True)
-        own = {name: column for name, source, column in streams if source in ("reward", "info")}
+        streams = zip(self.names, self.is_of_env, self._columns, strict=True)
+        own = {name: column for name, is_own, column in streams if is_own}
         return own if len(self.names) > 1 else {}
 
     def rewards(
@@ -156,7 +157,9 @@ class Estimator:
         config: RolloutConfig,
         envs: int,
         record: Callable[[dict[str, Any]], None],
+        unit: RewardUnit | None,
     ) -> None:
+        self._unit = unit
         self._critic, self._streams, self._config, self._record = critic, streams, config, record
         self.discounted_sums = np.zeros((envs, len(streams.names)))
 
@@ -169,7 +172,10 @@ class Estimator:
         # A stream that termination does not end runs on into the next episode.
         terminated = rollout.terminated[..., None] & streams.episodic
         ended = terminated | (rollout.truncated & ~rollout.terminated)[..., None]
-        scaled = streams.scale(rewards, ended, self.discounted_sums, valid)
+        units = self._units(rewards, valid)
+        scaled = streams.scale(
+            rewards / units if self._unit else rewards, ended, self.discounted_sums, valid
+        )
         if valid is not None:  # such a stream bootstraps across invalid rows
             ended[:-1] |= ~valid[1:, :, None]
         advantages = generalized_advantages(
@@ -187,13 +193,21 @@ class Estimator:
         chosen = rows if valid is None else like(rows, values)
         if self._config.normalize_returns:
             self._critic.follow_returns(targets[chosen])
-        self._report(rewards.reshape(count, -1)[rows], values[chosen], targets[chosen])
+        self._report(rewards.reshape(count, -1)[rows], values[chosen], targets[chosen], units)
         weighted = streams.join(advantages).reshape(count)
         if isinstance(values, np.ndarray):
             weighted, targets = weighted.astype(np.float32), targets.astype(np.float32)
         return {"advantages": weighted, "values": values, "targets": targets}
 
-    def _report(self, rewards: np.ndarray, values: Any, targets: Any) -> None:
+    def _units(self, rewards: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+        """Of each stream. The environment's own share one, so that their weights still hold."""
+        is_own = self._streams.is_of_env
+        if self._unit is None:
+            return np.ones(len(is_own))
+        self._unit.follow((rewards if valid is None else rewards[valid])[..., is_own])
+        return np.where(is_own, self._unit.size, 1.0).astype(rewards.dtype)
+
+    def _report(self, rewards: np.ndarray, values: Any, targets: Any, units: np.ndarray) -> None:
         for index, name in enumerate(self._streams.names):
             fit = (
                 explained_variance(values[:, index], targets[:, index]) if len(values) > 1 else None
@@ -201,6 +215,6 @@ class Estimator:
             metrics = {"value/explained_variance": fit}
             if self._streams.are_named:
                 metrics[f"stream/{name}/reward"] = rewards[:, index].mean()
-                metrics[f"stream/{name}/value"] = float(values[:, index].mean())
+                metrics[f"stream/{name}/value"] = float(values[:, index].mean()) * units[index]
                 metrics[f"stream/{name}/explained_variance"] = fit
             self._record({key: value for key, value in metrics.items() if value is not None})

@@ -50,6 +50,7 @@ class Judge(Callback):
         self.estimation: Estimation | None = None
         self.advice: list[str] = []
         self.findings: dict[str, str] = {}
+        self.is_cut_short = lambda: False
 
     @property
     def _evaluations(self) -> TrainingEvaluator | None:
@@ -104,7 +105,10 @@ class Judge(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saves:
             self._checkpoints.save_unsaved_work(trainer)
-        evaluations, is_stopping = self._evaluations, any(gather(self._stop.received))
+        evaluations, is_stopping = (
+            self._evaluations,
+            any(gather(self._stop.received or self.is_cut_short())),
+        )
         if isinstance(self._algorithm, Offline) and not (self._algorithm.has_env or is_stopping):
             self._estimate(self._algorithm, trainer)
         if evaluations is None or is_stopping or not self._checkpoints.ranking.latest:

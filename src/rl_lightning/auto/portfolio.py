@@ -1,0 +1,178 @@
+"""The configs that are worth a try on an environment, from its spaces and its survey."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rl_lightning.algorithms.dqn import DQN
+from rl_lightning.algorithms.sac import SAC
+from rl_lightning.auto.survey import Survey
+from rl_lightning.config.command_line import packaged_configs, read_config
+from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
+from rl_lightning.envs.source import EnvInfo
+from rl_lightning.settings.merge import merge
+
+Settings = dict[str, Any]
+"""By dotted key, under `model`."""
+
+_USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
+_MOST_ROWS_WITH_REPLAY, _SMALL_BUDGET = 64, 50_000
+_LEAST_SPREAD = 0.03
+_OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    why: str
+    packaged: str
+    """The general config that it starts from."""
+    sized: Callable[[int], Settings]
+    """What depends on its budget."""
+    settings: Settings = field(default_factory=dict)
+    cost: float = 1.0
+    """Env steps for each that it learns from."""
+
+    def varied(self, suffix: str, why: str, settings: Settings) -> Self:
+        name, changed = f"{self.name}-{suffix}", self.settings | settings
+        return replace(self, name=name, why=f"{self.why}; {why}", settings=changed)
+
+    def config(self, total_steps: int) -> dict[str, Any]:
+        config = merge({}, read_config(packaged_configs()[self.packaged]))
+        for key in _OF_ITS_OWN_TASK:
+            config["model"]["init_args"].pop(key, None)
+        settings = {"total_steps": total_steps} | self.sized(total_steps) | self.settings
+        return merge(config, {f"model.{key}": value for key, value in settings.items()})
+
+
+def _discount(horizon: float) -> float:
+    return round(1 - 1 / min(max(horizon, 10), _LONGEST_HORIZON), 4)
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return int(min(max(2 ** round(math.log2(max(value, 1))), least), most))
+
+
+def _ppo(info: EnvInfo, seen: Survey) -> Candidate:
+    def sized(total_steps: int) -> Settings:
+        """At least 50 rollouts, of about a thousand samples or more."""
+        steps = _power_of_two(min(total_steps / 50, 1024) / info.rows, 16, 1024)
+        return {"rollout.steps": steps, "rollout.minibatch_size": max(steps * info.rows // 4, 32)}
+
+    settings: Settings = {"gamma": _discount(min(seen.length, _USUAL_HORIZON))}
+    if any(each.kind == "image" for each in info.fields):
+        settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr.start": 5e-4}
+    return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
+
+
+def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
+    has_images = any(each.kind == "image" for each in info.fields)
+    fit = [each for each in (SAC, DQN) if not each.unfit_for(info)]
+    if not fit or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
+        return None
+    name, steps = fit[0].__name__.lower(), max(64 // info.rows, 1)
+
+    def sized(total_steps: int) -> Settings:
+        """An update for every step where steps are few or slow, and fewer as the budget grows."""
+        updates = total_steps if seen.is_slow else min(total_steps, 20_000 + total_steps / 12)
+        return {
+            "replay.updates": math.ceil(steps * info.rows * updates / total_steps),
+            "replay.capacity": min(max(total_steps, 2_000), 1_000_000),
+            "replay.warmup_steps": min(total_steps // 20, 5_000),
+        }
+
+    settings: Settings = {
+        "gamma": _discount(min(seen.length, _USUAL_HORIZON)),
+        "replay.steps": steps,
+        "replay.n_steps": 3,
+    }
+    if fit[0] is SAC:
+        settings |= {"temperature": 0.1, "replay.noise_steps": min(max(seen.length, 2), 200)}
+    return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
+
+
+def _far_sighted(candidate: Candidate, seen: Survey) -> Candidate:
+    settings: Settings = {"gamma": _discount(seen.length)}
+    if candidate.packaged == "ppo.yaml":
+        settings["rollout.gae_lambda"] = 0.98
+    return candidate.varied("long", f"episodes last up to {seen.length:,} steps", settings)
+
+
+def _cautious(ppo: Candidate, info: EnvInfo, seen: Survey, spread: float) -> Candidate:
+    """Where even the least deviation is too much, the bounds close in around the action."""
+    boxes = slice(len(info.actions.sizes), None)
+    scale = info.actions.transform[0, boxes]
+    start = info.actions.values(np.array([seen.constant]))[0, boxes]
+    settings: Settings = {"network.initial_action": start.tolist(), "network.initial_std": spread}
+    if spread < _LEAST_SPREAD:
+        reach = 2 * scale.max() * spread / _LEAST_SPREAD
+        settings["env.action_bounds"] = [float(start.min() - reach), float(start.max() + reach)]
+        settings["network.initial_std"] = _LEAST_SPREAD
+    why = "random actions are ruinous, so it starts near the best fixed one"
+    return ppo.varied("cautious", why, settings)
+
+
+def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
+    action = info.actions.values(np.array([seen.constant]))[0].tolist()
+    path = f"{PairedReward.__module__}.{PairedReward.__name__}"
+    settings = {
+        "env.training_wrappers+": [{"class_path": path, "init_args": {"action": action}}],
+        "streams": {GAIN: {"source": "info"}},
+    }
+    why = "the seed decides most of the reward, so it learns from its gain over a fixed action"
+    return replace(ppo.varied("paired", why, settings), cost=1 + 1 / PLAYS_OF_A_SEED)
+
+
+def _curious(ppo: Candidate) -> Candidate:
+    novelty = {"source": "curiosity", "gamma": 0.9, "weight": 0.2}
+    settings = {"streams": {"reward": {}, "novelty": novelty}}
+    return ppo.varied("curious", "no fixed action finds a reward, so novelty pays too", settings)
+
+
+def _from_rule(candidate: Candidate, episodes: Path) -> Candidate:
+    key, start = ("cloning_weight", 1.0) if candidate.packaged == "ppo.yaml" else ("share", 0.25)
+    fading = {"kind": "linear", "start": start, "end": 0.0, "fraction": 0.3}
+    settings = {"data": {"source": episodes.as_posix(), key: fading}}
+    return candidate.varied("taught", "it begins by following the baseline", settings)
+
+
+def _candidates(info: EnvInfo, seen: Survey, total_steps: int) -> Iterator[Candidate]:
+    ppo, replay = _ppo(info, seen), _with_replay(info, seen)
+    if replay and info.goal_methods:
+        settings = {"replay.hindsight": 0.8, "replay.n_steps": 1}
+        replay = replay.varied("hindsight", "the env has goals", settings)
+    special = ppo
+    if seen.safe_spread and not seen.is_sparse:
+        special = _cautious(special, info, seen, seen.safe_spread)
+    if seen.is_mostly_outside:
+        special = _paired(special, info, seen)
+    # The middle of a range is where the others start, and it may be ruinous too.
+    is_off_centre = np.abs(seen.constant[len(info.actions.sizes) :]).max(initial=0) > 0.5
+    if is_urgent := special is not ppo and bool(seen.safe_spread) and is_off_centre:
+        yield special
+    needs_replay = total_steps <= _SMALL_BUDGET or info.goal_methods or not info.actions.sizes
+    first, second = (replay, ppo) if replay and needs_replay else (ppo, replay)
+    yield first
+    if special is not ppo and not is_urgent:
+        yield special
+    if seen.length > _LONG_EPISODE:
+        yield _far_sighted(first, seen)
+    if seen.typical_reward:
+        why = "a few rewards dwarf the rest, so they are clipped"
+        yield special.varied("clipped", why, {"env.reward_clip": 10 * seen.typical_reward})
+    if second and (info.actions.sizes or seen.length <= _LONG_EPISODE):
+        yield second
+    if seen.is_sparse and first is ppo:
+        yield _curious(ppo)
+
+
+def portfolio(
+    info: EnvInfo, seen: Survey, total_steps: int, demonstrations: Path | None
+) -> list[Candidate]:
+    """From the likeliest down. A small budget tries only the first few, and a tie goes to them."""
+    first, *others = _candidates(info, seen, total_steps)
+    return [first, *([_from_rule(first, demonstrations)] if demonstrations else []), *others]

@@ -1,0 +1,143 @@
+"""What a few episodes of simple players tell about an environment."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.actors import Actor, Generators, Noise, RandomActor
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.env_batch import EpisodeBatch
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.constant import ConstantActor, best_constant, doing_nothing
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.playing import Move, Observer
+from rl_lightning.evaluation.score import RETURN, Score
+from rl_lightning.spaces.fields import Arrays
+
+_SHARE_OF_BUDGET, _MOST_STEPS = 0.03, 60_000
+_FIRST_SEED, _MOST_EPISODES = 2**30 - 2**21, 16
+_SPREADS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
+_RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
+_HEAVY_TAIL, _MOSTLY_OUTSIDE = 100, 0.3
+_SLOW_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Survey:
+    """No entry depends on the unit of the rewards, but `typical_reward`."""
+
+    steps: int
+    """That it took."""
+    length: int
+    """The time limit, or else the longest episode seen."""
+    is_slow: bool
+    """Whether a step costs more than an update."""
+    constant: Sequence[float] = ()
+    """The best fixed action, as raw entries."""
+    is_sparse: bool = False
+    """Whether every episode of that action returned the same as doing nothing."""
+    safe_spread: float | None = None
+    """If random play is ruinous, the most noise that the fixed action bears."""
+    is_mostly_outside: bool = False
+    """Whether the seed decides most of each reward, whatever is done."""
+    typical_reward: float | None = None
+    """If a few rewards dwarf the rest, the size of the rest."""
+
+
+class _Jittered(ConstantActor):
+    def __init__(self, constant: ConstantActor, spread: float) -> None:
+        super().__init__(constant.actions, constant.raw)
+        self._spreads = spread * (np.arange(len(self.raw)) >= len(self.actions.sizes))
+
+    def noise(self, generators: Generators) -> Any:
+        return Noise(np.array([each.normal(size=len(self.raw)) for each in generators]))
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        return super().act(observations, state, None)[0] + self._spreads * noise.draws, state
+
+
+class _Steps(Observer[EpisodeBatch]):
+    """Every reward, by the seed of its episode, and the quickest step."""
+
+    def __init__(self) -> None:
+        self._rewards: dict[int, list[np.ndarray]] = {}
+        self.seconds = math.inf
+
+    def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
+        self._current = self._rewards[seeds[0]] = []
+
+    def on_move(self, envs: EpisodeBatch, move: Move) -> None:
+        self._current.append(move.step.rewards.sum(1)[move.step.valid])
+        self.seconds = min(self.seconds, move.seconds / len(move.values))
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return np.concatenate([step for steps in self._rewards.values() for step in steps])
+
+
+def _safe_spread(constant: Score, idle: Score, random: Score, jittered: Any) -> float | None:
+    """A loss is measured against what is at stake: the return, its spread and its gain."""
+    best = constant.mean_return
+    stake = max(abs(best), best - idle.mean_return, constant.returns.std())
+    if not best - random.mean_return > _RUINOUS * stake > 0:
+        return None
+    safe = (
+        spread for spread in _SPREADS if best - jittered(spread).mean_return < _BEARABLE * stake
+    )
+    return next(safe, _SPREADS[-1])
+
+
+def _typical_reward(rewards: np.ndarray) -> float | None:
+    sizes = np.abs(rewards[rewards != 0])
+    typical = float(np.quantile(sizes, 0.9)) if len(sizes) else math.inf
+    return typical if sizes.max(initial=0) > _HEAVY_TAIL * typical else None
+
+
+def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey:
+    """It plays the training env, and on one with `max_open` only does nothing."""
+    budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
+    config = replace(config, env_kwargs={}, episodes=_MOST_EPISODES)
+    with closing(Evaluator(env, config)) as evaluator:
+        actions, limit = evaluator.info.actions, evaluator.info.max_episode_steps
+        evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
+        seeds = range(_FIRST_SEED, _FIRST_SEED + 1)
+
+        def play(actor: Actor) -> tuple[Score, _Steps]:
+            return evaluator.run(actor, seeds, [steps := _Steps()]), steps
+
+        nothing = ConstantActor(actions, doing_nothing(actions))
+        first, steps = play(nothing)
+        length, is_slow = max(int(first.lengths[0]), 1), steps.seconds > _SLOW_SECONDS
+        if env.max_open is not None or first.capped:  # a part of an episode tells too little
+            return Survey(evaluator.steps, limit or length, is_slow)
+
+        constant = best_constant(evaluator, actions, RETURN, budget * 2 // 3)
+        seeds = range(
+            _FIRST_SEED, _FIRST_SEED + np.clip(budget // (20 * length), 2, _MOST_EPISODES)
+        )
+        (idle, _), (best, of_best), (random, of_random) = map(
+            play, (nothing, constant, RandomActor(actions))
+        )
+        spread = None
+        if actions.continuous_size:
+            spread = _safe_spread(best, idle, random, lambda x: play(_Jittered(constant, x))[0])
+        other, of_other = play(_Jittered(constant, spread)) if spread else (random, of_random)
+        lengths = np.concatenate([each.lengths for each in (idle, best, random, other)])
+        ours, theirs = of_other.rewards, of_best.rewards
+        is_paired = not np.ptp(lengths) and ours.shape == theirs.shape
+        return Survey(
+            steps=evaluator.steps,
+            length=limit or int(lengths.max()),
+            is_slow=is_slow,
+            constant=constant.raw.tolist(),
+            is_sparse=not np.ptp([*idle.returns, *best.returns]),
+            safe_spread=spread,
+            is_mostly_outside=is_paired
+            and bool((ours - theirs).var() < _MOSTLY_OUTSIDE * ours.var()),
+            typical_reward=_typical_reward(ours),
+        )
