@@ -113,7 +113,7 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
             candidate.name, candidate.why, _under(config, candidate, steps, ours), candidate.cost
         )
 
-    candidates = portfolio(task.env_info, seen, budget, episodes)
+    candidates = portfolio(task.env_info, seen, episodes)
     candidates = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
     room = int(_SHARE_TO_LOSERS * budget / max(_LEAST_ROUND, 4 * seen.length))
     candidates = candidates[: min(max(room, 1), _MOST_ENTRANTS)]

@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 """By dotted key, under `model`."""
 
 _USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
-_MOST_ROWS_WITH_REPLAY, _SMALL_BUDGET = 64, 50_000
+_MOST_ROWS_WITH_REPLAY = 64
 _LEAST_SPREAD = 0.03
 _OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
 
@@ -53,15 +53,20 @@ def _discount(horizon: float) -> float:
     return round(1 - 1 / min(max(horizon, 10), _LONGEST_HORIZON), 4)
 
 
+def _fading(start: float, fraction: float) -> dict[str, Any]:
+    return {"kind": "linear", "start": start, "end": 0.0, "fraction": fraction}
+
+
 def _power_of_two(value: float, least: int, most: int) -> int:
     return int(min(max(2 ** round(math.log2(max(value, 1))), least), most))
 
 
-def _ppo(info: EnvInfo, seen: Survey) -> Candidate:
+def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
     def sized(total_steps: int) -> Settings:
-        """At least 50 rollouts, of about a thousand samples or more."""
-        steps = _power_of_two(min(total_steps / 50, 1024) / info.rows, 16, 1024)
-        return {"rollout.steps": steps, "rollout.minibatch_size": max(steps * info.rows // 4, 32)}
+        """Rollouts of about this many samples, but at least 50 of them."""
+        steps = _power_of_two(min(total_steps / 50, samples) / info.rows, 16, samples)
+        size = max(min(steps * info.rows // 4, 256), steps * info.rows // 8, 32)
+        return {"rollout.steps": steps, "rollout.minibatch_size": size}
 
     settings: Settings = {"gamma": _discount(min(seen.length, _USUAL_HORIZON))}
     if any(each.kind == "image" for each in info.fields):
@@ -95,10 +100,11 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
 
 
-def _far_sighted(candidate: Candidate, seen: Survey) -> Candidate:
+def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
     settings: Settings = {"gamma": _discount(seen.length)}
     if candidate.packaged == "ppo.yaml":
-        settings["rollout.gae_lambda"] = 0.98
+        candidate = _ppo(info, seen, samples=2048)
+        settings |= {"rollout.gae_lambda": 0.98, "entropy_weight": _fading(0.01, 0.6)}
     return candidate.varied("long", f"episodes last up to {seen.length:,} steps", settings)
 
 
@@ -109,7 +115,7 @@ def _cautious(ppo: Candidate, info: EnvInfo, seen: Survey, spread: float) -> Can
     start = info.actions.values(np.array([seen.constant]))[0, boxes]
     settings: Settings = {"network.initial_action": start.tolist(), "network.initial_std": spread}
     if spread < _LEAST_SPREAD:
-        reach = 2 * scale.max() * spread / _LEAST_SPREAD
+        reach = 2 * scale.max() * spread / _LEAST_SPREAD  # one side may be cut off by a bound
         settings["env.action_bounds"] = [float(start.min() - reach), float(start.max() + reach)]
         settings["network.initial_std"] = _LEAST_SPREAD
     why = "random actions are ruinous, so it starts near the best fixed one"
@@ -121,6 +127,7 @@ def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
     path = f"{PairedReward.__module__}.{PairedReward.__name__}"
     settings = {
         "env.training_wrappers+": [{"class_path": path, "init_args": {"action": action}}],
+        "gamma": _discount(min(seen.length / 4, _USUAL_HORIZON)),
         "streams": {GAIN: {"source": "info"}},
     }
     why = "the seed decides most of the reward, so it learns from its gain over a fixed action"
@@ -135,12 +142,11 @@ def _curious(ppo: Candidate) -> Candidate:
 
 def _from_rule(candidate: Candidate, episodes: Path) -> Candidate:
     key, start = ("cloning_weight", 1.0) if candidate.packaged == "ppo.yaml" else ("share", 0.25)
-    fading = {"kind": "linear", "start": start, "end": 0.0, "fraction": 0.3}
-    settings = {"data": {"source": episodes.as_posix(), key: fading}}
+    settings = {"data": {"source": episodes.as_posix(), key: _fading(start, 0.3)}}
     return candidate.varied("taught", "it begins by following the baseline", settings)
 
 
-def _candidates(info: EnvInfo, seen: Survey, total_steps: int) -> Iterator[Candidate]:
+def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     ppo, replay = _ppo(info, seen), _with_replay(info, seen)
     if replay and info.goal_methods:
         settings = {"replay.hindsight": 0.8, "replay.n_steps": 1}
@@ -152,15 +158,16 @@ def _candidates(info: EnvInfo, seen: Survey, total_steps: int) -> Iterator[Candi
         special = _paired(special, info, seen)
     # The middle of a range is where the others start, and it may be ruinous too.
     is_off_centre = np.abs(seen.constant[len(info.actions.sizes) :]).max(initial=0) > 0.5
-    if is_urgent := special is not ppo and bool(seen.safe_spread) and is_off_centre:
+    is_urgent = special is not ppo and (seen.is_mostly_outside or is_off_centre)
+    if is_urgent:
         yield special
-    needs_replay = total_steps <= _SMALL_BUDGET or info.goal_methods or not info.actions.sizes
+    needs_replay = info.goal_methods or not info.actions.sizes
     first, second = (replay, ppo) if replay and needs_replay else (ppo, replay)
     yield first
     if special is not ppo and not is_urgent:
         yield special
     if seen.length > _LONG_EPISODE:
-        yield _far_sighted(first, seen)
+        yield _far_sighted(first, info, seen)
     if seen.typical_reward:
         why = "a few rewards dwarf the rest, so they are clipped"
         yield special.varied("clipped", why, {"env.reward_clip": 10 * seen.typical_reward})
@@ -170,9 +177,7 @@ def _candidates(info: EnvInfo, seen: Survey, total_steps: int) -> Iterator[Candi
         yield _curious(ppo)
 
 
-def portfolio(
-    info: EnvInfo, seen: Survey, total_steps: int, demonstrations: Path | None
-) -> list[Candidate]:
+def portfolio(info: EnvInfo, seen: Survey, demonstrations: Path | None) -> list[Candidate]:
     """From the likeliest down. A small budget tries only the first few, and a tie goes to them."""
-    first, *others = _candidates(info, seen, total_steps)
+    first, *others = _candidates(info, seen)
     return [first, *([_from_rule(first, demonstrations)] if demonstrations else []), *others]
