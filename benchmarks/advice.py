@@ -66,7 +66,7 @@ class Patience(_Timed):
 
     def move(self, action: Any) -> float:
         self.state = (self.state + 1) * action
-        return 0.1 if not action else 5.0 * (self.state > 10)
+        return 0.1 if not action else 5.0 * (self.state > 13)
 
 
 class Corridor(_Timed):
@@ -106,11 +106,10 @@ FAULTS = (
     Case("Greedy actions score far below", f"ppo.yaml {_own('Corridor')} --model.total_steps=2e4"),
     Case(
         "The policy fell",
-        "dqn.yaml --model.optimizer.lr=5e-3 --model.total_steps=3e4 --model.evaluation.every=2000",
+        "a2c.yaml --model.optimizer.lr=2e-2 --model.total_steps=1e5 --model.evaluation.every=5000",
     ),
     Case(
-        "The return was still rising",
-        "ppo.yaml --model.env.id=Pendulum-v1 --model.optimizer.lr=1e-3 --model.total_steps=4e4",
+        "The return was still rising", "ppo.yaml --model.env.id=Pendulum-v1 --model.total_steps=3e4"
     ),
 )
 HEALTHY = (

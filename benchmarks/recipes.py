@@ -12,9 +12,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from benchmarks.best_selling import BestSelling
 from benchmarks.harness import chosen_studies, print_table, scratch_folder
-from examples.order_execution import OrderExecution, even_selling
+from examples.order_execution import even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.analysis.statistics import estimate
@@ -96,35 +95,18 @@ def curiosity(seeds: Sequence[int]) -> Rows:
 
 
 def teacher(seeds: Sequence[int]) -> Rows:
-    seer = Recipe("recipes/teacher.yaml", 2_000)
-    student = Recipe("recipes/with_teacher.yaml", 2_000)
-    alone = Recipe("recipes/with_teacher.yaml", 2_000, "--model.teacher=null")
-    teachers = {seed: seer.train(seed) for seed in seeds}
-    yield "teacher", [seer.score(path) for path in teachers.values()]
-    yield "student with teacher", [student.score(student.train(*pair)) for pair in teachers.items()]
-    yield "student alone", alone.scores(seeds)
-    yield "best without the future", [student.baseline(BestSelling(OrderExecution()))]
+    """One teacher serves all, and gains are paired by seed."""
+    seer = Recipe("recipes/teacher.yaml", 1_000)
+    student = Recipe("recipes/with_teacher.yaml", 1_000)
+    checkpoint = seer.train(0)
+    taught = [student.score(student.train(seed, checkpoint)) for seed in seeds]
+    alone = Recipe("recipes/with_teacher.yaml", 1_000, "--model.teacher=null").scores(seeds)
+    yield "teacher", [seer.score(checkpoint)]
+    yield "student with teacher", taught
+    yield "student alone", alone
+    yield "gain", np.subtract(taught, alone).tolist()
     yield "even selling", [student.baseline(even_selling)]
     yield "random", [student.baseline()]
-
-
-def teacher_early(seeds: Sequence[int]) -> Rows:
-    """After a tenth of the recipe's steps. One teacher serves all, and gains are paired by seed."""
-    seer = Recipe("recipes/teacher.yaml", 1).train(0)
-
-    def scores(teacher: Path | None, change: str) -> list[float]:
-        short = "--model.total_steps=5_120", f"--model.teacher={change}"
-        recipe = Recipe("recipes/with_teacher.yaml", 500, *short)
-        return [recipe.score(recipe.train(seed, teacher)) for seed in seeds]
-
-    alone = scores(None, "null")
-    yield "student alone", alone
-    lessons = {"features": "{action_weight: 0}", "actions": "{feature_weight: 0, action_weight: 1}"}
-    for name, weights in lessons.items():
-        gains = [taught - base for taught, base in zip(scores(seer, weights), alone, strict=True)]
-        yield f"gain from the teacher's {name}", gains
-    best = BestSelling(OrderExecution())
-    yield "best without the future", [Recipe("recipes/with_teacher.yaml", 500).baseline(best)]
 
 
 def portfolio(seeds: Sequence[int]) -> Rows:
@@ -145,7 +127,6 @@ STUDIES = {
     "reward_streams": against_random("recipes/reward_streams.yaml"),
     "curiosity": curiosity,
     "teacher": teacher,
-    "teacher_early": teacher_early,
     "dqn": against_random("recipes/dqn.yaml"),
     "portfolio": portfolio,
     "memory": memory,

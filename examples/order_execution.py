@@ -1,4 +1,7 @@
-"""Sell an inventory by a deadline: `examples.order_execution:OrderExecution-v0`."""
+"""Sell an inventory by a deadline: `examples.order_execution:OrderExecution-v0`.
+
+`OrderFlowExecution-v0` is the same sale, where order flow betrays a hidden drift.
+"""
 
 from typing import Any
 
@@ -47,14 +50,17 @@ class OrderExecution(gymnasium.Env[Observation, int]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
+        self._draw_market()
+        self.time = 0
+        self.inventory = 1.0
+        return self._observe(), {}
+
+    def _draw_market(self) -> None:
         # Two moves before the first sale, then one after each sale, in standard deviations.
         self.moves = self.np_random.standard_normal(2 + self.horizon)
         surprise = np.sqrt(1 - self.momentum**2)
         for i in range(1, len(self.moves)):
             self.moves[i] = self.momentum * self.moves[i - 1] + surprise * self.moves[i]
-        self.time = 0
-        self.inventory = 1.0
-        return self._observe(), {}
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         steps_left = self.horizon - self.time
@@ -84,9 +90,51 @@ class OrderExecution(gymnasium.Env[Observation, int]):
         self.moves, self.time, self.inventory = state["moves"], state["time"], state["inventory"]
 
 
+class OrderFlowExecution(OrderExecution):
+    """Prices drift, up or down for a whole episode, and order flow leans the same way.
+
+    `flow` holds the latest imbalances between buyers and sellers. Each is mostly noise, but their
+    mean is near the drift. `drift` is the drift itself: it is for a teacher's eyes only.
+
+    Args:
+        window: How many imbalances are seen.
+        flow_noise: Their standard deviation, where the drift's is 1.
+    """
+
+    def __init__(self, window: int = 32, flow_noise: float = 2.0, **kwargs: Any) -> None:
+        super().__init__(momentum=0.0, **kwargs)
+        self.window, self.flow_noise = window, flow_noise
+        self.observation_space = spaces.Dict(
+            order=spaces.Box(0.0, 1.0, (2,)),
+            flow=spaces.Box(-np.inf, np.inf, (window,)),
+            drift=spaces.Box(-np.inf, np.inf, (1,)),
+        )
+
+    def _draw_market(self) -> None:
+        super()._draw_market()
+        self.drift = self.np_random.standard_normal(1)
+        self.moves += self.drift / 4
+        self.flow = self.np_random.normal(self.drift, self.flow_noise, self.window + self.horizon)
+
+    def _observe(self) -> Observation:
+        return {
+            "order": super()._observe()["order"],
+            "flow": self.flow[self.time : self.time + self.window].astype(np.float32),
+            "drift": self.drift.astype(np.float32),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"drift": self.drift, "flow": self.flow}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.drift, self.flow = state["drift"], state["flow"]
+
+
 def even_selling(observation: Observation) -> int:
     """The baseline: the same amount at every step."""
     return PACES.index(1.0)
 
 
 gymnasium.register("OrderExecution-v0", entry_point=f"{__name__}:OrderExecution")
+gymnasium.register("OrderFlowExecution-v0", entry_point=f"{__name__}:OrderFlowExecution")

@@ -1,4 +1,4 @@
-# The teacher for with_teacher.yaml: PPO that sells an order while seeing the prices to come.
+# The teacher for with_teacher.yaml: PPO that sells an order while seeing the hidden drift of its price.
 seed_everything: 0
 run:
   name: teacher
@@ -6,7 +6,7 @@ model:
   class_path: rl_lightning.PPO
   init_args:
     env:
-      id: examples.order_execution:OrderExecution-v0
+      id: examples.order_execution:OrderFlowExecution-v0
       num_envs: 8
     total_steps: 50_000
     gamma: 1.0
@@ -21,7 +21,7 @@ model:
       minibatch_size: 256
       normalize_returns: true
     network:
-      observation_keys: [order, past, future]
+      observation_keys: [order, drift]
       shared: true
     optimizer:
       lr: 1.0e-3

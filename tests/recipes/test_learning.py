@@ -1,5 +1,6 @@
 """Every recipe learns, at its shipped settings and seed, through what `fit` runs."""
 
+import numpy as np
 import pytest
 
 from benchmarks.recipes import STUDIES, Recipe
@@ -31,10 +32,10 @@ def test_curiosity_finds_the_goal():
     assert scores["with curiosity"] > 0.9 > 0.1 > scores["random"]
 
 
-def test_the_student_beats_even_selling_without_seeing_the_future():
-    scores = study("teacher")
-    assert scores["student with teacher"] > max(scores["even selling"], scores["random"]) + 1
-    assert scores["teacher"] > scores["student with teacher"] + 5
+def test_the_student_gains_from_a_teacher_that_sees_the_drift():
+    scores = {row: np.mean(each) for row, each in STUDIES["teacher"](range(4))}
+    assert scores["teacher"] > scores["student with teacher"] > scores["even selling"] + 1
+    assert scores["gain"] > 0.2
 
 
 def test_the_portfolio_beats_equal_weights_on_held_out_prices():

@@ -24,7 +24,8 @@ from rl_lightning.sweep.config_checks import check_trainer_for_sweep
 
 _DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "network")
 _COPIES = 8
-_SHARE_TO_LOSERS, _MOST_ENTRANTS, _LEAST_ROUND = 0.3, 5, 4_000
+_SHARE_OF_FIRST_ROUND, _SHARE_OF_A_FINALIST = 0.3, 0.2
+_MOST_ENTRANTS, _LEAST_ROUND = 5, 4_000
 _EVALUATIONS, _SHARE_TO_EVALUATE, _SHARE_TO_DEMONSTRATE = 12, 0.01, 0.01
 _EPOCH_STEPS, _EPOCHS_A_ROUND = 4_096, 8
 
@@ -83,10 +84,8 @@ def _demonstrate(task: Algorithm, episodes: int, path: Path) -> Path | None:
 
 
 def _rounds(entrants: int, budget: int) -> list[int]:
-    if entrants <= 2:
-        return [int(budget * _SHARE_TO_LOSERS / 2)] * (entrants - 1)
-    first = int(budget * _SHARE_TO_LOSERS / entrants)
-    return [first, 2 * first]
+    heats = [int(_SHARE_OF_FIRST_ROUND * budget / entrants)] * (entrants > 2)
+    return heats + [int(_SHARE_OF_A_FINALIST * budget)] * (entrants > 1)
 
 
 def _episodes_in(share: float, task: Algorithm, seen: Survey) -> int:
@@ -115,7 +114,7 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
 
     candidates = portfolio(task.env_info, seen, episodes)
     candidates = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
-    room = int(_SHARE_TO_LOSERS * budget / max(_LEAST_ROUND, 4 * seen.length))
+    room = int(_SHARE_OF_FIRST_ROUND * budget / max(_LEAST_ROUND, 4 * seen.length))
     candidates = candidates[: min(max(room, 1), _MOST_ENTRANTS)]
     rounds = _rounds(len(candidates), budget)
     epoch_steps = min([_EPOCH_STEPS, *(steps // _EPOCHS_A_ROUND for steps in rounds)])

@@ -74,6 +74,11 @@ def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
     return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
 
 
+def _lasting_noise(seen: Survey) -> Settings:
+    """It reaches further than white noise, but can settle on a clumsy way of doing the task."""
+    return {"replay.noise_steps": min(max(seen.length, 2), 200)}
+
+
 def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     has_images = any(each.kind == "image" for each in info.fields)
     fit = [each for each in (SAC, DQN) if not each.unfit_for(info)]
@@ -96,7 +101,7 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
         "replay.n_steps": 3,
     }
     if fit[0] is SAC:
-        settings |= {"temperature": 0.1, "replay.noise_steps": min(max(seen.length, 2), 200)}
+        settings |= {"temperature": 0.1} | (_lasting_noise(seen) if seen.is_sparse else {})
     return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
 
 
@@ -105,6 +110,8 @@ def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate
     if candidate.packaged == "ppo.yaml":
         candidate = _ppo(info, seen, samples=2048)
         settings |= {"rollout.gae_lambda": 0.98, "entropy_weight": _fading(0.01, 0.6)}
+    elif candidate.packaged == "sac.yaml":
+        settings |= _lasting_noise(seen)
     return candidate.varied("long", f"episodes last up to {seen.length:,} steps", settings)
 
 

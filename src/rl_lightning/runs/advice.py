@@ -52,11 +52,12 @@ class Evidence:
 
 
 def no_reward(run: Evidence) -> str | None:
-    returns = run.history.values(_TRAINING_RETURN)
-    scores = run.judgement.best, *filter(None, run.judgement.baselines.values())
-    if not len(returns) or np.ptp(returns) or max(x.returns.max() for x in scores) > returns[0]:
-        return None
-    if run.judgement.verdict == "better":
+    judgement, trained = run.judgement, run.history.values(_TRAINING_RETURN)
+    scores = judgement.best, judgement.last, *filter(None, judgement.baselines.values())
+    returns = np.concatenate([each.returns for each in scores])
+    # Equal returns may also be the best that there are, unless random play gets them too.
+    has_explored = judgement.baselines.get("random") or (len(trained) and not np.ptp(trained))
+    if np.ptp(returns) or not has_explored or judgement.verdict == "better":
         return None
     if run.algorithm.env_info.goal_methods and "replay.hindsight" in run.settings:
         fix = "Learn from the goals that it did reach, with model.replay.hindsight 0.8"
@@ -68,7 +69,7 @@ def no_reward(run: Evidence) -> str | None:
     else:
         fix = "Give it demonstrations, with model.data.source"
     return (
-        f"No reward was ever seen: every training episode returned {format_return(returns[0])}, "
+        f"No reward was ever seen: every episode returned {format_return(returns[0])}, "
         f"whatever was done. {fix}, or make the reward say when it gets closer."
     )
 
@@ -92,9 +93,11 @@ def updates_too_small(run: Evidence) -> str | None:
     moved, is_tuning = changes.sum(), run.algorithm.warms_up_with_policy
     if not len(changes) or moved >= run.threshold(0 if is_tuning else 0.02, 0.05):
         return None
+    if stuck_at_a_bound(run):  # which is why they did not move
+        return None
     fix = "a larger model.total_steps"
     if run.rate < 3e-4:
-        fix = f"model.optimizer.lr {min(run.rate * 1000, 1e-3):.2g}, or {fix}"
+        fix = f"model.optimizer.lr {1e-4 if is_tuning and run.rate < 1e-4 else 1e-3:g}, or {fix}"
     return f"The updates are too small: the weights moved by {moved:.2%} in all. Try {fix}."
 
 
@@ -128,7 +131,8 @@ def critic_explains_nothing(run: Evidence) -> str | None:
     explained = run.history.mean("value/explained_variance", 0.5)
     if not (run.lags and explained < 0.05):
         return None
-    if not (run.settings["rollout.normalize_returns"] or run.settings["rollout.scale_rewards"]):
+    scalings = "rollout.normalize_returns", "rollout.scale_rewards", "network.unit_free"
+    if abs(run.judgement.best.mean_return) > 100 and not any(map(run.settings.get, scalings)):
         fix = "Returns may be too large for it: try model.rollout.normalize_returns true"
     elif not run.algorithm.policy.config.normalize_observations:
         fix = "Its inputs may be too large: try model.network.normalize_observations true"
@@ -209,7 +213,15 @@ SIGNS: tuple[Rule, ...] = (
 
 
 def _without_a_cause(run: Evidence) -> str:
-    if all(margin.difference > 0 for margin in run.judgement.margins.values()):
+    margins = run.judgement.margins
+    if run.judgement.verdict == "unclear" and (
+        ties := [k for k, x in margins.items() if not any(x.interval)]
+    ):
+        return (
+            f"The policy scores just what {ties[0]} does, in every episode. Either nothing does "
+            "better, or the reward does not depend on the action as you meant it to."
+        )
+    if all(margin.difference > 0 for margin in margins.values()):
         episodes = 4 * len(run.judgement.best.seeds)
         return (
             "The policy leads, but by less than the episodes differ. Try "
