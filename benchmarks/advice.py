@@ -59,14 +59,22 @@ class Valve(_Timed):
         return -abs(float(action[0]) - self.state)
 
 
-class Patience(_Timed):
-    """Quitting pays a little at once, and a long run of holding on pays far more."""
+class Remedies(_Timed):
+    """One remedy helps a little with every ailment, and each ailment has one that cures it."""
 
-    length = 40
+    length = 1
+    observation_space, action_space = spaces.Discrete(30), spaces.Discrete(31)
+
+    def observe(self) -> Any:
+        self.state = self.np_random.integers(30)
+        return self.state
 
     def move(self, action: Any) -> float:
-        self.state = (self.state + 1) * action
-        return 0.1 if not action else 5.0 * (self.state > 13)
+        return 0.5 if action == 30 else float(action == self.state)
+
+
+def cure(ailment: int) -> int:
+    return ailment
 
 
 class Corridor(_Timed):
@@ -99,7 +107,11 @@ FAULTS = (
         f"td3.yaml {_own('Valve')} --model.network.normalize_observations=false "
         "--model.total_steps=3000",
     ),
-    Case("The entropy is gone", f"ppo.yaml {_own('Patience')} --model.total_steps=6e4"),
+    Case(
+        "The entropy is gone",
+        f"ppo.yaml {_own('Remedies')} --model.evaluation.episodes=100 "
+        "--model.evaluation.baselines=benchmarks.advice.cure",
+    ),
     Case("The critic explains nothing", "ppo/cue_recall.yaml --model.network.memory=null"),
     Case("No reward was ever seen", "her.yaml --model.replay.hindsight=null"),
     Case("The discount is too short", "ppo.yaml --model.gamma=0.5 --model.total_steps=5e4"),
@@ -109,7 +121,7 @@ FAULTS = (
         "a2c.yaml --model.optimizer.lr=2e-2 --model.total_steps=1e5 --model.evaluation.every=5000",
     ),
     Case(
-        "The return was still rising", "ppo.yaml --model.env.id=Pendulum-v1 --model.total_steps=3e4"
+        "The return was still rising", "ppo.yaml --model.env.id=Acrobot-v1 --model.total_steps=2e4"
     ),
 )
 HEALTHY = (

@@ -33,7 +33,9 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("recipes")])
+@pytest.mark.parametrize(
+    "name", [name for name in CONFIGS if not name.startswith(("recipes", "auto"))]
+)
 def test_every_shipped_config_builds(name, tmp_path):
     options = ["--config", name, "--model.total_steps", "7"]
     if name in ("bc.yaml", "iql.yaml"):  # these have no data of their own

@@ -30,7 +30,16 @@ def test_each_released_config_is_the_present_one_or_is_kept(release):
 
 
 @pytest.mark.parametrize(
-    ("release", "name"), [(1, "ppo/taxi.yaml"), (1, "recipes/dqn.yaml"), (2, "self_play.yaml")]
+    ("release", "name"),
+    [
+        (1, "ppo/taxi.yaml"),
+        (1, "recipes/dqn.yaml"),
+        (1, "sac.yaml"),
+        (2, "self_play.yaml"),
+        (2, "ppo.yaml"),
+        (2, "dqn.yaml"),
+        (2, "recipes/teacher.yaml"),
+    ],
 )
 def test_a_run_resumes_by_its_original_command_with_its_own_settings(release, name):
     zipfile.ZipFile(FORMATS / f"{release}-configs.zip").extractall("old")

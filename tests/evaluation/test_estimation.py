@@ -45,7 +45,7 @@ def test_the_value_is_the_policys_and_not_that_of_the_logs(answers, share, tmp_p
     result = estimate(answering(answers), cue_logs(tmp_path), gamma=GAMMA)
     margin = result.interval.high - result.value
     assert result.value == pytest.approx(share * PERFECT, abs=max(2 * margin, 0.02))
-    assert margin < 0.15
+    assert margin < 0.05 * PERFECT
     assert result.logged_value == pytest.approx(PERFECT / 4, abs=0.1)
     assert result.warnings == []
 

@@ -19,7 +19,7 @@ from rl_lightning.evaluation.score import RETURN, Score
 from rl_lightning.spaces.fields import Arrays
 
 _SHARE_OF_BUDGET, _MOST_STEPS = 0.03, 60_000
-_FIRST_SEED, _MOST_EPISODES = 2**30 - 2**21, 16
+_FIRST_SEED, _MOST_EPISODES, _PLAYED_AT_ONCE = 2**30 - 2**21, 200, 16
 _SPREADS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
 _HEAVY_TAIL, _MOSTLY_OUTSIDE = 100, 0.3
@@ -101,7 +101,7 @@ def _typical_reward(rewards: np.ndarray) -> float | None:
 def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey:
     """It plays the training env, and on one with `max_open` only does nothing."""
     budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
-    config = replace(config, env_kwargs={}, episodes=_MOST_EPISODES)
+    config = replace(config, env_kwargs={}, episodes=_PLAYED_AT_ONCE)
     with closing(Evaluator(env, config)) as evaluator:
         actions, limit = evaluator.info.actions, evaluator.info.max_episode_steps
         evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
@@ -139,5 +139,5 @@ def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey
             safe_spread=spread,
             is_mostly_outside=is_paired
             and bool((ours - theirs).var() < _MOSTLY_OUTSIDE * ours.var()),
-            typical_reward=_typical_reward(ours),
+            typical_reward=_typical_reward(np.r_[ours, theirs]),
         )

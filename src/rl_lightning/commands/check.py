@@ -1,12 +1,15 @@
 """The `check` command: diagnose an environment before training on it."""
 
 import argparse
+import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rl_lightning.auto.planning import described_task
 from rl_lightning.config.command_line import load_config
+from rl_lightning.config.sections import AUTO, is_auto
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
@@ -46,9 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--algorithm",
         type=str.upper,
-        choices=ALGORITHMS,
+        choices=[*ALGORITHMS, AUTO.upper()],
         default="PPO",
-        help="of that config (default: PPO)",
+        help="of that config (default: PPO); AUTO leaves the choice to fit",
     )
     return parser
 
@@ -69,6 +72,18 @@ def _env(config: Mapping[str, Any]) -> EnvConfig:
         raise SettingError(f"model.env.{error.key}", error.problem) from None
 
 
+def _auto_command(config: Mapping[str, Any]) -> str:
+    """With the settings that describe the task."""
+    arguments, words = encode_config(decode(config, {}))["model"]["init_args"], []
+    settings = {f"env.{key}": value for key, value in arguments["env"].items()}
+    settings |= {key: arguments[key] for key in ("total_steps", "streams") if key in arguments}
+    if keys := arguments.get("network", {}).get("observation_keys"):
+        settings["network.observation_keys"] = keys
+    for key, value in settings.items():
+        words += [f"--model.{key}", value if isinstance(value, str) else json.dumps(value)]
+    return shlex.join(["rl-lightning", "fit", "--config", "auto.yaml", *words])
+
+
 def main(argv: list[str]) -> int:
     options, words = _parser().parse_known_args(argv)
     if options.steps < 1 or options.seed < 0:
@@ -82,8 +97,15 @@ def main(argv: list[str]) -> int:
         return 1
     if options.output:
         config = starting_config(diagnosis, options.algorithm, given)
-        resolve(config)  # what is written has to train
+        if is_auto(config):  # what is written has to train
+            described_task(config).close()
+        else:
+            resolve(config)
         with replacing(options.output) as file:
             file.write(dump_yaml(encode_config(decode(config, {}))).encode())
         print(f"\nTrain with: rl-lightning fit --config {shlex.quote(str(options.output))}")
+        if not is_auto(config):
+            print(
+                f"Or with nothing to tune: {_auto_command(starting_config(diagnosis, AUTO, given))}"
+            )
     return 0

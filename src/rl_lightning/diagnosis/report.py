@@ -89,16 +89,13 @@ def starting_config(
     diagnosis: Diagnosis, algorithm: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The algorithm's packaged defaults, fitted to the environment, under the given settings."""
-    if why := diagnosis.unfit[algorithm]:
+    if why := diagnosis.unfit.get(algorithm):
         raise InputError(f"{algorithm} cannot train on {diagnosis.env.name}: {why}")
     info = diagnosis.info
     fitted: dict[str, Any] = {"model.env.id": diagnosis.env.id}
     seen = [field for field in info.fields if field.origin != "state"]
     if info.unsupported:
         fitted["model.network.observation_keys"] = [field.key for field in seen]
-    scales = [diagnosis.play.scales[field.key] for field in seen if field.kind == "vector"]
-    if any(max(-scale.low, scale.high) > 10 or scale.high - scale.low < 0.1 for scale in scales):
-        fitted["model.network.normalize_observations"] = True
     if info.reward_size > 1 and not given.get("model", {}).get("init_args", {}).get("streams"):
         fitted["model.streams"] = {f"reward_{n}": {"index": n} for n in range(info.reward_size)}
     defaults = read_config(packaged_configs()[f"{algorithm.lower()}.yaml"])

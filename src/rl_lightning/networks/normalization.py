@@ -16,8 +16,8 @@ Tensors = dict[str, Tensor]
 
 CLIP = 10.0
 _SMALLEST_VARIANCE = 1e-8
-# In any units: what float32 resolves of a mean, a variance that it still holds, and a vast spread.
-_RESOLUTION, _TINY_VARIANCE, _VAST = 1e-7, 1e-32, 1e18
+# In any units: the share of a mean that float32 resolves, and a variance that it still holds.
+_RESOLUTION, _TINY_VARIANCE = 1e-7, 1e-32
 _SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that weighs less than this
 
 
@@ -42,7 +42,7 @@ class RunningMoments(nn.Module):
         super().__init__()
         self._floors = (_RESOLUTION, _TINY_VARIANCE) if unit_free else (0.0, _SMALLEST_VARIANCE)
         self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("std", torch.full(shape, _VAST if unit_free else 1.0))
+        self.register_buffer("std", torch.full(shape, math.inf if unit_free else 1.0))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("remainder", torch.zeros(2, *shape), persistent=False)
         self.register_state_dict_post_hook(_save_remainder)
@@ -71,7 +71,7 @@ class RunningMoments(nn.Module):
         count = count_before = int(self.count)
         mean, std = self.remainder.numpy(force=True).astype(np.float64)
         mean = mean + self.mean.numpy(force=True)
-        variance = (std + self.std.numpy(force=True)) ** 2
+        variance = (std + self.std.numpy(force=True)) ** 2 if count else 0.0
         for added, added_mean, added_variance in batches:
             count += added
             mean, variance = _merged(mean, variance, added_mean, added_variance, added / count)
@@ -90,7 +90,9 @@ class RunningMoments(nn.Module):
         mean, std = torch.stack([self.mean, self.std]).to(dtype) + self.remainder
         self.count += len(samples)
         share = len(samples) / self.count.to(dtype)
-        mean, variance = _merged(mean, std**2, added_mean, added_variance, share)
+        mean, variance = _merged(
+            mean, std.nan_to_num(posinf=0) ** 2, added_mean, added_variance, share
+        )
         exact = torch.stack([mean, variance.maximum(self._least_variance(mean)).sqrt()])
         self.mean.copy_(exact[0])
         self.std.copy_(exact[1])
@@ -118,7 +120,7 @@ class RewardUnit(RunningMoments):
 
     def __init__(self) -> None:
         super().__init__((), unit_free=True)
-        self.size = 1.0
+        self.size, self.std[...] = 1.0, 1.0
         self.register_load_state_dict_post_hook(RewardUnit._measure)
 
     def follow(self, rewards: np.ndarray) -> None:

@@ -129,7 +129,9 @@ def entropy_gone(run: Evidence) -> str | None:
 
 def critic_explains_nothing(run: Evidence) -> str | None:
     explained = run.history.mean("value/explained_variance", 0.5)
-    if not (run.lags and explained < 0.05):
+    # Where every episode is the same, there is no variance to explain.
+    varies = np.ptp(run.judgement.last.returns) > 0
+    if not (run.lags and varies and explained < 0.05):
         return None
     scalings = "rollout.normalize_returns", "rollout.scale_rewards", "network.unit_free"
     if abs(run.judgement.best.mean_return) > 100 and not any(map(run.settings.get, scalings)):
@@ -164,7 +166,7 @@ def greedy_below_sampled(run: Evidence) -> str | None:
     greedy, sampled = run.judgement.last, run.judgement.sampled
     if sampled is None or (margin := margin_over(sampled, greedy)).verdict != "better":
         return None
-    if margin.difference < 0.3 * (sampled.mean_return - run.floor):
+    if margin.difference < 0.3 * abs(sampled.mean_return - run.floor):
         return None
     return (
         f"Greedy actions score far below sampled ones: {format_return(greedy.mean_return)} against "
@@ -178,7 +180,7 @@ def fell_from_best(run: Evidence) -> str | None:
     margin = margin_over(best, last)
     if margin.verdict != "better" or margin.difference < 0.25 * (best.mean_return - run.floor):
         return None
-    falling = f"{{kind: linear, start: {run.rate / 3:.1e}, end: 0}}"
+    falling = f"{{kind: linear, start: {min(run.rate / 3, 1e-3):.1e}, end: 0}}"
     return (
         f"The policy fell from an earlier best: from {format_return(best.mean_return)} to "
         f"{format_return(last.mean_return)}. Use best.ckpt, and try a rate that is lower and "

@@ -1,0 +1,84 @@
+from functools import partial
+
+import pytest
+from gymnasium import spaces
+
+from rl_lightning import load_config
+from rl_lightning.auto.planning import described_task, plan_race
+from rl_lightning.settings.merge import merge
+from tests import toys
+from tests.evaluation.markets import Weather
+
+
+def plan(env, folder, steps=200_000, **settings):
+    env = {"id": env} if isinstance(env, str) else {"id": None, "factory": env}
+    settings = {"env": env, "total_steps": steps} | settings
+    config = merge(
+        load_config(["--config=auto.yaml"]), {f"model.{k}": x for k, x in settings.items()}
+    )
+    return plan_race(config, described_task(config), folder)
+
+
+class Windfall(toys.Spaces):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * (1e5 if self.np_random.random() < 0.05 else 1), *rest
+
+
+@pytest.mark.parametrize(
+    ("env", "names"),
+    [
+        ("Pendulum-v1", ["sac", "ppo"]),
+        ("MountainCar-v0", ["ppo", "dqn", "ppo-curious"]),
+        ("examples.bit_flipping:BitFlipping-v0", ["dqn-hindsight", "ppo"]),
+        (partial(toys.Everything, "mixed"), ["ppo"]),
+        (partial(Weather, cost=1, best=0.5), ["ppo-paired", "sac", "ppo"]),
+        (Windfall, ["ppo", "ppo-clipped", "dqn"]),
+    ],
+)
+def test_the_entrants_follow_from_the_environment(env, names, tmp_path):
+    assert [each.name for each in plan(env, tmp_path).entrants] == names
+
+
+class Orders(toys.Constant):
+    """An order near 20 earns 100, and any more is thrown away at a rising cost."""
+
+    def __init__(self, most, unit=1.0):
+        super().__init__(length=5, action_space=spaces.Box(0, most, (1,)))
+        self.unit = unit
+
+    def step(self, action):
+        self.reward = self.unit * (100 - float(action[0] - 20) ** 2 / 4)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("most", [500, 5_000])
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_where_random_actions_are_ruinous_it_starts_near_the_best_fixed_one(most, unit, tmp_path):
+    first = plan(partial(Orders, most, unit), tmp_path).entrants[0]
+    settings = first.config["model"]["init_args"]
+    low, high = settings["env"].get("action_bounds", (0, most))
+    deviation = settings["network"]["initial_std"] * (min(high, most) - max(low, 0)) / 2
+    assert settings["network"]["initial_action"] == pytest.approx([20], abs=2)
+    assert 1 < deviation < 15
+
+
+def test_the_users_settings_hold_for_every_entrant_and_a_rule_adds_one(tmp_path):
+    evaluation = {"baselines": "examples.controllers.balance", "episodes": 7}
+    entrants = plan("CartPole-v1", tmp_path, gamma=0.9, evaluation=evaluation).entrants
+    assert [each.name for each in entrants] == ["ppo", "ppo-taught", "ppo-long", "dqn"]
+    settings = [each.config["model"]["init_args"] for each in entrants]
+    assert {(each["gamma"], each["evaluation"]["episodes"]) for each in settings} == {(0.9, 7)}
+
+
+def test_a_machine_is_surveyed_by_doing_nothing(tmp_path):
+    actions = []
+
+    class Machine(Orders):
+        def step(self, action):
+            actions.append(float(action[0]))
+            return super().step(action)
+
+    result = plan(partial(Machine, 500), tmp_path, **{"env.max_open": 1})
+    assert result.surveyed_steps == 5
+    assert set(actions) == {0, 1}  # 1 is the step that reads the spaces
