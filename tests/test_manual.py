@@ -58,7 +58,7 @@ def page(name):
     [
         "README.md",
         *("docs/check.md", "docs/commands.md", "docs/environments.md", "docs/extending.md"),
-        *("docs/fine-tuning.md", "docs/logged-data.md"),
+        *("docs/auto.md", "docs/evaluation.md", "docs/fine-tuning.md", "docs/logged-data.md"),
         *("docs/recipes.md", "docs/results.md", "docs/scaling.md", "docs/tracking.md"),
     ],
 )
@@ -86,13 +86,15 @@ def test_a_trained_policy_is_deployed(empty_folder):
 
 
 def test_the_tutorial_ends_with_a_working_controller(empty_folder):
+    verdicts = []
     for command in commands_of(page("docs/tutorial.md")):
         if command.startswith("python"):  # the last step promises to need neither
             for module in ("torch", "rl_lightning"):
                 Path(f"{module}.py").write_text("raise ImportError")
         output = run(command)
+        verdicts += re.findall(r"Verdict: +(\w+)", output)
 
     cold, right, warm = map(float, re.findall(r"([\d.]+) kW", output))
     assert 5 >= cold > right > warm >= 0
-    assert "(fresh seeds) | 5 |" in Path("results.md").read_text()
-    assert Path("first.mp4").stat().st_size > 0
+    assert verdicts == ["better", "unclear", "better"]
+    assert Path("final.mp4").stat().st_size > 0

@@ -20,6 +20,7 @@ NAMED_ELSEWHERE = [
     "rl_lightning.callbacks.video.LogVideo",
     "rl_lightning.envs.atari.AtariFrames",
     "rl_lightning.envs.minigrid.MiniGridCells",
+    "rl_lightning.envs.single.paired.PairedReward",
     "rl_lightning.extending.Head.act",
     "rl_lightning.extending.Head.output_size",
     "rl_lightning.extending.QHead.values",

@@ -81,6 +81,7 @@ def test_a_policy_that_loses_to_the_rule_says_so():
     rule = "--model.evaluation.baselines=examples.controllers.balance"
     outcome = train(auto(*QUICK, rule, "--model.total_steps=600"), quiet=True)
     assert (outcome.verdict, bool(outcome.advice)) == ("worse", True)
+    assert 450 < outcome.env_steps <= 600
 
 
 @pytest.mark.parametrize(

@@ -118,22 +118,19 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
     candidates = candidates[: min(max(room, 1), _MOST_ENTRANTS)]
     rounds = _rounds(len(candidates), budget)
     epoch_steps = min([_EPOCH_STEPS, *(steps // _EPOCHS_A_ROUND for steps in rounds)])
-    # A run ends with a whole epoch, and pairing plays an episode ahead in each copy.
-    spare = sum(_overrun(x, task, seen, budget, epoch_steps) for x in candidates)
-    lost = rounds[-1] + rounds[0] * (len(candidates) - 2) if rounds else 0
-    left = max(budget - lost - spare, budget // 2)
+    # A loser pauses at the end of the epoch in which its round ends.
+    losers = [*rounds[-1:], *rounds[:1] * (len(candidates) - 2)]
+    spare = sum(_overrun(each, task, seen, budget) for each in candidates)
+    left = max(budget - sum(losers) - len(losers) * epoch_steps - spare, budget // 2)
     entrants = [entrant(each, left, epoch_steps) for each in candidates]
     return RacePlan(entrants, rounds, 2 * scored_on, surveyed, notes)
 
 
-def _overrun(
-    candidate: Candidate, task: Algorithm, seen: Survey, budget: int, epoch_steps: int
-) -> int:
-    rows = task.env_info.rows
-    cycle = rows * (
-        candidate.settings.get("replay.steps") or candidate.sized(budget)["rollout.steps"]
-    )
-    return int(candidate.cost * (epoch_steps + cycle)) + rows * seen.length * (candidate.cost > 1)
+def _overrun(candidate: Candidate, task: Algorithm, seen: Survey, budget: int) -> int:
+    """A run ends with a whole cycle, and pairing plays an episode ahead in each copy."""
+    steps = candidate.settings.get("replay.steps") or candidate.sized(budget)["rollout.steps"]
+    ahead = seen.length * (candidate.cost > 1)
+    return int(task.env_info.rows * (candidate.cost * steps + ahead))
 
 
 def _under(
