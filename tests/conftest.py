@@ -1,12 +1,17 @@
+import dataclasses
 import os
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 from rl_lightning.runs.tracking.store import open_store
 
 # Many tests stop a run with a huge budget early. Without a cache, `auto` builds no graph for it.
 os.environ["RL_LIGHTNING_CACHE_DIR"] = os.devnull
+# Before Gymnasium 1.3, the same task is Taxi-v3.
+if "Taxi-v4" not in gymnasium.registry:
+    gymnasium.registry["Taxi-v4"] = dataclasses.replace(gymnasium.spec("Taxi-v3"), id="Taxi-v4")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ model:
   class_path: rl_lightning.PPO
   init_args:
     env:
-      id: Taxi-v4
+      id: Taxi-v4  # Taxi-v3 before Gymnasium 1.3
       num_envs: 32
     total_steps: 300_000
     gamma: 0.95

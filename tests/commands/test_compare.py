@@ -106,7 +106,7 @@ def test_an_unknown_format(empty_folder, capsys):
 def test_baselines_are_in_the_table_and_the_place_in_mlflow_is_told(folder_with_store, capsys):
     for seed, score in enumerate([4, 6]):
         run_id = add_run(f"run-{seed}", seed, 10)
-        open_store().log_metric(run_id, "baseline/random/mean_return", score, step=200)
+        open_store().log_metric(run_id, "verdict/baseline/random/mean_return", score, step=200)
     assert main(["compare"]) == 0
     output = capsys.readouterr().out
     [row] = (line for line in output.splitlines() if "random" in line)

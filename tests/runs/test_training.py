@@ -50,7 +50,7 @@ def test_a_run_is_recorded_and_writes_only_under_mlruns():
     assert steps(outcome.run_id) == ALL_STEPS
     evaluations = dict(curve(outcome.run_id, "eval/mean_return"))
     assert outcome.score == evaluations[256]
-    assert outcome.best_score == run.data.metrics["best/mean_return"]
+    assert outcome.best_score == run.data.metrics["verdict/best/mean_return"]
     assert (outcome.checkpoint, saved_step(LAST)) == (LAST, 256)
     artifacts = {file.path for file in open_store().list_artifacts(outcome.run_id)}
     assert artifacts >= {"config.yaml", "last.ckpt", "best.ckpt"}

@@ -24,7 +24,7 @@ from rl_lightning.runs.ending import program
 from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name
 from rl_lightning.runs.tracking.experiments import describe_run
 from rl_lightning.runs.tracking.store import open_store, store_errors
-from rl_lightning.runs.tracking.tags import VERDICT_TAG, valid_name
+from rl_lightning.runs.tracking.tags import BEST_PREFIX, VERDICT_TAG, valid_name
 from rl_lightning.runs.training import Outcome, train
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
@@ -126,7 +126,7 @@ def _train_winner(
 def _publish(parent: ParentRun, outcome: Outcome) -> None:
     client, metric = parent.client, outcome.metric
     scores = (
-        {} if outcome.best_score is None else {valid_name(f"best/{metric}"): outcome.best_score}
+        {} if outcome.best_score is None else {valid_name(BEST_PREFIX + metric): outcome.best_score}
     )
     assert outcome.folder is not None
     parent.log_result(scores, outcome.folder / CONFIG)

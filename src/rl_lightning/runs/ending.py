@@ -12,7 +12,7 @@ from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN
 from rl_lightning.runs.folder import CONFIG, LAST, TRACEBACK
-from rl_lightning.runs.tracking.tags import BASELINE_PREFIX
+from rl_lightning.runs.tracking.tags import BASELINE_PREFIX, BEST_PREFIX
 
 _LONGEST_CAUSE = 1000
 
@@ -52,13 +52,13 @@ def describe_failure(error: BaseException, step: int, folder: Path) -> str:
 
 
 def scores_to_log(judgement: Judgement) -> dict[str, float]:
-    scores = {"best": judgement.best} | {
-        f"{BASELINE_PREFIX}{name.replace('/', '_')}": score
+    scores = {BEST_PREFIX: judgement.best} | {
+        f"{BASELINE_PREFIX}{name.replace('/', '_')}/": score
         for name, score in judgement.baselines.items()
         if score is not None
     }
     return {
-        f"{prefix}/{metric}": value
+        prefix + metric: value
         for prefix, score in scores.items()
         for metric, value in score.metrics.items()
         if metric in (judgement.metric, RETURN, SUCCESS_RATE)

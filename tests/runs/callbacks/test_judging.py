@@ -27,8 +27,8 @@ def test_a_policy_that_loses_to_a_rule_is_called_worse_everywhere(capsys):
     [run] = stored_runs()
     assert run.data.tags["verdict"] == "worse"
     assert "worse than" in run.data.tags["mlflow.note.content"]
-    assert "Try" in run.data.tags["mlflow.note.content"].replace("try", "Try")
-    assert run.data.metrics["baseline/examples.controllers.balance/mean_return"] == 500
+    assert "try " in run.data.tags["mlflow.note.content"].lower()
+    assert run.data.metrics["verdict/baseline/examples.controllers.balance/mean_return"] == 500
 
 
 def test_the_verdict_changes_no_weight():

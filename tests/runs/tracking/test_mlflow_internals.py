@@ -52,7 +52,13 @@ def test_the_web_app_knows_the_names_that_it_is_given():
     assert "<head>" in (build / "index.html").read_text("utf-8")
     missing = {
         *(f'key:"{key}",version:1' for key in internals.UI_PREFERENCES),
-        *("machine_learning", "compareRunsMode", "Model training", '"/runs/:runUuid"'),
+        *(
+            "machine_learning",
+            "compareRunsMode",
+            "orderByKey",
+            "Model training",
+            '"/runs/:runUuid"',
+        ),
         *internals.TRAINING_EXPERIMENT_TAGS.keys(),
         *internals.TRAINING_EXPERIMENT_TAGS.values(),
     }

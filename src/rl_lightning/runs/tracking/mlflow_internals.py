@@ -12,7 +12,11 @@ from typing import Any
 
 TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 """Without them the UI guesses what kind of experiment it shows."""
-CHARTS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning&compareRunsMode=CHART"
+CHARTS_PAGE = (
+    "/#/experiments/{}/runs?workflowType=machine_learning&compareRunsMode=CHART"
+    "&orderByKey=attributes.created"
+)
+"""In its default order the UI folds a sweep's runs away, curves and all. This is the same order."""
 RUN_PAGE = "#/runs/{}"
 
 DATABASE_LOGGER = "mlflow.store.db.utils"
