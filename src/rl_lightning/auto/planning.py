@@ -73,14 +73,26 @@ def _surveyed(task: Algorithm, folder: Path) -> Survey:
     return Survey(**json.loads(path.read_bytes()))
 
 
-def _demonstrate(task: Algorithm, episodes: int, path: Path) -> Path | None:
+def _demonstrate(task: Algorithm, episodes: int, length: int, path: Path) -> Path | None:
     """Record the first baseline that is a rule, if the environment allows."""
     players = task.evaluation.baselines or ()
     rules = [each for each in players if not isinstance(each, str) and each.function]
     if rules and not path.exists():
         with contextlib.suppress(InputError):  # a batch or a game
-            record(function_of(rules[0]), task.env, episodes=episodes, output=path)
+            record(
+                function_of(rules[0]),
+                task.env,
+                episodes=episodes,
+                max_episode_steps=length,
+                output=path,
+            )
     return path if path.exists() else None
+
+
+def _room(budget: int, seen: Survey) -> int:
+    """For how many entrants a first round is long enough to tell anything."""
+    room = int(_SHARE_OF_FIRST_ROUND * budget / max(_LEAST_ROUND, 4 * seen.length))
+    return min(max(room, 1), _MOST_ENTRANTS)
 
 
 def _rounds(entrants: int, budget: int) -> list[int]:
@@ -95,8 +107,8 @@ def _episodes_in(share: float, task: Algorithm, seen: Survey) -> int:
 def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RacePlan:
     seen = _surveyed(task, folder)
     shown = _episodes_in(_SHARE_TO_DEMONSTRATE, task, seen)
-    can_show = shown * seen.length < task.total_steps / 10
-    episodes = _demonstrate(task, shown, folder / "baseline.npz") if can_show else None
+    can_show = _room(task.total_steps, seen) > 1 and shown * seen.length < task.total_steps / 20
+    episodes = _demonstrate(task, shown, seen.length, folder / "baseline.npz") if can_show else None
     surveyed = seen.steps + shown * seen.length * bool(episodes)
     budget, notes = max(task.total_steps - surveyed, 1), list[str]()
     scored_on = _episodes_in(_SHARE_TO_EVALUATE, task, seen)
@@ -114,8 +126,7 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
 
     candidates = portfolio(task.env_info, seen, episodes)
     candidates = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
-    room = int(_SHARE_OF_FIRST_ROUND * budget / max(_LEAST_ROUND, 4 * seen.length))
-    candidates = candidates[: min(max(room, 1), _MOST_ENTRANTS)]
+    candidates = candidates[: _room(budget, seen)]
     rounds = _rounds(len(candidates), budget)
     epoch_steps = min([_EPOCH_STEPS, *(steps // _EPOCHS_A_ROUND for steps in rounds)])
     # A loser pauses at the end of the epoch in which its round ends.

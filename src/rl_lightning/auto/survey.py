@@ -11,6 +11,7 @@ import numpy as np
 from rl_lightning.actors import Actor, Generators, Noise, RandomActor
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
+from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.constant import ConstantActor, best_constant, doing_nothing
 from rl_lightning.evaluation.evaluator import Evaluator
@@ -22,7 +23,7 @@ _SHARE_OF_BUDGET, _MOST_STEPS = 0.03, 60_000
 _FIRST_SEED, _MOST_EPISODES, _PLAYED_AT_ONCE = 2**30 - 2**21, 200, 16
 _SPREADS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
-_HEAVY_TAIL, _MOSTLY_OUTSIDE = 100, 0.3
+_HEAVY_TAIL, _MOSTLY_OUTSIDE, _LEAST_REWARDS = 100, 0.3, 20
 _SLOW_SECONDS = 0.005
 
 
@@ -129,7 +130,8 @@ def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey
         other, of_other = play(_Jittered(constant, spread)) if spread else (random, of_random)
         lengths = np.concatenate([each.lengths for each in (idle, best, random, other)])
         ours, theirs = of_other.rewards, of_best.rewards
-        is_paired = not np.ptp(lengths) and ours.shape == theirs.shape
+        is_paired = isinstance(evaluator.info.source, SingleSource) and not np.ptp(lengths)
+        is_paired = is_paired and np.count_nonzero(ours) >= _LEAST_REWARDS
         return Survey(
             steps=evaluator.steps,
             length=limit or int(lengths.max()),

@@ -74,7 +74,9 @@ def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str
     """None if the name is free, and empty if a sweep with other settings has it."""
     place = _Place(client, sweep, name, scope)
     parent = place.find(digest(place.full_name))
-    return parent and parent.info.status * (parent.data.tags[_FINGERPRINT_TAG] == sweep.fingerprint)
+    if parent is None:
+        return None
+    return parent.info.status * (parent.data.tags[_FINGERPRINT_TAG] == sweep.fingerprint)
 
 
 class ParentRun(_Place):
