@@ -70,7 +70,7 @@ def test_a_small_gain_under_outside_noise_is_learned_within_the_budget():
     Counted.steps = 0
     env = partial(Counted, "python", cost=1.0, best=0.4)
     config = auto("--model.total_steps=20000", "--model.network.hidden_sizes=[8]")
-    outcome = train(config | {"model.env": {"id": None, "factory": env}}, quiet=True)
+    outcome = train(config | {"model.env": env}, quiet=True)
     assert "paired" in outcome.findings["Chose"]
     assert Counted.steps - outcome.evaluation_steps <= 20_000
     result = evaluate(outcome.best_checkpoint, env, 5, baselines=[lambda x: 0.4])

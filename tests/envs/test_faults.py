@@ -23,7 +23,10 @@ from tests.algorithms.running import fit, small, toy
             "env 0 returned NaN or infinity in the observation, key 'position', at step 7",
         ),
         ("reward", "env 0 returned NaN or infinity in the reward at step 7"),
-        ("mask", "env 0 returned an action mask with no legal action at step 7"),
+        (
+            "mask",
+            "env 0 returned an action mask with no legal action at step 7.*action_masks false",
+        ),
     ],
 )
 def test_bad_values_stop_the_run_at_once(fault, message, workers):

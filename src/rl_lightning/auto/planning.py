@@ -15,6 +15,7 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.players import function_of
 from rl_lightning.evaluation.recording import record
 from rl_lightning.runs.plan import make_plan
@@ -48,6 +49,16 @@ class RacePlan:
     """That score a round."""
     surveyed_steps: int
     notes: Sequence[str]
+
+
+def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """From Python it may be a factory or an `EnvConfig`, to which no key could be added."""
+    env = config["model"].get("init_args", {}).get("env")
+    if env is None or isinstance(env, Mapping):
+        return dict(config)
+    return merge(
+        config, {"model.env": vars(env) if isinstance(env, EnvConfig) else {"factory": env}}
+    )
 
 
 def described_task(config: Mapping[str, Any]) -> Algorithm:
@@ -125,6 +136,8 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
         )
 
     candidates = portfolio(task.env_info, seen, episodes)
+    if task.settings["streams"]:  # they say what is to be learned from
+        candidates = [each for each in candidates if "streams" not in each.settings]
     candidates = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
     candidates = candidates[: _room(budget, seen)]
     rounds = _rounds(len(candidates), budget)
@@ -153,11 +166,9 @@ def _under(
     theirs = {**given, "model": {"init_args": arguments}}
     own = merge(candidate.config(steps), ours)
     config = merge(own, theirs)
-    if added := own["model"]["init_args"]["env"].get("training_wrappers"):
-        if arguments["env"].get("training_wrappers"):
-            config = merge(config, {"model.env.training_wrappers+": added})
-        if arguments.get("streams"):
-            config["model"]["init_args"]["streams"] = arguments["streams"]
+    added = own["model"]["init_args"]["env"].get("training_wrappers")
+    if added and "training_wrappers" in arguments["env"]:
+        return merge(config, {"model.env.training_wrappers+": added})
     return config
 
 

@@ -13,13 +13,20 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.auto.planning import Entrant, RacePlan, described_task, plan_race
+from rl_lightning.auto.planning import (
+    Entrant,
+    RacePlan,
+    described_task,
+    plan_race,
+    with_env_as_keys,
+)
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.evaluation.score import RETURN
 from rl_lightning.runs.ending import program
 from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name
 from rl_lightning.runs.tracking.experiments import describe_run
@@ -56,7 +63,8 @@ class _Race:
             finished = {name: score for name, score in scores.items() if score is not None}
             if not finished:
                 raise RunError("every config failed; the causes are above")
-            places = sorted(finished, key=lambda name: -finished[name])
+            returns = {name: self._latest[name].metrics[RETURN] for name in finished}
+            places = sorted(finished, key=lambda name: (-finished[name], -returns[name]))
             ranked = ", ".join(f"{name} {format_return(finished[name])}" for name in places)
             self.scores.append(f"at step {steps:,}: {ranked}")
             going_on = places[: _FINALISTS if number < len(self._plan.rounds) else 1]
@@ -163,7 +171,7 @@ def _stopped(task: Algorithm, parent: ParentRun, folder: Path, by: signal.Signal
 
 def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
     """The same settings carry on a race that was stopped, and with `ckpt_path: last` any race."""
-    config = dict(config)
+    config = with_env_as_keys(config)
     if (resumed := config.pop("ckpt_path", None)) not in (None, "last"):
         raise InputError("auto.yaml resumes with --ckpt_path last; leave it out to resume one run")
     with contextlib.closing(described_task(config)) as task:

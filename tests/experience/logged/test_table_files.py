@@ -1,3 +1,5 @@
+import unicodedata
+
 import lightning
 import numpy as np
 import pandas as pd
@@ -127,3 +129,14 @@ def test_two_exports_of_one_table_train_the_same_policy(algorithm, tmp_path):
         return model
 
     assert_same_weights(trained("a title"), trained("interleaved days"))
+
+
+def test_labels_that_look_alike_are_one_episode_or_are_refused(clean, tmp_path):
+    table = frame().assign(day=np.repeat(["Mär 1", "Mär 2", "Mär 3"], 4))
+    table.loc[5, "day"] = unicodedata.normalize("NFD", "Mär 2")
+    table.to_csv(path := tmp_path / "log.csv", index=False)
+    assert read(path) == clean
+    table.loc[5, "day"] = "mär 2"
+    table.to_csv(path, index=False)
+    with pytest.raises(InputError, match=r"row 7, column day: .* only in its case"):
+        read(path)

@@ -25,6 +25,8 @@ from rl_lightning.spaces.values import UnfitValue
 
 _OLD_GYM = "as in old Gym; port the environment to Gymnasium's API or wrap it with shimmy"
 
+_IF_NOTHING_IS_LEGAL = "; end the episode there, or set env.action_masks false"
+
 
 def _unfit_info(method: str, info: Any) -> UnfitValue:
     return UnfitValue(
@@ -105,7 +107,8 @@ class EnvAdapter:
 
     def _located(self, error: BaseException) -> BaseException:
         if isinstance(error, UnfitValue):
-            return env_fault(self.name, error.what, self._steps, self._episode_steps)
+            fault = env_fault(self.name, error.what, self._steps, self._episode_steps)
+            return RunError(f"{fault}{_IF_NOTHING_IS_LEGAL}") if "no legal" in error.what else fault
         if isinstance(error, SystemExit):
             return exit_fault(error, self.name, f"at step {self._steps}")
         return RunError(f"{self.name} stopped at step {self._steps}: {error}")

@@ -1,6 +1,7 @@
 """Logs that are a table with named columns and a row for each step: CSV and Parquet."""
 
 import itertools
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,10 +78,12 @@ class TableLog(LoadedLog):
         """The first row that has all the names. Any above it are a title."""
         seen: list[list[str]] = []
         for _, row in itertools.islice(rows, _MOST_ROWS_ABOVE_HEADER):
-            seen.append([cell.strip() for cell in row])
+            seen.append([unicodedata.normalize("NFC", cell.strip()) for cell in row])
             if set(wanted) <= set(seen[-1]):
                 break
-        likeliest = max(seen, key=lambda row: len(set(wanted) & set(row)), default=[])
+        if not seen:
+            raise self.error("it is empty")
+        likeliest = max(seen, key=lambda row: len(set(wanted) & set(row)))
         self._check_names(likeliest, wanted)
         return likeliest
 
@@ -131,7 +134,11 @@ class TableLog(LoadedLog):
         if meaning.episode:
             labels = table[meaning.episode]
             self._refuse(labels, labels.isna() | (labels == ""), "")
-            labels = labels.astype(str).str.replace(r"[.,]0*$", "", regex=True)
+            labels = (
+                labels.astype(str).str.normalize("NFKC").str.replace(r"[.,]0*$", "", regex=True)
+            )
+            first_spelling = labels.groupby(labels.str.casefold()).transform("first")
+            self._refuse(labels, labels != first_spelling, "differs from another only in its case")
             # Padded, so that 2 comes before 10.
             episodes = pd.factorize(labels.str.rjust(labels.str.len().max()), sort=True)[0]
         if meaning.time:
