@@ -12,7 +12,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 # The lowest versions that pyproject.toml allows, beside packages that need older ones than we pin.
 LOWEST := .venv-lowest
 LOWEST_PYTHON ?= python3.12
-NEIGHBOURS := "gymnax>=1.1" "mani_skill>=3.0.1" "supersuit>=3.11" "flask>=2.3,<3"
+# An older requests works, but warns of the present chardet.
+NEIGHBOURS := "gymnax>=1.1" "mani_skill>=3.0.1" "supersuit>=3.11" "flask>=2.3,<3" "requests>=2.33"
 
 .PHONY: train test test-lowest test-slow lint benchmark dev
 

@@ -52,7 +52,9 @@ def test_gymnax_learns_as_it_comes_and_shares_its_arrays():
 def test_supersuits_functions_are_wrappers(factory):
     pytest.importorskip("supersuit")
     wrappers = [{"class_path": "supersuit.frame_stack_v2", "init_args": {"stack_size": 3}}]
-    model = small(PPO, env=toy(f"mpe2.simple_spread_v3.{factory}") | {"wrappers": wrappers})
+    model = small(
+        PPO, env=toy(f"mpe2.simple_spread.simple_spread.{factory}") | {"wrappers": wrappers}
+    )
     assert [field.shape for field in model.policy.fields] == [(3 * 18,)]
     assert np.isfinite(fit(model).curve("loss/total")).all()
 

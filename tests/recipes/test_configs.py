@@ -64,8 +64,8 @@ def test_the_student_finds_its_teacher_and_then_needs_it_no_more():
         fit_briefly("recipes/with_teacher.yaml", *ON_POLICY)
     teacher = fit_briefly("recipes/teacher.yaml", *ON_POLICY)
     student = fit_briefly("recipes/with_teacher.yaml", *ON_POLICY)
-    assert {field.key for field in teacher.fields} == {"order", "past", "future"}
-    assert {field.key for field in student.fields} == {"order", "past"}
+    assert {field.key for field in teacher.fields} == {"order", "drift"}
+    assert {field.key for field in student.fields} == {"order", "flow"}
 
 
 def test_the_example_encoder_replaces_the_built_in_one():

@@ -21,5 +21,5 @@ def test_a_fault_is_named_and_the_suggested_fix_helps(case):
 
 
 def test_a_healthy_run_gets_no_advice():
-    outcome = fit("ppo.yaml --model.total_steps=4e4", seed=0)
+    outcome = fit("ppo.yaml", seed=0)
     assert (outcome.verdict, outcome.advice) == ("better", [])

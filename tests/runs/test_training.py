@@ -1,3 +1,4 @@
+import importlib.metadata
 import shutil
 from pathlib import Path
 
@@ -45,7 +46,12 @@ def test_a_run_is_recorded_and_writes_only_under_mlruns():
     assert open_store().get_experiment(run.info.experiment_id).name == "CartPole-v1"
     expected = {"algorithm": "PPO", "seed": "0", "env.id": "CartPole-v1", "rollout.steps": "32"}
     assert run.data.params.items() >= (expected | {"trainer.gradient_clip_val": "0.5"}).items()
-    tags = {"a": "1", "b": "2", "run_folder": FOLDER.as_posix(), "version.torch": torch.__version__}
+    tags = {
+        "a": "1",
+        "b": "2",
+        "run_folder": FOLDER.as_posix(),
+        "version.torch": importlib.metadata.version("torch"),
+    }
     assert run.data.tags.items() >= tags.items()
     assert steps(outcome.run_id) == ALL_STEPS
     evaluations = dict(curve(outcome.run_id, "eval/mean_return"))

@@ -196,7 +196,9 @@ class Optimization:
         for group in groups[len(optimizer.param_groups) :]:
             if _UNFROZEN in group:
                 self._add_group(group[_UNFROZEN])
-        ours = optimizer.state_dict()["param_groups"]
+        fresh = optimizer.state_dict()
+        # Adagrad makes each weight's state when it is built, and not at the weight's first step.
+        ours, saved["state"] = fresh["param_groups"], fresh["state"] | saved["state"]
         saved["param_groups"] = groups = [*groups, *ours[len(groups) :]]
         if len(groups[-1]["params"]) < len(ours[-1]["params"]):
             groups[-1] = groups[-1] | {"params": ours[-1]["params"]}

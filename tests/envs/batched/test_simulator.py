@@ -156,3 +156,8 @@ def test_a_camera_without_bounds_gets_a_hint(caplog):
     camera = spaces.Box(-np.inf, np.inf, (32, 32, 3))
     fit(small(PPO, env=toy(toys.Spaces, observation_space=camera), total_steps=1))
     assert "set env.read_as to {observation: image}" in caplog.text
+
+
+def test_a_mode_that_another_env_left_in_the_shared_metadata_is_not_believed(monkeypatch):
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", "NextStep")
+    assert not small(PPO, env=toy(Clock)).env_info.has_invalid_rows

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
@@ -190,7 +190,9 @@ class Simulator:
 def _declared_mode(env: Any) -> AutoresetMode | None:
     # Gymnasium and ALE write the mode into a dict that all instances of a class share.
     declared = [getattr(layer, "autoreset_mode", None) for layer in layers(env)]
-    declared += [getattr(layer, "metadata", {}).get("autoreset_mode") for layer in layers(env)]
+    # In Gymnasium 1.2, any vector env writes its mode into the dict that all envs inherit.
+    metadata = [getattr(layer, "metadata", {}) for layer in layers(env)]
+    declared += [each.get("autoreset_mode") for each in metadata if each is not Env.metadata]
     mode = next((each for each in declared if each is not None), None)
     try:
         return None if mode is None else AutoresetMode(mode)
