@@ -113,7 +113,7 @@ FAULTS = (
         "--model.evaluation.baselines=benchmarks.advice.cure",
     ),
     Case("The critic explains nothing", "ppo/cue_recall.yaml --model.network.memory=null"),
-    Case("No reward was ever seen", "her.yaml --model.replay.hindsight=null"),
+    Case("No reward was seen", "her.yaml --model.replay.hindsight=null"),
     Case("The discount is too short", "ppo.yaml --model.gamma=0.5 --model.total_steps=5e4"),
     Case("Greedy actions score far below", f"ppo.yaml {_own('Corridor')} --model.total_steps=2e4"),
     Case(

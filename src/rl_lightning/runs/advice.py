@@ -57,7 +57,8 @@ def no_reward(run: Evidence) -> str | None:
     returns = np.concatenate([each.returns for each in scores])
     # Equal returns may also be the best that there are, unless random play gets them too.
     has_explored = judgement.baselines.get("random") or (len(trained) and not np.ptp(trained))
-    if np.ptp(returns) or not has_explored or judgement.verdict == "better":
+    share = np.mean(returns == returns.min())
+    if share < 0.95 or not has_explored or judgement.verdict == "better":
         return None
     if run.algorithm.env_info.goal_methods and "replay.hindsight" in run.settings:
         fix = "Learn from the goals that it did reach, with model.replay.hindsight 0.8"
@@ -69,7 +70,7 @@ def no_reward(run: Evidence) -> str | None:
     else:
         fix = "Give it demonstrations, with model.data.source"
     return (
-        f"No reward was ever seen: every episode returned {format_return(returns[0])}, "
+        f"No reward was seen: {share:.0%} of the episodes returned {format_return(returns.min())}, "
         f"whatever was done. {fix}, or make the reward say when it gets closer."
     )
 
