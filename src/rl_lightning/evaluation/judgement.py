@@ -30,7 +30,7 @@ from rl_lightning.evaluation.score import (
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
 
-_SHARE_OF_TRAINING, _LEAST_STEPS = 0.05, 10_000
+_SHARE_OF_TRAINING, _SHARE_OF_COMPILED_TRAINING, _LEAST_STEPS = 0.05, 0.015, 10_000
 _MOST_EPISODES = 100
 _NEAR_A_BOUND = 0.01
 
@@ -107,6 +107,12 @@ def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline
     return with_names(default if config.baselines is None else config.baselines)
 
 
+def steps_to_judge(trained_steps: int, *, was_compiled: bool) -> int:
+    """Episodes are played in Python, which a compiled environment's training far outruns."""
+    share = _SHARE_OF_COMPILED_TRAINING if was_compiled else _SHARE_OF_TRAINING
+    return int(max(share * trained_steps, min(trained_steps, _LEAST_STEPS)))
+
+
 def judge(
     evaluator: Evaluator,
     config: EvaluationConfig,
@@ -114,14 +120,17 @@ def judge(
     picked: Policy[Any] | None,
     *,
     first_seed: int,
-    trained_steps: int,
-    episode_length: float,
+    steps: int,
+    episode_lengths: tuple[float, float],
     training_return: float,
 ) -> Judgement:
-    """`picked` is the policy with the best evaluation, unless that is the last."""
+    """`picked` is the policy with the best evaluation, unless that is the last.
+
+    It plays about `steps`. `episode_lengths` are the policy's, and those of an untrained one.
+    """
     players, metric = baselines_of(evaluator.env, config), config.metric
-    steps = int(max(_SHARE_OF_TRAINING * trained_steps, min(trained_steps, _LEAST_STEPS)))
-    episodes = min(steps // ((2 + len(players)) * max(episode_length, 1)), _MOST_EPISODES)
+    steps_a_seed = np.dot(episode_lengths, (2, len(players)))
+    episodes = min(steps // max(steps_a_seed, 1), _MOST_EPISODES)
     is_costly = evaluator.env.max_open is not None
     count = max(config.episodes, 2, 0 if is_costly else int(episodes))
     seeds, samples = range(first_seed, first_seed + count), not config.deterministic

@@ -15,7 +15,7 @@ from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.reporting import TrainingEvaluator
 from rl_lightning.evaluation.estimation import Estimation
-from rl_lightning.evaluation.judgement import Judgement, judge
+from rl_lightning.evaluation.judgement import Judgement, judge, steps_to_judge
 from rl_lightning.networks.policy import Policy
 from rl_lightning.runs.advice import Evidence, advise
 from rl_lightning.runs.callbacks.run_record import RunRecord
@@ -130,6 +130,8 @@ class Judge(Callback):
         """Whether the last policy has beaten another that best.ckpt holds."""
         algorithm, evaluator = self._algorithm, evaluations.evaluator
         evaluator.before_episodes = self._stop_if_asked
+        length = self._checkpoints.ranking.latest.get("mean_length", evaluator.cap)
+        was_compiled = algorithm.env_info.compiled is not None
         try:
             picked = self._picked()
             self.judgement = judgement = judge(
@@ -138,8 +140,11 @@ class Judge(Callback):
                 algorithm.policy,
                 picked,
                 first_seed=evaluations.first_fresh_seed,
-                trained_steps=algorithm.env_steps,
-                episode_length=self._checkpoints.ranking.latest.get("mean_length", evaluator.cap),
+                steps=steps_to_judge(algorithm.env_steps, was_compiled=was_compiled),
+                episode_lengths=(
+                    length,
+                    [*self.history.values("rollout/episode_length"), length][0],
+                ),
                 training_return=self.history.mean("rollout/episode_return", 0.9),
             )
         except _Stopped:
