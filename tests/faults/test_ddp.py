@@ -153,3 +153,12 @@ def test_two_nodes_survive_the_preemption_of_one():
     assert_same_weights(LAST, f"{FOLDER}-2/last.ckpt")
     resumed, whole = stored_runs()
     assert curve(resumed.info.run_id) == curve(whole.info.run_id)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["ppo.yaml", "rainbow.yaml"])
+def test_two_ranks_learn_in_any_units_and_end_with_one_verdict(config):
+    options = "--model.total_steps=4096", "--trainer.devices=2", "--trainer.accelerator=cpu"
+    with fit(f"--config={config}", *options) as job:
+        job.finish()
+        assert job.output.count("Verdict:") == 1

@@ -131,7 +131,7 @@ def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey
         lengths = np.concatenate([each.lengths for each in (idle, best, random, other)])
         ours, theirs = of_other.rewards, of_best.rewards
         is_paired = isinstance(evaluator.info.source, SingleSource) and not np.ptp(lengths)
-        is_paired = is_paired and np.count_nonzero(ours) >= _LEAST_REWARDS
+        is_paired = is_paired and bool(np.count_nonzero(ours) >= _LEAST_REWARDS)
         return Survey(
             steps=evaluator.steps,
             length=limit or int(lengths.max()),
