@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -123,3 +123,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         print("|", " | ".join(row), "|", flush=True)
     print()
+
+
+def kept(name: str, measure: Callable[[], Any]) -> Any:
+    """Measure it only if the working folder does not hold its result."""
+    if not (path := Path(f"{name}.json")).exists():
+        began = time.perf_counter()
+        path.write_text(json.dumps({"score": measure(), "seconds": time.perf_counter() - began}))
+        progress(f"{name}: {path.read_text()}")
+    return json.loads(path.read_text())["score"]

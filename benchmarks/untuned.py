@@ -11,15 +11,14 @@ import contextlib
 import functools
 import json
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import tasks
-from benchmarks.harness import print_table, progress
+from benchmarks.harness import kept, print_table
 from benchmarks.tasks import Task
 from rl_lightning import evaluate, load_config, train
 
@@ -37,14 +36,6 @@ IN_OTHER_UNITS = {
     "dqn": ("Acrobot", 40_000),
     "sac": ("Pendulum", 10_000),
 }
-
-
-def kept(name: str, measure: Callable[[], float]) -> float:
-    if not (path := Path(f"{name}.json")).exists():
-        began = time.perf_counter()
-        path.write_text(json.dumps({"score": measure(), "seconds": time.perf_counter() - began}))
-        progress(f"{name}: {path.read_text()}")
-    return json.loads(path.read_text())["score"]
 
 
 def score(player: Any, task: Task) -> float:

@@ -158,3 +158,49 @@ class Everything(gymnasium.Env):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class Effort(Constant):
+    """Five steps that pay u and cost u², for u from 0 to 1."""
+
+    def __init__(self, cost_unit=1.0, reward_unit=1.0):
+        super().__init__(length=5, ends="terminated", action_space=spaces.Box(0, 1, (1,)))
+        self.cost_unit, self.reward_unit = cost_unit, reward_unit
+
+    def step(self, action):
+        self.reward = self.reward_unit * float(action[0])
+        return *super().step(action)[:4], {"cost": self.cost_unit * float(action[0]) ** 2}
+
+    def state_dict(self):
+        return {"time": self.time}
+
+    def load_state_dict(self, state):
+        self.time = state["time"]
+
+
+class Actuator(Constant):
+    """Pays for following a target that jumps, and breaks if an action does."""
+
+    def __init__(self, most=(0.1, 0.5)):
+        box = spaces.Box(np.float32([-1, 2]), np.float32([1, 6]))
+        super().__init__(length=12, action_space=spaces.Dict(gear=TWO, valves=box))
+        self.most = np.array(most)
+
+    def reset(self, *, seed=None, options=None):
+        self.last = np.array([0.0, 2.0])
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.float32([(-1) ** (self.time // 6)])
+
+    def step(self, action):
+        assert (abs(action["valves"] - self.last) <= self.most + 1e-6).all(), (action, self.last)
+        self.last = action["valves"]
+        self.reward = float(self.observe()[0] * self.last[0])
+        return super().step(action)
+
+    def state_dict(self):
+        return {"time": self.time, "last": self.last}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)

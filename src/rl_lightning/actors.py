@@ -12,7 +12,7 @@ import numpy as np
 from rl_lightning.core.components import check_call
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
 from rl_lightning.spaces.layout import ORIGINAL, Original
 
 Generators = Sequence[np.random.Generator]
@@ -72,6 +72,34 @@ class LearningActor(Actor):
         return zlib.crc32(
             b"".join(x.numpy(force=True).tobytes() for x in self.state_dict().values())
         )
+
+
+class _RateLimited(Actor):
+    """Holds another to `max_change`. Its state ends with the last values, less those at rest."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor, self.actions = actor, actor.actions
+        self.memory_size = actor.memory_size + actor.actions.continuous_size
+
+    def initial_state(self, rows: int) -> np.ndarray:
+        return np.hstack([self._actor.initial_state(rows), 0 * self.actions.rest(rows)])
+
+    def noise(self, generators: Generators) -> Noise | None:
+        return self._actor.noise(generators)
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        actor, actions, rest = self._actor, self.actions, self.actions.rest(1)
+        memory, previous = state[:, : actor.memory_size], state[:, actor.memory_size :] + rest
+        chosen, memory = actor.act(observations | {PREVIOUS: previous}, memory, noise)
+        values = actions.limited(actor.values(chosen), previous)
+        return values, np.hstack([memory, values[:, len(actions.sizes) :] - rest], dtype=np.float32)
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen
+
+
+def rate_limited(actor: Actor) -> Actor:
+    return actor if actor.actions.max_change is None else _RateLimited(actor)
 
 
 def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> np.ndarray:

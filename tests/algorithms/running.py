@@ -117,6 +117,8 @@ GRU = {"memory": "gru", "memory_size": 8}
 SEQUENCES = {"sequence_length": 4, "burn_in": 2}
 BITS = {"id": "examples.bit_flipping:BitFlipping-v0", "kwargs": {"bits": 3}}
 DECAY = {"lr": {"start": 1e-2, "end": 1e-4}}
+EFFICIENT = {"layer_norm": True, "batch_norm": True, "weight_norm": True, "atoms": 11}
+SMOOTH = toy(toys.Actuator) | {"max_action_change": [0.1, 0.5]}
 # Between them, these use every option that has state.
 VARIANTS = {
     "ppo": (PPO, {"optimizer": DECAY}),
@@ -170,6 +172,13 @@ VARIANTS = {
         {"network": GRU | {"quantiles": 5}, "replay": SEQUENCES | {"noise_steps": 20}},
     ),
     "td3-three-critics": (TD3, {"network": {"critics": 3, "layer_norm": "critic"}}),
+    "sac-efficient-mixed-masks": (
+        SAC,
+        {"env": toy(toys.Everything, actions="mixed"), "network": EFFICIENT, "actor_every": 2},
+    ),
+    "sac-limits": (SAC, {"env": toy(toys.Effort), "limits": {"cost": 0.5}, "replay": PRIORITIZED}),
+    "ppo-limits": (PPO, {"env": toy(toys.Effort), "limits": {"cost": 0.5}}),
+    "sac-smooth-gru": (SAC, {"env": SMOOTH, "network": GRU, "replay": SEQUENCES}),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
 }

@@ -4,10 +4,17 @@ from torch import Tensor
 
 from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.validation import Count, FixedOnOrOff, Fraction, NonNegative, SettingError
+from rl_lightning.core.validation import (
+    Count,
+    Fixed,
+    FixedOnOrOff,
+    Fraction,
+    NonNegative,
+    SettingError,
+)
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
@@ -31,6 +38,7 @@ class A2C(OnPolicy):
         value_weight: Weight of the value loss.
         entropy_weight: Weight of the entropy bonus.
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
+        limits: By key of `info`, the most that the mean of its sum over an episode may be.
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
@@ -44,6 +52,7 @@ class A2C(OnPolicy):
         value_weight: NonNegative = 0.5,
         entropy_weight: NonNegative | Schedule = 0.0,
         streams: dict[str, RewardStream] = {},  # noqa: B006
+        limits: Fixed[CostLimits] = {},  # noqa: B006
         data: FixedOnOrOff[ImitationConfig | None] = None,
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = NetworkConfig(normalize_observations=True),
@@ -56,7 +65,7 @@ class A2C(OnPolicy):
             if reuses:
                 problem = "reuses samples, which A2C cannot correct; PPO can"
                 raise SettingError(f"rollout.{key}", problem)
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
         self.build(network, rollout, streams, data)
         self.schedules["entropy_weight"] = entropy_weight
         self.value_weight = value_weight

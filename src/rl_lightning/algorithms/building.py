@@ -28,9 +28,15 @@ def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) 
             raise SettingError(f"{name}.{key}", problem)
 
 
+def refuse_q_critic_settings(network: NetworkConfig) -> None:
+    refuse_changed("network", network, ("batch_norm", "weight_norm"), "is for SAC, TD3 and TQC")
+    refuse_changed("network", network, ("atoms",), "is for SAC and TD3")
+
+
 def refuse_critic_settings(
     who: str, network: NetworkConfig, optimizer: OptimizerConfig = OptimizerConfig()
 ) -> None:
+    refuse_q_critic_settings(network)
     problem = f"needs an actor and a critic; {who} has one network"
     refuse_changed("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
     keys = "critic_observation_keys", "critic_hidden_sizes", "critics"
@@ -56,7 +62,8 @@ def divide(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, Critic
         keys = {field.key for field in fields}
         return replace(network, encoders={k: e for k, e in network.encoders.items() if k in keys})
 
-    return for_fields(actor_fields), CriticDesign(critic_fields, for_fields(critic_fields))
+    actor = replace(for_fields(actor_fields), batch_norm=False)
+    return actor, CriticDesign(critic_fields, for_fields(critic_fields))
 
 
 def collected(info: EnvInfo, wanted: Sequence[Field]) -> tuple[Field, ...]:
@@ -69,7 +76,7 @@ def why_not_one_choice(info: EnvInfo) -> str | None:
     if info.actions.continuous_size:
         return "it needs a Discrete action; SAC and TD3 take Box actions, and PPO and A2C any"
     if len(info.actions.sizes) > 1:
-        return "it needs a single Discrete action; PPO and A2C take several"
+        return "it needs a single Discrete action; PPO, A2C and SAC take several"
     return None
 
 

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from rl_lightning.algorithms.building import collected, divide, refuse_changed
+from rl_lightning.algorithms.building import (
+    collected,
+    divide,
+    refuse_changed,
+    refuse_q_critic_settings,
+)
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
 from rl_lightning.core.validation import (
     Count,
@@ -76,6 +81,7 @@ class IQL(Offline):
             raise SettingError("expectile", "should be below 1, or nothing holds the value down")
         refuse_changed("network", network, ["memory"], "is for BC, PPO and A2C")
         refuse_changed("network", network, ["shared", "initial_action"], "is for PPO and A2C")
+        refuse_q_critic_settings(network)
         super().__init__(data, env, total_steps, gamma, optimizer, evaluation, runtime)
         actor, critic = divide(network, self.env_info)
         self.policy = self.make_policy(actor, self.head_class)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -25,11 +26,20 @@ from rl_lightning.experience.replay.drawing import Demonstrations
 from rl_lightning.experience.replay.hindsight import Hindsight, goal_fields
 from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.transitions import Inputs
-from rl_lightning.functional.losses import quantile_losses, td_loss, td_target
+from rl_lightning.functional.losses import (
+    lower_distribution,
+    lower_of_two,
+    project,
+    quantile_losses,
+    td_loss,
+    td_target,
+)
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import QCritics
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
+from rl_lightning.networks.layers import normalize_weights
+from rl_lightning.networks.normalization import ReturnUnit
 from rl_lightning.spaces.layout import Layout
 
 CONTINUOUS_NETWORK = NetworkConfig(
@@ -62,6 +72,11 @@ class OffPolicy(Algorithm[ReplayBatch]):
         if data is not None and network.memory is not None:
             problem = "cannot be combined with network.memory; start from BC with --init_from"
             raise SettingError("data", problem)
+        for key, setting in {"data": data, "replay.hindsight": replay.hindsight}.items():
+            if self.limits and setting is not None:
+                raise SettingError(
+                    key, "cannot be combined with limits, as its steps have no costs"
+                )
         info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
         if replay.hindsight is not None:
             goals = goal_fields(info, self.env.name, self.policy.fields)
@@ -81,6 +96,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
             problem = f"needs a loss that reads sequences, which {type(self).__name__} lacks"
             refuse_changed("network", network, ("memory",), problem)
         if self.has_quantiles:
+            refuse_changed("network", network, ("atoms",), "is for SAC and TD3")
             check_memory("network.quantiles", 16 * replay.batch_size * network.quantiles**2)
         else:
             refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
@@ -143,7 +159,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
     ) -> Tensor:
         """The same for distributions, which add a last axis. The losses set priorities."""
         targets = td_target(batch.rewards[:, None], batch.discounts[:, None], next_values)
-        losses = quantile_losses(quantiles, targets, huber_delta).view(-1, len(targets)).mean(0)
+        losses = quantile_losses(quantiles, targets, huber_delta)
+        return self._weighted(losses.view(-1, len(targets)).mean(0), batch)
+
+    def _weighted(self, losses: Tensor, batch: ReplayBatch) -> Tensor:
         if self.replay.prioritized:
             self.feedback["td_errors"] = losses
         return (batch.weights * losses).mean()
@@ -158,11 +177,14 @@ class ContinuousControl(OffPolicy):
 
     target_critics: QCritics
     """A subclass makes it."""
+    takes_choices = False
+    """Set where the loss also serves discrete actions."""
+    actor_every, actor_rests = 1, False
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
-        if info.actions.sizes:
-            return "it needs Box actions; PPO and A2C take any, and DQN one Discrete"
+        if info.actions.sizes and not cls.takes_choices:
+            return "it needs Box actions; PPO, A2C and SAC take any, and DQN one Discrete"
         if not info.actions.is_bounded:
             return "it needs actions with finite bounds; set env.action_bounds, or use PPO or A2C"
         return super().unfit_for(info)
@@ -170,6 +192,8 @@ class ContinuousControl(OffPolicy):
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
         actor, critic = divide(network, self.env_info)
         self.policy = self.make_policy(actor, head)
+        if network.atoms is not None:
+            self.reward_unit = ReturnUnit()
         self.critics = QCritics(self.policy, critic, self.has_quantiles)
         self.critic_normalizer = critic.normalizer(self.policy)
         self.critic_memory = memory = critic.memory()
@@ -181,15 +205,57 @@ class ContinuousControl(OffPolicy):
         memory = [] if self.critic_memory is None else self.critic_memory.parameters()
         return {"actor": self.policy.parameters(), "critic": [*self.critics.parameters(), *memory]}
 
+    def before_update(self, batch: ReplayBatch) -> None:
+        self.actor_rests = self.actor_every > 1 and (self.global_step + 1) % self.actor_every != 0
+
+    def resting_roles(self) -> tuple[str, ...]:
+        return ("actor",) if self.actor_rests else ()
+
     def critic_history(self, batch: ReplayBatch) -> Tensor | None:
         """What the critics remember at each observation, if they have memory."""
         return None if self.critic_memory is None else batch.through(self.critic_memory).now()
 
     @torch.no_grad()
+    def _next_history(self, batch: ReplayBatch) -> Tensor | None:
+        return None if self.target_memory is None else batch.through(self.target_memory).next()
+
+    @torch.no_grad()
     def target_q(self, batch: ReplayBatch, next_actions: Tensor) -> Tensor:
         """Each target critic's estimate at the next observation."""
-        history = None if self.target_memory is None else batch.through(self.target_memory).next()
-        return self.target_critics(batch.next_inputs, next_actions, history)
+        return self.target_critics(batch.next_inputs, next_actions, self._next_history(batch))
+
+    def q_and_target_q(
+        self, batch: ReplayBatch, next_actions: Tensor, history: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """With BatchNorm, both steps share a batch and so its statistics (Bhatt et al., 2024)."""
+        if not self.critics.has_batch_norm:
+            next_q = self.target_q(batch, next_actions)
+            return self.critics(batch.inputs, batch.actions, history), next_q
+        inputs = {key: torch.cat([x, batch.next_inputs[key]]) for key, x in batch.inputs.items()}
+        actions, count = torch.cat([batch.actions, next_actions]), len(next_actions)
+        if history is not None:
+            history = torch.cat([history, cast(Tensor, self._next_history(batch))])
+        with torch.no_grad():
+            next_q = self.target_critics(inputs, actions, history)[:, count:]
+        return self.critics(inputs, actions, history)[:, :count], next_q
+
+    def critic_loss(
+        self, q: Tensor, next_q: Tensor, bonus: Tensor | None, batch: ReplayBatch
+    ) -> Tensor:
+        """Towards the lower of two targets. `bonus` is for the entropy at the next observation."""
+        if not self.critics.has_atoms:
+            lower = lower_of_two(next_q)
+            return self.bellman_loss(q, lower if bonus is None else lower + bonus, batch)
+        support = self.critics.support
+        next_values = support if bonus is None else support + bonus[:, None]
+        returns = td_target(batch.rewards[:, None], batch.discounts[:, None], next_values)
+        labels = project(lower_distribution(next_q, support), returns, support)
+        return self._weighted(-(labels * q.log_softmax(-1)).sum(-1).mean(0), batch)
+
+    def constrain_weights(self) -> None:
+        if self.policy.config.weight_norm:
+            memory = [] if self.critic_memory is None else [self.critic_memory]
+            normalize_weights(self.critics, *memory, *[self.policy] * (not self.actor_rests))
 
     def update_target_critics(self, tau: float) -> None:
         move_towards(self.target_critics, self.critics, tau)

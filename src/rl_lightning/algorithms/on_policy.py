@@ -8,7 +8,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import collected, divide, refuse_changed, start_from
+from rl_lightning.algorithms.building import (
+    collected,
+    divide,
+    refuse_changed,
+    refuse_q_critic_settings,
+    start_from,
+)
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.core.errors import InputError
@@ -21,6 +27,7 @@ from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
+from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import Tensors
@@ -45,6 +52,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
     value_weight: float
+    _keeps_means_inside = False
     head_class, default_num_envs = StochasticHead, 8
 
     def build(
@@ -58,6 +66,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         """Make the policy and the critic."""
         refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
         refuse_changed("network", network, ("critics",), "is for SAC, TD3 and TQC")
+        refuse_q_critic_settings(network)
         if not (head := head or self.head_class).has_distribution:
             raise InputError(f"{head.__name__} gives no distribution; subclass StochasticHead")
         info, self.rollout = self.env_info, rollout
@@ -66,10 +75,13 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.policy = self.make_policy(actor, head)
         if network.initial_action is not None:
             start_from(self.policy, network.initial_action)
-        self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info)
+        self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info, self.limits)
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
         self.critic = ValueCritic(self.policy, len(self.streams.names), critic)
+        actions = self.policy.actions
+        has_bounds = actions.continuous_size and actions.is_bounded and not actions.simplex
+        self._keeps_means_inside = bool(self.limits and has_bounds)
         self.objectives = nn.ModuleDict()
         if self.streams.has_curiosity:
             self.objectives["curiosity"] = Curiosity(self.policy.fields)
@@ -94,12 +106,20 @@ class OnPolicy(Algorithm[RolloutBatch]):
             metrics["policy/entropy"] = prediction.distribution.entropy().mean()
         if rewards_entropy:
             loss = loss - self.now["entropy_weight"] * metrics["policy/entropy"]
+        if self._keeps_means_inside:
+            loss = loss + self._beyond_bounds(prediction.distribution)
         for name, objective in self.objectives.items():
             term, its_metrics = objective(prediction, batch.columns)
             if name == "cloning":
                 term = self.now["cloning_weight"] * term
             loss, metrics = loss + term, metrics | its_metrics
         return loss, metrics
+
+    def _beyond_bounds(self, distribution: Distribution) -> Tensor:
+        """A mean that ran past a bound before the multiplier rose would get no gradient back."""
+        actions = self.policy.actions
+        means = distribution.parameters()[:, actions.mask_size : actions.noise_size]
+        return (means.abs() - 1).relu().square().sum(1).mean()
 
     def inference(self) -> AbstractContextManager[None]:
         return inference(self, self.critic)
@@ -121,7 +141,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def env_layout(self) -> Layout:
         readers: list[Any] = [self.policy, self.critic, *self._objectives()]
         fields = collected(self.env_info, [field for each in readers for field in each.fields])
-        return replace(super().env_layout(), fields=fields, info_rewards=self.streams.info_keys)
+        layout = super().env_layout()
+        return replace(
+            layout, fields=fields, info_rewards=self.streams.info_keys + layout.info_rewards
+        )
 
     def make_dataset(self) -> RolloutDataset:
         collector = self.open_collector()

@@ -10,6 +10,7 @@ from rl_lightning.core.distributed import mean_over_ranks
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
     Count,
+    Fixed,
     FixedOnOrOff,
     Fraction,
     NonNegative,
@@ -18,7 +19,7 @@ from rl_lightning.core.validation import (
 )
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
@@ -46,6 +47,7 @@ class PPO(OnPolicy):
         value_weight: Weight of the value loss.
         entropy_weight: Weight of the entropy bonus.
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
+        limits: By key of `info`, the most that the mean of its sum over an episode may be.
         teacher: A trained policy that supervises this one.
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
@@ -66,6 +68,7 @@ class PPO(OnPolicy):
         entropy_weight: NonNegative | Schedule = 0.0,
         kl: KLConfig = KLConfig(),
         streams: dict[str, RewardStream] = {},  # noqa: B006
+        limits: Fixed[CostLimits] = {},  # noqa: B006
         teacher: TeacherConfig | None = None,
         data: FixedOnOrOff[ImitationConfig | None] = None,
         rollout: RolloutConfig = RolloutConfig(),
@@ -76,7 +79,7 @@ class PPO(OnPolicy):
     ) -> None:
         if dual_clip is not None and dual_clip <= 1:
             raise SettingError("dual_clip", f"should be greater than 1, not {dual_clip}")
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
         self.build(network, rollout, streams, data)
         self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
         self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight

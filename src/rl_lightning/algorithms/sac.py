@@ -1,7 +1,8 @@
 """Soft actor-critic (Haarnoja et al., 2018)."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,35 +19,42 @@ from rl_lightning.core.validation import (
 )
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.functional.losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.distributions import draw_noise
 from rl_lightning.networks.freezing import frozen_copy
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import validated
 
+_MOST_VALUES_TRIED = 8
+_SHARE_OF_MOST_ENTROPY = 0.2
+
 
 class SAC(ContinuousControl):
-    """A squashed Gaussian policy that maximises return plus entropy.
+    """A policy that maximises return plus entropy: a squashed Gaussian, choices, or both.
 
     Args:
         env: A Gymnasium id, a function that makes an environment, or the `env` group.
         total_steps: The budget, in env steps over all envs and ranks.
-        gamma: The discount.
+        gamma: The discount. `auto` looks a fifth of the time limit ahead, and 10 to 100 steps.
         temperature: α, the weight of entropy; its starting value if it is learned.
         learn_temperature: Adjust α to hold the entropy at its target.
-        target_entropy: Null for minus the number of action dimensions.
+        target_entropy: Null for `entropy_per_entry`, and a fifth of the most that choices can have.
+        entropy_per_entry: The target for each entry of a Box action.
+        actor_every: Critic updates for each update of the actor.
         tau: The share of the critics' weights that their targets take on at each update.
+        limits: By key of `info`, the most that the mean of its sum over an episode may be.
         data: Demonstrations to replay, as a share of each batch.
     """
 
     policy: Policy[SquashedHead]
-    head_class, supports_memory = SquashedHead, True
+    head_class = SquashedHead
+    supports_memory = takes_choices = True
 
     @validated
     def __init__(
@@ -54,11 +62,14 @@ class SAC(ContinuousControl):
         *,
         env: EnvLike,
         total_steps: Count,
-        gamma: Fraction = 0.99,
+        gamma: Fraction | Literal["auto"] = 0.99,
         temperature: Fixed[Positive] = 1.0,
         learn_temperature: Fixed[bool] = True,
         target_entropy: Real | None = None,
+        entropy_per_entry: Real = -1.0,
+        actor_every: Fixed[Count] = 1,
         tau: PositiveFraction = 0.005,
+        limits: Fixed[CostLimits] = {},  # noqa: B006
         data: DemonstrationsConfig | None = None,
         replay: ReplayConfig = ReplayConfig(),
         network: NetworkConfig = CONTINUOUS_NETWORK,
@@ -66,14 +77,22 @@ class SAC(ContinuousControl):
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
-        if target_entropy is not None and not learn_temperature:
-            raise SettingError("target_entropy", "contradicts learn_temperature: false")
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        for key, is_set in [
+            ("target_entropy", target_entropy is not None),
+            ("entropy_per_entry", entropy_per_entry != -1),
+        ]:
+            if is_set and not learn_temperature:
+                raise SettingError(key, "contradicts learn_temperature: false")
+        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
         self.build(network, replay, self.head_class, data)
         self.target_critics, self.tau = frozen_copy(self.critics), tau
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)
-        width = self.policy.actions.width
-        self.target_entropy = -width if target_entropy is None else target_entropy
+        self._follows_masks = target_entropy is None and bool(self.policy.actions.sizes)
+        of_entries = entropy_per_entry * self.policy.actions.continuous_size
+        self.target_entropy = of_entries if target_entropy is None else target_entropy
+        self.actor_every = actor_every
+        if actor_every > 1:
+            self.roles_may_rest, self.graphs_to_build = True, 2
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return super().parameters_by_role() | {"other": [self.log_temperature]}
@@ -82,35 +101,79 @@ class SAC(ContinuousControl):
         """What the actor climbs: the lower of two critics, or the mean of more."""
         return q.amin(0) if len(q) <= 2 else q.mean(0)
 
-    def critic_loss(self, q: Tensor, next_q: Tensor, bonus: Tensor, batch: ReplayBatch) -> Tensor:
-        """`bonus` is for the entropy at the next observation."""
-        return self.bellman_loss(q, lower_of_two(next_q) + bonus, batch)
+    def _sample(self, outputs: Tensor, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities. That of choices is its mean, with no gradient."""
+        head = self.policy.head
+        if not head.actions.sizes:
+            return head.sample_with_log_prob(outputs, noise)
+        choices = head.choices(outputs.detach(), self.policy.mask_of(inputs))
+        actions, log_probs = choices.sample(noise[:, : head.actions.mask_size]), -choices.entropy()
+        if not head.actions.continuous_size:
+            return actions, log_probs
+        values, of_values = head.sample_with_log_prob(outputs, noise)
+        return torch.cat([actions, values], 1), log_probs + of_values
+
+    def _choice_losses(
+        self,
+        outputs: Tensor,
+        actions: Tensor,
+        noise: Tensor,
+        value_of: Callable[[Tensor], Tensor],
+        inputs: Tensors,
+    ) -> Tensor:
+        """For each choice, the mean of α log π − Q over its values, with the rest as sampled.
+
+        A large choice tries only a few values, drawn without replacement. That has the same
+        minimum, where π is proportional to exp(Q / α).
+        """
+        choices = self.policy.head.choices(outputs, self.policy.mask_of(inputs))
+        columns, losses = torch.arange(actions.shape[1], device=actions.device), []
+        gumbels = noise[:, : sum(choices.sizes)].split(list(choices.sizes), 1)
+        for column, (log_probs, gumbel) in enumerate(zip(choices.groups, gumbels, strict=True)):
+            tried = (log_probs + gumbel).topk(min(gumbel.shape[1], _MOST_VALUES_TRIED)).indices
+            with torch.no_grad():
+                varied = torch.where(columns == column, tried.T[..., None].float(), actions)
+                q = value_of(varied.flatten(0, 1)).view(-1, len(actions)).T
+            among = log_probs.gather(1, tried).log_softmax(1)
+            losses.append((among.exp() * (self.log_temperature.detach().exp() * among - q)).sum(1))
+        return torch.stack(losses).sum(0)
+
+    def _entropy_wanted(self, inputs: Tensors) -> Tensor | float:
+        if not self._follows_masks:
+            return self.target_entropy
+        sizes, mask = self.policy.actions.sizes, self.policy.mask_of(inputs)
+        most: Any = sum(map(math.log, sizes))
+        if mask is not None:
+            most = sum(legal.sum(1).log().mean() for legal in mask.split(list(sizes), 1))
+        return self.target_entropy + _SHARE_OF_MOST_ENTROPY * most
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        temperature = self.log_temperature.detach().exp()
-        sample = self.policy.head.sample_with_log_prob
-        noise, next_noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
+        temperature, layout = self.log_temperature.detach().exp(), self.policy.actions
+        noise, next_noise = draw_noise((2, len(batch.actions)), layout, batch.actions.device)
         actor, history = batch.through(self.policy.network), self.critic_history(batch)
-        actions, log_probs = sample(actor.now(), noise)
-        value = self.actor_value(self.critics.frozen(batch.inputs, actions, history))
-        actor_loss = (temperature * log_probs - value).mean()
+        inputs = batch.next_inputs
+        next_actions, log_probs = self._sample(actor.next(), inputs, next_noise)
+        q, next_q = self.q_and_target_q(batch, next_actions, history)
+        loss = self.critic_loss(q, next_q, -temperature * log_probs, batch)
+        metrics = {"loss/value": loss, "value/mean_q": self.critics.values(q.detach()).mean()}
 
-        next_actions, next_log_probs = sample(actor.next(), next_noise)
-        next_q = self.target_q(batch, next_actions)
-        q = self.critics(batch.inputs, batch.actions, history)
-        critic_loss = self.critic_loss(q, next_q, -temperature * next_log_probs, batch)
+        def value_of(actions: Tensor) -> Tensor:
+            return self.actor_value(self.critics.frozen(batch.inputs, actions, history))
+
+        if not self.actor_rests:
+            outputs, inputs = actor.now(), batch.inputs
+            actions, log_probs = self._sample(outputs, inputs, noise)
+            terms = [temperature * log_probs - value_of(actions)] if layout.continuous_size else []
+            if layout.sizes:
+                terms.append(self._choice_losses(outputs, actions, noise, value_of, inputs))
+            metrics["loss/policy"] = torch.stack(terms).sum(0).mean()
+            loss = metrics["loss/policy"] + loss
 
         entropy = -log_probs.detach().mean()
-        loss = actor_loss + critic_loss
         if self.log_temperature.requires_grad:
-            loss = loss + self.log_temperature * (entropy - self.target_entropy)
-        return loss, {
-            "loss/policy": actor_loss,
-            "loss/value": critic_loss,
-            "policy/entropy": entropy,
-            "policy/temperature": temperature,
-            "value/mean_q": q.detach().mean(),
-        }
+            loss = loss + self.log_temperature * (entropy - self._entropy_wanted(inputs))
+        return loss, metrics | {"policy/entropy": entropy, "policy/temperature": temperature}
 
     def update_targets(self) -> None:
+        self.constrain_weights()
         self.update_target_critics(self.tau)

@@ -12,7 +12,6 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.functional.losses import lower_of_two
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import DeterministicHead
@@ -75,23 +74,19 @@ class TD3(ContinuousControl):
         super().on_cycle_start()
         self.policy.head.noise_std.fill_(self.now["exploration_noise"])
 
-    def before_update(self, batch: ReplayBatch) -> None:
-        self.actor_rests = (self.global_step + 1) % self.actor_every != 0
-
-    def resting_roles(self) -> tuple[str, ...]:
-        return ("actor",) if self.actor_rests else ()
-
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
         act = self.policy.head.act
         with torch.no_grad():
             noise = self.target_noise * torch.randn_like(batch.actions)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = act(batch.through(self.target_actor).next(), None, None) + noise
-            next_values = lower_of_two(self.target_q(batch, next_actions.clamp(-1, 1)))
         history = self.critic_history(batch)
-        q = self.critics(batch.inputs, batch.actions, history)
-        critic_loss = self.bellman_loss(q, next_values, batch)
-        metrics = {"loss/value": critic_loss, "value/mean_q": q.detach().mean()}
+        q, next_q = self.q_and_target_q(batch, next_actions.clamp(-1, 1), history)
+        critic_loss = self.critic_loss(q, next_q, None, batch)
+        metrics = {
+            "loss/value": critic_loss,
+            "value/mean_q": self.critics.values(q.detach()).mean(),
+        }
         if self.actor_rests:
             return critic_loss, metrics
 
@@ -101,6 +96,7 @@ class TD3(ContinuousControl):
         return critic_loss + actor_loss, metrics | {"loss/policy": actor_loss}
 
     def update_targets(self) -> None:
+        self.constrain_weights()
         if not self.actor_rests:
             self.update_target_critics(self.tau)
             move_towards(self.target_actor, self.policy.network, self.tau)

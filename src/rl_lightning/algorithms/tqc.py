@@ -34,6 +34,9 @@ class TQC(SAC):
     def actor_value(self, q: Tensor) -> Tensor:
         return q.mean((0, 2))
 
-    def critic_loss(self, q: Tensor, next_q: Tensor, bonus: Tensor, batch: ReplayBatch) -> Tensor:
+    def critic_loss(
+        self, q: Tensor, next_q: Tensor, bonus: Tensor | None, batch: ReplayBatch
+    ) -> Tensor:
+        assert bonus is not None
         next_values = truncated_quantiles(next_q, self.dropped_quantiles) + bonus[:, None]
         return self.quantile_loss(q, next_values, batch, huber_delta=1.0)

@@ -29,6 +29,7 @@ from rl_lightning.analysis.statistics import (
     interquartile_mean,
     probability_of_improvement,
 )
+from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.runs.tracking.tags import resume_changes
 
 ENOUGH_SEEDS = 5
@@ -61,6 +62,11 @@ class Group:
     def final_return(self) -> Estimate:
         """The interquartile mean of `returns`."""
         return estimate(interquartile_mean, self.returns)
+
+    @property
+    def limit_excess(self) -> float:
+        """The mean of the runs' final `limit_excess`. It is above 0 if they are over a limit."""
+        return float(np.nan_to_num(self.finals(EXCESS)).mean())
 
     @property
     def steps(self) -> int:
@@ -144,6 +150,8 @@ def _warnings(
     few = [f"#{rank}" for rank, group in enumerate(groups, 1) if len(group.runs) < ENOUGH_SEEDS]
     if few:
         yield f"Too few seeds for a trustworthy interval (under {ENOUGH_SEEDS}): {_some(few)}."
+    if over := [f"#{rank}" for rank, group in enumerate(groups, 1) if group.limit_excess > 0]:
+        yield f"Over their limits, and so ranked last, the nearest first: {_some(over)}."
     if changed := [run.name for run in runs if changed_in_training(run)]:
         yield f"Kept apart, as a resume changed their settings: {_some(changed)}."
     if stretched := [run.name for run in runs if _schedule_was_stretched(run)]:
@@ -184,7 +192,9 @@ def _compare_on(
         for own, each in zip(everyone, seeds.values(), strict=True)
     ]
     # Success rates often tie.
-    groups.sort(key=lambda group: (-group.score.value, -group.returns.mean()))
+    groups.sort(
+        key=lambda group: (max(group.limit_excess, 0), -group.score.value, -group.returns.mean())
+    )
     curves = curve_names(metric)
     evaluated = all(curves.evaluation in run.curves for group in groups for run in group.runs)
     return Comparison(

@@ -45,7 +45,14 @@ FRESH_SEEDS = "best"
 
 _IN_TRAINING = {MEAN_RETURN: "episode_return", "mean_length": "episode_length"}
 # Each curve costs a request, and these are seldom what runs are ranked by.
-_READ_ON_REQUEST = ("std_return", "mean_length", "episode_length", "episodes", "capped_episodes")
+_READ_ON_REQUEST = (
+    "mean_action_change",
+    "std_return",
+    "mean_length",
+    "episode_length",
+    "episodes",
+    "capped_episodes",
+)
 
 
 class CurveNames(NamedTuple):

@@ -23,7 +23,7 @@ from rl_lightning.runs.training import resolve
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.config_checks import check_trainer_for_sweep
 
-_DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "network")
+_DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "limits", "network")
 _COPIES = 8
 _SHARE_OF_FIRST_ROUND, _SHARE_OF_A_FINALIST = 0.3, 0.2
 _MOST_ENTRANTS, _LEAST_ROUND = 5, 4_000

@@ -14,6 +14,7 @@ from rl_lightning.auto.survey import Survey
 from rl_lightning.config.command_line import packaged_configs, read_config
 from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
 from rl_lightning.envs.source import EnvInfo
+from rl_lightning.functional.returns import discount_for
 from rl_lightning.settings.merge import merge
 
 Settings = dict[str, Any]
@@ -49,10 +50,6 @@ class Candidate:
         return merge(config, {f"model.{key}": value for key, value in settings.items()})
 
 
-def _discount(horizon: float) -> float:
-    return round(1 - 1 / min(max(horizon, 10), _LONGEST_HORIZON), 4)
-
-
 def _fading(start: float, fraction: float) -> dict[str, Any]:
     return {"kind": "linear", "start": start, "end": 0.0, "fraction": fraction}
 
@@ -68,7 +65,7 @@ def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
         size = max(min(steps * info.rows // 4, 256), steps * info.rows // 8, 32)
         return {"rollout.steps": steps, "rollout.minibatch_size": size}
 
-    settings: Settings = {"gamma": _discount(min(seen.length, _USUAL_HORIZON))}
+    settings: Settings = {"gamma": discount_for(min(seen.length, _USUAL_HORIZON))}
     if any(each.kind == "image" for each in info.fields):
         settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr.start": 5e-4}
     return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
@@ -81,10 +78,10 @@ def _lasting_noise(seen: Survey) -> Settings:
 
 def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     has_images = any(each.kind == "image" for each in info.fields)
-    fit = [each for each in (SAC, DQN) if not each.unfit_for(info)]
-    if not fit or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
+    algorithm = DQN if info.actions.sizes else SAC
+    if algorithm.unfit_for(info) or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
         return None
-    name, steps = fit[0].__name__.lower(), max(64 // info.rows, 1)
+    name, steps = algorithm.__name__.lower(), max(64 // info.rows, 1)
 
     def sized(total_steps: int) -> Settings:
         """An update for every step where steps are few or slow, and fewer as the budget grows."""
@@ -96,17 +93,17 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
         }
 
     settings: Settings = {
-        "gamma": _discount(min(seen.length, _USUAL_HORIZON)),
+        "gamma": discount_for(min(seen.length, _USUAL_HORIZON)),
         "replay.steps": steps,
         "replay.n_steps": 3,
     }
-    if fit[0] is SAC:
+    if algorithm is SAC:
         settings |= {"temperature": 0.1} | (_lasting_noise(seen) if seen.is_sparse else {})
     return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
 
 
 def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
-    settings: Settings = {"gamma": _discount(seen.length)}
+    settings: Settings = {"gamma": discount_for(min(seen.length, _LONGEST_HORIZON))}
     if candidate.packaged == "ppo.yaml":
         candidate = _ppo(info, seen, samples=2048)
         settings |= {"rollout.gae_lambda": 0.98, "entropy_weight": _fading(0.01, 0.6)}
@@ -134,7 +131,7 @@ def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
     path = f"{PairedReward.__module__}.{PairedReward.__name__}"
     settings = {
         "env.training_wrappers+": [{"class_path": path, "init_args": {"action": action}}],
-        "gamma": _discount(min(seen.length / 4, _USUAL_HORIZON)),
+        "gamma": discount_for(min(seen.length / 4, _USUAL_HORIZON)),
         "streams": {GAIN: {"source": "info"}},
     }
     why = "the seed decides most of the reward, so it learns from its gain over a fixed action"
@@ -161,7 +158,7 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     special = ppo
     if seen.safe_spread and not seen.is_sparse:
         special = _cautious(special, info, seen, seen.safe_spread)
-    if seen.is_mostly_outside:
+    if seen.is_mostly_outside and info.actions.max_change is None:
         special = _paired(special, info, seen)
     # The middle of a range is where the others start, and it may be ruinous too.
     is_off_centre = np.abs(seen.constant[len(info.actions.sizes) :]).max(initial=0) > 0.5

@@ -26,7 +26,7 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.evaluation.score import RETURN
+from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.ending import program
 from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name
 from rl_lightning.runs.tracking.experiments import describe_run
@@ -49,7 +49,7 @@ _FINALISTS = 2
 
 class _Race:
     def __init__(self, plan: RacePlan, runner: Runner) -> None:
-        self._plan, self._runner = plan, runner
+        self._plan, self._runner, self._metric = plan, runner, valid_name(runner.metric)
         self._latest: dict[str, Result] = {}
         self.scores: list[str] = []
         """A line for each round."""
@@ -63,8 +63,8 @@ class _Race:
             finished = {name: score for name, score in scores.items() if score is not None}
             if not finished:
                 raise RunError("every config failed; the causes are above")
-            returns = {name: self._latest[name].metrics[RETURN] for name in finished}
-            places = sorted(finished, key=lambda name: (-finished[name], -returns[name]))
+            ranks = {name: rank(self._latest[name].metrics, self._metric) for name in finished}
+            places = sorted(finished, key=ranks.__getitem__, reverse=True)
             ranked = ", ".join(f"{name} {format_return(finished[name])}" for name in places)
             self.scores.append(f"at step {steps:,}: {ranked}")
             going_on = places[: _FINALISTS if number < len(self._plan.rounds) else 1]

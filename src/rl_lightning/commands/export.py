@@ -1,4 +1,4 @@
-"""The `export` command: write a policy as ONNX."""
+"""The `export` command: write a policy as ONNX or as C."""
 
 import argparse
 import json
@@ -16,22 +16,28 @@ from rl_lightning.settings.notation import PREFIX
 
 if TYPE_CHECKING:
     from rl_lightning.export.graph import Port
+    from rl_lightning.networks.policy import Policy
 
 _DESCRIPTION = """\
-Write a checkpoint's greedy policy as one ONNX file: batches of raw observations in, actions that
-the environment accepts out. The normaliser, action bounds, masks and memory are inside. It is
-written only if onnxruntime agrees with the policy to 1e-4."""
+Write a checkpoint's greedy policy as one ONNX file, or as C99 with a header: raw observations in,
+actions that the environment accepts out. The normaliser, action bounds, masks and memory are
+inside. It is written only if, when it is run, it agrees with the policy to 1e-4."""
+
+_MODULES = {".onnx": ("onnx", "onnxruntime", "onnxscript"), ".c": ("onnxscript", "emx_onnx_cgen")}
+_EXTRAS = {".onnx": "export", ".c": "c"}
+
+Rows = dict[str, list[str]]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rl-lightning export",
-        usage="%(prog)s --ckpt_path PATH [--output FILE.onnx] [options]",
+        usage="%(prog)s --ckpt_path PATH [--output FILE.onnx|FILE.c] [options]",
         description=_DESCRIPTION,
     )
     add = parser.add_argument
     add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
-    add("--output", type=Path, metavar="FILE.onnx", help="by default beside the checkpoint")
+    add("--output", type=Path, metavar="FILE", help="by default ONNX, beside the checkpoint")
     add("--mlflow", action="store_true", help="also log it as an MLflow model, with a signature")
     add("--trust_code", action="store_true", help="import any code that the checkpoint names")
     return parser
@@ -57,58 +63,101 @@ def _as_text(value: Any, otherwise: Callable[[Any], str] = str) -> str:
     return value.removeprefix(PREFIX) if is_notation else otherwise(value)
 
 
-def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
-    output = options.output or options.ckpt_path.parent / f"{options.ckpt_path.stem}.onnx"
-    if output.is_dir() or output.resolve() == options.ckpt_path.resolve():
-        raise InputError(f"--output should name a new file, such as policy.onnx, not {output}")
-    with importing("torch"):
-        from rl_lightning.checkpoints.format import SECTION, read_checkpoint
-        from rl_lightning.checkpoints.loading import policy_in
-        from rl_lightning.checkpoints.saved_settings import environment_name
-        from rl_lightning.export.graph import input_ports, output_ports, to_onnx
-        from rl_lightning.export.mlflow_model import log_model
-        from rl_lightning.export.verification import OBSERVATIONS, verify
-        from rl_lightning.runs.origin import Origin
+def _verified(difference: float) -> list[str]:
+    from rl_lightning.export.verification import OBSERVATIONS
 
-        checkpoint = read_checkpoint(options.ckpt_path)
-        policy = policy_in(checkpoint, options.ckpt_path, trust_code=options.trust_code)
-        for module in ("onnx", "onnxruntime", "onnxscript"):
-            import_extra(module, "export")
-    env = checkpoint["hyper_parameters"].get("env") or {}
-    origin = Origin.of(options.ckpt_path, checkpoint)
-    env_name = environment_name(checkpoint) or "offline"
-    agents = next((field.agents for field in policy.fields if field.agents), ())
-    client = open_store(create=True) if options.mlflow else None
+    return [f"differs by at most {difference:.1g} on {OBSERVATIONS} random observations"]
 
-    print("Exporting...", file=sys.stderr, flush=True)
+
+def _write(path: Path, content: bytes) -> str:
+    with replacing(path) as file:
+        file.write(content)
+    return f"{path} ({len(content) / 1000:,.0f} kB)"
+
+
+def _write_c(policy: "Policy[Any]", output: Path, notes: Rows) -> Rows:
+    from rl_lightning.export.c_source import c_compiler, to_c, verify_c
+
+    c_compiler()
+    header = output.with_suffix(".h")
+    source = to_c(policy, header, [f"{k}: {line}" for k, lines in notes.items() for line in lines])
+    difference = verify_c(policy, source, header)
+    return {
+        "Wrote": [_write(header, source.header.encode()), _write(output, source.code.encode())],
+        "Call": [f"{source.name}_reset() as an episode starts, then {source.name}_act(...)"],
+        "Arrays": source.layout,
+        "Verified": _verified(difference),
+    } | notes
+
+
+def _write_onnx(
+    policy: "Policy[Any]", output: Path, notes: Rows, about: Mapping[str, str]
+) -> tuple[Rows, Any]:
+    from rl_lightning.export.graph import input_ports, output_ports, state_size, to_onnx
+    from rl_lightning.export.verification import verify
+
     model = to_onnx(policy)
-    about = {"algorithm": checkpoint[SECTION]["algorithm"], "env": env_name}
-    about["wrappers"] = json.dumps(env.get("wrappers", []))
-    if agents:
-        about["agents"] = json.dumps(agents)
     for key, value in about.items():
         model.metadata_props.add(key=key, value=value)
     content = model.SerializeToString()
     difference = verify(policy, content)
-    with replacing(output) as file:
-        file.write(content)
-
-    wrappers = list(_wrappers(env))
     rows = {
-        "Wrote": [f"{output} ({len(content) / 1000:,.0f} kB)"],
+        "Wrote": [_write(output, content)],
         "Inputs": _ports(input_ports(policy)),
         "Outputs": _ports(output_ports(policy)),
-        "Verified": [f"differs by at most {difference:.1g} on {OBSERVATIONS} random observations"],
-        "Wrappers": ["apply these yourself, innermost first:", *wrappers]
-        if wrappers
-        else ["none to apply"],
-    }
-    if agents:
-        numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
-        rows["Agents"] = [f"observation.agent_id is {numbers}"]
-    if policy.memory_size:
+        "Verified": _verified(difference),
+    } | notes
+    if state_size(policy):
         rows["Memory"] = ["zeros at the start of an episode, then the last next_memory"]
+    return rows, model
+
+
+def _output(options: argparse.Namespace) -> Path:
+    output = options.output or options.ckpt_path.parent / f"{options.ckpt_path.stem}.onnx"
+    if output.is_dir() or output.resolve() == options.ckpt_path.resolve():
+        raise InputError(f"--output should name a new file, such as policy.onnx, not {output}")
+    if output.suffix.lower() not in _EXTRAS:
+        raise InputError(f"--output should end in .onnx or .c, unlike {output}")
+    if options.mlflow and output.suffix.lower() == ".c":
+        raise InputError("--mlflow logs an ONNX model, so it cannot be combined with a C file")
+    return output
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    output = _output(options)
+    suffix = output.suffix.lower()
+    with importing("torch"):
+        from rl_lightning.checkpoints.format import SECTION, read_checkpoint
+        from rl_lightning.checkpoints.loading import policy_in
+        from rl_lightning.checkpoints.saved_settings import environment_name
+        from rl_lightning.export.mlflow_model import log_model
+        from rl_lightning.runs.origin import Origin
+
+        checkpoint = read_checkpoint(options.ckpt_path)
+        policy = policy_in(checkpoint, options.ckpt_path, trust_code=options.trust_code)
+        for module in _MODULES[suffix]:
+            import_extra(module, _EXTRAS[suffix])
+    env = checkpoint["hyper_parameters"].get("env") or {}
+    origin = Origin.of(options.ckpt_path, checkpoint)
+    env_name = environment_name(checkpoint) or "offline"
+    client = open_store(create=True) if options.mlflow else None
+
+    about = {"algorithm": checkpoint[SECTION]["algorithm"], "env": env_name}
+    about["wrappers"] = json.dumps(env.get("wrappers", []))
+    notes = {"Wrappers": ["none to apply"]}
+    if wrappers := list(_wrappers(env)):
+        notes["Wrappers"] = ["apply these yourself, innermost first:", *wrappers]
+    if agents := next((field.agents for field in policy.fields if field.agents), ()):
+        about["agents"] = json.dumps(agents)
+        numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
+        notes["Agents"] = [f"observation.agent_id is {numbers}"]
+
+    print("Exporting...", file=sys.stderr, flush=True)
+    if suffix == ".c":
+        rows = _write_c(policy, output, notes)
+    else:
+        rows, model = _write_onnx(policy, output, notes, about)
     if client is not None:
         with store_errors():
             logged = log_model(

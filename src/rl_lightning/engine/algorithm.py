@@ -1,12 +1,13 @@
 """What every algorithm shares: one environment, one dataset, one loss and one optimizer."""
 
 import logging
+import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from lightning import LightningModule, Trainer
@@ -21,7 +22,7 @@ from rl_lightning.core.validation import flatten, qualified_name
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.learner import Batch
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
-from rl_lightning.engine.probing import probe, say_how_env_is_used, without_compiled
+from rl_lightning.engine.probing import check_costs, probe, say_how_env_is_used, without_compiled
 from rl_lightning.engine.reporting import Reporter, TrainingEvaluator
 from rl_lightning.engine.resume import RankState, read_anywhere, restored_init_args
 from rl_lightning.engine.selection import UpdatePath, choose_updater
@@ -37,11 +38,13 @@ from rl_lightning.engine.updaters import Fit
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
+from rl_lightning.experience.limits import Limits
 from rl_lightning.fast.acting import is_small
+from rl_lightning.functional.returns import discount_for
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.heads import Head, HeadType
@@ -54,6 +57,7 @@ from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import describe_readings
 from rl_lightning.spaces.layout import Layout
 
+_LONGEST_AUTO_HORIZON = 100
 _HOW_TO_GIVE = "pass it to load_from_checkpoint, as in env={'kwargs': {NAME: VALUE}} or env=FACTORY"
 
 
@@ -85,18 +89,22 @@ class Algorithm(Stepping[Batch]):
         self,
         env: EnvLike,
         total_steps: int,
-        gamma: float,
+        gamma: float | Literal["auto"],
         optimizer: OptimizerConfig,
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(optimizer, total_steps)
         self.env = as_env_config(env, self.default_num_envs)
         arguments_of(self).settle("env", env, self.env)
         arguments_of(self).settle("evaluation", evaluation, evaluation)
-        self.gamma, self.evaluation, self.runtime = gamma, evaluation, runtime
+        self.limits = Limits(limits) if limits else None
+        self.evaluation, self.runtime = with_limits(evaluation, limits), runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
         self.env_info = self.inspect_source()
+        horizon = min((self.env_info.max_episode_steps or math.inf) / 5, _LONGEST_AUTO_HORIZON)
+        self.gamma = discount_for(horizon) if gamma == "auto" else gamma
         if self._trained_spaces is not None:
             spaces = self.env_info.spaces.arranged_like(self._trained_spaces, self.env.read_as)
             self.env_info = replace(
@@ -106,6 +114,9 @@ class Algorithm(Stepping[Batch]):
             self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
         if reason := self.unfit_for(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
+        if self.limits:
+            self.rule_out_compiled("the compiled version has no info for limits to read")
+        check_costs(self.env, self.env_info, self.evaluation, trained=limits or {})
         self.rank_state = RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._first_callback = FirstCallback()
         self._resources = ExitStack()
@@ -130,8 +141,8 @@ class Algorithm(Stepping[Batch]):
         policy, info, trainer = self.policy, self.env_info, self.trainer
         say_how_env_is_used(info, policy)
         ranks = trainer.global_rank, trainer.world_size
-        layout, seed = self.env_layout(), self.rank_state.seed
-        collector = Collector(policy, self.env, info, layout, seed, *ranks, self.total_steps)
+        about = policy, self.env, info, self.env_layout(), self.rank_state.seed
+        collector = Collector(*about, *ranks, self.total_steps, self.limits)
         return self._resources.enter_context(closing(collector))
 
     def _make_evaluator(self) -> TrainingEvaluator:
@@ -150,7 +161,10 @@ class Algorithm(Stepping[Batch]):
     def env_layout(self) -> Layout:
         info = self.env_info
         reading = self.policy.fields, self.policy.actions, info.mask_source, info.reward_size
-        return Layout(*reading, refuses_masks=self.env.action_masks and bool(info.actions.sizes))
+        costs = self.limits.keys if self.limits else ()
+        return Layout(
+            *reading, costs, refuses_masks=self.env.action_masks and bool(info.actions.sizes)
+        )
 
     # What callbacks may read
 
@@ -242,6 +256,8 @@ class Algorithm(Stepping[Batch]):
             self.dataset = self.make_dataset()
             on_failure.pop_all()
         self.dataset.on_cycle_start = self._start_cycle
+        if self.limits:
+            self.limits.updates_per_cycle = self.dataset.updates_per_cycle
         steps = min(self.runtime.epoch_steps, config.every or self.runtime.epoch_steps)
         self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
         self._resources.callback(setattr, state, "dataset", None)

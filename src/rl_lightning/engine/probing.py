@@ -1,19 +1,26 @@
 """An algorithm's environment, probed before anything is built."""
 
 import logging
+from collections.abc import Container
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from rl_lightning.actors import RandomActor
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.episode_metrics import COST
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.experience.source_choice import describe_source, inspect_env
 from rl_lightning.networks.policy import Policy
+
+_EPISODES_TO_FIND_A_COST, _STEPS_TO_FIND_A_COST = 20, 2_000
 
 
 def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
@@ -32,6 +39,7 @@ def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
 
 def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvInfo) -> None:
     reported = [] if info.source is None else info.source.metric_names(info)
+    reported += [COST + key for key in evaluation.limits]
     known = {
         "eval": ["mean_return", "std_return", "mean_length", *reported],
         "rollout": ["episode_return", "episode_length", *reported],
@@ -48,6 +56,28 @@ def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvI
             raise SettingError(key, f"no {metric} is logged; {hint}")
         if family == "eval" and key != "evaluation.metric" and evaluation.every is None:
             raise SettingError(key, "needs evaluations, but evaluation.every is null")
+
+
+def check_costs(
+    env: EnvConfig, info: EnvInfo, evaluation: EvaluationConfig, trained: Container[str]
+) -> None:
+    """A limit on a key that is never there would always be met. Some are there only at times."""
+    missing = [key for key in evaluation.limits if key not in info.info_keys]
+    if not missing:
+        return
+    env.require("for evaluation.limits")
+    config = replace(evaluation, limits=dict.fromkeys(missing, 0.0), env_kwargs={}, episodes=1)
+    with closing(Evaluator(env, config)) as evaluator:
+        for seed in range(_EPISODES_TO_FIND_A_COST):
+            metrics = evaluator.run(RandomActor(info.actions), [seed]).metrics
+            if not (missing := [key for key in missing if not metrics[COST + key]]):
+                return
+            if evaluator.steps >= _STEPS_TO_FIND_A_COST:
+                break
+    key, known = missing[0], [*map(str, info.info_keys)]
+    hint = suggestion(key, known) if known else "its info is empty"
+    problem = f"{env.name} reported no {key} in {evaluator.steps:,} random steps; {hint}"
+    raise SettingError(f"{'' if key in trained else 'evaluation.'}limits.{key}", problem)
 
 
 def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:

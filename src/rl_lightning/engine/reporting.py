@@ -18,7 +18,7 @@ from rl_lightning.engine.monitoring import EpochMetrics, Publisher
 from rl_lightning.engine.resume import RankState
 from rl_lightning.engine.trainer_setup import averaged_weights
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.envs.episode_metrics import SUCCESS_KEY, SUCCESS_RATE
+from rl_lightning.envs.episode_metrics import EXCESS, SUCCESS_KEY, SUCCESS_RATE
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
@@ -29,6 +29,7 @@ from rl_lightning.networks.policy import Policy
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
+_SHARE_BEFORE_VERDICT = 0.3  # of `evaluation.max_share`
 _OF_VALUES = ("value/mean_q", "value/mean_v", "policy/temperature")  # logged in the env's units
 
 
@@ -48,21 +49,29 @@ class TrainingEvaluator:
         self._metric, self._said_cap, ranks = config.metric, False, trainer.world_size
         first, share = _FIRST_SEED + seed % 2**29, math.ceil(config.episodes / ranks)
         self._seeds = range(first, first + config.episodes)
-        # Consecutive ones, since a batch seeds its envs by counting up from the first.
-        self._own_seeds = self._seeds[trainer.global_rank * share :][:share]
+        self._rank, self._ranks = trainer.global_rank, ranks
         copies = None
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
         self.evaluator = Evaluator(env, replace(config, episodes=share), copies)
         self._actor = self.evaluator.actor_for(policy, sample=not config.deterministic)
         self._baselines, self.first_fresh_seed = config.baselines, self._seeds.stop
-        self.steps_of_others = 0
-        """That the other ranks have played."""
+        self.steps_elsewhere = 0
+        """That other ranks have played, and this run before it was resumed."""
+
+    @property
+    def steps(self) -> int:
+        return self.evaluator.steps + self.steps_elsewhere
+
+    def _own_seeds(self, episodes: int) -> range:
+        """Consecutive ones, since a batch seeds its envs by counting up from the first."""
+        share = math.ceil(episodes / self._ranks)
+        return self._seeds[:episodes][self._rank * share :][:share]
 
     def rehearse(self) -> None:
         """Meet now whatever would fail at the first evaluation."""
         metric, evaluator = self._metric, self.evaluator
-        seeds = (self._own_seeds or self._seeds)[: evaluator.copies]
+        seeds = (self._own_seeds(len(self._seeds)) or self._seeds)[: evaluator.copies]
         for name, player in with_names(self._baselines or ()).items():
             if not isinstance(player, str):
                 try:
@@ -79,11 +88,11 @@ class TrainingEvaluator:
             problem = f"is {metric}, but no episode ended with {key} in its info"
             raise SettingError("evaluation.metric", problem)
 
-    def score(self) -> dict[str, float]:
+    def score(self, episodes: int | None = None) -> dict[str, float]:
         began = time.perf_counter()
-        own = self.evaluator.run(self._actor, self._own_seeds)
+        own = self.evaluator.run(self._actor, self._own_seeds(episodes or len(self._seeds)))
         score = Score.joined(gather(own))
-        self.steps_of_others += int(score.lengths.sum() - own.lengths.sum())
+        self.steps_elsewhere += int(score.lengths.sum() - own.lengths.sum())
         self.evaluator.reports_success |= SUCCESS_RATE in (metrics := score.metrics)
         if score.capped and not self._said_cap:
             self._said_cap = True
@@ -136,13 +145,18 @@ class Reporter:
         is_last = steps >= self._total_steps
         self._is_due |= crossings(self._steps_before, steps, config.every or 1) > 0
         try:
-            if self.evaluations and (is_last or self._may_evaluate(clock, self.evaluations)):
+            if self.evaluations and (
+                episodes := self._episodes_due(clock, self.evaluations, metrics)
+            ):
                 self._is_due = False
                 clock.make_room()
                 with averaged_weights(module):
-                    metrics |= self.evaluations.score()
+                    metrics |= self.evaluations.score(episodes)
                 target = math.inf if config.stop_at is None else config.stop_at
-                self.reached_target = metrics.get(f"eval/{config.metric}", -math.inf) >= target
+                is_within = metrics.get(f"eval/{EXCESS}", 0.0) <= 0
+                self.reached_target = (
+                    is_within and metrics.get(f"eval/{config.metric}", -math.inf) >= target
+                )
             clock.follow_metrics(metrics)
             self._warn_of_missing(metrics)
         finally:  # a failed evaluation does not cost the epoch its other metrics
@@ -150,9 +164,21 @@ class Reporter:
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
 
-    def _may_evaluate(self, clock: Clock, evaluations: TrainingEvaluator) -> bool:
-        """One that is due waits if it would cut every episode short."""
-        return self._is_due and clock.can_make_room(evaluations.evaluator.cap)
+    def _episodes_due(
+        self, clock: Clock, evaluations: TrainingEvaluator, metrics: dict[str, float]
+    ) -> int:
+        """An evaluation waits if it would cut every episode short, or cannot be afforded yet."""
+        config, cap = self._config, evaluations.evaluator.cap
+        is_last = clock.env_steps >= self._total_steps
+        if not (is_last or (self._is_due and clock.can_make_room(cap))):
+            return 0
+        if config.max_share is None:
+            return config.episodes
+        allowed = _SHARE_BEFORE_VERDICT * config.max_share * clock.env_steps
+        left = allowed - gather(evaluations.steps)[0]
+        return min(
+            max(int(left // metrics.get("rollout/episode_length", cap)), is_last), config.episodes
+        )
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

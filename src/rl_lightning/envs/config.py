@@ -29,6 +29,10 @@ from rl_lightning.spaces.fields import Reading
 _TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
 
 
+def is_metric_name(key: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key))
+
+
 def _without_nulls(entries: Any) -> Any:
     """Configs merge mappings, so it takes a null to remove an entry, or all of them."""
     if isinstance(entries, dict):
@@ -36,7 +40,7 @@ def _without_nulls(entries: Any) -> Any:
     return {} if entries is None else entries
 
 
-_Removable = BeforeValidator(_without_nulls)
+Removable = BeforeValidator(_without_nulls)
 
 
 def _with_text_keys(entries: Any) -> Any:
@@ -150,7 +154,7 @@ class EnvConfig:
     """Wrappers, innermost first: classes or functions that take an env and return one."""
     training_wrappers: Fixed[tuple[Component, ...]] = ()
     """More wrappers, outside the others, which evaluation leaves out. They keep the spaces."""
-    randomize: Fixed[Annotated[dict[str, tuple[Real, Real]], _Removable]] = dataclasses.field(
+    randomize: Fixed[Annotated[dict[str, tuple[Real, Real]], Removable]] = dataclasses.field(
         default_factory=dict
     )
     """By the name of an attribute of the training envs, `[low, high]` to draw from at a reset."""
@@ -166,6 +170,8 @@ class EnvConfig:
     """By observation key: `vector`, `image`, `channels_first` or `channels_last`, not a guess."""
     action_bounds: Fixed[Positive | tuple[Real, Real] | None] = None
     """Narrow Box actions to ± this, or to `[low, high]`. SAC, TD3 and TQC need finite bounds."""
+    max_action_change: Fixed[Positive | tuple[Positive, ...] | None] = None
+    """The most that a Box action may move in a step, in its own units; or a list by entry."""
     action_masks: Fixed[bool] = True
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None
@@ -174,9 +180,9 @@ class EnvConfig:
     """For a PettingZoo environment: who plays which agent."""
     info_metrics: tuple[str, ...] = ()
     """Keys of `info` to read at each episode's end, and log as `rollout/KEY` and `eval/KEY`."""
-    schedules: Annotated[dict[str, Schedule], _Removable] = dataclasses.field(default_factory=dict)
+    schedules: Annotated[dict[str, Schedule], Removable] = dataclasses.field(default_factory=dict)
     """By the name of an attribute of the training envs, the schedule that it follows."""
-    lessons: Annotated[dict[str, Lessons], _Removable] = dataclasses.field(default_factory=dict)
+    lessons: Annotated[dict[str, Lessons], Removable] = dataclasses.field(default_factory=dict)
     """By the name of an attribute of the training envs, the lessons that it goes through."""
 
     def __post_init__(self) -> None:
@@ -196,7 +202,7 @@ class EnvConfig:
             if name in self.schedules or name in self.lessons:
                 raise SettingError(f"randomize.{name}", "contradicts its schedule or lessons")
         for key in self.info_metrics:
-            if not re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key) or key in _TAKEN_NAMES:
+            if not is_metric_name(key) or key in _TAKEN_NAMES:
                 raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")
 
     def require(self, purpose: str) -> None:

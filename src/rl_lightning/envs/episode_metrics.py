@@ -9,6 +9,9 @@ import numpy as np
 from rl_lightning.core.errors import RunError
 
 SUCCESS_KEY, SUCCESS_RATE = "is_success", "success_rate"
+COST = "cost/"
+"""Before a key of `info`: the name of its sum over an episode."""
+ACTION_CHANGE, EXCESS = "mean_action_change", "limit_excess"
 
 Report = dict[str, float]
 """One episode's numbers, by the name that they are logged under."""

@@ -18,9 +18,9 @@ from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
 from rl_lightning.envs.episode_metrics import metric_names
 from rl_lightning.envs.make import creator, wrapped
-from rl_lightning.spaces.actions import Actions, describe_actions, within_bounds
+from rl_lightning.spaces.actions import Actions, describe_actions, with_max_change, within_bounds
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.fields import MASK, Field, describe_observations
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Field, describe_observations
 from rl_lightning.spaces.layout import Layout, MaskSource
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
@@ -108,7 +108,7 @@ class EnvInfo:
             if (
                 field.origin != "state"
                 if keys is None
-                else any(is_under(field.key, k) for k in keys)
+                else field.origin == "action" or any(is_under(field.key, k) for k in keys)
             )
         )
         if not fields:
@@ -124,7 +124,14 @@ def describe_spaces(
 ) -> EnvInfo:
     """What the spaces alone tell. A source replaces the entries that it knows better."""
     fields, unsupported = describe_observations(observation_space, config.read_as)
-    actions = Actions(within_bounds(describe_actions(action_space), config.action_bounds))
+    parts = within_bounds(describe_actions(action_space), config.action_bounds)
+    actions = Actions(with_max_change(parts, config.max_action_change))
+    if actions.max_change is not None:
+        if any(field.key == PREVIOUS for field in fields):
+            problem = f"adds the observation key {PREVIOUS}, so rename the environment's own"
+            raise SettingError("env.max_action_change", problem)
+        shape = (actions.continuous_size,)
+        fields += (Field(PREVIOUS, (PREVIOUS,), "vector", shape, "float32", origin="action"),)
     if not (config.action_masks and actions.sizes):
         mask_source = None
     if mask_source is not None:

@@ -54,7 +54,7 @@ class SharedSteps:
         self._shapes = [
             ((workers, 2, 8), "int64"),  # each counter has a cache line to itself
             ((rows, layout.actions.width), "float64"),
-            ((rows, layout.reward_size + len(layout.info_rewards)), "float64"),
+            ((rows, layout.reward_columns), "float64"),
             ((3, rows), "bool"),
             *(((2, rows, *shape), dtype) for shape, dtype in entries.values()),
         ]

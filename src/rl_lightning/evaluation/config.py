@@ -1,12 +1,14 @@
 """The `evaluation` group of settings."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from rl_lightning.core.validation import Count, Real, SettingError, group
-from rl_lightning.envs.config import PlayerConfig
+from rl_lightning.core.validation import Count, Positive, Real, SettingError, group
+from rl_lightning.envs.config import PlayerConfig, Removable, is_metric_name
 
 _CAP_WITHOUT_TIME_LIMIT = 10_000
 DEFAULT_BASELINES = ("random", "constant")
@@ -22,6 +24,15 @@ def _as_players(given: Any) -> Any:
         if isinstance(each, str) and each.isidentifier() and each not in DEFAULT_BASELINES:
             raise ValueError("should list random, constant, .ckpt files or functions' dotted paths")
     return players
+
+
+def _with_metric_names(limits: dict[str, float]) -> dict[str, float]:
+    for key in itertools.filterfalse(is_metric_name, limits):
+        raise ValueError(f"should have keys that can name a metric, unlike {key!r}")
+    return limits
+
+
+CostLimits: TypeAlias = Annotated[dict[str, Real], Removable, AfterValidator(_with_metric_names)]
 
 
 @group
@@ -40,8 +51,12 @@ class EvaluationConfig:
     """Cut episodes here. Null: the environment's own time limit, or else 10,000 steps."""
     metric: str = "mean_return"
     """The name under `eval/` that ranks policies, such as `success_rate`. Higher is better."""
+    limits: CostLimits = dataclasses.field(default_factory=dict)
+    """As `model.limits`, and over those, but only to rank and judge policies by."""
+    max_share: Positive | None = None
+    """Play about this share of `total_steps` at most, with the verdict; null for no such bound."""
     stop_at: Real | None = None
-    """End the run at the first evaluation whose `metric` reaches this."""
+    """End the run at the first evaluation whose `metric` reaches this, within any limits."""
     baselines: Annotated[tuple[Baseline, ...] | None, BeforeValidator(_as_players)] = None
     """Players to beat in the verdict. Null: `random` and `constant`, or none with `max_open`."""
 
@@ -54,3 +69,8 @@ class EvaluationConfig:
 
     def episode_cap(self, time_limit: int | None) -> int:
         return self.max_episode_steps or time_limit or _CAP_WITHOUT_TIME_LIMIT
+
+
+def with_limits(config: EvaluationConfig, trained: Mapping[str, float] | None) -> EvaluationConfig:
+    """A policy is judged by the limits that it is trained under."""
+    return dataclasses.replace(config, limits={**trained, **config.limits}) if trained else config

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_lightning.actors import Actor, Generators, Noise
 from rl_lightning.evaluation.evaluator import Evaluator
-from rl_lightning.evaluation.score import RETURN, Score
+from rl_lightning.evaluation.score import Score, rank
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays
 
@@ -40,8 +40,8 @@ class ConstantActor(Actor):
 
 def doing_nothing(actions: Actions) -> np.ndarray:
     """The raw action whose values are nearest to zero."""
-    scale, shift, low, high = actions.transform
-    return (np.clip(0.0, low, high) - shift) / np.where(scale == 0, 1, scale)
+    scale, shift = actions.transform[:2]
+    return (actions.at_rest - shift) / np.where(scale == 0, 1, scale)
 
 
 class _Search:
@@ -56,20 +56,19 @@ class _Search:
         self._seeds = range(_FIRST_SEED, _FIRST_SEED + np.clip(episodes, 2, _MOST_EPISODES_A_TRY))
         count = int(_SHARE_TO_CONFIRM / 2 * _WANTED_TRIES * min(episodes, _MOST_EPISODES_A_TRY))
         self._fresh_seeds = range(self._seeds.stop, self._seeds.stop + count)
-        self._values: dict[bytes, tuple[float, float]] = {}
+        self._values: dict[bytes, tuple[float, ...]] = {}
         self._value(self.best)
 
     def _play(self, raw: np.ndarray, seeds: Sequence[int]) -> Score:
         return self._evaluator.run(ConstantActor(self._actions, raw), seeds)
 
-    def _value(self, raw: np.ndarray) -> tuple[float, float]:
+    def _value(self, raw: np.ndarray) -> tuple[float, ...]:
         if (key := (raw + 0.0).tobytes()) not in self._values:
             self._values[key] = self._value_on(raw, self._seeds)
         return self._values[key]
 
-    def _value_on(self, raw: np.ndarray, seeds: Sequence[int]) -> tuple[float, float]:
-        metrics = self._play(raw, seeds).metrics
-        return metrics.get(self._metric, -np.inf), metrics[RETURN]
+    def _value_on(self, raw: np.ndarray, seeds: Sequence[int]) -> tuple[float, ...]:
+        return rank(self._play(raw, seeds).metrics, self._metric)
 
     def run(self) -> np.ndarray:
         for raw in self._candidates():
@@ -106,5 +105,7 @@ class _Search:
 
 
 def best_constant(evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> ConstantActor:
-    """The search plays about this many steps."""
+    """The search plays about this many steps. With none, it is to do nothing."""
+    if not steps:
+        return ConstantActor(actions, doing_nothing(actions))
     return ConstantActor(actions, _Search(evaluator, actions, metric, steps).run())

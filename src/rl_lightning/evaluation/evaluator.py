@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class Evaluator:
         """`copies` is the most that it may open at once; by default `env.max_open`."""
         with globals_preserved():
             self.info = describe_source(env, config.env_kwargs)
-        self.env, self._episodes = env, config.episodes
+        self.env, self._episodes, self.limits = env, config.episodes, config.limits
         self.cap = config.episode_cap(self.info.max_episode_steps)
         self.reports_success = SUCCESS_KEY in self.info.info_keys
         self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
@@ -80,7 +81,10 @@ class Evaluator:
     def actor_for(self, policy: Policy[Any], *, sample: bool, name: str = "the policy") -> Actor:
         """Refuses a policy whose spaces do not fit the environment's."""
         actor = PolicyActor(policy, sample=sample)
-        misfits = policy.spaces.check_fit(self.info.spaces, TO_SCORE, name, self.env.name)
+        own = tuple(field for field in policy.fields if field.origin == "action")
+        offered = replace(self.info.spaces, fields=self.info.fields + own)
+        misfits = policy.spaces.check_fit(offered, TO_SCORE, name, self.env.name)
+        actor.actions = actor.actions.also_limited_like(self.info.actions)
         return _InEnvSpaces(actor, self.info) if Misfit.INFERRED in misfits else actor
 
     def run(
@@ -95,12 +99,14 @@ class Evaluator:
     ) -> Score:
         seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
         episodes: list[EpisodeResult] = []
+        layout = replace(self.info.layout_for(actor), info_rewards=tuple(self.limits))
         with globals_preserved(), torch.no_grad(), dependencies_named(), ExitStack() as closer:
             closer.callback(self.close)
             while waiting := seeds[len(episodes) :]:
                 self.before_episodes()
-                envs = self._opened(self.info.layout_for(actor), render_mode, waiting[0])
-                together, scores = waiting[: 1 if self.plays_alone else envs.size], Scores()
+                envs = self._opened(layout, render_mode, waiting[0])
+                together = waiting[: 1 if self.plays_alone else envs.size]
+                scores = Scores(actor.actions, layout.info_rewards)
                 drew = play_episodes(envs, actor, together, cap, [scores, *observers])
                 self.steps += sum(episode.length for episode in scores.episodes)
                 if drew and envs.has_copies:
@@ -114,7 +120,7 @@ class Evaluator:
                         on_episode()
             if self.env.max_open is None:
                 closer.pop_all()
-        return Score(seeds, episodes, cap, self.reports_success)
+        return Score(seeds, episodes, cap, self.reports_success, self.limits)
 
     def _opened(self, layout: Layout, render_mode: str | None, seed: int) -> EpisodeBatch:
         """Those that are open serve an actor that reads no more than they give."""

@@ -1,6 +1,7 @@
 """The end of a run: its best and last policies, and its baselines, on the same fresh episodes."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,7 @@ from rl_lightning.evaluation.score import (
     describe_margin,
     describe_verdict,
     margin_over,
+    rank,
     verdict_of,
 )
 from rl_lightning.networks.policy import Policy
@@ -69,6 +71,8 @@ class Judgement:
         against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
         episodes = f"on {len(self.best.seeds)} fresh episodes{against}"
         lines["Score"] = f"{self.describe(self.best)} {episodes}"
+        if self.best.limits:
+            lines["Limits"] = "\n".join(self.best.describe_costs())
         if self.margins:
             lines["Baselines"] = "\n".join(itertools.starmap(describe_margin, self.margins.items()))
         return lines
@@ -123,16 +127,26 @@ def judge(
     steps: int,
     episode_lengths: tuple[float, float],
     training_return: float,
-) -> Judgement:
+    most_steps: float = math.inf,
+) -> Judgement | None:
     """`picked` is the policy with the best evaluation, unless that is the last.
 
     It plays about `steps`. `episode_lengths` are the policy's, and those of an untrained one.
+    To stay within `most_steps`, it leaves out the search for a constant, then episodes and
+    `picked`, and at last gives None.
     """
     players, metric = baselines_of(evaluator.env, config), config.metric
     steps_a_seed = np.dot(episode_lengths, (2, len(players)))
     episodes = min(steps // max(steps_a_seed, 1), _MOST_EPISODES)
     is_costly = evaluator.env.max_open is not None
     count = max(config.episodes, 2, 0 if is_costly else int(episodes))
+    searched = steps // 3
+    if is_tight := count * (steps_a_seed + episode_lengths[0]) + steps > most_steps:
+        if 2 * steps_a_seed > most_steps:
+            picked, steps_a_seed = None, steps_a_seed - episode_lengths[0]
+        count, searched = min(count, int(most_steps // max(steps_a_seed, 1))), 0
+        if count < 2:
+            return None
     seeds, samples = range(first_seed, first_seed + count), not config.deterministic
 
     actor = evaluator.actor_for(last, sample=samples)
@@ -140,12 +154,12 @@ def judge(
     best = of_last = evaluator.run(actor, seeds, [bounds])
     if picked is not None:
         of_picked = evaluator.run(evaluator.actor_for(picked, sample=samples), seeds)
-        best = of_picked if margin_over(of_picked, of_last, metric).difference >= 0 else of_last
+        best = max(of_picked, of_last, key=lambda score: rank(score.metrics, metric))
 
     def play(name: str, player: Baseline) -> Score | None:
         try:
             return evaluator.run(
-                actor_of(player, evaluator, actor.actions, metric, steps // 3), seeds
+                actor_of(player, evaluator, actor.actions, metric, searched), seeds
             )
         except Exception as error:  # an env may fail on actions that no policy of the run took
             notify(f"The baseline {name} could not be played: {type(error).__name__}: {error}")
@@ -153,6 +167,6 @@ def judge(
 
     baselines = {name: play(name, player) for name, player in players.items()}
     sampled = None
-    if not (samples or is_costly) and training_return > of_last.interval()[1]:
+    if not (samples or is_costly or is_tight) and training_return > of_last.interval()[1]:
         sampled = evaluator.run(evaluator.actor_for(last, sample=True), seeds)
     return Judgement(metric, of_last, best, baselines, bounds.share, evaluator.opponents, sampled)

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from rl_lightning.actors import Actor
+from rl_lightning.actors import Actor, rate_limited
 from rl_lightning.core.randomness import global_fingerprint, seed_globals
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Playable, Step
+from rl_lightning.envs.episode_metrics import ACTION_CHANGE, COST
+from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays, select
 
 Envs = TypeVar("Envs", bound=Playable, contravariant=True)
@@ -44,6 +47,7 @@ def play(
 
     A row's noise follows from its seed alone, unless all rows draw from `shared_noise`.
     """
+    actor = rate_limited(actor)
     # Not the stream that the environment derives from the same seed.
     generators = [shared_noise or np.random.default_rng([s, 1]) for s in envs.row_seeds(seeds)]
     state, moves = actor.initial_state(len(generators)), np.zeros(len(generators), int)
@@ -81,16 +85,35 @@ def play_episodes(
 
 
 class Scores(Observer[EpisodeBatch]):
-    def __init__(self) -> None:
+    """`costs` name the last columns of the rewards. An episode of several rows has their mean."""
+
+    def __init__(self, actions: Actions, costs: Sequence[str] = ()) -> None:
         self.episodes: list[EpisodeResult] = []
+        self._actions, self._costs = actions, costs
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         rows = len(envs.row_seeds(seeds))
         self._totals, self._lengths = np.zeros(rows), np.zeros(rows, int)
+        self._spent = np.zeros((rows, len(self._costs)))
+        self._last, self._changes = np.zeros((2, rows, self._actions.continuous_size))
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        self._totals += move.step.rewards.sum(1)
-        self._lengths += cast(np.ndarray, move.step.valid)
+        rewards, acted = move.step.rewards, cast(np.ndarray, move.step.valid)
+        first_cost = rewards.shape[1] - len(self._costs)
+        self._totals += rewards[:, :first_cost].sum(1)
+        self._spent += rewards[:, first_cost:]
+        if self._last.size:
+            values, has_last = move.values[:, len(self._actions.sizes) :], self._lengths[acted] > 0
+            self._changes[acted] += np.abs(values - self._last[acted]) * has_last[:, None]
+            self._last[acted] = values
+        self._lengths += acted
 
     def on_end(self, envs: EpisodeBatch) -> None:
-        self.episodes += envs.results(self._totals, self._lengths)
+        by_row = dict(zip((COST + key for key in self._costs), self._spent.T, strict=True))
+        if self._last.size:
+            by_row[ACTION_CHANGE] = self._changes.mean(1) / np.maximum(self._lengths - 1, 1)
+        results = envs.results(self._totals, self._lengths)
+        means = {name: x.reshape(len(results), -1).mean(1).tolist() for name, x in by_row.items()}
+        for index, result in enumerate(results):
+            report = result.report | {name: each[index] for name, each in means.items()}
+            self.episodes.append(replace(result, report=report))

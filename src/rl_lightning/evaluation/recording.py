@@ -95,7 +95,7 @@ def record(
         actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info, plain)
         layout = replace(info.layout_for(actor), keeps_original=True)
         envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
-        cap, scores = limits.episode_cap(info.max_episode_steps), Scores()
+        cap, scores = limits.episode_cap(info.max_episode_steps), Scores(actor.actions)
         recorder = _Recorder(plain.observation_space, info)
 
         def episodes_played() -> Iterator[RecordedEpisode]:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.env_batch import EpisodeResult
-from rl_lightning.envs.episode_metrics import SUCCESS_RATE, by_name
+from rl_lightning.envs.episode_metrics import COST, EXCESS, SUCCESS_RATE, by_name
 
 RETURN = "mean_return"
 Verdict = Literal["better", "unclear", "worse"]
@@ -46,6 +46,7 @@ class Score:
     cap: int
     has_success: bool = False
     """Whether the environment is known to report `is_success`, even if no episode here did."""
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def returns(self) -> np.ndarray:
@@ -68,11 +69,29 @@ class Score:
     def metrics(self) -> dict[str, float]:
         """Everything that is logged under `eval/`."""
         reported = by_name([episode.report for episode in self.episodes], self.has_success)
-        return {
+        metrics = {
             RETURN: self.mean_return,
             "std_return": float(self.returns.std()),
             "mean_length": float(self.lengths.mean()),
         } | {name: float(np.mean(values)) for name, values in reported.items()}
+        return metrics | ({EXCESS: self.excess} if self.limits else {})
+
+    @property
+    def excess(self) -> float:
+        """The most that a mean cost is over its limit, as a share of it. Above 0 is too much."""
+        over = ((self.cost(key) - most) / (abs(most) or 1) for key, most in self.limits.items())
+        return max(over, default=0.0)
+
+    def cost(self, key: str) -> float:
+        return float(self.each(COST + key).mean())
+
+    def describe_costs(self) -> list[str]:
+        return [
+            f"{key} is {format_return(self.cost(key))} "
+            f"({describe_interval(self.interval(COST + key))}), "
+            f"{'over' if self.cost(key) > most else 'within'} its limit of {most:g}"
+            for key, most in self.limits.items()
+        ]
 
     def each(self, metric: str) -> np.ndarray:
         """A metric's value in each episode, or NaN where it has none."""
@@ -92,6 +111,7 @@ class Score:
             [episode for score in scores for episode in score.episodes],
             scores[0].cap,
             any(score.has_success for score in scores),
+            scores[0].limits,
         )
 
 
@@ -106,10 +126,14 @@ class Margin:
     """The player's mean less the other's."""
     interval: Interval
     """The 95% interval of the difference, paired by episode."""
+    over_limits: tuple[bool, bool] = (False, False)
+    """Whether the player, and whether the other, was over a limit. That counts before any score."""
 
     @property
     def verdict(self) -> Verdict:
-        low, high = self.interval
+        (low, high), (is_over, is_other_over) = self.interval, self.over_limits
+        if is_over or is_other_over:
+            return "worse" if not is_other_over else "unclear" if is_over else "better"
         return "better" if low > 0 else "worse" if high < 0 else "unclear"
 
 
@@ -122,7 +146,14 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
     if metric != RETURN and not differences.any():
         return margin_over(ours, theirs)
     interval = interval_of_mean(differences)
-    return Margin(metric, float(other.mean()), float(differences.mean()), interval)
+    over = ours.excess > 0, theirs.excess > 0
+    return Margin(metric, float(other.mean()), float(differences.mean()), interval, over)
+
+
+def rank(metrics: Mapping[str, float], metric: str) -> tuple[float, ...]:
+    """Higher is better: nearer to the limits, then by `metric`. That often ties, so then return."""
+    scores = (metrics.get(name, -math.inf) for name in (metric, RETURN))
+    return -max(metrics.get(EXCESS, 0.0), 0.0), *scores
 
 
 def verdict_of(margins: Mapping[str, Margin]) -> Verdict | None:
@@ -140,14 +171,17 @@ def describe_interval(interval: Interval) -> str:
 def describe_verdict(margins: Mapping[str, Margin]) -> str:
     """In a few words, which begin with the verdict itself."""
     verdict = verdict_of(margins)
+    if verdict == "unclear" and all(each.over_limits[0] for each in margins.values()):
+        return "unclear, as no player is within the limits"
     names = " and ".join(name for name, each in margins.items() if each.verdict == verdict)
     return f"unclear against {names}" if verdict == "unclear" else f"{verdict} than {names}"
 
 
 def describe_margin(name: str, margin: Margin) -> str:
     metric = "" if margin.metric == RETURN else f" {margin.metric}"
+    over = ", over a limit" * margin.over_limits[1]
     difference = "+" * (margin.difference > 0) + format_return(margin.difference)
     return (
-        f"{name} scores {format_return(margin.score)}{metric}: "
+        f"{name} scores {format_return(margin.score)}{metric}{over}: "
         f"a lead of {difference} ({describe_interval(margin.interval)})"
     )

@@ -18,7 +18,12 @@ from rl_lightning.core.validation import SettingError, fields_of
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
-from rl_lightning.evaluation.config import DEFAULT_BASELINES, Baseline, EvaluationConfig
+from rl_lightning.evaluation.config import (
+    DEFAULT_BASELINES,
+    Baseline,
+    EvaluationConfig,
+    with_limits,
+)
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, as_players, player_name, with_names
 from rl_lightning.evaluation.score import Interval, Margin, Verdict, margin_over, verdict_of
@@ -195,7 +200,9 @@ def prepare(
     saved_env["kwargs"] = {key: None if key in replaced else own[key] for key in own}
     saved_env = {} if isinstance(env, EnvConfig | Mapping) else saved_env
     values = overlay({"env": saved_env, "evaluation": evaluation}, given, file, as_values=True)
-    config = saved_group(EvaluationConfig, values["evaluation"])
+    config = with_limits(
+        saved_group(EvaluationConfig, values["evaluation"]), settings.get("limits")
+    )
     played = saved_group(EnvConfig, values["env"])
     played = replace(played, kwargs=played.kwargs | config.env_kwargs)
     if is_other_id and played.backend != "envpool":

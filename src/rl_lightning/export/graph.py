@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.networks.policy import Policy
-from rl_lightning.spaces.fields import MASK
+from rl_lightning.spaces.fields import MASK, PREVIOUS
 from rl_lightning.spaces.nesting import KeyPath
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def _name(root: str, path: KeyPath) -> str:
 
 
 def observation_ports(policy: Policy[Any]) -> list[Port]:
-    ports = [Port(_name("observation", f.path), f.key, f.shape, f.dtype) for f in policy.fields]
+    given = (field for field in policy.fields if field.origin != "action")
+    ports = [Port(_name("observation", f.path), f.key, f.shape, f.dtype) for f in given]
     return ports + [Port(MASK, MASK, (policy.actions.mask_size,), "bool")] * policy.masked
 
 
@@ -45,8 +46,14 @@ def action_ports(policy: Policy[Any]) -> list[Port]:
     return [Port(_name("action", p.path), p.key, p.shape, p.dtype) for p in policy.actions.parts]
 
 
+def state_size(policy: Policy[Any]) -> int:
+    """The policy's memory, then with `max_change` the last Box values less those at rest."""
+    actions = policy.actions
+    return policy.memory_size + actions.continuous_size * (actions.max_change is not None)
+
+
 def _memory_ports(policy: Policy[Any], name: str) -> list[Port]:
-    return [Port(name, name, (policy.memory_size,), "float32")] if policy.memory_size else []
+    return [Port(name, name, (size,), "float32")] if (size := state_size(policy)) else []
 
 
 def input_ports(policy: Policy[Any]) -> list[Port]:
@@ -57,16 +64,28 @@ def output_ports(policy: Policy[Any]) -> list[Port]:
     return action_ports(policy) + _memory_ports(policy, NEXT_MEMORY)
 
 
-class _Greedy(nn.Module):
+class Greedy(nn.Module):
+    """From a tensor for each of `inputs` to one for each of `outputs`."""
+
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__()
-        self.policy = policy
-        self.keys = [port.key for port in observation_ports(policy)]
+        self.policy = copy.deepcopy(policy).cpu()
+        self.inputs, self.outputs = input_ports(policy), output_ports(policy)
+        self._keys = [port.key for port in observation_ports(policy)]
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        memory = inputs[-1] if self.policy.memory_size else None
-        raw, memory = self.policy(dict(zip(self.keys, inputs, strict=False)), memory)
-        return [*self.policy.env_actions(raw).values(), *([] if memory is None else [memory])]
+        policy, actions = self.policy, self.policy.actions
+        observations = dict(zip(self._keys, inputs, strict=False))
+        if actions.max_change is None:
+            raw, memory = policy(observations, inputs[-1] if policy.memory_size else None)
+            return [*policy.env_actions(raw).values(), *([] if memory is None else [memory])]
+        size, rest = policy.memory_size, torch.tensor(actions.rest(1).tolist())
+        previous = observations[PREVIOUS] = inputs[-1][:, size:] + rest
+        raw, memory = policy(observations, inputs[-1][:, :size] if size else None)
+        values = actions.limited(actions.values(raw, policy.transform, torch), previous, torch)
+        moved = values[:, len(actions.sizes) :] - rest
+        state = moved if memory is None else torch.cat([memory, moved], 1)
+        return [*policy.in_parts(values).values(), state]
 
 
 @contextlib.contextmanager
@@ -84,23 +103,27 @@ def _quietly() -> Iterator[None]:
 
 def to_onnx(policy: Policy[Any]) -> "onnx.ModelProto":
     """The greedy policy, for batches of any size."""
-    ports = input_ports(policy)
+    return as_model(Greedy(policy), rows=None)
+
+
+def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":
+    """For batches of so many rows, or of any."""
+    ports, batch = function.inputs, torch.export.Dim("batch")
     # A batch of 1 would be taken for a constant.
-    examples = [torch.zeros(2, *port.shape, dtype=getattr(torch, port.dtype)) for port in ports]
-    batch = torch.export.Dim("batch")
+    examples = [torch.zeros(rows or 2, *p.shape, dtype=getattr(torch, p.dtype)) for p in ports]
     try:
         with _quietly():
             program = torch.onnx.export(
-                _Greedy(copy.deepcopy(policy).cpu()).eval(),
+                function.eval(),
                 (examples,),
                 input_names=[port.name for port in ports],
-                output_names=[port.name for port in output_ports(policy)],
-                dynamic_shapes=([{0: batch} for _ in ports],),
+                output_names=[port.name for port in function.outputs],
+                dynamic_shapes=None if rows else ([{0: batch} for _ in ports],),
                 opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        if not policy.has_own_parts:
+        if not function.policy.has_own_parts:
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise RunError(

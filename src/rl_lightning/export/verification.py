@@ -1,16 +1,23 @@
-"""Checking with onnxruntime that an exported model acts as its policy does."""
+"""Checking that an export acts as its policy does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.export.graph import MEMORY, NEXT_MEMORY, action_ports, observation_ports
+from rl_lightning.export.graph import (
+    MEMORY,
+    NEXT_MEMORY,
+    action_ports,
+    observation_ports,
+    state_size,
+)
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.policy import Policy, to_tensors
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
 
 TOLERANCE = 1e-4
 _BATCH_SIZES, _STEPS = (1, 63), 4
@@ -77,7 +84,9 @@ def _errors(
     """The differences at one step, and the policy's next memory."""
     actions, observations = policy.actions, to_tensors(batch, policy.device)
     raw, next_memory = policy(observations, memory)
-    expected = actions.values(raw.numpy(force=True))
+    expected, size = actions.values(raw.numpy(force=True)), policy.memory_size
+    if actions.max_change is not None:
+        expected = actions.limited(expected, batch[PREVIOUS])
     values, rounding = np.empty_like(expected), np.zeros(actions.width)
     for port, part in zip(action_ports(policy), actions.parts, strict=True):
         values[:, actions.columns[part.key]] = got[port.name].reshape(len(raw), -1)
@@ -93,35 +102,49 @@ def _errors(
             scores = np.where(batch[MASK], scores[:, : actions.mask_size], -np.inf)
         errors += _choice_errors(actions, values - shift, expected - shift, scores)
     if next_memory is not None:
-        errors.append(_relative(got[NEXT_MEMORY], next_memory.numpy(force=True)))
+        errors.append(_relative(got[NEXT_MEMORY][:, :size], next_memory.numpy(force=True)))
+    if actions.max_change is not None:
+        errors.append(
+            _relative(got[NEXT_MEMORY][:, size:] + actions.rest(1), values[box], scale[box])
+        )
     return errors, next_memory
 
 
-@torch.no_grad()
 def verify(policy: Policy[Any], model: bytes) -> float:
-    """The largest difference on random sequences, relative where values exceed 1.
-
-    Raises `RunError` if that is above the tolerance.
-    """
+    """Of an ONNX model, run by onnxruntime."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
+
+    def run(feed: Arrays) -> Arrays:
+        return dict(zip(names, session.run(names, feed), strict=True))
+
+    return largest_difference(policy, run, "the ONNX model")
+
+
+@torch.no_grad()
+def largest_difference(policy: Policy[Any], run: Callable[[Arrays], Arrays], what: str) -> float:
+    """On random sequences, relative where values exceed 1. `run` has arrays by their ports' names.
+
+    Raises `RunError` if that is above the tolerance.
+    """
     rng, errors = np.random.default_rng(0), []
     with policy.acting():
         for size in _BATCH_SIZES:
             memory = torch.zeros(size, policy.memory_size) if policy.memory_size else None
-            carried = {} if memory is None else {MEMORY: memory.numpy(force=True)}
+            state = np.zeros((size, state_size(policy)), np.float32)
             for _ in range(_STEPS):
                 batch = sample_observations(policy, size, rng)
+                if policy.actions.max_change is not None:
+                    batch[PREVIOUS] = state[:, policy.memory_size :] + policy.actions.rest(1)
                 feed = {port.name: batch[port.key] for port in observation_ports(policy)}
-                got = dict(zip(names, session.run(names, feed | carried), strict=True))
+                got = run(feed | ({MEMORY: state} if state.size else {}))
                 step_errors, memory = _errors(policy, batch, memory, got)
-                errors += step_errors
-                carried = {MEMORY: got[NEXT_MEMORY]} if carried else {}
+                errors, state = errors + step_errors, got.get(NEXT_MEMORY, state)
     worst = float(np.max(errors))
     if not worst <= TOLERANCE:
-        raise RunError(f"the ONNX model differs from the policy by {worst:.2g}, over {TOLERANCE:g}")
+        raise RunError(f"{what} differs from the policy by {worst:.2g}, over {TOLERANCE:g}")
     return worst

@@ -88,14 +88,36 @@ def truncated_quantiles(quantiles: Tensor, dropped: int) -> Tensor:
     return pooled.sort(1).values[:, : critics * (count - dropped)]
 
 
-def lower_of_two(q: Tensor) -> Tensor:
-    """The minimum over [critics, batch]; of more than two, over a random pair (Chen et al., 2021).
+def _two_of(q: Tensor) -> Tensor:
+    """A random pair (Chen et al., 2021), as the minimum of all would fall with their number."""
+    if len(q) <= 2:
+        return q
+    return q.index_select(0, torch.rand(len(q), device=q.device).topk(2).indices)
 
-    The minimum of them all would grow more pessimistic with their number.
+
+def lower_of_two(q: Tensor) -> Tensor:
+    """The minimum over [critics, batch]; of more than two, over a random pair."""
+    return _two_of(q).amin(0)
+
+
+def lower_distribution(logits: Tensor, support: Tensor) -> Tensor:
+    """Likewise over [critics, batch, atoms]: the probabilities that have the lower mean."""
+    pair = _two_of(logits).softmax(-1)
+    means = (pair * support).sum(-1, keepdim=True)
+    return torch.where(means[0] <= means[-1], pair[0], pair[-1])
+
+
+def project(probabilities: Tensor, returns: Tensor, support: Tensor) -> Tensor:
+    """Share the chance of each return, [batch, N], between its two nearest atoms.
+
+    That keeps the mean, unless a return lies beyond the support (Bellemare et al., 2017).
     """
-    if len(q) > 2:
-        q = q.index_select(0, torch.rand(len(q), device=q.device).topk(2).indices)
-    return q.amin(0)
+    last = len(support) - 1
+    places = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    below = places.floor().clamp(max=last - 1)
+    upper, index = probabilities * (places - below), below.long().clamp(min=0)  # NaN has no place
+    blank = probabilities.new_zeros(len(returns), last + 1)
+    return blank.scatter_add(1, index, probabilities - upper).scatter_add(1, index + 1, upper)
 
 
 def expectile_loss(values: Tensor, targets: Tensor, expectile: float) -> Tensor:

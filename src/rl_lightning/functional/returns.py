@@ -74,6 +74,11 @@ def running_totals(
     return totals
 
 
+def discount_for(horizon: float) -> float:
+    """The γ whose weights sum to this many steps, or to 10 if that is more."""
+    return round(1 - 1 / max(horizon, 10), 4)
+
+
 def explained_variance(values: np.ndarray, targets: np.ndarray) -> float | None:
     """1 − Var(target − V) / Var(target), or None when the targets do not vary."""
     spread = _scatter(targets)

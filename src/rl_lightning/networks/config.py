@@ -30,6 +30,10 @@ class NetworkConfig:
     """Widths of the critic's hidden layers; null for `hidden_sizes`."""
     layer_norm: Fixed[bool | Literal["critic"]] = False
     """LayerNorm before the activation of each hidden layer; `critic` for the critic's only."""
+    batch_norm: Fixed[bool] = False
+    """SAC, TD3, TQC: BatchNorm in the critics' hidden layers, in place of any LayerNorm."""
+    weight_norm: Fixed[bool] = False
+    """SAC, TD3, TQC: keep each unit's weights at length 1, in the layers that are normalised."""
     activation: Fixed[Literal["tanh", "relu", "elu", "gelu", "silu"]] = "tanh"
     """Follows each hidden layer."""
     initialization: Fixed[Literal["orthogonal", "torch"]] = "orthogonal"
@@ -54,6 +58,8 @@ class NetworkConfig:
     """`simplex` (PPO, A2C) makes Box actions sum to 1, `dueling` is for Q heads; or your class."""
     quantiles: Fixed[Count] = 25
     """QRDQN, TQC: how many quantiles stand for the distribution of a return."""
+    atoms: Fixed[Count | None] = None
+    """SAC, TD3: the critics give a probability to each of this many returns; 101 is usual."""
     critics: Fixed[Count] = 2
     """SAC, TD3, TQC: how many critics there are."""
     initial_action: Fixed[tuple[Real, ...] | None] = None
@@ -70,6 +76,10 @@ class NetworkConfig:
     def __post_init__(self) -> None:
         if not 0.01 <= self.initial_std <= 7:
             raise SettingError("initial_std", f"should be from 0.01 to 7, not {self.initial_std}")
+        if self.atoms == 1:
+            raise SettingError("atoms", "should be at least 2")
+        if self.weight_norm and not (self.layer_norm or self.batch_norm):
+            raise SettingError("weight_norm", "needs layer_norm or batch_norm")
         critics_own = {
             "critic_hidden_sizes": self.critic_hidden_sizes is not None,
             "critic_observation_keys": self.critic_observation_keys is not None,

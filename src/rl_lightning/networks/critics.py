@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
+from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.freezing import call_frozen
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.layers import OutputLayer
@@ -26,6 +28,7 @@ from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
 _BYTES_PER_TENSOR = 200
+_LAST_ATOM = 5.0  # in units of `ReturnUnit`
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class CriticDesign:
         if config.memory is None:
             return None
         first = (config.critic_hidden_sizes or config.hidden_sizes)[:1]
-        return self.network(config.memory_size, hidden_sizes=first)
+        return self.network(config.memory_size, hidden_sizes=first, batch_norm=False)
 
     def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
         """For the keys that the policy does not see. It follows the policy's own."""
@@ -124,21 +127,28 @@ class GreedyValue(ValueCritic):
 
 
 class QCritics(nn.ModuleList):
-    """Independent estimates of Q(s, a), or of its quantiles."""
+    """Independent estimates of Q(s, a), of its quantiles, or of the logits of its atoms."""
+
+    support: Tensor
+    """The return that each atom stands for."""
 
     def __init__(
         self, policy: Policy[Any], design: CriticDesign | None = None, has_quantiles: bool = False
     ) -> None:
         design = design or CriticDesign(policy.fields, policy.config)
         config = design.config
-        outputs = config.quantiles if has_quantiles else 1
-        inputs = policy.actions.width + (config.memory_size if config.memory else 0)
+        outputs = config.quantiles if has_quantiles else config.atoms or 1
+        inputs = policy.actions.noise_size + (config.memory_size if config.memory else 0)
         first = design.network(outputs, inputs, memory=None)
         size = sum(weight.nbytes + _BYTES_PER_TENSOR for weight in first.parameters())
         check_memory("network.critics", 5 * size * config.critics)  # with a target's and Adam's
         rest = (design.network(outputs, inputs, memory=None) for _ in range(config.critics - 1))
         super().__init__([first, *rest])
-        self.has_quantiles = has_quantiles
+        self.has_atoms, self.has_batch_norm = config.atoms is not None, config.batch_norm
+        self._is_scalar, self._sizes = not (has_quantiles or self.has_atoms), policy.actions.sizes
+        if self.has_atoms:
+            support = torch.linspace(-_LAST_ATOM, _LAST_ATOM, outputs)
+            self.register_buffer("support", support, persistent=False)
 
     def forward(
         self,
@@ -147,18 +157,37 @@ class QCritics(nn.ModuleList):
         history: Tensor | None = None,
         count: int | None = None,
     ) -> Tensor:
-        """[critics, batch] or [critics, batch, quantiles], of all or of the first `count`."""
+        """[critics, batch] or [critics, batch, outputs], of all or of the first `count`."""
+        if self._sizes:
+            actions = torch.cat(
+                [*_one_hot(actions, self._sizes), actions[:, len(self._sizes) :]], 1
+            )
+        if history is not None and len(history) < len(actions):
+            history = history.repeat(len(actions) // len(history), 1)
         given = actions if history is None else torch.cat([actions, history], 1)
         critics = itertools.islice(self, count)
         q = torch.stack([critic(inputs, actions=given).outputs for critic in critics])
-        return q if self.has_quantiles else q.squeeze(2)
+        return q.squeeze(2) if self._is_scalar else q
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """The mean over any atoms. Other outputs are returns already."""
+        return (outputs.softmax(-1) * self.support).sum(-1) if self.has_atoms else outputs
 
     def frozen(
         self, inputs: Tensors, actions: Tensor, history: Tensor | None, count: int | None = None
     ) -> Tensor:
-        """The same, with gradients for the actions alone."""
+        """Their `values`, with gradients for the actions alone."""
         history = None if history is None else history.detach()
-        return call_frozen(self, inputs, actions, history, count)
+        # With the batch's own statistics, raising every action's value would have no effect.
+        with in_eval_mode(self) if self.has_batch_norm else nullcontext():
+            return self.values(call_frozen(self, inputs, actions, history, count))
+
+
+def _one_hot(raw: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [
+        (raw[:, column, None] == torch.arange(size, device=raw.device)).to(raw.dtype)
+        for column, size in enumerate(sizes)
+    ]
 
 
 def action_features(raw: Tensor, policy: Policy) -> Tensor:
@@ -167,10 +196,7 @@ def action_features(raw: Tensor, policy: Policy) -> Tensor:
     So a sampled value beyond a bound looks like the bound itself, which is what a log holds.
     """
     actions, choices = policy.actions, len(policy.actions.sizes)
-    features = [
-        (raw[:, column, None] == torch.arange(size, device=raw.device)).to(raw.dtype)
-        for column, size in enumerate(actions.sizes)
-    ]
+    features = _one_hot(raw, actions.sizes)
     if actions.continuous_size:
         values = actions.values(raw, policy.transform, torch)
         for part in actions.parts:

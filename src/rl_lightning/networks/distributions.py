@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_lightning.spaces.actions import Actions
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_LEAST_DRAW = 2**-25
 _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
 
 
@@ -19,14 +20,29 @@ def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
     if uniform.device.type == "mps":  # which has no kernel for ndtri
         return to_noise(uniform.cpu(), actions).to(uniform.device)
-    noise = uniform.clamp(min=2**-25)
+    noise = uniform.clamp(min=_LEAST_DRAW)
     if not actions.mask_size:
         return torch.special.ndtri(noise)
     choices = noise[..., : actions.mask_size] if actions.continuous_size else noise
-    choices.log_().neg_().log_().neg_()
+    _gumbel_(choices)
     if actions.continuous_size:
         noise[..., actions.mask_size :] = torch.special.ndtri(noise[..., actions.mask_size :])
     return noise
+
+
+def draw_noise(shape: tuple[int, ...], actions: Actions, device: torch.device) -> Tensor:
+    """The same noise, from torch's global generator, in a way that a graph can hold."""
+    pieces = []
+    if actions.mask_size:
+        uniform = torch.rand(*shape, actions.mask_size, device=device)
+        pieces.append(_gumbel_(uniform.clamp(min=_LEAST_DRAW)))
+    if actions.continuous_size:
+        pieces.append(torch.randn(*shape, actions.continuous_size, device=device))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+
+def _gumbel_(uniform: Tensor) -> Tensor:
+    return uniform.log_().neg_().log_().neg_()
 
 
 def hide_illegal(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -39,9 +55,9 @@ def best_choices(scores: Tensor, sizes: tuple[int, ...]) -> Tensor:
 
 def uniform_actions(noise: Tensor, mask: Tensor | None, actions: Actions) -> Tensor:
     """Uniform over the legal choices, or over the bounds."""
-    if actions.sizes:
-        return best_choices(hide_illegal(noise, mask), actions.sizes)
-    return torch.erf(noise / math.sqrt(2))
+    gumbel, normal = noise.tensor_split([actions.mask_size], 1)
+    choices = [best_choices(hide_illegal(gumbel, mask), actions.sizes)] if actions.sizes else []
+    return torch.cat([*choices, torch.erf(normal / math.sqrt(2))], 1)
 
 
 class Distribution(Protocol):

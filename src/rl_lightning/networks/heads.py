@@ -149,23 +149,37 @@ class QuantileHead(Head):
 
 
 class SquashedHead(Head):
-    """The tanh of a Gaussian whose mean and spread both depend on the state."""
+    """Logits, then the tanh of a Gaussian whose mean and spread both depend on the state."""
 
     kernel = "squashed"
 
     @property
     def output_size(self) -> int:
-        return 2 * self.actions.continuous_size
+        return self.actions.mask_size + 2 * self.actions.continuous_size
+
+    def choices(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
+        return Categorical(outputs[:, : self.actions.mask_size], self.actions.sizes, mask)
 
     def _gaussian(self, outputs: Tensor) -> Gaussian:
-        mean, spread = outputs.chunk(2, 1)
+        mean, spread = self._continuous(outputs).chunk(2, 1)
         return Gaussian(mean, bounded_log_std(spread))
 
+    def _continuous(self, columns: Tensor) -> Tensor:
+        return columns[:, self.actions.mask_size :] if self.actions.sizes else columns
+
     def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        return self._gaussian(outputs).sample(noise).tanh()
+        pieces = []
+        if self.actions.sizes:
+            gumbel = None if noise is None else noise[:, : self.actions.mask_size]
+            pieces.append(self.choices(outputs, mask).sample(gumbel))
+        if self.actions.continuous_size:
+            normal = None if noise is None else self._continuous(noise)
+            pieces.append(self._gaussian(outputs).sample(normal).tanh())
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
     def sample_with_log_prob(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        gaussian = self._gaussian(outputs)
+        """Of the continuous entries alone."""
+        gaussian, noise = self._gaussian(outputs), self._continuous(noise)
         unsquashed = gaussian.sample(noise)
         # log(1 − tanh² u), in a form that stays finite when tanh saturates
         log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))

@@ -18,9 +18,10 @@ BYTES_PER_WEIGHT = 32  # the weight, its gradient and Adam's two moments, in act
 def initialize(module: nn.Module, config: NetworkConfig, gain: float = math.sqrt(2)) -> None:
     if config.initialization == "orthogonal":
         for layer in module.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+            if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, gain)
-                nn.init.zeros_(layer.bias)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
 
 
 class OutputLayer(nn.Linear):
@@ -39,14 +40,23 @@ class OutputLayer(nn.Linear):
 
 
 class NormalizedLinear(nn.Linear):
-    """A linear layer, then LayerNorm (Ba et al., 2016)."""
+    """A linear layer, then LayerNorm (Ba et al., 2016) or BatchNorm (Ioffe and Szegedy, 2015)."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        self.norm = nn.LayerNorm(outputs)
+    def __init__(self, inputs: int, outputs: int, by_batch: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=not by_batch)
+        self.norm = nn.BatchNorm1d(outputs) if by_batch else nn.LayerNorm(outputs)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.norm(super().forward(features))
+
+
+@torch.no_grad()
+def normalize_weights(*modules: nn.Module) -> None:
+    """Weights that a norm follows can grow to no effect but a lower rate (Lyle et al., 2024)."""
+    for module in modules:
+        for layer in module.modules():
+            if isinstance(layer, NormalizedLinear) and layer.weight.requires_grad:
+                layer.weight.div_(torch.linalg.vector_norm(layer.weight, dim=1, keepdim=True))
 
 
 class HiddenLayers(nn.ModuleList):
@@ -56,10 +66,14 @@ class HiddenLayers(nn.ModuleList):
         widths = (inputs, *config.hidden_sizes)
         shapes = list(itertools.pairwise(widths))
         check_memory("network.hidden_sizes", BYTES_PER_WEIGHT * sum(map(math.prod, shapes)))
-        layer = NormalizedLinear if config.layer_norm is True else nn.Linear
-        super().__init__(itertools.starmap(layer, shapes))
+        if config.batch_norm or config.layer_norm is True:
+            super().__init__(NormalizedLinear(*shape, config.batch_norm) for shape in shapes)
+        else:
+            super().__init__(itertools.starmap(nn.Linear, shapes))
         self.activation, self.width = config.activation, widths[-1]
         initialize(self, config)
+        if config.weight_norm:
+            normalize_weights(self)
 
     def forward(self, features: Tensor) -> Tensor:
         activate = getattr(functional, self.activation)

@@ -123,6 +123,8 @@ class Network(nn.Module):
     ) -> Activations:
         encoded = self.encoder(inputs)
         if actions is not None:
+            if (times := len(actions) // len(encoded)) > 1:  # several for each observation
+                encoded = encoded.repeat(times, 1)
             encoded = torch.cat([encoded, actions], 1)
         if self.fast_mlp is not None:
             return Activations(*self.fast_mlp(encoded), None)

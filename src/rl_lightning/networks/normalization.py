@@ -121,7 +121,7 @@ class RewardUnit(RunningMoments):
     def __init__(self) -> None:
         super().__init__((), unit_free=True)
         self.size, self.std[...] = 1.0, 1.0
-        self.register_load_state_dict_post_hook(RewardUnit._measure)
+        self.register_load_state_dict_post_hook(type(self)._measure)
 
     def follow(self, rewards: np.ndarray) -> None:
         """All ranks must call this together."""
@@ -130,6 +130,24 @@ class RewardUnit(RunningMoments):
 
     def _measure(self, *_: Any) -> None:
         self.size = math.hypot(self.mean, self.std) if self.count else 1.0
+
+
+class ReturnUnit(RewardUnit):
+    """A third of the largest return so far, so that atoms on ±5 leave room for better ones."""
+
+    peak: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(()))
+
+    def follow(self, rewards: np.ndarray) -> None:
+        """Takes rewards, or discounted sums of them."""
+        self.peak.clamp_(min=max(gather(float(np.abs(rewards).max(initial=0)))))
+        self._measure()
+
+    def _measure(self, *_: Any) -> None:
+        self.size = float(self.peak) / 3 or 1.0
 
 
 class ObservationNormalizer(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.actors import Generators, LearningActor, Noise, uniform_draws
+from rl_lightning.actors import Generators, LearningActor, Noise, rate_limited, uniform_draws
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.networks.config import NetworkConfig
@@ -132,7 +132,8 @@ class Policy(nn.Module, Generic[HeadType]):
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
         takes_mask = bool(self.actions.sizes) and not self._observes_mask
-        self._arguments = _Arguments(self.fields, self.actions, masked, takes_mask)
+        given = tuple(field for field in fields if field.origin != "action")
+        self._arguments = _Arguments(given, self.actions, masked, takes_mask)
         self._memories: dict[Hashable, np.ndarray] = {}
         """Of `act` by agent, and of `act_batch`."""
 
@@ -169,7 +170,9 @@ class Policy(nn.Module, Generic[HeadType]):
     def env_actions(self, raw_actions: Tensor, transform: Any = None) -> Tensors:
         """Each part of a batch of actions, in the environment's own range, shape and type."""
         transform = self.transform if transform is None else transform
-        values = self.actions.values(raw_actions, transform, torch)
+        return self.in_parts(self.actions.values(raw_actions, transform, torch))
+
+    def in_parts(self, values: Tensor) -> Tensors:
         tensors = {}
         for part in self.actions.parts:
             entries = values[:, self.actions.columns[part.key]]
@@ -237,14 +240,15 @@ class Policy(nn.Module, Generic[HeadType]):
 
     def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
-        actor, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        own, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        actor = rate_limited(own)
         memory = self._memories[owner] if owner in self._memories else actor.initial_state(rows)
         if len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
             )
-        raw, memory = actor.act(arrays, memory, actor.global_noise(rows))
-        if self.memory_size:
+        raw, memory = actor.act(arrays, memory, own.global_noise(rows))
+        if actor.memory_size:
             self._memories[owner] = memory
         return actor.values(raw)
 

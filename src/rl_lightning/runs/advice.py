@@ -5,7 +5,7 @@ counts only where the policy failed to beat its baselines. `benchmarks/advice.py
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from rl_lightning.core.output import format_return
 from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.episode_metrics import COST, EXCESS
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
 from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, History
@@ -49,6 +50,30 @@ class Evidence:
         """The return of the worst baseline, or without any the first that training saw."""
         played = [each.mean_return for each in self.judgement.baselines.values() if each]
         return min(played or self.history.values(_TRAINING_RETURN)[:1].tolist() or [math.nan])
+
+
+_TO_MEET_A_LIMIT = "Try a larger model.total_steps, or a model.limits somewhat below the true ones."
+
+
+def over_the_limits(run: Evidence) -> str | None:
+    best = run.judgement.best
+    if best.excess <= 0:
+        return None
+    what = "The limits are not met on fresh episodes"
+    if not (run.history.values(f"eval/{EXCESS}") <= 0).any():
+        what = "The limits were never met"
+    fix = _TO_MEET_A_LIMIT if run.algorithm.limits else "Train under them, with model.limits."
+    return f"{what}: the best policy is over by {best.excess:.0%}. {fix}"
+
+
+def over_limits_in_training(algorithm: Algorithm[Any], latest: Mapping[str, float]) -> list[str]:
+    """For a run that does not evaluate."""
+    return [
+        f"The limit on {key} is not met: training ended at {format_return(cost)}, over {most:g}. "
+        + _TO_MEET_A_LIMIT
+        for key, most in algorithm.evaluation.limits.items()
+        if (cost := latest.get(f"rollout/{COST}{key}", most)) > most
+    ]
 
 
 def no_reward(run: Evidence) -> str | None:
@@ -179,6 +204,8 @@ def greedy_below_sampled(run: Evidence) -> str | None:
 def fell_from_best(run: Evidence) -> str | None:
     best, last = run.judgement.best, run.judgement.last
     margin = margin_over(best, last)
+    if any(margin.over_limits):
+        return None
     if margin.verdict != "better" or margin.difference < 0.25 * (best.mean_return - run.floor):
         return None
     falling = f"{{kind: linear, start: {min(run.rate / 3, 1e-3):.1e}, end: 0}}"
@@ -240,5 +267,5 @@ def advise(run: Evidence) -> list[str]:
     def sentences(rules: tuple[Rule, ...]) -> list[str]:
         return [sentence for rule in rules if (sentence := rule(run))]
 
-    advice = sentences(ROOT_CAUSES)[:1] or sentences(SIGNS)
+    advice = sentences((over_the_limits,)) + (sentences(ROOT_CAUSES)[:1] or sentences(SIGNS))
     return advice or ([_without_a_cause(run)] if run.lags and run.judgement.margins else [])

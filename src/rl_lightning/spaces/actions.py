@@ -126,6 +126,8 @@ class Part:
     """The number of values of each entry; empty for a Box."""
     numbered_dicts: tuple[int, ...] = field(default=(), compare=False)
     """The places in `path` where an integer is the key of a Dict."""
+    max_change: tuple[float, ...] = field(default=(), compare=False)
+    """The most that each entry may move in a step; empty for any amount."""
 
     @functools.cached_property
     def is_integer(self) -> bool:
@@ -188,6 +190,23 @@ def within_bounds(parts: Sequence[Part], bounds: float | Sequence[float] | None)
     return [part if part.sizes else narrowed(part) for part in parts]
 
 
+def with_max_change(parts: Sequence[Part], most: float | Sequence[float] | None) -> Sequence[Part]:
+    """Each Box with its share of `env.max_action_change`."""
+    if most is None:
+        return parts
+    key, boxes = "env.max_action_change", [part for part in parts if not part.sizes]
+    count = sum(len(box.low) for box in boxes)
+    if not boxes or any(box.is_integer for box in boxes):
+        raise SettingError(key, "is for Box actions of floats, and these are discrete")
+    if isinstance(most, Sequence) and len(most) != count:
+        raise SettingError(key, f"has {len(most)} entries, for {count} Box entries")
+    each = iter(np.broadcast_to(most, count).astype(float).tolist())
+    return [
+        part if part.sizes else replace(part, max_change=tuple(next(each) for _ in part.low))
+        for part in parts
+    ]
+
+
 def allows_simplex(parts: Sequence[Part]) -> bool:
     boxes = [part for part in parts if not part.sizes]
     fits = (not box.is_integer and max(box.low) <= 0 and min(box.high) >= 1 for box in boxes)
@@ -201,6 +220,11 @@ class Actions(MaskLayout):
         self.parts, self.simplex = tuple(parts), simplex
         if simplex and not allows_simplex(parts):
             raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
+        changes = [most for part in parts for most in part.max_change]
+        self.max_change = tuple(changes) or None
+        """For each continuous column."""
+        if simplex and changes:
+            raise SettingError("env.max_action_change", "cannot be combined with a simplex head")
         ordered = sorted(parts, key=lambda part: not part.sizes)
         sizes = tuple(size for part in ordered for size in part.sizes)
         super().__init__(sizes, [part.path for part in parts if part.sizes])
@@ -214,6 +238,8 @@ class Actions(MaskLayout):
         self.transform = np.concatenate([self._transform_of(part) for part in ordered], axis=1)
         """Four rows: the scale, shift, low and high of each column."""
         self._transform_rows = tuple(self.transform)
+        self.at_rest = np.clip(0.0, *self.transform[2:])
+        """The values nearest to zero, from which an episode's first action moves."""
         self._is_one_choice = [(p.path, p.shape, len(p.sizes)) for p in parts] == [((), (), 1)]
         self._is_one_box = [(p.path, p.is_integer) for p in parts] == [((), False)]
         self._dicts = {part.path[:depth] for part in parts for depth in part.numbered_dicts}
@@ -243,6 +269,31 @@ class Actions(MaskLayout):
         scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
+    def rest(self, rows: int) -> np.ndarray:
+        """The `previous` of each row at an episode's start."""
+        return np.tile(self.at_rest[len(self.sizes) :].astype(np.float32), (rows, 1))
+
+    def limited(self, values: Any, previous: Any, library: Any = np) -> Any:
+        """Values within `max_change` of the `previous` ones of the continuous columns."""
+        most, first = library.asarray(self.max_change, dtype=values.dtype), len(self.sizes)
+        moved = library.minimum(
+            library.maximum(values[:, first:], previous - most), previous + most
+        )
+        return library.concatenate([values[:, :first], moved], 1) if first else moved
+
+    def also_limited_like(self, other: "Actions") -> "Actions":
+        """With the other's `max_change` for each key, wherever that is less."""
+        if other.max_change is None:
+            return self
+        theirs = {part.key: part.max_change for part in other.parts}
+        least = (
+            map(min, part.max_change or theirs[part.key], theirs[part.key]) for part in self.parts
+        )
+        return Actions(
+            [replace(p, max_change=tuple(x)) for p, x in zip(self.parts, least, strict=True)],
+            self.simplex,
+        )
+
     def uniform(self, draws: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """Raw actions over the legal choices and the bounds, from `width + mask_size` draws."""
         raw = 2 * draws[:, : self.width] - 1
@@ -257,6 +308,8 @@ class Actions(MaskLayout):
         if masks is not None:
             for column, legal in enumerate(self.by_choice(masks)):
                 raw[:, column] = legal.argmax(1)
+        if self.max_change is not None:
+            return self.limited(self.values(raw), self.rest(rows))
         # Equal weights where the space allows them, as the environment may insist on a sum of 1.
         return Actions(self.parts, simplex=allows_simplex(self.parts)).values(raw)
 

@@ -19,6 +19,8 @@ Arrays = dict[str, np.ndarray]
 
 MASK = "action_mask"
 """Masks travel among the observations under this key, so whatever stores those stores them too."""
+PREVIOUS = "previous_action"
+"""With `env.max_action_change`: the key of the Box values that were sent last."""
 _FEW_ENTRIES = 128
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 Reading = Literal["vector", "image", "channels_first", "channels_last"]
@@ -46,8 +48,8 @@ class Field:
     """Image: the value that becomes 1."""
     box_dtype: str = dataclasses.field(default="", compare=False)
     """Box: the type that its space declares, which has to hold each value."""
-    origin: Literal["observation", "agent", "state"] = "observation"
-    """With several agents, a field may also be the agent's identity, or the global state."""
+    origin: Literal["observation", "agent", "state", "action"] = "observation"
+    """It may also be an agent's identity, the global state of a game, or the previous action."""
     agents: tuple[str, ...] = ()
     """Identity: the agent that each value stands for."""
 

@@ -74,6 +74,14 @@ class Layout:
     keeps_original: bool = False
     """Whether each observation is also wanted as the environment gave it, under `ORIGINAL`."""
 
+    def __post_init__(self) -> None:
+        read = tuple(field for field in self.fields if field.origin != "action")
+        object.__setattr__(self, "fields", read)
+
+    @property
+    def reward_columns(self) -> int:
+        return self.reward_size + len(self.info_rewards)
+
     def read_observation(
         self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
     ) -> Arrays:

@@ -4,16 +4,17 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, SHORT_NAME_TAG
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
+from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG, valid_name
 from rl_lightning.settings.merge import merge
@@ -42,6 +43,23 @@ class Result:
     pruned: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     """All that was measured with the score."""
+
+    @property
+    def excess(self) -> float:
+        return self.metrics.get(EXCESS, 0.0)
+
+
+class Scored(NamedTuple):
+    """A point, with its means over the seeds."""
+
+    point: Point
+    score: float
+    excess: float
+
+    @classmethod
+    def of(cls, point: Point, results: Sequence[Result]) -> "Scored":
+        scores = (cast(float, each.score) for each in results)
+        return cls(point, fmean(scores), fmean(each.excess for each in results))
 
 
 class _Entry(NamedTuple):
@@ -154,7 +172,8 @@ class Runner:
             self.parent.mark_pruned(entry.key)
             self.status.say(f"{entry.title}: pruned")
             return Result(pruned=True)
-        self.status.say(f"{entry.title}: {format_return(metrics[name])}")
+        over = ", over a limit" * (metrics.get(EXCESS, 0.0) > 0)
+        self.status.say(f"{entry.title}: {format_return(metrics[name])}{over}")
         return Result(metrics[name], metrics=metrics)
 
     def _train(self, label: str, job: Job, prune: Pruner | None) -> dict[str, float] | None:
@@ -185,20 +204,20 @@ class Grid:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._sweep = runner, runner.sweep
 
-    def tune(self) -> list[tuple[Point, float]]:
-        """The points that finished on every seed, and their mean scores."""
+    def tune(self) -> list[Scored]:
+        """The points that finished on every seed."""
         points, seeds = grid_points(self._sweep.grid), self._sweep.tuning_seeds
-        scores: dict[int, list[float]] = defaultdict(list)
+        scores: dict[int, list[Result]] = defaultdict(list)
 
         def train(job: tuple[int, int]) -> None:
             index, seed = job
             stage, number = ("point", index) if self._sweep.grid else ("seeds", None)
-            if (score := self._runner.run(stage, number, points[index], seed).score) is not None:
-                scores[index].append(score)
+            if (result := self._runner.run(stage, number, points[index], seed)).score is not None:
+                scores[index].append(result)
 
         self._runner.in_parallel(train, itertools.product(range(len(points)), seeds))
         complete = [index for index in sorted(scores) if len(scores[index]) == len(seeds)]
-        return [(points[index], fmean(scores[index])) for index in complete]
+        return [Scored.of(points[index], scores[index]) for index in complete]
 
     def rescore(self, point: Point) -> list[float | None]:
         def score(seed: int) -> float | None:

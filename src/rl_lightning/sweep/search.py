@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import optuna
@@ -20,12 +19,13 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from rl_lightning.analysis.logged_run import FRESH_SEEDS
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.runs.tracking.store import cause_of, sqlite_uri
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.sweep.definition import Point, Range, digest
 from rl_lightning.sweep.job import EpochReport
 from rl_lightning.sweep.parent_run import folder_lock
-from rl_lightning.sweep.runner import Pruner, Runner
+from rl_lightning.sweep.runner import Pruner, Result, Runner, Scored
 from rl_lightning.sweep.trials import TrialQueue, Work
 
 _STAGES = 10  # trials are compared after each tenth of their budget
@@ -124,22 +124,26 @@ class Search:
             return queue.ended()
 
     def _try(self, trial: Trial, index: int) -> float | TrialState:
-        scores: list[float] = []
+        point, results = _point(trial, self._sweep.search), list[Result]()
         for seed in self._sweep.tuning_seeds:
-            prune = _pruner(trial) if self._sweep.prune and not scores else None
-            result = self._runner.run(
-                "trial", index, _point(trial, self._sweep.search), seed, prune
-            )
+            prune = _pruner(trial) if self._sweep.prune and not results else None
+            result = self._runner.run("trial", index, point, seed, prune)
             if result.score is None:
                 return TrialState.PRUNED if result.pruned else TrialState.FAIL
-            scores.append(result.score)
-        return fmean(scores)
+            results.append(result)
+        scored = Scored.of(point, results)
+        if EXCESS in result.metrics:
+            trial.set_constraint(EXCESS, scored.excess)
+        return scored.score
 
-    def tune(self) -> list[tuple[Point, float]]:
-        """The points that were trained to the end, by any worker, and their scores."""
+    def tune(self) -> list[Scored]:
+        """The points that were trained to the end, by any worker."""
         queue = self._queue(self._runner.parent.full_name, self._sweep.search, self._sweep.trials)
         completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
-        return [(_point(trial, self._sweep.search), trial.values[0]) for trial in completed]
+        return [
+            Scored(_point(t, self._sweep.search), t.values[0], t.constraints.get(EXCESS, 0.0))
+            for t in completed
+        ]
 
     def rescore(self, point: Point) -> list[float | None]:
         """Each fresh seed is a trial of a second study, so that workers share those too."""

@@ -24,7 +24,7 @@ from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point,
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
 from rl_lightning.sweep.processes import Processes
-from rl_lightning.sweep.runner import Grid, Runner
+from rl_lightning.sweep.runner import Grid, Runner, Scored
 from rl_lightning.sweep.status_lines import StatusLines
 
 
@@ -43,11 +43,15 @@ class Summary:
     """The config's `evaluation.metric`."""
     experiment: str | None = None
     """The MLflow experiment, if the user chose one."""
+    limit_excess: float = 0.0
+    """Above 0 if no settings kept to the limits, and the nearest to them won."""
 
     def findings(self) -> dict[str, str]:
         """What won, as labelled lines for a person."""
         title = metric_title(self.metric)
         mean = f"mean {title} {format_return(self.score)}"
+        if self.limit_excess > 0:
+            mean += f" (the limits were never met: it is over by {self.limit_excess:.0%})"
         if self.best_config is None:
             return {"Score": f"{mean} over the seeds"}
         rows = {
@@ -65,7 +69,7 @@ class Summary:
 
 
 class Tuner(Protocol):
-    def tune(self) -> list[tuple[Point, float]]: ...
+    def tune(self) -> list[Scored]: ...
 
     def rescore(self, point: Point) -> list[float | None]: ...
 
@@ -96,7 +100,7 @@ def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
     scored = tuner.tune()
     if not scored:
         raise RunError("no config finished on every seed; the failures are above")
-    best, score = max(scored, key=lambda pair: pair[1])
+    best, score, excess = max(scored, key=lambda each: (-max(each.excess, 0), each.score))
     best_config, fresh_scores = None, []
     if best:
         best_config = folder / "best.yaml"
@@ -114,6 +118,7 @@ def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
         best_config=best_config,
         metric=runner.metric,
         experiment=parent.experiment,
+        limit_excess=excess,
     )
 
 

@@ -13,6 +13,7 @@ from rl_lightning.analysis.logged_run import HELD_OUT_LOSS, MINUS_HELD_OUT_LOSS,
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
@@ -53,6 +54,8 @@ class _Reporter(Callback):
         if HELD_OUT_LOSS in metrics:
             named[curve_names(MINUS_HELD_OUT_LOSS).training] = -metrics[HELD_OUT_LOSS]
         self._latest = named.get(watched, self._latest)
+        if metrics.get(f"eval/{EXCESS}", 0.0) > 0:  # a score over a limit must prune no other
+            self._latest = None
         progress = min(algorithm.env_steps / (self._job.until or algorithm.total_steps), 1)
         if self._ask(EpochReport(progress, self._latest)):
             self.pruned = True

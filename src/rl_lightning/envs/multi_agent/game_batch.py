@@ -173,7 +173,7 @@ class GameBatch(EnvBatch):
         acting = np.flatnonzero(valid).tolist()
         _play_moves([places[row] for row in acting], values[valid], layout)
 
-        rewards = np.zeros((rows, layout.reward_size + len(layout.info_rewards)))
+        rewards = np.zeros((rows, layout.reward_columns))
         terminated, truncated, finals = np.zeros(rows, bool), np.zeros(rows, bool), []
         for row in acting:
             match, seat = places[row]
@@ -283,7 +283,7 @@ class GameEpisodes(EpisodeBatch):
 
     def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
         _play_moves([self._places[row] for row in rows], values, self._layout)
-        rewards = np.zeros((len(self._places), self._layout.reward_size))
+        rewards = np.zeros((len(self._places), self._layout.reward_columns))
         terminated, truncated, acted = np.zeros((3, len(rewards)), bool)
         for row, (match, seat) in enumerate(self._places):
             if (known := match.transitions.pop(seat, None)) is not None:

@@ -50,6 +50,8 @@ class MultiAgentSource(Source):
 
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         config, game = self.config, as_game(copy)
+        if config.max_action_change is not None:
+            raise SettingError("env.max_action_change", "is not for a PettingZoo environment")
         seating = seat_agents(game, config.agents, load_actor)
         if config.workers and seating.plays_itself:
             cause = "self-play" if seating.self_play else "a turn-by-turn game"

@@ -213,7 +213,7 @@ class SingleEpisodes(EpisodeBatch):
 
     def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
         self.draw()
-        rewards = np.zeros((len(self._running), self._envs[0].layout.reward_size))
+        rewards = np.zeros((len(self._running), self._envs[0].layout.reward_columns))
         terminated, truncated, acted = np.zeros((3, len(rewards)), bool)
         for row, action in zip(rows.tolist(), values, strict=True):
             outcome = self._envs[row].step(action)

@@ -115,7 +115,14 @@ def find_compiled(
         return None, "env.compiled is false"
     if config.workers:
         return None, "env.workers is set"
-    for setting in ("info_metrics", "schedules", "lessons", "randomize", "training_wrappers"):
+    for setting in (
+        "info_metrics",
+        "schedules",
+        "lessons",
+        "randomize",
+        "training_wrappers",
+        "max_action_change",
+    ):
         if getattr(config, setting):
             return None, f"env.{setting} needs the Python version"
     if callable(own := getattr(inner, "compiled", None)):

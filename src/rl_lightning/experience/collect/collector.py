@@ -25,8 +25,10 @@ from rl_lightning.experience.collect.on_device import device_rollout
 from rl_lightning.experience.collect.paths import make_actor, make_roll
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.cycles import Clock
+from rl_lightning.experience.limits import Limits
 from rl_lightning.networks.distributions import to_noise
 from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.spaces.fields import PREVIOUS
 from rl_lightning.spaces.layout import Layout
 
 _MOST_IDLE_STEPS = 100_000
@@ -43,16 +45,20 @@ class Collector(Clock):
         rank: int = 0,
         world_size: int = 1,
         total_steps: int = 1,
+        limits: Limits | None = None,
     ) -> None:
         assert info.source is not None
         super().__init__(seed, rank, stride=info.rows * world_size)
         self.num_envs, self.layout = info.rows, layout
         self.draw_noise: Callable[[int], np.ndarray] | None = None
         """Gives the sampling noise of some steps, in place of independent draws."""
-        self.episodes = EpisodeLog(info.rows, layout.reward_size, SUCCESS_KEY in info.info_keys)
+        self.limits, self._costs = limits, limits.keys if limits else ()
+        has_success = SUCCESS_KEY in info.info_keys
+        self.episodes = EpisodeLog(info.rows, layout.reward_size, has_success, self._costs)
         self.curriculum = Curriculum(config, total_steps)
         self._envs = TrainingEnvs(self._open_batch, info.source.config.num_envs)
         self._policy, self._info = policy, info
+        self._stays_on_device = info.stays_on_device and layout.actions.max_change is None
         self._reward_clip = config.reward_clip or info.reward_clip
         self._actor = make_actor(policy, info)
         self._memory = self._actor.initial_state(info.rows)
@@ -95,6 +101,10 @@ class Collector(Clock):
     def _start_episodes(self) -> None:
         seeds = self.rng.integers(SEED_LIMIT, size=self.num_envs).tolist()
         self._observations = self._open_batch().reset(seeds)
+        if self.layout.actions.max_change is not None:
+            self._observations = self._observations | {
+                PREVIOUS: self.layout.actions.rest(self.num_envs)
+            }
         self._memory[:] = self.episodes.running[:] = self._has_ended[:] = self._rounds = 0
 
     def _follow_curriculum(self, *, again: bool = False) -> None:
@@ -137,7 +147,7 @@ class Collector(Clock):
 
         def roll() -> Rollout:
             for _ in range(1 + _MOST_IDLE_STEPS // steps):
-                if random_share is None and self._info.stays_on_device:
+                if random_share is None and self._stays_on_device:
                     batch, first = cast(BatchedEnvs, self._open_batch()), self._observations
                     rollout = device_rollout(batch, self._policy, first, self._memory, steps)
                 else:
@@ -178,8 +188,13 @@ class Collector(Clock):
         if self._is_crowded:
             self._has_ended |= rollout.ended.any(0)
             self._rounds += len(rollout.terminated)
+        rewards, first_cost = rollout.rewards, rollout.rewards.shape[2] - len(self._costs)
         if (limit := self._reward_clip) is not None:
-            rollout = replace(rollout, rewards=rollout.rewards.clip(-limit, limit))
+            rewards = rewards.copy()
+            rewards[..., :first_cost] = rewards[..., :first_cost].clip(-limit, limit)
+            rollout = replace(rollout, rewards=rewards)
+        if self.limits:
+            self.limits.follow(*np.split(rewards, [first_cost], 2), self.episodes.latest_costs())
         if self._restarted:
             rollout, self._restarted = replace(rollout, restarted=True), False
         self.seconds += time.perf_counter() - began
@@ -194,8 +209,10 @@ class Collector(Clock):
     def take_metrics(self) -> dict[str, np.ndarray]:
         if self._batch is not None:
             self.episodes.add_reports(self._batch.take_columns())
-        lessons = self.curriculum.metrics().items()
-        return self.episodes.take_metrics() | {name: np.array([value]) for name, value in lessons}
+        levels = self.curriculum.metrics() | (self.limits.metrics() if self.limits else {})
+        return self.episodes.take_metrics() | {
+            name: np.array([value]) for name, value in levels.items()
+        }
 
     def follow_metrics(self, metrics: Mapping[str, float]) -> None:
         self.curriculum.advance(metrics, self.env_steps)
@@ -206,6 +223,7 @@ class Collector(Clock):
             **super().snapshot(),
             "curriculum": self.curriculum.state_dict(),
             "has_success": self.episodes.has_success,
+            "limits": self.limits and self.limits.state_dict(),
         }
 
     def _batch_state(self) -> dict[str, Any]:
@@ -227,6 +245,8 @@ class Collector(Clock):
         super().restore(state)
         self.curriculum.load_state_dict(state.get("curriculum", {}))
         self.episodes.has_success |= state.get("has_success", False)
+        if self.limits:
+            self.limits.load_state_dict(state["limits"])
         self._follow_curriculum()
         return self._resume_episodes(state)
 

@@ -9,7 +9,8 @@ import numpy as np
 from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.env_batch import EnvBatch, Step
-from rl_lightning.spaces.fields import Arrays, concatenate, select, stack
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import PREVIOUS, Arrays, concatenate, select, stack
 from rl_lightning.spaces.values import is_finite
 
 
@@ -87,15 +88,38 @@ def act_and_step(
     return trajectory
 
 
+def _showing_previous(step: Step, values: np.ndarray, actions: Actions) -> Step:
+    """The policy's own action is what it learns from, and the bound is part of its environment."""
+    sent, ended = (
+        values[:, len(actions.sizes) :].astype(np.float32),
+        step.terminated | step.truncated,
+    )
+    starts = ended if step.valid is None else ended | ~step.valid
+    finals = step.final_observations
+    return step._replace(
+        observations=step.observations
+        | {PREVIOUS: np.where(starts[:, None], actions.rest(1), sent)},
+        final_observations=finals and finals | {PREVIOUS: sent[ended]},
+    )
+
+
 def stepwise_rollout(
     envs: EnvBatch, actor: Actor, first: Arrays, state: np.ndarray, noise: Noise
 ) -> Rollout:
     """`noise` has a leading axis of steps. `state` is updated in place."""
 
+    actions, previous = actor.actions, first.get(PREVIOUS)
+
     def step_with(chosen: np.ndarray) -> Step:
-        if actor.actions.continuous_size and not is_finite(chosen):
+        nonlocal previous
+        if actions.continuous_size and not is_finite(chosen):
             raise diverged()
-        return envs.step(actor.values(chosen))
+        if actions.max_change is None:
+            return envs.step(actor.values(chosen))
+        values = actions.limited(actor.values(chosen), previous)
+        step = _showing_previous(envs.step(values), values, actions)
+        previous = step.observations[PREVIOUS]
+        return step
 
     trajectory = act_and_step(actor, step_with, first, state.copy(), map(Noise, *noise))
     observations, rewards, terminated, truncated, finals, _ = zip(*trajectory.steps, strict=True)

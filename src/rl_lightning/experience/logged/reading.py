@@ -11,7 +11,7 @@ import numpy as np
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import check_memory
+from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, Chunk, Log, column_name
 from rl_lightning.experience.logged.steps import LoggedSteps
@@ -150,6 +150,8 @@ def read_steps(
     `fields` are the policy's unless they are given. Steps `to_estimate` a value from have rewards
     too, and may have continuous actions that the policy cannot take.
     """
+    if policy.actions.max_change is not None:
+        raise SettingError("env.max_action_change", "cannot be combined with logged steps")
     logs = [open_log(each) if isinstance(each, str) else each for each in sources]
     for log in logs:
         if log.ignored:

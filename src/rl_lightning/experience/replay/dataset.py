@@ -24,7 +24,8 @@ from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsigh
 from rl_lightning.experience.replay.ring import Ring
 from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.experience.transitions import Inputs
-from rl_lightning.networks.normalization import RewardUnit, Tensors
+from rl_lightning.functional.returns import running_totals
+from rl_lightning.networks.normalization import ReturnUnit, RewardUnit, Tensors
 from rl_lightning.spaces.fields import select
 
 if TYPE_CHECKING:
@@ -77,7 +78,14 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         envs, width, rng = collector.num_envs, inputs.policy.actions.width, collector.rng
         keeps_terminal, memory_size = hindsight is not None, inputs.policy.memory_size
         self.ring = Ring(
-            config.capacity, envs, inputs.shapes, width, frame_stack, keeps_terminal, memory_size
+            config.capacity,
+            envs,
+            inputs.shapes,
+            width,
+            frame_stack,
+            keeps_terminal,
+            memory_size,
+            collector.limits,
         )
         self._priorities = (
             Priorities(self.ring, config.priority_exponent) if config.prioritized else None
@@ -91,6 +99,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._is_edited_on_host = hindsight is not None or demonstrations is not None
         self._on_device: DeviceFrames | None = None
         self.on_collected: Callable[[int], None] = lambda steps_before: None
+        self._unit, self._gamma, self._returns = unit, np.array([gamma]), np.zeros((envs, 1))
         self._empty_at, self._has_begun = 0, False
         self._last_slots = np.zeros(0, np.int64)
         self._last_errors: Tensor | None = None
@@ -154,7 +163,13 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             rollout.final_observations,
             rollout.valid,
             rollout.memories,
+            rollout.rewards[..., 1:] if collector.limits else None,
         )
+        if isinstance(self._unit, ReturnUnit):  # a value reaches beyond a time limit
+            ends = rollout.terminated[..., None]
+            self._unit.follow(
+                running_totals(rollout.rewards[..., :1], ends, self._gamma, self._returns)
+            )
         if self._on_device is not None:
             self._on_device.follow(written)
         if self._priorities is not None:
@@ -188,7 +203,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
         self._update_priorities()
-        state: dict[str, Any] = {"ring": None}
+        state: dict[str, Any] = {"ring": None, "returns": self._returns.copy()}
         if self._noise is not None:
             state["noise"] = self._noise.state.copy()
         if self._hindsight is not None:
@@ -199,6 +214,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         return state
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+        self._returns[:] = state.get("returns", 0.0)
         if self._noise is not None:
             self._noise.state = state["noise"]
         if self._hindsight is not None:

@@ -12,8 +12,11 @@ import numpy as np
 from numpy import ndarray
 
 from rl_lightning.core.jit import kernel
+from rl_lightning.experience.limits import Limits
 from rl_lightning.experience.transitions import Shapes, Transitions
-from rl_lightning.spaces.fields import MASK, Arrays, select
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, select
+
+_NEVER_STACKED = (MASK, PREVIOUS)
 
 Reader = Callable[[ndarray], dict[str, Any]]
 """Gives the observations in some slots, as arrays or as tensors."""
@@ -29,6 +32,7 @@ class Ring:
         frame_stack: int = 1,
         keeps_terminal: bool = False,
         memory_size: int = 0,
+        limits: Limits | None = None,
     ) -> None:
         """With `keeps_terminal`, an episode that terminates keeps its last observation too."""
         self.envs, self.frame_stack, self._keeps_terminal = envs, frame_stack, keeps_terminal
@@ -43,6 +47,8 @@ class Ring:
         self.memories = np.zeros((self.size, memory_size), np.float32)
         """The state that the policy acted from."""
         self.rewards = np.zeros(self.size, np.float32)
+        self._limits = limits
+        self.costs = np.zeros((len(limits.keys) if limits else 0, self.size), np.float32)
         self.terminated = np.zeros(self.size, bool)
         self.ages = np.zeros(self.size, np.int32)
         """Steps since the start of the episode."""
@@ -56,8 +62,9 @@ class Ring:
         shapes: Shapes, action_width: int, frame_stack: int = 1, memory_size: int = 0
     ) -> int:
         """With the defaults, that is also the size of an observation's row in a batch."""
+        frames = {key: 1 if key in _NEVER_STACKED else frame_stack for key in shapes}
         return 4 * (action_width + memory_size) + 10 + sum(
-            math.prod(shape) * np.dtype(dtype).itemsize // (1 if key == MASK else frame_stack)
+            math.prod(shape) * np.dtype(dtype).itemsize // frames[key]
             for key, (shape, dtype) in shapes.items()
         )  # fmt: skip
 
@@ -66,7 +73,7 @@ class Ring:
         return not self.is_transition[self.is_transition.argmax()]  # which stops at the first
 
     def _is_stacked(self, key: str) -> bool:
-        return self.frame_stack > 1 and key != MASK
+        return self.frame_stack > 1 and key not in _NEVER_STACKED
 
     def add(
         self,
@@ -78,6 +85,7 @@ class Ring:
         final_observations: Arrays,
         valid: ndarray | None = None,
         memories: ndarray | None = None,
+        costs: ndarray | None = None,
     ) -> ndarray:
         """Store a rollout's valid rows. Returns the slots whose `is_transition` was written."""
         if self._episodes_were_cut:
@@ -101,6 +109,8 @@ class Ring:
         self.terminated[acted] = terminated
         if memories is not None:
             self.memories[acted] = memories if valid is None else memories[valid]
+        if costs is not None:
+            self.costs.T[acted] = costs if valid is None else costs[valid]
         # The oldest slots lose the earlier frames of their stacks.
         ahead = self._cursors + self.envs * np.arange(self.frame_stack)[:, None]
         unusable = np.concatenate([finals, ahead.ravel() % self.size])
@@ -142,9 +152,16 @@ class Ring:
         return _steps_left_in_episode(slots, self.steps_to_newest(slots), self.ages, self.envs)
 
     def n_step(self, slots: ndarray, gamma: float, n: int) -> tuple[ndarray, ndarray, ndarray]:
-        """The rewards and discounts of `Transitions`, and the slots reached."""
-        columns = self.rewards, self.terminated, self.is_transition
-        return _n_step(slots, *columns, self.envs, gamma, n)
+        """The rewards and discounts of `Transitions`, and the slots reached.
+
+        Costs count at today's multipliers, whatever those were when the step was stored.
+        """
+        rest = self.terminated, self.is_transition, self.envs, gamma, n
+        rewards, discounts, reached = _n_step(slots, self.rewards, *rest)
+        if self._limits:
+            costs = (_n_step(slots, column, *rest)[0] for column in self.costs)
+            rewards = self._limits.penalized_rewards(np.stack([rewards, *costs], 1))
+        return rewards, discounts, reached
 
     def transitions(
         self, slots: ndarray, gamma: float, n_steps: int, read: Reader | None = None
@@ -158,6 +175,7 @@ class Ring:
         frames = {f"observation/{key}": frames for key, frames in self.frames.items()}
         return frames | {
             **({"memories": self.memories} if self.memories.size else {}),
+            **({"costs": self.costs.T} if self.costs.size else {}),
             "actions": self.actions,
             "rewards": self.rewards,
             "terminated": self.terminated,

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.episode_metrics import COST
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.limits import Limits
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.functional.returns import (
     explained_variance,
@@ -28,7 +30,12 @@ class RewardStreams(nn.Module):
     """Of each of `names` in the advantage. As an `nn.Parameter`, it is learned and saved."""
 
     def __init__(
-        self, streams: Mapping[str, RewardStream], gamma: float, scale: bool, info: EnvInfo
+        self,
+        streams: Mapping[str, RewardStream],
+        gamma: float,
+        scale: bool,
+        info: EnvInfo,
+        limits: Limits | None = None,
     ) -> None:
         super().__init__()
         if not streams and info.reward_size > 1:
@@ -38,10 +45,16 @@ class RewardStreams(nn.Module):
             )
         # Sorted, since the value heads must not depend on the order of keys in a file.
         named = dict(sorted(streams.items())) or {"reward": RewardStream()}
-        self.names, self.are_named = list(named), bool(streams)
+        self.limits, costs = limits, limits.keys if limits else ()
         self.info_keys = tuple(s.key or name for name, s in named.items() if s.source == "info")
         self._columns = [self._column(name, stream, info) for name, stream in named.items()]
-        self._sources = [stream.source for stream in named.values()]
+        self._sources: list[str] = [stream.source for stream in named.values()]
+        # A cost is one more stream, and its multiplier stands in for a weight.
+        self._columns += range(-len(costs), 0)
+        self._sources += ["cost"] * len(costs)
+        self.costs = slice(len(named), None)
+        named |= {COST + key: RewardStream(weight=0.0) for key in costs}
+        self.names, self.are_named = list(named), bool(streams or costs)
         self.is_of_env = np.isin(self._sources, ("reward", "info"))
         self._scaled = np.array([scale or source == "curiosity" for source in self._sources])
         self._scales_any = bool(self._scaled.any())
@@ -88,7 +101,7 @@ class RewardStreams(nn.Module):
         """Of the environment's own streams, if there are several rewards."""
         streams = zip(self.names, self.is_of_env, self._columns, strict=True)
         own = {name: column for name, is_own, column in streams if is_own}
-        return own if len(self.names) > 1 else {}
+        return own if len(self.names[: self.costs.start]) > 1 else {}
 
     def rewards(
         self,
@@ -109,8 +122,13 @@ class RewardStreams(nn.Module):
     def join(self, advantages: Any) -> Any:
         """Σ weightₖ Aₖ, over the last axis of an array or a tensor."""
         if isinstance(advantages, np.ndarray):
-            return advantages @ (self.weights.numpy(force=True) + self._rounding)
-        return advantages @ self.weights
+            joined = advantages @ (self.weights.numpy(force=True) + self._rounding)
+        else:
+            joined = advantages @ self.weights
+        if self.limits is None:
+            return joined
+        multipliers = like(self.limits.multipliers, advantages)
+        return self.limits.penalized(joined, advantages[..., self.costs], multipliers)
 
     def scale(
         self,
@@ -174,7 +192,10 @@ class Estimator:
         ended = terminated | (rollout.truncated & ~rollout.terminated)[..., None]
         units = self._units(rewards, valid)
         scaled = streams.scale(
-            rewards / units if self._unit else rewards, ended, self.discounted_sums, valid
+            rewards / units if self._unit or streams.limits else rewards,
+            ended,
+            self.discounted_sums,
+            valid,
         )
         if valid is not None:  # such a stream bootstraps across invalid rows
             ended[:-1] |= ~valid[1:, :, None]
@@ -201,11 +222,16 @@ class Estimator:
 
     def _units(self, rewards: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
         """Of each stream. The environment's own share one, so that their weights still hold."""
-        is_own = self._streams.is_of_env
-        if self._unit is None:
-            return np.ones(len(is_own))
-        self._unit.follow((rewards if valid is None else rewards[valid])[..., is_own])
-        return np.where(is_own, self._unit.size, 1.0).astype(rewards.dtype)
+        streams, size = self._streams, 1.0
+        if self._unit is not None:
+            self._unit.follow(
+                (rewards if valid is None else rewards[valid])[..., streams.is_of_env]
+            )
+            size = self._unit.size
+        units = np.where(streams.is_of_env, size, 1.0)
+        if streams.limits:
+            units[streams.costs] = size * streams.limits.cost_per_reward
+        return units.astype(rewards.dtype)
 
     def _report(self, rewards: np.ndarray, values: Any, targets: Any, units: np.ndarray) -> None:
         for index, name in enumerate(self._streams.names):

@@ -1,6 +1,7 @@
 """Ends a run that evaluates with a verdict and advice, and one with no env with an estimate."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from rl_lightning.engine.reporting import TrainingEvaluator
 from rl_lightning.evaluation.estimation import Estimation
 from rl_lightning.evaluation.judgement import Judgement, judge, steps_to_judge
 from rl_lightning.networks.policy import Policy
-from rl_lightning.runs.advice import Evidence, advise
+from rl_lightning.runs.advice import Evidence, advise, over_limits_in_training
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
@@ -49,6 +50,7 @@ class Judge(Callback):
         self.judgement: Judgement | None = None
         self.estimation: Estimation | None = None
         self.advice: list[str] = []
+        self._in_training: dict[str, float] = {}
         self.findings: dict[str, str] = {}
         self.is_cut_short = lambda: False
 
@@ -61,8 +63,7 @@ class Judge(Callback):
     @property
     def evaluation_steps(self) -> int:
         """Env steps beyond the budget, over all ranks and resumes."""
-        own = self._evaluations
-        return self._earlier_steps + (own.evaluator.steps + own.steps_of_others if own else 0)
+        return self._evaluations.steps if self._evaluations else self._earlier_steps
 
     def log_to(self, logger: RunLogger) -> None:
         verdict, scores = None, {}
@@ -75,6 +76,8 @@ class Judge(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         algorithm = self._algorithm
+        if self._evaluations:
+            self._evaluations.steps_elsewhere += self._earlier_steps
         if trainer.is_global_zero and self._evaluations:
             self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
 
@@ -84,6 +87,7 @@ class Judge(Callback):
         if trainer.is_global_zero and self._evaluations:
             self.history.add(algorithm.env_steps, metrics)
             self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
+        self._in_training |= metrics
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -111,6 +115,8 @@ class Judge(Callback):
         )
         if isinstance(self._algorithm, Offline) and not (self._algorithm.has_env or is_stopping):
             self._estimate(self._algorithm, trainer)
+        if evaluations is None and not is_stopping:
+            self.advice += over_limits_in_training(self._algorithm, self._in_training)
         if evaluations is None or is_stopping or not self._checkpoints.ranking.latest:
             return
         self._algorithm.dataset.clock.make_room()
@@ -146,11 +152,16 @@ class Judge(Callback):
                     [*self.history.values("rollout/episode_length"), length][0],
                 ),
                 training_return=self.history.mean("rollout/episode_return", 0.9),
+                most_steps=(algorithm.evaluation.max_share or math.inf) * algorithm.total_steps
+                - self.evaluation_steps,
             )
         except _Stopped:
             return False
         except Exception as error:  # the run itself is whole, and saved
             log.warning(f"There is no verdict, as its episodes failed: {error!r}")
+            return False
+        if judgement is None:
+            self.findings = {"Verdict": "none, as evaluation.max_share leaves it too few steps"}
             return False
         self.findings = judgement.findings()
         if judgement.best is not judgement.last:

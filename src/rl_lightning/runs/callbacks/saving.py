@@ -19,7 +19,7 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather, notify, share_failure
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.evaluation.score import RETURN
+from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
 from rl_lightning.runs.folder import BEST, LAST
@@ -41,13 +41,10 @@ def evaluation_in(metrics: Mapping[str, float]) -> EvalMetrics:
 
 
 def is_best(evaluation: EvalMetrics, best: EvalMetrics, metric: str) -> bool:
-    """A success rate often ties, so the return decides next, and then the later one wins."""
+    """Of two that tie, the later one wins."""
     if math.isnan(evaluation.get(metric, math.nan)):
         return False
-    new, old = (
-        [each.get(key, -math.inf) for key in (metric, RETURN)] for each in (evaluation, best)
-    )
-    return new >= old
+    return not best or rank(evaluation, metric) >= rank(best, metric)
 
 
 class Ranking(Callback):

@@ -1,0 +1,36 @@
+# SAC for when env steps cost far more than updates. For another task, change env.id and total_steps.
+seed_everything: 0
+model:
+  class_path: rl_lightning.SAC
+  init_args:
+    env:
+      id: Pendulum-v1
+    total_steps: 5_000
+    gamma: auto
+    temperature: 0.01
+    entropy_per_entry: -0.5
+    actor_every: 2
+    tau: 0.01
+    replay:
+      capacity: 1_000_000
+      batch_size: 128
+      warmup_steps: 1_000
+      steps: 2
+      updates: 4
+      n_steps: 3
+    network:
+      hidden_sizes: [128, 128]
+      critic_hidden_sizes: [128, 128, 128]
+      layer_norm: true
+      batch_norm: true
+      weight_norm: true
+      atoms: 51
+      normalize_observations: true
+      unit_free: true
+    optimizer:
+      lr: {kind: linear, start: 1.0e-3, end: 1.0e-4}
+    evaluation:
+      every: 1_000
+      max_share: 0.2
+    runtime:
+      epoch_steps: 1_000
