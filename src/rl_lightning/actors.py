@@ -4,7 +4,7 @@ import inspect
 import itertools
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from rl_lightning.core.components import check_call
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
 from rl_lightning.spaces.layout import ORIGINAL, Original
 
@@ -36,6 +37,8 @@ class Actor(ABC):
     reads_masks = False
     reads_original = False
     memory_size = 0
+    keeps_states = True
+    """Whether learning needs the state that it acted from at each step."""
 
     def initial_state(self, rows: int) -> np.ndarray:
         """The state at the start of an episode."""
@@ -60,6 +63,15 @@ class Actor(ABC):
 
 class LearningActor(Actor):
     """One with weights, of which self-play keeps past copies."""
+
+    @abstractmethod
+    def playing(self, agent: Hashable) -> "LearningActor":
+        """The one that reads and acts in this agent's own spaces."""
+
+    @property
+    @abstractmethod
+    def spaces(self) -> Spaces:
+        """That it was trained for."""
 
     @abstractmethod
     def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "LearningActor":
@@ -119,7 +131,8 @@ class RandomActor(Actor):
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         assert noise is not None
-        return self.actions.uniform(noise.draws, observations.get(MASK)), state
+        legal = self.actions.legal(observations.get(MASK), observations)
+        return self.actions.uniform(noise.draws, legal), state
 
 
 class FunctionActor(Actor):

@@ -119,6 +119,9 @@ BITS = {"id": "examples.bit_flipping:BitFlipping-v0", "kwargs": {"bits": 3}}
 DECAY = {"lr": {"start": 1e-2, "end": 1e-4}}
 EFFICIENT = {"layer_norm": True, "batch_norm": True, "weight_norm": True, "atoms": 11}
 SMOOTH = toy(toys.Actuator) | {"max_action_change": [0.1, 0.5]}
+JOBS = {"id": "examples.scheduling:Scheduling-v0", "kwargs": {"jobs": 5, "fewest": 2}}
+POINTER = {"choose_from": "observation", "entity_size": 8, "entity_layers": 1}
+ATTENTION = {"memory": "attention", "memory_size": 8, "memory_window": 3}
 # Between them, these use every option that has state.
 VARIANTS = {
     "ppo": (PPO, {"optimizer": DECAY}),
@@ -175,6 +178,11 @@ VARIANTS = {
     "sac-efficient-mixed-masks": (
         SAC,
         {"env": toy(toys.Everything, actions="mixed"), "network": EFFICIENT, "actor_every": 2},
+    ),
+    "ppo-entities-attention": (PPO, {"env": JOBS, "network": POINTER | ATTENTION}),
+    "dqn-entities-attention": (
+        DQN,
+        {"env": JOBS, "network": POINTER | ATTENTION, "replay": SEQUENCES},
     ),
     "sac-limits": (SAC, {"env": toy(toys.Effort), "limits": {"cost": 0.5}, "replay": PRIORITIZED}),
     "ppo-limits": (PPO, {"env": toy(toys.Effort), "limits": {"cost": 0.5}}),

@@ -4,7 +4,7 @@ import pytest
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.minigrid import MiniGridCells
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 
 wrappers = pytest.importorskip("minigrid.wrappers")
 

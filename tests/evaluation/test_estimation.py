@@ -9,7 +9,7 @@ from rl_lightning import InputError, NetworkConfig, Policy, estimate
 from rl_lightning.__main__ import main
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.spaces.actions import describe_actions
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 from tests.experience.logged.tables import saved
 
 LENGTH, GAMMA = 5, 0.9

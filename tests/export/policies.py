@@ -7,7 +7,7 @@ from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import describe_actions
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 
 
 def make_policy(observations, actions, kind=StochasticHead, masked=False, **network):

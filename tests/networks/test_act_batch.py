@@ -9,7 +9,7 @@ from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import describe_actions
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 
 LINE = spaces.Box(-1, 1, (2,))
 NESTED = spaces.Dict(a=LINE, b=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)]))

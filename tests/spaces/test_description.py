@@ -7,7 +7,7 @@ from rl_lightning.conversion.agent import save_weights
 from rl_lightning.runs.plan import make_plan
 from rl_lightning.spaces.actions import describe_actions
 from rl_lightning.spaces.description import TO_PLAY, TO_TAKE_WEIGHTS, TO_TEACH, Spaces
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 from tests import toys
 from tests.algorithms.running import small, toy
 

@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from rl_lightning import InputError
-from rl_lightning.spaces.fields import describe_observations, describe_readings
+from rl_lightning.spaces.observations import describe_observations, describe_readings
 
 LARGEST = np.finfo(np.float32).max
 

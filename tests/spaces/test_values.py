@@ -15,8 +15,8 @@ from rl_lightning import DQN, PPO, InputError, RunError, load_policy
 from rl_lightning.core.components import Component
 from rl_lightning.envs.single.adapter import EnvAdapter
 from rl_lightning.spaces.actions import Actions, describe_actions
-from rl_lightning.spaces.fields import describe_observations
 from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.observations import describe_observations
 from rl_lightning.spaces.values import UnfitValue
 from tests import toys
 from tests.algorithms.running import fit, small, toy

@@ -21,7 +21,7 @@ from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.dataset import ReplayDataset
+from rl_lightning.experience.replay.dataset import ReplayDataset, stored_state_size
 from rl_lightning.experience.replay.drawing import Demonstrations
 from rl_lightning.experience.replay.hindsight import Hindsight, goal_fields
 from rl_lightning.experience.replay.ring import Ring
@@ -77,6 +77,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
                 raise SettingError(
                     key, "cannot be combined with limits, as its steps have no costs"
                 )
+        replay = replace(replay, burn_in=max(replay.burn_in, network.window))
         info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
         if replay.hindsight is not None:
             goals = goal_fields(info, self.env.name, self.policy.fields)
@@ -84,7 +85,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         self._inputs, stack = inputs, info.frame_stack
         replay.check_fits(info.rows, stack, network.memory is not None)
         size = partial(Ring.bytes_per_slot, inputs.shapes, self.policy.actions.width)
-        replay.check_size(size(stack, self.policy.memory_size), size())
+        replay.check_size(size(stack, stored_state_size(self.policy)), size())
         self._reward_clip = clip = self.env.reward_clip or info.reward_clip
         self.demonstrations = (
             None if data is None else Demonstrations(data, self.policy, inputs.fields, clip)

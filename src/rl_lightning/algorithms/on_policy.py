@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -18,11 +19,12 @@ from rl_lightning.algorithms.building import (
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.annotate import Annotator, Objective, Prediction
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
-from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
+from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
@@ -30,9 +32,11 @@ from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
-from rl_lightning.networks.normalization import Tensors
+from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
+from rl_lightning.networks.teams import TeamPolicies
 from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.teams import joined_fields
 
 
 @contextmanager
@@ -48,11 +52,35 @@ def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iter
         yield
 
 
+def _also_by_team(metrics: dict[str, Any], team: str) -> dict[str, Any]:
+    return metrics | {f"team/{team}/{name}": x for name, x in metrics.items()} if team else metrics
+
+
+class Team(nn.Module):
+    """What one of several policies learns with."""
+
+    policy: Policy[StochasticHead]
+
+    def __init__(
+        self,
+        policy: Policy[StochasticHead],
+        critic: ValueCritic,
+        streams: RewardStreams,
+        reward_unit: RewardUnit | None,
+    ) -> None:
+        super().__init__()
+        vars(self)["policy"] = policy  # no submodule, or its weights would be saved twice
+        self.critic, self.streams, self.reward_unit = critic, streams, reward_unit
+
+
 class OnPolicy(Algorithm[RolloutBatch]):
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
     value_weight: float
     _keeps_means_inside = False
+    trains_teams, _updated = True, ""
+    teams: Mapping[str, Team] = MappingProxyType({})
+    """Where there are several policies, these have what is otherwise the algorithm's own."""
     head_class, default_num_envs = StochasticHead, 8
 
     def build(
@@ -70,7 +98,9 @@ class OnPolicy(Algorithm[RolloutBatch]):
         if not (head := head or self.head_class).has_distribution:
             raise InputError(f"{head.__name__} gives no distribution; subclass StochasticHead")
         info, self.rollout = self.env_info, rollout
-        sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
+        check_sizes(rollout, info, network)
+        if info.teams:
+            return self._build_teams(network, streams, head, has_data=data is not None)
         actor, critic = divide(network, info)
         self.policy = self.make_policy(actor, head)
         if network.initial_action is not None:
@@ -89,10 +119,65 @@ class OnPolicy(Algorithm[RolloutBatch]):
         if data is not None and "cloning" in self.objectives:
             self.schedules["cloning_weight"] = data.cloning_weight
 
+    def _build_teams(
+        self,
+        network: NetworkConfig,
+        streams: Mapping[str, RewardStream],
+        head: type[StochasticHead],
+        *,
+        has_data: bool,
+    ) -> None:
+        self.refuse_with_teams(
+            {
+                "data": has_data,
+                "limits": self.limits,
+                "network.initial_action": network.initial_action,
+                "streams": any(
+                    each.source in ("curiosity", "imitation") for each in streams.values()
+                ),
+            }
+        )
+        teams = {}
+        for name, (_, info) in self.env_info.teams.items():
+            actor, critic = divide(network, info)
+            policy = self.make_policy(actor, head, info)
+            own = RewardStreams(streams, self.gamma, self.rollout.scale_rewards, self.env_info)
+            teams[name] = Team(
+                policy, ValueCritic(policy, len(own.names), critic), own, self.reward_unit
+            )
+        agents = {name: team.agents for name, team in self.env_info.teams.items()}
+        self.policy = TeamPolicies({name: team.policy for name, team in teams.items()}, agents)
+        self.teams, self._teams = teams, nn.ModuleList(teams.values())
+        self.objectives, self.reward_unit = nn.ModuleDict(), None
+        self.roles_may_rest, self.graphs_to_build = True, self.graphs_to_build * len(teams)
+
+    def refuse_with_teams(self, settings: Mapping[str, Any]) -> None:
+        for key in filter(settings.get, settings if self.env_info.teams else ()):
+            what = "curiosity and imitation " * (key == "streams")
+            raise SettingError(key, f"{what}cannot be combined with a policy for each team")
+
+    def _learners(self) -> Mapping[str, Any]:
+        """By team, or under "": what has a `policy`, a `critic`, `streams` and a `reward_unit`."""
+        return self.teams or {"": self}
+
+    # An update is of one team's samples, and the other teams rest.
+
+    def before_update(self, batch: RolloutBatch) -> None:
+        if batch.team:
+            self._updated = batch.team
+
+    def resting_roles(self) -> tuple[str, ...]:
+        others = (team for team in self.teams if team != self._updated)
+        return tuple(f"{role}/{team}" for team in others for role in ("actor", "critic"))
+
+    def to_log(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return _also_by_team(metrics, self._updated)
+
     def predict(self, batch: RolloutBatch) -> Prediction:
-        outputs, features, _ = self.policy.network(batch.inputs, batch.context("policy"))
-        values, _ = self.critic(batch.inputs, features, batch.context("critic"))
-        distribution = self.policy.distribution(outputs, batch.inputs)
+        own = self.teams[batch.team] if batch.team else self
+        outputs, features, _ = own.policy.network(batch.inputs, batch.context("policy"))
+        values, _ = own.critic(batch.inputs, features, batch.context("critic"))
+        distribution = own.policy.distribution(outputs, batch.inputs)
         return Prediction(batch.inputs, features, distribution, values)
 
     def total_loss(
@@ -122,14 +207,17 @@ class OnPolicy(Algorithm[RolloutBatch]):
         return (means.abs() - 1).relu().square().sum(1).mean()
 
     def inference(self) -> AbstractContextManager[None]:
-        return inference(self, self.critic)
+        return inference(self, *(each.critic for each in self._learners().values()))
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
-        return {
-            "actor": self.policy.parameters(),
-            "critic": self.critic.parameters(),
-            "other": self.objectives.parameters(),
-        }
+        roles: dict[str, Iterable[nn.Parameter]] = {}
+        for team, each in self._learners().items():
+            of_team = f"/{team}" * bool(team)
+            roles |= {
+                f"actor{of_team}": each.policy.parameters(),
+                f"critic{of_team}": each.critic.parameters(),
+            }
+        return roles | {"other": self.objectives.parameters()}
 
     def _objectives(self) -> list[Objective]:
         return cast(list[Objective], list(self.objectives.values()))
@@ -139,16 +227,27 @@ class OnPolicy(Algorithm[RolloutBatch]):
         return super().outside_files() | ({"data.source": checksums[0]} if checksums else {})
 
     def env_layout(self) -> Layout:
-        readers: list[Any] = [self.policy, self.critic, *self._objectives()]
-        fields = collected(self.env_info, [field for each in readers for field in each.fields])
-        layout = super().env_layout()
-        return replace(
-            layout, fields=fields, info_rewards=self.streams.info_keys + layout.info_rewards
+        learners, layout = self._learners(), super().env_layout()
+        by_team = {team: (*x.policy.fields, *x.critic.fields) for team, x in learners.items()}
+        wanted = joined_fields(by_team) if self.teams else by_team[""]
+        fields = collected(
+            self.env_info, [*wanted, *(f for x in self._objectives() for f in x.fields)]
         )
+        info_keys = next(iter(learners.values())).streams.info_keys
+        return replace(layout, fields=fields, info_rewards=info_keys + layout.info_rewards)
 
     def make_dataset(self) -> RolloutDataset:
-        collector = self.open_collector()
-        networks = self.policy, self.critic, self.streams, self._objectives()
-        record, unit = self.reporter.metrics.record, self.reward_unit
-        annotate = Annotator(*networks, self.rollout, collector.num_envs, record, unit)
-        return RolloutDataset(collector, annotate, self.rollout, self.total_steps, self.inference)
+        self.refuse_with_teams(
+            {"trainer.accumulate_grad_batches": self.trainer.accumulate_grad_batches > 1}
+        )
+        collector, metrics = self.open_collector(), self.reporter.metrics
+
+        def annotator(team: str, own: Any) -> Annotator:
+            def record(values: dict[str, Any]) -> None:
+                metrics.record(_also_by_team(values, team))
+
+            networks = own.policy, own.critic, own.streams, self._objectives()
+            return Annotator(*networks, self.rollout, collector.num_envs, record, own.reward_unit)
+
+        annotators = {team: annotator(team, own) for team, own in self._learners().items()}
+        return RolloutDataset(collector, annotators, self.rollout, self.total_steps, self.inference)

@@ -83,6 +83,7 @@ class PPO(OnPolicy):
         self.build(network, rollout, streams, data)
         self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
         self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight
+        self.refuse_with_teams({"kl": kl.is_on, "teacher": teacher})
         self.kl = kl
         if kl.is_on:
             self.objectives["kl"] = KLPenalty(kl)

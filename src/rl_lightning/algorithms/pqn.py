@@ -22,7 +22,7 @@ from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RolloutConfig
-from rl_lightning.experience.rollouts.dataset import RolloutDataset, sequence_length
+from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.functional.losses import value_loss
@@ -74,7 +74,7 @@ class PQN(Algorithm[RolloutBatch]):
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         info = self.env_info
-        sequence_length(rollout, info.rows, network.memory is not None, info.observation_bytes)
+        check_sizes(rollout, info, network)
         self.policy = self.make_policy(network, self.head_class)
         self.streams = RewardStreams({}, gamma, rollout.scale_rewards, info)
         self.rollout = replace(rollout, normalize_advantages=False)
@@ -95,7 +95,7 @@ class PQN(Algorithm[RolloutBatch]):
         record, unit = self.reporter.metrics.record, self.reward_unit
         annotate = Annotator(*networks, self.rollout, collector.num_envs, record, unit)
         dataset = RolloutDataset(
-            collector, annotate, self.rollout, self.total_steps, lambda: inference(self)
+            collector, {"": annotate}, self.rollout, self.total_steps, lambda: inference(self)
         )
         dataset.epsilon = self.schedules["epsilon"]
         return dataset

@@ -78,7 +78,7 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
 def _surveyed(task: Algorithm, folder: Path) -> Survey:
     """It is kept, so that a race which carries on has the same entrants."""
     if not (path := folder / "survey.json").is_file():
-        seen = survey(task.env, task.evaluation, task.total_steps)
+        seen = survey(task.env, task.evaluation, task.total_steps, task.policy.config.choose_from)
         with replacing(path) as file:
             file.write(json.dumps(dataclasses.asdict(seen)).encode())
     return Survey(**json.loads(path.read_bytes()))

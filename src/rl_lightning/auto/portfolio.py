@@ -79,7 +79,7 @@ def _lasting_noise(seen: Survey) -> Settings:
 def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     has_images = any(each.kind == "image" for each in info.fields)
     algorithm = DQN if info.actions.sizes else SAC
-    if algorithm.unfit_for(info) or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
+    if algorithm.why_not(info) or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
         return None
     name, steps = algorithm.__name__.lower(), max(64 // info.rows, 1)
 

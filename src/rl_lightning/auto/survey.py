@@ -99,12 +99,15 @@ def _typical_reward(rewards: np.ndarray) -> float | None:
     return typical if sizes.max(initial=0) > _HEAVY_TAIL * typical else None
 
 
-def survey(env: EnvConfig, config: EvaluationConfig, total_steps: int) -> Survey:
+def survey(
+    env: EnvConfig, config: EvaluationConfig, total_steps: int, choose_from: str | None = None
+) -> Survey:
     """It plays the training env, and on one with `max_open` only does nothing."""
     budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
-    config = replace(config, env_kwargs={}, episodes=_PLAYED_AT_ONCE)
+    config = replace(config, env_kwargs={}, limits={}, episodes=_PLAYED_AT_ONCE)
     with closing(Evaluator(env, config)) as evaluator:
-        actions, limit = evaluator.info.actions, evaluator.info.max_episode_steps
+        actions = evaluator.info.choosing_from(choose_from).actions
+        limit = evaluator.info.max_episode_steps
         evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
         seeds = range(_FIRST_SEED, _FIRST_SEED + 1)
 

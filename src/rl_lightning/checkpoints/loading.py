@@ -17,10 +17,12 @@ from rl_lightning.core.validation import qualified_name
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import HEADS, Head
 from rl_lightning.networks.policy import Policy
+from rl_lightning.networks.teams import TeamPolicies
 from rl_lightning.settings.encoding import SettingsEncoder, decode, references_in, refuse_missing
 from rl_lightning.settings.history import saved_group
 from rl_lightning.spaces.actions import Part
 from rl_lightning.spaces.description import Spaces
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 
@@ -36,8 +38,11 @@ def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
 
 
 def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
-    encoder = SettingsEncoder()
-    return {
+    encoder, teams = SettingsEncoder(), dict[str, Any]()
+    if isinstance(policy, TeamPolicies):
+        members = policy.by_team.items()
+        teams["teams"] = {k: describe_policy(x) | {"agents": policy.agents[k]} for k, x in members}
+    return teams | {
         "fields": [_describe(field, encoder) for field in policy.fields],
         "actions": [_describe(part, encoder) for part in policy.actions.parts],
         "network": encoder.setting(policy.config, type(policy.config)),
@@ -50,7 +55,10 @@ def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
     """To compare with others. A key of an unusual type stays text in the paths."""
     saved = checkpoint[SECTION]["policy"]
     fields, parts = (
-        (Field(**each) for each in saved["fields"]),
+        (
+            (EntityField if each["kind"] == "entities" else Field)(**each)
+            for each in saved["fields"]
+        ),
         (Part(**each) for each in saved["actions"]),
     )
     return Spaces(tuple(fields), tuple(parts), saved["masked"])
@@ -106,9 +114,36 @@ def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {key.removeprefix("policy."): x for key, x in weights if key.startswith("policy.")}
 
 
+def split_by_team(checkpoint: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """For each team, a checkpoint as if it had trained alone. Empty for a single policy."""
+    section, weights, parts = (
+        checkpoint[SECTION],
+        saved_weights(checkpoint),
+        dict[str, Mapping[str, Any]](),
+    )
+    for index, (team, policy) in enumerate(section["policy"].get("teams", {}).items()):
+        starts = {f"policy._members.{index}.": "policy.", f"_teams.{index}.": ""}
+        own = {
+            new + key.removeprefix(old): value
+            for key, value in weights.items()
+            for old, new in starts.items()
+            if key.startswith(old)
+        }
+        parts[team] = {
+            **checkpoint,
+            "state_dict": own,
+            SECTION: section | {"policy": policy, "computed_weights": {}},
+        }
+    return parts
+
+
 def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
     """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
     try:
+        if teams := split_by_team(checkpoint):
+            members = {k: policy_in(x, name, trust_code=trust_code) for k, x in teams.items()}
+            agents = {k: x[SECTION]["policy"]["agents"] for k, x in teams.items()}
+            return TeamPolicies(members, agents).eval()
         fields, parts, config, head = _restored(checkpoint, name, trust_code)
         masked = checkpoint[SECTION]["policy"]["masked"]
         weights = policy_weights(checkpoint)

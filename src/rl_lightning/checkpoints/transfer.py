@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.checkpoints.format import SECTION
-from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
+from rl_lightning.checkpoints.loading import (
+    describe_policy,
+    saved_spaces,
+    saved_weights,
+    split_by_team,
+)
 from rl_lightning.core.errors import InputError
 from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.freezing import reset_targets, targets_in
@@ -24,6 +29,7 @@ _BODY = {
     "policy.network.encoder": "encoder",
     "policy.network.hidden": "hidden layers",
     "policy.network.memory": "memory",
+    "policy.network.pointer": "pointer",
 }
 _OUTPUT, _SPREAD = "policy.network.output", "policy.head.spread"
 _LABELS = {
@@ -134,7 +140,7 @@ class _WeightTransfer:
         parts = [dataclasses.replace(ours, low=old["low"], high=old["high"]) for ours, old in pairs]
         old = torch.from_numpy(Actions(parts, actions.simplex).transform).float()
         new = torch.from_numpy(actions.transform).float()
-        if old.equal(new):
+        if old.equal(new) or actions.choose_from:
             return
         count = actions.continuous_size
         is_linear = _output_kind(self.ours).head == "stochastic" and not actions.simplex
@@ -168,6 +174,35 @@ class _WeightTransfer:
 
 
 def take_weights(
+    algorithm: nn.Module, checkpoint: Mapping[str, Any], name: object, **how: Any
+) -> Transfer:
+    """Each policy takes from the parent's of the same name, or else from the first that fits it."""
+    parents, teams = split_by_team(checkpoint), getattr(algorithm, "teams", {})
+    if not (parents or teams):
+        return _take_weights(algorithm, checkpoint, name, **how)
+    learners = {
+        k: nn.ModuleDict({"policy": x.policy, **dict(x.named_children())}) for k, x in teams.items()
+    }
+    report, errors = Transfer(), []
+    for team, learner in (learners or {"the policy": algorithm}).items():
+        for parent in [parents[team]] if team in parents else parents.values() or [checkpoint]:
+            try:
+                own = _take_weights(learner, parent, name, **how)
+            except InputError as error:
+                errors.append(error)
+                continue
+            report.taken += [f"{team}'s {label}" for label in own.taken]
+            report.left += [f"{team}'s {label}" for label in own.left]
+            report.warnings += own.warnings
+            break
+        else:
+            report.warnings.append(f"{team} starts afresh: {errors[-1]}.")
+    if not report.taken:
+        raise errors[0]
+    return report
+
+
+def _take_weights(
     algorithm: nn.Module,
     checkpoint: Mapping[str, Any],
     name: object,
@@ -182,7 +217,8 @@ def take_weights(
     """
     transfer, targets = _WeightTransfer(algorithm, checkpoint), targets_in(algorithm)
     report = transfer.report
-    misfits = saved_spaces(checkpoint).check_fit(transfer.policy.spaces, TO_TAKE_WEIGHTS, name)
+    ours = transfer.policy.spaces
+    misfits = saved_spaces(checkpoint).resized_like(ours).check_fit(ours, TO_TAKE_WEIGHTS, name)
     report.warnings += [
         f"{misfits[kind]}." for kind in (Misfit.RANGE, Misfit.UNKNOWN_AGENTS) if kind in misfits
     ]

@@ -12,7 +12,7 @@ from rl_lightning.config.command_line import load_config
 from rl_lightning.config.sections import AUTO, is_auto
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import SettingError
+from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
 from rl_lightning.diagnosis.report import describe, starting_config
 from rl_lightning.envs.config import EnvConfig
@@ -76,9 +76,15 @@ def _auto_command(config: Mapping[str, Any]) -> str:
     """With the settings that describe the task."""
     arguments, words = encode_config(decode(config, {}))["model"]["init_args"], []
     settings = {f"env.{key}": value for key, value in arguments["env"].items()}
-    settings |= {key: arguments[key] for key in ("total_steps", "streams") if key in arguments}
-    if keys := arguments.get("network", {}).get("observation_keys"):
-        settings["network.observation_keys"] = keys
+    settings |= {
+        key: arguments[key] for key in ("total_steps", "streams", "limits") if key in arguments
+    }
+    network = arguments.get("network", {})
+    settings |= {
+        f"network.{key}": network[key]
+        for key in ("observation_keys", "choose_from")
+        if network.get(key)
+    }
     for key, value in settings.items():
         words += [f"--model.{key}", value if isinstance(value, str) else json.dumps(value)]
     return shlex.join(["rl-lightning", "fit", "--config", "auto.yaml", *words])
@@ -91,7 +97,8 @@ def main(argv: list[str]) -> int:
     if options.output and options.output.exists():
         raise InputError(f"{options.output} exists; remove it, or choose another --output")
     given = _given(words)
-    diagnosis = diagnose(_env(given), steps=options.steps, seed=options.seed)
+    env, chosen = _env(given), flatten(given).get("model.init_args.network.choose_from")
+    diagnosis = diagnose(env, steps=options.steps, seed=options.seed, choose_from=chosen)
     print(describe(diagnosis), flush=True)
     if diagnosis.problems:
         return 1

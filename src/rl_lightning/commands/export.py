@@ -148,22 +148,28 @@ def main(argv: list[str]) -> int:
     notes = {"Wrappers": ["none to apply"]}
     if wrappers := list(_wrappers(env)):
         notes["Wrappers"] = ["apply these yourself, innermost first:", *wrappers]
-    if agents := next((field.agents for field in policy.fields if field.agents), ()):
-        about["agents"] = json.dumps(agents)
-        numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
-        notes["Agents"] = [f"observation.agent_id is {numbers}"]
+
+    def export(policy: "Policy[Any]", output: Path) -> Rows:
+        own_about, own_notes = dict(about), dict(notes)
+        if agents := next((field.agents for field in policy.fields if field.agents), ()):
+            own_about["agents"] = json.dumps(agents)
+            numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
+            own_notes["Agents"] = [f"observation.agent_id is {numbers}"]
+        if suffix == ".c":
+            return _write_c(policy, output, own_notes)
+        rows, model = _write_onnx(policy, output, own_notes, own_about)
+        if client is not None:
+            with store_errors():
+                logged = log_model(
+                    client, policy, model, env=env_name, run_id=origin.run_id, step=origin.env_steps
+                )
+            rows["MLflow"] = [logged.model_uri]
+        return rows
 
     print("Exporting...", file=sys.stderr, flush=True)
-    if suffix == ".c":
-        rows = _write_c(policy, output, notes)
-    else:
-        rows, model = _write_onnx(policy, output, notes, about)
-    if client is not None:
-        with store_errors():
-            logged = log_model(
-                client, policy, model, env=env_name, run_id=origin.run_id, step=origin.env_steps
-            )
-        rows["MLflow"] = [logged.model_uri]
-    for label, lines in rows.items():
-        print(f"{label + ':':<10}" + f"\n{'':<10}".join(map(printable, lines)))
+    teams = getattr(policy, "by_team", {}).items()
+    files = {output.with_stem(f"{output.stem}_{team}"): member for team, member in teams}
+    for path, each in (files or {output: policy}).items():
+        for label, lines in export(each, path).items():
+            print(f"{label + ':':<10}" + f"\n{'':<10}".join(map(printable, lines)))
     return 0

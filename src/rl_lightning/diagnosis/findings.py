@@ -24,6 +24,7 @@ from rl_lightning.envs.compiled.parity import check_compiled
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.episode_metrics import by_name
+from rl_lightning.envs.multi_agent.tuples import HINT, count_agents
 from rl_lightning.envs.single.adapter import checked_reset
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
@@ -56,10 +57,10 @@ class Trials:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
-def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
+def run_trials(env: EnvConfig, steps: int, seed: int, choose_from: str | None = None) -> Trials:
     """What the environment raises is raised."""
     with first_copy(for_training(env)) as (source, copy):
-        info = describe_copy(source, copy)
+        info = describe_copy(source, copy).choosing_from(choose_from)
         source.spare_copies(info, world_size=1)
         check_settable(source, copy)
         observations, actions = map(str, source.spaces_of(copy))
@@ -71,6 +72,10 @@ def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
             action_space=actions,
             is_plain=plain is not None,
         )
+        if plain is not None and count_agents(*source.spaces_of(copy)) == info.reward_size > 1:
+            trials.warnings.append(
+                f"It is read as one agent with {info.reward_size} rewards; {HINT}."
+            )
         if plain is not None:
             trials.play = play_single(plain, info, env, steps, seed)
         if env.max_open is None and not trials.play.stopped_by:
@@ -79,7 +84,7 @@ def run_trials(env: EnvConfig, steps: int, seed: int) -> Trials:
             except InputError as error:
                 trials.problems.append(f"Training would not start: {error}.")
                 source = type(source)(replace(source.config, max_open=1, num_envs=1, workers=0))
-                info = describe_copy(source, copy)
+                info = describe_copy(source, copy).choosing_from(choose_from)
     if not trials.play.stopped_by:
         (_try_single if trials.is_plain else _try_batch)(trials, source, info, steps, seed)
     return trials
@@ -154,7 +159,7 @@ def _observation_warnings(trials: Trials) -> Iterator[str]:
     for key, space in info.unsupported.items():
         yield f"{key} is a {space} space; leave it out with model.network.observation_keys."
     yield from info.image_hints(trials.env.read_as)
-    for field in info.fields:
+    for field in (each for each in info.fields if each.key in play.scales):
         scale = play.scales[field.key]
         is_dark = 0 < max(-scale.low, scale.high) < _NEARLY_BLACK * field.brightest
         if field.kind == "image" and is_dark and field.key not in play.faults:
@@ -182,12 +187,14 @@ def _play_warnings(trials: Trials) -> Iterator[str]:
             yield f"No episode ended with {key} in its info, though env.info_metrics names it."
 
 
-def diagnose(env: EnvConfig, *, steps: int = 2_000, seed: int = 0) -> Diagnosis:
+def diagnose(
+    env: EnvConfig, *, steps: int = 2_000, seed: int = 0, choose_from: str | None = None
+) -> Diagnosis:
     """Take `steps` random steps, among other trials. What the environment raises is raised."""
-    trials = run_trials(env, steps, seed)
+    trials = run_trials(env, steps, seed, choose_from)
     trials.problems[:0] = _problems(trials)
     of_play = () if trials.play.stopped_by else _play_warnings(trials)
     trials.warnings[:0] = [*of_play, *_observation_warnings(trials)]
     algorithms = {name: import_object(f"rl_lightning.{name}") for name in ALGORITHMS}
-    unfit = {name: algorithm.unfit_for(trials.info) for name, algorithm in algorithms.items()}
+    unfit = {name: algorithm.why_not(trials.info) for name, algorithm in algorithms.items()}
     return Diagnosis(**vars(trials), unfit=unfit)

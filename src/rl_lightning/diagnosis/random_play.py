@@ -92,7 +92,9 @@ class _Statistics(Observer[EnvBatch]):
     """Sees each observation that was acted on, and each episode's last."""
 
     def __init__(self, info: EnvInfo, progress: tqdm) -> None:
-        self.seen = RandomPlay(scales={field.key: Scale() for field in info.fields})
+        self.seen = RandomPlay(
+            scales={field.key: Scale() for field in info.layout(info.fields, info.actions).fields}
+        )
         self._info, self._progress = info, progress
 
     def on_start(self, envs: EnvBatch, seeds: Sequence[int], observations: Arrays) -> None:
@@ -197,9 +199,9 @@ class _LenientLayout(Layout):
 
 
 def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) -> LocalEnvs:
-    """They read no field, so no wrong value stops them."""
+    """They read only any entities to choose among, so no other wrong value stops them."""
     layout = _LenientLayout(
-        (),
+        info.layout_for(RandomActor(info.actions)).fields,
         info.actions,
         info.mask_source,
         info.reward_size,
@@ -212,7 +214,7 @@ def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) 
 def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, dict[str, str]]:
     """The fields that hold numbers, and by key what is wrong other than NaN and infinity."""
     arrays, faults = {}, {}
-    for field in fields:
+    for field in (each for each in fields if each.origin != "action"):
         try:
             arrays[field.key] = field.read(observation)
         except UnfitValue as error:

@@ -12,7 +12,8 @@ from rl_lightning.diagnosis.findings import Diagnosis
 from rl_lightning.diagnosis.random_play import Scale
 from rl_lightning.envs.episode_metrics import by_name
 from rl_lightning.settings.merge import merge
-from rl_lightning.spaces.fields import describe_reading
+from rl_lightning.spaces.observations import describe_reading
+from rl_lightning.spaces.teams import TEAM
 
 _MASK_SOURCES = {
     "info": 'info["action_mask"]',
@@ -32,13 +33,20 @@ def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     if seats := info.source and info.source.describe_seats():
         yield "Agents", seats
     yield "Observations", textwrap.shorten(diagnosis.observation_space, 200)
-    for field in info.fields:
+    for field in (each for each in info.fields if each.key in play.scales and each.key != TEAM):
         whose = "for a critic, " if field.origin == "state" else ""
         scale = _scale(play.scales[field.key])
         yield "", f"{field.key}: {scale}; {whose}read as {describe_reading(field)}"
     yield "Actions", textwrap.shorten(diagnosis.action_space, 200)
     if info.mask_source:
         yield "", f"masked by {_MASK_SOURCES[info.mask_source]}"
+    tables = [field.key for field in info.fields if field.kind == "entities"]
+    if (
+        tables
+        and info.actions.width == len(info.actions.sizes) == 1
+        and not info.actions.choose_from
+    ):
+        yield "", f"if that picks one of the entities, set model.network.choose_from to {tables[0]}"
     streams = f", over {info.reward_size} streams" * (info.reward_size > 1)
     yield "Rewards", _scale(play.reward) + streams
     limit = f"time limit {info.max_episode_steps:,}" if info.max_episode_steps else "no time limit"

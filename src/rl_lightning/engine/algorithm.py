@@ -1,5 +1,6 @@
 """What every algorithm shares: one environment, one dataset, one loss and one optimizer."""
 
+import itertools
 import logging
 import math
 import warnings
@@ -54,8 +55,8 @@ from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.fields import describe_readings
 from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.observations import describe_readings
 
 _LONGEST_AUTO_HORIZON = 100
 _HOW_TO_GIVE = "pass it to load_from_checkpoint, as in env={'kwargs': {NAME: VALUE}} or env=FACTORY"
@@ -69,6 +70,7 @@ class Algorithm(Stepping[Batch]):
     """For an `env` that is only an id or a factory."""
     head_class: type[Any] = Head
     """The kind of head that the loss needs."""
+    trains_teams = False
     warms_up_with_policy = False
     """Set before a fit whose first weights are worth acting on; else any warm-up is random."""
     reward_unit: RewardUnit | None
@@ -102,7 +104,8 @@ class Algorithm(Stepping[Batch]):
         self.limits = Limits(limits) if limits else None
         self.evaluation, self.runtime = with_limits(evaluation, limits), runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
-        self.env_info = self.inspect_source()
+        network = arguments_of(self).values.get("network")
+        self.env_info = self.inspect_source().choosing_from(getattr(network, "choose_from", None))
         horizon = min((self.env_info.max_episode_steps or math.inf) / 5, _LONGEST_AUTO_HORIZON)
         self.gamma = discount_for(horizon) if gamma == "auto" else gamma
         if self._trained_spaces is not None:
@@ -112,7 +115,7 @@ class Algorithm(Stepping[Batch]):
             )
         if self.env_info.source is not None:  # a batch's own size replaces `num_envs`
             self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
-        if reason := self.unfit_for(self.env_info):
+        if reason := self.why_not(self.env_info):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
         if self.limits:
             self.rule_out_compiled("the compiled version has no info for limits to read")
@@ -128,6 +131,16 @@ class Algorithm(Stepping[Batch]):
     def unfit_for(cls, info: EnvInfo) -> str | None:
         """Why this algorithm cannot serve an environment, and which can."""
         return None
+
+    @classmethod
+    def why_not(cls, info: EnvInfo) -> str | None:
+        if info.teams and not cls.trains_teams:
+            agent = list(info.teams.values())[-1].agents[0]
+            return (
+                f"{', '.join(info.teams):.200} need a policy each, which PPO and A2C train; "
+                f"or give a side to a fixed player, as in env.agents.fixed: {{{agent}: random}}"
+            )
+        return cls.unfit_for(info)
 
     @abstractmethod
     def make_dataset(self) -> CycleDataset[Batch]: ...
@@ -152,8 +165,10 @@ class Algorithm(Stepping[Batch]):
     def rule_out_compiled(self, reason: str) -> None:
         self.env_info = without_compiled(self.env, self.env_info, reason)
 
-    def make_policy(self, network: NetworkConfig, head: type[HeadType]) -> Policy[HeadType]:
-        info = self.env_info
+    def make_policy(
+        self, network: NetworkConfig, head: type[HeadType], info: EnvInfo | None = None
+    ) -> Policy[HeadType]:
+        info = info or self.env_info
         fields = info.select_fields(network.observation_keys)
         self.reward_unit = RewardUnit() if network.unit_free else None
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
@@ -392,9 +407,9 @@ class Algorithm(Stepping[Batch]):
     def hold_still(self, frozen_parts: Sequence[str]) -> None:
         """Freeze parts of the policy's network for the whole of a run."""
         self.rank_state.frozen_parts = tuple(frozen_parts)
-        for part in frozen_parts:
+        for policy, part in itertools.product(self.policy.each(), frozen_parts):
             # In eval mode, so that a custom encoder's batch statistics stand still too.
-            self.policy.network.get_submodule(part).requires_grad_(False).eval()
+            policy.network.get_submodule(part).requires_grad_(False).eval()
 
     @classmethod
     def load_from_checkpoint(

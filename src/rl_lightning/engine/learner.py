@@ -35,6 +35,10 @@ class Learner(LightningModule, ABC, Generic[Batch]):
     def loss(self, batch: Batch) -> tuple[Tensor, Tensors]:
         """The sum to minimise, and scalars to log."""
 
+    def to_log(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """This update's metrics, under each name that they have."""
+        return metrics
+
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         """Of the "actor" and the "critic". Any weight left out is trained as "other"."""
         return {}

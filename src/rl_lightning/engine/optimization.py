@@ -102,6 +102,10 @@ def _padded_size(parameter: Tensor) -> int:
     return -(-parameter.numel() // 16) * 16
 
 
+def _kind(role: str) -> str:
+    return role.partition("/")[0]
+
+
 def _trained_by_role(module: nn.Module, roles: Roles) -> dict[str, list[nn.Parameter]]:
     """A weight that has no role counts as "other", and comes after those that have one."""
     trained: dict[str, list[nn.Parameter]] = {}
@@ -127,12 +131,12 @@ class Optimization:
         has_scaler: bool,
         flat_weights: bool,
     ) -> None:
-        """`roles` are "actor", "critic" and "other"."""
+        """`roles` are "actor", "critic" and "other", or a team's own, such as "actor/speaker"."""
         self._module, self.roles = module, _trained_by_role(module, roles)
         self.flat = flat = FlatParameters(self.roles, move_weights=flat_weights)
         limits = {"actor": config.actor_clip, "critic": config.critic_clip}
         self.role_clips = [
-            (span, x) for role, span in flat.spans.items() if (x := limits.get(role))
+            (span, x) for role, span in flat.spans.items() if (x := limits.get(_kind(role)))
         ]
         self.group_spans, members = flat.spans, self.roles
         if not group_by_role and config.critic_lr is None:
@@ -167,7 +171,9 @@ class Optimization:
             self._lr_is_scheduled = False
             notify("A torch scheduler sets the rate, so the schedule in optimizer.lr is not used.")
         for group in groups:
-            is_critic = group.get("name") == "critic" and "critic_learning_rate" in values
+            is_critic = (
+                _kind(group.get("name", "")) == "critic" and "critic_learning_rate" in values
+            )
             key = "critic_learning_rate" if is_critic else "learning_rate"
             if "name" in group and not has_scheduler:
                 group["lr"] = values[key] if is_critic else rate

@@ -66,7 +66,7 @@ class Updater:
     def loss(self, batch: Any) -> Tensor:
         learner = self.learner
         loss, metrics = (self._compiled_loss or learner.loss)(batch)
-        self.metrics.record({"loss/total": loss, **metrics})
+        self.metrics.record({"loss/total": loss, **learner.to_log(metrics)})
         if learner.feedback:
             self.dataset.take_feedback(dict(learner.feedback))
             learner.feedback.clear()

@@ -24,7 +24,7 @@ from rl_lightning.core.validation import (
     as_plain,
     group,
 )
-from rl_lightning.spaces.fields import Reading
+from rl_lightning.spaces.observations import Reading
 
 _TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
 
@@ -110,12 +110,25 @@ class AgentsConfig:
         dataclasses.field(default_factory=dict)
     )
     """Players by agent name or pattern, such as `adversary_*`. The policy plays the others."""
+    policies: Fixed[Annotated[dict[str, tuple[str | int, ...]], Removable]] = dataclasses.field(
+        default_factory=dict
+    )
+    """By a team's name, its agents or their patterns. The rest share a policy with their like."""
+    from_tuples: Fixed[bool] = False
+    """Read a `gymnasium.Env` whose spaces are Tuples as agents `agent_0`, `agent_1` and so on."""
     identity: Fixed[bool] = False
     """Tell the policy which agent it is playing, as the observation key `agent_id`."""
     self_play: FixedOnOrOff[SelfPlayConfig | None] = None
     """Train against a pool of past policies."""
     opponents: tuple[PlayerConfig, ...] | None = None
-    """Whom evaluation plays. Null: `random` in self-play or a zero-sum game, or else nobody."""
+    """Whom evaluation plays. Null: `random` in self-play or between rivals, or else nobody."""
+
+    def __post_init__(self) -> None:
+        for name, agents in self.policies.items():
+            if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and agents):
+                raise SettingError(
+                    f"policies.{name}", "needs agents, and a name of letters, digits, _ and -"
+                )
 
 
 @group
@@ -167,7 +180,9 @@ class EnvConfig:
     compiled: bool | Literal["auto"] = "auto"
     """Use the numba version: `auto` where there is one, `true` or fail, `false` never."""
     read_as: Fixed[dict[str, Reading]] = dataclasses.field(default_factory=dict)
-    """By observation key: `vector`, `image`, `channels_first` or `channels_last`, not a guess."""
+    """By observation key: `vector`, `image`, `channels_first`, `channels_last` or `entities`."""
+    max_entities: Fixed[Count | None] = None
+    """The most in a Sequence or Graph. Null: 32, or the size of a larger Discrete action."""
     action_bounds: Fixed[Positive | tuple[Real, Real] | None] = None
     """Narrow Box actions to ± this, or to `[low, high]`. SAC, TD3 and TQC need finite bounds."""
     max_action_change: Fixed[Positive | tuple[Positive, ...] | None] = None

@@ -19,6 +19,10 @@ Columns = dict[str, np.ndarray]
 """The same for many episodes, with NaN for a missing number. It always has `SUCCESS_RATE`."""
 
 
+def team_return(team: str) -> str:
+    return f"team/{team}/return"
+
+
 def metric_names(keys: Sequence[str]) -> dict[str, str]:
     """The `info` key of each metric, given `env.info_metrics`."""
     return {SUCCESS_RATE: SUCCESS_KEY} | {key: key for key in keys}

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -20,16 +20,18 @@ from rl_lightning.envs.episode_metrics import metric_names
 from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.spaces.actions import Actions, describe_actions, with_max_change, within_bounds
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Field, describe_observations
+from rl_lightning.spaces.entities import USUAL_ROOM, EntityField
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Field
 from rl_lightning.spaces.layout import Layout, MaskSource
+from rl_lightning.spaces.observations import describe_observations
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 32
 SEED_LIMIT = 2**31
 """Seeds stay below this, as a simulator may keep its seed in a C `int`."""
 
-ActorLoader = Callable[[PlayerConfig], tuple[Actor, Spaces]]
-"""Gives the actor in a player's checkpoint, and the spaces that it was trained for."""
+ActorLoader = Callable[[PlayerConfig], LearningActor]
+"""Gives the actor in a player's checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class EnvInfo:
     """Whether it also resets its envs itself, so that the host need not see each step."""
     reward_clip: float | None = None
     """What the simulator would have clipped its rewards to, had it not been asked for scores."""
+    teams: "dict[str, TeamInfo]" = dataclasses.field(default_factory=dict)
+    """With several policies, what each one's agents are like. The spaces above join all theirs."""
 
     @property
     def observation_bytes(self) -> int:
@@ -74,9 +78,35 @@ class EnvInfo:
         return Layout(tuple(fields), actions, self.mask_source, self.reward_size)
 
     def layout_for(self, actor: Actor) -> Layout:
-        return replace(
-            self.layout(actor.fields, actor.actions), keeps_original=actor.reads_original
+        fields = actor.fields
+        if (key := actor.actions.choose_from) and not fields:  # chance picks among those there are
+            fields = self.choosing_from(key).select_fields([key])
+        return replace(self.layout(fields, actor.actions), keeps_original=actor.reads_original)
+
+    def choosing_from(self, key: str | None) -> "EnvInfo":
+        """As `network.choose_from` sees it."""
+        if key is None:
+            return self
+        setting, (part, *others) = "network.choose_from", self.actions.parts
+        tables = {field.key: field for field in self.fields if isinstance(field, EntityField)}
+        if self.teams:
+            raise SettingError(setting, "cannot be combined with a policy for each team")
+        if key not in tables:
+            how = "it takes a Sequence, a Graph, or a table that env.read_as reads as entities"
+            raise SettingError(
+                setting, f"no entities in {key}; {suggestion(key, tables) if tables else how}"
+            )
+        if others or len(part.sizes) != 1:
+            raise SettingError(setting, "needs one Discrete action")
+        if tables[key].form == "table" and tables[key].room != part.sizes[0]:
+            problem = (
+                f"{key} has {tables[key].room} rows, but the action has {part.sizes[0]} values"
+            )
+            raise SettingError(setting, problem)
+        spaces = replace(self.spaces, parts=(replace(part, choose_from=key),)).resized_like(
+            self.spaces
         )
+        return replace(self, fields=spaces.fields, actions=Actions(spaces.parts))
 
     def image_hints(self, read_as: Collection[str]) -> list[str]:
         """For each key that has a camera's shape, but bounds that say nothing of brightness."""
@@ -116,6 +146,16 @@ class EnvInfo:
         return fields
 
 
+class TeamInfo(NamedTuple):
+    agents: tuple[Hashable, ...]
+    info: EnvInfo
+
+
+def room_for_entities(config: EnvConfig, action_space: gymnasium.Space[Any]) -> int:
+    is_choice = isinstance(action_space, gymnasium.spaces.Discrete)
+    return config.max_entities or max(USUAL_ROOM, int(action_space.n) if is_choice else 0)  # type: ignore[attr-defined]
+
+
 def describe_spaces(
     observation_space: gymnasium.Space[Any],
     action_space: gymnasium.Space[Any],
@@ -123,7 +163,8 @@ def describe_spaces(
     mask_source: MaskSource | None = None,
 ) -> EnvInfo:
     """What the spaces alone tell. A source replaces the entries that it knows better."""
-    fields, unsupported = describe_observations(observation_space, config.read_as)
+    room = room_for_entities(config, action_space)
+    fields, unsupported = describe_observations(observation_space, config.read_as, room)
     parts = within_bounds(describe_actions(action_space), config.action_bounds)
     actions = Actions(with_max_change(parts, config.max_action_change))
     if actions.max_change is not None:

@@ -30,9 +30,8 @@ class ConstantActor(Actor):
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         raw = np.tile(self.raw, (len(state), 1))
-        for column, legal in enumerate(
-            self.actions.by_choice(observations[MASK]) if MASK in observations else ()
-        ):
+        masks = self.actions.legal(observations.get(MASK), observations)
+        for column, legal in enumerate(() if masks is None else self.actions.by_choice(masks)):
             wanted = int(self.raw[column])
             raw[:, column] = np.where(legal[:, wanted], wanted, legal.argmax(1))
         return raw, state

@@ -129,8 +129,10 @@ def _doubts(logs: Episodes, actions: Actions, uncovered: float) -> Iterator[str]
 def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Estimation:
     if policy.memory_size:
         raise InputError("an estimate cannot follow network.memory, as it values single steps")
-    if any(field.kind == "image" for field in policy.fields):
-        raise InputError("an estimate takes vector and discrete observations, not images")
+    if any(field.kind in ("image", "entities") for field in policy.fields):
+        raise InputError(
+            "an estimate takes vector and discrete observations, not images or entities"
+        )
     steps = read_steps(logs, policy, transitions=False, to_estimate=True)
     if len(steps.ends) == len(steps) and not steps.terminated.all():
         raise InputError("an estimate needs whole episodes, with their rows in order")

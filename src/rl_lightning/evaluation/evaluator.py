@@ -83,7 +83,7 @@ class Evaluator:
         actor = PolicyActor(policy, sample=sample)
         own = tuple(field for field in policy.fields if field.origin == "action")
         offered = replace(self.info.spaces, fields=self.info.fields + own)
-        misfits = policy.spaces.check_fit(offered, TO_SCORE, name, self.env.name)
+        misfits = actor.fit_to(offered).check_fit(offered, TO_SCORE, name, self.env.name)
         actor.actions = actor.actions.also_limited_like(self.info.actions)
         return _InEnvSpaces(actor, self.info) if Misfit.INFERRED in misfits else actor
 
@@ -106,7 +106,7 @@ class Evaluator:
                 self.before_episodes()
                 envs = self._opened(layout, render_mode, waiting[0])
                 together = waiting[: 1 if self.plays_alone else envs.size]
-                scores = Scores(actor.actions, layout.info_rewards)
+                scores = Scores(actor.actions, layout.info_rewards, bool(self.info.teams))
                 drew = play_episodes(envs, actor, together, cap, [scores, *observers])
                 self.steps += sum(episode.length for episode in scores.episodes)
                 if drew and envs.has_copies:

@@ -25,7 +25,7 @@ from rl_lightning.evaluation.score import (
     describe_interval,
     describe_margin,
     describe_verdict,
-    margin_over,
+    margins_over,
     rank,
     verdict_of,
 )
@@ -53,12 +53,12 @@ class Judgement:
 
     @cached_property
     def margins(self) -> dict[str, Margin]:
-        played = self.baselines.items()
-        return {name: margin_over(self.best, x, self.metric) for name, x in played if x is not None}
+        played = {name: score for name, score in self.baselines.items() if score is not None}
+        return margins_over(self.best, played, self.metric)
 
     @property
     def verdict(self) -> Verdict | None:
-        verdict, is_whole = verdict_of(self.margins), len(self.margins) == len(self.baselines)
+        verdict, is_whole = verdict_of(self.margins), all(self.baselines.values())
         return verdict if is_whole or verdict == "worse" else "unclear"
 
     def findings(self) -> dict[str, str]:

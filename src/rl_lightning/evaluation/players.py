@@ -19,7 +19,7 @@ from rl_lightning.core.randomness import (
     set_global_states,
 )
 from rl_lightning.envs.config import PlayerConfig
-from rl_lightning.envs.source import SEED_LIMIT
+from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import Baseline
 from rl_lightning.evaluation.constant import best_constant
 from rl_lightning.evaluation.evaluator import Evaluator
@@ -27,6 +27,7 @@ from rl_lightning.evaluation.score import RETURN
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
 from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.layout import Original
 
 SEARCHED_STEPS = 30_000
 """By default, for `constant`."""
@@ -78,6 +79,18 @@ class Rule(FunctionActor):
             self._has_warned = True
             notify(f"{self._name} gave {action!r:.80}; its actions are clipped to the bounds.")
         return values
+
+
+class _TeamsRule(Rule):
+    """Gives each agent's own action, which is then put in its team's place."""
+
+    def __init__(self, function: Callable[..., Any], info: EnvInfo, name: str) -> None:
+        super().__init__(function, info.actions, name)
+        self._others = info.actions.unpack(info.actions.at_rest)
+        self._teams = {agent: team for team, (agents, _) in info.teams.items() for agent in agents}
+
+    def _choose(self, seen: Original, rng: np.random.Generator) -> Any:
+        return self._others | {self._teams[seen.agent]: super()._choose(seen, rng)}
 
 
 def policy_of(player: Any) -> Policy[Any] | None:
@@ -142,6 +155,7 @@ def actor_of(
         return evaluator.actor_for(policy, sample=player.sample, name=name)
     if trained := policy_of(player.function):
         return evaluator.actor_for(trained, sample=False, name=name)
-    rule = Rule(function_of(player), evaluator.info.actions, name)
+    function, info = function_of(player), evaluator.info
+    rule = _TeamsRule(function, info, name) if info.teams else Rule(function, info.actions, name)
     evaluator.plays_alone |= rule.reset is not None
     return rule

@@ -87,15 +87,18 @@ def play_episodes(
 class Scores(Observer[EpisodeBatch]):
     """`costs` name the last columns of the rewards. An episode of several rows has their mean."""
 
-    def __init__(self, actions: Actions, costs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, actions: Actions, costs: Sequence[str] = (), has_teams: bool = False
+    ) -> None:
         self.episodes: list[EpisodeResult] = []
         self._actions, self._costs = actions, costs
+        self._boxes = actions.continuous_size * (not has_teams)  # most of whose columns lie idle
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         rows = len(envs.row_seeds(seeds))
         self._totals, self._lengths = np.zeros(rows), np.zeros(rows, int)
         self._spent = np.zeros((rows, len(self._costs)))
-        self._last, self._changes = np.zeros((2, rows, self._actions.continuous_size))
+        self._last, self._changes = np.zeros((2, rows, self._boxes))
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         rewards, acted = move.step.rewards, cast(np.ndarray, move.step.valid)

@@ -27,8 +27,10 @@ from rl_lightning.experience.source_choice import describe_copy, first_copy
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.actions import ActionOutsideSpace
 from rl_lightning.spaces.description import TO_PLAY
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays
 from rl_lightning.spaces.layout import ORIGINAL
+from rl_lightning.spaces.nesting import assemble
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,9 @@ def _as_actor(player: Any, info: EnvInfo, deterministic: bool) -> Actor:
         if not deterministic:
             raise SettingError("deterministic", "is for a trained policy; epsilon suits a function")
         return _Demonstrator(function_of(player), offered=())
-    player.spaces.check_fit(info.spaces, TO_PLAY, "the policy")
-    return _SamplingGlobally(player, sample=not deterministic)
+    actor = _SamplingGlobally(player, sample=not deterministic)
+    actor.fit_to(info.spaces).check_fit(info.spaces, TO_PLAY, "the policy")
+    return actor
 
 
 class _Demonstrator(FunctionActor):
@@ -145,6 +148,7 @@ class _EpsilonActor(Actor):
     def __init__(self, other: Actor, epsilon: float, info: EnvInfo, env: gymnasium.Env) -> None:
         self._other, self._epsilon, self._space = other, epsilon, env.action_space
         self.actions, self.memory_size = info.actions, other.memory_size + 1
+        self._legal = getattr(other, "actions", info.actions).legal
         self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
 
     def initial_state(self, rows: int) -> np.ndarray:
@@ -166,10 +170,10 @@ class _EpsilonActor(Actor):
         return self.actions.pack(action)[None], np.hstack([memory, [[1]]])
 
     def _random_action(self, observations: Arrays, rng: np.random.Generator) -> Any:
-        if not self.reads_masks:
+        if (masks := self._legal(observations.get(MASK), observations)) is None:
             return self._space.sample()
         actions, raw = self.actions, rng.uniform(-1, 1, self.actions.width)
-        for column, legal in enumerate(actions.by_choice(observations[MASK][0])):
+        for column, legal in enumerate(actions.by_choice(masks[0])):
             raw[column] = rng.choice(np.flatnonzero(legal))
         return actions.unpack(actions.values(raw[None])[0])
 
@@ -200,12 +204,23 @@ class _Recorder(Observer[EpisodeBatch]):
         if self._info.mask_source is not None:
             self._masks.append(observations[MASK][0])
 
+    def _stacked(self) -> Any:
+        """Entities that vary in number are kept as the tables that a policy reads."""
+        fields, seen = (
+            [f for f in self._info.fields if f.origin == "observation"],
+            self._observations,
+        )
+        if not any(isinstance(f, EntityField) and f.form != "table" for f in fields):
+            return concatenate(
+                self._space, seen, create_empty_array(self._space, len(seen), np.empty)
+            )
+        return assemble({f.path: np.array([*map(f.read, seen)]) for f in fields})
+
     def episode(self) -> RecordedEpisode:
-        blank: Any = create_empty_array(self._space, len(self._observations), np.empty)
         values, last = np.concatenate([move.values for move in self.moves]), self.moves[-1].step
         return RecordedEpisode(
             self._seed,
-            concatenate(self._space, self._observations, blank),
+            self._stacked(),
             self._info.actions.unpack_batch(values),
             np.array([move.step.rewards.sum() for move in self.moves]),
             bool(last.terminated[0]),

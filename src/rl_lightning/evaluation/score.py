@@ -150,6 +150,18 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
     return Margin(metric, float(other.mean()), float(differences.mean()), interval, over)
 
 
+def margins_over(ours: Score, baselines: Mapping[str, Score], metric: str) -> dict[str, Margin]:
+    """By the baseline's name. Rival teams play episodes of their own, and each has to beat it."""
+    teams = {name.split("/")[1]: name for name in ours.metrics if name.startswith("team/")}
+    if metric != RETURN or not any(np.isnan(ours.each(name)).any() for name in teams.values()):
+        return {name: margin_over(ours, theirs, metric) for name, theirs in baselines.items()}
+    return {
+        f"{name} as {team}": margin_over(ours, theirs, of_team)
+        for name, theirs in baselines.items()
+        for team, of_team in sorted(teams.items())
+    }
+
+
 def rank(metrics: Mapping[str, float], metric: str) -> tuple[float, ...]:
     """Higher is better: nearer to the limits, then by `metric`. That often ties, so then return."""
     scores = (metrics.get(name, -math.inf) for name in (metric, RETURN))

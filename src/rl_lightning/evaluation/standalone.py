@@ -26,7 +26,13 @@ from rl_lightning.evaluation.config import (
 )
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, as_players, player_name, with_names
-from rl_lightning.evaluation.score import Interval, Margin, Verdict, margin_over, verdict_of
+from rl_lightning.evaluation.score import (
+    Interval,
+    Margin,
+    Verdict,
+    margins_over,
+    verdict_of,
+)
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.history import saved_group
 
@@ -92,10 +98,8 @@ def assess(
             for name, each in with_names(config.baselines or ()).items()
         }
         score = evaluator.run(actor, seeds, **how)
-        margins = {
-            name: margin_over(score, evaluator.run(other, seeds), config.metric)
-            for name, other in others.items()
-        }
+        played = {name: evaluator.run(other, seeds) for name, other in others.items()}
+    margins = margins_over(score, played, config.metric)
     returns, metrics = score.returns, score.metrics
     from_worst = np.argsort(returns, kind="stable")
     return Evaluation(

@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from rl_lightning.actors import Actor
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.attributes import for_training, with_kwargs
@@ -17,7 +16,6 @@ from rl_lightning.envs.multi_agent.source import MultiAgentSource
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
 from rl_lightning.networks.policy import PolicyActor
-from rl_lightning.spaces.description import Spaces
 
 # The first that accepts is chosen. Many batches are also a `gymnasium.Env`.
 _SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, SingleSource)
@@ -34,7 +32,7 @@ def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
     try:
         _kind_of(copy)  # before a wrapper stumbles over it
         copy = wrapped(copy, config.wrappers)
-        source = _kind_of(copy)(config)
+        source = (MultiAgentSource if config.agents.from_tuples else _kind_of(copy))(config)
         if config.agents != AgentsConfig() and not isinstance(source, MultiAgentSource):
             raise SettingError("env.agents", "is for a PettingZoo environment")
         copy = source.adopt(copy)
@@ -51,10 +49,10 @@ def _kind_of(made: Any) -> type[Source]:
     return kind
 
 
-def _load_actor(config: PlayerConfig) -> tuple[Actor, Spaces]:
+def _load_actor(config: PlayerConfig) -> PolicyActor:
     assert config.checkpoint is not None
     policy = load_policy(config.checkpoint, trust_code=config.trust_code)
-    return PolicyActor(policy, sample=config.sample), policy.spaces
+    return PolicyActor(policy, sample=config.sample)
 
 
 def describe_copy(source: Source, copy: Any) -> EnvInfo:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, PREVIOUS
 from rl_lightning.spaces.nesting import KeyPath
 
@@ -70,6 +71,8 @@ class Greedy(nn.Module):
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy).cpu()
+        if policy.actions.choose_from:
+            self.policy.transform[-1] = 2**24  # there may be more entities than in training
         self.inputs, self.outputs = input_ports(policy), output_ports(policy)
         self._keys = [port.key for port in observation_ports(policy)]
 
@@ -101,6 +104,20 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _entity_axes(policy: Policy[Any]) -> dict[str, dict[int, Any]]:
+    """By key, the axes whose size follows the number of entities."""
+    axes: dict[str, dict[int, Any]] = {}
+    for index, field in enumerate(policy.fields):
+        if isinstance(field, EntityField) and field.room > 1:
+            room = torch.export.Dim(f"entities_{index}")
+            axes[field.key] = {1: room}
+            if field.edge_width:
+                axes[field.key][2] = field.edge_width * room + 1 + field.width
+            if field.key == policy.actions.choose_from:
+                axes[MASK] = {1: room}
+    return axes
+
+
 def to_onnx(policy: Policy[Any]) -> "onnx.ModelProto":
     """The greedy policy, for batches of any size."""
     return as_model(Greedy(policy), rows=None)
@@ -109,6 +126,7 @@ def to_onnx(policy: Policy[Any]) -> "onnx.ModelProto":
 def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":
     """For batches of so many rows, or of any."""
     ports, batch = function.inputs, torch.export.Dim("batch")
+    axes = _entity_axes(function.policy)
     # A batch of 1 would be taken for a constant.
     examples = [torch.zeros(rows or 2, *p.shape, dtype=getattr(torch, p.dtype)) for p in ports]
     try:
@@ -118,7 +136,9 @@ def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":
                 (examples,),
                 input_names=[port.name for port in ports],
                 output_names=[port.name for port in function.outputs],
-                dynamic_shapes=None if rows else ([{0: batch} for _ in ports],),
+                dynamic_shapes=None
+                if rows
+                else ([{0: batch} | axes.get(port.key, {}) for port in ports],),
                 opset_version=OPSET,
                 verbose=False,
             )

@@ -17,6 +17,7 @@ from rl_lightning.export.graph import (
 from rl_lightning.networks.network import Context
 from rl_lightning.networks.policy import Policy, to_tensors
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
 
 TOLERANCE = 1e-4
@@ -26,6 +27,17 @@ OBSERVATIONS = sum(_BATCH_SIZES) * _STEPS
 
 def _sample_field(policy: Policy[Any], field: Field, size: int, rng: np.random.Generator) -> Any:
     shape = (size, *field.shape)
+    if isinstance(field, EntityField):
+        flags, features, edges = field.split(tables := np.zeros(shape))
+        flags[:] = np.arange(field.room) < rng.integers(field.room + 1, size=(size, 1))
+        features[:] = _sample_vectors(policy, field, features.shape, rng) * flags[..., None]
+        if field.edge_width:
+            is_edge = (rng.random(edges.shape[:-1]) < 0.3) * flags[:, None] * flags[..., None]
+            edges[..., 0], edges[..., 1:] = (
+                is_edge,
+                is_edge[..., None] * rng.random(edges[..., 1:].shape),
+            )
+        return tables
     if field.kind == "discrete":
         return (rng.integers(field.sizes, size=(size, len(field.sizes))) + field.starts).reshape(
             shape
@@ -36,6 +48,12 @@ def _sample_field(policy: Policy[Any], field: Field, size: int, rng: np.random.G
         # Noise of one brightness would look the same to a CNN every time.
         darkness = rng.lognormal(size=(size, *[1] * len(field.shape)))
         return (rng.random(shape) ** darkness * field.brightest).round(3 * (field.dtype != "uint8"))
+    return _sample_vectors(policy, field, shape, rng)
+
+
+def _sample_vectors(
+    policy: Policy[Any], field: Field, shape: tuple[int, ...], rng: np.random.Generator
+) -> Any:
     values = rng.standard_t(3, shape)  # its tails reach the normaliser's clip
     moments = policy.normalizer.by_key().get(field.key)
     if moments is None:

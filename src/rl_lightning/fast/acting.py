@@ -25,6 +25,8 @@ def is_small(policy: Policy[Any]) -> bool:
 
 def why_not_compiled(policy: Policy[Any]) -> str | None:
     """What keeps `CompiledActor` from running this policy, if anything does."""
+    if len(policy.each()) > 1:
+        return "each team has a policy"
     config = policy.config
     reasons = {
         "has memory": config.memory is not None,
@@ -32,6 +34,7 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
         "reads images or discrete observations": any(
             field.kind in ("image", "discrete") for field in policy.fields
         ),
+        "reads entities": any(field.kind == "entities" for field in policy.fields),
         f"uses {config.activation}": config.activation not in kernels.ACTIVATIONS,
         "has layers of other kinds": not (
             is_plain_mlp(policy.network, with_layer_norm=config.layer_norm is True)

@@ -54,6 +54,12 @@ class NetworkConfig:
     """Your own `nn.Module` over all keys at once, built as `cls(shapes, **init_args)`."""
     image_features: Fixed[Count] = 256
     """Output width of the built-in CNN."""
+    entity_size: Fixed[Count] = 32
+    """Width of each entity in the attention encoder."""
+    entity_layers: Fixed[Count] = 2
+    """Rounds in which entities attend to each other."""
+    choose_from: Fixed[str | None] = None
+    """The observation key whose entities a Discrete action picks from."""
     head: Fixed[Literal["standard", "simplex", "dueling"] | _OwnClass] = "standard"
     """`simplex` (PPO, A2C) makes Box actions sum to 1, `dueling` is for Q heads; or your class."""
     quantiles: Fixed[Count] = 25
@@ -66,16 +72,22 @@ class NetworkConfig:
     """PPO, A2C: the mean of the Box entries at the start, in the env's units; null for midway."""
     initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
-    memory: Fixed[Literal["lstm", "gru"] | _OwnClass | None] = None
-    """A recurrent layer after the hidden layers: `lstm`, `gru`, or a cell of your own."""
+    memory: Fixed[Literal["lstm", "gru", "attention"] | _OwnClass | None] = None
+    """After the hidden layers: `lstm`, `gru`, `attention` over past steps, or your own cell."""
     memory_size: Fixed[Count] = 64
-    """Width of the recurrent layer."""
+    """Width of the memory."""
+    memory_window: Fixed[Count] = 16
+    """How many past steps `attention` sees."""
     shared: Fixed[bool] = False
     """PPO, A2C: the critic reads the actor's features instead of having layers of its own."""
 
     def __post_init__(self) -> None:
         if not 0.01 <= self.initial_std <= 7:
             raise SettingError("initial_std", f"should be from 0.01 to 7, not {self.initial_std}")
+        if self.memory_window != 16 and self.memory != "attention":
+            raise SettingError("memory_window", "is for memory: attention")
+        if self.choose_from is not None and self.head == "dueling":
+            raise SettingError("head", "dueling cannot be combined with choose_from")
         if self.atoms == 1:
             raise SettingError("atoms", "should be at least 2")
         if self.weight_norm and not (self.layer_norm or self.batch_norm):
@@ -88,6 +100,11 @@ class NetworkConfig:
         for key, is_set in critics_own.items():
             if is_set and self.shared:
                 raise SettingError(key, "contradicts shared, which leaves the critic no layers")
+
+    @property
+    def window(self) -> int:
+        """Of a memory that holds nothing but its last steps; else 0."""
+        return self.memory_window * (self.memory == "attention")
 
     @property
     def own_parts(self) -> list[Component]:

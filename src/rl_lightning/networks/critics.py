@@ -39,6 +39,8 @@ class CriticDesign:
     config: NetworkConfig
 
     def network(self, outputs: int, action_inputs: int = 0, **changes: Any) -> Network:
+        if action_inputs and self.config.choose_from is not None:
+            raise SettingError("network.choose_from", "is for PPO, A2C, DQN, QRDQN, PQN and BC")
         config = self.config
         sizes = config.critic_hidden_sizes
         own: dict[str, Any] = {"layer_norm": bool(config.layer_norm)} | changes
@@ -88,7 +90,7 @@ class ValueCritic(nn.Module):
 
     def forward(
         self, inputs: Tensors, policy_features: Tensor, context: Context | None = None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Any]:
         """The values, and the critic's own memory after each sample."""
         if isinstance(self.body, nn.Linear):
             return self.body(policy_features), None
@@ -119,7 +121,7 @@ class GreedyValue(ValueCritic):
     def forward(
         self, inputs: Tensors, policy_features: Tensor, context: Context | None = None
     ) -> tuple[Tensor, None]:
-        q = self.policy.head.values(self.policy.network.output(policy_features))
+        q = self.policy.head.values(self.policy.network.outputs_from(policy_features, inputs))
         return hide_illegal(q, self.policy.mask_of(inputs)).amax(1, keepdim=True), None
 
     def unnormalize(self, values: Tensor) -> Tensor:
@@ -139,10 +141,11 @@ class QCritics(nn.ModuleList):
         config = design.config
         outputs = config.quantiles if has_quantiles else config.atoms or 1
         inputs = policy.actions.noise_size + (config.memory_size if config.memory else 0)
-        first = design.network(outputs, inputs, memory=None)
+        no_memory: dict[str, Any] = {"memory": None, "memory_window": NetworkConfig().memory_window}
+        first = design.network(outputs, inputs, **no_memory)
         size = sum(weight.nbytes + _BYTES_PER_TENSOR for weight in first.parameters())
         check_memory("network.critics", 5 * size * config.critics)  # with a target's and Adam's
-        rest = (design.network(outputs, inputs, memory=None) for _ in range(config.critics - 1))
+        rest = (design.network(outputs, inputs, **no_memory) for _ in range(config.critics - 1))
         super().__init__([first, *rest])
         self.has_atoms, self.has_batch_norm = config.atoms is not None, config.batch_norm
         self._is_scalar, self._sizes = not (has_quantiles or self.has_atoms), policy.actions.sizes

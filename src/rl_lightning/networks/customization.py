@@ -33,6 +33,8 @@ def is_plain_mlp(network: Network, *, with_layer_norm: bool = False) -> bool:
     hidden, output = network.hidden, network.output
     if type(hidden) is not HiddenLayers or type(output) is not OutputLayer or network.memory:
         return False
+    if network.choose_from:
+        return False
     plain = ["weight", "bias"]
     in_hidden = [*plain, "norm.weight", "norm.bias"] if with_layer_norm else plain
     layers = {**dict.fromkeys(hidden.children(), in_hidden), output: plain}

@@ -50,7 +50,10 @@ def hide_illegal(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def best_choices(scores: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    return torch.stack([group.argmax(1) for group in scores.split(list(sizes), 1)], 1).float()
+    groups = (
+        scores.split(list(sizes), 1) if len(sizes) > 1 else [scores]
+    )  # of any number of entities
+    return torch.stack([group.argmax(1) for group in groups], 1).float()
 
 
 def uniform_actions(noise: Tensor, mask: Tensor | None, actions: Actions) -> Tensor:

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, check_memory, suggestion
+from rl_lightning.networks.attention import EntityEncoder
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.layers import initialize
 from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 _SMALLEST_ATARI_SIDE = 36
@@ -100,6 +102,10 @@ def output_width(module: nn.Module, name: str, *batch_of_two: Any) -> int:
     return features.shape[1]
 
 
+def _has_own_encoder(field: Field, config: NetworkConfig) -> bool:
+    return bool(config.encoders.get(field.key, config.encoder) or config.joint_encoder)
+
+
 class Encoder(nn.ModuleList):
     """An encoder for each key. Their outputs lie side by side, or go to a joint encoder."""
 
@@ -107,14 +113,22 @@ class Encoder(nn.ModuleList):
         self.keys = [field.key for field in fields]
         for key in config.encoders.keys() - self.keys:
             raise SettingError("network.encoders", f"no key {key}; {suggestion(key, self.keys)}")
-        encoders = [FieldEncoder(field, config) for field in fields]
+        sets = [f for f in fields if isinstance(f, EntityField) and not _has_own_encoder(f, config)]
+        plain = {field.key: FieldEncoder(field, config) for field in fields if field not in sets}
+        context = sum(each.width for each in plain.values())
+        built: dict[str, Any] = {
+            field.key: EntityEncoder(field, context, config) for field in sets
+        } | plain
+        encoders, self.set_keys = [built[key] for key in self.keys], [field.key for field in sets]
         self.width, joint = sum(each.width for each in encoders), []
         if own := config.joint_encoder:
             joint = [own.build(nn.Module, {each.field.key: each.shape for each in encoders})]
             example = {each.field.key: torch.zeros(2, *each.shape) for each in encoders}
             self.width = output_width(joint[0], own.name, example)
         super().__init__([*encoders, *joint])
-        self._has_layers = bool(joint) or any(each.module is not None for each in encoders)
+        self._has_layers = bool(joint or sets) or any(
+            each.module is not None for each in plain.values()
+        )
         is_vector = [(each.kind, each.shape) for each in fields] == [("vector", (self.width,))]
         self._passes_through = is_vector and not self._has_layers
 
@@ -127,11 +141,24 @@ class Encoder(nn.ModuleList):
         if is_large and not torch.is_grad_enabled():
             pieces = zip(*(inputs[key].split(_ROWS_AT_ONCE) for key in self.keys), strict=True)
             return torch.cat([self(dict(zip(self.keys, each, strict=True))) for each in pieces])
+        if self.set_keys:
+            return self.with_entities(inputs)[0]
         by_key = {key: encoder(inputs[key]) for key, encoder in zip(self.keys, self, strict=False)}
         if len(self) > len(self.keys):
             return self[-1](by_key)
         features = [each.flatten(1) for each in by_key.values()]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+    def with_entities(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        """Also each entity's features, by key. The keys that hold none are their context."""
+        first, encoders = inputs[self.keys[0]], dict(zip(self.keys, self, strict=True))
+        plain = [
+            x(inputs[key]).flatten(1) for key, x in encoders.items() if key not in self.set_keys
+        ]
+        context = torch.cat(plain, 1) if plain else first.new_zeros(first.shape[0], 0)
+        read = {key: encoders[key](inputs[key], context) for key in self.set_keys}
+        whole = torch.cat([*plain, *(each for each, _ in read.values())], 1)
+        return whole, {key: entities for key, (_, entities) in read.items()}
 
 
 @contextmanager

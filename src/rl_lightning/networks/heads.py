@@ -134,7 +134,7 @@ class QuantileHead(Head):
         return weights.unflatten(0, (-1, self.config.quantiles)).mean(1)
 
     def _rows(self, outputs: Tensor) -> Tensor:
-        return outputs.unflatten(1, (self.scalar.output_size, self.config.quantiles))
+        return outputs.unflatten(1, (-1, self.config.quantiles))
 
     def quantiles_of(self, outputs: Tensor, choices: Tensor) -> Tensor:
         """[batch, quantiles], for choices of shape [batch, 1]."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, check_memory
+from rl_lightning.networks.attention import AttentionMemory, Windows
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Encoder, output_width
 from rl_lightning.networks.layers import BYTES_PER_WEIGHT, HiddenLayers, OutputLayer
@@ -86,11 +87,22 @@ class Memory(nn.Module):
         return torch.cat(states)
 
 
+class Pointer(nn.Module):
+    """Each entity's features in the light of the whole observation (Vinyals et al., 2015)."""
+
+    def __init__(self, features: int, size: int) -> None:
+        super().__init__()
+        self.of_whole, self.of_entity = nn.Linear(features, size), nn.Linear(size, size)
+
+    def forward(self, features: Tensor, entities: Tensor) -> Tensor:
+        return entities + (self.of_whole(features)[:, None] + self.of_entity(entities)).relu()
+
+
 class Activations(NamedTuple):
     outputs: Tensor
     features: Tensor
     """What the last layer read."""
-    states: Tensor | None
+    states: Tensor | Windows | None
     """The memory after each sample."""
 
 
@@ -105,23 +117,36 @@ class Network(nn.Module):
         *,
         output_gain: float = 1.0,
         action_inputs: int = 0,
+        choose_from: str = "",
     ) -> None:
+        """With `choose_from`, there are `outputs` for each row of that key's table."""
         super().__init__()
         self.encoder = Encoder(fields, config)
         self.hidden = HiddenLayers(self.encoder.width + action_inputs, config)
-        self.memory: Memory | None = None
+        self.memory: Memory | AttentionMemory | None = None
         self.feature_size, self.memory_size = self.hidden.width, 0
-        if config.memory is not None:
+        if config.memory == "attention":
+            self.memory = AttentionMemory(self.hidden.width, config)
+        elif config.memory is not None:
             self.memory = Memory(config.memory, self.hidden.width, config.memory_size)
+        if self.memory is not None:
             self.feature_size, self.memory_size = self.memory.width, self.memory.state_size
-        self.output = OutputLayer(self.feature_size, outputs, config, output_gain)
+        self.choose_from, last = choose_from, self.feature_size
+        if choose_from:
+            if choose_from not in self.encoder.set_keys:
+                problem = f"the policy has to read {choose_from}, and with no encoder of your own"
+                raise SettingError("network.choose_from", problem)
+            self.pointer = Pointer(self.feature_size, last := config.entity_size)
+        self.output = OutputLayer(last, outputs, config, output_gain)
         self.fast_mlp: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
         """Stands in for the hidden and output layers during a fit, where one applies."""
 
     def forward(
         self, inputs: Tensors, context: Context | None = None, actions: Tensor | None = None
     ) -> Activations:
-        encoded = self.encoder(inputs)
+        encoded, entities = (
+            self.encoder.with_entities(inputs) if self.choose_from else (self.encoder(inputs), None)
+        )
         if actions is not None:
             if (times := len(actions) // len(encoded)) > 1:  # several for each observation
                 encoded = encoded.repeat(times, 1)
@@ -135,6 +160,17 @@ class Network(nn.Module):
                     "network.memory: the loss runs a network without the steps before; use "
                     "batch.through(network) off-policy, and self.predict(batch) on-policy"
                 )
-            states = self.memory(features, context)
-            features = states[:, : self.feature_size]
-        return Activations(self.output(features), features, states)
+            if isinstance(self.memory, AttentionMemory):
+                features, states = self.memory(features, context.state, context.starts)
+            else:
+                states = self.memory(features, context)
+                features = states[:, : self.feature_size]
+        return Activations(self.outputs_from(features, inputs, entities), features, states)
+
+    def outputs_from(
+        self, features: Tensor, inputs: Tensors, entities: Tensors | None = None
+    ) -> Tensor:
+        if not self.choose_from:
+            return self.output(features)
+        entities = entities or self.encoder.with_entities(inputs)[1]
+        return self.output(self.pointer(features, entities[self.choose_from])).flatten(1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.distributed import gather
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 Tensors = dict[str, Tensor]
@@ -150,13 +151,46 @@ class ReturnUnit(RewardUnit):
         self.size = float(self.peak) / 3 or 1.0
 
 
+class _EntityMoments(RunningMoments):
+    """Of each feature, over all entities and whatever their place; and likewise over all edges."""
+
+    def __init__(self, field: EntityField, unit_free: bool) -> None:
+        super().__init__((field.width,), unit_free)
+        self._field = field
+        self.edges = (
+            RunningMoments((field.edge_width - 1,), unit_free) if field.edge_features else None
+        )
+
+    def update(self, samples: Any) -> None:
+        flags, features, edges = self._field.split(samples)
+        super().update(features[flags > 0])
+        if self.edges is not None:
+            edges = edges[edges[..., 0] > 0]
+            self.edges.update(edges[:, 1:] / edges[:, :1])
+
+    def forward(self, values: Tensor) -> Tensor:
+        flags, features, edges = self._field.split(values)
+        if self.edges is not None:
+            counts = edges[..., :1]
+            edges = torch.cat(
+                [counts, (edges[..., 1:] - counts * self.edges.mean) / self.edges.std], -1
+            )
+        columns = [flags[..., None], super().forward(features) * flags[..., None]]
+        return torch.cat([*columns, edges.flatten(-2)] if self._field.edge_width else columns, -1)
+
+
 class ObservationNormalizer(nn.Module):
     """Standardises the given fields, and passes any other key through."""
 
     def __init__(self, fields: Sequence[Field], unit_free: bool = False) -> None:
         super().__init__()
         self.keys, self._is_unit_free = [field.key for field in fields], unit_free
-        self.moments = nn.ModuleList(RunningMoments(field.shape, unit_free) for field in fields)
+        self.moments = nn.ModuleList(
+            _EntityMoments(f, unit_free)
+            if isinstance(f, EntityField)
+            else RunningMoments(f.shape, unit_free)
+            for f in fields
+        )
 
     @property
     def is_blind(self) -> bool:
@@ -178,5 +212,5 @@ class ObservationNormalizer(nn.Module):
 
 
 def normalizer_for(fields: Sequence[Field], config: NetworkConfig) -> ObservationNormalizer:
-    vectors = [field for field in fields if field.kind == "vector"]
+    vectors = [field for field in fields if field.kind in ("vector", "entities")]
     return ObservationNormalizer(vectors if config.normalize_observations else [], config.unit_free)

@@ -1,9 +1,9 @@
-"""The arguments of `Policy.act` and `Policy.act_batch`, as a checked batch of arrays."""
+"""A policy, the arguments that it takes from a user, and the actor that runs it."""
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, cast
 
 import numpy as np
@@ -22,6 +22,7 @@ from rl_lightning.networks.network import Context, Network
 from rl_lightning.networks.normalization import Tensors, normalizer_for
 from rl_lightning.spaces.actions import Actions, Part
 from rl_lightning.spaces.description import Spaces
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays, Field
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
@@ -41,6 +42,23 @@ class _Arguments:
     actions: Actions
     needs_mask: bool
     takes_mask: bool
+
+    def sized_for(self, observation: Any, mask: Any, is_batch: bool) -> "_Arguments":
+        """With room for the entities that are given, however many there were in training."""
+        if not (tables := [field for field in self.fields if isinstance(field, EntityField)]):
+            return self
+        try:
+            rooms = {field.key: field.room_for(observation, is_batch) for field in tables}
+        except UnfitValue as error:
+            raise InputError(f"the policy was given {error.what}") from None
+        if mask is None and self.needs_mask and isinstance(observation, Mapping):
+            mask = observation.get(MASK)
+        if self.actions.choose_from and mask is not None:
+            rooms[self.actions.choose_from] = np.shape(mask)[-1]
+        spaces = Spaces(self.fields, self.actions.parts).resized(rooms)
+        return replace(
+            self, fields=spaces.fields, actions=Actions(spaces.parts, self.actions.simplex)
+        )
 
     def read_one(self, observation: Any, action_mask: Any, agent: Hashable) -> Arrays:
         try:
@@ -126,7 +144,12 @@ class Policy(nn.Module, Generic[HeadType]):
         self.head_kind, self.head = head, make_head(head, self.actions, config)
         self.has_own_parts = bool(config.own_parts) or head not in HEADS.values()
         size, gain = self.head.output_size, self.head.output_gain
-        self.network = Network(fields, config, size, output_gain=gain)
+        if (chosen := self.actions.choose_from) != (config.choose_from or ""):
+            raise SettingError(
+                "network.choose_from", "needs the `network` that the algorithm was given"
+            )
+        size //= self.actions.mask_size if chosen else 1
+        self.network = Network(fields, config, size, output_gain=gain, choose_from=chosen)
         self.memory_size = self.network.memory_size
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
@@ -145,9 +168,19 @@ class Policy(nn.Module, Generic[HeadType]):
     def spaces(self) -> Spaces:
         return Spaces(self.fields, self.actions.parts, self.masked, self.has_inferred_spaces)
 
+    def each(self) -> "list[Policy[Any]]":
+        """Itself, or where there are several, the policy of each team."""
+        return [self]
+
+    def playing(self, agent: Hashable) -> "Policy[Any]":
+        """Itself, or where there are several, the policy of this agent's team."""
+        return self
+
     def mask_of(self, observations: Tensors) -> Tensor | None:
         """With `env.action_masks` off, a key of this name is an input like any other."""
-        return None if self._observes_mask else observations.get(MASK)
+        return self.actions.legal(
+            None if self._observes_mask else observations.get(MASK), observations
+        )
 
     def distribution(
         self: "Policy[StochasticHead]", outputs: Tensor, observations: Tensors
@@ -219,8 +252,9 @@ class Policy(nn.Module, Generic[HeadType]):
         unless `action_mask` is given. Each `agent` has a memory of its own, and a policy
         trained with `env.agents.identity` needs to be told which one it is playing.
         """
-        arrays = self._arguments.read_one(observation, action_mask, agent)
-        return self.actions.unpack(self._act(arrays, deterministic, agent)[0])
+        given = self._arguments.sized_for(observation, action_mask, is_batch=False)
+        arrays = given.read_one(observation, action_mask, agent)
+        return self.actions.unpack(self._act(arrays, given.actions, deterministic, agent)[0])
 
     def act_batch(
         self,
@@ -235,12 +269,16 @@ class Policy(nn.Module, Generic[HeadType]):
         Each row has a memory of its own, which `reset(rows)` clears. `agents` names each row's
         agent, for a policy trained with `env.agents.identity`.
         """
-        arrays = self._arguments.read_batch(observations, action_mask, agents)
-        return self.actions.unpack_batch(self._act(arrays, deterministic, _BATCH))
+        given = self._arguments.sized_for(observations, action_mask, is_batch=True)
+        arrays = given.read_batch(observations, action_mask, agents)
+        return self.actions.unpack_batch(self._act(arrays, given.actions, deterministic, _BATCH))
 
-    def _act(self, arrays: Arrays, deterministic: bool, owner: Hashable) -> np.ndarray:
+    def _act(
+        self, arrays: Arrays, actions: Actions, deterministic: bool, owner: Hashable
+    ) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
         own, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        own.actions = actions
         actor = rate_limited(own)
         memory = self._memories[owner] if owner in self._memories else actor.initial_state(rows)
         if len(memory) != rows:
@@ -270,6 +308,23 @@ class PolicyActor(LearningActor):
         self.policy, self.samples = policy, sample
         self.fields, self.actions = policy.fields, policy.actions
         self.reads_masks, self.memory_size = policy.masked, policy.memory_size
+        self.keeps_states = not policy.config.window
+        self._members: dict[Policy[Any], PolicyActor] = {}
+
+    def playing(self, agent: Hashable) -> "PolicyActor":
+        if (member := self.policy.playing(agent)) is self.policy:
+            return self
+        return self._members.setdefault(member, PolicyActor(member, sample=self.samples))
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.policy.spaces
+
+    def fit_to(self, offered: Spaces) -> Spaces:
+        """Take as many entities as these spaces hold. Returns the policy's spaces, resized so."""
+        spaces = self.policy.spaces.resized_like(offered)
+        self.fields, self.actions = spaces.fields, Actions(spaces.parts, self.actions.simplex)
+        return spaces
 
     def noise(self, generators: Generators) -> Noise | None:
         if not self.samples:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_lightning.networks.policy import Policy
+
 WEIGHT_SIZE, WEIGHT_CHANGE = "weights/size", "weights/change"
 """The norm of the policy's weights, and that of an epoch's change as a share of it."""
 
@@ -31,8 +33,9 @@ class History:
                 points[1:] = np.reshape(points[1:], (-1, 2, 2)).mean(1).tolist()
 
     @torch.no_grad()
-    def add_weights(self, step: int, network: nn.Module) -> None:
-        learning = [each.flatten() for each in network.parameters() if each.requires_grad]
+    def add_weights(self, step: int, policy: Policy[Any]) -> None:
+        networks = nn.ModuleList(each.network for each in policy.each())
+        learning = [each.flatten() for each in networks.parameters() if each.requires_grad]
         weights, before = torch.cat(learning).float() if learning else None, self._weights
         self._weights = weights
         if weights is None:

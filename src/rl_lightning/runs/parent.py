@@ -122,7 +122,7 @@ def _units_of_value(settings: Mapping[str, Any]) -> tuple[bool, list[str]]:
 
 
 def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str], *, has_parent: bool) -> None:
-    network, config = algorithm.policy.network, algorithm.policy.config
+    network, config = algorithm.policy.each()[0].network, algorithm.policy.config
     may_be_pretrained = frozen == ["encoder"] and any(
         (config.encoder, config.encoders, config.joint_encoder)
     )

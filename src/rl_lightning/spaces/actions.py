@@ -128,6 +128,8 @@ class Part:
     """The places in `path` where an integer is the key of a Dict."""
     max_change: tuple[float, ...] = field(default=(), compare=False)
     """The most that each entry may move in a step; empty for any amount."""
+    choose_from: str = field(default="", compare=False)
+    """The observation key whose entities its values stand for, if any."""
 
     @functools.cached_property
     def is_integer(self) -> bool:
@@ -220,6 +222,7 @@ class Actions(MaskLayout):
         self.parts, self.simplex = tuple(parts), simplex
         if simplex and not allows_simplex(parts):
             raise SettingError("network.head", "simplex needs float Box actions that allow 0 to 1")
+        self.choose_from = parts[0].choose_from
         changes = [most for part in parts for most in part.max_change]
         self.max_change = tuple(changes) or None
         """For each continuous column."""
@@ -268,6 +271,15 @@ class Actions(MaskLayout):
             raw = library.concatenate(blocks, 1)
         scale, shift, low, high = self._transform_rows if transform is None else transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
+
+    def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
+        """The mask, or None, less any rows that hold no entity, unless that would leave nothing."""
+        if not self.choose_from:
+            return mask
+        legal = observations[self.choose_from][:, :, 0] > 0
+        legal = legal if mask is None else legal & mask
+        is_stuck = ~legal.any(1)[:, None]
+        return legal | (is_stuck if mask is None else is_stuck & mask)
 
     def rest(self, rows: int) -> np.ndarray:
         """The `previous` of each row at an episode's start."""

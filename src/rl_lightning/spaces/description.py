@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 
@@ -80,6 +81,24 @@ class Spaces:
             if misfit not in tolerated:
                 raise InputError(found[misfit])
         return found
+
+    def resized(self, rooms: Mapping[str, int]) -> "Spaces":
+        """With room for so many entities, by key, and a choice among as many."""
+        fields = (
+            f.with_room(rooms.get(f.key, f.room)) if isinstance(f, EntityField) else f
+            for f in self.fields
+        )
+        parts = self.parts
+        if room := rooms.get(parts[0].choose_from):
+            parts = (replace(parts[0], sizes=(room,), high=(parts[0].low[0] + room - 1,)),)
+        return replace(self, fields=tuple(fields), parts=parts)
+
+    def resized_like(self, offered: "Spaces") -> "Spaces":
+        """A policy that chooses among entities has room for as many as there are choices."""
+        rooms = {f.key: f.room for f in offered.fields if isinstance(f, EntityField)}
+        if (key := self.parts[0].choose_from) and len(sizes := offered.parts[0].sizes) == 1:
+            rooms[key] = sizes[0]
+        return self.resized(rooms)
 
     def arranged_like(self, trained: "Spaces", keep_reading: Container[str] = ()) -> "Spaces":
         """These spaces as trained weights expect them: in their order, and read in their way.

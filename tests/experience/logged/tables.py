@@ -7,7 +7,7 @@ from rl_lightning import NetworkConfig, Policy
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.spaces.actions import describe_actions
-from rl_lightning.spaces.fields import describe_observations
+from rl_lightning.spaces.observations import describe_observations
 
 PLANE, FORCE = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-2, 2, (1,))
 

@@ -148,7 +148,11 @@ class _Update(nn.Module):
         )
         with torch.no_grad():
             norm = clip_gradients([gradients], optimization.role_clips, *self._clipping)
-            metrics = {"loss/total": loss, **metrics, "optimizer/gradient_norm": norm}
+            metrics = {
+                "loss/total": loss,
+                **learner.to_log(metrics),
+                "optimizer/gradient_norm": norm,
+            }
             values = [
                 torch.as_tensor(x, device=norm.device).float().reshape(()) for x in metrics.values()
             ]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -13,9 +13,9 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import RunError
 from rl_lightning.envs.config import SelfPlayConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
-from rl_lightning.envs.episode_metrics import Report, by_name, read_report
+from rl_lightning.envs.episode_metrics import Report, by_name, read_report, team_return
 from rl_lightning.envs.make import open_copies
-from rl_lightning.envs.multi_agent.games import Agent, View, as_game, holder_of
+from rl_lightning.envs.multi_agent.games import Agent, Team, View, as_game, holder_of
 from rl_lightning.envs.multi_agent.lineup import Player, Pool, Seating
 from rl_lightning.envs.multi_agent.match import Match, Moves, play_on
 from rl_lightning.envs.source import SEED_LIMIT
@@ -51,6 +51,7 @@ def game_metric_names(seating: Seating) -> list[str]:
     """All that training or evaluation may report."""
     agents = tuple(seating.at_random.actors)
     names = [*_return_names(agents).values()] if len(agents) <= _MOST_AGENTS_LOGGED else []
+    names += map(team_return, seating.teams)
     if len(seating.opponents) > 1:
         names += [return_against(seating, index) for index in range(len(seating.opponents))]
     if seating.opponents or seating.self_play:
@@ -68,7 +69,11 @@ def score(match: Match, rivals: Sequence[Agent]) -> float:
 
 
 def report_game(
-    match: Match, team: Sequence[Agent], rivals: Sequence[Agent], info_metrics: Sequence[str]
+    match: Match,
+    team: Sequence[Agent],
+    rivals: Sequence[Agent],
+    info_metrics: Sequence[str],
+    teams: Mapping[str, Team],
 ) -> Report:
     """`team` are the agents that the policy played, and `rivals` those that its opponent did."""
     returns = match.game.returns
@@ -77,26 +82,29 @@ def report_game(
     if len(match.game.agents) <= _MOST_AGENTS_LOGGED:
         names = _return_names(tuple(match.game.env.possible_agents))
         report |= {names[a]: each for a, each in returns.items() if a not in rivals}
+    for name, (agents, *_) in teams.items():
+        if own := [returns[agent] for agent in agents if agent in returns and agent not in rivals]:
+            report[team_return(name)] = float(np.mean(own))
     if not rivals:
         return report | {"team_return": sum(returns.get(agent, 0.0) for agent in team)}
     points = score(match, rivals)
     return report | {name: float(points == each) for name, each in _OUTCOMES.items()}
 
 
-def _open_matches(make: Callable[[], Any], layout: Layout, names: Sequence[str]) -> list[Match]:
-    view, envs = View(layout), open_copies(make, len(names))
+def _open_matches(make: Callable[[], Any], view: View, names: Sequence[str]) -> list[Match]:
+    envs = open_copies(make, len(names))
     return [Match(as_game(env), view, name) for env, name in zip(envs, names, strict=True)]
 
 
-def _observations(matches: Sequence[Match], blank: Arrays) -> Arrays:
+def _observations(places: Sequence[tuple[Match, Agent]], blank: Arrays) -> Arrays:
     """`blank` is for an agent that has not appeared yet."""
-    return stack([match.observations.get(seat, blank) for match in matches for seat in match.seats])
+    return stack([match.observations.get(seat, blank) for match, seat in places])
 
 
-def _play_moves(places: Sequence[tuple[Match, Agent]], values: np.ndarray, layout: Layout) -> None:
+def _play_moves(places: Sequence[tuple[Match, Agent]], values: np.ndarray, view: View) -> None:
     moves: dict[Match, Moves] = {}
     for (match, seat), row in zip(places, values, strict=True):
-        moves.setdefault(match, {})[seat] = layout.actions.unpack(row)
+        moves.setdefault(match, {})[seat] = view.action(row, seat)
     play_on(moves)
 
 
@@ -124,12 +132,13 @@ class GameBatch(EnvBatch):
     ) -> None:
         self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
         self._reports: list[Report] = []
-        self._matches = _open_matches(make, layout, [f"env {index}" for index in indices])
-        self._blank = View(layout).blank()
+        self._view = seating.view(layout)
+        self._matches = _open_matches(make, self._view, [f"env {index}" for index in indices])
+        self._blank = self._view.blank()
         self._itself = seating.at_random
         self._pool: Pool | None = None
         if learner is not None:
-            self._itself = Player(dict.fromkeys(seating.learners, learner))
+            self._itself = Player({agent: learner.playing(agent) for agent in seating.learners})
             if seating.self_play:
                 self._pool = Pool(seating.self_play, learner, seating.learners)
 
@@ -138,7 +147,10 @@ class GameBatch(EnvBatch):
         for match, seed in zip(self._matches, own_seeds, strict=True):
             match.rng = np.random.default_rng([seed, 2])  # not the environment's own stream
         self._start(dict(zip(self._matches, own_seeds, strict=True)))
-        return _observations(self._matches, self._blank)
+        return _observations(self._places(), self._blank)
+
+    def _places(self) -> list[tuple[Match, Agent]]:
+        return [(match, seat) for match in self._matches for seat in match.seats]
 
     def _start(self, seeds: dict[Match, int | None]) -> None:
         """Play up to the policy's first turn. A game that is over by then is passed over."""
@@ -168,10 +180,10 @@ class GameBatch(EnvBatch):
 
     def step(self, values: np.ndarray) -> Step:
         layout, rows = self._layout, len(values)
-        places = [(match, seat) for match in self._matches for seat in match.seats]
+        places = self._places()
         valid = np.array([seat in match.game.due for match, seat in places])
         acting = np.flatnonzero(valid).tolist()
-        _play_moves([places[row] for row in acting], values[valid], layout)
+        _play_moves([places[row] for row in acting], values[valid], self._view)
 
         rewards = np.zeros((rows, layout.reward_columns))
         terminated, truncated, finals = np.zeros(rows, bool), np.zeros(rows, bool), []
@@ -186,7 +198,7 @@ class GameBatch(EnvBatch):
             self._reports += map(self._finish, over)
             self._start(dict.fromkeys(over))
         return Step(
-            _observations(self._matches, self._blank),
+            _observations(self._places(), self._blank),
             rewards,
             terminated,
             truncated,
@@ -197,7 +209,7 @@ class GameBatch(EnvBatch):
     def _finish(self, match: Match) -> Report:
         learners = self._seating.learners
         rivals = _others(learners, match) if self._seating.self_play else []
-        report = report_game(match, learners, rivals, self._info_metrics)
+        report = report_game(match, learners, rivals, self._info_metrics, self._seating.teams)
         if self._pool is not None:
             self._pool.record(match.players[rivals[0]], score(match, rivals))
             report["elo"] = self._pool.rating
@@ -234,7 +246,7 @@ class GameBatch(EnvBatch):
 
 
 class GameEpisodes(EpisodeBatch):
-    """An episode is a game. Against opponents, its seed picks the seat, then the opponent."""
+    """An episode is a game. Against opponents, its seed picks the side, then the opponent."""
 
     def __init__(
         self,
@@ -247,10 +259,13 @@ class GameEpisodes(EpisodeBatch):
     ) -> None:
         super().__init__(size, render_mode)
         self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
-        self._matches = _open_matches(make, layout, [f"evaluation env {n}" for n in range(size)])
+        self._view = seating.view(layout)
+        self._matches = _open_matches(
+            make, self._view, [f"evaluation env {n}" for n in range(size)]
+        )
         self._matches[0].before_step = self.draw
-        self._blank = View(layout).blank()
-        self._seats = 1 if seating.opponents else len(seating.learners)
+        self._blank = self._view.blank()
+        self._seats = max(map(len, seating.sides)) if seating.opponents else len(seating.learners)
 
     def row_seeds(self, seeds: Sequence[int]) -> list[int]:
         return [(seed * self._seats + n) % SEED_LIMIT for seed in seeds for n in range(self._seats)]
@@ -259,19 +274,23 @@ class GameEpisodes(EpisodeBatch):
         self._seeds = dict(zip(self._matches, seeds, strict=False))
         for match, seed in self._seeds.items():
             self._seat(match, seed)
-        self._places = [(match, seat) for match in self._seeds for seat in match.seats]
+        nobody = [object()] * self._seats  # fills the rows of a smaller side
+        self._places = [
+            (m, seat) for m in self._seeds for seat in [*m.seats, *nobody][: self._seats]
+        ]
         self._row_of = {place: row for row, place in enumerate(self._places)}
         play_on({match: {} for match in self._seeds})
-        return _observations(list(self._seeds), self._blank)
+        return _observations(self._places, self._blank)
 
     def _opponent_of(self, seed: int) -> int:
-        return seed // len(self._seating.learners) % len(self._seating.opponents)
+        return seed // len(self._seating.sides) % len(self._seating.opponents)
 
     def _seat(self, match: Match, seed: int) -> None:
         seating = self._seating
         seats, players = list(seating.learners), seating.fixed_by_agent
         if seating.opponents:
-            others, seats = seats, [seats.pop(seed % len(seats))]
+            seats = list(seating.sides[seed % len(seating.sides)])
+            others = [agent for agent in seating.learners if agent not in seats]
             players = players | dict.fromkeys(others, seating.opponents[self._opponent_of(seed)])
         match.rng = np.random.default_rng([seed, 2])
         match.start(seats, players, seed)
@@ -282,14 +301,14 @@ class GameEpisodes(EpisodeBatch):
         return np.array([row for rows in games if allowed[rows].all() for row in rows], int)
 
     def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
-        _play_moves([self._places[row] for row in rows], values, self._layout)
+        _play_moves([self._places[row] for row in rows], values, self._view)
         rewards = np.zeros((len(self._places), self._layout.reward_columns))
         terminated, truncated, acted = np.zeros((3, len(rewards)), bool)
         for row, (match, seat) in enumerate(self._places):
             if (known := match.transitions.pop(seat, None)) is not None:
                 rewards[row], terminated[row], truncated[row], _ = known
         acted[rows] = True
-        observations = _observations(list(self._seeds), self._blank)
+        observations = _observations(self._places, self._blank)
         return Step(observations, rewards, terminated, truncated, None, acted)
 
     def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
@@ -299,7 +318,7 @@ class GameEpisodes(EpisodeBatch):
 
     def _result(self, match: Match, seed: int, length: int) -> EpisodeResult:
         rivals = _others(self._seating.learners, match)
-        report = report_game(match, match.seats, rivals, self._info_metrics)
+        report = report_game(match, match.seats, rivals, self._info_metrics, self._seating.teams)
         seats = set(match.seats)
         returns = [each for agent, each in match.game.returns.items() if agent in seats]
         total = float(np.mean(returns)) if returns else 0.0

@@ -12,8 +12,13 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.spaces.fields import MASK, Arrays, Field, Reading, describe_observations
-from rl_lightning.spaces.layout import ORIGINAL, Layout
+from rl_lightning.envs.env_batch import attribute_holder
+from rl_lightning.envs.multi_agent.tuples import TupleAgents
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.layout import ORIGINAL, Layout, MaskSource
+from rl_lightning.spaces.observations import Reading, describe_observations
+from rl_lightning.spaces.teams import TEAM, Place, joined_key, own_fields
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
 Agent = Hashable
@@ -179,12 +184,14 @@ class TurnByTurnGame(Game):
 
 
 def as_game(env: Any) -> Game:
-    parallel, _ = pettingzoo_types()
-    return ParallelGame(env) if isinstance(env, parallel) else TurnByTurnGame(env)
+    is_parallel = isinstance(env, (TupleAgents, *pettingzoo_types()[:1]))
+    return ParallelGame(env) if is_parallel else TurnByTurnGame(env)
 
 
 def holder_of(env: Any, name: str) -> Any:
     """The outermost wrapper that has this attribute itself, or else the environment inside."""
+    if isinstance(env, TupleAgents):
+        return attribute_holder(env.env, name)
     while name not in vars(env) and not hasattr(type(env), name):
         inner = vars(env).get("env", vars(env).get("aec_env"))
         if not isinstance(inner, pettingzoo_types()):
@@ -199,7 +206,7 @@ def identity_field(agents: Sequence[Agent]) -> Field:
 
 
 def describe_view(
-    env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading]
+    env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading], room: int
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
     """The fields that these agents, which have one space, can be given; and those unsupported."""
     space = env.observation_space(agents[0])
@@ -207,13 +214,15 @@ def describe_view(
     state_key = "global_state" if "state" in roots else "state"
     of_state = {key: how for key, how in read_as.items() if key.partition(".")[0] == state_key}
     of_observation = {key: how for key, how in read_as.items() if key not in of_state}
-    fields, unsupported = describe_observations(space, of_observation)
+    fields, unsupported = describe_observations(space, of_observation, room)
     if identity:
         if IDENTITY in roots:
             raise InputError(f"the observation has {IDENTITY} already; drop env.agents.identity")
         fields += (identity_field(agents),)
     if (state_space := _state_space(env)) is not None:
-        state_fields, _ = describe_observations(spaces.Dict({state_key: state_space}), of_state)
+        state_fields, _ = describe_observations(
+            spaces.Dict({state_key: state_space}), of_state, room
+        )
         fields += tuple(replace(field, origin="state") for field in state_fields)
     return fields, unsupported
 
@@ -265,6 +274,9 @@ class View:
         except UnfitValue:
             return {}
 
+    def action(self, values: np.ndarray, agent: Agent) -> Any:
+        return self.layout.actions.unpack(values)
+
     def rewards(self, turn: Turn) -> list[float]:
         reward, size = turn.reward, self.layout.reward_size
         if size > 1 and np.ndim(reward) == 0 and reward == 0:  # how PettingZoo clears any reward
@@ -287,3 +299,45 @@ class View:
         if self.layout.mask_source is None or holder.get(MASK) is None:
             return False
         return self.layout.actions.has_legal_action(self.layout.actions.read_mask(holder[MASK]))
+
+
+class Team(NamedTuple):
+    agents: tuple[Agent, ...]
+    actions: Actions | None = None
+    mask_source: MaskSource | None = None
+    """These two are known once the game has been described."""
+
+
+class TeamsView(View):
+    """Gives each agent the joined row that has its own team's keys filled in."""
+
+    def __init__(self, layout: Layout, teams: Mapping[str, Team]) -> None:
+        super().__init__(layout)
+        self._blank, self._views, self._of_agent = self.blank(), {}, {}
+        for index, (name, (agents, actions, mask_source)) in enumerate(teams.items()):
+            assert actions is not None
+            fields = own_fields(name, layout.fields)
+            self._views[name] = View(
+                replace(layout, fields=fields, actions=actions, mask_source=mask_source)
+            )
+            place = Place.of(name, layout.actions, mask_source is not None)
+            self._of_agent |= dict.fromkeys(agents, (np.array(index), place))
+
+    def read_state(self, game: Game) -> Arrays:
+        states = {team: view.read_state(game) for team, view in self._views.items()}
+        return {joined_key(team, key): x for team, own in states.items() for key, x in own.items()}
+
+    def read(self, turn: Turn) -> Arrays:
+        index, place = self._of_agent[turn.agent]
+        own = self._views[place.team].read(turn)
+        row = self._blank | {TEAM: index} if TEAM in self._blank else dict(self._blank)
+        if ORIGINAL in own:
+            row[ORIGINAL] = own.pop(ORIGINAL)
+        if place.flags:
+            row[MASK] = row[MASK].copy()
+            row[MASK][place.flags] = own.pop(MASK)
+        return row | {joined_key(place.team, key): array for key, array in own.items()}
+
+    def action(self, values: np.ndarray, agent: Agent) -> Any:
+        place = self._of_agent[agent][1]
+        return self._views[place.team].layout.actions.unpack(values[place.columns])

@@ -3,7 +3,8 @@
 import fnmatch
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +15,21 @@ from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import AgentsConfig, PlayerConfig, SelfPlayConfig
-from rl_lightning.envs.multi_agent.games import Agent, Game, Turn, View, identity_field
+from rl_lightning.envs.multi_agent.games import (
+    Agent,
+    Game,
+    Team,
+    TeamsView,
+    Turn,
+    View,
+    identity_field,
+)
 from rl_lightning.envs.source import ActorLoader
 from rl_lightning.spaces.actions import Actions, describe_actions
 from rl_lightning.spaces.description import TO_PLAY, Spaces
-from rl_lightning.spaces.fields import describe_observations, stack
+from rl_lightning.spaces.fields import stack
 from rl_lightning.spaces.layout import ORIGINAL, Layout, MaskSource, Original, find_mask
+from rl_lightning.spaces.observations import describe_observations
 
 FIRST_RATING = 1200.0
 _POINTS_A_GAME = 2.0  # far below chess's 16, since games here number thousands
@@ -78,9 +88,11 @@ def make_player(
         named = import_object(function) if isinstance(function, str) else function
         actor = FunctionActor(named, name=config.name)
     elif config.checkpoint is not None:
-        actor, trained = load_actor(config)
-        for agent in agents:
-            trained.check_fit(spaces_of_agent(env, agent), TO_PLAY, config.name, agent)
+        trained = load_actor(config)
+        players = {agent: trained.playing(agent) for agent in agents}
+        for agent, each in players.items():
+            each.spaces.check_fit(spaces_of_agent(env, agent), TO_PLAY, config.name, agent)
+        return Player(players, config.name)
     else:
         at_random = functools.cache(lambda parts: RandomActor(Actions(parts)))
         actors = {agent: at_random(describe_actions(env.action_space(agent))) for agent in agents}
@@ -159,7 +171,7 @@ class Pool:
 @dataclass(frozen=True)
 class Seating:
     learners: tuple[Agent, ...]
-    """The agents that the policy can play. They have the same spaces."""
+    """The agents that a policy can play."""
     fixed: tuple[Player, ...]
     at_random: Player
     """Of every agent, for opening moves and trials."""
@@ -167,6 +179,16 @@ class Seating:
     self_play: SelfPlayConfig | None
     opponents: tuple[Player, ...]
     """Of evaluation. With none, the policy takes all its seats there."""
+    teams: Mapping[str, Team]
+    """Empty where one policy plays all the learners."""
+
+    @property
+    def sides(self) -> list[tuple[Agent, ...]]:
+        """What evaluation plays against its opponents: each team, or else each seat."""
+        return [team.agents for team in self.teams.values()] or [(x,) for x in self.learners]
+
+    def view(self, layout: Layout) -> View:
+        return TeamsView(layout, self.teams) if self.teams else View(layout)
 
     @property
     def rows_per_game(self) -> int:
@@ -192,18 +214,16 @@ def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Se
 
     free, fixed = list(game.env.possible_agents), []
     for pattern, player in config.fixed.items():
-        named = [agent for agent in free if str(agent) == pattern]
-        if not named:  # an exact name wins, as a key and over other keys
-            others = (agent for agent in free if str(agent) not in config.fixed)
-            named = [agent for agent in others if fnmatch.fnmatchcase(str(agent), pattern)]
-        if not named:
-            problem = f"no agent is left for {pattern}; {suggestion(pattern, map(str, free))}"
-            raise SettingError("env.agents.fixed", problem)
-        fixed.append(player_of("fixed", player, named))
+        fixed.append(player_of("fixed", player, _matching("fixed", pattern, free, config.fixed)))
         free = [agent for agent in free if agent not in fixed[-1].actors]
     if not free:
         raise SettingError("env.agents.fixed", "leaves no agent for the policy to play")
-    _check_same_spaces(game.env, free)
+    teams = _teams(game.env, free, config.policies)
+    if teams and config.self_play:
+        raise SettingError(
+            "env.agents.self_play",
+            f"needs one policy for all seats, but there is one each for {', '.join(teams):.200}",
+        )
     for name in ("self_play", "opponents"):
         if getattr(config, name) and len(free) < 2:
             problem = f"needs two agents that the policy can play, but there is only {free[0]}"
@@ -217,18 +237,44 @@ def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Se
         takes_turns=game.takes_turns,
         self_play=config.self_play,
         opponents=tuple(player_of("opponents", each, free) for each in opponents),
+        teams=teams,
     )
 
 
-def _check_same_spaces(env: Any, agents: Sequence[Agent]) -> None:
-    def spaces_of(agent: Agent) -> tuple[Any, Any]:
-        observations = describe_observations(env.observation_space(agent))
-        return observations, describe_actions(env.action_space(agent))
+def _matching(
+    key: str, pattern: str, free: Sequence[Agent], patterns: Container[str]
+) -> list[Agent]:
+    """An exact name wins, as a pattern and over other patterns."""
+    others = (agent for agent in free if str(agent) not in patterns)
+    named = [agent for agent in free if str(agent) == pattern]
+    if named := named or [agent for agent in others if fnmatch.fnmatchcase(str(agent), pattern)]:
+        return named
+    problem = f"no agent is left for {pattern}; {suggestion(pattern, map(str, free))}"
+    raise SettingError(f"env.agents.{key}", problem)
 
-    first = spaces_of(agents[0])
-    if others := [str(agent) for agent in agents[1:] if spaces_of(agent) != first]:
-        raise InputError(
-            f"a run trains one policy, but the spaces of {', '.join(others):.200} differ from "
-            f"{agents[0]}'s; give one side to a fixed player, as in env.agents.fixed: "
-            f"{{{others[0]}: random}}, or a .ckpt file or a function in place of random"
-        )
+
+def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) -> dict[str, Team]:
+    """Those that are given, and one for each kind of spaces among the other agents."""
+
+    def alike(agents: Sequence[Agent]) -> list[list[Agent]]:
+        kinds: dict[Any, list[Agent]] = {}
+        for agent in agents:
+            kind = describe_observations(env.observation_space(agent))[0]
+            kinds.setdefault((kind, describe_actions(env.action_space(agent))), []).append(agent)
+        return list(kinds.values())
+
+    teams, patterns = {}, [str(pattern) for each in given.values() for pattern in each]
+    for name, own in given.items():
+        key = f"policies.{name}"
+        named = {agent for pattern in own for agent in _matching(key, str(pattern), free, patterns)}
+        agents, *others = alike([agent for agent in free if agent in named])
+        if others:
+            raise SettingError(
+                f"env.agents.{key}", f"the spaces of {others[0][0]} differ from {agents[0]}'s"
+            )
+        teams[name], free = Team(tuple(agents)), [agent for agent in free if agent not in named]
+    for agents in alike(free):
+        stem = re.sub(r"[^\w-]", "_", re.sub(r"(?<=.)[_-]\d+$", "", str(agents[0])), flags=re.ASCII)
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        teams[next(name for name in names if name not in teams)] = Team(tuple(agents))
+    return dict(sorted(teams.items())) if len(teams) > 1 else {}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from rl_lightning.envs.multi_agent.game_batch import GameBatch, GameEpisodes, ga
 from rl_lightning.envs.multi_agent.games import (
     Agent,
     Game,
+    Team,
     Turn,
     as_game,
     describe_view,
@@ -25,13 +27,23 @@ from rl_lightning.envs.multi_agent.games import (
     pettingzoo_types,
 )
 from rl_lightning.envs.multi_agent.lineup import Request, Seating, seat_agents
-from rl_lightning.envs.source import ActorLoader, EnvInfo, Source, describe_spaces
+from rl_lightning.envs.multi_agent.tuples import TupleAgents
+from rl_lightning.envs.source import (
+    ActorLoader,
+    EnvInfo,
+    Source,
+    TeamInfo,
+    describe_spaces,
+    room_for_entities,
+)
 from rl_lightning.envs.workers import with_workers
+from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
+from rl_lightning.spaces.teams import joined_spaces
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
-_TRIAL_GAMES, _TRIAL_MOVES = 8, 400
+_TRIAL_GAMES, _TRIAL_MOVES, _MOVES_TO_FIND_RIVALS = 8, 400, 2_000
 
 
 class _Trial(NamedTuple):
@@ -48,6 +60,9 @@ class MultiAgentSource(Source):
     def accepts(made: Any) -> bool:
         return isinstance(made, pettingzoo_types())
 
+    def adopt(self, made: Any) -> Any:
+        return TupleAgents(made) if self.config.agents.from_tuples else made
+
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         config, game = self.config, as_game(copy)
         if config.max_action_change is not None:
@@ -57,20 +72,54 @@ class MultiAgentSource(Source):
             cause = "self-play" if seating.self_play else "a turn-by-turn game"
             problem = f"should be 0: in {cause}, the policy also takes the other seats, in-process"
             raise SettingError("env.workers", problem)
-        may_be_rivals = len(seating.learners) == 2 and config.agents.opponents is None
+        may_be_rivals = config.agents.opponents is None and not seating.opponents
+        teams = seating.teams or {"": Team(seating.learners)}
         try:
+            trials = {
+                name: _try_out(
+                    game, seating, team.agents, may_be_rivals and not name and len(team.agents) == 2
+                )
+                for name, team in teams.items()
+            }
+            are_rivals = any(trial.is_zero_sum for trial in trials.values())
+            are_rivals |= (
+                may_be_rivals and bool(seating.teams) and _have_opposite_rewards(game, seating)
+            )
             game.reset(0)
-            view = describe_view(copy, seating.learners, config.agents.identity, config.read_as)
-            turns, is_zero_sum = _try_out(game, seating, may_be_rivals and not seating.opponents)
+            about = {
+                name: self._describe_team(copy, teams[name].agents, trials[name].turns)
+                for name in teams
+            }
         except SystemExit as error:
             raise exit_fault(error, config.name) from None
         except UnfitValue as error:
             raise UnfitValue(game.explained(error.what), error.row) from None
-        self.seating = replace(seating, opponents=(seating.at_random,)) if is_zero_sum else seating
+        self.seating = replace(
+            seating,
+            opponents=(seating.at_random,) if are_rivals else seating.opponents,
+            teams={
+                k: Team(x.agents, about[k].actions, about[k].mask_source)
+                for k, x in seating.teams.items()
+            },
+        )
+        return replace(
+            _joined({k: TeamInfo(teams[k].agents, x) for k, x in about.items()})
+            if seating.teams
+            else about[""],
+            rows=config.num_envs * seating.rows_per_game,
+            has_invalid_rows=seating.rows_per_game > 1,
+        )
 
-        first = next(turn for turn in turns if not turn.is_last)
-        mask_source = find_mask(None, first.observation, first.info)
-        action_space = copy.action_space(first.agent)
+    def _describe_team(self, copy: Any, agents: Sequence[Agent], turns: list[Turn]) -> EnvInfo:
+        config, first = self.config, next(turn for turn in turns if not turn.is_last)
+        mask_source, action_space = (
+            find_mask(None, first.observation, first.info),
+            copy.action_space(first.agent),
+        )
+        room = room_for_entities(config, action_space)
+        fields, unsupported = describe_view(
+            copy, agents, config.agents.identity, config.read_as, room
+        )
         about = describe_spaces(
             spaces.Dict(), action_space, replace(config, read_as={}), mask_source
         )
@@ -79,14 +128,12 @@ class MultiAgentSource(Source):
         is_masked = about.mask_source is not None
         return replace(
             about,
-            fields=tuple(f for f in view[0] if not (is_masked and f.path[:1] == (MASK,))),
-            unsupported=view[1],
+            fields=tuple(f for f in fields if not (is_masked and f.path[:1] == (MASK,))),
+            unsupported=unsupported,
             reward_size=max(as_numbers(turn.reward, "the reward").size for turn in turns),
             info_keys=tuple({key: None for turn in turns for key in turn.info}),
             not_compiled_because="it has several agents",
             inexact_because="PettingZoo has no way to save a game in progress",
-            rows=config.num_envs * seating.rows_per_game,
-            has_invalid_rows=seating.rows_per_game > 1,
         )
 
     def open(
@@ -141,7 +188,11 @@ class MultiAgentSource(Source):
     def describe_seats(self) -> str:
         """One line on who plays, for `check` and the start of a run."""
         seating = self.seating
-        line = f"The policy plays {', '.join(map(str, seating.learners)):.200}"
+        teams = {f"policy {name}": team.agents for name, team in seating.teams.items()}
+        line = "The " + "; the ".join(
+            f"{who} plays {', '.join(map(str, agents)):.200}"
+            for who, agents in (teams or {"policy": seating.learners}).items()
+        )
         if seating.plays_itself:
             others = "a pool of its past selves" if seating.self_play else "itself"
             line += f", learning in one seat a game with {others} in the rest"
@@ -152,10 +203,49 @@ class MultiAgentSource(Source):
         return f"{line}."
 
 
-def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
-    """Random moves until one of the policy's has an outcome, or for some games if need be."""
-    player, rng = seating.at_random, np.random.default_rng(0)
-    turns, learners = list[Turn](), frozenset(seating.learners)
+def _joined(teams: dict[str, TeamInfo]) -> EnvInfo:
+    each = [team.info for team in teams.values()]
+    joined = joined_spaces({name: team.info.spaces for name, team in teams.items()})
+    if len({info.reward_size for info in each}) > 1:
+        raise InputError("the teams' rewards should have the same number of entries")
+    return replace(
+        each[0],
+        fields=joined.fields,
+        actions=Actions(joined.parts),
+        mask_source=next((info.mask_source for info in each if info.mask_source), None),
+        info_keys=tuple({key: None for info in each for key in info.info_keys}),
+        teams=teams,
+    )
+
+
+def _random_moves(game: Game, seating: Seating, rng: np.random.Generator) -> list[Turn]:
+    actions = seating.at_random.move([Request(turn, rng, {}) for turn in game.due.values()])
+    return game.step(dict(zip(game.due, actions, strict=True)))
+
+
+def _have_opposite_rewards(game: Game, seating: Seating) -> bool:
+    """Whether, in random play, one team gains at a step where another loses."""
+    rng, moves = np.random.default_rng(0), 0
+    while moves < _MOVES_TO_FIND_RIVALS:
+        game.reset(moves := moves + 1)
+        while game.due and (moves := moves + 1) < _MOVES_TO_FIND_RIVALS:
+            rewards = {
+                turn.agent: np.sum(turn.reward) for turn in _random_moves(game, seating, rng)
+            }
+            totals = [sum(rewards.get(agent, 0.0) for agent in side) for side in seating.sides]
+            if min(totals) < 0 < max(totals):
+                return True
+        if len(returns := {game.returns.get(agent) for agent in seating.learners}) == 1 and any(
+            returns
+        ):
+            break  # they share their reward
+    return False
+
+
+def _try_out(game: Game, seating: Seating, agents: Sequence[Agent], tests_zero_sum: bool) -> _Trial:
+    """Random moves until one of these agents' has an outcome, or for some games if need be."""
+    rng = np.random.default_rng(0)
+    turns, learners = list[Turn](), frozenset(agents)
     outcomes: list[list[float]] = []
     moves, moved, has_outcome = 0, set[Agent](), False
     while moves < _TRIAL_MOVES and len(outcomes) < _TRIAL_GAMES * (1 if has_outcome else 50):
@@ -167,9 +257,8 @@ def _try_out(game: Game, seating: Seating, tests_zero_sum: bool) -> _Trial:
             if not game.due or moves >= _TRIAL_MOVES or (has_outcome and not tests_zero_sum):
                 break
             moved |= game.due.keys()
-            actions = player.move([Request(turn, rng, {}) for turn in game.due.values()])
-            latest, moves = game.step(dict(zip(game.due, actions, strict=True))), moves + 1
-        outcomes.append([game.returns.get(agent, 0.0) for agent in seating.learners])
+            latest, moves = _random_moves(game, seating, rng), moves + 1
+        outcomes.append([game.returns.get(agent, 0.0) for agent in agents])
         moved.clear()
         cancels = math.isclose(sum(outcomes[-1]), 0, abs_tol=1e-6)
         tests_zero_sum &= cancels

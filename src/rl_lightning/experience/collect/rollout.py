@@ -1,7 +1,7 @@
 """A rollout, and the loop that collects one a step at a time: any environment, any policy."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from rl_lightning.core.errors import RunError
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import PREVIOUS, Arrays, concatenate, select, stack
+from rl_lightning.spaces.teams import TEAM, Place
 from rl_lightning.spaces.values import is_finite
 
 
@@ -47,6 +48,24 @@ class Rollout:
         return self.terminated | self.truncated
 
 
+def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
+    """In that team's own spaces. The rows of the others are invalid."""
+    is_own = rollout.observations[TEAM][:-1] == index
+    valid = is_own if rollout.valid is None else is_own & rollout.valid
+    return replace(
+        rollout,
+        observations=place.observations(rollout.observations),
+        actions=rollout.actions[..., place.columns],
+        rewards=rollout.rewards * valid[..., None],
+        terminated=rollout.terminated & valid,
+        truncated=rollout.truncated & valid,
+        final_observations=place.observations(
+            select(rollout.final_observations, valid[rollout.ended])
+        ),
+        valid=valid,
+    )
+
+
 def diverged() -> RunError:
     return RunError("the policy's actions are not finite: training diverged; try a lower rate")
 
@@ -55,7 +74,7 @@ class Trajectory(NamedTuple):
     """An entry for each step, as arrays or as tensors."""
 
     states: list[Any]
-    """The actor's, before each step and after the last."""
+    """The actor's after the last step, and before each if it `keeps_states`."""
     actions: list[Any]
     steps: list[Step]
 
@@ -82,7 +101,7 @@ def act_and_step(
             goes_on = ~(step.terminated | step.truncated)
             state = state * (goes_on if step.valid is None else goes_on & step.valid)[:, None]
         observations = step.observations
-        states.append(state)
+        states[-1:] = [states[-1], state] if actor.keeps_states else [state]
         actions.append(chosen)
         steps.append(step)
     return trajectory
@@ -133,5 +152,7 @@ def stepwise_rollout(
         truncated=np.array(truncated),
         final_observations=concatenate(ends) if ends else select(first, slice(0)),
         valid=trajectory.valid(np.array),
-        memories=np.array(trajectory.states[:-1]) if actor.memory_size else None,
+        memories=np.array(trajectory.states[:-1])
+        if actor.memory_size and actor.keeps_states
+        else None,
     )

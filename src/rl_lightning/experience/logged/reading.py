@@ -284,7 +284,7 @@ class _Reader:
             now, after = log.mask_columns or (None, None)
             observations |= chunk.masks(now, policy.actions, True)
             following |= chunk.masks(after, policy.actions, ~terminated)
-        masks = observations[MASK] if policy.masked else None
+        masks = policy.actions.legal(observations[MASK] if policy.masked else None, observations)
         self._actions[rows] = chunk.actions(policy.actions, masks, any_box=self._to_estimate)
         self._ended[rows] = ended
         for key, array in self._stored.items():

@@ -43,7 +43,7 @@ class ReplayConfig:
     sequence_length: Count = 16
     """With memory: consecutive steps that are learned from together."""
     burn_in: NonNegativeInt = 8
-    """With memory: steps before each sequence that only set the memory."""
+    """With memory: steps before each sequence that only set the memory; at least any window."""
 
     def check_size(self, bytes_per_slot: int, bytes_per_row: int) -> None:
         check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))

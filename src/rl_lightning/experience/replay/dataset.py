@@ -26,6 +26,7 @@ from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.functional.returns import running_totals
 from rl_lightning.networks.normalization import ReturnUnit, RewardUnit, Tensors
+from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import select
 
 if TYPE_CHECKING:
@@ -54,6 +55,11 @@ class PinkNoise:
         return (states.sum(1) / math.sqrt(len(self.state))).astype(np.float32)
 
 
+def stored_state_size(policy: Policy[Any]) -> int:
+    """A burn-in that is as long as its window gives attention the very state that it had."""
+    return 0 if policy.config.window else policy.memory_size
+
+
 class ReplayDataset(CycleDataset[ReplayBatch]):
     def __init__(
         self,
@@ -76,7 +82,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         if warms_up_with_policy:
             self._warm_up_epsilon = epsilon.end if isinstance(epsilon, Schedule) else epsilon
         envs, width, rng = collector.num_envs, inputs.policy.actions.width, collector.rng
-        keeps_terminal, memory_size = hindsight is not None, inputs.policy.memory_size
+        keeps_terminal, memory_size = hindsight is not None, stored_state_size(inputs.policy)
         self.ring = Ring(
             config.capacity,
             envs,
@@ -93,7 +99,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._noise = None
         if config.noise_steps is not None:
             self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
-        batches = SequenceBatches if memory_size else TransitionBatches
+        batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
         self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations, unit)
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self._is_edited_on_host = hindsight is not None or demonstrations is not None

@@ -12,6 +12,7 @@ from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import Samples
 from rl_lightning.experience.rollouts.streams import Estimator, RewardStreams, like, next_rows
+from rl_lightning.networks.attention import Windows
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.layers import full_precision
@@ -88,7 +89,7 @@ class _Pass(NamedTuple):
     inputs: Tensors
     outputs: Tensor
     values: Tensor
-    states: Tensors
+    states: dict[str, Any]
     """By network, the memory after each sample."""
 
 
@@ -106,6 +107,7 @@ class Annotator:
     ) -> None:
         self.policy, self.critic, self.streams = policy, critic, streams
         self._objectives = objectives
+        self._length = config.length_for(policy.config)
         self._estimator = Estimator(critic, streams, config, envs, record, unit)
         self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
         self._imitation = next((each for each in objectives if isinstance(each, Imitation)), None)
@@ -149,7 +151,12 @@ class Annotator:
             estimates = self._estimator(rollout, intrinsic, values[:count], next_values)
         columns |= self._tensors(estimates)
         for name, states in seen.states.items():
-            columns[f"{name}_memory"] = torch.cat([contexts[name].state, states[: count - envs]])
+            if isinstance(states, Windows):
+                columns[f"{name}_past"] = states.delayed(self._length)[:count]
+            else:
+                columns[f"{name}_memory"] = torch.cat(
+                    [contexts[name].state, states[: count - envs]]
+                )
             columns["starts"] = starts[:-1].flatten()
             self._memories[name] = states[count - envs : count]
         if self.policy.head.has_distribution:

@@ -11,6 +11,7 @@ from rl_lightning.core.validation import (
     SettingError,
     group,
 )
+from rl_lightning.networks.config import NetworkConfig
 
 
 @group
@@ -39,6 +40,12 @@ class RolloutConfig:
     """Divide rewards by the running spread of their discounted sum, and clip them to ±10."""
     sequence_length: Fixed[Count] = 16
     """With memory: steps that gradients flow back through. It should divide `steps`."""
+
+    def length_for(self, network: NetworkConfig) -> int:
+        """Of a sequence. One as long as the window can hold the state that it starts from."""
+        if network.memory is None:
+            return 1
+        return max(min(self.sequence_length, self.steps), network.window)
 
 
 @group

@@ -1,65 +1,79 @@
 """Fresh on-policy minibatches: collect, annotate, shuffle."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.validation import SettingError, check_memory
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
+from rl_lightning.experience.collect.rollout import Rollout, rollout_of_team
 from rl_lightning.experience.cycles import CycleDataset
 from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch, Samples, minibatches
+from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.spaces.teams import Place
 
 _BYTES_BESIDE_OBSERVATION = 100
 
 
-def sequence_length(
-    config: RolloutConfig, envs: int, has_memory: bool, observation_bytes: int = 0
-) -> int:
-    """Also refuses sizes that contradict each other, or that no memory could hold."""
-    sample_bytes = observation_bytes + _BYTES_BESIDE_OBSERVATION
+def check_sizes(config: RolloutConfig, info: EnvInfo, network: NetworkConfig) -> None:
+    """Refuses sizes that contradict each other, or that no memory could hold."""
+    envs, sample_bytes = info.rows, info.observation_bytes + _BYTES_BESIDE_OBSERVATION
     check_memory("rollout.steps", config.steps * envs * sample_bytes)
     check_memory("rollout.window", (config.window or 0) * sample_bytes)
-    length = min(config.sequence_length, config.steps) if has_memory else 1
-    if config.steps % length:
-        raise SettingError(
-            "rollout.sequence_length", f"should divide rollout.steps, {config.steps}"
+    if network.window and (info.has_invalid_rows or info.teams):
+        problem = (
+            "attention needs every row to act at every step; use gru, or an off-policy algorithm"
         )
+        raise SettingError("network.memory", problem)
+    if config.steps % (length := config.length_for(network)):
+        key = "network.memory_window" if length == network.window else "rollout.sequence_length"
+        raise SettingError(key, f"should divide rollout.steps, {config.steps}")
     if (config.minibatch_size or length) < length:
         raise SettingError("rollout.minibatch_size", f"is less than a sequence of {length} steps")
     if (config.window or math.inf) < config.steps * envs:
         raise SettingError("rollout.window", f"is less than a rollout of {config.steps * envs}")
-    return length
 
 
 class RolloutDataset(CycleDataset[RolloutBatch]):
     def __init__(
         self,
         collector: Collector,
-        annotate: Annotator,
+        annotators: Mapping[str, Annotator],
         config: RolloutConfig,
         total_steps: int,
         inference: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`inference` runs the networks as `training_step` does, but without gradients."""
+        """`annotators` are by team, or under "" for a single policy.
+
+        `inference` runs the networks as `training_step` does, but without gradients.
+        """
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
-        self._annotate, self._config, self._inference = annotate, config, inference
-        envs = collector.num_envs
-        self._length = sequence_length(config, envs, annotate.policy.memory_size > 0)
+        self._annotators, self._config, self._inference = annotators, config, inference
+        envs, annotate = collector.num_envs, next(iter(annotators.values()))
+        self._length = config.length_for(annotate.policy.config)
+        self._places = {
+            team: Place.of(team, collector.layout.actions, each.policy.masked)
+            for team, each in annotators.items()
+            if team
+        }
         self._sequences = (config.window or config.steps * envs) // self._length
         self._per_batch = (config.minibatch_size or self._sequences * self._length) // self._length
         even = self._sequences / math.ceil(self._sequences / self._per_batch)
         self._usual_sizes = math.floor(even), math.ceil(even)
         if config.updates:
             self._usual_sizes = (min(self._per_batch, self._sequences),) * 2
-        self._window: Samples | None = None
+        self._windows: dict[str, Samples] = {}
         self._skipping = self._has_invalid_rows = False
         self.current_pass: list[RolloutBatch] = []
         self.epsilon: float | Schedule | None = None
@@ -69,7 +83,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
     @property
     def updates_per_cycle(self) -> int:
         batches = math.ceil(self._sequences / self._per_batch)
-        return self._config.updates or self._config.epochs * batches
+        return (self._config.updates or self._config.epochs * batches) * len(self._annotators)
 
     def recurs(self, batch: RolloutBatch) -> bool:
         """While a window fills, minibatches have sizes that never come again."""
@@ -79,17 +93,18 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         self._skipping = True
 
     def cycle(self) -> Iterator[RolloutBatch]:
-        samples = self._fresh_samples()
-        sequences, passes = (
-            len(samples) // self._length,
-            self._config.updates or self._config.epochs,
-        )
+        by_team, passes = self._fresh_samples(), self._config.updates or self._config.epochs
         self._skipping = False
         # Where rows can be invalid, ranks hold unequal numbers but must make equal updates.
-        most = max(gather(sequences)) if self._has_invalid_rows else sequences
+        counts = {team: len(samples) // self._length for team, samples in by_team.items()}
+        most = {k: max(gather(x)) for k, x in counts.items()} if self._has_invalid_rows else counts
         for number in range(1, passes + 1):
-            shares = self._shares(self.collector.rng.permutation(sequences), most)
-            self.current_pass = minibatches(samples, shares, self._length, number == passes)
+            self.current_pass = []
+            for team, samples in by_team.items():
+                shares = self._shares(self.collector.rng.permutation(counts[team]), most[team])
+                self.current_pass += minibatches(
+                    samples, shares, self._length, number == passes, team
+                )
             yield from self.current_pass
             if self._skipping:
                 return
@@ -104,7 +119,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         size = self._usual_sizes[1]
         return list(np.resize(order, (1 if self._config.updates else math.ceil(most / size), size)))
 
-    def _fresh_samples(self) -> Samples:
+    def _fresh_samples(self) -> dict[str, Samples]:
         collector, steps, random_share = self.collector, self._config.steps, None
         if self.epsilon is not None:
             due = range(
@@ -112,33 +127,50 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
             )
             random_share = np.array([value_at(self.epsilon, s, self.total_steps) for s in due])
         rollout = collector.collect_on_policy(steps, random_share)
-        with self._inference():
-            samples = self._annotate(rollout)
+        by_team = {}
+        for index, (team, annotate) in enumerate(self._annotators.items()):
+            own = rollout_of_team(rollout, index, self._places[team]) if team else rollout
+            with self._inference():
+                samples = annotate(own)
+            if not team or all(
+                gather(np.any(own.valid))
+            ):  # in a game of turns, it may have sat out
+                by_team[team] = self._prepared(samples, own, team)
+        return by_team
+
+    def _prepared(self, samples: Samples, rollout: Rollout, team: str) -> Samples:
         self._has_invalid_rows = rollout.valid is not None
         if rollout.valid is None:
-            samples = samples.by_sequence(collector.num_envs, self._length)
+            samples = samples.by_sequence(self.collector.num_envs, self._length)
         else:
             samples = samples.packed(rollout.valid, self._length)
         if self._config.window:
-            if self._window is not None:
-                samples = self._window.followed_by(samples, self._sequences * self._length)
-            self._window = samples
+            if team in self._windows:
+                samples = self._windows[team].followed_by(samples, self._sequences * self._length)
+            self._windows[team] = samples
         columns = dict(samples.columns)
         if self._config.normalize_advantages and len(samples) > 1:
             advantages = columns["advantages"]
             columns["advantages"] = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         if self._config.normalize_returns:
             for key in ("values", "targets"):
-                columns[key] = self._annotate.critic.returns(columns[key])
+                columns[key] = self._annotators[team].critic.returns(columns[key])
         return Samples(samples.inputs, columns)
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
-        window = None if self._window is None else vars(self._window.map(lambda rows: rows.cpu()))
-        return {"annotator": self._annotate.snapshot(), "window": window}
+        windows = {team: vars(x.map(lambda rows: rows.cpu())) for team, x in self._windows.items()}
+        states = {
+            team: {"annotator": each.snapshot(), "window": windows.get(team)}
+            for team, each in self._annotators.items()
+        }
+        return states.get("", states)
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        if episodes_continue:
-            self._annotate.restore(state["annotator"])
-        if state["window"] is not None:
-            device = self._annotate.policy.device
-            self._window = Samples(**state["window"]).map(lambda rows: rows.to(device))
+        for team, annotate in self._annotators.items():
+            own, device = state[team] if team else state, annotate.policy.device
+            if episodes_continue:
+                annotate.restore(own["annotator"])
+            if own["window"] is not None:
+                self._windows[team] = Samples(**own["window"]).map(
+                    partial(Tensor.to, device=device)
+                )

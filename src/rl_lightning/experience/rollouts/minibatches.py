@@ -71,6 +71,8 @@ class RolloutBatch:
     length: int
     ends_pass: bool
     ends_cycle: bool
+    team: str = ""
+    """With a policy for each team, whose samples these are."""
 
     @property
     def actions(self) -> Tensor:
@@ -102,6 +104,9 @@ class RolloutBatch:
 
     def context(self, network: str) -> Context | None:
         """Each sequence's stored starting state, if the "policy" or "critic" has memory."""
+        if (past := self.columns.get(f"{network}_past")) is not None:
+            state = past.unflatten(0, (self.length, -1)).transpose(0, 1).flatten(1)
+            return Context(state, self.columns["starts"].view(self.length, -1))
         if (states := self.columns.get(f"{network}_memory")) is None:
             return None
         starts = self.columns["starts"].view(self.length, -1)
@@ -112,11 +117,11 @@ class RolloutBatch:
 
 
 def minibatches(
-    samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool
+    samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool, team: str = ""
 ) -> list[RolloutBatch]:
     """A batch for each array of sequence numbers, in the order `steps × sequences`."""
     if length == len(shares) == 1 and len(shares[0]) == len(samples):  # any order will do
-        return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass)]
+        return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass, team)]
     rows = [(share * length + np.arange(length)[:, None]).ravel() for share in shares]
     order = torch.from_numpy(np.concatenate(rows)).to(samples.columns["actions"].device)
     sizes = [len(each) for each in rows]
@@ -128,7 +133,7 @@ def minibatches(
 
     ends = [False] * (len(rows) - 1) + [True]
     return [
-        RolloutBatch(inputs, columns, length, ends_pass, ends_pass and is_last_pass)
+        RolloutBatch(inputs, columns, length, ends_pass, ends_pass and is_last_pass, team)
         for inputs, columns, ends_pass in zip(
             cut(samples.inputs), cut(samples.columns), ends, strict=True
         )

@@ -41,7 +41,8 @@ class RewardStreams(nn.Module):
         if not streams and info.reward_size > 1:
             raise SettingError(
                 "streams",
-                f"the reward has {info.reward_size} entries; name a stream for each index",
+                f"the reward has {info.reward_size} entries; name a stream for each index, "
+                "or if each is an agent's, set env.agents.from_tuples",
             )
         # Sorted, since the value heads must not depend on the order of keys in a file.
         named = dict(sorted(streams.items())) or {"reward": RewardStream()}
@@ -234,7 +235,7 @@ class Estimator:
         return units.astype(rewards.dtype)
 
     def _report(self, rewards: np.ndarray, values: Any, targets: Any, units: np.ndarray) -> None:
-        for index, name in enumerate(self._streams.names):
+        for index, name in enumerate(self._streams.names if len(values) else ()):
             fit = (
                 explained_variance(values[:, index], targets[:, index]) if len(values) > 1 else None
             )

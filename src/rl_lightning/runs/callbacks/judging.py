@@ -79,14 +79,14 @@ class Judge(Callback):
         if self._evaluations:
             self._evaluations.steps_elsewhere += self._earlier_steps
         if trainer.is_global_zero and self._evaluations:
-            self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
+            self.history.add_weights(algorithm.env_steps, algorithm.policy)
 
     def on_report(
         self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
     ) -> None:
         if trainer.is_global_zero and self._evaluations:
             self.history.add(algorithm.env_steps, metrics)
-            self.history.add_weights(algorithm.env_steps, algorithm.policy.network)
+            self.history.add_weights(algorithm.env_steps, algorithm.policy)
         self._in_training |= metrics
 
     def on_save_checkpoint(
