@@ -20,8 +20,9 @@ import torch
 
 from benchmarks.harness import kept, print_table
 from examples.scheduling import smiths_rule
-from rl_lightning import Evaluation, evaluate, load_config, train
+from rl_lightning import evaluate, load_config, train
 from rl_lightning.core.output import format_return
+from rl_lightning.evaluation.standalone import Evaluation
 
 SEEDS = (400, 401, 402)  # nothing may be tuned on these
 FIRST_EPISODE = 1_000_000

@@ -211,9 +211,8 @@ class _Recorder(Observer[EpisodeBatch]):
             self._observations,
         )
         if not any(isinstance(f, EntityField) and f.form != "table" for f in fields):
-            return concatenate(
-                self._space, seen, create_empty_array(self._space, len(seen), np.empty)
-            )
+            blank: Any = create_empty_array(self._space, len(seen), np.empty)
+            return concatenate(self._space, seen, blank)
         return assemble({f.path: np.array([*map(f.read, seen)]) for f in fields})
 
     def episode(self) -> RecordedEpisode:

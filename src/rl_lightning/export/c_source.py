@@ -141,7 +141,7 @@ def _as_comment(line: str) -> str:
 
 def _anonymize(model: "onnx.ModelProto") -> None:
     """Names end up in comments, and a module of the user's may have any."""
-    graph = model.graph
+    graph: Any = model.graph
     names = {port.name: port.name for port in (*graph.input, *graph.output)} | {"": ""}
 
     def renamed(name: str) -> str:
@@ -230,7 +230,8 @@ def verify_c(policy: Policy[Any], source: CSource, header: Path) -> float:
         flat = np.hstack([feed[port.name].reshape(rows, -1) for port in seen]).astype(np.float32)
         memory = feed.get(MEMORY, np.zeros((rows, 0), np.float32)).copy()
         actions = np.empty((rows, sum(_sizes(done))), np.float32)
-        for arrays in zip(flat, *[feed.get(MASK)] * policy.masked, memory, actions, strict=True):
+        masks = [feed[MASK]] if policy.masked else []
+        for arrays in zip(flat, *masks, memory, actions, strict=True):
             step(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
         parts = np.split(actions, np.cumsum(_sizes(done))[:-1], 1)
         return {port.name: x for port, x in zip(done, parts, strict=True)} | {NEXT_MEMORY: memory}

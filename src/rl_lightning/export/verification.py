@@ -149,7 +149,7 @@ def largest_difference(policy: Policy[Any], run: Callable[[Arrays], Arrays], wha
 
     Raises `RunError` if that is above the tolerance.
     """
-    rng, errors = np.random.default_rng(0), []
+    rng, errors = np.random.default_rng(0), list[float]()
     with policy.acting():
         for size in _BATCH_SIZES:
             memory = torch.zeros(size, policy.memory_size) if policy.memory_size else None

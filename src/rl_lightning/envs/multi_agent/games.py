@@ -313,7 +313,8 @@ class TeamsView(View):
 
     def __init__(self, layout: Layout, teams: Mapping[str, Team]) -> None:
         super().__init__(layout)
-        self._blank, self._views, self._of_agent = self.blank(), {}, {}
+        self._blank, self._views = self.blank(), dict[str, View]()
+        self._of_agent: dict[Agent, tuple[np.ndarray, Place]] = {}
         for index, (name, (agents, actions, mask_source)) in enumerate(teams.items()):
             assert actions is not None
             fields = own_fields(name, layout.fields)

@@ -194,7 +194,8 @@ class Collector(Clock):
             rewards[..., :first_cost] = rewards[..., :first_cost].clip(-limit, limit)
             rollout = replace(rollout, rewards=rewards)
         if self.limits:
-            self.limits.follow(*np.split(rewards, [first_cost], 2), self.episodes.latest_costs())
+            gains, costs = np.split(rewards, [first_cost], 2)
+            self.limits.follow(gains, costs, self.episodes.latest_costs())
         if self._restarted:
             rollout, self._restarted = replace(rollout, restarted=True), False
         self.seconds += time.perf_counter() - began
