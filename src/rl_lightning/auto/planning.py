@@ -67,7 +67,8 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
         raise SettingError(key, "cannot be combined with auto.yaml, which chooses the network")
     given = config["model"].get("init_args", {})
     arguments = {key: given[key] for key in _DESCRIBE_THE_TASK if key in given}
-    task = {**config, "model": {"class_path": "PPO", "init_args": arguments}}
+    run = {key: x for key, x in config.get("run", {}).items() if not str(key).startswith("cluster")}
+    task = {**config, "run": run, "model": {"class_path": "PPO", "init_args": arguments}}
     if isinstance(env := arguments.get("env"), dict) and "num_envs" not in env:
         most = env.get("max_open")
         task = merge(task, {"model.env.num_envs": 1 if most else _COPIES})

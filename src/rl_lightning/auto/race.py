@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import shlex
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
+from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.ending import program
@@ -36,15 +39,16 @@ from rl_lightning.runs.training import Outcome, train
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
+from rl_lightning.sweep.cluster import Cluster
 from rl_lightning.sweep.definition import Sweep
-from rl_lightning.sweep.job import GpuPool
+from rl_lightning.sweep.executor import Executor, InThisProcess, Stopped
 from rl_lightning.sweep.parent_run import ParentRun, holding, status_of_parent
-from rl_lightning.sweep.processes import InThisProcess, Stopped
 from rl_lightning.sweep.runner import Result, Runner
 from rl_lightning.sweep.status_lines import StatusLines
 
 _GIVEN = "auto.yaml"
 _FINALISTS = 2
+_NOT_OF_ENTRANTS = ("name", "cluster", "cluster_gpus")
 
 
 class _Race:
@@ -59,7 +63,13 @@ class _Race:
         running = list(self._plan.entrants)
         for number, steps in enumerate(self._plan.rounds, 1):
             self._runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
-            scores = {each.name: self._score(each, steps) for each in running}
+            score, runner = functools.partial(self._score, steps=steps), self._runner
+            in_order = (
+                runner.in_parallel(score, running)
+                if runner.sweep.workers > 1
+                else map(score, running)
+            )
+            scores = dict(zip((each.name for each in running), in_order, strict=True))
             finished = {name: score for name, score in scores.items() if score is not None}
             if not finished:
                 raise RunError("every config failed; the causes are above")
@@ -169,6 +179,16 @@ def _stopped(task: Algorithm, parent: ParentRun, folder: Path, by: signal.Signal
     )
 
 
+def _executor(
+    run: RunConfig, task: Algorithm, callbacks: Sequence[Callback]
+) -> AbstractContextManager[Executor]:
+    if run.cluster is None:
+        return contextlib.nullcontext(InThisProcess(callbacks))
+    if task.env.max_open is not None:
+        raise SettingError("run.cluster", "cannot be combined with env.max_open")
+    return contextlib.closing(Cluster(run.cluster, 1, run.cluster_gpus, callbacks))
+
+
 def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
     """The same settings carry on a race that was stopped, and with `ckpt_path: last` any race."""
     config = with_env_as_keys(config)
@@ -180,12 +200,19 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
     run = RunConfig.of(config)
-    config["run"] = {key: value for key, value in config.get("run", {}).items() if key != "name"}
+    given_run = config.get("run", {})
+    config["run"] = {
+        key: value for key, value in config.get("run", {}).items() if key not in _NOT_OF_ENTRANTS
+    }
     sweep = Sweep(config=config)
     with store_errors():
         name = _name(sweep, run.name or f"auto-seed{seed}", env, resumes=bool(resumed))
     folder = ROOT / folder_name(env) / folder_name(name)
-    with holding(folder, shared=False), contextlib.closing(StatusLines(quiet=quiet)) as lines:
+    with (
+        _executor(run, task, callbacks) as executor,
+        holding(folder, shared=False),
+        contextlib.closing(StatusLines(quiet=quiet)) as lines,
+    ):
         lines.say(f"Auto on {env} for {task.total_steps:,} steps, seed {seed}")
         try:
             plan = plan_race(config, task, folder)
@@ -193,15 +220,14 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
             if not (folder / _GIVEN).exists():  # no race has begun here
                 shutil.rmtree(folder)
             raise
-        _write(folder / _GIVEN, merge(config, {"run.name": name}))
+        _write(folder / _GIVEN, merge(config, {"run": given_run | {"name": name}}))
         lines.say(f"A survey of {plan.surveyed_steps:,} steps suggests:")
         for line in (*(f"{each.name}: {each.why}" for each in plan.entrants), *plan.notes):
             lines.say(f"  {line}")
         with store_errors():
             parent = ParentRun(open_store(), sweep, name, env, scope=env)
-        base = Sweep(config={}, episodes=plan.episodes)
-        processes = InThisProcess(callbacks)
-        runner = Runner(base, task.evaluation.metric, parent, processes, GpuPool(()), lines)
+        base = Sweep(config={}, episodes=plan.episodes, workers=getattr(executor, "capacity", 1))
+        runner = Runner(base, task.evaluation.metric, parent, executor, lines)
         try:
             with parent.recording_status():
                 outcome = _train_winner(

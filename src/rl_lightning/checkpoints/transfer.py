@@ -180,7 +180,7 @@ def take_weights(
     parents, teams = split_by_team(checkpoint), getattr(algorithm, "teams", {})
     if not (parents or teams):
         return _take_weights(algorithm, checkpoint, name, **how)
-    learners = {
+    learners: dict[str, nn.Module] = {
         k: nn.ModuleDict({"policy": x.policy, **dict(x.named_children())}) for k, x in teams.items()
     }
     report, errors = Transfer(), []

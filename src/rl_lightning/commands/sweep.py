@@ -66,6 +66,10 @@ def _parser() -> argparse.ArgumentParser:
         "--rescore", metavar="N", help=f"fresh seeds for the best config (default: {Sweep.rescore})"
     )
     add("--storage", metavar="URL", help="a database in which several machines share the search")
+    add = parser.add_argument_group("a Ray cluster").add_argument
+    add("--cluster", metavar="ADDRESS", help="train there, as many runs at a time as fit")
+    add("--cpus", metavar="N", help="that each run asks for (default: 1)")
+    add("--gpus", metavar="N", help="that each run asks for; 0.5 shares one (default: 0)")
     return parser
 
 

@@ -34,6 +34,10 @@ class RunConfig:
     """MLflow tags of your own."""
     checkpoint_seconds: NonNegative | None = None
     """Seconds between saves of last.ckpt. By default 30, or more where saving is slow."""
+    cluster: str | None = None
+    """For `auto.yaml`: the address of a Ray cluster, on which the configs race side by side."""
+    cluster_gpus: NonNegative = 0.0
+    """The GPUs that each of them asks for, beside one CPU."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:

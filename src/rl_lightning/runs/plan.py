@@ -224,6 +224,8 @@ def _plan(whole: dict[str, Any], trust_code: bool) -> Plan:
 
     prepare_fine_tuning(algorithm, frozen_parts(resolved), has_parent="init_from" in resolved)
     run, trainer = RunConfig.of(config), DEFAULTS | config.get("trainer", {})
+    if run.cluster is not None or run.cluster_gpus:
+        raise SettingError("run.cluster", "is for auto.yaml; a sweep takes --cluster")
     return Plan(
         algorithm, resolved, dump_yaml(resolved), run, origin, changes, trainer, start, notes
     )

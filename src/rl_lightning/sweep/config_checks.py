@@ -11,8 +11,8 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.runs.plan import make_plan
 from rl_lightning.runs.training import resolve
 from rl_lightning.sweep.definition import Point, Sweep
+from rl_lightning.sweep.executor import Ask
 from rl_lightning.sweep.job import Overview, visible_gpus
-from rl_lightning.sweep.processes import Ask
 
 
 def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") -> None:
@@ -62,11 +62,13 @@ def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
         if algorithm.env.max_open is not None and sweep.workers > 1:
             raise InputError(
                 f"model.env.max_open limits the copies of the environment, and {sweep.workers} "
-                "runs at a time would each open their own; use --workers 1"
+                "runs at a time would each open their own; use --workers 1, and no cluster"
             )
         if plan.config["trainer"] not in trainers:
             trainers.append(resolve(config)["trainer"])
             check_trainer_for_sweep(trainers[-1])
     if len({overview.metric for overview in overviews}) > 1:
         raise InputError("the runs of a sweep need the same model.evaluation.metric")
-    return overviews[0]._replace(gpus=_gpus_to_share(trainers, sweep.workers))
+    return overviews[0]._replace(
+        gpus=[] if sweep.cluster else _gpus_to_share(trainers, sweep.workers)
+    )

@@ -12,7 +12,15 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import Count, NonNegativeInt, as_plain, group, qualified_name
+from rl_lightning.core.validation import (
+    Count,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    as_plain,
+    group,
+    qualified_name,
+)
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import parse_value
@@ -130,6 +138,12 @@ class Sweep:
     """Fresh seeds on which the best config of a grid or search is trained again."""
     workers: Count = 1
     """Runs at a time on this machine. They are spread over its visible GPUs."""
+    cluster: str | None = None
+    """A Ray cluster's address. Unless `workers` is above 1, as many runs as fit train at once."""
+    cpus: Positive = 1.0
+    """That each run asks of the cluster."""
+    gpus: NonNegative = 0.0
+    """Likewise. Runs that ask for a fraction share a GPU."""
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """By default the algorithm and a digest of the settings."""
     storage: str | None = None
@@ -142,6 +156,8 @@ class Sweep:
             )
         if self.storage and not self.search:
             raise InputError("a storage holds the study of a search, and there is no search")
+        if self.cluster is None and (self.cpus, self.gpus) != (1, 0):
+            raise InputError("cpus and gpus are what a run asks of a cluster, and there is none")
         if self.config.get("ckpt_path"):
             raise InputError("a sweep takes no ckpt_path; run the same command again to carry on")
         for key, values in (self.grid | self.search).items():

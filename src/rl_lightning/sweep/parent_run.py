@@ -26,7 +26,7 @@ from rl_lightning.runs.tracking.store import DATABASE, chosen_uri, open_store, s
 from rl_lightning.runs.tracking.tags import MAX_TEXT
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Sweep, digest
-from rl_lightning.sweep.processes import Stopped
+from rl_lightning.sweep.executor import Stopped
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -8,26 +8,14 @@ import multiprocessing
 import os
 import signal
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import FrameType
 from typing import Any
 
-from rl_lightning.core.components import import_object
-from rl_lightning.core.errors import InputError, RunError
-
-Ask = Callable[[Any], Any]
-"""Sends a message from a task to its caller, and returns the reply."""
-
-
-class Stopped(Exception):
-    """A signal stopped the sweep before it was done. Running it again carries on."""
-
-    def __init__(self, by: signal.Signals = signal.SIGTERM) -> None:
-        super().__init__(by)
-        self.by = by
+from rl_lightning.core.errors import RunError
+from rl_lightning.sweep.executor import Ask, Executor, Stopped, outcome_of
+from rl_lightning.sweep.job import GpuPool
 
 
 def _stop_when_orphaned() -> None:
@@ -51,16 +39,7 @@ def _serve(connection: Connection, environment: dict[str, str], task: str, argum
         except (OSError, EOFError):
             return None  # orphaned, and about to be stopped
 
-    try:
-        outcome = "return", import_object(task)(argument, ask)
-    except Stopped as error:
-        outcome = "raise", error
-    except InputError as error:
-        outcome = "raise", InputError(str(error))
-    except RunError as error:
-        outcome = "raise", RunError(str(error))
-    except Exception:
-        outcome = "raise", RunError(traceback.format_exc().rstrip())
+    outcome = outcome_of(task, argument, ask)
     with contextlib.suppress(OSError):
         connection.send(outcome)
 
@@ -79,30 +58,26 @@ def _start_fork_server(preload: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Processes:
-    """Runs tasks, from any number of threads, until `stop` is called."""
-
+class Processes(Executor):
     def __init__(self, preload: str) -> None:
+        super().__init__()
+        self.gpus = GpuPool(())
         can_fork = "forkserver" in multiprocessing.get_all_start_methods()
         self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
         if can_fork:
             _start_fork_server(preload)
         self._running: set[BaseProcess] = set()
-        self.stopping = threading.Event()
 
-    def run(
-        self,
-        task: str,
-        argument: Any,
-        answer: Ask = lambda message: None,
-        variables: Mapping[str, str] | None = None,
-    ) -> Any:
-        """Call `task(argument, ask)` in a new process. Only that process imports the task."""
+    def run(self, task: str, argument: Any, answer: Ask = lambda message: None) -> Any:
+        with self.gpus.borrowed() as variables:
+            return self._run(task, argument, answer, variables)
+
+    def _run(self, task: str, argument: Any, answer: Ask, variables: Mapping[str, str]) -> Any:
         if self.stopping.is_set():
             raise Stopped
         ours, theirs = self._context.Pipe()
         process = self._context.Process(
-            target=_serve, args=(theirs, {**os.environ, **(variables or {})}, task, argument)
+            target=_serve, args=(theirs, {**os.environ, **variables}, task, argument)
         )
         process.start()
         theirs.close()
@@ -140,50 +115,6 @@ class Processes:
         raise RunError(f"its process died with exit code {process.exitcode}")
 
     def stop(self, *, kill: bool = False) -> None:
-        """Ask the running tasks to save their work and end, or kill them."""
-        self.stopping.set()
+        super().stop()
         for process in list(self._running):
             (process.kill if kill else process.terminate)()
-
-    @contextlib.contextmanager
-    def stopped_by_signals(self) -> Iterator[None]:
-        """Ctrl-C or SIGTERM stops the tasks, and a second Ctrl-C kills them."""
-        received: list[signal.Signals] = []
-
-        def handle(number: int, frame: FrameType | None) -> None:
-            self.stop(kill=number == signal.SIGINT and number in received)
-            if not received:
-                with contextlib.suppress(OSError):  # `print` is not safe in a signal handler
-                    os.write(
-                        2, b"\nStopping after this epoch; press Ctrl-C again to quit at once.\n"
-                    )
-            received.append(signal.Signals(number))
-
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        previous = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield
-        except Stopped as stopped:
-            stopped.by = received[0] if received else stopped.by
-            raise
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-
-class InThisProcess(Processes):
-    """One task at a time, for a caller whose settings may hold anything, such as a lambda."""
-
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        """Each task is also given these."""
-        self._arguments = arguments
-
-    def run(
-        self,
-        task: str,
-        argument: Any,
-        answer: Ask = lambda message: None,
-        variables: Mapping[str, str] | None = None,
-    ) -> Any:
-        return import_object(task)(argument, answer, *self._arguments)

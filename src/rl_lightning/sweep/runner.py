@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -19,9 +18,9 @@ from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG, valid_name
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
-from rl_lightning.sweep.job import EpochReport, GpuPool, Job, metrics_prefix
+from rl_lightning.sweep.executor import Executor, Lost
+from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
 from rl_lightning.sweep.parent_run import ParentRun
-from rl_lightning.sweep.processes import Processes
 from rl_lightning.sweep.status_lines import StatusLines
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TRAIN = "rl_lightning.sweep.worker.train_and_score"
+_TRIES = 4  # a run that crashes its own process looks like a lost node
 
 Pruner = Callable[[EpochReport], bool]
 
@@ -89,18 +89,12 @@ def _run_id_in(checkpoint: Path) -> str | None:
         return None
 
 
-def _usable_cores() -> int:
-    """A scheduler or `taskset` may allow fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclass(frozen=True)
 class Runner:
     sweep: Sweep
     metric: str
     parent: ParentRun
-    processes: Processes
-    gpus: GpuPool
+    executor: Executor
     status: StatusLines
 
     def run(
@@ -141,7 +135,11 @@ class Runner:
         return entry.config | {"ckpt_path": earlier and _checkpoint_of(earlier, entry.key)}
 
     def _result(
-        self, entry: _Entry, prune: Pruner | None = None, until: int | None = None
+        self,
+        entry: _Entry,
+        prune: Pruner | None = None,
+        until: int | None = None,
+        tries: int = _TRIES,
     ) -> Result:
         earlier, prefix, name = (
             self.parent.find(entry.key),
@@ -159,12 +157,15 @@ class Runner:
             config=self._resumed(entry, earlier),
             metric=self.metric,
             episodes=self.sweep.episodes,
-            threads=max(_usable_cores() // self.sweep.workers, 1),
+            threads=self.executor.threads(self.sweep.workers),
             until=until,
         )
         try:
             metrics = self._train(entry.label, job, prune)
         except (InputError, RunError) as error:
+            if isinstance(error, Lost) and tries > 1:
+                self.status.say(f"{entry.title}: its node was lost, so it carries on elsewhere")
+                return self._result(entry, prune, until, tries - 1)
             self.parent.mark_failed(entry.key, str(error))
             self.status.say(f"{entry.title}: failed: {error}")
             return Result()
@@ -183,18 +184,17 @@ class Runner:
 
         self.status.update(label, 0)
         try:
-            with self.gpus.borrowed() as variables:
-                return self.processes.run(_TRAIN, job, answer, variables)
+            return self.executor.run(_TRAIN, job, answer)
         finally:
             self.status.update(label, None)
 
     def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Threads, each of which waits for one run's process. An error in one stops them all."""
+        """Threads, each of which waits for one run. An error in one stops them all."""
         with ThreadPoolExecutor(self.sweep.workers) as threads:
             futures = [threads.submit(work, item) for item in items]
             for future in as_completed(futures):
                 if future.exception():
-                    self.processes.stop()
+                    self.executor.stop()
                     threads.shutdown(cancel_futures=True)
                     future.result()
         return [future.result() for future in futures]

@@ -117,7 +117,7 @@ class Search:
         return TrialQueue(study, distributions, budget, self._lock)
 
     def _drain(self, queue: TrialQueue, work: Work) -> list[FrozenTrial]:
-        stopping, on_wait = self._runner.processes.stopping, self._runner.status.show
+        stopping, on_wait = self._runner.executor.stopping, self._runner.status.show
         with _storage_errors():
             workers = range(self._sweep.workers)
             self._runner.in_parallel(lambda _: queue.drain(work, stopping, on_wait), workers)

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
@@ -21,6 +21,7 @@ from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, grid_points
+from rl_lightning.sweep.executor import Executor
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
 from rl_lightning.sweep.processes import Processes
@@ -132,8 +133,22 @@ def run_sweep(sweep: Sweep) -> Summary:
     configure_mlflow()
     sweep = as_begun_sweep(sweep)
     processes = Processes(preload="rl_lightning.sweep.warm")
-    with processes.stopped_by_signals(), contextlib.closing(StatusLines()) as lines:
-        algorithm, env, metric, gpus = _check(sweep, processes)
+    with contextlib.ExitStack() as stack:
+        executor: Executor = processes
+        if sweep.cluster is not None:
+            from rl_lightning.sweep.cluster import Cluster
+
+            executor = cluster = stack.enter_context(
+                contextlib.closing(Cluster(sweep.cluster, sweep.cpus, sweep.gpus))
+            )
+            sweep = replace(
+                sweep, workers=cluster.capacity if sweep.workers == 1 else sweep.workers
+            )
+        lines = stack.enter_context(contextlib.closing(StatusLines()))
+        with processes.stopped_by_signals():
+            algorithm, env, metric, gpus = _check(sweep, processes)
+        stack.enter_context(executor.stopped_by_signals())
+        processes.gpus = GpuPool(gpus)
         name = sweep.name or f"{algorithm.lower()}-{sweep.fingerprint[:6]}"
         folder = ROOT / folder_name(env) / f"sweep-{folder_name(name)}"
         client = open_store(create=True)
@@ -144,7 +159,7 @@ def run_sweep(sweep: Sweep) -> Summary:
             scored = f", scored by {metric}" * (metric != MEAN_RETURN)
             spread = f", over {min(len(gpus), sweep.workers)} GPUs" * (len(gpus) > 1)
             lines.say(f"Sweep {name}: {algorithm} on {env}, {sweep.describe()}{scored}{spread}")
-            runner = Runner(sweep, metric, parent, processes, GpuPool(gpus), lines)
+            runner = Runner(sweep, metric, parent, executor, lines)
             with parent.recording_status():
                 summary = _tune_and_rescore(runner, folder)
                 describe_run(client, parent.run_id, markdown_paragraphs(summary.findings()))

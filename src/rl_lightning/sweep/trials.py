@@ -15,7 +15,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from rl_lightning.sweep.processes import Stopped
+from rl_lightning.sweep.executor import Stopped
 
 HEARTBEAT_SECONDS = 5
 PRESUMED_DEAD_SECONDS = 60

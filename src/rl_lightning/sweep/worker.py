@@ -18,8 +18,8 @@ from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
+from rl_lightning.sweep.executor import Ask, Stopped
 from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
-from rl_lightning.sweep.processes import Ask, Stopped
 
 
 class _Reporter(Callback):

@@ -12,7 +12,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
@@ -120,8 +120,19 @@ def store_errors() -> Iterator[None]:
         raise RunError(f"cannot use the MLflow store {store_name()}: {cause}") from error
 
 
+_stand_ins: list[Any] = []
+
+
+def use_instead(client: Any) -> None:
+    """From now on `open_store` gives this, in a process whose store is another machine's."""
+    _stand_ins[:] = [client]
+    configure_mlflow()
+
+
 def open_store(*, create: bool = False) -> "MlflowClient":
     """A client for the store. Without `create`, a folder that has no store is an error."""
+    if _stand_ins:
+        return _stand_ins[0]
     uri = chosen_uri()
     if uri is None and not create and not DATABASE.exists():
         raise InputError(f"there are no runs here: {DATABASE} does not exist; start one with fit")
