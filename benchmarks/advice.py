@@ -1,5 +1,5 @@
 """How often the advice misses a fault or cries wolf, and what a verdict costs. Prints the tables of
-docs/it-does-not-learn.md.
+docs/results.md.
 
 python -m benchmarks.advice [faults] [healthy] [--seeds N] [--first_seed N]
 """

@@ -1,5 +1,5 @@
 """How well `estimate` ranks policies, against their true values. Prints the table of
-docs/logged-data.md.
+docs/results.md.
 
 python -m benchmarks.estimates [TASK ...] [--seeds N] [--first_seed N]
 """

@@ -1,4 +1,4 @@
-"""Fine-tunes a Pendulum policy for another gravity, and prints the table of docs/fine-tuning.md.
+"""Fine-tunes a Pendulum policy for another gravity, and prints the table of docs/results.md.
 
 python -m benchmarks.fine_tuning [--seeds N] [--first_seed N] [--gravity G]
 """

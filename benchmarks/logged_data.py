@@ -1,5 +1,5 @@
 """Trains the recipes for logged data beside their controls, and measures the memory that data
-takes. Prints the tables of docs/logged-data.md.
+takes. Prints the tables of docs/results.md.
 
 python -m benchmarks.logged_data [STUDY ...] [--seeds N] [--first_seed N]
 """

@@ -106,6 +106,7 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(options.folder):
+        print("| Task | Score | Mean, with its 95% interval | By seed |\n|---|---|---|---|")
         for task in options.tasks:
             first = FIRST_SEEDS[task]
             runs = [scores_of(task, seed) for seed in range(first, first + options.seeds)]

@@ -1,4 +1,4 @@
-"""Trains each recipe and its controls over several seeds, and prints the tables of docs/recipes.md.
+"""Trains each recipe and its controls over several seeds, for docs/results.md.
 
 python -m benchmarks.recipes [STUDY ...] [--seeds N]
 """

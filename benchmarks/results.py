@@ -1,4 +1,4 @@
-"""Train each tuned config on its report seeds and write docs/results.md and its pictures.
+"""Train each tuned config on its report seeds, print their table, and draw the pictures.
 
 python -m benchmarks.results FOLDER
 
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.publish import DOCS
 from rl_lightning import load_config, open_store
 from rl_lightning.analysis import Group, compare, find_runs
 from rl_lightning.analysis.plots import draw_curves
@@ -21,7 +22,6 @@ from rl_lightning.core.tables import markdown_table
 from rl_lightning.sweep import Sweep, run_sweep
 from rl_lightning.sweep.definition import digest
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
 FIRST_SEED = 200  # no config may be tuned on these
 HEADLINES = ("ppo/lunar_lander", "ppo/half_cheetah", "dqn/mountain_car")
 
@@ -33,6 +33,8 @@ class Published(NamedTuple):
     spread: float | None = None
     seeds: int = 5
     """Of ours."""
+    tried: int = 1
+    """Our configs that have been scored on the report seeds."""
 
     def __str__(self) -> str:
         spread = f" ± {self.spread}" if self.spread else ""
@@ -45,7 +47,7 @@ PUBLISHED = {
     "ppo/pendulum": Published(-172.2, "100k"),
     "ppo/lunar_lander": Published(242, "1M", "Zoo, on v2"),
     "ppo/hopper": Published(2383, "1M", "CleanRL, on v4", spread=272, seeds=3),
-    "ppo/half_cheetah": Published(1443, "1M", "CleanRL, on v4", spread=46, seeds=3),
+    "ppo/half_cheetah": Published(1443, "1M", "CleanRL, on v4", spread=46, seeds=3, tried=2),
     "a2c/acrobot": Published(-83.4, "500k"),
     "a2c/pendulum": Published(-163.0, "1M"),
     "dqn/acrobot": Published(-76.6, "100k"),
@@ -87,10 +89,12 @@ def verdict(name: str, group: Group) -> str:
 
 
 def table(groups: dict[str, Group]) -> str:
-    rows = [["Config", "Steps", *SCORE_COLUMNS, "Seconds", "Published", "Ours is"]]
+    rows = [["Config", "Steps", *SCORE_COLUMNS, "Seconds", "Published", "Ours is", "Configs tried"]]
     for name, group in groups.items():
         ours = [f"{group.steps:,}", *score_cells(group), f"{group.seconds:.0f}"]
-        rows.append([name, *ours, str(PUBLISHED[name]), verdict(name, group)])
+        rows.append(
+            [name, *ours, str(PUBLISHED[name]), verdict(name, group), str(PUBLISHED[name].tried)]
+        )
     return markdown_table(rows)
 
 
@@ -110,23 +114,13 @@ def draw(groups: dict[str, Group], columns: int, path: Path) -> None:
     figure.savefig(path)
 
 
-def replace_table(name: str, text: str) -> None:
-    start, end = f"<!-- {name} -->\n", f"\n<!-- end of {name} -->"
-    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(start)
-    (DOCS / "results.md").write_text(before + start + text + end + rest.partition(end)[2], "utf-8")
-
-
-def publish(groups: dict[str, Group]) -> None:
-    replace_table("table", table(groups))
-    draw(groups, 3, DOCS / "results.png")
-    draw({name: groups[name] for name in HEADLINES}, 3, DOCS / "curves.png")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=PUBLISHED, help="print these; write no page")
+    parser.add_argument(
+        "--only", nargs="+", choices=PUBLISHED, help="print these; draw no pictures"
+    )
     parser.add_argument("--compile", action="store_true", help="every update, for its own table")
     arguments = parser.parse_args()
     overrides = ["--model.runtime.compile=true"] * arguments.compile
@@ -136,13 +130,10 @@ def main() -> None:
             name: measure(name, arguments.workers, overrides)
             for name in arguments.only or PUBLISHED
         }
-    print(table(groups))
-    if arguments.only:
-        return
-    if arguments.compile:
-        replace_table("compiled", compiled_table(groups))
-    else:
-        publish(groups)
+    print((compiled_table if arguments.compile else table)(groups))
+    if not (arguments.only or arguments.compile):
+        draw(groups, 3, DOCS / "results.png")
+        draw({name: groups[name] for name in HEADLINES}, 3, DOCS / "curves.png")
 
 
 if __name__ == "__main__":

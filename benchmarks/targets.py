@@ -16,7 +16,6 @@ import numpy as np
 
 from benchmarks.harness import positive
 from benchmarks.recipes import FIRST_EPISODE_SEED, Recipe
-from benchmarks.results import replace_table
 from rl_lightning import load_policy
 from rl_lightning.core.tables import markdown_table
 from rl_lightning.evaluation.standalone import assess
@@ -45,7 +44,7 @@ ROWS = {
     "dqn-cue-control": Row("dqn/cue_recall", None, _NO_MEMORY),
     "bits": Row("dqn/bit_flipping", 0.9, metric="success_rate"),
     "bits-control": Row("dqn/bit_flipping", None, _NO_HINDSIGHT, "success_rate"),
-    "pqn-cartpole": Row("pqn", 495, first_seed=400),
+    "pqn-cartpole": Row("pqn", 495, first_seed=500),
     "pqn-acrobot": Row("pqn/acrobot", -95),
     "sac-car": Row("sac/mountain_car", 94),
     "sac-car-control": Row("sac/mountain_car", None, ("replay.noise_steps=null",)),
@@ -86,13 +85,20 @@ def cells(name: str) -> list[str]:
     target = "control" if row.target is None else f"{row.target:g}"
     start = [title, f"{recipe.settings['total_steps']:,}", target]
     if not runs:
-        return [*start, "not measured", "", "", ""]
+        return [*start, "not measured", "", "", "", ""]
     scores = np.array([run["score"] for run in runs])
     digits = 2 if np.abs(scores).max() <= 1 else 1
     met = "" if row.target is None else "yes" if scores.mean() >= row.target else "no"
     each = ", ".join(f"{score:.{digits}f}" for score in scores)
     seconds = np.median([run["seconds"] for run in runs])
-    return [*start, f"{scores.mean():.{digits}f}", met, each, f"{seconds:.0f}"]
+    return [
+        *start,
+        f"{scores.mean():.{digits}f}",
+        met,
+        each,
+        f"{seconds:.0f}",
+        str(row.first_seed // 100 - 2),
+    ]
 
 
 def main() -> None:
@@ -105,10 +111,18 @@ def main() -> None:
     with contextlib.chdir(arguments.folder):
         for name in arguments.only:
             measure(name, arguments.seeds)
-        header = ["Config", "Steps", "Target", "Mean", "Met", "By seed", "CPU seconds"]
+        header = [
+            "Config",
+            "Steps",
+            "Target",
+            "Mean",
+            "Met",
+            "By seed",
+            "CPU seconds",
+            "Configs tried",
+        ]
         table = markdown_table([header, *map(cells, ROWS)])
     print(table)
-    replace_table("targets", table)
 
 
 if __name__ == "__main__":

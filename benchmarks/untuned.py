@@ -1,4 +1,4 @@
-"""What a user gets with only the environment and the budget set. Prints the tables of docs/auto.md.
+"""What a user gets with only the environment and the budget set. For docs/results.md.
 
 python -m benchmarks.untuned FOLDER [--studies ...] [--tasks ...] [--contenders ...]
 

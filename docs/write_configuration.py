@@ -96,7 +96,8 @@ def meaning(cls: type, parameter: inspect.Parameter) -> str:
     kinds = list(alternatives(parameter.annotation))
     parts = [*kinds, *(part for kind in kinds for part in typing.get_args(kind))]
     for part in kinds:
-        if typing.get_origin(part) is typing.Literal and len(choices := typing.get_args(part)) > 1:
+        choices = typing.get_args(part) if typing.get_origin(part) is typing.Literal else ()
+        if len(choices) > 1 and not all(f"`{choice}`" in text for choice in choices):
             text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     if rl.Schedule in parts:
         text += " May be a [schedule](#schedule)."
@@ -112,13 +113,17 @@ def section(title: str, cls: type) -> Iterator[str]:
     name = f" In Python, `rl_lightning.{cls.__name__}`." if cls.__name__ in rl.__all__ else ""
     yield f"## {title}\n\n{inspect.getdoc(cls).splitlines()[0]}{name}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
+    groups = []
     for parameter in parameters_of(cls):
+        if meaning(cls, parameter) == f"See {(link := f'[{parameter.name}](#{parameter.name})')}.":
+            groups.append(link)
+            continue
         default = parameter.default
         cell = "" if dataclasses.is_dataclass(parameter.annotation) else shown(default)
         if cls is not rl.Schedule:
             cell = "; ".join([cell, *other_defaults(cls, parameter.name, default)])
         yield f"| `{parameter.name}` | {cell} | {meaning(cls, parameter)} |"
-    yield ""
+    yield f"\nIts groups are {', '.join(groups)}.\n" if groups else ""
 
 
 def page() -> str:

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:as `(\w+\.py)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:rl-lightning|python control)(?:.*\\\n)*.*", re.MULTILINE)
-# These need a GPU or another host, or serve until they are stopped.
-CANNOT_RUN = re.compile(r"accelerator gpu|example\.com|^rl-lightning ui")
+# These need a GPU, another host or an env of the reader's, or serve until they are stopped.
+CANNOT_RUN = re.compile(r"accelerator gpu|example\.com|my_module|^rl-lightning ui")
 UNINSTALLED = 'hash rl-lightning 2>&- || rl-lightning() { python -m rl_lightning "$@"; }\n'
 
 
@@ -57,9 +57,15 @@ def page(name):
     "name",
     [
         "README.md",
-        *("docs/check.md", "docs/commands.md", "docs/environments.md", "docs/extending.md"),
+        *("docs/equipment.md", "docs/commands.md", "docs/environments.md", "docs/extending.md"),
         *("docs/auto.md", "docs/evaluation.md", "docs/fine-tuning.md", "docs/logged-data.md"),
-        *("docs/recipes.md", "docs/results.md", "docs/scaling.md", "docs/tracking.md"),
+        *(
+            "docs/from-stable-baselines3.md",
+            "docs/recipes.md",
+            "docs/results.md",
+            "docs/scaling.md",
+            "docs/tracking.md",
+        ),
     ],
 )
 def test_every_command_runs(name, empty_folder):
@@ -82,6 +88,7 @@ def test_a_trained_policy_is_deployed(empty_folder):
     run("rl-lightning fit --config ppo.yaml --model.total_steps 2048")
     follow(page("docs/deployment.md"), with_python=False)  # its Python is fragments
     assert Path("policy.onnx").stat().st_size > 0
+    assert Path("policy.h").stat().st_size > 0
     assert Path("clip.mp4").stat().st_size > 0
 
 

@@ -16,7 +16,7 @@ COMMANDS = {
     "check": "diagnose an environment before training on it",
     "sweep": "train over seeds, a grid or a search",
     "compare": "statistics and learning curves over runs",
-    "export": "write a policy as ONNX",
+    "export": "write a policy as ONNX or as C",
     "convert": "turn a Stable-Baselines3 agent into a checkpoint",
     "record": "play a policy into a dataset",
 }
