@@ -36,6 +36,7 @@ lint: dev
 	$(BIN)/lint-imports
 
 benchmark: dev
+	$(BIN)/python -m benchmarks.default_run
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 dev: $(VENV)/dev.installed

@@ -100,7 +100,7 @@ CASES = {
     "speed": Case(
         "HalfCheetah-v5, speeding for up to 25 steps",
         "ppo/half_cheetah.yaml",
-        on("HalfCheetah-v5", 2_000_000) + limited(Speeding, 25),
+        on("HalfCheetah-v5", 1_000_000) + limited(Speeding, 25),
         returns(50),
     ),
     "jobs": Case("Scheduling, by entities", "ppo/scheduling.yaml", [], over_the_optimum(10, 30)),

@@ -7,14 +7,14 @@ model:
       id: examples.scheduling:Scheduling-v0
       kwargs: {jobs: 10, fewest: 4}
       num_envs: 16
-    total_steps: 150_000
+    total_steps: 60_000
     gamma: 1.0
     rollout: {steps: 64, epochs: 4, minibatch_size: 256, normalize_returns: true}
     network: {choose_from: observation, entity_layers: 1, normalize_observations: true, unit_free: true}
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}
     evaluation:
-      every: 30_000
+      every: 20_000
       episodes: 50
       baselines: [random]
 trainer:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 
-from tests.algorithms.running import VARIANTS, fit, variant
+from rl_lightning import PPO
+from tests.algorithms.running import VARIANTS, fit, small, variant
+from tests.algorithms.test_teams import in_turns, learning
 
 DDP = {"strategy": "ddp", "devices": 2}
 
@@ -25,4 +27,7 @@ if __name__ == "__main__":
             "reports": watch.reports,
             "seen": torch.cat([rows.flatten() for rows in watch.batches[-1].inputs.values()]),
         }
+    teams = small(PPO, **learning(in_turns) | {"total_steps": 256})
+    fit(teams, **DDP)
+    results["teams"] = teams.state_dict()
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")

@@ -122,6 +122,12 @@ SMOOTH = toy(toys.Actuator) | {"max_action_change": [0.1, 0.5]}
 JOBS = {"id": "examples.scheduling:Scheduling-v0", "kwargs": {"jobs": 5, "fewest": 2}}
 POINTER = {"choose_from": "observation", "entity_size": 8, "entity_layers": 1}
 ATTENTION = {"memory": "attention", "memory_size": 8, "memory_window": 3}
+# Its observation is constant, which a normaliser would turn into zeros.
+LIMITED = {
+    "env": toy(toys.Effort),
+    "limits": {"cost": 0.5},
+    "network": {"normalize_observations": False},
+}
 # Between them, these use every option that has state.
 VARIANTS = {
     "ppo": (PPO, {"optimizer": DECAY}),
@@ -184,8 +190,8 @@ VARIANTS = {
         DQN,
         {"env": JOBS, "network": POINTER | ATTENTION, "replay": SEQUENCES},
     ),
-    "sac-limits": (SAC, {"env": toy(toys.Effort), "limits": {"cost": 0.5}, "replay": PRIORITIZED}),
-    "ppo-limits": (PPO, {"env": toy(toys.Effort), "limits": {"cost": 0.5}}),
+    "sac-limits": (SAC, LIMITED | {"replay": PRIORITIZED}),
+    "ppo-limits": (PPO, LIMITED),
     "sac-smooth-gru": (SAC, {"env": SMOOTH, "network": GRU, "replay": SEQUENCES}),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),

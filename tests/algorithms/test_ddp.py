@@ -31,6 +31,7 @@ def test_ranks_agree_on_all_but_their_data_and_resume_exactly(folder):
         assert first["steps"] == second["steps"] == [32, 64, 96, 128], name
         assert first["reports"] == second["reports"], name
         assert not torch.equal(first["seen"], second["seen"]), name
+    torch.testing.assert_close(*(rank["teams"] for rank in ranks), rtol=0, atol=0)
     assert ranks[0]["ppo"]["whole"]["policy.normalizer.moments.0.count"] == 128
     with pytest.raises(InputError, match=r"trainer\.devices"):
         fit(variant("ppo"), ckpt_path=folder / "ppo.ckpt")

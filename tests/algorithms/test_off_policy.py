@@ -167,8 +167,8 @@ def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
     ("algorithm", "settings", "message"),
     [
         (DQN, {"env": {"id": "Pendulum-v1"}}, "DQN cannot train on Pendulum-v1: .* SAC and TD3"),
-        (DQN, {"env": toy(toys.Spaces, action_space=spaces.MultiBinary(2))}, "PPO and A2C"),
-        (SAC, {"env": {"id": "CartPole-v1"}}, "SAC cannot train on CartPole-v1: .* DQN"),
+        (DQN, {"env": toy(toys.Spaces, action_space=spaces.MultiBinary(2))}, "PPO, A2C and SAC"),
+        (TD3, {"env": {"id": "CartPole-v1"}}, "TD3 cannot train on CartPole-v1: .* DQN"),
         (TD3, {"env": toy(toys.Spaces, action_space=spaces.Box(0, float("inf")))}, "finite bounds"),
         (DQN, {"env": toy(toys.Constant, reward=[1, 2])}, "the reward is a vector; PPO"),
         (DQN, {"network": {"shared": True}}, "network.shared: is for PPO and A2C"),

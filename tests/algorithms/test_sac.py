@@ -15,6 +15,8 @@ from tests import toys
 from tests.algorithms.running import EFFICIENT, GRU, SEQUENCES, fit, small, toy, trained
 from tests.algorithms.test_known_answers import ONE, learn
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 SUPPORT = torch.linspace(-5, 5, 11)
 
 

@@ -7,6 +7,8 @@ from rl_lightning import A2C, PPO, SAC, TD3, InputError, evaluate, load_policy, 
 from tests import toys
 from tests.algorithms.running import SMOOTH, fit, small, toy
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C, SAC])
 def test_training_and_evaluation_keep_to_it_and_the_policy_sees_what_was_sent(algorithm):

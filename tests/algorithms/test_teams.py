@@ -13,6 +13,8 @@ from rl_lightning.__main__ import main
 from tests import toys
 from tests.algorithms.running import GRU, assert_same_weights, fit, small, toy
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 ONE = np.ones(1, np.float32)
 TAG = {"id": None, "factory": "mpe2.simple_tag_v4.parallel_env", "kwargs": {"max_cycles": 10}}
 SPLIT = {"policies": {"left": ["a"], "right": ["b"]}}

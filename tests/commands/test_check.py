@@ -53,7 +53,7 @@ def test_a_problem_fails_the_check_and_writes_no_config():
         (["CartPol-v1"], "CartPole"),
         ([FLAWED, "--steps=0"], "--steps"),
         ([FLAWED, "--model.env.kwarg={}"], "did you mean kwargs"),
-        ([FLAWED, "--algorithm=sac", "--output=first.yaml"], "SAC"),
+        ([FLAWED, "--algorithm=td3", "--output=first.yaml"], "TD3"),
     ],
 )
 def test_bad_input(arguments, message, capsys):

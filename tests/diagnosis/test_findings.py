@@ -22,7 +22,7 @@ def test_a_sound_environment_is_measured():
     assert (play.returns, play.lengths, play.truncations) == ([6] * 10, [3] * 10, 0)
     assert (play.reward.low, play.reward.high, play.reward.mean) == (1, 3, 2)
     assert play.scales["observation"].std == pytest.approx(125**0.5)
-    assert [name for name, why in diagnosis.unfit.items() if why] == ["SAC", "TD3", "TQC"]
+    assert [name for name, why in diagnosis.unfit.items() if why] == ["TD3"]
 
 
 @pytest.mark.parametrize(

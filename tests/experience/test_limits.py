@@ -9,6 +9,8 @@ from rl_lightning.experience.limits import Limits
 from tests import toys
 from tests.algorithms.running import fit, small, toy
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 ALWAYS_THE_SAME = np.ones(1, np.float32)
 LEARNING = {
     PPO: {

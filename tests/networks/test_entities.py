@@ -32,6 +32,8 @@ from rl_lightning.spaces.observations import describe_observations
 from tests import toys
 from tests.algorithms.running import JOBS, POINTER, fit, small, toy, trained
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 PAIR = spaces.Box(-1, 1, (2,))
 GRAPH = spaces.Graph(PAIR, spaces.Box(0, 1, (1,)))
 KINDS = {

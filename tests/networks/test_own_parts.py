@@ -126,7 +126,7 @@ class Forgetful(nn.Linear):
         (PPO, {"head": Costs}, "network.head: .*Costs is not a subclass of StochasticHead"),
         (DQN, {"head": "duelling"}, "network.head: should be 'standard', 'simplex' or 'dueling'"),
         (PPO, {"head": named(SpreadByState, gian=1)}, "network.head: init_args .* 'gian'"),
-        (PPO, {"memory": "lstn"}, "network.memory: should be 'lstm' or 'gru'"),
+        (PPO, {"memory": "lstn"}, "network.memory: should be 'lstm', 'gru' or 'attention'"),
         (PPO, {"memory": Forgetful}, "network.memory: .* next state, of 99 entries, not 64"),
         (PPO, {"joint_encoder": nn.Identity}, r"Identity should return \[batch, features\]"),
     ],

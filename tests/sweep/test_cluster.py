@@ -22,6 +22,8 @@ OWN_ENV = """
 import os, time, pathlib
 from gymnasium.envs.classic_control import CartPoleEnv
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
 class Pole(CartPoleEnv):
     def step(self, action):
         if pathlib.Path("{folder}/slowly").exists() and (node := os.environ.get("NODE")):

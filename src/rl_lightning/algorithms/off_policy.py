@@ -15,6 +15,7 @@ from rl_lightning.algorithms.building import (
     refuse_changed,
     refuse_critic_settings,
 )
+from rl_lightning.core.distributed import gather
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.source import EnvInfo
@@ -211,6 +212,13 @@ class ContinuousControl(OffPolicy):
 
     def resting_roles(self) -> tuple[str, ...]:
         return ("actor",) if self.actor_rests else ()
+
+    def report_epoch(self) -> None:
+        """DDP hands out rank 0's batch statistics before each update, so not after the last."""
+        if self.critics.has_batch_norm and self.trainer.world_size > 1:
+            for buffer in (*self.critics.buffers(), *self.target_critics.buffers()):
+                buffer.copy_(gather(buffer.cpu())[0])
+        super().report_epoch()
 
     def critic_history(self, batch: ReplayBatch) -> Tensor | None:
         """What the critics remember at each observation, if they have memory."""

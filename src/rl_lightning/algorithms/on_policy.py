@@ -34,7 +34,7 @@ from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.networks.teams import TeamPolicies
+from rl_lightning.networks.team_policies import TeamPolicies
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.teams import joined_fields
 

@@ -17,7 +17,7 @@ from rl_lightning.core.validation import qualified_name
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.heads import HEADS, Head
 from rl_lightning.networks.policy import Policy
-from rl_lightning.networks.teams import TeamPolicies
+from rl_lightning.networks.team_policies import TeamPolicies
 from rl_lightning.settings.encoding import SettingsEncoder, decode, references_in, refuse_missing
 from rl_lightning.settings.history import saved_group
 from rl_lightning.spaces.actions import Part

@@ -74,10 +74,10 @@ def test_only_the_critic_reads_the_state(tmp_path):
         small(PPO, env=toy(Shifts), network={"observation_keys": ["state"]})
 
 
-def test_other_spaces_need_a_fixed_player():
+def test_other_spaces_need_a_policy_of_their_own_or_a_fixed_player():
     env = toy(Shifts, fault="spaces")
     with pytest.raises(InputError, match=r"env.agents.fixed: \{late: random\}"):
-        small(PPO, env=env)
+        small(DQN, env=env)
     seen = set()
 
     def legal(observation, agent, info):

@@ -15,7 +15,7 @@ from rl_lightning.envs.config import SelfPlayConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report, team_return
 from rl_lightning.envs.make import open_copies
-from rl_lightning.envs.multi_agent.games import Agent, Team, View, as_game, holder_of
+from rl_lightning.envs.multi_agent.games import Agent, Side, View, as_game, holder_of
 from rl_lightning.envs.multi_agent.lineup import Player, Pool, Seating
 from rl_lightning.envs.multi_agent.match import Match, Moves, play_on
 from rl_lightning.envs.source import SEED_LIMIT
@@ -73,7 +73,7 @@ def report_game(
     team: Sequence[Agent],
     rivals: Sequence[Agent],
     info_metrics: Sequence[str],
-    teams: Mapping[str, Team],
+    teams: Mapping[str, Side],
 ) -> Report:
     """`team` are the agents that the policy played, and `rivals` those that its opponent did."""
     returns = match.game.returns

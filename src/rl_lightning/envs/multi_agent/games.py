@@ -301,7 +301,7 @@ class View:
         return self.layout.actions.has_legal_action(self.layout.actions.read_mask(holder[MASK]))
 
 
-class Team(NamedTuple):
+class Side(NamedTuple):
     agents: tuple[Agent, ...]
     actions: Actions | None = None
     mask_source: MaskSource | None = None
@@ -311,7 +311,7 @@ class Team(NamedTuple):
 class TeamsView(View):
     """Gives each agent the joined row that has its own team's keys filled in."""
 
-    def __init__(self, layout: Layout, teams: Mapping[str, Team]) -> None:
+    def __init__(self, layout: Layout, teams: Mapping[str, Side]) -> None:
         super().__init__(layout)
         self._blank, self._views = self.blank(), dict[str, View]()
         self._of_agent: dict[Agent, tuple[np.ndarray, Place]] = {}

@@ -18,7 +18,7 @@ from rl_lightning.envs.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 from rl_lightning.envs.multi_agent.games import (
     Agent,
     Game,
-    Team,
+    Side,
     TeamsView,
     Turn,
     View,
@@ -179,7 +179,7 @@ class Seating:
     self_play: SelfPlayConfig | None
     opponents: tuple[Player, ...]
     """Of evaluation. With none, the policy takes all its seats there."""
-    teams: Mapping[str, Team]
+    teams: Mapping[str, Side]
     """Empty where one policy plays all the learners."""
 
     @property
@@ -253,7 +253,7 @@ def _matching(
     raise SettingError(f"env.agents.{key}", problem)
 
 
-def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) -> dict[str, Team]:
+def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) -> dict[str, Side]:
     """Those that are given, and one for each kind of spaces among the other agents."""
 
     def alike(agents: Sequence[Agent]) -> list[list[Agent]]:
@@ -272,9 +272,9 @@ def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) 
             raise SettingError(
                 f"env.agents.{key}", f"the spaces of {others[0][0]} differ from {agents[0]}'s"
             )
-        teams[name], free = Team(tuple(agents)), [agent for agent in free if agent not in named]
+        teams[name], free = Side(tuple(agents)), [agent for agent in free if agent not in named]
     for agents in alike(free):
         stem = re.sub(r"[^\w-]", "_", re.sub(r"(?<=.)[_-]\d+$", "", str(agents[0])), flags=re.ASCII)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        teams[next(name for name in names if name not in teams)] = Team(tuple(agents))
+        teams[next(name for name in names if name not in teams)] = Side(tuple(agents))
     return dict(sorted(teams.items())) if len(teams) > 1 else {}

@@ -19,7 +19,7 @@ from rl_lightning.envs.multi_agent.game_batch import GameBatch, GameEpisodes, ga
 from rl_lightning.envs.multi_agent.games import (
     Agent,
     Game,
-    Team,
+    Side,
     Turn,
     as_game,
     describe_view,
@@ -73,7 +73,7 @@ class MultiAgentSource(Source):
             problem = f"should be 0: in {cause}, the policy also takes the other seats, in-process"
             raise SettingError("env.workers", problem)
         may_be_rivals = config.agents.opponents is None and not seating.opponents
-        teams = seating.teams or {"": Team(seating.learners)}
+        teams = seating.teams or {"": Side(seating.learners)}
         try:
             trials = {
                 name: _try_out(
@@ -98,7 +98,7 @@ class MultiAgentSource(Source):
             seating,
             opponents=(seating.at_random,) if are_rivals else seating.opponents,
             teams={
-                k: Team(x.agents, about[k].actions, about[k].mask_source)
+                k: Side(x.agents, about[k].actions, about[k].mask_source)
                 for k, x in seating.teams.items()
             },
         )
