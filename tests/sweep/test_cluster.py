@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -18,11 +19,22 @@ from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.sweep.cluster import Cluster
 from tests.algorithms.running import assert_same_weights
 
+pytestmark = pytest.mark.usefixtures("folder_with_store")
+
+# `ray start` refuses to join a cluster that is kept to the loopback address.
+SECOND_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+sizes = {"num_cpus": 1, "object_store_memory": 80_000_000}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **sizes), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 OWN_ENV = """
 import os, time, pathlib
 from gymnasium.envs.classic_control import CartPoleEnv
-
-pytestmark = pytest.mark.usefixtures("folder_with_store")
 
 class Pole(CartPoleEnv):
     def step(self, action):
@@ -69,6 +81,10 @@ def wait_until(holds, seconds=300):
 def cluster(monkeypatch):
     """Its address, and the process group of its second node."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")  # or the head reports that they are off
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as Ray has it; orthogonal weights round by it
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: loopback only
     Path("own_env.py").write_text(OWN_ENV.format(folder=Path.cwd()))
     address = f"127.0.0.1:{(port := free_port())}"
@@ -79,16 +95,10 @@ def cluster(monkeypatch):
         # Without this file the head asks the clouds' metadata servers, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
 
-        def start(name, *options):
-            common = [
-                "--block",
-                "--node-ip-address=127.0.0.1",
-                "--num-cpus=1",
-                "--object-store-memory=80000000",
-            ]
+        def start(name, *words):
             with (log := Path(home, name)).open("w") as output:
                 node = subprocess.Popen(
-                    [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *common, *options],
+                    [sys.executable, "-u", *words],
                     env=os.environ | {"HOME": home, "NODE": name, "RAY_TMPDIR": home},
                     cwd=home,
                     stdout=output,
@@ -100,10 +110,10 @@ def cluster(monkeypatch):
             assert node.poll() is None, log.read_text()
             return node
 
-        start(
-            "head", "--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"
-        )
-        yield address, start("second", f"--address={address}")
+        head = "--head --block --node-ip-address=127.0.0.1 --num-cpus=1 --include-dashboard=false"
+        head += f" --port={port} --object-store-memory=80000000 --disable-usage-stats"
+        start("head", "-m", "ray.scripts.scripts", "start", *head.split())
+        yield address, start("second", "-c", SECOND_NODE, address)
 
 
 def kill(node):

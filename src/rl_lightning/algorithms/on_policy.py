@@ -149,7 +149,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.policy = TeamPolicies({name: team.policy for name, team in teams.items()}, agents)
         self.teams, self._teams = teams, nn.ModuleList(teams.values())
         self.objectives, self.reward_unit = nn.ModuleDict(), None
-        self.roles_may_rest, self.graphs_to_build = True, self.graphs_to_build * len(teams)
+        self.roles_may_rest, self.graphs_to_build = True, len(teams)
 
     def refuse_with_teams(self, settings: Mapping[str, Any]) -> None:
         for key in filter(settings.get, settings if self.env_info.teams else ()):
@@ -172,6 +172,16 @@ class OnPolicy(Algorithm[RolloutBatch]):
 
     def to_log(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return _also_by_team(metrics, self._updated)
+
+    def for_graph(self, batch: RolloutBatch) -> tuple[RolloutBatch, tuple[str, ...]]:
+        if not self.is_built_in:  # its loss may do more at the end of a pass
+            return batch, ()
+        occasional = ("policy/kl", "policy/clip_fraction", "policy/entropy")
+        if self.schedules["entropy_weight"] != 0:
+            occasional = occasional[:-1]
+        return replace(
+            batch, ends_pass=True, ends_cycle=False
+        ), () if batch.ends_pass else occasional
 
     def predict(self, batch: RolloutBatch) -> Prediction:
         own = self.teams[batch.team] if batch.team else self

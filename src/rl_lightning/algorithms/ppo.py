@@ -52,8 +52,6 @@ class PPO(OnPolicy):
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
-    graphs_to_build = 2  # the last update of a pass has more metrics
-
     @validated
     def __init__(
         self,

@@ -39,6 +39,13 @@ class Learner(LightningModule, ABC, Generic[Batch]):
         """This update's metrics, under each name that they have."""
         return metrics
 
+    def for_graph(self, batch: Batch) -> tuple[Batch, tuple[str, ...]]:
+        """Lets updates that differ only in what they log share a graph.
+
+        Returns the batch that stands for this one, and the metrics that this one does not have.
+        """
+        return batch, ()
+
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         """Of the "actor" and the "critic". Any weight left out is trained as "other"."""
         return {}

@@ -169,7 +169,7 @@ class Cluster(Executor):
         self._ray = ray = import_extra("ray", "ray")
         variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
         shipped = {"working_dir": ".", "excludes": _NOT_SHIPPED, "env_vars": variables}
-        # Without its own IP, Ray would look for the route to a public server.
+        # Ray would otherwise take the IP of the default route, which the nodes may not reach.
         local = {} if "://" in address else {"_node_ip_address": own_ip}
         try:
             ray.init(

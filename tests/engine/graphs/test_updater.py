@@ -89,6 +89,12 @@ def test_each_optimizer_steps_as_torchs_does(algorithm, clip, optimizer, graphs,
     assert_parity(make, caplog, gradient_clip_val=0.05, gradient_clip_algorithm=clip)
 
 
+def test_ppo_is_traced_once_and_logs_what_it_does_eagerly(graphs, caplog):
+    rollout = {"steps": 8, "epochs": 2, "minibatch_size": 4}
+    assert_parity(lambda **changes: small(PPO, rollout=rollout, optimizer=SGD, **changes), caplog)
+    assert len(graphs) == 1
+
+
 def test_adam_matches_and_a_resume_is_exact_with_or_without_batch_callbacks(
     graphs, caplog, tmp_path
 ):

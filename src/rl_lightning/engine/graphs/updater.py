@@ -1,6 +1,7 @@
 """The updater that runs each update as one graph."""
 
 import time
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -36,8 +37,8 @@ class CaptureError(RunError):
 class _Ready(NamedTuple):
     traced: TracedUpdate
     run: Run
-    metrics: list[Any]
-    """A row for each update of this epoch."""
+    metrics: defaultdict[tuple[str, ...], list[Any]]
+    """A row for each update of this epoch, by the metrics to leave out of it."""
 
 
 class _Assumptions:
@@ -132,13 +133,13 @@ class TracedUpdater(DirectUpdater):
 
     def end_epoch(self) -> None:
         self._cache.close()
-        for ready in self._graphs.values():
-            if ready is not None and ready.metrics:
-                rows = ready.metrics
+        for ready in filter(None, self._graphs.values()):
+            for left_out, rows in ready.metrics.items():
                 columns = np.array(rows if self._scheduled.is_cpu else torch.stack(rows).tolist()).T
                 for name, values in zip(ready.traced.metric_names, columns, strict=True):
-                    self.metrics.record_all(name, values)
-                ready.metrics.clear()
+                    if not name.endswith(left_out):  # a team's own have a prefix
+                        self.metrics.record_all(name, values)
+            ready.metrics.clear()
 
     def _send_scheduled(self) -> None:
         groups = self.optimization.optimizer.param_groups
@@ -156,11 +157,12 @@ class TracedUpdater(DirectUpdater):
             return super().update(batch)
         self._send_scheduled()
         tensors: list[Tensor] = []
-        kind = take_apart(batch, tensors), self.learner.resting_roles()
+        stand_in, left_out = self.learner.for_graph(batch)
+        kind = take_apart(stand_in, tensors), self.learner.resting_roles()
         if (ready := self._graphs.get(kind)) is None:
             if kind not in self._graphs:
                 began = time.perf_counter()
-                ready = self._graphs[kind] = self._prepare(batch, tensors)
+                ready = self._graphs[kind] = self._prepare(stand_in, tensors)
                 self.seconds_preparing += time.perf_counter() - began
             if ready is None:
                 return super().update(batch)
@@ -170,7 +172,7 @@ class TracedUpdater(DirectUpdater):
         inputs = [tensors[place].contiguous() for place in traced.batch_places]
         metrics, *feedback = ready.run(inputs + traced.state)
         # On the CPU, each small tensor that is kept would pin a large hole in the heap.
-        ready.metrics.append(metrics.tolist() if self._scheduled.is_cpu else metrics)
+        ready.metrics[left_out].append(metrics.tolist() if self._scheduled.is_cpu else metrics)
         if feedback:
             self.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
         return metrics[0] if self._is_watched else metrics
@@ -185,7 +187,7 @@ class TracedUpdater(DirectUpdater):
                 self.learner, self.optimization, batch, self._scheduled, self.clipping
             )
             used = [tensors[place].contiguous() for place in traced.batch_places]
-            return _Ready(traced, self.runnable(traced, used), [])
+            return _Ready(traced, self.runnable(traced, used), defaultdict(list))
         except CaptureError:
             raise
         except Exception as error:  # a fault of the loss itself comes again in the eager update
