@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Run = Callable[[list[Tensor]], list[Tensor]]
 
@@ -20,7 +21,8 @@ def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     """On tensors without values, so nothing changes, and reading a value is an error."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels count as random, even with no dropout
+        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
 def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
