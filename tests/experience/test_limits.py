@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from rl_lightning import A2C, PPO, SAC, InputError, evaluate, train
+from rl_lightning.analysis import compare, find_runs
 from rl_lightning.evaluation.score import rank
 from rl_lightning.experience.limits import Limits
+from rl_lightning.runs.tracking.store import open_store
+from rl_lightning.sweep import Sweep, run_sweep
 from tests import toys
 from tests.algorithms.running import fit, small, toy
 
@@ -107,6 +110,19 @@ def test_a_limit_that_was_never_met_is_said_and_stops_nothing():
     assert outcome.verdict == "worse"  # than doing nothing, which keeps to it
     result = evaluate(outcome.best_checkpoint, baselines="constant", trust_code=True)
     assert (result.metrics["limit_excess"] > 0, result.verdict) == (True, "worse")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["grid", "search"])
+def test_a_sweep_and_compare_prefer_a_lower_score_within_the_limits(kind):
+    given, key = config(1.0), "model.network.initial_action"
+    given["model"]["init_args"]["env"]["factory"] = "tests.toys.Effort"
+    space = {kind: {key: [[0.9], [0.2]]}, "trials": 4, "prune": False}
+    summary = run_sweep(Sweep(config=given, seeds=1, episodes=2, rescore=0, **space))
+    assert (list(summary.best[key]), summary.limit_excess < 0) == ([0.2], True)
+    first, last = compare(find_runs(open_store()))[0].groups
+    assert first.limit_excess < 0 < last.limit_excess
+    assert first.returns.mean() < last.returns.mean()
 
 
 def test_a_run_without_evaluations_says_so_too():

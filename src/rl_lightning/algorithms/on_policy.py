@@ -176,9 +176,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def for_graph(self, batch: RolloutBatch) -> tuple[RolloutBatch, tuple[str, ...]]:
         if not self.is_built_in:  # its loss may do more at the end of a pass
             return batch, ()
-        occasional = ("policy/kl", "policy/clip_fraction", "policy/entropy")
-        if self.schedules["entropy_weight"] != 0:
-            occasional = occasional[:-1]
+        entropy = ("policy/entropy",) * (self.schedules["entropy_weight"] == 0)
+        occasional = ("policy/kl", "policy/clip_fraction", *entropy)
         return replace(
             batch, ends_pass=True, ends_cycle=False
         ), () if batch.ends_pass else occasional
