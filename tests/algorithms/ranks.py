@@ -20,12 +20,14 @@ if __name__ == "__main__":
         fit(variant(name, **settings), max_epochs=2, save_to=folder / f"{name}.ckpt", **DDP)
         resumed = variant(name, seed=99, **settings)
         fit(resumed, ckpt_path=folder / f"{name}.ckpt", **DDP)
+        batch = watch.batches[-1]
+        seen = [*batch.inputs.values(), batch.actions]  # some toys always show the same
         results[name] = {
             "whole": whole.state_dict(),
             "resumed": resumed.state_dict(),
             "steps": watch.steps,
             "reports": watch.reports,
-            "seen": torch.cat([rows.flatten() for rows in watch.batches[-1].inputs.values()]),
+            "seen": torch.cat([rows.flatten() for rows in seen]),
         }
     teams = small(PPO, **learning(in_turns) | {"total_steps": 256})
     fit(teams, **DDP)
