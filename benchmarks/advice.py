@@ -17,8 +17,8 @@ import numpy as np
 from gymnasium import spaces
 from lightning import Callback, LightningModule, Trainer
 
-from benchmarks.harness import chosen_studies, print_table, progress, scratch_folder
-from rl_lightning import load_config, train
+from benchmarks.harness import chosen_studies, print_table, progress, scratch_folder, train
+from rl_lightning import load_config
 from rl_lightning.runs.training import Outcome
 
 
@@ -138,7 +138,7 @@ def suggestion(sentence: str) -> str:
 
 def fit(options: str, seed: int, *callbacks: Callback) -> Outcome:
     config = load_config(["--config", *shlex.split(options), f"--seed_everything={seed}"])
-    return train(config, quiet=True, callbacks=callbacks)
+    return train(config, callbacks=callbacks)
 
 
 def try_advice(case: Case, seed: int) -> tuple[Outcome, Outcome | None]:

@@ -14,8 +14,8 @@ import numpy as np
 from lightning import Callback, Trainer
 from scipy.stats import spearmanr
 
-from benchmarks.harness import chosen_studies, print_table, progress, scratch_folder
-from rl_lightning import Policy, estimate, load_config, record, train
+from benchmarks.harness import chosen_studies, print_table, progress, scratch_folder, train
+from rl_lightning import Policy, estimate, load_config, record
 
 TASKS = {"CartPole-v1": 8_192, "Pendulum-v1": 61_440, "Acrobot-v1": 24_576}
 """Each with the steps in which PPO goes from bad to good."""
@@ -35,7 +35,7 @@ def stages_of_learning(task: str, seed: int) -> list[Policy]:
     options = [f"--model.env.id={task}", f"--model.total_steps={TASKS[task]}"]
     options += ["--model.evaluation.every=null", "--model.runtime.epoch_steps=1024"]
     config = load_config(["--config=ppo.yaml", f"--seed_everything={seed}", *options])
-    train(config, callbacks=[snapshots := Snapshots()], quiet=True)
+    train(config, callbacks=[snapshots := Snapshots()])
     chosen = np.linspace(0, len(snapshots.policies) - 1, POLICIES).astype(int)
     return [snapshots.policies[index] for index in chosen]
 

@@ -9,8 +9,8 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import positive, print_table, progress, scratch_folder
-from rl_lightning import evaluate, load_config, train
+from benchmarks.harness import positive, print_table, progress, scratch_folder, train
+from rl_lightning import evaluate, load_config
 
 CONFIG, STEPS = "ppo/pendulum.yaml", 98_304
 EPISODES, FIRST_EPISODE_SEED = 100, 1_000_000
@@ -22,7 +22,7 @@ def study(seed: int, gravity: float) -> Iterator[tuple[str, int, float]]:
     def fit(steps: int, *options: str) -> Path:
         quiet = ["--model.evaluation.every=null", "--trainer.logger=false"]
         words = ["--config", CONFIG, f"--seed_everything={seed}", f"--model.total_steps={steps}"]
-        return train(load_config([*words, *quiet, *options]), quiet=True).checkpoint
+        return train(load_config([*words, *quiet, *options])).checkpoint
 
     def score(checkpoint: Path) -> float:
         how = {"episodes": EPISODES, "seed": FIRST_EPISODE_SEED, "env_kwargs": {"g": gravity}}

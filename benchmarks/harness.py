@@ -125,6 +125,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print()
 
 
+def train(config: dict[str, Any], **options: Any) -> Any:
+    """A run that Ctrl-C has cut short ends the benchmark, and is not scored."""
+    import rl_lightning  # the peers' processes do without it
+
+    outcome = rl_lightning.train(config, quiet=True, **options)
+    if outcome.stopped_by:
+        sys.exit(128 + outcome.stopped_by)
+    return outcome
+
+
 def kept(name: str, measure: Callable[[], Any]) -> Any:
     """Measure it only if the working folder does not hold its result."""
     if not (path := Path(f"{name}.json")).exists():

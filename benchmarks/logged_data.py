@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from lightning import Callback, Trainer
 
-from benchmarks.harness import ROOT, chosen_studies, print_table, progress, scratch_folder
+from benchmarks.harness import ROOT, chosen_studies, print_table, progress, scratch_folder, train
 from examples.controllers import record_datasets
-from rl_lightning import BC, IQL, evaluate, load_config, train
+from rl_lightning import BC, IQL, evaluate, load_config
 
 Rows = Iterator[tuple[str, float]]
 FIRST_EPISODE_SEED = 1_000_000
@@ -37,7 +37,7 @@ class Evaluations(Callback):
 def fit(name: str, seed: int, *overrides: str, watch: Evaluations | None = None) -> Path:
     words = ["--config", name, f"--seed_everything={seed}", *overrides]
     config = load_config(words if watch else [*words, UNWATCHED])
-    return train(config, quiet=True, callbacks=[watch] if watch else []).checkpoint
+    return train(config, callbacks=[watch] if watch else []).checkpoint
 
 
 def score(checkpoint: Path) -> float:

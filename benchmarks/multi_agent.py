@@ -8,16 +8,17 @@ The runs go to FOLDER/mlruns, and each run's scores to FOLDER. Run again, it car
 import argparse
 import contextlib
 import copy
-import json
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.tictactoe.tictactoe import raw_env
 
+from benchmarks.harness import kept, train
 from examples.board_players import best_moves, perfect_tic_tac_toe, win_or_block
-from rl_lightning import evaluate, load_config, load_policy, train
+from rl_lightning import evaluate, load_config, load_policy
 from rl_lightning.analysis.statistics import estimate
 
 SEEDS = 5
@@ -87,15 +88,11 @@ TASKS = {
 }
 
 
-def scores_of(task, seed):
-    saved, (arguments, score) = Path(f"{task}-{seed}.json"), TASKS[task]
-    if not saved.exists():
-        began = time.process_time()
-        config = load_config(["--config", *arguments, f"--seed_everything={seed}"])
-        path = train(config, quiet=True).checkpoint
-        minutes = (time.process_time() - began) / 60
-        saved.write_text(json.dumps(score(path) | {"CPU minutes": minutes}))
-    return json.loads(saved.read_text())
+def measure(task, seed):
+    (arguments, score), began = TASKS[task], time.process_time()
+    path = train(load_config(["--config", *arguments, f"--seed_everything={seed}"])).checkpoint
+    minutes = (time.process_time() - began) / 60
+    return score(path) | {"CPU minutes": minutes}
 
 
 def main():
@@ -109,7 +106,8 @@ def main():
         print("| Task | Score | Mean, with its 95% interval | By seed |\n|---|---|---|---|")
         for task in options.tasks:
             first = FIRST_SEEDS[task]
-            runs = [scores_of(task, seed) for seed in range(first, first + options.seeds)]
+            seeds = range(first, first + options.seeds)
+            runs = [kept(f"{task}-{seed}", partial(measure, task, seed)) for seed in seeds]
             for name in runs[0]:
                 values = [float(run[name]) for run in runs]
                 mean, low, high = estimate(lambda each: np.mean(each, -1), values)

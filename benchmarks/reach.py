@@ -18,9 +18,9 @@ import gymnasium
 import numpy as np
 import torch
 
-from benchmarks.harness import kept, print_table
+from benchmarks.harness import kept, print_table, train
 from examples.scheduling import smiths_rule
-from rl_lightning import evaluate, load_config, train
+from rl_lightning import evaluate, load_config
 from rl_lightning.core.output import format_return
 from rl_lightning.evaluation.standalone import Evaluation
 
@@ -129,7 +129,7 @@ CASES = {
 
 def measure(case: Case, seed: int) -> Scores:
     config = load_config(["--config", case.config, *case.options, f"--seed_everything={seed}"])
-    began, outcome = time.process_time(), train(config, quiet=True)
+    began, outcome = time.process_time(), train(config)
     cost = {"steps": outcome.total_steps, "minutes": (time.process_time() - began) / 60}
     play = functools.partial(evaluate, outcome.best_checkpoint, seed=FIRST_EPISODE, trust_code=True)
     return case.score(play) | cost

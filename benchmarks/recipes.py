@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from benchmarks.harness import chosen_studies, print_table, scratch_folder
+from benchmarks.harness import chosen_studies, print_table, scratch_folder, train
 from examples.order_execution import even_selling
 from examples.portfolio import equal_weights
 from rl_lightning import EnvConfig, EvaluationConfig, load_policy
@@ -20,7 +20,6 @@ from rl_lightning.analysis.statistics import estimate
 from rl_lightning.config.command_line import load_config
 from rl_lightning.envs.make import make_env
 from rl_lightning.evaluation.standalone import assess
-from rl_lightning.runs.training import train
 
 Rows = Iterator[tuple[str, list[float]]]
 FIRST_EPISODE_SEED = 1_000_000
@@ -39,7 +38,7 @@ class Recipe:
     def train(self, seed: int, teacher: Path | None = None) -> Path:
         """Do what `fit` does, and return last.ckpt."""
         changes = {"model.teacher.checkpoint": str(teacher)} if teacher else {}
-        return train(self.config | changes | {"seed_everything": seed}, quiet=True).checkpoint
+        return train(self.config | changes | {"seed_everything": seed}).checkpoint
 
     def score(self, checkpoint: Path) -> float:
         policy = load_policy(checkpoint)

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 from benchmarks import tasks
-from benchmarks.harness import kept, print_table
+from benchmarks.harness import kept, print_table, train
 from benchmarks.tasks import Task
-from rl_lightning import evaluate, load_config, train
+from rl_lightning import evaluate, load_config
 
 SEEDS = (400, 401, 402)  # nothing may be tuned on these
 FIRST_EPISODE = 1_000_000
@@ -47,7 +47,7 @@ def score(player: Any, task: Task) -> float:
 
 def fit(config: str, task: Task, steps: int, seed: int, *options: str) -> Path:
     words = [f"--model.total_steps={steps}", f"--seed_everything={seed}", *options]
-    outcome = train(load_config(["--config", config, *task.options, *words]), quiet=True)
+    outcome = train(load_config(["--config", config, *task.options, *words]))
     return outcome.best_checkpoint
 
 
