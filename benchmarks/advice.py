@@ -89,6 +89,17 @@ class Corridor(_Timed):
         return float(goes_on)
 
 
+class Savings(_Timed):
+    """Spending pays 0.2 at once, and saving pays 0.05 at each step that follows."""
+
+    length = 60
+
+    def move(self, action: Any) -> float:
+        income = self.state
+        self.state += 0.05 * action
+        return income + 0.2 * (1 - action)
+
+
 class Case(NamedTuple):
     alarm: str
     """How the advice begins."""
@@ -114,7 +125,10 @@ FAULTS = (
     ),
     Case("The critic explains nothing", "ppo/cue_recall.yaml --model.network.memory=null"),
     Case("No reward was seen", "her.yaml --model.replay.hindsight=null"),
-    Case("The discount is too short", "ppo.yaml --model.gamma=0.5 --model.total_steps=5e4"),
+    Case(
+        "The discount is too short",
+        f"ppo.yaml {_own('Savings')} --model.gamma=0.5 --model.total_steps=2e4",
+    ),
     Case("Greedy actions score far below", f"ppo.yaml {_own('Corridor')} --model.total_steps=2e4"),
     Case(
         "The policy fell",

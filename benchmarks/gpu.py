@@ -22,7 +22,7 @@ ALGORITHM_TESTS = "tests/algorithms/test_every_algorithm.py"
 GRAPH_TESTS = "tests/engine/graphs/test_updater.py"
 # By title: the file, the tests to run on a GPU, and those that stand in for them on the CPU.
 TESTS = {
-    "Every algorithm trains and resumes": (ALGORITHM_TESTS, "cuda", "resume and a2c"),
+    "Every algorithm trains and resumes": (ALGORITHM_TESTS, "cuda", "resume and a2c and not cuda"),
     "Graphs match eager updates": (GRAPH_TESTS, "cuda", "traced_update_matches and dqn"),
 }
 

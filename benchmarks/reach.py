@@ -24,7 +24,6 @@ from rl_lightning import evaluate, load_config
 from rl_lightning.core.output import format_return
 from rl_lightning.evaluation.standalone import Evaluation
 
-SEEDS = (400, 401, 402)  # nothing may be tuned on these
 FIRST_EPISODE = 1_000_000
 SPEED_LIMIT = 3.2096  # Safety-Gymnasium's for HalfCheetah
 
@@ -83,14 +82,20 @@ class Case(NamedTuple):
     config: str
     options: list[str]
     score: Callable[[Play], Scores]
+    configs_tried: int = 1
+    """Each is scored on seeds of its own, from 400, 410 and so on. None is for tuning."""
+
+    @property
+    def seeds(self) -> range:
+        return range(first := 390 + 10 * self.configs_tried, first + 3)
 
 
 PADDED = ["--model.env.kwargs.padded=true", "--model.network.choose_from=null"]
 CASES = {
     "half_cheetah": Case(
-        "HalfCheetah-v5", "efficient.yaml", on("HalfCheetah-v5", 50_000), returns(20)
+        "HalfCheetah-v5", "efficient.yaml", on("HalfCheetah-v5", 50_000), returns(20), 2
     ),
-    "hopper": Case("Hopper-v5", "efficient.yaml", on("Hopper-v5", 50_000), returns(20)),
+    "hopper": Case("Hopper-v5", "efficient.yaml", on("Hopper-v5", 50_000), returns(20), 2),
     "torque": Case(
         "Pendulum-v1, squared torque up to 40",
         "sac.yaml",
@@ -135,8 +140,9 @@ def measure(case: Case, seed: int) -> Scores:
     return case.score(play) | cost
 
 
-def row(name: str, seeds: Sequence[int]) -> list[str]:
+def row(name: str, seeds: Sequence[int] | None) -> list[str]:
     case = CASES[name]
+    seeds = seeds or case.seeds
     runs = [kept(f"{name}-{seed}", functools.partial(measure, case, seed)) for seed in seeds]
     scores = (
         f"{key.replace('cost/', '').replace('mean_', '')}: "
@@ -151,6 +157,7 @@ def row(name: str, seeds: Sequence[int]) -> list[str]:
         f"{runs[0]['steps']:,}",
         "<br>".join(scores),
         f"{minutes:.1f}",
+        str(case.configs_tried),
     ]
 
 
@@ -158,12 +165,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="others, to tune on")
+    parser.add_argument("--seeds", nargs="+", type=int, help="others, to tune on")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     with contextlib.chdir(options.folder):
-        header = ["Task", "Config", "Steps", "By seed", "CPU minutes"]
+        header = ["Task", "Config", "Steps", "By seed", "CPU minutes", "Configs tried"]
         print_table(header, (row(name, options.seeds) for name in options.only))
 
 

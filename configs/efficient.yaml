@@ -17,7 +17,6 @@ model:
       warmup_steps: 1_000
       steps: 2
       updates: 4
-      n_steps: 3
     network:
       hidden_sizes: [128, 128]
       critic_hidden_sizes: [128, 128, 128]

@@ -130,7 +130,9 @@ def test_a_sweep_belongs_to_the_chosen_experiment(monkeypatch, capsys):
         monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", experiment)
         assert main(["sweep", *PAYOUT, *search]) == 0
         assert f"compare s --experiment={experiment}" in capsys.readouterr().out
-    runs = [(run.info.experiment_id, run.info.run_name) for run in stored_runs()]
+    runs = [
+        (x.info.experiment_id, x.data.tags.get("sweep.run", x.info.run_name)) for x in stored_runs()
+    ]
     assert runs == [(number, name) for number in "12" for name in ("s", "s-trial0-seed0")]
     files = open_store().list_artifacts(stored_runs()[0].info.run_id)
     assert {file.path for file in files} == {"best.yaml", "study.db"}
@@ -274,4 +276,4 @@ def test_a_trial_below_the_median_is_pruned(capsys):
     assert (worse.info.status, steps(worse.info.run_id)[-1]) == ("KILLED", 192)
     assert (better.info.status, steps(better.info.run_id)[-1]) == ("FINISHED", 640)
     main(["compare", "s", "--no_log"])
-    assert "Left out, pruned: s-trial5-seed0" in capsys.readouterr().out
+    assert "Left out, pruned: env.kwargs.reward=0.1 (s-trial5-seed0)" in capsys.readouterr().out

@@ -220,7 +220,8 @@ def still_rising(run: Evidence) -> str | None:
     evaluations, history = run.history.values(f"eval/{RETURN}"), run.history
     curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
     first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
-    noise = np.median(np.abs(np.diff(history.values(curve), 2))) if last > before else math.inf
+    bends = np.abs(np.diff(history.values(curve), 2))
+    noise = (np.median(bends) if bends.size else 0) if last > before else math.inf
     latest_gain = np.diff(evaluations[-2:]).sum() if len(evaluations) > 1 else math.inf
     has_levelled = latest_gain < 0.03 * (last - first)
     if has_levelled or not last - before > max(0.25 * (last - first), noise):
