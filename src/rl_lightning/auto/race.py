@@ -201,9 +201,7 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
     run = RunConfig.of(config)
     given_run = config.get("run", {})
-    config["run"] = {
-        key: value for key, value in config.get("run", {}).items() if key not in _NOT_OF_ENTRANTS
-    }
+    config["run"] = {key: value for key, value in given_run.items() if key not in _NOT_OF_ENTRANTS}
     sweep = Sweep(config=config)
     with store_errors():
         name = _name(sweep, run.name or f"auto-seed{seed}", env, resumes=bool(resumed))
@@ -226,7 +224,7 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
             lines.say(f"  {line}")
         with store_errors():
             parent = ParentRun(open_store(), sweep, name, env, scope=env)
-        base = Sweep(config={}, episodes=plan.episodes, workers=getattr(executor, "capacity", 1))
+        base = Sweep(config={}, episodes=plan.episodes, workers=executor.capacity)
         runner = Runner(base, task.evaluation.metric, parent, executor, lines)
         try:
             with parent.recording_status():

@@ -314,7 +314,9 @@ class PolicyActor(LearningActor):
     def playing(self, agent: Hashable) -> "PolicyActor":
         if (member := self.policy.playing(agent)) is self.policy:
             return self
-        return self._members.setdefault(member, PolicyActor(member, sample=self.samples))
+        if member not in self._members:
+            self._members[member] = PolicyActor(member, sample=self.samples)
+        return self._members[member]
 
     @property
     def spaces(self) -> Spaces:

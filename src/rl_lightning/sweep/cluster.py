@@ -187,7 +187,6 @@ class Cluster(Executor):
         self.capacity = sum(
             self._runs_on(node["Resources"]) for node in ray.nodes() if node["Alive"]
         )
-        """How many runs fit at once."""
         if not self.capacity:
             self.close()
             raise InputError(f"no node at {address} has {cpus:g} CPUs and {gpus:g} GPUs for a run")

@@ -46,6 +46,9 @@ def outcome_of(task: str, *arguments: Any) -> tuple[str, Any]:
 class Executor(ABC):
     """Runs tasks, from any number of threads, until `stop` is called."""
 
+    capacity = 1
+    """How many runs it takes at once, unless the user asks for more."""
+
     def __init__(self) -> None:
         self.stopping = threading.Event()
 

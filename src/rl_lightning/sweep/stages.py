@@ -138,12 +138,10 @@ def run_sweep(sweep: Sweep) -> Summary:
         if sweep.cluster is not None:
             from rl_lightning.sweep.cluster import Cluster
 
-            executor = cluster = stack.enter_context(
-                contextlib.closing(Cluster(sweep.cluster, sweep.cpus, sweep.gpus))
-            )
-            sweep = replace(
-                sweep, workers=cluster.capacity if sweep.workers == 1 else sweep.workers
-            )
+            cluster = Cluster(sweep.cluster, sweep.cpus, sweep.gpus)
+            executor = stack.enter_context(contextlib.closing(cluster))
+        if sweep.workers == 1 < executor.capacity:
+            sweep = replace(sweep, workers=executor.capacity)
         lines = stack.enter_context(contextlib.closing(StatusLines()))
         with processes.stopped_by_signals():
             algorithm, env, metric, gpus = _check(sweep, processes)
