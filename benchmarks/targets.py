@@ -7,17 +7,16 @@ Each seed's score is kept in FOLDER, so run again, it carries on from there.
 
 import argparse
 import contextlib
-import json
+import functools
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import positive
+from benchmarks.harness import kept, positive, print_table
 from benchmarks.recipes import FIRST_EPISODE_SEED, Recipe
 from rl_lightning import load_policy
-from rl_lightning.core.tables import markdown_table
 from rl_lightning.evaluation.standalone import assess
 from rl_lightning.sweep.definition import digest
 
@@ -61,31 +60,24 @@ ROWS = {
 }
 
 
-def _file(name: str, recipe: Recipe, seed: int) -> Path:
-    """Named after the settings, so that an edited config is trained anew."""
-    return Path(f"{name}-{digest(recipe.config)[:6]}-{seed}.json")
+def measure(row: Row, seed: int) -> dict[str, float]:
+    recipe, began = row.recipe(), time.process_time()
+    policy = load_policy(recipe.train(seed))
+    seconds, first = time.process_time() - began, FIRST_EPISODE_SEED + EPISODES * seed
+    score = assess(policy, recipe.env, recipe.evaluation, seed=first).metrics[row.metric]
+    return {"score": score, "seconds": seconds}
 
 
-def measure(name: str, seeds: int) -> None:
+def cells(name: str, seeds: int) -> list[str]:
     row, recipe = ROWS[name], ROWS[name].recipe()
-    for seed in range(row.first_seed, row.first_seed + seeds):
-        if not (file := _file(name, recipe, seed)).exists():
-            began = time.process_time()
-            policy = load_policy(recipe.train(seed))
-            seconds, first = time.process_time() - began, FIRST_EPISODE_SEED + EPISODES * seed
-            score = assess(policy, recipe.env, recipe.evaluation, seed=first).metrics[row.metric]
-            file.write_text(json.dumps({"score": score, "seconds": seconds}))
-
-
-def cells(name: str) -> list[str]:
-    row, recipe = ROWS[name], ROWS[name].recipe()
-    files = [_file(name, recipe, row.first_seed + index) for index in range(SEEDS)]
-    runs = [json.loads(file.read_text()) for file in files if file.exists()]
+    stem = f"{name}-{digest(recipe.config)[:6]}"  # so that an edited config is trained anew
+    runs = [
+        kept(f"{stem}-{seed}", functools.partial(measure, row, seed))
+        for seed in range(row.first_seed, row.first_seed + seeds)
+    ]
     title = ", ".join((row.config, *row.changes))
     target = "control" if row.target is None else f"{row.target:g}"
     start = [title, f"{recipe.settings['total_steps']:,}", target]
-    if not runs:
-        return [*start, "not measured", "", "", "", ""]
     scores = np.array([run["score"] for run in runs])
     digits = 2 if np.abs(scores).max() <= 1 else 1
     met = "" if row.target is None else "yes" if scores.mean() >= row.target else "no"
@@ -109,20 +101,9 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):
-        for name in arguments.only:
-            measure(name, arguments.seeds)
-        header = [
-            "Config",
-            "Steps",
-            "Target",
-            "Mean",
-            "Met",
-            "By seed",
-            "CPU seconds",
-            "Configs tried",
-        ]
-        table = markdown_table([header, *map(cells, ROWS)])
-    print(table)
+        header = ["Config", "Steps", "Target", "Mean", "Met", "By seed", "CPU seconds"]
+        rows = (cells(name, arguments.seeds) for name in arguments.only)
+        print_table([*header, "Configs tried"], rows)
 
 
 if __name__ == "__main__":

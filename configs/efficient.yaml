@@ -17,6 +17,8 @@ model:
       warmup_steps: 1_000
       steps: 2
       updates: 4
+      # Longer returns spread news faster, but mislead while the replay is mostly of poor play.
+      n_steps: {start: 1, end: 3, fraction: 0.4}
     network:
       hidden_sizes: [128, 128]
       critic_hidden_sizes: [128, 128, 128]

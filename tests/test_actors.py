@@ -2,13 +2,15 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_lightning import PPO, EvaluationConfig
+from rl_lightning import DQN, PPO, QRDQN, SAC, TD3, EvaluationConfig
 from rl_lightning.actors import FunctionActor, RandomActor, uniform_draws
 from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.fast.acting import CompiledActor, why_not_compiled
 from rl_lightning.networks.policy import PolicyActor
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions, describe_actions
 from rl_lightning.spaces.fields import MASK
@@ -78,3 +80,28 @@ def test_every_actor_meets_the_same_episodes_however_many_are_played_at_once():
         assert their_lengths == lengths
         assert np.less_equal(totals, best).all()
         assert sum(totals) < sum(best)
+
+
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [
+        *((each, "Pendulum-v1") for each in (PPO, SAC, TD3)),
+        *((each, "CartPole-v1") for each in (DQN, QRDQN)),
+        (PPO, toy(toys.Masked)),
+    ],
+)
+def test_the_compiled_actor_scores_as_the_policy_does(algorithm, env, sample):
+    torch.manual_seed(0)
+    model = small(algorithm, env=env)
+    assert why_not_compiled(model.policy) is None
+    for weight in model.policy.network.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    with closing(Evaluator(model.env, EvaluationConfig(episodes=5))) as evaluator:
+        plain, compiled = (
+            evaluator.run(
+                evaluator.actor_for(model.policy, sample=sample, kind=kind), range(5), cap=20
+            )
+            for kind in (PolicyActor, CompiledActor)
+        )
+    np.testing.assert_allclose(compiled.returns, plain.returns, rtol=1e-4)

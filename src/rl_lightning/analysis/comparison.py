@@ -30,6 +30,7 @@ from rl_lightning.analysis.statistics import (
     probability_of_improvement,
 )
 from rl_lightning.envs.episode_metrics import EXCESS
+from rl_lightning.evaluation.score import limits_first
 from rl_lightning.runs.tracking.tags import resume_changes
 
 ENOUGH_SEEDS = 5
@@ -193,7 +194,7 @@ def _compare_on(
     ]
     # Success rates often tie.
     groups.sort(
-        key=lambda group: (max(group.limit_excess, 0), -group.score.value, -group.returns.mean())
+        key=lambda x: limits_first(x.limit_excess, x.score.value, x.returns.mean()), reverse=True
     )
     curves = curve_names(metric)
     evaluated = all(curves.evaluation in run.curves for group in groups for run in group.runs)

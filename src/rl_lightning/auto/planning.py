@@ -23,6 +23,7 @@ from rl_lightning.runs.training import resolve
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.config_checks import check_trainer_for_sweep
 
+_OF_THE_RACE = ("name", "cluster", "cluster_gpus")
 _DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "limits", "network")
 _COPIES = 8
 _SHARE_OF_FIRST_ROUND, _SHARE_OF_A_FINALIST = 0.3, 0.2
@@ -61,14 +62,19 @@ def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
+def of_entrants(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the settings that are the race's own."""
+    run = {key: x for key, x in config.get("run", {}).items() if key not in _OF_THE_RACE}
+    return {**config, "run": run}
+
+
 def described_task(config: Mapping[str, Any]) -> Algorithm:
     """PPO takes any environment, so one that is never trained checks and describes the task."""
     for key in filter(config.get, ("init_from", "freeze")):
         raise SettingError(key, "cannot be combined with auto.yaml, which chooses the network")
     given = config["model"].get("init_args", {})
     arguments = {key: given[key] for key in _DESCRIBE_THE_TASK if key in given}
-    run = {key: x for key, x in config.get("run", {}).items() if not str(key).startswith("cluster")}
-    task = {**config, "run": run, "model": {"class_path": "PPO", "init_args": arguments}}
+    task = {**of_entrants(config), "model": {"class_path": "PPO", "init_args": arguments}}
     if isinstance(env := arguments.get("env"), dict) and "num_envs" not in env:
         most = env.get("max_open")
         task = merge(task, {"model.env.num_envs": 1 if most else _COPIES})

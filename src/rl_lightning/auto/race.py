@@ -19,6 +19,7 @@ from rl_lightning.auto.planning import (
     Entrant,
     RacePlan,
     described_task,
+    of_entrants,
     plan_race,
     with_env_as_keys,
 )
@@ -48,7 +49,6 @@ from rl_lightning.sweep.status_lines import StatusLines
 
 _GIVEN = "auto.yaml"
 _FINALISTS = 2
-_NOT_OF_ENTRANTS = ("name", "cluster", "cluster_gpus")
 
 
 class _Race:
@@ -199,9 +199,7 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
     seed, env = config.setdefault("seed_everything", 0), task.env.name
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
-    run = RunConfig.of(config)
-    given_run = config.get("run", {})
-    config["run"] = {key: value for key, value in given_run.items() if key not in _NOT_OF_ENTRANTS}
+    run, given, config = RunConfig.of(config), config, of_entrants(config)
     sweep = Sweep(config=config)
     with store_errors():
         name = _name(sweep, run.name or f"auto-seed{seed}", env, resumes=bool(resumed))
@@ -218,7 +216,7 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
             if not (folder / _GIVEN).exists():  # no race has begun here
                 shutil.rmtree(folder)
             raise
-        _write(folder / _GIVEN, merge(config, {"run": given_run | {"name": name}}))
+        _write(folder / _GIVEN, merge(given, {"run.name": name}))
         lines.say(f"A survey of {plan.surveyed_steps:,} steps suggests:")
         for line in (*(f"{each.name}: {each.why}" for each in plan.entrants), *plan.notes):
             lines.say(f"  {line}")

@@ -22,7 +22,7 @@ from rl_lightning.envs.make import EnvMaker
 from rl_lightning.envs.single.adapter import LocalEnvs
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.evaluation.playing import Move, Observer, play
-from rl_lightning.spaces.fields import Arrays, Field, select
+from rl_lightning.spaces.fields import Arrays, Field, given_fields, select
 from rl_lightning.spaces.layout import ORIGINAL, Layout
 from rl_lightning.spaces.nesting import pick
 from rl_lightning.spaces.values import UnfitValue, as_numbers, is_finite
@@ -214,7 +214,7 @@ def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) 
 def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, dict[str, str]]:
     """The fields that hold numbers, and by key what is wrong other than NaN and infinity."""
     arrays, faults = {}, {}
-    for field in (each for each in fields if each.origin != "action"):
+    for field in given_fields(fields):
         try:
             arrays[field.key] = field.read(observation)
         except UnfitValue as error:

@@ -10,6 +10,7 @@ import torch
 from lightning import LightningModule
 from lightning.pytorch import Trainer
 
+from rl_lightning.actors import Actor
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.schedules import crossings
@@ -25,7 +26,8 @@ from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.score import Score
 from rl_lightning.experience.cycles import Clock
-from rl_lightning.networks.policy import Policy
+from rl_lightning.fast.acting import CompiledActor, why_not_compiled
+from rl_lightning.networks.policy import Policy, PolicyActor
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
@@ -54,7 +56,8 @@ class TrainingEvaluator:
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
         self.evaluator = Evaluator(env, replace(config, episodes=share), copies)
-        self._actor = self.evaluator.actor_for(policy, sample=not config.deterministic)
+        self._policy, self._samples = policy, not config.deterministic
+        self.evaluator.actor_for(policy, sample=self._samples)  # refuses other spaces
         self._baselines, self.first_fresh_seed = config.baselines, self._seeds.stop
         self.steps_elsewhere = 0
         """That other ranks have played, and this run before it was resumed."""
@@ -62,6 +65,11 @@ class TrainingEvaluator:
     @property
     def steps(self) -> int:
         return self.evaluator.steps + self.steps_elsewhere
+
+    def _actor(self) -> Actor:
+        """With the weights as they are now."""
+        kind = PolicyActor if why_not_compiled(self._policy) else CompiledActor
+        return self.evaluator.actor_for(self._policy, sample=self._samples, kind=kind)
 
     def _own_seeds(self, episodes: int) -> range:
         """Consecutive ones, since a batch seeds its envs by counting up from the first."""
@@ -81,16 +89,16 @@ class TrainingEvaluator:
                 except Exception as error:
                     error.add_note(f"raised by the baseline {name}")
                     raise
-        if metric in evaluator.run(self._actor, seeds, cap=_REHEARSED_STEPS).metrics:
+        if metric in evaluator.run(self._actor(), seeds, cap=_REHEARSED_STEPS).metrics:
             return
-        if metric not in evaluator.run(self._actor, self._seeds).metrics:
+        if metric not in evaluator.run(self._actor(), self._seeds).metrics:
             key = SUCCESS_KEY if metric == SUCCESS_RATE else metric
             problem = f"is {metric}, but no episode ended with {key} in its info"
             raise SettingError("evaluation.metric", problem)
 
     def score(self, episodes: int | None = None) -> dict[str, float]:
         began = time.perf_counter()
-        own = self.evaluator.run(self._actor, self._own_seeds(episodes or len(self._seeds)))
+        own = self.evaluator.run(self._actor(), self._own_seeds(episodes or len(self._seeds)))
         score = Score.joined(gather(own))
         self.steps_elsewhere += int(score.lengths.sum() - own.lengths.sum())
         self.evaluator.reports_success |= SUCCESS_RATE in (metrics := score.metrics)

@@ -78,9 +78,16 @@ class Evaluator:
     def opponents(self) -> list[str]:
         return [] if self.info.source is None else self.info.source.opponents()
 
-    def actor_for(self, policy: Policy[Any], *, sample: bool, name: str = "the policy") -> Actor:
+    def actor_for(
+        self,
+        policy: Policy[Any],
+        *,
+        sample: bool,
+        name: str = "the policy",
+        kind: type[PolicyActor] = PolicyActor,
+    ) -> Actor:
         """Refuses a policy whose spaces do not fit the environment's."""
-        actor = PolicyActor(policy, sample=sample)
+        actor = kind(policy, sample=sample)
         own = tuple(field for field in policy.fields if field.origin == "action")
         offered = replace(self.info.spaces, fields=self.info.fields + own)
         misfits = actor.fit_to(offered).check_fit(offered, TO_SCORE, name, self.env.name)

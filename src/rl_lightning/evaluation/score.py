@@ -162,10 +162,15 @@ def margins_over(ours: Score, baselines: Mapping[str, Score], metric: str) -> di
     }
 
 
+def limits_first(excess: float, *scores: float) -> tuple[float, ...]:
+    """A key to sort by. Higher is better: nearer to the limits, then by each score in turn."""
+    return -max(excess, 0.0), *scores
+
+
 def rank(metrics: Mapping[str, float], metric: str) -> tuple[float, ...]:
-    """Higher is better: nearer to the limits, then by `metric`. That often ties, so then return."""
+    """A `metric` such as the success rate often ties, and then the return decides."""
     scores = (metrics.get(name, -math.inf) for name in (metric, RETURN))
-    return -max(metrics.get(EXCESS, 0.0), 0.0), *scores
+    return limits_first(metrics.get(EXCESS, 0.0), *scores)
 
 
 def verdict_of(margins: Mapping[str, Margin]) -> Verdict | None:

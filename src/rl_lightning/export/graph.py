@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rl_lightning.core.errors import RunError
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.entities import EntityField
-from rl_lightning.spaces.fields import MASK, PREVIOUS
+from rl_lightning.spaces.fields import MASK, PREVIOUS, given_fields
 from rl_lightning.spaces.nesting import KeyPath
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _name(root: str, path: KeyPath) -> str:
 
 
 def observation_ports(policy: Policy[Any]) -> list[Port]:
-    given = (field for field in policy.fields if field.origin != "action")
+    given = given_fields(policy.fields)
     ports = [Port(_name("observation", f.path), f.key, f.shape, f.dtype) for f in given]
     return ports + [Port(MASK, MASK, (policy.actions.mask_size,), "bool")] * policy.masked
 

@@ -1,4 +1,4 @@
-"""Quicker actors for training. Given the same noise, they act as `PolicyActor` does."""
+"""Quicker actors for a fit. Given the same noise, they act as `PolicyActor` does."""
 
 import copy
 import math
@@ -71,8 +71,8 @@ class HostActor(PolicyActor):
 class CompiledActor(PolicyActor):
     """An MLP on vectors, run by numba on a copy of the weights."""
 
-    def __init__(self, policy: Policy[Any]) -> None:
-        super().__init__(policy)
+    def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
+        super().__init__(policy, sample=sample)
         network, head, self._fingerprint = policy.network, policy.head, Fingerprint(policy)
         self.runs_in_kernel = True
         """False from a `refresh` that finds the policy hooked or rebuilt, when torch takes over."""
@@ -121,12 +121,14 @@ class CompiledActor(PolicyActor):
             packed.action_std[:] = std.numpy(force=True)
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        if not self.runs_in_kernel or noise is None or noise.explores is None:
+        if not self.runs_in_kernel:
             return super().act(observations, state, noise)
         envs = len(state)
+        draws, explores = noise or Noise(np.zeros((envs, self.actions.noise_size), np.float32))
+        explores = np.zeros(envs, bool) if explores is None else explores
         rows = [observations[field.key].reshape(envs, -1) for field in self.fields]
         masks = observations[MASK] if self.reads_masks else np.empty((envs, 0), bool)
         actions = np.empty((envs, self.actions.width), np.float32)
         inputs = rows[0] if len(rows) == 1 else np.concatenate(rows, 1)
-        kernels.act(self.packed, inputs, masks, noise.draws, noise.explores, actions)
+        kernels.act(self.packed, inputs, masks, np.asarray(draws), explores, actions)
         return actions, state

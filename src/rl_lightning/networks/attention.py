@@ -143,8 +143,9 @@ class AttentionMemory(nn.Module):
         )
 
     def forward(
-        self, features: Tensor, state: Tensor, starts: Tensor | None
+        self, features: Tensor, state: Tensor, starts: Tensor | None, resumed: None = None
     ) -> tuple[Tensor, Tensor | Windows]:
+        """Nothing is `resumed`, as rollouts with invalid rows are refused."""
         past = state.unflatten(1, (-1, self.width + 1))[:, -self.window :]
         new, numbers = self.embed(features).float(), past[:, -1:, -1] + 1
         if starts is None:

@@ -70,21 +70,19 @@ class Memory(nn.Module):
     def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
         return self.cell(inputs.float(), state).float()
 
-    def forward(self, features: Tensor, context: Context) -> Tensor:
-        """The state after each sample."""
-        if context.starts is None:
-            return self._step(features, context.state)
-        state, states = context.state, []
-        steps = features.unflatten(0, context.starts.shape)
-        continuing = ~context.starts[..., None]
-        for step, (inputs, continues) in enumerate(zip(steps, continuing, strict=True)):
-            if context.resumed is None:
-                state = state * continues
-            else:
-                state = torch.where(continues, state, context.resumed[step])
-            state = self._step(inputs, state)
-            states.append(state)
-        return torch.cat(states)
+    def forward(
+        self, features: Tensor, state: Tensor, starts: Tensor | None, resumed: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Takes a `Context`'s parts. Gives the output of each sample, and the state after it."""
+        if starts is None:
+            state = self._step(features, state)
+            return state[:, : self.width], state
+        steps, states = features.unflatten(0, starts.shape), []
+        for step, (inputs, continues) in enumerate(zip(steps, ~starts[..., None], strict=True)):
+            state = state * continues if resumed is None else state.where(continues, resumed[step])
+            states.append(state := self._step(inputs, state))
+        joined = torch.cat(states)
+        return joined[:, : self.width], joined
 
 
 class Pointer(nn.Module):
@@ -160,11 +158,7 @@ class Network(nn.Module):
                     "network.memory: the loss runs a network without the steps before; use "
                     "batch.through(network) off-policy, and self.predict(batch) on-policy"
                 )
-            if isinstance(self.memory, AttentionMemory):
-                features, states = self.memory(features, context.state, context.starts)
-            else:
-                states = self.memory(features, context)
-                features = states[:, : self.feature_size]
+            features, states = self.memory(features, *context)
         return Activations(self.outputs_from(features, inputs, entities), features, states)
 
     def outputs_from(

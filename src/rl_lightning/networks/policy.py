@@ -23,7 +23,7 @@ from rl_lightning.networks.normalization import Tensors, normalizer_for
 from rl_lightning.spaces.actions import Actions, Part
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import EntityField
-from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.fields import MASK, Arrays, Field, given_fields
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
 _NO_MASK = (
@@ -155,8 +155,7 @@ class Policy(nn.Module, Generic[HeadType]):
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
         takes_mask = bool(self.actions.sizes) and not self._observes_mask
-        given = tuple(field for field in fields if field.origin != "action")
-        self._arguments = _Arguments(given, self.actions, masked, takes_mask)
+        self._arguments = _Arguments(given_fields(fields), self.actions, masked, takes_mask)
         self._memories: dict[Hashable, np.ndarray] = {}
         """Of `act` by agent, and of `act_batch`."""
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -193,3 +193,8 @@ def concatenate(batches: Sequence[Arrays]) -> Arrays:
 
 def select(batch: Arrays, index: Any) -> Arrays:
     return {key: array[index] for key, array in batch.items()}
+
+
+def given_fields(fields: Iterable[Field]) -> tuple[Field, ...]:
+    """Those that an environment gives, unlike the previous action, which whoever acts adds."""
+    return tuple(field for field in fields if field.origin != "action")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.fields import MASK, Arrays, Field, given_fields
 from rl_lightning.spaces.values import UnfitValue, as_numbers
 
 SCALARS = (float, int, np.floating, np.integer)
@@ -75,8 +75,7 @@ class Layout:
     """Whether each observation is also wanted as the environment gave it, under `ORIGINAL`."""
 
     def __post_init__(self) -> None:
-        read = tuple(field for field in self.fields if field.origin != "action")
-        object.__setattr__(self, "fields", read)
+        object.__setattr__(self, "fields", given_fields(self.fields))
 
     @property
     def reward_columns(self) -> int:

@@ -14,6 +14,7 @@ from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.output import format_return
 from rl_lightning.core.tables import markdown_paragraphs
+from rl_lightning.evaluation.score import limits_first
 from rl_lightning.runs.folder import ROOT, folder_name
 from rl_lightning.runs.tracking.experiments import describe_run
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
@@ -101,7 +102,7 @@ def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
     scored = tuner.tune()
     if not scored:
         raise RunError("no config finished on every seed; the failures are above")
-    best, score, excess = max(scored, key=lambda each: (-max(each.excess, 0), each.score))
+    best, score, excess = max(scored, key=lambda each: limits_first(each.excess, each.score))
     best_config, fresh_scores = None, []
     if best:
         best_config = folder / "best.yaml"

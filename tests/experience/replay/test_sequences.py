@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from rl_lightning import DQN
+from rl_lightning import DQN, InputError
+from rl_lightning.engine.graphs.tracing import take_apart
 from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import GRU, fit, small, toy
@@ -43,3 +44,20 @@ def test_no_sequence_runs_from_the_newest_step_into_the_oldest():
             step, sequence = divmod(row + 3 * 4, 4)
             first = max([0, *starts[: step + 1, sequence].nonzero()[:, 0].tolist()])
             assert times[first : step + 1, sequence].diff().eq(1).all()
+
+
+@pytest.mark.parametrize("network", [{}, GRU])
+def test_scheduled_n_steps_grow_in_batches_of_one_shape(network):
+    replay = {"capacity": 400, "sequence_length": 3, "n_steps": {"start": 1, "end": 3}}
+    network = network | {"normalize_observations": False}
+    model = small(DQN, env=toy(toys.Counter, length=None), network=network, replay=replay)
+    batches = fit(model, keep_batches=True).batches
+    reach = [int((x.next_inputs["observation"] - x.inputs["observation"]).max()) for x in batches]
+    assert (reach[0], reach[-1]) == (1, 3)
+    assert reach == sorted(reach)
+    assert len({take_apart(batch, []) for batch in batches}) == 1
+
+
+def test_a_schedule_of_n_steps_that_ends_at_nothing_is_refused():
+    with pytest.raises(InputError, match=r"n_steps.* should start and end at 1 or more"):
+        small(DQN, replay={"n_steps": {"start": 3}})

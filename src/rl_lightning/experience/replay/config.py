@@ -1,6 +1,6 @@
 """The `replay` group of settings."""
 
-from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.validation import (
     Count,
     Fixed,
@@ -28,8 +28,8 @@ class ReplayConfig:
     """Steps per env per cycle."""
     updates: Count = 1
     """Updates per cycle."""
-    n_steps: Count = 1
-    """Rewards summed in a target before it bootstraps."""
+    n_steps: Count | Schedule = 1
+    """Rewards summed in a target before it bootstraps. A schedule's values are rounded."""
     prioritized: Fixed[bool] = False
     """Sample in proportion to the TD error, with importance weights."""
     priority_exponent: Fixed[Fraction] = 0.6
@@ -44,6 +44,22 @@ class ReplayConfig:
     """With memory: consecutive steps that are learned from together."""
     burn_in: NonNegativeInt = 8
     """With memory: steps before each sequence that only set the memory; at least any window."""
+
+    def __post_init__(self) -> None:
+        if min(self._n_steps_ends) < 1:
+            raise SettingError("n_steps", "should start and end at 1 or more")
+
+    @property
+    def _n_steps_ends(self) -> tuple[float, float]:
+        n = self.n_steps
+        return (n.start, n.end) if isinstance(n, Schedule) else (n, n)
+
+    @property
+    def most_n_steps(self) -> int:
+        return round(max(self._n_steps_ends))
+
+    def n_steps_at(self, step: int, total_steps: int) -> int:
+        return round(value_at(self.n_steps, step, total_steps))
 
     def check_size(self, bytes_per_slot: int, bytes_per_row: int) -> None:
         check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
@@ -62,6 +78,7 @@ class ReplayConfig:
         if self.batch_size < self.sequence_length:
             problem = f"is less than a sequence of {self.sequence_length} steps"
             raise SettingError("replay.batch_size", problem)
-        if self.capacity < (least := envs * (self.burn_in + self.sequence_length + self.n_steps)):
+        least = envs * (self.burn_in + self.sequence_length + self.most_n_steps)
+        if self.capacity < least:
             problem = f"should be at least {least} to hold a sequence and its burn-in for each env"
             raise SettingError("replay.capacity", problem)

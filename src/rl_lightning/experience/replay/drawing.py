@@ -145,13 +145,14 @@ class TransitionBatches:
     ) -> None:
         self._inputs, self._config, self._gamma, self._unit = inputs, config, gamma, unit
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
-        self._demonstrated = 0
+        self._demonstrated, self._n_steps = 0, config.most_n_steps
         self.read: Reader | None = None
         """In place of the ring's own."""
 
     def plan(self, env_steps: int, total_steps: int) -> int:
         """How many slots each of the coming batches takes. Demonstrations fill the rest."""
         size = self._config.batch_size
+        self._n_steps = self._config.n_steps_at(env_steps, total_steps)
         if self._demonstrations is not None:
             self._demonstrated = self._demonstrations.rows_in_batch(size, env_steps, total_steps)
         return size - self._demonstrated
@@ -162,7 +163,7 @@ class TransitionBatches:
         return max(1, _BYTES_AT_ONCE // (self._config.batch_size * row))
 
     def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
-        size, n_steps = self._config.batch_size, self._config.n_steps
+        size, n_steps = self._config.batch_size, self._n_steps
         if self._hindsight is None:
             drawn = ring.transitions(slots, self._gamma, n_steps, self.read)
         else:
@@ -206,7 +207,7 @@ class SequenceBatches(TransitionBatches):
     batches_at_once = 1
 
     def plan(self, env_steps: int, total_steps: int) -> int:
-        return math.ceil(self._config.batch_size / self._config.sequence_length)
+        return math.ceil(super().plan(env_steps, total_steps) / self._config.sequence_length)
 
     def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
         config, count = self._config, len(slots)
@@ -215,12 +216,12 @@ class SequenceBatches(TransitionBatches):
             slots,
             burn_in=config.burn_in,
             length=config.sequence_length,
-            n_steps=config.n_steps,
+            n_steps=config.most_n_steps,  # so that one graph serves a schedule
             transitions=config.batch_size,
             rng=self._rng,
         )
         acted, self._owners = sequences[config.burn_in :].ravel()[rows], rows % count
-        rewards, discounts, reached = ring.n_step(acted, self._gamma, config.n_steps)
+        rewards, discounts, reached = ring.n_step(acted, self._gamma, self._n_steps)
         next_rows = rows + count * ring.steps_between(acted, reached)
         arrays = {"starts": starts, "rows": rows, "next_rows": next_rows}
         places = to_tensors(arrays, self._inputs.policy.device)
