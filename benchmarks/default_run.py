@@ -1,6 +1,7 @@
 """Seconds of a whole process that trains `ppo.yaml` on the lunar lander, against Stable-Baselines3.
 
-Both make the same updates on one core. Ours also evaluates, gives a verdict, logs and saves.
+Both make the same updates on one core. Ours also logs and saves, and unless it is told not to,
+plays almost as many steps again to evaluate and to give a verdict.
 """
 
 import argparse
@@ -13,6 +14,11 @@ from statistics import median
 from benchmarks import harness
 
 ENV, STEPS = "LunarLander-v3", 100_000
+TITLES = {
+    "ours": harness.TITLES["ours"],
+    "unwatched": "The same with `evaluation.every: null`",
+    "sb3": harness.TITLES["sb3"],
+}
 PEER = f"""
 import sys
 from stable_baselines3 import PPO
@@ -27,16 +33,17 @@ PPO("MlpPolicy", envs, lambda left: 1e-3 * left, 128, 256, 10, seed=seed, device
 
 def seconds(name: str, seed: int, steps: int, folder: Path) -> float:
     words = ["-c", PEER, str(seed), str(steps)]
-    if name == "ours":
+    if name != "sb3":
         words = ["-m", "rl_lightning", "fit", "--config=ppo.yaml", f"--model.env.id={ENV}"]
         words += [f"--seed_everything={seed}", f"--model.total_steps={steps}"]
+        words += ["--model.evaluation.every=null"] * (name == "unwatched")
     began = time.perf_counter()
     subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
     return time.perf_counter() - began
 
 
 def compare(rounds: int, folder: Path) -> None:
-    times: dict[str, list[float]] = {"ours": [], "sb3": []}
+    times: dict[str, list[float]] = {name: [] for name in TITLES}
     for name in times:  # a first launch fills the caches, and makes the store
         seconds(name, 0, 1_024, folder)
     for seed in range(rounds):
@@ -44,7 +51,7 @@ def compare(rounds: int, folder: Path) -> None:
             own.append(seconds(name, seed, STEPS, folder))
     rows = [
         [
-            harness.TITLES[name],
+            TITLES[name],
             ", ".join(f"{x:.1f}" for x in own),
             f"{median(times['sb3']) / median(own):.2f}",
         ]

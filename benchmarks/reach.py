@@ -128,7 +128,9 @@ CASES = {
         ["--model.env.agents.fixed={speaker_0: random}", "--model.total_steps=250_000"],
         returns(500),
     ),
-    "tag": Case("Tag, each team against random play", "ppo/simple_tag.yaml", [], leads_over_random),
+    "tag": Case(
+        "Tag, each team against random play", "ppo/simple_tag.yaml", [], leads_over_random, 2
+    ),
 }
 
 

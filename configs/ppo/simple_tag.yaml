@@ -7,22 +7,25 @@ model:
     env:
       factory: mpe2.simple_tag_v4.parallel_env
       num_envs: 16
-    total_steps: 400_000
-    gamma: 0.9
-    entropy_weight: 0.01
+    # Later on, the prey comes to expect good chasers, and flees the arena from random ones too.
+    total_steps: 256_000
+    gamma: 0.95
+    entropy_weight: 0.02
     rollout:
       steps: 25
       epochs: 5
-      minibatch_size: 400
+      minibatch_size: 200
       gae_lambda: 0.9
       normalize_returns: true
     network:
+      # Values are the same in a mirrored arena, and a new tanh network is an odd function.
+      activation: relu
       unit_free: true
       normalize_observations: true
     optimizer:
-      lr: {kind: linear, start: 2.0e-3, end: 0.0}
+      lr: {kind: linear, start: 1.0e-3, end: 0.0}
     evaluation:
-      every: 200_000
+      every: 256_000
       episodes: 100
       baselines: [random]
 trainer:
