@@ -32,6 +32,13 @@ def test_pendulum_is_solved(name, seed):
     assert score(name, seed) >= -200
 
 
+@pytest.mark.parametrize(
+    ("name", "least"), [("qrdqn.yaml", 475), ("rainbow.yaml", 475), ("tqc.yaml", -200)]
+)
+def test_the_quantile_configs_solve_their_tasks(name, least):
+    assert score(name, 0) >= least
+
+
 def test_bf16_learns_cartpole():
     options = "--trainer.precision=bf16-mixed", "--model.total_steps=40_000"
     assert score("ppo.yaml", 0, *options) >= 475
