@@ -178,9 +178,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
             return batch, ()
         entropy = ("policy/entropy",) * (self.schedules["entropy_weight"] == 0)
         occasional = ("policy/kl", "policy/clip_fraction", *entropy)
-        return replace(
-            batch, ends_pass=True, ends_cycle=False
-        ), () if batch.ends_pass else occasional
+        last = RolloutBatch(batch.inputs, batch.columns, batch.length, True, False, batch.team)
+        return last, () if batch.ends_pass else occasional
 
     def predict(self, batch: RolloutBatch) -> Prediction:
         own = self.teams[batch.team] if batch.team else self

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import notify
-from rl_lightning.engine.graphs import builder, compiler_internals
+from rl_lightning.engine.graphs import builder, compiler_internals, rewrites
 from rl_lightning.engine.graphs.compiler_internals import Run, load_package
 from rl_lightning.engine.graphs.tracing import NotTraceableError
 from rl_lightning.functional import tanh
@@ -66,9 +66,8 @@ def _machine() -> list[object]:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         features = next((x for x in lines if x.startswith(("flags", "Features"))), features)
     libraries = torch.__version__, torch.version.git_version, version("rl-lightning")
-    recipe = [
-        Path(str(each.__file__)).read_text("utf-8") for each in (compiler_internals, builder, tanh)
-    ]
+    modules = compiler_internals, builder, rewrites, tanh
+    recipe = [Path(str(each.__file__)).read_text("utf-8") for each in modules]
     capability = torch.backends.cpu.get_cpu_capability()
     return [
         *libraries,

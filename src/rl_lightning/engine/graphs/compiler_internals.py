@@ -25,6 +25,13 @@ def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
         return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
+def stored(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """In memory, where the compiler would otherwise be free to work it out again at each use."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(tensor, strides)
+
+
 def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
     from torch._inductor import aoti_compile_and_package, list_options
 

@@ -103,21 +103,24 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
             for team, samples in by_team.items():
                 shares = self._shares(self.collector.rng.permutation(counts[team]), most[team])
                 self.current_pass += minibatches(
-                    samples, shares, self._length, number == passes, team
+                    samples, *shares, self._length, number == passes, team
                 )
             yield from self.current_pass
             if self._skipping:
                 return
 
-    def _shares(self, order: np.ndarray, most: int) -> list[np.ndarray]:
-        """The sequences of each minibatch of a pass."""
-        if not self._has_invalid_rows:
-            if self._config.updates:
-                return [order[: self._per_batch]]
-            return np.array_split(order, math.ceil(len(order) / self._per_batch))
-        # Minibatches keep their size, so the last one is filled with sequences drawn again.
-        size = self._usual_sizes[1]
-        return list(np.resize(order, (1 if self._config.updates else math.ceil(most / size), size)))
+    def _shares(self, order: np.ndarray, most: int) -> tuple[np.ndarray, list[int]]:
+        """The sequences of a pass, and how many of them each minibatch takes."""
+        if self._has_invalid_rows:
+            # Minibatches keep their size, so the last one is filled with sequences drawn again.
+            size = self._usual_sizes[1]
+            batches = 1 if self._config.updates else math.ceil(most / size)
+            return np.resize(order, batches * size), [size] * batches
+        if self._config.updates:
+            order = order[: self._per_batch]
+        batches = math.ceil(len(order) / self._per_batch)
+        size, larger = divmod(len(order), batches)
+        return order, [size + 1] * larger + [size] * (batches - larger)
 
     def _fresh_samples(self) -> dict[str, Samples]:
         collector, steps, random_share = self.collector, self._config.steps, None

@@ -3,7 +3,7 @@
 A sequence is `length` consecutive steps of one env; without memory it is a single step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -117,21 +117,28 @@ class RolloutBatch:
 
 
 def minibatches(
-    samples: Samples, shares: Sequence[np.ndarray], length: int, is_last_pass: bool, team: str = ""
+    samples: Samples,
+    sequences: np.ndarray,
+    counts: list[int],
+    length: int,
+    is_last_pass: bool,
+    team: str = "",
 ) -> list[RolloutBatch]:
-    """A batch for each array of sequence numbers, in the order `steps × sequences`."""
-    if length == len(shares) == 1 and len(shares[0]) == len(samples):  # any order will do
+    """Batches of so many of these sequences each, in the order `steps × sequences`."""
+    if length == len(counts) == 1 and counts[0] == len(samples):  # any order will do
         return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass, team)]
-    rows = [(share * length + np.arange(length)[:, None]).ravel() for share in shares]
-    order = torch.from_numpy(np.concatenate(rows)).to(samples.columns["actions"].device)
-    sizes = [len(each) for each in rows]
+    rows, sizes = sequences, [count * length for count in counts]
+    if length > 1:
+        shares = np.split(sequences * length, np.cumsum(counts[:-1], dtype=int))
+        rows = np.concatenate([(share + np.arange(length)[:, None]).ravel() for share in shares])
+    order = torch.from_numpy(rows).to(samples.columns["actions"].device)
 
     def cut(tensors: Tensors) -> list[Tensors]:
         return split_rows(
             {key: each.index_select(0, order) for key, each in tensors.items()}, sizes
         )
 
-    ends = [False] * (len(rows) - 1) + [True]
+    ends = [False] * (len(counts) - 1) + [True]
     return [
         RolloutBatch(inputs, columns, length, ends_pass, ends_pass and is_last_pass, team)
         for inputs, columns, ends_pass in zip(
