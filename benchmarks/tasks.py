@@ -27,6 +27,8 @@ class Task:
     reference: float | Callable[..., Any]
     """A rule is played on the same episodes as the policy."""
     episodes: int = 100
+    tried: int = 2
+    """How many portfolios have been scored on it. Each gets seeds of its own."""
 
     @property
     def options(self) -> list[str]:
@@ -62,14 +64,14 @@ def _always(*values: float) -> Callable[[np.ndarray], np.ndarray]:
 KNOWN = {
     "Pendulum": Task("Pendulum-v1", 200_000, -1230, -155),
     "Acrobot": Task("Acrobot-v1", 200_000, -500, -75),
-    "MountainCarContinuous": Task("MountainCarContinuous-v0", 200_000, 0, 94, 30),
+    "MountainCarContinuous": Task("MountainCarContinuous-v0", 200_000, 0, 94, 30, tried=3),
     "MountainCar": Task("MountainCar-v0", 600_000, -200, -105),
     "FrozenLake8x8": Task("FrozenLake8x8-v1", 600_000, 0, 0.86, 300),
     "Taxi": Task("Taxi-v4", 600_000, -200, 7.9),
-    "HalfCheetah": Task("HalfCheetah-v5", 600_000, -280, 5800, 10),
+    "HalfCheetah": Task("HalfCheetah-v5", 600_000, -280, 5800, 10, tried=3),
     "LunarLander": Task("LunarLander-v3", 600_000, -180, 260, 50),
-    "Hopper": Task("Hopper-v5", 600_000, 20, 3100, 20),
-    "Swimmer": Task("Swimmer-v5", 600_000, 0, 330, 10),
+    "Hopper": Task("Hopper-v5", 600_000, 20, 3100, 20, tried=3),
+    "Swimmer": Task("Swimmer-v5", 600_000, 0, 330, 10, tried=3),
 }
 """From random play to the best tuned score known."""
 APPLIED = {
@@ -81,7 +83,7 @@ APPLIED = {
 }
 """From doing nothing to a one-line rule."""
 HELD_OUT = {
-    "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 200_000, 50, 9350, 20),
+    "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 200_000, 50, 9350, 20, tried=3),
     "Reacher": Task("Reacher-v5", 200_000, -43, -4),
     "Blackjack": Task("Blackjack-v1", 200_000, -0.39, -0.043, 10_000),
 }

@@ -67,7 +67,11 @@ def stable_baselines3(task: Task, seed: int) -> float:
     return score(lambda x: model.predict(flat(x), deterministic=True)[0], task)
 
 
-CONTENDERS = {"auto": (ours, SEEDS), "sb3": (stable_baselines3, (300,))}
+CONTENDERS = {"auto": ours, "sb3": stable_baselines3}
+
+
+def seeds_of(who: str, task: Task) -> list[int]:
+    return [300] if who == "sb3" else [seed + 10 * (task.tried - 2) for seed in SEEDS]
 
 
 def _with_shares(scores: list[float], floor: float, reference: float) -> list[str]:
@@ -81,10 +85,10 @@ def suite_rows(suite: dict[str, Task], contenders: list[str]) -> Iterator[list[s
         ends = [score(task.floor, task), score(task.reference, task)]
         row = [name, f"{task.steps:,}", *(f"{end:,.6g}" for end in ends)]
         for who in contenders:
-            measure, seeds = CONTENDERS[who]
+            measure, seeds = CONTENDERS[who], seeds_of(who, task)
             runs = {f"{who}-{name}-{x}": functools.partial(measure, task, x) for x in seeds}
             row += _with_shares([kept(*run) for run in runs.items()], *ends)
-        yield row
+        yield [*row, str(task.tried)]
 
 
 def _in_units(config: str, units: dict[str, Any], seed: int) -> float:
@@ -124,7 +128,7 @@ def main() -> None:
                 continue
             suite = {k: v for k, v in SUITES[study].items() if k in (options.tasks or [k])}
             columns = [x for who in options.contenders for x in (who, "Share (worst)")]
-            header = ["Task", "Steps", "Floor", "Reference", *columns]
+            header = ["Task", "Steps", "Floor", "Reference", *columns, "Configs tried"]
             print_table(header, suite_rows(suite, options.contenders))
 
 

@@ -109,6 +109,8 @@ def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate
         settings |= {"rollout.gae_lambda": 0.98, "entropy_weight": _fading(0.01, 0.6)}
     elif candidate.packaged == "sac.yaml":
         settings |= _lasting_noise(seen)
+        if not info.goal_methods:  # longer backups carry a value back over so many steps sooner
+            settings["replay.n_steps"] = 10
     return candidate.varied("long", f"episodes last up to {seen.length:,} steps", settings)
 
 
