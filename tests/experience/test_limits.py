@@ -1,5 +1,8 @@
 """`model.limits`: the multipliers, and what it means to be best within the limits."""
 
+import functools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,8 @@ from rl_lightning import A2C, PPO, SAC, InputError, evaluate, train
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.evaluation.score import rank
 from rl_lightning.experience.limits import Limits
+from rl_lightning.runs.advice import Evidence, over_the_limits
+from rl_lightning.runs.curves import History
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.sweep import Sweep, run_sweep
 from tests import toys
@@ -112,9 +117,21 @@ def test_a_limit_that_was_never_met_is_said_and_stops_nothing():
     assert (result.metrics["limit_excess"] > 0, result.verdict) == (True, "worse")
 
 
+def test_a_limit_that_was_met_in_training_is_not_called_never_met():
+    history = History()
+    for step, excess in enumerate([1.0] * 200 + [-0.01] + [1.0] * 200):
+        history.add(step, {"eval/limit_excess": excess})
+    judgement = SimpleNamespace(best=SimpleNamespace(excess=0.1))
+    advice = over_the_limits(Evidence(SimpleNamespace(limits={}), history, judgement))
+    assert advice.startswith("The limits are not met on fresh episodes")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["grid", "search"])
-def test_a_sweep_and_compare_prefer_a_lower_score_within_the_limits(kind):
+def test_a_sweep_and_compare_prefer_a_lower_score_within_the_limits(kind, monkeypatch):
+    if kind == "search":  # unseeded, one search in eight draws the same choice four times
+        samplers = pytest.importorskip("optuna").samplers
+        monkeypatch.setattr(samplers, "TPESampler", functools.partial(samplers.TPESampler, seed=0))
     given, key = config(1.0), "model.network.initial_action"
     given["model"]["init_args"]["env"]["factory"] = "tests.toys.Effort"
     space = {kind: {key: [[0.9], [0.2]]}, "trials": 4, "prune": False}

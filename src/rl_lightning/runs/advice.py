@@ -16,10 +16,10 @@ from rl_lightning.core.output import format_return
 from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.episode_metrics import COST, EXCESS
+from rl_lightning.envs.episode_metrics import COST
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
-from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, History
+from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, WITHIN_LIMITS, History
 
 _TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
 
@@ -60,7 +60,7 @@ def over_the_limits(run: Evidence) -> str | None:
     if best.excess <= 0:
         return None
     what = "The limits are not met on fresh episodes"
-    if not (run.history.values(f"eval/{EXCESS}") <= 0).any():
+    if not run.history.total(WITHIN_LIMITS):
         what = "The limits were never met"
     fix = _TO_MEET_A_LIMIT if run.algorithm.limits else "Train under them, with model.limits."
     return f"{what}: the best policy is over by {best.excess:.0%}. {fix}"
@@ -116,7 +116,7 @@ def updates_too_large(run: Evidence) -> str | None:
 
 def updates_too_small(run: Evidence) -> str | None:
     changes = run.history.values(WEIGHT_CHANGE)
-    moved, is_tuning = changes.sum(), run.algorithm.warms_up_with_policy
+    moved, is_tuning = run.history.total(WEIGHT_CHANGE), run.algorithm.warms_up_with_policy
     if not len(changes) or moved >= run.threshold(0 if is_tuning else 0.02, 0.05):
         return None
     if stuck_at_a_bound(run):  # which is why they did not move

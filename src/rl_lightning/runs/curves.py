@@ -7,30 +7,47 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.networks.policy import Policy
 
 WEIGHT_SIZE, WEIGHT_CHANGE = "weights/size", "weights/change"
 """The norm of the policy's weights, and that of an epoch's change as a share of it."""
+WITHIN_LIMITS = "eval/within_limits"
+"""1 for an evaluation that met the limits, and 0 for one that did not."""
 
 _KEPT = (
-    *("rollout/episode_return", "rollout/episode_length", "eval/mean_return"),
+    *("rollout/episode_return", "rollout/episode_length", "eval/mean_return", WITHIN_LIMITS),
     *("policy/kl", "policy/entropy", "value/explained_variance", WEIGHT_SIZE, WEIGHT_CHANGE),
 )
-_MOST_POINTS = 256
+_MOST_POINTS = 50
+
+
+def _merge_a_pair(points: list[list[float]]) -> None:
+    """The pair that stands for the fewest reports, so that points stay spread over the run.
+
+    The first point stays, as what the run began with.
+    """
+    at = min(range(1, len(points) - 1), key=lambda i: points[i][2] + points[i + 1][2])
+    pair = np.array(points[at : at + 2])
+    step, value = np.average(pair[:, :2], axis=0, weights=pair[:, 2])
+    points[at : at + 2] = [[round(step), float(value), int(pair[:, 2].sum())]]
 
 
 class History:
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self.points: dict[str, list[list[float]]] = {k: list(x) for k, x in (saved or {}).items()}
-        """By metric, pairs of a step and a value."""
+        """By metric: a step, a value, and the number of reports that these are the means of."""
         self._weights: torch.Tensor | None = None
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name in filter(metrics.__contains__, _KEPT):
-            points = self.points.setdefault(name, [])
-            points.append([step, float(metrics[name])])
-            if len(points) > _MOST_POINTS:  # the first stays, as what the run began with
-                points[1:] = np.reshape(points[1:], (-1, 2, 2)).mean(1).tolist()
+        if (excess := metrics.get(f"eval/{EXCESS}")) is not None:
+            metrics = {**metrics, WITHIN_LIMITS: excess <= 0}
+        for name in _KEPT:
+            if np.isfinite(value := float(metrics.get(name, np.nan))):
+                points = self.points.setdefault(name, [])
+                points.append([step, value, 1])
+                if len(points) > _MOST_POINTS:
+                    _merge_a_pair(points)
 
     @torch.no_grad()
     def add_weights(self, step: int, policy: Policy[Any]) -> None:
@@ -49,9 +66,12 @@ class History:
 
     def values(self, name: str, start: float = 0.0, end: float = 1.0) -> np.ndarray:
         """Those between two shares of the steps so far."""
-        steps, values = np.reshape(self.points.get(name, []), (-1, 2)).T
+        steps, values, _ = np.reshape(self.points.get(name, []), (-1, 3)).T
         shares = steps / max(steps.max(initial=0), 1)
-        return values[(start <= shares) & (shares <= end) & np.isfinite(values)]
+        return values[(start <= shares) & (shares <= end)]
+
+    def total(self, name: str) -> float:
+        return sum(value * reports for _, value, reports in self.points.get(name, []))
 
     def mean(self, name: str, start: float = 0.0, end: float = 1.0) -> float:
         """NaN if there is none, so that every comparison with it is false."""
