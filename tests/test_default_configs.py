@@ -3,11 +3,11 @@
 import lightning
 import pytest
 
-from rl_lightning import PPO, EnvConfig, EvaluationConfig, load_policy
+from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.command_line import load_config
 from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.training import train
-from tests.algorithms.running import fit
+from tests.test_docs import run_python_example
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
 
@@ -44,11 +44,12 @@ def test_bf16_learns_cartpole():
     assert score("ppo.yaml", 0, *options) >= 475
 
 
-def test_the_constructors_defaults_solve_cartpole_under_a_plain_trainer():
-    lightning.seed_everything(0)
-    model = PPO(env="CartPole-v1", total_steps=100_000)
-    fit(model, gradient_clip_val=0.5)
-    assert assess(model.policy, model.env, EvaluationConfig(episodes=100)).mean_return >= 475
+@pytest.mark.parametrize("seed", range(5))
+def test_the_readmes_python_example_solves_cartpole(seed):
+    lightning.seed_everything(seed)
+    names = run_python_example("README.md")
+    played = assess(names["policy"], names["model"].env, EvaluationConfig(episodes=100))
+    assert played.mean_return >= 475
 
 
 @pytest.mark.parametrize(

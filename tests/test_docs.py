@@ -47,11 +47,15 @@ def test_every_shipped_config_builds(name, tmp_path):
     assert algorithm_class(model["class_path"])(**model["init_args"]).total_steps == 7
 
 
-def test_the_python_example_runs(empty_folder):
-    text = (ROOT / "docs/from-stable-baselines3.md").read_text("utf-8")
-    names = {}
+def run_python_example(page):
+    """Run a page's first block of Python. Returns the names that it defines."""
+    text, names = (ROOT / page).read_text("utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1].replace("10_000", "1024"), names)
-    assert names["action"] in (0, 1)
+    return names
+
+
+def test_the_python_example_runs(empty_folder):
+    assert run_python_example("docs/from-stable-baselines3.md")["action"] in (0, 1)
 
 
 def test_the_example_algorithm_learns_and_resumes_exactly(tmp_path):
