@@ -39,9 +39,9 @@ def test_the_quantile_configs_solve_their_tasks(name, least):
     assert score(name, 0) >= least
 
 
-def test_bf16_learns_cartpole():
-    options = "--trainer.precision=bf16-mixed", "--model.total_steps=40_000"
-    assert score("ppo.yaml", 0, *options) >= 475
+@pytest.mark.parametrize("seed", range(5))
+def test_bf16_learns_cartpole(seed):
+    assert score("ppo.yaml", seed, "--trainer.precision=bf16-mixed") >= 475
 
 
 @pytest.mark.parametrize("seed", range(5))
