@@ -76,8 +76,8 @@ def seeds_of(who: str, task: Task) -> list[int]:
 
 def _with_shares(scores: list[float], floor: float, reference: float) -> list[str]:
     shares = [(each - floor) / (reference - floor) for each in scores]
-    worst = f" ({min(shares):.2f})" * (len(shares) > 1)
-    return [f"{statistics.mean(scores):,.6g}", f"{statistics.mean(shares):.2f}{worst}"]
+    worst = f" ({min(shares):z.2f})" * (len(shares) > 1)
+    return [f"{statistics.mean(scores):,.6g}", f"{statistics.mean(shares):z.2f}{worst}"]
 
 
 def suite_rows(suite: dict[str, Task], contenders: list[str]) -> Iterator[list[str]]:
