@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.runs.folder import METRICS
-from rl_lightning.runs.tracking.uploader import Spool
 from rl_lightning.runs.training import train
 from tests.faults.processes import ENDLESS, fit, is_running, wait_until
 from tests.fitting import (
@@ -127,13 +125,8 @@ def test_kill_9_at_twenty_moments_loses_nothing(empty_folder):
         assert_store_opens()
         assert all(map(saved_step, FOLDER.parent.glob("*/*.ckpt")))
     (last,) = FOLDER.parent.glob("*/last.ckpt")
-    # This resume changes the budget, so an epoch that was logged but not saved is charted again.
-    kept, reports = saved_step(last), Spool(last.with_name(METRICS)).read()
-    unsaved = {report.step for report, _ in reports if report.step > kept}
     resumed, whole = assert_resumes_exactly(last, *options)
-    expected = curve(whole.run_id)
-    again = [(step, loss) for step, loss in expected if step in unsaved]
-    assert curve(resumed.run_id) == sorted(expected + again)
+    assert curve(resumed.run_id) == curve(whole.run_id)
 
 
 def without_privileges():

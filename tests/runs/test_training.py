@@ -90,13 +90,14 @@ def test_a_run_that_ended_in_mid_epoch_extends_exactly():
     assert_same_weights(LAST, train(tiny(*longer)).checkpoint)
 
 
-def test_steps_lost_in_a_crash_are_trained_again_but_charted_once():
+@pytest.mark.parametrize("changes", [[], ["--model.total_steps=384"]])
+def test_steps_lost_in_a_crash_are_trained_again_but_charted_once(changes):
     with pytest.raises(ZeroDivisionError):
         train(tiny(), callbacks=[Crash(3 * EPOCH)])
     assert (stored_runs()[0].info.status, saved_step(LAST)) == ("FAILED", EPOCH)
-    resumed = train(tiny("--ckpt_path=last"))
+    resumed = train(tiny("--ckpt_path=last", *changes))
     assert stored_runs()[0].info.status == "FINISHED"
-    whole = train(tiny())
+    whole = train(tiny(*changes))
     assert_same_weights(LAST, whole.checkpoint)
     assert curve(resumed.run_id) == curve(whole.run_id)
     assert resumed.best_score == whole.best_score
