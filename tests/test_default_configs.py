@@ -7,7 +7,7 @@ from rl_lightning import EnvConfig, EvaluationConfig, load_policy
 from rl_lightning.config.command_line import load_config
 from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.training import train
-from tests.test_docs import run_python_example
+from tests.test_docs import python_example
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_with_store")]
 
@@ -47,7 +47,8 @@ def test_bf16_learns_cartpole(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_readmes_python_example_solves_cartpole(seed):
     lightning.seed_everything(seed)
-    names = run_python_example("README.md")
+    names = {}
+    exec(python_example("README.md"), names)
     played = assess(names["policy"], names["model"].env, EvaluationConfig(episodes=100))
     assert played.mean_return >= 475
 

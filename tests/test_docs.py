@@ -47,15 +47,14 @@ def test_every_shipped_config_builds(name, tmp_path):
     assert algorithm_class(model["class_path"])(**model["init_args"]).total_steps == 7
 
 
-def run_python_example(page):
-    """Run a page's first block of Python. Returns the names that it defines."""
-    text, names = (ROOT / page).read_text("utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1].replace("10_000", "1024"), names)
-    return names
+def python_example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
 
 
 def test_the_python_example_runs(empty_folder):
-    assert run_python_example("docs/from-stable-baselines3.md")["action"] in (0, 1)
+    names = {}
+    exec(python_example("docs/from-stable-baselines3.md").replace("10_000", "1024"), names)
+    assert names["action"] in (0, 1)
 
 
 def test_the_example_algorithm_learns_and_resumes_exactly(tmp_path):
