@@ -21,6 +21,7 @@ ENV PATH=/opt/venv/bin:${PATH} \
     PYTHONUNBUFFERED=1 \
     NUMBA_CACHE_DIR=/workspace/mlruns/.numba \
     RL_LIGHTNING_CACHE_DIR=/workspace/mlruns/.graphs \
+    RL_LIGHTNING_STATE_DIR=/workspace/mlruns/.state \
     MUJOCO_GL=egl \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
 

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import tempfile
 from pathlib import Path
 
 import gymnasium
@@ -9,6 +10,9 @@ from rl_lightning.runs.tracking.store import open_store
 
 # Many tests stop a run with a huge budget early. Without a cache, `auto` builds no graph for it.
 os.environ["RL_LIGHTNING_CACHE_DIR"] = os.devnull
+# Subprocesses inherit it, so they sign checkpoints with the same key.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["RL_LIGHTNING_STATE_DIR"] = _STATE.name
 # Before Gymnasium 1.3, the same task is Taxi-v3.
 if "Taxi-v4" not in gymnasium.registry:
     gymnasium.registry["Taxi-v4"] = dataclasses.replace(gymnasium.spec("Taxi-v3"), id="Taxi-v4")
@@ -42,3 +46,9 @@ def folder_with_store(empty_folder, empty_database):
     Path("mlruns").mkdir()
     Path("mlruns/mlflow.db").write_bytes(empty_database)
     return empty_folder
+
+
+@pytest.fixture
+def as_another_user(tmp_path, monkeypatch):
+    """Call it, and every checkpoint so far is someone else's."""
+    return lambda: monkeypatch.setenv("RL_LIGHTNING_STATE_DIR", str(tmp_path / "another user"))

@@ -4,10 +4,12 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.secrets import redacted
 
 COMMANDS = {
     "fit": "train a policy, or resume a run",
@@ -57,16 +59,21 @@ def _terminate(number: int, frame: FrameType | None) -> None:
     sys.exit(128 + number)
 
 
+def _print_traceback(kind: type[BaseException], error: BaseException, _: object) -> None:
+    print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. Only an unforeseen error keeps its traceback."""
     # OpenMP threads spin while they wait, so runs that share cores would starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    sys.excepthook = _print_traceback
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(redacted(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -8,7 +8,6 @@ import pytest
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.checkpoints.format import FORMAT_VERSION
 from rl_lightning.config.command_line import read_config
-from rl_lightning.runs.tracking.experiments import relink_folders
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.runs.training import train
 from tests.analysis.runs import make_run
@@ -32,7 +31,6 @@ def seeds_by_label(runs=None):
 
 def test_a_released_store_opens_whole(released_store):
     client = open_store()
-    relink_folders(client)
     runs = stored_runs()
     assert [steps(run.info.run_id)[-1] for run in runs] == [256, 256, 128]
     for run in runs:

@@ -81,4 +81,4 @@ def test_a_machine_is_surveyed_by_doing_nothing(tmp_path):
 
     result = plan(partial(Machine, 500), tmp_path, **{"env.max_open": 1})
     assert result.surveyed_steps == 5
-    assert set(actions) == {0, 1}  # 1 is the step that reads the spaces
+    assert set(actions) == {0}

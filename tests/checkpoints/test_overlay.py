@@ -22,14 +22,14 @@ ENV = {"id": "A-v0", "factory": None, "kwargs": {"size": 1, "road": {"lanes": 2,
             {"env": ENV | {"kwargs": ENV["kwargs"] | {"size": 5}}},
         ),
         (
-            {"class_path": "a.A", "init_args": {"x": 1}},
+            {"class_path": "rl_lightning.A", "init_args": {"x": 1}},
             {"class_path": "a.B"},
             {"class_path": "a.B"},
         ),
         (
-            {"class_path": "a.A", "init_args": {"x": 1}},
+            {"class_path": "rl_lightning.A", "init_args": {"x": 1}},
             {"y": 2},
-            {"class_path": "a.A", "init_args": {"x": 1, "y": 2}},
+            {"class_path": "rl_lightning.A", "init_args": {"x": 1, "y": 2}},
         ),
     ],
 )

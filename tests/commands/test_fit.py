@@ -1,3 +1,4 @@
+import os
 import shlex
 import subprocess
 from pathlib import Path
@@ -123,10 +124,12 @@ def test_help_describes_every_setting(capsys):
     assert "--trainer.devices 1\n      The devices to use" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("factory", "needs_trust"), [("gymnasium.make", True), (None, False)])
-def test_the_printed_command_works(factory, needs_trust, capsys):
-    env = [f"--model.env={{id: null, factory: {factory}, kwargs: {{id: CartPole-v1}}}}"]
-    assert main(["fit", *TINY, "--trainer.logger=false", *env * bool(factory)]) == 0
+@pytest.mark.parametrize("needs_trust", [True, False])
+def test_the_printed_command_works(needs_trust, capsys, monkeypatch):
+    if needs_trust:  # no key can be kept to sign with
+        monkeypatch.setenv("RL_LIGHTNING_STATE_DIR", os.devnull)
+    env = "--model.env={id: null, factory: gymnasium.make, kwargs: {id: CartPole-v1}}"
+    assert main(["fit", *TINY, "--trainer.logger=false", env]) == 0
     command = shlex.split(capsys.readouterr().out.partition("Evaluate:")[2].splitlines()[0])
     assert ("--trust_code" in command) == needs_trust
     assert main(command[command.index("evaluate") :]) == 0

@@ -18,7 +18,7 @@ def inputs(policy):
 
 def test_an_old_policy_acts_as_it_did():
     observation, _ = PricesAndPlanes().reset(seed=0)
-    for policy in (load_policy(OLD), PPO.load_from_checkpoint(OLD).policy):
+    for policy in (load_policy(OLD), PPO.load_from_checkpoint(OLD, trust_code=True).policy):
         assert policy.act(observation) == pytest.approx([0.00141615], abs=1e-7)
 
 

@@ -157,7 +157,7 @@ def test_a_run_without_evaluations_says_so_too():
 )
 def test_refusals(algorithm, settings, message):
     with pytest.raises(InputError, match=message):
-        small(algorithm, env=toy(toys.Effort), **settings)
+        fit(small(algorithm, env=toy(toys.Effort), **settings))
 
 
 def test_a_cost_that_is_reported_only_at_times_is_found():

@@ -1,9 +1,10 @@
+import ctypes
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.export.c_source import to_c, verify_c
@@ -79,3 +80,26 @@ def test_what_c_cannot_hold_is_refused_in_one_line(monkeypatch):
         InputError, match=r"^C cannot hold this policy \(Unsupported op Odd\); export"
     ):
         to_c(make_policy(VECTOR, Discrete(2)), HEADER)
+
+
+@pytest.mark.parametrize("flags", [["-O2"], ["-O2", "-ffast-math"]])
+def test_an_input_that_python_refuses_gives_a_status_and_rest(flags, tmp_path):
+    space = Dict({"gear": Discrete(3), "level": Box(-1, 1, (1,))})
+    policy = make_policy(space, Box(2, 10, (1,)), activation="relu", memory="gru")
+    source = to_c(policy, HEADER)
+    (tmp_path / HEADER).write_text(source.header)
+    (tmp_path / "policy.c").write_text(source.code)
+    subprocess.run(["cc", *flags, "-c", "-fPIC", "policy.c"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", "-shared", "policy.o", "-o", "p.so", "-lm"], cwd=tmp_path, check=True)
+    memory, action = np.zeros(8, np.float32), np.zeros(1, np.float32)
+
+    def step(*observation):
+        arrays = np.array(observation, np.float32), memory, action
+        pointers = (ctypes.c_void_p(each.ctypes.data) for each in arrays)
+        return ctypes.CDLL(tmp_path / "p.so").policy_step(*pointers)
+
+    assert step(1, 0.5) == 0
+    assert action > 2
+    remembered = memory.tolist()
+    for observation in [(1, np.nan), (1, -np.inf), (3, 0), (-1, 0), (0.5, 0), (np.nan, 0)]:
+        assert (step(*observation), action.tolist(), memory.tolist()) == (1, [2], remembered)

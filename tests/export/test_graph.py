@@ -9,6 +9,7 @@ from rl_lightning.export.graph import to_onnx
 from rl_lightning.export.verification import verify
 from rl_lightning.networks.heads import DeterministicHead, QHead, QuantileHead, SquashedHead
 from rl_lightning.spaces.nesting import leaves, pick
+from tests.algorithms.running import PPO, SMOOTH, trained
 from tests.export.policies import make_policy
 
 VECTOR = Box(-5, 5, (3,))
@@ -99,3 +100,24 @@ def test_model_acts_as_the_policy_does(observation_space, action_space, settings
     assert any(len(np.unique(steps[0][name], axis=0)) > 1 for name in names if "action" in name)
     assert verify(policy, model) <= 1e-4
     assert b"site-packages" not in model
+
+
+def test_a_row_that_python_refuses_moves_to_rest_within_the_rate_limit():
+    policy = trained(PPO, env=SMOOTH).policy
+    most = np.array(policy.actions.max_change, np.float32)
+    feed = {"observation": np.array([[np.nan], [1]], np.float32), "memory": np.tile(most, (2, 1))}
+    feed["memory"] *= 1.5
+    session = onnxruntime.InferenceSession(to_onnx(policy).SerializeToString())
+    valves, moved = session.run(["action.valves", "next_memory"], feed)
+    np.testing.assert_allclose(moved[0], most / 2, atol=1e-6)
+    np.testing.assert_allclose(valves, moved + policy.actions.rest(1), atol=1e-6)
+
+
+def test_the_model_to_serve_fails_on_such_a_row():
+    model = to_onnx(make_policy(VECTOR, Discrete(3)), raises=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    observations = np.zeros((2, *VECTOR.shape), np.float32)
+    assert session.run(None, {"observation": observations})[0].shape == (2,)
+    observations[1, 0] = np.inf
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"observation": observations})

@@ -35,12 +35,14 @@ def greedy_actions(policy):
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_it_trains_resumes_loads_under_trust_and_is_scored(name):
+def test_it_trains_resumes_loads_under_trust_and_is_scored(name, as_another_user):
     fit(whole := with_own(name))
     assert "torch policy" in whole.collection_path
     fit(with_own(name), max_epochs=2, save_to="half.ckpt")
     fit(resumed := with_own(name, seed=1), ckpt_path="half.ckpt", save_to="last.ckpt")
     assert_same_weights(resumed, whole)
+    assert load_policy("last.ckpt").has_own_parts
+    as_another_user()
     with pytest.raises(InputError, match=r"needs to import tests\.networks\.own_parts.*trust_code"):
         load_policy("last.ckpt")
     loaded = load_policy("last.ckpt", trust_code=True)
@@ -65,8 +67,9 @@ QUICK = ("head", "memory", "joint-encoder", "built-head")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in OWN]
 )
-def test_it_is_exported(name, tmp_path, capsys):
+def test_it_is_exported(name, tmp_path, capsys, as_another_user):
     save_weights(with_own(name), tmp_path / "own.ckpt", 1)
+    as_another_user()
     assert main(["export", "--ckpt_path=own.ckpt"]) == 2
     assert main(["export", "--ckpt_path=own.ckpt", "--trust_code"]) == 0
     assert "Verified" in capsys.readouterr().out

@@ -109,11 +109,12 @@ class Noisy(nn.Sequential):
         super().__init__(nn.Linear(shape[0], width), nn.BatchNorm1d(width), nn.Dropout())
 
 
-def test_a_custom_encoder_trains_and_loads_only_when_trusted(tmp_path):
+def test_a_custom_encoder_trains_and_loads_only_when_trusted(tmp_path, as_another_user):
     encoder = {"class_path": f"{__name__}.Noisy", "init_args": {"width": 5}}
     model = small(PPO, env=toy(toys.Everything), network={"encoders": {"position": encoder}})
     updates = len(fit(model, save_to=tmp_path / "last.ckpt", keep_batches=True).batches)
     assert model.policy.network.encoder[1].module[1].num_batches_tracked == updates
+    as_another_user()
     with pytest.raises(InputError, match="trust_code"):
         load_policy(tmp_path / "last.ckpt")
     policy, observation = (

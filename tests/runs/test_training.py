@@ -159,7 +159,7 @@ def test_a_checkpoint_from_another_machine_never_takes_over_a_namesake(monkeypat
     resumed = train(load_config([f"--ckpt_path={moved}", "--trainer.max_epochs=null"]))
     assert (namesake.folder, saved_step(LAST)) == (FOLDER, EPOCH)
     assert resumed.run_id not in (first.run_id, namesake.run_id)
-    assert steps(resumed.run_id) == ALL_STEPS[2:]
+    assert steps(resumed.run_id) == ALL_STEPS
 
 
 def test_a_run_whose_folder_is_elsewhere_carries_on_in_a_shared_store():

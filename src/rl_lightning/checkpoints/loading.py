@@ -11,6 +11,7 @@ import torch
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.saved_settings import StoredValues, environment_name
+from rl_lightning.checkpoints.trust import is_own
 from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import qualified_name
@@ -140,6 +141,7 @@ def split_by_team(checkpoint: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]
 def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
     """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
     try:
+        trust_code = trust_code or is_own(checkpoint)
         if teams := split_by_team(checkpoint):
             members = {k: policy_in(x, name, trust_code=trust_code) for k, x in teams.items()}
             agents = {k: x[SECTION]["policy"]["agents"] for k, x in teams.items()}
@@ -164,7 +166,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
 
     Args:
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.
-        trust_code: Import any encoder, memory or head that the file names, which runs its code.
+        trust_code: Import any encoder, memory or head that someone else's file names.
     """
     policy = policy_in(read_checkpoint(path), path, trust_code=trust_code)
     vars(policy)["loaded_from"] = Path(path).expanduser().absolute()  # `evaluate` finds its env

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rl_lightning.checkpoints.saved_settings import StoredValues
-from rl_lightning.checkpoints.trust import check_trusted
+from rl_lightning.checkpoints.trust import check_trusted, is_own
 from rl_lightning.core.validation import as_plain
 from rl_lightning.settings.encoding import decode, refuse_missing
 from rl_lightning.settings.merge import CLASS_KEYS, KWARGS
@@ -42,7 +42,7 @@ def overlay(
     if file is not None:
         blobs = StoredValues(file.checkpoint)
         refuse_missing(kept, blobs, file.name, file.how_to_give)
-        if not file.trust_code:
+        if not (file.trust_code or is_own(file.checkpoint)):
             check_trusted(kept, file.name, blobs)
         kept = decode(kept, blobs) if as_values else kept
     return _joined(kept, changes)

@@ -10,7 +10,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import Parameters, as_plain
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.settings.arguments import Arguments
-from rl_lightning.settings.encoding import SavedArguments, saved_arguments
+from rl_lightning.settings.encoding import SavedArguments, concealed, saved_arguments
 from rl_lightning.settings.history import changes, complete
 from rl_lightning.settings.notation import PREFIX
 
@@ -86,9 +86,10 @@ def check_resume(
         raise InputError(
             f"the checkpoint holds weights only, so training cannot resume from it{_INSTEAD}"
         )
-    old = checkpoint["hyper_parameters"]
+    old = concealed(checkpoint["hyper_parameters"])  # earlier releases kept secrets
     is_exact = BLOBS in checkpoint[SECTION]
     settings = saved_arguments(arguments).settings if is_exact else as_plain(arguments.values)
+    settings = concealed(settings)
     # Format 1 does not hold what a subclass chooses for its parent.
     chosen = {name: value for name, value in settings.items() if name not in arguments.init_args}
     found = list(

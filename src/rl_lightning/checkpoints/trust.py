@@ -1,10 +1,11 @@
-"""A checkpoint is data, but its config names code. Only harmless names are followed unasked."""
+"""A checkpoint is data, but its settings name code.
 
-import importlib.util
+Settings that this user saved carry their signature, and are followed. In any other file, only
+harmless names are followed unasked.
+"""
+
+import hashlib
 import re
-import site
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
@@ -13,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.saved_settings import StoredValues
 from rl_lightning.core.components import KNOWN_PACKAGES
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.ownership import signature
 from rl_lightning.settings.encoding import decode, references_in
 
 _TRAINER_CLASSES = ("accelerator", "callbacks", "logger", "plugins", "profiler", "strategy")
@@ -32,31 +34,30 @@ _DATA = tuple(
 )
 
 
-def _is_own_code(module: str) -> bool:
-    """Whether it comes from the user's own folders, not Python's library or installed packages."""
-    if not module.isidentifier() or module == "rl_lightning":
-        return False
-    try:
-        spec = importlib.util.find_spec(module) or PathFinder.find_spec(module, [str(Path.cwd())])
-    except ValueError:  # __main__
-        return False
-    if spec is None:
-        return True  # importing it fails with a clear message, or finds the shipped `examples`
-    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or [])
-    return bool(places) and not any(
-        Path(str(place)).is_relative_to(folder) for place in places for folder in installed
-    )
+_SIGNATURE = "signature"
 
 
-def _is_own(name: str) -> bool:
-    module, _, rest = name.partition(":")[0].partition(".")
-    if module != "__main__":
-        return _is_own_code(module)
-    script = sys.modules[module]  # with a spec, it is some package's command
-    definition = getattr(script, rest.partition(".")[0], None)
-    is_script = getattr(script, "__spec__", None) is None
-    return is_script and getattr(definition, "__module__", None) == module
+def _signature_of(checkpoint: Mapping[str, Any]) -> str | None:
+    section, run = checkpoint[SECTION], checkpoint.get("run", {})
+    naming = [section.get(key) for key in ("algorithm", "init_args", "policy")]
+    blobs = [hashlib.sha256(blob).hexdigest() for blob in StoredValues(checkpoint).values()]
+    return signature(repr([naming, checkpoint.get("hyper_parameters"), run, blobs]).encode())
+
+
+def sign(checkpoint: dict[str, Any]) -> None:
+    """Mark its settings as this user's own. Any later change to them undoes that."""
+    checkpoint[SECTION][_SIGNATURE] = _signature_of(checkpoint)
+
+
+def is_own(checkpoint: Mapping[str, Any]) -> bool:
+    signed = checkpoint[SECTION].get(_SIGNATURE)
+    return signed is not None and signed == _signature_of(checkpoint)
+
+
+def _is_installed(package: str) -> bool:
+    """A file that came with a checkpoint could have the name of a package that is missing."""
+    spec = PathFinder.find_spec(package, [str(Path.cwd())])
+    return spec is None or spec.origin is None
 
 
 def _names_code(key: str, value: str) -> bool:
@@ -92,18 +93,14 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
         is_known = package in KNOWN_PACKAGES and not is_called
         is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning
-        if is_short or not (is_known or _is_own(value)):
+        if is_short or not (is_known and _is_installed(package)):
             yield value
 
 
 def _foreign_values(settings: Any, blobs: Mapping[str, bytes]) -> Iterator[str]:
     """A value in Python's notation may name code itself, or spell out settings that do."""
-    needs = list(references_in(settings, blobs))
-    names = [name for _, kind, name in needs if kind == "imported"]
-    foreign = [name for name in names if not _is_own(name)]
-    yield from foreign
-    if not foreign:
-        yield from _foreign_names(decode(settings, blobs))
+    names = [name for _, kind, name in references_in(settings, blobs) if kind == "imported"]
+    yield from names or _foreign_names(decode(settings, blobs))
 
 
 def check_trusted(
@@ -119,5 +116,5 @@ def check_trusted(
 def trust_flag(checkpoint: Path) -> str:
     """What to add to a command on this checkpoint, which this process has just written."""
     content = read_checkpoint(checkpoint, verify=False)
-    settings = content["hyper_parameters"]
-    return " --trust_code" if any(_foreign_values(settings, StoredValues(content))) else ""
+    names = _foreign_values(content["hyper_parameters"], StoredValues(content))
+    return " --trust_code" if not is_own(content) and any(names) else ""

@@ -8,8 +8,8 @@ from pathlib import Path
 from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
 from rl_lightning.analysis.logged_run import MEAN_RETURN, Run, curve_names
 from rl_lightning.analysis.publishing import CURVES, TABLES, log_comparison, write_comparison
-from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.ownership import check_replaceable, writing_output
 from rl_lightning.core.tables import printable
 from rl_lightning.core.validation import suggestion
 from rl_lightning.runs.tracking.store import open_store, store_errors
@@ -81,6 +81,7 @@ def main(argv: list[str]) -> int:
     for path in options.output:
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--output {path} should end in one of {', '.join(_FORMATS)}")
+    check_replaceable(*options.output)
     client = open_store()
     with store_errors():
         runs = find_runs(
@@ -100,7 +101,7 @@ def main(argv: list[str]) -> int:
     notes = sys.stderr if options.json else sys.stdout
     print(file=notes)
     for path in options.output:
-        with replacing(path) as file:
+        with writing_output(path) as file:
             file.write(_FORMATS[path.suffix.lower()](comparisons).encode())
         print(f"Wrote:  {path}", file=notes)
     for comparison in comparisons:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.ownership import check_replaceable, note_written
 from rl_lightning.core.startup import importing
 from rl_lightning.settings.encoding import decode
 
@@ -89,6 +90,7 @@ def main(argv: list[str]) -> int:
         each.resolve() for each in (agent.path, file) if each
     ]:
         raise InputError(f"--output should name a new file, such as agent.ckpt, not {output}")
+    check_replaceable(output)
     statistics = Statistics(file) if file else None
     with importing("lightning"):
         from rl_lightning.checkpoints.trust import trust_flag
@@ -100,6 +102,7 @@ def main(argv: list[str]) -> int:
         algorithm, not_carried = as_algorithm(agent, env, statistics)
         has_other_padding = pads_otherwise(algorithm.env, statistics)
     save_weights(algorithm, output, agent.steps, trainer_settings(agent))
+    note_written(output)
 
     network, quoted = algorithm.policy.config, shlex.quote(str(output)) + trust_flag(output)
     has_cnn = any(field.kind == "image" for field in algorithm.policy.fields)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from rl_lightning.commands.playing import add_playing_flags, given_settings
+from rl_lightning.commands.playing import add_playing_flags, given_settings, parse_with_env_keys
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.ownership import check_replaceable
 from rl_lightning.core.startup import importing
 from rl_lightning.core.tables import labelled_lines, printable, text_table
 from rl_lightning.core.validation import SettingError, as_plain
@@ -29,7 +30,7 @@ _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 _OF_PLAYERS = ("sample", "trust_code")
 _OF_PLAYING = (
     *("env", "episodes", "opponent", "baseline", "grid", "picture", "render", "video"),
-    *("sample", "seed", "env_kwargs", "max_episode_steps"),
+    *("sample", "seed", "env_kwargs", "max_episode_steps", "config"),
 )
 _DESCRIPTION = """\
 Score a player: a checkpoint, random, constant (the best fixed action), or the dotted path of a
@@ -38,6 +39,7 @@ _EXAMPLES = """\
 examples:
   rl-lightning evaluate best.ckpt --baseline random --baseline my_module.rule --episodes 100
   rl-lightning evaluate constant --env Pendulum-v1
+  rl-lightning evaluate my_module.rule --env my_module:Rig-v0 --model.env.max_open 1
   rl-lightning evaluate best.ckpt --grid g=5,10,15
   rl-lightning evaluate last.ckpt --data logs.npz"""
 
@@ -103,6 +105,8 @@ def _warn(text: str) -> None:
 def _estimate(options: argparse.Namespace) -> tuple[Any, str]:
     for name in filter(vars(options).get, _OF_PLAYING):
         raise InputError(f"--{name} is for playing episodes, and --data plays none")
+    if options.env_settings:
+        raise InputError("--model.env is for playing episodes, and --data plays none")
     with importing("torch"):
         from rl_lightning.evaluation.estimation import estimate
 
@@ -119,11 +123,11 @@ def _prepare(options: argparse.Namespace) -> tuple[Any, "EnvConfig", "Evaluation
     given = given_settings(options)
     with importing("torch"):
         from rl_lightning.evaluation.players import as_players
-        from rl_lightning.evaluation.standalone import against, prepare, with_changes
+        from rl_lightning.evaluation.standalone import EnvChanges, against, prepare, with_changes
 
     env_kwargs, how = given.pop("env_kwargs", None), {k: vars(options)[k] for k in _OF_PLAYERS}
     player, env, config = prepare(
-        options.player, options.env, env_kwargs, trust_code=options.trust_code
+        options.player, EnvChanges(options.env_settings), env_kwargs, trust_code=options.trust_code
     )
     try:
         baselines = as_players(options.baseline, **how)
@@ -202,13 +206,15 @@ def _play_grid(options: argparse.Namespace) -> tuple[Any, str]:
     player, env, config = _prepare(options)
     from rl_lightning.evaluation.grid import draw_grid, grid_rows, score_grid
 
-    scored = score_grid(player, env, config, grid_points(grid), options.seed)
-    _warn_of_cuts(max((result for _, result in scored), key=lambda each: each.capped_episodes))
     folder = Path(options.player).parent if Path(options.player).is_file() else Path()
     picture = options.picture or folder / f"grid-{folder_name('-'.join(grid))}.png"
+    if options.picture:
+        check_replaceable(picture)
+    scored = score_grid(player, env, config, grid_points(grid), options.seed)
+    _warn_of_cuts(max((result for _, result in scored), key=lambda each: each.capped_episodes))
     try:
         draw_grid(scored, picture)
-    except RunError as error:  # the table is worth having without it
+    except (InputError, RunError) as error:  # the table is worth having without it
         picture = None
         _warn(str(error))
     rows = [{"point": point} | vars(result) for point, result in scored]
@@ -217,7 +223,7 @@ def _play_grid(options: argparse.Namespace) -> tuple[Any, str]:
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = parse_with_env_keys(_parser(), argv)
     options.player = options.player or options.ckpt_path
     if options.seed < 0:
         raise InputError(f"--seed should not be negative, not {options.seed}")

@@ -3,15 +3,17 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.components import KNOWN_PACKAGES
 from rl_lightning.core.errors import InputError, import_extra
+from rl_lightning.core.ownership import check_replaceable, writing_output
 from rl_lightning.core.startup import importing
 from rl_lightning.core.tables import printable
 from rl_lightning.runs.tracking.store import open_store, store_errors
+from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.notation import PREFIX
 
 if TYPE_CHECKING:
@@ -47,20 +49,36 @@ def _ports(ports: "list[Port]") -> list[str]:
     return [f"{p.name}: {p.dtype} [{', '.join(map(str, ('batch', *p.shape)))}]" for p in ports]
 
 
+def _for_anyone(env: Mapping[str, Any]) -> dict[str, Any]:
+    """What an exported file may say of the env. Only a library's wrappers keep their arguments."""
+    wrappers = [
+        each if _is_known(each) else {"class_path": _name_in(each["class_path"]), "init_args": {}}
+        for each in env.get("wrappers", ())
+    ]
+    return {"factory": _name_in(env.get("factory") or ""), "wrappers": wrappers}
+
+
+def _is_known(wrapper: Mapping[str, Any]) -> bool:
+    return wrapper["class_path"].partition(".")[0] in KNOWN_PACKAGES
+
+
+def _name_in(saved: str) -> str:
+    """Of a function or class, without any arguments that a `partial` holds."""
+    return saved.split("'")[1] if saved.startswith(PREFIX) else saved
+
+
 def _wrappers(env: Mapping[str, Any]) -> Iterator[str]:
     """What stands between the environment and the policy, and is not in the file."""
     if env.get("factory"):
-        yield f"any that {_as_text(env['factory'])} applies"
+        yield f"any that {env['factory']} applies"
     for wrapper in env.get("wrappers", ()):
-        arguments = (
-            f"{name}={_as_text(value, repr)}" for name, value in wrapper["init_args"].items()
-        )
-        yield f"{_as_text(wrapper['class_path'])}({', '.join(arguments)})"
+        arguments = (f"{name}={_as_text(value)}" for name, value in wrapper["init_args"].items())
+        yield f"{wrapper['class_path']}({', '.join(arguments) if _is_known(wrapper) else '...'})"
 
 
-def _as_text(value: Any, otherwise: Callable[[Any], str] = str) -> str:
+def _as_text(value: Any) -> str:
     is_notation = isinstance(value, str) and value.startswith(PREFIX)
-    return value.removeprefix(PREFIX) if is_notation else otherwise(value)
+    return value.removeprefix(PREFIX) if is_notation else repr(value)
 
 
 def _verified(difference: float) -> list[str]:
@@ -70,7 +88,7 @@ def _verified(difference: float) -> list[str]:
 
 
 def _write(path: Path, content: bytes) -> str:
-    with replacing(path) as file:
+    with writing_output(path) as file:
         file.write(content)
     return f"{path} ({len(content) / 1000:,.0f} kB)"
 
@@ -90,16 +108,20 @@ def _write_c(policy: "Policy[Any]", output: Path, notes: Rows) -> Rows:
     } | notes
 
 
-def _write_onnx(
-    policy: "Policy[Any]", output: Path, notes: Rows, about: Mapping[str, str]
-) -> tuple[Rows, Any]:
-    from rl_lightning.export.graph import input_ports, output_ports, state_size, to_onnx
-    from rl_lightning.export.verification import verify
+def _as_onnx(policy: "Policy[Any]", about: Mapping[str, str], *, raises: bool = False) -> Any:
+    from rl_lightning.export.graph import to_onnx
 
-    model = to_onnx(policy)
+    model = to_onnx(policy, raises=raises)
     for key, value in about.items():
         model.metadata_props.add(key=key, value=value)
-    content = model.SerializeToString()
+    return model
+
+
+def _write_onnx(policy: "Policy[Any]", output: Path, notes: Rows, about: Mapping[str, str]) -> Rows:
+    from rl_lightning.export.graph import input_ports, output_ports, state_size
+    from rl_lightning.export.verification import verify
+
+    content = _as_onnx(policy, about).SerializeToString()
     difference = verify(policy, content)
     rows = {
         "Wrote": [_write(output, content)],
@@ -109,7 +131,7 @@ def _write_onnx(
     } | notes
     if state_size(policy):
         rows["Memory"] = ["zeros at the start of an episode, then the last next_memory"]
-    return rows, model
+    return rows
 
 
 def _output(options: argparse.Namespace) -> Path:
@@ -138,7 +160,7 @@ def main(argv: list[str]) -> int:
         policy = policy_in(checkpoint, options.ckpt_path, trust_code=options.trust_code)
         for module in _MODULES[suffix]:
             import_extra(module, _EXTRAS[suffix])
-    env = checkpoint["hyper_parameters"].get("env") or {}
+    env = _for_anyone(concealed(checkpoint["hyper_parameters"].get("env") or {}))
     origin = Origin.of(options.ckpt_path, checkpoint)
     env_name = environment_name(checkpoint) or "offline"
     client = open_store(create=True) if options.mlflow else None
@@ -157,8 +179,9 @@ def main(argv: list[str]) -> int:
             own_notes["Agents"] = [f"observation.agent_id is {numbers}"]
         if suffix == ".c":
             return _write_c(policy, output, own_notes)
-        rows, model = _write_onnx(policy, output, own_notes, own_about)
+        rows = _write_onnx(policy, output, own_notes, own_about)
         if client is not None:
+            model = _as_onnx(policy, own_about, raises=True)
             with store_errors():
                 logged = log_model(
                     client, policy, model, env=env_name, run_id=origin.run_id, step=origin.env_steps
@@ -166,10 +189,12 @@ def main(argv: list[str]) -> int:
             rows["MLflow"] = [logged.model_uri]
         return rows
 
-    print("Exporting...", file=sys.stderr, flush=True)
     teams = getattr(policy, "by_team", {}).items()
     files = {output.with_stem(f"{output.stem}_{team}"): member for team, member in teams}
-    for path, each in (files or {output: policy}).items():
+    files = files or {output: policy}
+    check_replaceable(*files, *(path.with_suffix(".h") for path in files if suffix == ".c"))
+    print("Exporting...", file=sys.stderr, flush=True)
+    for path, each in files.items():
         for label, lines in export(each, path).items():
             print(f"{label + ':':<10}" + f"\n{'':<10}".join(map(printable, lines)))
     return 0

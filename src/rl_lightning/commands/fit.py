@@ -17,6 +17,7 @@ from rl_lightning.core.output import format_return, tolerating_lost_output
 from rl_lightning.core.startup import importing
 from rl_lightning.core.tables import labelled_lines
 from rl_lightning.runs.tracking.store import check_server, chosen_uri, is_server, store_name
+from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.syntax import dump_yaml
 
 if TYPE_CHECKING:
@@ -168,7 +169,7 @@ def main(argv: list[str]) -> int:
     trust_code = "--trust_code" in flags
     if "--print_config" in flags:
         resolved = config if is_auto(config) else resolve(config, trust_code=trust_code)
-        print(dump_yaml(resolved), end="")
+        print(dump_yaml(concealed(resolved)), end="")
         return 0
     with _showing_notes():
         outcome = train(config, trust_code=trust_code)

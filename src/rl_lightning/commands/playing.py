@@ -1,8 +1,10 @@
 """The flags of the commands that play a checkpoint's policy: `evaluate` and `record`."""
 
 import argparse
+import itertools
 from typing import Any
 
+from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.encoding import decode
 from rl_lightning.settings.syntax import parse_value
@@ -14,8 +16,29 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
     add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
     add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
     add("--env_kwargs", metavar="'{KEY: VALUE}'", help="change arguments of the environment")
+    add(
+        "--config", metavar="FILE", help="take the env from this file; --model.env.KEY sets one key"
+    )
     add("--max_episode_steps", metavar="N", help="cut episodes here")
     add("--trust_code", action="store_true", help="import any code that the checkpoint names")
+
+
+def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """The options. Their `env_settings` are what `--config`, `--model.env.KEY` and `--env` give."""
+    words, of_env, rest = iter(argv), [], []
+    for word in words:
+        if word.startswith("--model.env"):
+            of_env += [word] if "=" in word else [word, *itertools.islice(words, 1)]
+        else:
+            rest.append(word)
+    options = parser.parse_args(rest)
+    config = load_config(["--config", options.config, *of_env] if options.config else of_env)
+    settings = decode(config.get("model", {}).get("init_args", {}).get("env", {}), {})
+    settings = {"id": settings} if isinstance(settings, str) else settings
+    # Those of training would change what is scored.
+    settings = {k: x for k, x in settings.items() if k not in ("training_wrappers", "randomize")}
+    options.env_settings = settings | ({"id": options.env, "factory": None} if options.env else {})
+    return options
 
 
 def given_settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from rl_lightning.commands.playing import add_playing_flags, given_settings
+from rl_lightning.commands.playing import add_playing_flags, given_settings, parse_with_env_keys
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.output import format_return
 from rl_lightning.core.startup import importing
@@ -37,10 +37,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = parse_with_env_keys(_parser(), argv)
     given = given_settings(options)
     with importing("torch"):
         from rl_lightning.evaluation.recording import record
+        from rl_lightning.evaluation.standalone import EnvChanges
 
     total = given["episodes"] if type(given["episodes"]) is int else None
     bar = tqdm(total=total, unit="episode", leave=False, disable=None, delay=1)
@@ -48,7 +49,7 @@ def main(argv: list[str]) -> int:
         try:
             recording = record(
                 options.ckpt_path,
-                options.env,
+                EnvChanges(options.env_settings),
                 output=options.output,
                 seed=options.seed,
                 deterministic=not options.sample,

@@ -11,7 +11,7 @@ import requests
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.folder import ROOT
-from rl_lightning.runs.tracking.experiments import last_active_run, relink_folders
+from rl_lightning.runs.tracking.experiments import last_active_run
 from rl_lightning.runs.tracking.mlflow_internals import (
     CHARTS_PAGE,
     SERVER_CHATTER,
@@ -78,8 +78,6 @@ def _prepare_store(uri: str | None) -> str:
     """Returns the page to open first: the charts of the experiment that was last active."""
     client = connect(uri)
     with store_errors():
-        if uri is None:
-            relink_folders(client)
         run = last_active_run(client)
     return CHARTS_PAGE.format(run.info.experiment_id) if run else ""
 

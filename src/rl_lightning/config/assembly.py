@@ -22,7 +22,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, suggestion
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.lightning_internals import starts_ranks_by_multiprocessing
-from rl_lightning.settings.encoding import decode, refuse_missing, unsaved
+from rl_lightning.settings.encoding import concealed, decode, refuse_missing, unsaved
 
 HOW_TO_GIVE = (
     "give it again, as in --model.env.kwargs.NAME VALUE or --model.env.factory my_module.make_env, "
@@ -147,7 +147,7 @@ def _as_saved(value: Any) -> Any:
 
 def plain_trainer(section: Mapping[str, Any]) -> dict[str, Any]:
     """With its defaults. An object is marked as unsaved, so a resume asks for it again."""
-    return _as_saved(DEFAULTS | dict(section))
+    return concealed(_as_saved(DEFAULTS | dict(section)))
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -123,8 +123,8 @@ def save_weights(
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": algorithm.state_dict(),
     }
-    algorithm.on_save_checkpoint(checkpoint)
-    checkpoint[SECTION]["env_steps"] = env_steps
     if trainer:
         checkpoint[RUN_KEY] = {"config": {"trainer": dict(trainer)}}
+    algorithm.on_save_checkpoint(checkpoint)
+    checkpoint[SECTION]["env_steps"] = env_steps
     AtomicCheckpointIO().save_checkpoint(checkpoint, path)

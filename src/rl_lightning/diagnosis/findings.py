@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import gymnasium
 from gymnasium.utils.env_checker import check_env
@@ -28,6 +29,7 @@ from rl_lightning.envs.multi_agent.tuples import HINT, count_agents
 from rl_lightning.envs.single.adapter import checked_reset
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
+from rl_lightning.spaces.actions import Actions
 
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
 # Gymnasium's advice on things that training here handles.
@@ -100,11 +102,13 @@ def _try_batch(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: 
 def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
     trials.diverges_at = first_divergence(source, info, min(steps, _SEEDING_STEPS), seed)
     with closing(source.maker()()) as instance:
-        complaints = _gymnasium_complaints(instance)
+        complaints = _gymnasium_complaints(_Gated(instance, info.actions))
         trials.warnings += [f"Gymnasium's checker: {text}" for text in complaints]
         try:
             if info.compiled is not None:
-                check_compiled(instance, info.compiled, steps=steps, seed=seed)
+                check_compiled(
+                    _Gated(instance, info.actions), info.compiled, steps=steps, seed=seed
+                )
         except InputError as error:
             trials.problems.append(str(error))
         try:
@@ -114,6 +118,29 @@ def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed:
                 f"reset(seed={SEED_LIMIT - 1}) raised {error!r:.100}. Training draws seeds up to "
                 "that one; have the simulator's seed drawn from self.np_random."
             )
+
+
+class _Gated(gymnasium.Wrapper):
+    """Holds a checker, which draws from the declared space, to the bounds and the rate limit."""
+
+    def __init__(self, env: gymnasium.Env, actions: Actions) -> None:
+        super().__init__(env)
+        self._actions, self._previous = actions, actions.rest(1)
+        if isinstance(env.action_space, gymnasium.spaces.Box):
+            low, high = actions.parts[0].cast(actions.transform[2:])
+            self.action_space = gymnasium.spaces.Box(low, high, dtype=low.dtype.type)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._previous = self._actions.rest(1)
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        actions = self._actions
+        values = actions.pack(action, clip=True)[None]
+        if actions.max_change is not None:
+            values = actions.limited(values, self._previous)
+            self._previous = values[:, len(actions.sizes) :]
+        return self.env.step(actions.unpack(values[0]))
 
 
 def _gymnasium_complaints(env: gymnasium.Env) -> list[str]:

@@ -17,6 +17,7 @@ from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_lo
 from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
 from rl_lightning.checkpoints.overlay import SettingsFile
 from rl_lightning.checkpoints.saved_settings import Changes, check_resume, save_arguments
+from rl_lightning.checkpoints.trust import sign
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, qualified_name
@@ -119,7 +120,6 @@ class Algorithm(Stepping[Batch]):
             raise InputError(f"{type(self).__name__} cannot train on {self.env.name}: {reason}")
         if self.limits:
             self.rule_out_compiled("the compiled version has no info for limits to read")
-        check_costs(self.env, self.env_info, self.evaluation, trained=limits or {})
         self.rank_state = RankState(seed=int(torch.randint(2**31, (), device="cpu")))
         self._first_callback = FirstCallback()
         self._resources = ExitStack()
@@ -263,6 +263,8 @@ class Algorithm(Stepping[Batch]):
         trainer, state, config, evaluator = self.trainer, self.rank_state, self.evaluation, None
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
+            trained = self.limits.keys if self.limits else ()
+            check_costs(self.env, self.env_info, config, trained, self.policy)
             if config.every is not None:
                 evaluator = self._resources.enter_context(closing(self._make_evaluator()))
                 evaluator.rehearse()
@@ -361,6 +363,7 @@ class Algorithm(Stepping[Batch]):
             "has_parent": self.warms_up_with_policy,
         }
         section |= {key: value for key, value in optional.items() if value}
+        sign(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = None

@@ -59,17 +59,29 @@ def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvI
 
 
 def check_costs(
-    env: EnvConfig, info: EnvInfo, evaluation: EvaluationConfig, trained: Container[str]
+    env: EnvConfig,
+    info: EnvInfo,
+    evaluation: EvaluationConfig,
+    trained: Container[str],
+    policy: Policy[Any],
 ) -> None:
-    """A limit on a key that is never there would always be met. Some are there only at times."""
+    """Refuse a limit on a key that the env never reports, which would always be met.
+
+    Some are reported only at times, so this plays episodes: at random, unless the env may be a
+    machine, which only the policy moves.
+    """
     missing = [key for key in evaluation.limits if key not in info.info_keys]
     if not missing:
         return
     env.require("for evaluation.limits")
     config = replace(evaluation, limits=dict.fromkeys(missing, 0.0), env_kwargs={}, episodes=1)
     with closing(Evaluator(env, config)) as evaluator:
+        is_machine = env.max_open is not None
+        actor = (
+            evaluator.actor_for(policy, sample=True) if is_machine else RandomActor(info.actions)
+        )
         for seed in range(_EPISODES_TO_FIND_A_COST):
-            metrics = evaluator.run(RandomActor(info.actions), [seed]).metrics
+            metrics = evaluator.run(actor, [seed]).metrics
             if not (missing := [key for key in missing if not metrics[COST + key]]):
                 return
             if evaluator.steps >= _STEPS_TO_FIND_A_COST:

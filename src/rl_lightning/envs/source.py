@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
@@ -18,12 +18,20 @@ from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
 from rl_lightning.envs.episode_metrics import metric_names
 from rl_lightning.envs.make import creator, wrapped
-from rl_lightning.spaces.actions import Actions, describe_actions, with_max_change, within_bounds
+from rl_lightning.spaces.actions import (
+    Actions,
+    allows_simplex,
+    describe_actions,
+    with_max_change,
+    within_bounds,
+)
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import USUAL_ROOM, EntityField
 from rl_lightning.spaces.fields import MASK, PREVIOUS, Field
 from rl_lightning.spaces.layout import Layout, MaskSource
 from rl_lightning.spaces.observations import describe_observations
+
+T = TypeVar("T")
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 32
@@ -191,6 +199,24 @@ def describe_spaces(
         inexact_because=f"{config.name} cannot save its state",
         rows=config.num_envs,
     )
+
+
+def step_at_rest(
+    about: EnvInfo, masks: np.ndarray | None, rows: int, step: Callable[[np.ndarray], T]
+) -> tuple[EnvInfo, T]:
+    """Take the one step that an env is inspected with. `step` takes `Actions.values`.
+
+    An env that refuses all zeros may want weights that sum to 1, and then its actions are those.
+    """
+    actions = about.actions
+    try:
+        return about, step(actions.resting(masks, rows))
+    except (AssertionError, ValueError) as error:
+        may_be_weights = actions.continuous_size > 1 and allows_simplex(actions.parts)
+        if isinstance(error, InputError) or actions.max_change or not may_be_weights:
+            raise
+    weights = Actions(actions.parts, simplex=True)
+    return replace(about, actions=weights), step(weights.resting(masks, rows))
 
 
 class Source(ABC):

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from rl_lightning.core.errors import InputError, RunError, import_extra
+from rl_lightning.core.ownership import check_replaceable, note_written
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
@@ -127,6 +128,7 @@ def record_video(
     """Evaluate the player, and write its episodes one after another as .mp4, .webm or .gif."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"the video {path} should end in one of {', '.join(_FORMATS)}")
+    check_replaceable(path)
     fps = frame_rate(env, evaluation)
     partial = path.with_name(f".partial{os.getpid()}{path.suffix}")
     try:
@@ -142,6 +144,7 @@ def record_video(
         if not partial.stat().st_size:
             raise RunError(f"ffmpeg could not write {path}")
         partial.replace(path)
+        note_written(path)
     finally:
         partial.unlink(missing_ok=True)
     return result

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rl_lightning.core.atomic import replacing
 from rl_lightning.core.components import import_object
 from rl_lightning.core.output import format_return
+from rl_lightning.core.ownership import writing_output
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.tables import Rows, as_label
 from rl_lightning.envs.attributes import with_attributes
@@ -97,5 +97,5 @@ def draw_grid(scored: Scored, path: Path) -> None:
     axes.set_title(as_label(f"{scored[0][1].env}: mean and 95% interval"))
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
-    with replacing(path) as file:
+    with writing_output(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())

@@ -10,14 +10,14 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from rl_lightning.actors import Actor, FunctionActor, Generators, Noise
+from rl_lightning.actors import Actor, FunctionActor, Generators, Noise, RandomActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.attributes import with_kwargs
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.single.adapter import EnvAdapter, SingleEpisodes
-from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
+from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.players import function_of
 from rl_lightning.evaluation.playing import Move, Observer, Scores, play_episodes
@@ -94,7 +94,7 @@ def record(
                 "give it a single env with the same spaces as env, or --env ID"
             )
         info = describe_copy(source, plain)
-        actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info, plain)
+        actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info)
         layout = replace(info.layout_for(actor), keeps_original=True)
         envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
         cap, scores = limits.episode_cap(info.max_episode_steps), Scores(actor.actions)
@@ -140,42 +140,29 @@ class _SamplingGlobally(PolicyActor):
 
 
 class _EpsilonActor(Actor):
-    """Plays one row. The other actor acts at a random step too, to keep its memory.
+    """Plays one row. The other actor acts at a random step too, to keep its memory."""
 
-    Its state is the other's, then a flag that the episode has begun.
-    """
-
-    def __init__(self, other: Actor, epsilon: float, info: EnvInfo, env: gymnasium.Env) -> None:
-        self._other, self._epsilon, self._space = other, epsilon, env.action_space
-        self.actions, self.memory_size = info.actions, other.memory_size + 1
-        self._legal = getattr(other, "actions", info.actions).legal
+    def __init__(self, other: Actor, epsilon: float, info: EnvInfo) -> None:
+        own = getattr(other, "actions", info.actions)
+        self._other, self._epsilon, self._random = other, epsilon, RandomActor(own)
+        self.actions, self.memory_size = info.actions.also_limited_like(own), other.memory_size
         self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
 
     def initial_state(self, rows: int) -> np.ndarray:
-        return np.hstack([self._other.initial_state(rows), np.zeros((rows, 1), np.float32)])
+        return self._other.initial_state(rows)
 
     def noise(self, generators: Generators) -> Noise:
         return Noise(generators)
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         assert noise is not None
-        other, (rng,) = self._other, noise.draws
-        if not state[0, -1]:
-            self._space.seed(int(rng.integers(SEED_LIMIT)))
-        seen = {k: x for k, x in observations.items() if k != ORIGINAL or other.reads_original}
-        chosen, memory = other.act(seen, state[:, :-1], other.noise([rng]))
-        (action,) = other.env_actions(chosen)
+        actor, (rng,) = self._other, noise.draws
+        seen = {k: x for k, x in observations.items() if k != ORIGINAL or actor.reads_original}
+        chosen, state = actor.act(seen, state, actor.noise([rng]))
         if rng.random() < self._epsilon:
-            action = self._random_action(observations, rng)
-        return self.actions.pack(action)[None], np.hstack([memory, [[1]]])
-
-    def _random_action(self, observations: Arrays, rng: np.random.Generator) -> Any:
-        if (masks := self._legal(observations.get(MASK), observations)) is None:
-            return self._space.sample()
-        actions, raw = self.actions, rng.uniform(-1, 1, self.actions.width)
-        for column, legal in enumerate(actions.by_choice(masks[0])):
-            raw[column] = rng.choice(np.flatnonzero(legal))
-        return actions.unpack(actions.values(raw[None])[0])
+            actor = self._random
+            chosen, _ = actor.act(seen, state, actor.noise([rng]))
+        return self.actions.pack(actor.env_actions(chosen)[0])[None], state
 
     def values(self, chosen: np.ndarray) -> np.ndarray:
         return chosen

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from rl_lightning.checkpoints.format import read_checkpoint
 from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
+from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, fields_of
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
@@ -80,6 +81,12 @@ class Evaluation:
     """Where episodes were cut, if the environment had not ended them."""
     opponents: list[str]
     """In a game between rivals, whom it was played against."""
+
+
+class EnvChanges(NamedTuple):
+    """In place of an env: keys of the `env` group, to lay over those that a player knows."""
+
+    settings: dict[str, Any]
 
 
 def assess(
@@ -179,10 +186,14 @@ def prepare(
     subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
 ) -> tuple[Policy[Any] | Baseline, EnvConfig, EvaluationConfig]:
     """The player, where to play it and how, from the arguments of `evaluate`."""
+    settings_given = {}
+    if isinstance(env, EnvChanges):
+        settings_given, env = env.settings, env.settings.get("id") or env.settings.get("factory")
+        env = import_object(env) if env and not settings_given.get("id") else env
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
     kwargs = dict(env_kwargs or {})
-    given = {"env": env_changes(env), "evaluation": {"env_kwargs": kwargs}}
+    given = {"env": env_changes(env) | settings_given, "evaluation": {"env_kwargs": kwargs}}
     player, settings, file = read_player(subject, needs_file=env is None, trust_code=trust_code)
     saved_env, evaluation = (
         {k: v for k, v in (settings.get(group) or {}).items() if k not in _OF_TRAINING}
@@ -209,8 +220,9 @@ def prepare(
     )
     played = saved_group(EnvConfig, values["env"])
     played = replace(played, kwargs=played.kwargs | config.env_kwargs)
-    if is_other_id and played.backend != "envpool":
-        played = replace(played, kwargs=kwargs_for_other_id(played.kwargs, str(old_id), env))
+    if is_other_id and played.backend in ("gymnasium", "vector"):
+        kept = kwargs_for_other_id(played.kwargs, str(old_id), env)
+        played = replace(played, kwargs=kept | settings_given.get("kwargs", {}) | kwargs)
         config = replace(config, env_kwargs=kwargs)
     return player, played, config
 

@@ -59,11 +59,13 @@ extern "C" {{
 /* Call at the start of each episode. */
 void {name}_reset(void);
 
-/* The greedy action. */
-void {name}_act(const float *observation, {mask}float *action);
+/* The greedy action. Returns 0, or 1 if an input is NaN, infinite or outside its space, or a mask
+ * allows nothing. Then the action is the one at rest, as far as any rate limit lets it move there,
+ * and what the network remembers stays as it was. */
+int {name}_act(const float *observation, {mask}float *action);
 
 /* The same, where each controller keeps its own memory: zeros at the start of an episode. */
-void {name}_step(const float *observation, {mask}float *memory, float *action);
+int {name}_step(const float *observation, {mask}float *memory, float *action);
 
 #ifdef __cplusplus
 }}
@@ -72,6 +74,7 @@ void {name}_step(const float *observation, {mask}float *memory, float *action);
 #endif
 """
 
+_INCLUDES = "#include <stdint.h>\n#include <string.h>\n"
 _FUNCTIONS = """
 static float {name}_memory[{NAME}_MEMORY_SIZE + 1]; /* an array cannot be empty */
 
@@ -79,14 +82,28 @@ void {name}_reset(void) {{
     for (int i = 0; i < {NAME}_MEMORY_SIZE; ++i) {name}_memory[i] = 0.0f;
 }}
 
-void {name}_step(const float *observation, {mask}float *memory, float *action) {{
-    float next_memory[{NAME}_MEMORY_SIZE + 1];
-    {name}_network({arguments});
-    for (int i = 0; i < {NAME}_MEMORY_SIZE; ++i) memory[i] = next_memory[i];
+/* By the bits, as -ffast-math lets a compiler assume that no number is NaN. */
+static bool {name}_is_finite(const float *values, int count) {{
+    for (int i = 0; i < count; ++i) {{
+        uint32_t bits;
+        memcpy(&bits, &values[i], sizeof bits);
+        if ((bits & 0x7f800000u) == 0x7f800000u) return false;
+    }}
+    return true;
 }}
 
-void {name}_act(const float *observation, {mask}float *action) {{
-    {name}_step(observation, {mask_argument}{name}_memory, action);
+int {name}_step(const float *observation, {mask}float *memory, float *action) {{
+    float next_memory[{NAME}_MEMORY_SIZE + 1], refused[1];
+    bool finite[1];
+    finite[0] = {name}_is_finite(observation, {NAME}_OBSERVATION_SIZE)
+        && {name}_is_finite(memory, {NAME}_MEMORY_SIZE);
+    {name}_network({arguments});
+    for (int i = 0; i < {NAME}_MEMORY_SIZE; ++i) memory[i] = next_memory[i];
+    return refused[0] > 0.5f;
+}}
+
+int {name}_act(const float *observation, {mask}float *action) {{
+    return {name}_step(observation, {mask_argument}{name}_memory, action);
 }}
 """
 
@@ -115,15 +132,24 @@ class _Flat(Greedy):
             Port("observation", "", (sum(_sizes(self.seen)),), "float32")
         ]
         self.outputs[: len(self.done)] = [Port("action", "", (sum(_sizes(self.done)),), "float32")]
+        self.inputs.append(Port("finite", "", (1,), "bool"))
+        self.outputs.append(Port("refused", "", (1,), "float32"))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        starts = itertools.pairwise(itertools.accumulate(_sizes(self.seen), initial=0))
-        seen = [
-            inputs[0][:, start:stop].reshape(1, *port.shape).to(getattr(torch, port.dtype))
-            for port, (start, stop) in zip(self.seen, starts, strict=True)
-        ]
-        outputs, count = super().forward([*seen, *inputs[1:]]), len(self.done)
-        return [torch.cat([x.float().reshape(1, -1) for x in outputs[:count]], 1), *outputs[count:]]
+        flat, *others, finite = inputs
+        spans = list(itertools.pairwise(itertools.accumulate(_sizes(self.seen), initial=0)))
+
+        def parts(row: Tensor) -> list[Tensor]:
+            places = zip(self.seen, spans, strict=True)
+            return [row[:, start:stop].reshape(1, *port.shape) for port, (start, stop) in places]
+
+        accepted = self.accepts([*parts(flat), *others]) & finite
+        # In C, the cast of a value that the type cannot hold is undefined.
+        castable = zip(self.seen, parts(torch.where(accepted, flat, 0.0)), strict=True)
+        seen = [part.to(getattr(torch, port.dtype)) for port, part in castable]
+        outputs, count = self.act([*seen, *others], accepted), len(self.done)
+        action = torch.cat([x.float().reshape(1, -1) for x in outputs[:count]], 1)
+        return [action, *outputs[count:], (~accepted).float()]
 
 
 def _layout(array: str, ports: Sequence[Port]) -> Iterator[str]:
@@ -198,7 +224,7 @@ def to_c(policy: Policy[Any], header: Path, notes: Sequence[str] = ()) -> CSourc
         "arguments": ", ".join(arguments),
     }
     network = _network_code(function, f"{name}_network")
-    code = f'#include "{header.name}"\n\n{network}{_FUNCTIONS.format_map(words)}'
+    code = f'#include "{header.name}"\n\n{_INCLUDES}{network}{_FUNCTIONS.format_map(words)}'
     return CSource(name, _HEADER.format_map(words), code, layout)
 
 

@@ -2,18 +2,20 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.entities import EntityField
-from rl_lightning.spaces.fields import MASK, PREVIOUS, given_fields
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Field, given_fields
 from rl_lightning.spaces.nesting import KeyPath
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 MEMORY, NEXT_MEMORY = "memory", "next_memory"
 OPSET = 18
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Port(NamedTuple):
@@ -77,18 +80,68 @@ class Greedy(nn.Module):
         self._keys = [port.key for port in observation_ports(policy)]
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        policy, actions = self.policy, self.policy.actions
+        return self.act(inputs, self.accepts(inputs))
+
+    def accepts(self, inputs: list[Tensor]) -> Tensor:
+        """[batch, 1]: whether `Policy.act` would take each row. Any input may be floats."""
+        fields, policy = given_fields(self.policy.fields), self.policy
+        checks = [_is_readable(field, x.float()) for field, x in zip(fields, inputs, strict=False)]
+        if policy.masked:
+            masks = inputs[len(fields)]
+            choices = (
+                [masks] if policy.actions.choose_from else masks.split(policy.actions.sizes, 1)
+            )
+            checks += [choice.float().sum(1, keepdim=True) > 0 for choice in choices]
+        if state_size(policy):
+            checks.append(inputs[-1].abs() <= _LARGEST)
+        faults = ((~each)[..., None].float().flatten(1).sum(1, keepdim=True) for each in checks)
+        return functools.reduce(torch.add, faults) < 0.5
+
+    def act(self, inputs: list[Tensor], accepted: Tensor) -> list[Tensor]:
+        """A row that is not accepted keeps its memory, and moves to rest as fast as it may."""
+        policy, actions, size = self.policy, self.policy.actions, self.policy.memory_size
         observations = dict(zip(self._keys, inputs, strict=False))
-        if actions.max_change is None:
-            raw, memory = policy(observations, inputs[-1] if policy.memory_size else None)
-            return [*policy.env_actions(raw).values(), *([] if memory is None else [memory])]
-        size, rest = policy.memory_size, torch.tensor(actions.rest(1).tolist())
-        previous = observations[PREVIOUS] = inputs[-1][:, size:] + rest
+        for field in given_fields(policy.fields):
+            if field.kind == "discrete":  # an index out of range would stop the runtime
+                starts = torch.tensor(field.starts).reshape(field.shape)
+                is_kept = accepted.reshape(-1, *[1] * len(field.shape))
+                observations[field.key] = observations[field.key].where(is_kept, starts)
+        rest = torch.tensor(actions.rest(1).tolist())
+        if actions.max_change is not None:
+            moved = inputs[-1][:, size:]
+            observations[PREVIOUS] = torch.where(moved.abs() <= _LARGEST, moved, 0.0) + rest
         raw, memory = policy(observations, inputs[-1][:, :size] if size else None)
-        values = actions.limited(actions.values(raw, policy.transform, torch), previous, torch)
-        moved = values[:, len(actions.sizes) :] - rest
-        state = moved if memory is None else torch.cat([memory, moved], 1)
-        return [*policy.in_parts(values).values(), state]
+        values = actions.values(raw, policy.transform, torch)
+        values = values.where(accepted, torch.tensor(actions.resting(None).tolist()))
+        state = [] if memory is None else [memory.where(accepted, inputs[-1][:, :size])]
+        if actions.max_change is not None:
+            values = actions.limited(values, observations[PREVIOUS], torch)
+            state.append(values[:, len(actions.sizes) :] - rest)
+        return [*policy.in_parts(values).values(), *([torch.cat(state, 1)] if state else [])]
+
+
+class Raising(Greedy):
+    """Fails on an input that is not accepted, so that a server answers with an error."""
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        accepted = self.accepts(inputs)
+        # ONNX has no assertion, but its runtime refuses an index that is out of range.
+        checked = torch.tensor([1.0, 0.0]).index_select(0, 2 * (~accepted[:, 0]).long())
+        return self.act(inputs, checked[:, None] > 0)
+
+
+def _is_readable(field: Field, values: Tensor) -> Tensor:
+    """For each entry, whether `Field.read` takes it. NaN fails every comparison."""
+    if field.kind == "discrete":
+        first = torch.tensor(field.starts, dtype=torch.float32).reshape(field.shape)
+        last = first + torch.tensor(field.sizes, dtype=torch.float32).reshape(field.shape) - 1
+        return (values >= first) & (values <= last) & (values == values.floor())
+    if field.kind == "binary":
+        return (values == 0) | (values == 1)
+    if (dtype := np.dtype(field.box_dtype or field.dtype)).kind in "iu":
+        low, high = float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+        return (values >= low) & (values <= high) & (values == values.floor())
+    return values.abs() <= _LARGEST
 
 
 @contextlib.contextmanager
@@ -118,9 +171,9 @@ def _entity_axes(policy: Policy[Any]) -> dict[str, dict[int, Any]]:
     return axes
 
 
-def to_onnx(policy: Policy[Any]) -> "onnx.ModelProto":
-    """The greedy policy, for batches of any size."""
-    return as_model(Greedy(policy), rows=None)
+def to_onnx(policy: Policy[Any], *, raises: bool = False) -> "onnx.ModelProto":
+    """The greedy policy, for batches of any size. On a bad input it `raises`, or else rests."""
+    return as_model((Raising if raises else Greedy)(policy), rows=None)
 
 
 def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.core.errors import InputError
-from rl_lightning.runs.folder import LAST, ROOT, run_folder_of
+from rl_lightning.runs.folder import LAST, METRICS, ROOT, run_folder_of
 
 RUN_KEY = "run"
 """Where `fit` keeps a run's id, folder, config and latest score in a checkpoint."""
@@ -23,6 +23,12 @@ class Origin:
     folder: str | None
     score: float | None
     evaluation: dict[str, float] = dataclasses.field(default_factory=dict)
+    other_ids: tuple[str, ...] = ()
+    """Of the same run in other stores, the latest first."""
+
+    @property
+    def ids(self) -> list[str]:
+        return [each for each in (self.run_id, *self.other_ids) if each]
 
     @classmethod
     def of(cls, path: Path, checkpoint: Mapping[str, Any]) -> Self:
@@ -30,21 +36,31 @@ class Origin:
         steps = checkpoint[SECTION]["env_steps"]
         score = run.get("score")
         evaluation = checkpoint.get(EVALUATION_KEY, {} if score is None else {"mean_return": score})
-        return cls(path, steps, run.get("id"), run.get("folder"), score, evaluation)
+        others = tuple(run.get("other_ids", ()))
+        return cls(path, steps, run.get("id"), run.get("folder"), score, evaluation, others)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls.of(path, read_checkpoint(path, verify=False))
 
-    def newest_of_its_run(self) -> "Origin | None":
-        """The last.ckpt of the run that saved this checkpoint, if that run's folder is here."""
-        if self.path.name == LAST and run_folder_of(self.path):
+    def newest_in(self, folder: Path) -> "Origin | None":
+        """The last.ckpt in `folder`, if it is of the run that saved this checkpoint."""
+        if (folder / LAST).resolve() == self.path.resolve():
             return self
-        last = Path(self.folder or ROOT) / LAST
-        if not (self.run_id and last.is_file() and run_folder_of(last)):
-            return None
         try:
-            newest = Origin.read(last)
+            newest = Origin.read(folder / LAST)
         except InputError:  # its damage may be the very reason for resuming from another file
             return None
-        return newest if newest.run_id == self.run_id else None
+        return newest if set(newest.ids) & set(self.ids) else None
+
+    def newest_of_its_run(self) -> "Origin | None":
+        """The last.ckpt of its run: beside it in a run's folder, or else where it was saved."""
+        if run_folder_of(self.path) or self.path.with_name(METRICS).is_file():
+            return self.newest_in(self.path.parent)
+        home = Path(self.folder or ROOT)
+        return self.newest_in(home) if run_folder_of(home / LAST) else None
+
+    def is_also_in(self, other: str | None, folder: Path) -> bool:
+        """Whether `other` is a second folder of this run, of which `folder` is then a copy."""
+        is_second = other is not None and Path(other).resolve() != folder.resolve()
+        return is_second and self.newest_in(Path(str(other))) is not None

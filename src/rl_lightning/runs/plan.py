@@ -31,6 +31,7 @@ from rl_lightning.runs.resuming import (
     saved_config,
 )
 from rl_lightning.settings.arguments import arguments_of
+from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.history import non_default_keys
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
@@ -96,7 +97,7 @@ def _resolve(
         **{key: as_plain(value) for key, value in fine_tuning.items() if value},
         "model": {"class_path": algorithm.class_path, "init_args": algorithm.init_args},
         "trainer": plain_trainer(config.get("trainer", {})),
-        "run": as_plain(RunConfig.of(config)),
+        "run": concealed(as_plain(RunConfig.of(config))),
     }
 
 
@@ -131,7 +132,10 @@ def _changes(
 ) -> dict[str, tuple[Any, Any]]:
     changes = algorithm.changes_on_resume(checkpoint)
     if RUN_KEY in checkpoint:
-        old, new = (flatten({**each, "model": None}) for each in (saved_config(checkpoint), config))
+        old, new = (
+            flatten(concealed({**each, "model": None}))
+            for each in (saved_config(checkpoint), config)
+        )
         changes |= {
             key: (old.get(key), new.get(key))
             for key in old | new

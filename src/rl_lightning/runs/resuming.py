@@ -16,6 +16,7 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.folder import CONFIG, last_checkpoints
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.settings.arguments import arguments_of, parameters_of
+from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.history import complete
 from rl_lightning.settings.merge import merge
 
@@ -66,7 +67,7 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
 
     def identity(config: Mapping[str, Any], init_args: Mapping[str, Any]) -> dict[str, str]:
         model = config["model"] | {"init_args": complete(taken, init_args)}
-        flat = flatten({**config, "model": model}).items()
+        flat = flatten(concealed({**config, "model": model})).items()
         # As text, since NaN is unequal to itself. YAML reads 1e6 as an int.
         return {
             key: repr(float(value) if type(value) is int and abs(value) < 2**53 else value)

@@ -1,19 +1,24 @@
 """Settings as data that YAML holds, from which what the user gave comes back exactly.
 
 A value that YAML has no form for becomes a string such as `py:(3, 0)`. One that cannot be saved at
-all becomes `py:unsaved('pandas.DataFrame')`, and is asked for when it is needed.
+all becomes `py:unsaved('pandas.DataFrame')`, and is asked for when it is needed. So is a secret.
 """
 
 import collections.abc
 import dataclasses
+import functools
+import re
 import sys
 import typing
 import weakref
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.secrets import is_secret, names_secret
 from rl_lightning.core.validation import SettingError, alternatives, fields_of
 from rl_lightning.settings.arguments import Arguments
 from rl_lightning.settings.notation import (
@@ -58,6 +63,40 @@ def unsaved(value: Any) -> str:
     return f"{PREFIX}unsaved({name_of(value)!r})"
 
 
+SECRET = f"{PREFIX}unsaved('secret')"
+
+
+def _holds_secret(name: Any, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
+    if type(value) is str and value.startswith(PREFIX):  # saved by a release that kept secrets
+        pairs = [*re.findall(r"(\w+)'?(?:: |=)b?'([^']+)'", value), ("", value)]
+        return any([is_secret(*pair) for pair in pairs])  # noqa: C419
+    if isinstance(value, functools.partial):
+        value = [value.args, value.keywords]
+    elif hasattr(value, "_asdict") and not isinstance(value, type):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace):
+        value = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    if not (depth and isinstance(value, Mapping | list | tuple | set | frozenset)):
+        return is_secret(name, value)
+    if len(value) > _MAX_PLAIN_ITEMS:  # data, and not settings
+        return False
+    entries = value.items() if isinstance(value, Mapping) else [(name, each) for each in value]
+    # A list, so that each one is seen and can be redacted.
+    found = [_holds_secret(key, each, depth - 1) or is_secret(name, each) for key, each in entries]
+    return any(found)
+
+
+def concealed(settings: Any, name: Any = "", depth: int = 2 * _MAX_PLAIN_DEPTH) -> Any:
+    """Settings with a mark in place of each secret. Those that hold none are not copied."""
+    if not _holds_secret(name, settings, depth):
+        return settings
+    if type(settings) is dict and not names_secret(name):
+        return {key: concealed(each, key, depth - 1) for key, each in settings.items()}
+    if type(settings) is list:
+        return [concealed(each, name, depth - 1) for each in settings]
+    return SECRET
+
+
 class SettingsEncoder:
     """An annotation says what validation will turn back by itself, such as a list into a tuple."""
 
@@ -83,7 +122,7 @@ class SettingsEncoder:
             # Entry by entry, so that one which cannot be saved does not take the others with it.
             groups = [each for each in typing.get_args(options.get(dict))[1:] if _holds_group(each)]
             return {
-                key: self.setting(item, groups[0]) if groups else self.value(item)
+                key: self.setting(item, groups[0]) if groups else self.value(item, key)
                 for key, item in value.items()
             }
         if str in options and isinstance(value, PurePath):
@@ -93,15 +132,19 @@ class SettingsEncoder:
             return name_of(value)
         return self.value(value)
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: Any, name: Any = "") -> Any:
         kind = type(value)
+        is_group = kind is dict and _has_plain_keys(value) and not names_secret(name)
+        is_split = (is_group or kind is list) and _is_small(value)
+        if not is_split and _holds_secret(name, value):
+            return SECRET
         is_number = kind in (bool, float) or (kind is int and value.bit_length() < 64)
         if value is None or is_number or _is_plain_text(value):
             return value
         if kind is list and _is_small(value):
-            return [self.value(item) for item in value]
+            return [self.value(item, name) for item in value]
         if kind is dict and _has_plain_keys(value) and _is_small(value):
-            return {key: self.value(item) for key, item in value.items()}
+            return {key: self.value(item, key) for key, item in value.items()}
         try:
             former = text = self._writer.write(value)
         except UnsavableError:
@@ -138,6 +181,8 @@ class SavedArguments:
                 "evaluation",
             ):
                 return encoder.setting(value, type(value))
+            if is_secret(name, value):
+                return SECRET
             parameter = arguments.parameters.get(name)
             return encoder.setting(value, parameter.annotation if parameter else Any)
 
@@ -172,12 +217,13 @@ def saved_arguments(arguments: Arguments) -> SavedArguments:
     return _SAVED[arguments]
 
 
-def encode_config(config: Any) -> Any:
+def encode_config(config: Any, name: str = "") -> Any:
     """A config that was put together in Python, ready for `dump_yaml`."""
-    if type(config) is dict and all(type(key) is str for key in config):
-        return {key: encode_config(value) for key, value in config.items()}
-    is_nest = type(config) is list and any(type(item) is dict for item in config)
-    return [encode_config(item) for item in config] if is_nest else SettingsEncoder().value(config)
+    if type(config) is dict and all(type(key) is str for key in config) and not names_secret(name):
+        return {key: encode_config(value, key) for key, value in config.items()}
+    if type(config) is list and any(type(item) is dict for item in config):
+        return [encode_config(item) for item in config]
+    return SettingsEncoder().value(config, name)
 
 
 def _strings(value: Any, key: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:

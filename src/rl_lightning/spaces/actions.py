@@ -314,16 +314,20 @@ class Actions(MaskLayout):
             raw[:, column] = of_choice.argmax(1)
         return raw
 
-    def harmless_values(self, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
-        """For each row, the first legal choices and the middle of the bounds."""
-        raw = np.zeros((rows, self.width))
-        if masks is not None:
-            for column, legal in enumerate(self.by_choice(masks)):
-                raw[:, column] = legal.argmax(1)
-        if self.max_change is not None:
-            return self.limited(self.values(raw), self.rest(rows))
-        # Equal weights where the space allows them, as the environment may insist on a sum of 1.
-        return Actions(self.parts, simplex=allows_simplex(self.parts)).values(raw)
+    def resting(self, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
+        """The values that do the least, for each row: the legal ones that are nearest to zero.
+
+        On a simplex, those are equal weights.
+        """
+        values = np.tile(self.at_rest, (rows, 1))
+        if self.simplex:
+            boxes = np.s_[:, len(self.sizes) :]
+            values[boxes] = self.values(np.zeros_like(values))[boxes]
+        for column, legal in enumerate(() if masks is None else self.by_choice(masks)):
+            first = self.transform[2, column]
+            distance = np.abs(first + np.arange(legal.shape[1]))
+            values[:, column] = first + np.where(legal, distance, np.inf).argmin(1)
+        return values
 
     def pack(self, action: Any, *, clip: bool = False) -> np.ndarray:
         """The inverse of `unpack`. A float will do for an array of one, or a bool for a choice.

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from rl_lightning.analysis.logged_run import FRESH_SEEDS, PRUNED_TAG, SHORT_NAME_TAG
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
+from rl_lightning.core.secrets import redacted
 from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.runs.folder import CONFIG, LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG, valid_name
+from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
 from rl_lightning.sweep.executor import Executor, Lost
@@ -72,6 +74,8 @@ class _Entry(NamedTuple):
 
 def _checkpoint_of(run: "Run", key: str) -> str | None:
     """None if the run saved nothing yet, or did so on another machine."""
+    if FOLDER_TAG not in run.data.tags:  # another run has taken the folder
+        return None
     folder = Path(run.data.tags[FOLDER_TAG])
     try:
         is_this_run = key in (folder / CONFIG).read_text("utf-8", errors="replace")
@@ -163,11 +167,12 @@ class Runner:
         try:
             metrics = self._train(entry.label, job, prune)
         except (InputError, RunError) as error:
+            concealed(entry.config)  # so that its secrets are known in this process too
             if isinstance(error, Lost) and tries > 1:
                 self.status.say(f"{entry.title}: its node was lost, so it carries on elsewhere")
                 return self._result(entry, prune, until, tries - 1)
-            self.parent.mark_failed(entry.key, str(error))
-            self.status.say(f"{entry.title}: failed: {error}")
+            self.parent.mark_failed(entry.key, redacted(str(error)))
+            self.status.say(redacted(f"{entry.title}: failed: {error}"))
             return Result()
         if metrics is None:
             self.parent.mark_pruned(entry.key)

@@ -5,7 +5,7 @@ import lightning
 import pytest
 
 from rl_lightning.analysis import compare, find_runs
-from rl_lightning.runs.tracking.store import open_store
+from rl_lightning.runs.tracking.store import DATABASE, open_store
 from rl_lightning.runs.training import train
 from tests.fitting import FOLDER, saved_step, steps, stored_runs, tiny
 
@@ -104,7 +104,7 @@ def test_a_side_file_that_cannot_be_written_costs_one_warning(name, caplog):
 def test_an_artifact_root_that_cannot_be_written_fails_alone(monkeypatch, caplog):
     Path("a file").touch()
     open_store().create_experiment("CartPole-v1", Path("a file").resolve().as_uri())
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{DATABASE.rename('own.db').resolve()}")
 
     class LogsLater(lightning.Callback):
         def on_train_end(self, trainer, algorithm):

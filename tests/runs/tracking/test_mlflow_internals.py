@@ -1,8 +1,6 @@
 """When one of these fails, a new MLflow has changed a part that mlflow_internals.py relies on."""
 
 import importlib
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -19,17 +17,16 @@ MLFLOW = Path(importlib.util.find_spec("mlflow").origin).parent
 def test_artifact_folders_can_be_set(folder_with_store):
     client = open_store()
     experiment = experiment_id(client, "Env-v0")
-    run_id = client.create_run(experiment).info.run_id
-    run, other = folder_with_store / "run", folder_with_store / "other"
-    assert internals.set_artifact_folders(DATABASE, {run_id: run}, {experiment: other})
-    assert client.get_run(run_id).info.artifact_uri == run.as_uri()
-    assert client.get_experiment(experiment).artifact_location == other.as_uri()
+    tags = {internals.FOLDER_TAG: "mlruns/Env-v0/run"}
+    earlier, later = (client.create_run(experiment, time, tags).info.run_id for time in (1, 2))
+    assert internals.link_folders(DATABASE, by=later)
+    folder = folder_with_store / "mlruns/Env-v0/run"
+    assert client.get_run(later).info.artifact_uri == folder.as_uri()
+    assert client.get_run(earlier).info.artifact_uri != folder.as_uri()
 
 
 def test_with_other_tables_artifacts_are_copied(folder_with_store, monkeypatch):
-    with closing(sqlite3.connect("other.db")) as database:
-        database.execute("CREATE TABLE runs (id)")
-    monkeypatch.setattr("rl_lightning.runs.tracking.experiments.DATABASE", Path("other.db"))
+    monkeypatch.setattr(internals, "_RELINK", internals._RELINK.replace("runs", "renamed"))
     run_id = train(tiny()).run_id
     assert open_store().get_run(run_id).info.artifact_uri != FOLDER.resolve().as_uri()
     files = {file.path for file in open_store().list_artifacts(run_id)}

@@ -12,7 +12,6 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.tracking.experiments import (
     experiment_id,
     link_folder,
-    relink_folders,
     upload_file,
 )
 from rl_lightning.runs.tracking.store import DATABASE, check_server, open_store, store_errors
@@ -78,7 +77,6 @@ def test_artifacts_follow_a_moved_store(folder_with_store, monkeypatch):
     Path("moved").mkdir()
     Path("mlruns").rename("moved/mlruns")
     monkeypatch.chdir("moved")
-    relink_folders(open_store())
     assert [file.path for file in open_store().list_artifacts(run_id)] == ["config.yaml"]
 
 

@@ -334,7 +334,7 @@ class BatchedEpisodes(EpisodeBatch):
         self.draw()
         envs, counted = self._envs, self._counted
         masks = None if envs.layout.mask_source is None else envs.observations[MASK]
-        for_all = envs.layout.actions.harmless_values(masks, len(self._running))
+        for_all = envs.layout.actions.resting(masks, len(self._running))
         for_all[rows] = values
         observations, rewards, terminated, truncated, *_ = envs.step(for_all)
         ended = np.flatnonzero(terminated | truncated)

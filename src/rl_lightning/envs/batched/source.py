@@ -17,7 +17,14 @@ from rl_lightning.envs.batched.simulator import Simulator, is_batch
 from rl_lightning.envs.env_batch import attribute_holder
 from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.source import time_limit
-from rl_lightning.envs.source import GOAL_METHODS, ActorLoader, EnvInfo, Source, describe_spaces
+from rl_lightning.envs.source import (
+    GOAL_METHODS,
+    ActorLoader,
+    EnvInfo,
+    Source,
+    describe_spaces,
+    step_at_rest,
+)
 from rl_lightning.spaces.fields import MASK
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
 from rl_lightning.spaces.values import UnfitValue, read_reward_batch
@@ -81,8 +88,10 @@ class BatchedSource(Source):
         read = ArrayReader(simulator.size, about.actions)
         first = BatchedEnvs(simulator, layout).read(observations, info, read)
         masks = None if about.mask_source is None else first[MASK]
-        actions = about.actions.unpack_batch(about.actions.harmless_values(masks, simulator.size))
-        outcome = simulator.step(simulator.as_native(actions))
+        unpack = about.actions.unpack_batch
+        about, outcome = step_at_rest(
+            about, masks, simulator.size, lambda x: simulator.step(simulator.as_native(unpack(x)))
+        )
         if self.config.action_masks and about.actions.sizes and masks is None:
             refuse_late_mask(outcome.info)
         rewards = read_reward_batch(outcome.rewards, simulator.size)

@@ -22,7 +22,14 @@ from rl_lightning.envs.single.adapter import (
     open_adapters,
 )
 from rl_lightning.envs.single.state import why_inexact
-from rl_lightning.envs.source import GOAL_METHODS, ActorLoader, EnvInfo, Source, describe_spaces
+from rl_lightning.envs.source import (
+    GOAL_METHODS,
+    ActorLoader,
+    EnvInfo,
+    Source,
+    describe_spaces,
+    step_at_rest,
+)
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.fields import MASK, Field
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
@@ -73,7 +80,9 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
     actions, masks = about.actions, None
     if about.mask_source is not None:
         masks = EnvAdapter(env, about.layout((), actions), config.name).reset(0)[MASK][None]
-    _, reward, _, _, info = checked_step(env, actions.unpack(actions.harmless_values(masks)[0]))
+    about, (_, reward, _, _, info) = step_at_rest(
+        about, masks, 1, lambda values: checked_step(env, actions.unpack(values[0]))
+    )
     if config.action_masks and actions.sizes and masks is None:
         refuse_late_mask(info)
     rewards = as_numbers(reward, "the reward")

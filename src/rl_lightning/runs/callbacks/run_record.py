@@ -6,6 +6,7 @@ import math
 import time
 import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,6 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.secrets import redacted
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.ending import describe_failure
 from rl_lightning.runs.folder import (
@@ -25,9 +27,10 @@ from rl_lightning.runs.folder import (
     RunFolder,
     run_folder_of,
 )
-from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.plan import Plan
 from rl_lightning.runs.resuming import INCIDENTAL
+from rl_lightning.runs.tracking.experiments import link_folder
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.store import store_name
 from rl_lightning.runs.tracking.tags import (
@@ -43,6 +46,7 @@ from rl_lightning.runs.tracking.tags import (
     provenance,
 )
 from rl_lightning.runs.tracking.uploader import Spool
+from rl_lightning.settings.encoding import concealed
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +76,19 @@ class RunRecord(Callback):
         self.started = False
         self.score = plan.origin.score if plan.origin else None
         self._folder: RunFolder | None = None  # held by rank 0
-        self._continues: str | None = None
-        self._branches_from: Spool | None = None
+        self._continues: Origin | None = None
+        self._source: Path | None = None  # the folder whose curves and best policy a new one takes
         self._resumes: dict[str, str] = {}  # their tags, which travel with the checkpoint
 
     @property
     def run_id(self) -> str | None:
         return self.logger.run_id if self.logger else None
+
+    @property
+    def _other_ids(self) -> list[str]:
+        if self.logger:
+            return self.logger.other_ids
+        return self._continues.ids if self._continues else []
 
     @property
     def _learns_otherwise(self) -> bool:
@@ -97,12 +107,16 @@ class RunRecord(Callback):
                 self.logger.connect()
             self._folder = self._take_folder()
         self.path = gather(self._folder.path if self._folder else ROOT)[0]
+        with _as_warning():
+            self._take_earlier_work()
         if self.logger:
             self.logger.folder = self.path
 
     def _take_folder(self) -> RunFolder:
         origin = self.plan.origin
         newest = origin.newest_of_its_run() if origin else None
+        # Without its folder, the run may be on a server that we share.
+        self._continues = origin if origin and (newest or origin.ids) else None
         if origin and newest:
             # best.ckpt has no replay, so even at the same step it must not replace last.ckpt.
             is_newest = origin.env_steps >= newest.env_steps and origin.path.name != BEST
@@ -111,15 +125,27 @@ class RunRecord(Callback):
             rewrites = self._learns_otherwise and any(
                 x.step > origin.env_steps for x, _ in logged.read()
             )
-            if is_newest and not rewrites and (folder := run_folder_of(newest.path)):
-                self._continues = origin.run_id
+            if not is_newest or rewrites:
+                self._continues = None
+            elif folder := run_folder_of(newest.path):
                 return RunFolder(folder)
-            self._branches_from = logged
-        elif origin and origin.run_id and self.logger:  # it may be on a server that we share
-            reached = self.logger.newest_report(origin.run_id)
-            if reached and reached.step <= origin.env_steps:
-                self._continues = origin.run_id
+            self._source = newest.path.parent
         return RunFolder.create(self.plan.algorithm.env.name, self.plan.name)
+
+    def _take_earlier_work(self) -> None:
+        """Copy the curves up to the checkpoint, and from last.ckpt also the best policy."""
+        if (source := self._source) is None or (origin := self.plan.origin) is None:
+            return
+        for report, _ in Spool(source / METRICS).read():
+            # The run carries on as it would in place, where steps are not charted twice.
+            if report.step <= origin.env_steps or self._continues:
+                Spool(self.path / METRICS).append(report)
+        with contextlib.suppress(InputError):  # it has none, or a damaged one
+            best = Origin.read(source / BEST)
+            is_earlier = self._continues or best.env_steps <= origin.env_steps
+            if origin.path.name == LAST and is_earlier:
+                with replacing(self.path / BEST) as file:
+                    file.write(best.path.read_bytes())
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -150,8 +176,6 @@ class RunRecord(Callback):
             with _as_warning(), replacing(self.path / CONFIG) as file:
                 file.write(self.plan.yaml.encode())
         if self.logger:
-            with _as_warning():
-                self._copy_earlier_curves()
             self.logger.log_hyperparams(self.plan.params)
             self.logger.start(
                 experiment=self.plan.run.experiment,
@@ -163,19 +187,15 @@ class RunRecord(Callback):
                 repeats=not self._learns_otherwise,
             )
             self.logger.upload(self.path / CONFIG)
+        else:
+            link_folder(None, self.path)
         self.started = True
-
-    def _copy_earlier_curves(self) -> None:
-        if self._branches_from and self.plan.origin:
-            for report, _ in self._branches_from.read():
-                if report.step <= self.plan.origin.env_steps:
-                    Spool(self.path / METRICS).append(report)
 
     def _tags(self, changes: Mapping[str, tuple[Any, Any]]) -> dict[str, object]:
         tags: dict[str, object] = {**provenance(), **self._resumes}
         if parent := self.plan.parent:
             tags |= fine_tuning_tags(parent.path, parent.env_steps, parent.run_id)
-        tags |= self.plan.run.tags
+        tags |= concealed(dict(self.plan.run.tags))
         tags[ENVIRONMENT_TAG] = self.plan.algorithm.env.name
         always_logged = {"algorithm", "seed", "trainer", *self.plan.algorithm.settings}
         given = [key for key in self.plan.params if key not in always_logged]  # such as init_from
@@ -198,6 +218,7 @@ class RunRecord(Callback):
     ) -> None:
         checkpoint[RUN_KEY] = {
             "id": self.run_id,
+            "other_ids": self._other_ids,
             "folder": self.path.as_posix(),
             "config": self.plan.config,
             "score": self.score,
@@ -208,7 +229,9 @@ class RunRecord(Callback):
         if not self.started:
             return
         with contextlib.suppress(RunError), replacing(self.path / TRACEBACK) as file:
-            file.write("".join(traceback.format_exception(error)).encode(errors="replace"))
+            file.write(
+                redacted("".join(traceback.format_exception(error))).encode(errors="replace")
+            )
         if self.logger:
             self.logger.log_ending(
                 describe_failure(error, self.plan.algorithm.env_steps, self.path)

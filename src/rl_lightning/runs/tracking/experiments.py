@@ -6,16 +6,16 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.secrets import redacted
 from rl_lightning.runs.folder import ROOT, folder_name
 from rl_lightning.runs.tracking.mlflow_internals import (
     TRAINING_EXPERIMENT_TAGS,
-    set_artifact_folders,
+    link_folders,
 )
 from rl_lightning.runs.tracking.store import DATABASE, TIMEOUT_VARIABLE, chosen_uri, is_server
-from rl_lightning.runs.tracking.tags import DESCRIPTION_TAG, FOLDER_TAG, MAX_TEXT, RESUME_TIME_TAG
+from rl_lightning.runs.tracking.tags import DESCRIPTION_TAG, MAX_TEXT, RESUME_TIME_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -157,37 +157,19 @@ def _is_run_folder(folder: Path) -> bool:
     return folder.resolve().parent.parent == ROOT.resolve()
 
 
-def link_folder(run_id: str, folder: Path) -> bool:
-    """Make `folder` the run's artifact folder. If that cannot be, its files need uploading."""
-    is_possible = chosen_uri() is None and _is_run_folder(folder)
-    return is_possible and set_artifact_folders(DATABASE, {run_id: folder}, {})
+def link_folder(run_id: str | None, folder: Path) -> bool:
+    """Make `folder` the artifact folder of this run and of no other in the local store.
 
-
-def relink_folders(client: "MlflowClient") -> None:
-    """Point the local store at where its folders are now, as mlruns/ may have been moved."""
-    experiments, here = search_experiments(client), ROOT.resolve().as_uri()
-    ids = [each.experiment_id for each in experiments]
-    moved_runs = {
-        run.info.run_id: folder
-        for run in search_runs(client, f"tags.{FOLDER_TAG} LIKE '{ROOT.name}/%'", ids)
-        if _is_run_folder(folder := Path(run.data.tags[FOLDER_TAG]))
-        and run.info.artifact_uri != folder.resolve().as_uri()
-    }
-    folders = [(each, ROOT / folder_name(name_asked_for(each.name))) for each in experiments]
-    moved_experiments = {
-        each.experiment_id: folder
-        for each, folder in folders
-        if Path(unquote(each.artifact_location)).parts[-2:] == folder.parts
-        and not each.artifact_location.startswith(f"{here}/")
-    }
-    if moved_runs or moved_experiments:
-        set_artifact_folders(DATABASE, moved_runs, moved_experiments)
+    If that cannot be, its files need uploading.
+    """
+    is_possible = DATABASE.exists() and _is_run_folder(folder)
+    return is_possible and link_folders(DATABASE, folder, run_id)
 
 
 def describe_run(client: "MlflowClient", run_id: str, text: str) -> None:
     """Replace our part of a run's description. What a person wrote before it stays."""
     before = client.get_run(run_id).data.tags.get(DESCRIPTION_TAG, "")
     theirs = before.partition(_OUR_PART)[0].rstrip()
-    whole = "\n\n".join(filter(None, [theirs, text and _OUR_PART, text]))[:MAX_TEXT]
+    whole = "\n\n".join(filter(None, [theirs, text and _OUR_PART, redacted(text)]))[:MAX_TEXT]
     if whole != before:
         client.set_tag(run_id, DESCRIPTION_TAG, whole)

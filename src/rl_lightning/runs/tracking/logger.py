@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.validation import flatten
 from rl_lightning.runs.folder import METRICS, ROOT
+from rl_lightning.runs.origin import Origin
 from rl_lightning.runs.tracking.experiments import (
     active_run,
     chosen_experiment,
@@ -24,6 +25,7 @@ from rl_lightning.runs.tracking.experiments import (
 )
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import (
+    BRANCHED_FROM_TAG,
     CHANGED_PREFIX,
     FOLDER_TAG,
     MAX_TEXT,
@@ -57,6 +59,8 @@ class RunLogger(Logger):
         super().__init__()
         self.folder = ROOT
         self.run_id: str | None = None
+        self.other_ids: list[str] = []
+        """Of this run in the stores that it was logged to before."""
         self._client: MlflowClient | None = None
         self._env_steps = env_steps
         self._params: dict[str, str] = {}
@@ -85,27 +89,46 @@ class RunLogger(Logger):
     def connect(self) -> None:
         self._client = open_store(create=True)
 
-    def newest_report(self, run_id: str) -> "Metric | None":
-        """How far the store's curves of a run reach. None if it does not have that run."""
-        from mlflow.entities import Metric
-
+    def _newest_report(self, run_id: str) -> "Metric | None":
+        """How far the store's curves of a run reach."""
         assert self._client is not None
-        with store_errors():
-            if active_run(self._client, run_id) is None:
-                return None
-            history = self._client.get_metric_history(run_id, _IN_EVERY_REPORT)
-        nothing = Metric(_IN_EVERY_REPORT, 0, timestamp=0, step=-1)
-        return max(history, key=lambda metric: metric.timestamp, default=nothing)
+        history = self._client.get_metric_history(run_id, _IN_EVERY_REPORT)
+        return max(history, key=lambda metric: metric.timestamp, default=None)
 
-    def _run_to_continue(self, run_id: str, experiment: str | None) -> "Run | None":
-        """That run, or else the one that an earlier resume made in its place."""
+    def _candidates(self, origin: Origin) -> Iterator["Run"]:
+        """The origin's run in this store, then those that earlier resumes made in its place."""
         assert self._client is not None
-        wanted = None if experiment is None else [experiment_id(self._client, experiment)]
-        run = active_run(self._client, run_id)
-        if run and (wanted is None or run.info.experiment_id in wanted):
-            return run
-        where = f"tags.`{REPLACES_TAG}` LIKE '{like_pattern(run_id)}'"
-        return next(reversed(search_runs(self._client, where, wanted)), None)
+        for run_id in origin.ids:
+            if run := active_run(self._client, run_id):
+                yield run
+        for run_id in origin.ids:
+            where = f"tags.`{REPLACES_TAG}` LIKE '{like_pattern(run_id)}'"
+            yield from reversed(search_runs(self._client, where))
+
+    def _is_this_folders(self, run: "Run", origin: Origin, spool: Spool) -> bool:
+        """Whether no other folder, here or on another machine, carries the run on."""
+        if origin.is_also_in(run.data.tags.get(FOLDER_TAG), self.folder):
+            return False
+        if (newest := self._newest_report(run.info.run_id)) is None:
+            return True
+        times = [report.milliseconds for report, _ in spool.read()]
+        is_before_ours = newest.step <= origin.env_steps and all(
+            newest.timestamp < x for x in times
+        )
+        return is_before_ours or newest.timestamp in times
+
+    def _run_to_continue(
+        self, origin: Origin, experiment: str | None, spool: Spool
+    ) -> "Run | None":
+        assert self._client is not None
+        wanted = experiment and experiment_id(self._client, experiment)
+        self.other_ids = origin.ids
+        for run in self._candidates(origin):
+            self.other_ids = [each for each in self.other_ids if each != run.info.run_id]
+            is_wanted = wanted in (None, run.info.experiment_id)
+            if is_wanted and self._is_this_folders(run, origin, spool):
+                return run
+        return None
 
     def start(
         self,
@@ -114,11 +137,11 @@ class RunLogger(Logger):
         environment: str,
         name: str,
         tags: Mapping[str, object],
-        continues: str | None,
+        continues: Origin | None,
         moves: bool,
         repeats: bool,
     ) -> None:
-        """Carry on the run with the id `continues` if the store has it, or else create one.
+        """Carry on the run of `continues` if the store has it for this folder, or create one.
 
         MLflow cannot move a run, so one that `moves` to another `experiment` is created there.
         If training `repeats` steps that were logged before a crash, they are not logged twice.
@@ -129,11 +152,15 @@ class RunLogger(Logger):
         newest = None
         with store_errors():
             target = chosen_experiment(client, experiment) or environment
-            if continues and (run := self._run_to_continue(continues, target if moves else None)):
-                newest = self.newest_report(run.info.run_id)
+            run = continues and self._run_to_continue(continues, target if moves else None, spool)
+            if run:
+                newest = self._newest_report(run.info.run_id)
                 self._reopen(run, texts)
             else:
-                texts |= {REPLACES_TAG: continues} if continues else {}
+                if continues and continues.run_id:
+                    texts[REPLACES_TAG] = continues.run_id
+                    if not moves and active_run(client, continues.run_id):  # another folder's
+                        texts[BRANCHED_FROM_TAG] = continues.run_id
                 name = texts.pop(NAME_TAG, name)
                 run = client.create_run(experiment_id(client, target), None, texts, name)
             self.run_id, self._logged_params = run.info.run_id, set(run.data.params)
@@ -142,7 +169,7 @@ class RunLogger(Logger):
         for report, end in spool.read():
             if newest and report.milliseconds < newest.timestamp:
                 unsent = end
-            if repeats and newest:
+            if repeats and continues:
                 self._logged_until = report.step
         log_params = self._take_new_params()
         self._uploader = Uploader(client, run.info.run_id, spool, unsent)

@@ -6,10 +6,12 @@ import importlib.metadata
 import json
 import logging
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+FOLDER_TAG = "run_folder"
+"""Names the folder that a run owns, as mlruns/ENV/NAME."""
 TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 """Without them the UI guesses what kind of experiment it shows."""
 CHARTS_PAGE = (
@@ -53,25 +55,71 @@ def import_database_store() -> None:
         importlib.import_module(DATABASE_STORE_MODULE)
 
 
-def set_artifact_folders(
-    database: Path, runs: Mapping[str, Path], experiments: Mapping[str, Path]
-) -> bool:
-    """Change where runs and experiments, by id, keep their artifacts. Returns whether it could.
+# The folder that holds the database, wherever it is now, as the start of a URI.
+_HERE = """(
+    SELECT 'file://' || replace(replace(replace(replace(replace(
+        substr(file, 1, length(file) - length('mlflow.db')),
+        '%', '%25'), ' ', '%20'), '#', '%23'), '?', '%3F'), '\\', '/')
+    FROM pragma_database_list WHERE name = 'main'
+)"""
+_FOLDER = f"""(
+    SELECT substr(value, length('mlruns/') + 1) FROM tags
+    WHERE tags.run_uuid = runs.run_uuid AND key = '{FOLDER_TAG}'
+        AND value GLOB 'mlruns/*/*' AND value NOT GLOB '*/..*'
+)"""
+_RELINK = f"UPDATE runs SET artifact_uri = {_HERE} || {_FOLDER} WHERE {_FOLDER} IS NOT NULL"
+# `mlflow gc` deletes what a deleted run points at, so it has to point into this copy of mlruns/.
+_RELINK_ON_DELETION = f"""
+    CREATE TRIGGER IF NOT EXISTS rl_lightning_relink AFTER UPDATE OF lifecycle_stage ON runs
+    BEGIN {_RELINK} AND run_uuid = NEW.run_uuid; END"""
+# Of the runs that name one folder, all but the one that trained last.
+_FORMER_OWNERS = f"""
+    SELECT run_uuid FROM (
+        SELECT run_uuid, row_number() OVER (
+            PARTITION BY value ORDER BY max(start_time, coalesce(end_time, 0)) DESC
+        ) AS place FROM runs JOIN tags USING (run_uuid) WHERE key = '{FOLDER_TAG}'
+    ) WHERE place > 1"""
 
-    MLflow has no call for this. Without it, artifacts must be copied into the store.
+
+def _release(connection: sqlite3.Connection, runs: str, values: Sequence[object] = ()) -> None:
+    """Take their folder from the runs that a query selects."""
+    for (run_id,) in connection.execute(runs, values).fetchall():
+        elsewhere = f"artifact_uri = {_HERE} || '.artifacts/' || run_uuid"
+        connection.execute(f"UPDATE runs SET {elsewhere} WHERE run_uuid = ?", [run_id])
+        connection.execute("DELETE FROM tags WHERE run_uuid = ? AND key = ?", [run_id, FOLDER_TAG])
+
+
+def link_folders(database: Path, taken: Path | None = None, by: str | None = None) -> bool:
+    """Make each run's folder its artifact folder, wherever mlruns/ has been moved or copied.
+
+    A folder that is `taken` leaves every run but the one it is taken `by`. Returns whether that
+    one has it: MLflow has no call for this, and without it artifacts must be copied into the store.
     """
-    updates = {
-        "UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?": runs,
-        "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?": experiments,
-    }
+    others = "SELECT run_uuid FROM tags WHERE key = ? AND value = ? AND run_uuid IS NOT ?"
     try:
         with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-            for update, folders in updates.items():
-                rows = [(folder.resolve().as_uri(), key) for key, folder in folders.items()]
-                connection.executemany(update, rows)
+            connection.execute(_RELINK_ON_DELETION)
+            if taken is not None:
+                _release(connection, others, [FOLDER_TAG, taken.as_posix(), by])
+            _release(connection, _FORMER_OWNERS)
+            connection.execute(f"{_RELINK} AND artifact_uri != {_HERE} || {_FOLDER}")
+            for table in ("experiments", "logged_models"):
+                _relocate(connection, table, database.parent.resolve())
+            return bool(
+                connection.execute("SELECT 1 FROM runs WHERE run_uuid = ?", [by]).fetchall()
+            )
     except sqlite3.Error:
         return False
-    return True
+
+
+def _relocate(connection: sqlite3.Connection, table: str, root: Path) -> None:
+    """Point the locations that are in some mlruns/ at this one."""
+    places = connection.execute(f"SELECT DISTINCT artifact_location FROM {table}").fetchall()
+    for (place,) in places:
+        _, is_ours, inner = place.rpartition(f"/{root.name}/")
+        if is_ours and place.startswith("file:") and not place.startswith(f"{root.as_uri()}/"):
+            update = f"UPDATE {table} SET artifact_location = ? WHERE artifact_location = ?"
+            connection.execute(update, [f"{root.as_uri()}/{inner}", place])
 
 
 def ui_app_is_installed() -> bool:

@@ -13,14 +13,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 import filelock
 
 from rl_lightning.core.atomic import replacing, write_failure
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.secrets import redacted
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.folder import ROOT
-from rl_lightning.runs.tracking.mlflow_internals import silence_database_retries
+from rl_lightning.runs.tracking.mlflow_internals import link_folders, silence_database_retries
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -47,9 +49,36 @@ def configure_mlflow() -> None:
         os.environ.setdefault(name, value)
 
 
+_LOGIN = re.compile(r"(https?://)([^/:@]*):(.*)@([^@]*)", re.DOTALL)
+_LOGIN_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+_own_login: dict[str, str | None] = {}
+"""What those variables held before a login from the address replaced it."""
+
+
 def chosen_uri() -> str | None:
-    """The user's own store, if they chose one."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
+    """The user's own store, if they chose one.
+
+    MLflow quotes a server's address in its errors, so a login in it moves to MLflow's variables.
+    """
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or None
+    if not (login := _LOGIN.fullmatch(uri or "")):
+        _restore_login()
+        return uri
+    scheme, user, password, place = login.groups()
+    if re.match(r"\d+/", password):  # it may as well be a port and a path
+        raise InputError("MLFLOW_TRACKING_URI is ambiguous; write / as %2F in a password, @ as %40")
+    for name, value in zip(_LOGIN_VARIABLES, (user, password), strict=True):
+        _own_login.setdefault(name, os.environ.get(name))
+        os.environ[name] = unquote(value)
+    return scheme + place
+
+
+def _restore_login() -> None:
+    """One server's login must not go to the next."""
+    while _own_login:
+        name, value = _own_login.popitem()
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
 
 
 def is_server(uri: str | None) -> bool:
@@ -59,7 +88,7 @@ def is_server(uri: str | None) -> bool:
 
 def store_name() -> str:
     """The store as messages name it, without any password."""
-    return re.sub(r"//[^/]*@", "//", chosen_uri() or str(DATABASE))
+    return re.sub(r"//.*@", "//", chosen_uri() or str(DATABASE))
 
 
 def sqlite_uri(database: Path) -> str:
@@ -96,7 +125,7 @@ def cause_of(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     text = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return re.sub(r"//[^/\s]*@", "//", text)[:200]
+    return re.sub(r"//\S*@", "//", redacted(text))[:200]
 
 
 def _advice(error: BaseException) -> str:
@@ -156,7 +185,10 @@ def connect(uri: str | None) -> "MlflowClient":
         with store_errors():
             if uri is None and not DATABASE.exists():
                 _create_database()
-            return MlflowClient(uri or sqlite_uri(DATABASE))
+            client = MlflowClient(uri or sqlite_uri(DATABASE))
+    if uri is None:
+        link_folders(DATABASE)
+    return client
 
 
 def _create_database() -> None:

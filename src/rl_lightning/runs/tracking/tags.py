@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rl_lightning.runs.tracking.mlflow_internals import FOLDER_TAG as FOLDER_TAG
 from rl_lightning.runs.tracking.mlflow_internals import RUN_PAGE
 
 MAX_TEXT = 6000
 """MLflow's limit on the value of a parameter. Its limit on a tag is higher."""
 
-FOLDER_TAG = "run_folder"
 ENVIRONMENT_TAG = "env_name"
 VERDICT_TAG = "verdict"
 NAME_TAG = "mlflow.runName"
