@@ -86,12 +86,12 @@ def collection(clock: Callable[[], float]) -> Iterator[list[str]]:
         model = ppo(env, network=network)
         with open_collector(model) as collector:
             on_device = model.env_info.device is not None
-            acting = (model.policy, "forward") if on_device else (collector._actor, "act")
-            forward, simulator = Stopwatch(*acting, clock), collector._batch.simulator
+            acting = (model.policy, "forward") if on_device else (collector.actor, "act")
+            forward, simulator = Stopwatch(*acting, clock), collector.rank_envs.batch().simulator
             actions, bare, ours = model.policy.actions, [], []
             for _ in range(3 * REPEATS):
                 began, forward.seconds = clock(), 0.0
-                rollout = collector.collect_on_policy(steps)
+                rollout = collector.collect(steps)
                 collector.take_metrics()
                 ours.append(clock() - began - forward.seconds)
                 taken = [

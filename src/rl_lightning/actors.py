@@ -13,11 +13,21 @@ from rl_lightning.core.components import check_call
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
+from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field, select
 from rl_lightning.spaces.layout import ORIGINAL, Original
+from rl_lightning.spaces.values import constant, library_of
 
-Generators = Sequence[np.random.Generator]
-"""One for each row. Rows may share one, and then draw from it in order."""
+
+class BatchDraws(NamedTuple):
+    """One generator for all the rows of a tensor simulator."""
+
+    rng: Any
+    """A `DeviceRng`."""
+    rows: int
+
+
+Generators = Sequence[np.random.Generator] | BatchDraws
+"""Or else one for each row. Rows may share one, and then draw from it in order."""
 
 
 class Noise(NamedTuple):
@@ -37,6 +47,8 @@ class Actor(ABC):
     reads_masks = False
     reads_original = False
     memory_size = 0
+    takes_tensors = False
+    """Whether it also acts on tensors. It does so when its state is one."""
     keeps_states = True
     """Whether learning needs the state that it acted from at each step."""
 
@@ -92,6 +104,7 @@ class _RateLimited(Actor):
     def __init__(self, actor: Actor) -> None:
         self._actor, self.actions = actor, actor.actions
         self.memory_size = actor.memory_size + actor.actions.continuous_size
+        self._rest = actor.actions.rest(1)
 
     def initial_state(self, rows: int) -> np.ndarray:
         return np.hstack([self._actor.initial_state(rows), 0 * self.actions.rest(rows)])
@@ -100,11 +113,13 @@ class _RateLimited(Actor):
         return self._actor.noise(generators)
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        actor, actions, rest = self._actor, self.actions, self.actions.rest(1)
+        actor, actions, library = self._actor, self.actions, library_of(state)
+        rest = constant(self._rest, state)
         memory, previous = state[:, : actor.memory_size], state[:, actor.memory_size :] + rest
         chosen, memory = actor.act(observations | {PREVIOUS: previous}, memory, noise)
         values = actions.limited(actor.values(chosen), previous)
-        return values, np.hstack([memory, values[:, len(actions.sizes) :] - rest], dtype=np.float32)
+        moved = library.asarray(values[:, len(actions.sizes) :] - rest, dtype=state.dtype)
+        return values, library.hstack([memory, moved])
 
     def values(self, chosen: np.ndarray) -> np.ndarray:
         return chosen
@@ -114,14 +129,46 @@ def rate_limited(actor: Actor) -> Actor:
     return actor if actor.actions.max_change is None else _RateLimited(actor)
 
 
-def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> np.ndarray:
+class SideBySide(Actor):
+    """Several actors in one batch of tensors, each with `rows` rows of its own."""
+
+    takes_tensors = True
+
+    def __init__(self, actors: Sequence[Actor], rows: int) -> None:
+        self._actors, self._rows, self.actions = actors, rows, actors[0].actions
+        self.fields = tuple(dict.fromkeys(field for each in actors for field in each.fields))
+        self.memory_size = max(each.memory_size for each in actors)
+
+    def noise(self, generators: Generators) -> Noise:
+        assert isinstance(generators, BatchDraws)
+        return Noise([each.noise(generators._replace(rows=self._rows)) for each in self._actors])
+
+    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+        assert noise is not None
+        values, state = [], state.clone()
+        for index, (actor, own_noise) in enumerate(zip(self._actors, noise.draws, strict=True)):
+            rows = slice(index * self._rows, (index + 1) * self._rows)
+            memory = state[rows, : actor.memory_size]
+            chosen, memory[:] = actor.act(select(observations, rows), memory, own_noise)
+            values.append(actor.values(chosen))
+        return library_of(state).concatenate(values), state
+
+    def values(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen
+
+
+def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> Any:
     """[rows, size], from [0, 1)."""
+    if isinstance(generators, BatchDraws):
+        return generators.rng.uniform(generators.rows, size)
     runs = itertools.groupby(generators)
     return np.concatenate([rng.random((len(list(rows)), size), dtype) for rng, rows in runs])
 
 
 class RandomActor(Actor):
     """Uniform over the legal choices and the bounds."""
+
+    takes_tensors = True
 
     def __init__(self, actions: Actions) -> None:
         self.actions, self.reads_masks = actions, bool(actions.sizes)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from rl_lightning import A2C, PPO, SAC, InputError, evaluate, train
 from rl_lightning.analysis import compare, find_runs
@@ -79,8 +80,9 @@ def test_a_limit_that_cannot_be_met_leaves_a_finite_multiplier():
     limits = Limits({"heat": 0.0, "wear": 0.0})
     limits.updates_per_cycle = 100
     for _ in range(500):
-        limits.follow(np.ones(4), np.tile([1.0, 0.0], (4, 1)), np.array([[4.0, 0.0]]))
-    assert limits.multipliers == pytest.approx([100, 0])
+        costs = torch.tensor([[1.0, 0.0]] * 4)
+        limits.update(torch.ones(4), costs, torch.tensor(1.0), costs.sum(0))
+    assert limits.multipliers.tolist() == pytest.approx([100, 0])
 
 
 def test_costs_are_neither_clipped_nor_part_of_the_return():
@@ -91,7 +93,7 @@ def test_costs_are_neither_clipped_nor_part_of_the_return():
     assert report["eval/mean_return"] == pytest.approx(5 * action, rel=1e-5)
     assert report["eval/cost/cost"] == pytest.approx(500 * action**2, rel=1e-5)
     assert report["eval/limit_excess"] == pytest.approx(500 * action**2 - 1, rel=1e-5)
-    assert model.dataset.ring.costs.max() > 10
+    assert model.dataset.buffer.rewards[:, 1].max() > 10
 
 
 def test_within_the_limits_ranks_above_any_score_and_nearer_above_further():

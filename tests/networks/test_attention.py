@@ -55,7 +55,7 @@ def test_on_policy_the_first_ratio_is_one_and_a_step_stores_one_slot(window):
 def test_replay_stores_no_state_and_burns_in_the_whole_window(algorithm):
     model = small(algorithm, network=ATTENTION, replay=SEQUENCES)
     assert fit(model, keep_batches=True).batches[0].burn_in == 3
-    assert not model.dataset.ring.memories.size
+    assert not model.dataset.buffer.memories.numel()
 
 
 def test_it_exports():

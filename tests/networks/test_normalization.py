@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning import PPO
-from rl_lightning.networks.normalization import RunningMoments
+from rl_lightning.networks.normalization import RunningMoments, SensorMoments
 from tests.algorithms.running import small
+from tests.devices import on_each_device, using
 
 
 @settings(deadline=None, derandomize=True, max_examples=30)
@@ -25,7 +26,7 @@ def test_moments_do_not_depend_on_how_samples_are_batched(sizes):
 def test_following_returns_changes_no_prediction():
     critic, inputs = small(PPO).critic, {"observation": torch.randn(5, 4)}
     before = critic(inputs, None)[0]
-    critic.follow_returns(np.array([[10.0], [30.0]]))
+    critic.update_units(np.array([[10.0], [30.0]]))
     assert (critic.returns.mean.item(), critic.returns.std.item()) == (20, 10)
     torch.testing.assert_close(critic.unnormalize(critic(inputs, None)[0]), before)
 
@@ -51,3 +52,35 @@ def test_tensors_give_the_moments_of_arrays_without_reading_a_value():
     torch.testing.assert_close(on_device(samples), on_host(samples))
     assert list(on_host.state_dict()) == ["mean", "std", "count"]
     RunningMoments((3,)).to("meta").update(samples.to("meta"))  # it has no values to read
+
+
+@on_each_device
+@pytest.mark.parametrize("spoilt_batch", [0, 3])
+def test_one_wild_reading_hardly_moves_a_sensors_moments(device, spoilt_batch):
+    batches = torch.randn(4, 1024, 2, generator=torch.Generator().manual_seed(0))
+    batches[spoilt_batch, 7, 0] = 1e6
+    with using(device):
+        moments = SensorMoments((2,)).to(device)
+        for batch in batches:
+            moments.update(batch.to(device))
+        assert moments.std.tolist() == pytest.approx([1, 1], abs=0.07)
+        assert moments.mean.tolist() == pytest.approx([0, 0], abs=0.04)
+
+
+@pytest.mark.parametrize("before", [0.0, 1e-3])
+def test_a_sensor_that_starts_to_move_is_followed(before):
+    moments, rng = SensorMoments((), unit_free=True), np.random.default_rng(0)
+    for scale in [before] * 4 + [1.0] * 12:
+        moments.update(scale * rng.normal(size=1024))
+    assert 0.7 < moments.std < 0.9  # of all that it has seen, 0.87
+
+
+@on_each_device
+def test_masked_samples_do_not_count(device):
+    samples = torch.tensor([1.0, torch.nan, 3.0])
+    with using(device):
+        moments = RunningMoments((), unit_free=True).to(device)
+        moments.update(samples.to(device), (samples > 9).to(device))
+        assert moments.std.item() == torch.inf
+        moments.update(samples.to(device), (samples > 0).to(device))
+        assert [x.item() for x in (moments.count, moments.mean, moments.std)] == [2, 2, 1]

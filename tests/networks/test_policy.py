@@ -65,7 +65,7 @@ def test_bounded_actions_are_rescaled_not_just_clipped():
     policy = small(PPO, env=toy(toys.Spaces, action_space=spaces.Box(2, 10, (4,)))).policy
     raw = torch.tensor([[-3.0, -1, 0.5, 1]])
     assert policy.actions.values(raw.numpy()).tolist() == [[2, 2, 8, 10]]
-    assert policy.env_actions(raw)["action"].tolist() == [[2, 2, 8, 10]]
+    assert policy.actions.values(raw).tolist() == [[2, 2, 8, 10]]
 
 
 def test_both_image_layouts_give_the_same_encoder_input():

@@ -96,7 +96,7 @@ class IQL(Offline):
         self.normalizes_advantages = normalize_advantages
         self._data_unit = _root_mean_square(self._steps.rewards) if scale_rewards else 1.0
         if self.reward_unit and scale_rewards:  # a parent's replaces it, with its critics
-            self.reward_unit.follow(np.array([self._data_unit]))
+            self.reward_unit.observe(torch.tensor([self._data_unit], dtype=torch.float64))
 
     @property
     def value_unit(self) -> float:

@@ -21,11 +21,11 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
+from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.dataset import ReplayDataset, stored_state_size
-from rl_lightning.experience.replay.drawing import Demonstrations
 from rl_lightning.experience.replay.hindsight import Hindsight, goal_fields
-from rl_lightning.experience.replay.ring import Ring
+from rl_lightning.experience.replay.sampling import Demonstrations
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.functional.losses import (
     lower_distribution,
@@ -49,6 +49,8 @@ CONTINUOUS_NETWORK = NetworkConfig(
 
 
 class OffPolicy(Algorithm[ReplayBatch]):
+    """The base of every algorithm with a replay buffer."""
+
     dataset: ReplayDataset
     supports_memory = False
     """Set where the loss runs its networks by `batch.through(network)`."""
@@ -85,7 +87,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
             inputs = inputs.with_fields(collected(info, [*inputs.fields, *goals]))
         self._inputs, stack = inputs, info.frame_stack
         replay.check_fits(info.rows, stack, network.memory is not None)
-        size = partial(Ring.bytes_per_slot, inputs.shapes, self.policy.actions.width)
+        size = partial(ReplayBuffer.bytes_per_step, inputs.shapes, self.policy.actions.width)
         replay.check_size(size(stack, stored_state_size(self.policy)), size())
         self._reward_clip = clip = self.env.reward_clip or info.reward_clip
         self.demonstrations = (
@@ -122,20 +124,24 @@ class OffPolicy(Algorithm[ReplayBatch]):
         if (share := self.replay.hindsight) is not None:
             methods = self.env_info.goal_methods
             hindsight = Hindsight(
-                share, collector.envs.call_first, collector.call_spare, methods, self._reward_clip
+                share,
+                collector.envs.call_first,
+                collector.rank_envs.call_spare,
+                methods,
+                self._reward_clip,
             )
         dataset = ReplayDataset(
             collector,
             self._inputs,
             self.replay,
-            self.total_steps,
-            self.gamma,
-            self.schedules.get("epsilon", 0.0),
-            self.env_info.frame_stack,
-            self.warms_up_with_policy,
-            hindsight,
-            self.demonstrations,
-            self.reward_unit,
+            total_steps=self.total_steps,
+            gamma=self.gamma,
+            epsilon=self.schedules.get("epsilon", 0.0),
+            frame_stack=self.env_info.frame_stack,
+            warms_up_with_policy=self.warms_up_with_policy,
+            hindsight=hindsight,
+            demonstrations=self.demonstrations,
+            unit=self.reward_unit,
         )
         dataset.on_collected = self.on_collected
         return dataset

@@ -18,7 +18,7 @@ from rl_lightning.envs.config import EnvConfig, EnvLike
 from rl_lightning.envs.source import EnvInfo, describe_spaces
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.estimation import GAMMA, Estimation, estimate_from
-from rl_lightning.experience.cycles import Clock
+from rl_lightning.experience.iterations import Clock
 from rl_lightning.experience.logged.config import DataConfig
 from rl_lightning.experience.logged.dataset import LoggedBatch, LoggedDataset, SequenceDataset
 from rl_lightning.experience.logged.formats import open_logs

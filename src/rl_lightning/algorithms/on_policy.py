@@ -22,10 +22,11 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.experience.logged.config import ImitationConfig
-from rl_lightning.experience.rollouts.annotate import Annotator, Objective, Prediction
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
+from rl_lightning.experience.rollouts.objectives import Objective, Prediction
+from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
@@ -74,6 +75,8 @@ class Team(nn.Module):
 
 
 class OnPolicy(Algorithm[RolloutBatch]):
+    """The base of PPO and A2C: a stochastic policy, a value critic, and any extra loss terms."""
+
     policy: Policy[StochasticHead]
     dataset: RolloutDataset
     value_weight: float
@@ -250,12 +253,17 @@ class OnPolicy(Algorithm[RolloutBatch]):
         )
         collector, metrics = self.open_collector(), self.reporter.metrics
 
-        def annotator(team: str, own: Any) -> Annotator:
-            def record(values: dict[str, Any]) -> None:
-                metrics.record(_also_by_team(values, team))
+        def returns_of(team: str, own: Any) -> Returns:
+            return Returns(
+                own.policy,
+                own.critic,
+                own.streams,
+                self._objectives(),
+                self.rollout,
+                envs=collector.num_envs,
+                record=lambda values: metrics.record(_also_by_team(values, team)),
+                unit=own.reward_unit,
+            )
 
-            networks = own.policy, own.critic, own.streams, self._objectives()
-            return Annotator(*networks, self.rollout, collector.num_envs, record, own.reward_unit)
-
-        annotators = {team: annotator(team, own) for team, own in self._learners().items()}
-        return RolloutDataset(collector, annotators, self.rollout, self.total_steps, self.inference)
+        returns = {team: returns_of(team, own) for team, own in self._learners().items()}
+        return RolloutDataset(collector, returns, self.rollout, self.total_steps, self.inference)

@@ -20,10 +20,10 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
-from rl_lightning.experience.rollouts.annotate import Annotator
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
+from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.experience.rollouts.streams import RewardStreams
 from rl_lightning.functional.losses import value_loss
 from rl_lightning.networks.config import NetworkConfig
@@ -91,11 +91,18 @@ class PQN(Algorithm[RolloutBatch]):
 
     def make_dataset(self) -> RolloutDataset:
         collector = self.open_collector()
-        networks = self.policy, GreedyValue(self.policy), self.streams, ()
-        record, unit = self.reporter.metrics.record, self.reward_unit
-        annotate = Annotator(*networks, self.rollout, collector.num_envs, record, unit)
+        returns = Returns(
+            self.policy,
+            GreedyValue(self.policy),
+            self.streams,
+            (),
+            self.rollout,
+            envs=collector.num_envs,
+            record=self.reporter.metrics.record,
+            unit=self.reward_unit,
+        )
         dataset = RolloutDataset(
-            collector, {"": annotate}, self.rollout, self.total_steps, lambda: inference(self)
+            collector, {"": returns}, self.rollout, self.total_steps, lambda: inference(self)
         )
         dataset.epsilon = self.schedules["epsilon"]
         return dataset

@@ -14,7 +14,7 @@ from rl_lightning.auto.survey import Survey
 from rl_lightning.config.command_line import packaged_configs, read_config
 from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.functional.returns import discount_for
+from rl_lightning.functional.advantages import discount_for
 from rl_lightning.settings.merge import merge
 
 Settings = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.actors import Actor, Generators, Noise, RandomActor
+from rl_lightning.actors import Actor, Noise, RandomActor
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.envs.single.source import SingleSource
@@ -50,11 +50,13 @@ class Survey:
 
 
 class _Jittered(ConstantActor):
+    takes_tensors = False
+
     def __init__(self, constant: ConstantActor, spread: float) -> None:
         super().__init__(constant.actions, constant.raw)
         self._spreads = spread * (np.arange(len(self.raw)) >= len(self.actions.sizes))
 
-    def noise(self, generators: Generators) -> Any:
+    def noise(self, generators: Any) -> Any:
         return Noise(np.array([each.normal(size=len(self.raw)) for each in generators]))
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:

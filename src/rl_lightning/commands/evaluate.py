@@ -181,10 +181,11 @@ def _findings(result: "Evaluation") -> dict[str, str]:
         "Episodes": str(result.episodes),
         "Return": f"{result.mean_return:.5g} ({describe_interval(result.interval)}; "
         f"std {result.std_return:.3g}, from {result.min_return:.5g} to {result.max_return:.5g})",
-        "Worst": f"{result.worst_tenth:.5g} in the worst tenth; "
-        f"seeds {', '.join(map(str, result.worst_seeds))}",
+        "Worst": f"{result.worst_tenth:.5g} in the worst tenth",
         "Length": f"{result.mean_length:,.1f} steps",
     }
+    if result.worst_seeds:
+        rows["Worst"] += f"; seeds {', '.join(map(str, result.worst_seeds))}"
     if result.success_rate is not None:
         rows["Success"] = f"{result.success_rate:.0%}"
     for name in sorted(result.metrics.keys() - vars(result).keys()):

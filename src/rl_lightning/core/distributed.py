@@ -18,13 +18,13 @@ T = TypeVar("T")
 _LARGE_BYTES = 2**16
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def notify(message: str, level: int = logging.WARNING) -> None:
     """Tell the user, once for all ranks."""
-    if not _is_distributed() or torch.distributed.get_rank() == 0:
+    if not is_distributed() or torch.distributed.get_rank() == 0:
         logging.getLogger("rl_lightning").log(level, message)
 
 
@@ -58,7 +58,7 @@ def _all_gather(value: Any) -> list[Any]:
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order. All ranks must call this together."""
-    if not _is_distributed():
+    if not is_distributed():
         return [value]
     values = _all_gather(value)
     if failure := next((each for each in values if isinstance(each, _Failure)), None):
@@ -68,7 +68,7 @@ def gather(value: T) -> list[T]:
 
 def share_failure(error: BaseException, seconds: float) -> bool:
     """Make the other ranks' next `gather` raise. True once they have, so that all are in step."""
-    if not _is_distributed() or isinstance(error, AnotherRankFailed):
+    if not is_distributed() or isinstance(error, AnotherRankFailed):
         return True
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     failure, done = _Failure(f"rank {torch.distributed.get_rank()} failed with {cause}"), []
@@ -109,7 +109,7 @@ def gather_on_first(state: Any) -> list[Any]:
 
     Large tensors are sent as they are, since pickling a replay buffer would copy it many times.
     """
-    if not _is_distributed():
+    if not is_distributed():
         return [state]
     rank, large = torch.distributed.get_rank(), []
 
@@ -143,3 +143,10 @@ def gather_on_first(state: Any) -> list[Any]:
 def mean_over_ranks(value: float) -> float:
     values = gather(value)
     return sum(values) / len(values)
+
+
+def each_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """[ranks, ...]: as `gather`, on the tensor's device. One process alone reads nothing."""
+    if not is_distributed():
+        return tensor[None]
+    return torch.from_numpy(np.array(gather(tensor.numpy(force=True)))).to(tensor.device)

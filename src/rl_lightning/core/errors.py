@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A failure while running whose message says all there is to know. The CLI exits with 1."""
 
 
+def diverged() -> RunError:
+    return RunError("the policy's actions are not finite: training diverged; try a lower rate")
+
+
 def install_hint(extra: str) -> str:
     return f'install the "{extra}" extra: in a checkout of rl_lightning, pip install ".[{extra}]"'
 

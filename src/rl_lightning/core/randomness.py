@@ -1,12 +1,49 @@
-"""The global generators, which users' environments and encoders may draw from."""
+"""A rank's own random numbers, and the global generators that users' code may draw from."""
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+
+class DeviceRng:
+    """Random tensors, made on the device that uses them. All of their state is that of `host`."""
+
+    def __init__(self, host: np.random.Generator, device: torch.device) -> None:
+        self.host, self.device, self.is_host = host, device, device.type == "cpu"
+        self._generator = None
+        with suppress(RuntimeError):  # a kind of device that has only the global generator
+            self._generator = None if self.is_host else torch.Generator(device)
+
+    def _on_device(self) -> dict[str, Any]:
+        seed = int(self.host.integers(2**63))
+        generator = self._generator and self._generator.manual_seed(seed)
+        return {"device": self.device, "generator": generator}
+
+    def uniform(self, *shape: int) -> Tensor:
+        if self.is_host:
+            return torch.from_numpy(self.host.random(shape, np.float32))
+        return torch.rand(shape, **self._on_device())
+
+    def normal(self, *shape: int) -> Tensor:
+        if self.is_host:
+            return torch.from_numpy(self.host.standard_normal(shape, np.float32))
+        return torch.randn(shape, **self._on_device())
+
+    def below(self, high: Tensor, count: int) -> Tensor:
+        """Whole numbers from 0 to under `high`, which is one number or one for each."""
+        if self.is_host:
+            return torch.from_numpy(self.host.integers(high.numpy(), size=count))
+        return torch.randint(2**62, (count,), **self._on_device()) % high
+
+    def permutation(self, count: int) -> Tensor:
+        if self.is_host:
+            return torch.from_numpy(self.host.permutation(count))
+        return torch.randperm(count, **self._on_device())
 
 
 def seed_globals(seed: int) -> None:

@@ -43,10 +43,10 @@ from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
-from rl_lightning.experience.cycles import CycleDataset, WholeEpochs
+from rl_lightning.experience.iterations import CycleDataset, WholeEpochs
 from rl_lightning.experience.limits import Limits
 from rl_lightning.fast.acting import is_small
-from rl_lightning.functional.returns import discount_for
+from rl_lightning.functional.advantages import discount_for
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.heads import Head, HeadType
@@ -153,9 +153,17 @@ class Algorithm(Stepping[Batch]):
         """This rank's training environments, which are closed when the fit ends."""
         policy, info, trainer = self.policy, self.env_info, self.trainer
         say_how_env_is_used(info, policy)
-        ranks = trainer.global_rank, trainer.world_size
-        about = policy, self.env, info, self.env_layout(), self.rank_state.seed
-        collector = Collector(*about, *ranks, self.total_steps, self.limits)
+        collector = Collector(
+            policy,
+            self.env,
+            info,
+            self.env_layout(),
+            self.rank_state.seed,
+            rank=trainer.global_rank,
+            world_size=trainer.world_size,
+            total_steps=self.total_steps,
+            limits=self.limits,
+        )
         return self._resources.enter_context(closing(collector))
 
     def _make_evaluator(self) -> TrainingEvaluator:
@@ -205,7 +213,7 @@ class Algorithm(Stepping[Batch]):
     @property
     def value_unit(self) -> float:
         """The return that a critic's output of 1 stands for."""
-        return self.reward_unit.size if self.reward_unit else 1.0
+        return float(self.reward_unit.size) if self.reward_unit else 1.0
 
     @property
     def envs(self) -> TrainingEnvs:

@@ -16,14 +16,20 @@ from torchmetrics import MeanMetric
 
 from rl_lightning.core.distributed import gather
 from rl_lightning.engine.lightning_internals import logging_step
+from rl_lightning.experience.iterations import Mean
 
 # An epoch may pass without an update or a finished episode.
-_OCCASIONAL = frozenset({"rollout", "loss", "policy", "value", "optimizer"})
+_OCCASIONAL = frozenset({"rollout", "loss", "policy", "value", "optimizer", "task"})
+# A float16 scaler overflows on purpose, and targets that never vary leave nothing to explain.
+_MAY_BE_UNDEFINED = ("optimizer/gradient_norm", "/explained_variance")
 
 
 class EpochMetrics:
+    """Keeps what an epoch measures, and averages it over the epoch and the ranks."""
+
     def __init__(self) -> None:
         self._values: dict[str, list[Any]] = defaultdict(list)
+        self._means: dict[str, Mean] = {}
         self._mean = MeanMetric(nan_strategy="disable", sync_on_compute=False).cpu()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -34,28 +40,36 @@ class EpochMetrics:
     def record_all(self, name: str, values: np.ndarray) -> None:
         self._values[name].extend(values.tolist())
 
+    def record_means(self, means: Mapping[str, Mean]) -> None:
+        self._means |= means
+
     def take_means(self) -> dict[str, float]:
         """All ranks must call this together."""
-        ours = {name: _as_array(values) for name, values in self._values.items() if values}
+        ours, self._means = self._means, {}
+        for name, kept in self._values.items():
+            values = _as_array(kept)
+            values = values[np.isfinite(values)] if name.endswith(_MAY_BE_UNDEFINED) else values
+            if len(values):
+                ours[name] = Mean(float(values.mean(dtype=float)), len(values))
         self._values.clear()
         ranks, means = gather(ours), {}
         for name in sorted({name for rank in ranks for name in rank}):
-            values = np.concatenate([rank[name] for rank in ranks if name in rank])
-            if name == "optimizer/gradient_norm":  # a float16 scaler overflows on purpose
-                values = values[np.isfinite(values)]
-            if len(values) == 1:
-                means[name] = float(values[0])
-            elif len(values):
+            first, *others = (rank[name] for rank in ranks if name in rank)
+            means[name] = float(first.value)
+            if others:
                 self._mean.reset()
-                self._mean.update(torch.from_numpy(values))
+                self._mean.update(*torch.tensor([first, *others], dtype=torch.float32).T)
                 means[name] = float(self._mean.compute())
         return means
 
 
 def _as_array(values: list[Any]) -> np.ndarray:
-    if torch.is_tensor(values[0]):
-        return torch.stack(values).float().numpy(force=True)
-    return np.array(values, np.float32)
+    """In any order: an epoch may have both a graph's numbers and an eager update's tensors."""
+    numbers = np.array([each for each in values if not torch.is_tensor(each)], np.float32)
+    if len(numbers) == len(values):
+        return numbers
+    tensors = torch.stack([each for each in values if torch.is_tensor(each)])
+    return np.concatenate([numbers, tensors.float().numpy(force=True).ravel()])
 
 
 def _family(name: str) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.core.devices import is_on_host
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import SettingError
@@ -273,8 +274,7 @@ def _norm(gradients: list[Tensor]) -> Tensor:
 
 
 def _clip_norm(gradients: Tensor, norm: Tensor, limit: float) -> None:
-    # Only on the CPU, and outside a trace, is the norm there to be read without waiting.
-    if not norm.is_cpu or type(norm) is not Tensor:
+    if not is_on_host(norm):
         gradients.div_((norm / limit).clamp(min=1))
     elif (length := norm.item()) > limit:
         gradients.mul_(limit / length)

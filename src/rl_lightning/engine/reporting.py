@@ -25,7 +25,7 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.score import Score
-from rl_lightning.experience.cycles import Clock
+from rl_lightning.experience.iterations import Clock
 from rl_lightning.fast.acting import CompiledActor, why_not_compiled
 from rl_lightning.networks.policy import Policy, PolicyActor
 
@@ -68,7 +68,8 @@ class TrainingEvaluator:
 
     def _actor(self) -> Actor:
         """With the weights as they are now."""
-        kind = PolicyActor if why_not_compiled(self._policy) else CompiledActor
+        needs_torch = self.evaluator.info.stays_on_device or why_not_compiled(self._policy)
+        kind = PolicyActor if needs_torch else CompiledActor
         return self.evaluator.actor_for(self._policy, sample=self._samples, kind=kind)
 
     def _own_seeds(self, episodes: int) -> range:
@@ -190,8 +191,7 @@ class Reporter:
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0
-        for name, values in clock.take_metrics().items():
-            self.metrics.record_all(name, values)
+        self.metrics.record_means(clock.take_metrics())
         self.metrics.record(
             {
                 "time/steps_per_second": (clock.env_steps - self._steps_before) / seconds,

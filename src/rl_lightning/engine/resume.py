@@ -15,7 +15,7 @@ from rl_lightning.checkpoints.saved_settings import StoredValues, saved_init_arg
 from rl_lightning.core.distributed import gather_on_first, notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
-from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.experience.iterations import CycleDataset
 from rl_lightning.settings.arguments import parameters_of
 from rl_lightning.settings.encoding import decode
 

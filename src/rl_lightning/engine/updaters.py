@@ -15,7 +15,7 @@ from rl_lightning.engine.learner import Learner
 from rl_lightning.engine.lightning_internals import update_counter
 from rl_lightning.engine.monitoring import EpochMetrics
 from rl_lightning.engine.optimization import Optimization
-from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.experience.iterations import CycleDataset
 from rl_lightning.fast.mlp import Join, use_fast_mlps
 from rl_lightning.networks.customization import no_user_code
 

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_lightning.actors import Generators
 from rl_lightning.envs.episode_metrics import Columns, Report, as_columns
 from rl_lightning.envs.make import layers
 from rl_lightning.spaces.fields import Arrays
 
 
 class Step(NamedTuple):
+    """Arrays, or from a tensor simulator whose layout `keeps_tensors`, tensors."""
+
     observations: Arrays
     """[rows, ...]. Where an episode ended, the next one's first, unless an invalid step follows."""
     rewards: np.ndarray
@@ -21,13 +24,18 @@ class Step(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     final_observations: Arrays | None
-    """[episodes, ...]: the last observation of each episode that ended, or None if none did."""
+    """[episodes, ...]: the last observation of each episode that ended, or None if none did.
+
+    Tensors have a row for every env, as picking some would make the host wait.
+    """
     valid: np.ndarray | None = None
     """False where the action was ignored, as in a reset step or for an absent agent.
 
     Such steps lie only between episodes, with no end flag and no reward, and the last of them
     returns the new episode's first observation. None means that all rows are valid.
     """
+    lacks_finals: bool = False
+    """Whether the observations that were acted on stand in for final ones that were not given."""
 
 
 class Playable(ABC):
@@ -37,11 +45,11 @@ class Playable(ABC):
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
 
     @abstractmethod
-    def due(self, allowed: np.ndarray) -> np.ndarray:
-        """The rows that act next, given those that may. With none, play is over."""
+    def due(self, allowed: np.ndarray) -> np.ndarray | slice:
+        """The rows that act next, given those that may. With an empty array, play is over."""
 
     @abstractmethod
-    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
+    def step_rows(self, rows: Any, values: np.ndarray) -> Step:
         """Takes `Actions.values` for the rows that are due, and answers for all rows."""
 
     @abstractmethod
@@ -51,9 +59,26 @@ class Playable(ABC):
         """A seed for each row that `reset(seeds)` gives."""
         return seeds
 
+    def generators(self, seeds: Sequence[int]) -> Generators:
+        """For the actor's noise. Not the streams that the envs derive from the same seeds."""
+        return [np.random.default_rng([seed, 1]) for seed in self.row_seeds(seeds)]
+
+    def goes_on(self, step: Step) -> Any:
+        """The rows whose actor keeps its state after this step, which has just been taken."""
+        return ~(step.terminated | step.truncated)
+
+    def own(self, array: np.ndarray) -> Any:
+        """An array as the kind that its steps hold. Call it after `reset`."""
+        return array
+
 
 class EnvBatch(Playable):
     """For training: each row plays one episode after another. `reset` takes a seed for each."""
+
+    @property
+    def starts_whole(self) -> bool:
+        """Whether the episodes that `reset` began are whole ones, as far as is known."""
+        return True
 
     @abstractmethod
     def step(self, values: np.ndarray) -> Step:
@@ -83,6 +108,17 @@ class EnvBatch(Playable):
     def call_one(self, name: str, args: tuple[Any, ...]) -> Any:
         """The result of any one env."""
         return self.call(name, args, {})[0]
+
+    def settle(self) -> int | None:
+        """Make the checks that wait for a device, of all steps since the last call.
+
+        Returns how many of their rows were valid, if the steps hold tensors.
+        """
+        return None
+
+    def take_task_metrics(self) -> dict[str, float]:
+        """The means of what a simulator has logged itself since the last call."""
+        return {}
 
     def take_reports(self) -> list[Report]:
         """The numbers of the episodes that ended since the last call, to log under `rollout/`."""
@@ -118,12 +154,24 @@ class EpisodeBatch(Playable):
 
     has_copies = True
     """Whether each episode has a copy to itself, and so is the same if it is played alone."""
+    replays_seeds = True
+    """Whether an episode's seed gives that episode again, whichever others are played with it."""
+    simulated_steps: int | None = None
+    """Since the last reset, with those of rows that do not count, if any such had to step."""
 
     def __init__(self, size: int, render_mode: str | None) -> None:
         self.size = size
         """The most seeds that it takes at once."""
         self._keeps_frames = render_mode == "rgb_array"
         self._frames: list[Any] = []
+
+    def moves_for(self, cap: int) -> int:
+        """How many moves a row needs for an episode of at most `cap` steps."""
+        return cap
+
+    def must_play_again(self) -> bool:
+        """Whether the episodes just played turned out not to be whole. The next ones will be."""
+        return False
 
     @abstractmethod
     def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:

@@ -16,7 +16,7 @@ from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
-from rl_lightning.envs.episode_metrics import metric_names
+from rl_lightning.envs.episode_metrics import SUCCESS_KEY, metric_names
 from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.spaces.actions import (
     Actions,
@@ -73,6 +73,10 @@ class EnvInfo:
     """What the simulator would have clipped its rewards to, had it not been asked for scores."""
     teams: "dict[str, TeamInfo]" = dataclasses.field(default_factory=dict)
     """With several policies, what each one's agents are like. The spaces above join all theirs."""
+
+    @property
+    def reports_success(self) -> bool:
+        return SUCCESS_KEY in self.info_keys
 
     @property
     def observation_bytes(self) -> int:

@@ -84,6 +84,8 @@ class _VideoWriter(Observer[EpisodeBatch]):
         self._stream: Generator[None, Any, None] | None = None
         self._shape: tuple[int, ...] = ()
 
+    takes_tensors = True
+
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         for frame in envs.take_frames():
             self._add(frame)

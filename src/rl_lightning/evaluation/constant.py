@@ -11,6 +11,7 @@ from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.score import Score, rank
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays
+from rl_lightning.spaces.values import constant, library_of
 
 _FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
 _ALWAYS_TRIED = 3
@@ -20,7 +21,9 @@ _STEPS = 0.5 ** np.arange(1, 11)
 
 
 class ConstantActor(Actor):
-    """One raw action. Where a choice is not legal, it takes the first that is."""
+    """One raw action, or one for each row. For a choice that is illegal, the first legal one."""
+
+    takes_tensors = True
 
     def __init__(self, actions: Actions, raw: np.ndarray) -> None:
         self.actions, self.raw, self.reads_masks = actions, raw, bool(actions.sizes)
@@ -29,11 +32,13 @@ class ConstantActor(Actor):
         return None
 
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        raw = np.tile(self.raw, (len(state), 1))
+        raw = library_of(state).tile(
+            constant(self.raw, state), (len(state) if self.raw.ndim == 1 else 1, 1)
+        )
         masks = self.actions.legal(observations.get(MASK), observations)
         for column, legal in enumerate(() if masks is None else self.actions.by_choice(masks)):
-            wanted = int(self.raw[column])
-            raw[:, column] = np.where(legal[:, wanted], wanted, legal.argmax(1))
+            is_wanted = constant(np.arange(legal.shape[1]), state) == raw[:, column, None]
+            raw[:, column] = (legal * (1 + is_wanted)).argmax(1)
         return raw, state
 
 

@@ -12,7 +12,6 @@ from rl_lightning.actors import Actor, Generators, Noise
 from rl_lightning.core.randomness import globals_preserved, seed_globals
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult
-from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.make import dependencies_named
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
@@ -32,6 +31,8 @@ class _InEnvSpaces(PolicyActor):
 
     A category beyond those in the logs is read as the nearest one.
     """
+
+    takes_tensors = False
 
     def __init__(self, actor: PolicyActor, info: EnvInfo) -> None:
         super().__init__(actor.policy, sample=actor.samples)
@@ -65,12 +66,15 @@ class Evaluator:
             self.info = describe_source(env, config.env_kwargs)
         self.env, self._episodes, self.limits = env, config.episodes, config.limits
         self.cap = config.episode_cap(self.info.max_episode_steps)
-        self.reports_success = SUCCESS_KEY in self.info.info_keys
+        self.reports_success = self.info.reports_success
         self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
         self.plays_alone = False
         """Whether episodes come one after another, as they must if they share any state."""
         self.steps = 0
-        """All that it has played."""
+        """Of all the episodes that it has played."""
+        self.simulated_steps = 0
+        """With those that a batch's other envs had to take meanwhile."""
+        self.replays_seeds = True
         self.before_episodes: Callable[[], None] = lambda: None
         self._envs: EpisodeBatch | None = None
 
@@ -106,7 +110,11 @@ class Evaluator:
     ) -> Score:
         seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
         episodes: list[EpisodeResult] = []
-        layout = replace(self.info.layout_for(actor), info_rewards=tuple(self.limits))
+        layout = replace(
+            self.info.layout_for(actor),
+            info_rewards=tuple(self.limits),
+            keeps_tensors=actor.takes_tensors and all(each.takes_tensors for each in observers),
+        )
         with globals_preserved(), torch.no_grad(), dependencies_named(), ExitStack() as closer:
             closer.callback(self.close)
             while waiting := seeds[len(episodes) :]:
@@ -115,7 +123,12 @@ class Evaluator:
                 together = waiting[: 1 if self.plays_alone else envs.size]
                 scores = Scores(actor.actions, layout.info_rewards, bool(self.info.teams))
                 drew = play_episodes(envs, actor, together, cap, [scores, *observers])
-                self.steps += sum(episode.length for episode in scores.episodes)
+                played = sum(episode.length for episode in scores.episodes)
+                self.steps += played
+                self.simulated_steps += envs.simulated_steps or played
+                self.replays_seeds = envs.replays_seeds
+                if envs.must_play_again():
+                    continue
                 if drew and envs.has_copies:
                     # Side by side, each episode's draws would depend on how the others were played.
                     self.plays_alone = True
@@ -131,7 +144,7 @@ class Evaluator:
 
     def _opened(self, layout: Layout, render_mode: str | None, seed: int) -> EpisodeBatch:
         """Those that are open serve an actor that reads no more than they give."""
-        use = layout.actions.parts, layout.keeps_original, render_mode
+        use = layout.actions.parts, layout.keeps_original, layout.keeps_tensors, render_mode
         if self._envs is None or use != self._use or not set(layout.fields) <= self._fields:
             self.close()
             seed_globals(seed)  # a constructor may draw from them too

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Playable, S
 from rl_lightning.envs.episode_metrics import ACTION_CHANGE, COST
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays, select
+from rl_lightning.spaces.values import as_numbers
 
 Envs = TypeVar("Envs", bound=Playable, contravariant=True)
 
@@ -25,9 +26,14 @@ class Move(NamedTuple):
     step: Step
     seconds: float
     """That the step took."""
+    rows: np.ndarray | slice
+    """Those that were due."""
 
 
 class Observer(Generic[Envs]):
+    takes_tensors = False
+    """Set where it can watch a tensor simulator's steps without their coming to the host."""
+
     def on_start(self, envs: Envs, seeds: Sequence[int], observations: Arrays) -> None: ...
 
     def on_move(self, envs: Envs, move: Move) -> None: ...
@@ -47,25 +53,26 @@ def play(
 
     A row's noise follows from its seed alone, unless all rows draw from `shared_noise`.
     """
-    actor = rate_limited(actor)
-    # Not the stream that the environment derives from the same seed.
-    generators = [shared_noise or np.random.default_rng([s, 1]) for s in envs.row_seeds(seeds)]
-    state, moves = actor.initial_state(len(generators)), np.zeros(len(generators), int)
+    actor, count = rate_limited(actor), len(envs.row_seeds(seeds))
+    state, moves = actor.initial_state(count), np.zeros(count, int)
     observations = envs.reset(seeds)
+    state = envs.own(state)
+    generators = [shared_noise] * count if shared_noise else envs.generators(seeds)
     for observer in observers:
         observer.on_start(envs, seeds, observations)
-    while len(rows := envs.due(moves < cap)):
-        noise = actor.noise([generators[row] for row in rows.tolist()])
+    while isinstance(rows := envs.due(moves < cap), slice) or len(rows):
+        of_rows: Any = generators
+        noise = actor.noise(of_rows if isinstance(rows, slice) else [of_rows[x] for x in rows])
         chosen, state[rows] = actor.act(select(observations, rows), state[rows], noise)
         values, began = actor.values(chosen), time.perf_counter()
         step = envs.step_rows(rows, values)
-        move = Move(observations, values, step, time.perf_counter() - began)
+        move = Move(observations, values, step, time.perf_counter() - began, rows)
         for observer in observers:
             observer.on_move(envs, move)
         observations = step.observations
         moves[rows] += 1
-        if actor.memory_size and (ended := step.terminated | step.truncated).any():
-            state[ended] = actor.initial_state(int(ended.sum()))
+        if actor.memory_size:
+            state = state * envs.goes_on(step)[:, None]
     for observer in observers:
         observer.on_end(envs)
 
@@ -80,42 +87,49 @@ def play_episodes(
     """An episode for each seed, all at once. Returns whether a global generator was drawn from."""
     seed_globals(envs.row_seeds(seeds)[0] % 2**32)
     before = global_fingerprint()
-    play(envs, actor, seeds, cap, observers)
+    play(envs, actor, seeds, envs.moves_for(cap), observers)
     return global_fingerprint() != before
 
 
 class Scores(Observer[EpisodeBatch]):
     """`costs` name the last columns of the rewards. An episode of several rows has their mean."""
 
+    takes_tensors = True
+
     def __init__(
         self, actions: Actions, costs: Sequence[str] = (), has_teams: bool = False
     ) -> None:
         self.episodes: list[EpisodeResult] = []
         self._actions, self._costs = actions, costs
-        self._boxes = actions.continuous_size * (not has_teams)  # most of whose columns lie idle
+        self._boxes = 0 if has_teams else actions.continuous_size  # most of whose columns lie idle
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         rows = len(envs.row_seeds(seeds))
-        self._totals, self._lengths = np.zeros(rows), np.zeros(rows, int)
-        self._spent = np.zeros((rows, len(self._costs)))
-        self._last, self._changes = np.zeros((2, rows, self._boxes))
+        self._totals, self._lengths = envs.own(np.zeros(rows)), envs.own(np.zeros(rows, int))
+        self._spent = envs.own(np.zeros((rows, len(self._costs))))
+        self._last, self._changes = envs.own(np.zeros((2, rows, self._boxes)))
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        rewards, acted = move.step.rewards, cast(np.ndarray, move.step.valid)
+        rewards, acted, rows = move.step.rewards, cast(np.ndarray, move.step.valid), move.rows
         first_cost = rewards.shape[1] - len(self._costs)
         self._totals += rewards[:, :first_cost].sum(1)
         self._spent += rewards[:, first_cost:]
-        if self._last.size:
-            values, has_last = move.values[:, len(self._actions.sizes) :], self._lengths[acted] > 0
-            self._changes[acted] += np.abs(values - self._last[acted]) * has_last[:, None]
-            self._last[acted] = values
+        if self._boxes:
+            values = move.values[:, len(self._actions.sizes) :]
+            has_last = (acted & (self._lengths > 0))[rows, None]
+            self._changes[rows] += abs(values - self._last[rows]) * has_last
+            self._last[rows] = values
         self._lengths += acted
 
     def on_end(self, envs: EpisodeBatch) -> None:
-        by_row = dict(zip((COST + key for key in self._costs), self._spent.T, strict=True))
-        if self._last.size:
-            by_row[ACTION_CHANGE] = self._changes.mean(1) / np.maximum(self._lengths - 1, 1)
-        results = envs.results(self._totals, self._lengths)
+        totals, lengths, spent, changes = (
+            as_numbers(each, "a score")
+            for each in (self._totals, self._lengths, self._spent, self._changes)
+        )
+        by_row = dict(zip((COST + key for key in self._costs), spent.T, strict=True))
+        if self._boxes:
+            by_row[ACTION_CHANGE] = changes.mean(1) / np.maximum(lengths - 1, 1)
+        results = envs.results(totals, lengths)
         means = {name: x.reshape(len(results), -1).mean(1).tolist() for name, x in by_row.items()}
         for index, result in enumerate(results):
             report = result.report | {name: each[index] for name, each in means.items()}

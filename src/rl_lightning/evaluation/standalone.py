@@ -70,7 +70,7 @@ class Evaluation:
     interval: Interval
     """The 95% interval of `mean_return`."""
     worst_seeds: list[int]
-    """Of up to five episodes, from the lowest return up."""
+    """Of up to five episodes, from the lowest return up. None from a batch that has one seed."""
     worst_tenth: float
     """The mean return of the worst tenth of the episodes."""
     baselines: dict[str, Margin]
@@ -124,7 +124,9 @@ def assess(
         metrics=metrics,
         returns=returns.tolist(),
         interval=score.interval(),
-        worst_seeds=[seeds[index] for index in from_worst[:_WORST_SEEDS]],
+        worst_seeds=[seeds[x] for x in from_worst[:_WORST_SEEDS]]
+        if evaluator.replays_seeds
+        else [],
         worst_tenth=float(returns[from_worst[: math.ceil(len(returns) / 10)]].mean()),
         baselines=margins,
         verdict=verdict_of(margins),

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rl_lightning.core.distributed import gather
+from rl_lightning.core.devices import widest_float
+from rl_lightning.core.distributed import each_ranks
 from rl_lightning.networks.normalization import RewardUnit
 
 _SMALL, _LARGEST = 0.01, 100.0  # of a multiplier
@@ -27,62 +27,79 @@ class Limits:
     def __init__(self, limits: Mapping[str, float]) -> None:
         self.keys = tuple(sorted(limits))
         self.updates_per_cycle = 1
-        self._limits = np.array([limits[key] for key in self.keys], float)
+        self._limits = torch.tensor([limits[key] for key in self.keys], dtype=torch.float64)
         self._units = [RewardUnit() for _ in range(1 + len(self.keys))]
-        self.multipliers, self._integral, self._error, self._mean = np.zeros((4, len(self.keys)))
-        self._episodes = self._updates = 0
+        self._control = self._limits.new_zeros(4, len(self.keys))
+        """Rows for the multipliers, the integrals, the last errors and the mean costs."""
+        self._counts = self._limits.new_zeros(2)
+        """The episodes that the means are of, and the updates since those last changed."""
+
+    def move_to(self, device: torch.device) -> None:
+        nn.ModuleList(self._units).to(device)
+        self._limits, self._control, self._counts = (
+            each.to(widest_float(device)).to(device)
+            for each in (self._limits, self._control, self._counts)
+        )
 
     @property
-    def cost_per_reward(self) -> np.ndarray:
-        """How much of each cost is as large as a reward of 1."""
-        reward, *costs = (unit.size for unit in self._units)
-        return np.array(costs) / reward
+    def multipliers(self) -> Tensor:
+        return self._control[0]
 
-    def penalized(self, gain: Any, costs: Any, multipliers: Any = None) -> Any:
+    @property
+    def cost_per_reward(self) -> Tensor:
+        """How much of each cost is as large as a reward of 1."""
+        sizes = torch.stack([unit.size for unit in self._units])
+        return sizes[1:] / sizes[0]
+
+    def penalized(self, gain: Tensor, costs: Tensor) -> Tensor:
         """(gain − Σ λ cost) / (1 + Σ λ), for rewards or advantages, with costs in their units."""
-        multipliers = self.multipliers if multipliers is None else multipliers
+        multipliers = self.multipliers.to(gain.dtype)
         return (gain - costs @ multipliers) / (1 + multipliers.sum())
 
-    def penalized_rewards(self, columns: np.ndarray) -> np.ndarray:
+    def penalized_rewards(self, columns: Tensor) -> Tensor:
         """From a last axis that has the reward, then each cost as the environment gave it."""
-        costs = columns[..., 1:] / self.cost_per_reward
-        return self.penalized(columns[..., 0], costs).astype(columns.dtype)
+        return self.penalized(columns[..., 0], columns[..., 1:] / self.cost_per_reward)
 
-    def follow(self, rewards: np.ndarray, costs: np.ndarray, totals: np.ndarray) -> None:
-        """Takes a cycle's steps, and the costs of the episodes that it ended. All ranks call it."""
-        for unit, values in zip(self._units, [rewards, *np.moveaxis(costs, -1, 0)], strict=True):
-            unit.follow(values)
-        self._updates += self.updates_per_cycle
-        if not (count := len(totals := np.concatenate(gather(totals)))):
-            return
-        self._episodes = min(self._episodes, _EPISODES_AVERAGED) + count
-        self._mean = self._mean + (totals.mean(0) - self._mean) * count / self._episodes
-        size = (np.abs(self._mean) + np.abs(self._limits)) / 2
+    def update(self, rewards: Tensor, costs: Tensor, episodes: Tensor, totals: Tensor) -> None:
+        """Takes a rollout's steps, and the number and summed costs of the episodes that it ended.
+
+        All ranks must call this together. Without an episode, the multipliers stay.
+        """
+        for unit, values in zip(self._units, [rewards, *costs.unbind(-1)], strict=True):
+            unit.observe(values)
+        ended = each_ranks(torch.cat([episodes[None], totals])).sum(0).to(self._limits.dtype)
+        count, totals = ended.to(self._limits.device).tensor_split([1])
+        _, integral, last_error, mean = self._control
+        averaged = self._counts[:1].clamp(max=_EPISODES_AVERAGED) + count
+        updates = self._counts[1:] + self.updates_per_cycle
+        mean = mean + (totals - count * mean) / averaged.clamp(min=1)
+        size = (mean.abs() + self._limits.abs()) / 2
         # No cost at all is within a limit of 0, and lets the multiplier sink slowly.
-        error = np.divide(self._mean - self._limits, size, np.full_like(size, -0.1), where=size > 0)
+        error = ((mean - self._limits) / size).where(size > 0, -0.1)
         # The policy answers by the update, however many episodes there are.
-        step = min(self._updates * _INTEGRAL_AN_UPDATE, _LARGEST_INTEGRAL_STEP)
-        most, rise = math.log1p(_LARGEST / _SMALL), np.maximum(error - self._error, 0)
-        self._integral = (self._integral + step * error).clip(0, most)
-        control = self._integral + _PROPORTIONAL * error + _DERIVATIVE * rise
-        self.multipliers = _SMALL * np.expm1(control.clip(0, most))
-        self._error, self._updates = error, 0
+        step = (updates * _INTEGRAL_AN_UPDATE).clamp(max=_LARGEST_INTEGRAL_STEP)
+        most, rise = math.log1p(_LARGEST / _SMALL), (error - last_error).relu()
+        integral = (integral + step * error).clamp(0, most)
+        control = integral + _PROPORTIONAL * error + _DERIVATIVE * rise
+        multipliers, has_news = _SMALL * control.clamp(0, most).expm1(), count > 0
+        new = torch.stack([multipliers, integral, error, mean])
+        self._control.copy_(new.where(has_news, self._control))
+        self._counts.copy_(torch.cat([averaged, updates * ~has_news]))
 
     def metrics(self) -> dict[str, float]:
-        return {
-            f"limit/{k}/multiplier": x for k, x in zip(self.keys, self.multipliers, strict=True)
-        }
+        multipliers = zip(self.keys, self.multipliers.tolist(), strict=True)
+        return {f"limit/{key}/multiplier": each for key, each in multipliers}
 
     def state_dict(self) -> dict[str, Any]:
         units = nn.ModuleList(self._units).state_dict()
         return {
-            "units": {key: value.numpy().copy() for key, value in units.items()},
-            "control": np.array([self.multipliers, self._integral, self._error, self._mean]),
-            "counts": (self._episodes, self._updates),
+            "units": {key: value.numpy(force=True).copy() for key, value in units.items()},
+            "control": self._control.numpy(force=True).copy(),
+            "counts": tuple(self._counts.tolist()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         units = {key: torch.tensor(value) for key, value in state["units"].items()}
         nn.ModuleList(self._units).load_state_dict(units)
-        self.multipliers, self._integral, self._error, self._mean = state["control"]
-        self._episodes, self._updates = state["counts"]
+        self._control.copy_(torch.tensor(state["control"]))
+        self._counts.copy_(torch.tensor(state["counts"]))

@@ -3,26 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from numpy import ndarray
+from torch import Tensor
 
 from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
 from rl_lightning.networks.policy import Policy, to_tensors
-from rl_lightning.spaces.fields import MASK, Arrays, Field
+from rl_lightning.spaces.fields import MASK, Field
 
 Shapes = Mapping[str, tuple[tuple[int, ...], str]]
 
 
 class Transitions(NamedTuple):
-    observations: Arrays
-    actions: ndarray
-    rewards: ndarray
-    """Discounted and summed over up to n steps."""
-    discounts: ndarray
+    observations: Tensors
+    actions: Tensor
+    rewards: Tensor
+    """A column for the reward and for each cost, discounted and summed over up to n steps."""
+    discounts: Tensor
     """γ to the number of steps taken, or 0 after termination."""
-    next_observations: Arrays
+    next_observations: Tensors
 
 
 class Inputs:
+    """Normalises stored observations for the networks, and says which keys they read."""
+
     def __init__(
         self, policy: Policy[Any], fields: Sequence[Field], *others: ObservationNormalizer
     ) -> None:
@@ -41,12 +43,12 @@ class Inputs:
     def are_normalized(self) -> bool:
         return bool(self._normalizers)
 
-    def observe(self, observations: Arrays) -> None:
+    def observe(self, observations: Tensors, mask: Tensor | None = None) -> None:
         """Update the running statistics. All ranks must call this together."""
         for normalizer in self._normalizers:
-            normalizer.update(observations)
+            normalizer.update(observations, mask)
 
-    def __call__(self, observations: Arrays) -> Tensors:
+    def __call__(self, observations: Mapping[str, Any]) -> Tensors:
         inputs = to_tensors(observations, self.policy.device)
         for normalizer in self._normalizers:
             inputs = normalizer(inputs)

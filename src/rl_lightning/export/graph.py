@@ -88,9 +88,7 @@ class Greedy(nn.Module):
         checks = [_is_readable(field, x.float()) for field, x in zip(fields, inputs, strict=False)]
         if policy.masked:
             masks = inputs[len(fields)]
-            choices = (
-                [masks] if policy.actions.choose_from else masks.split(policy.actions.sizes, 1)
-            )
+            choices = policy.actions.by_choice(masks)
             checks += [choice.float().sum(1, keepdim=True) > 0 for choice in choices]
         if state_size(policy):
             checks.append(inputs[-1].abs() <= _LARGEST)
@@ -111,11 +109,11 @@ class Greedy(nn.Module):
             moved = inputs[-1][:, size:]
             observations[PREVIOUS] = torch.where(moved.abs() <= _LARGEST, moved, 0.0) + rest
         raw, memory = policy(observations, inputs[-1][:, :size] if size else None)
-        values = actions.values(raw, policy.transform, torch)
+        values = actions.values(raw, policy.transform)
         values = values.where(accepted, torch.tensor(actions.resting(None).tolist()))
         state = [] if memory is None else [memory.where(accepted, inputs[-1][:, :size])]
         if actions.max_change is not None:
-            values = actions.limited(values, observations[PREVIOUS], torch)
+            values = actions.limited(values, observations[PREVIOUS])
             state.append(values[:, len(actions.sizes) :] - rest)
         return [*policy.in_parts(values).values(), *([torch.cat(state, 1)] if state else [])]
 

@@ -71,6 +71,8 @@ class HostActor(PolicyActor):
 class CompiledActor(PolicyActor):
     """An MLP on vectors, run by numba on a copy of the weights."""
 
+    takes_tensors = False
+
     def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
         super().__init__(policy, sample=sample)
         network, head, self._fingerprint = policy.network, policy.head, Fingerprint(policy)

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,7 +69,7 @@ class CriticDesign:
 class ValueCritic(nn.Module):
     """V(s) for each reward stream, in the units of `returns`.
 
-    Those are the returns' own units until `follow_returns` is called.
+    Those are the returns' own units until `update_units` is called.
     """
 
     def __init__(
@@ -87,6 +86,7 @@ class ValueCritic(nn.Module):
         else:
             self.body = design.network(streams)
         self.memory_size = 0 if config.shared else policy.memory_size
+        self.reads_features = config.shared
 
     def forward(
         self, inputs: Tensors, policy_features: Tensor, context: Context | None = None
@@ -101,7 +101,7 @@ class ValueCritic(nn.Module):
         return values * self.returns.std + self.returns.mean
 
     @torch.no_grad()
-    def follow_returns(self, returns: np.ndarray | Tensor) -> None:
+    def update_units(self, returns: Tensor) -> None:
         """Change units without changing any prediction: PopArt (van Hasselt et al., 2016)."""
         last = self.body if isinstance(self.body, nn.Linear) else self.body.output
         weight, bias = last.weight * self.returns.std[:, None], self.unnormalize(last.bias)
@@ -116,6 +116,7 @@ class GreedyValue(ValueCritic):
     def __init__(self, policy: Policy[QHead]) -> None:
         nn.Module.__init__(self)
         self.policy, self.fields, self.memory_size = policy, policy.fields, 0
+        self.reads_features = True
         self.normalizer = ObservationNormalizer([])
 
     def forward(
@@ -201,7 +202,7 @@ def action_features(raw: Tensor, policy: Policy) -> Tensor:
     actions, choices = policy.actions, len(policy.actions.sizes)
     features = _one_hot(raw, actions.sizes)
     if actions.continuous_size:
-        values = actions.values(raw, policy.transform, torch)
+        values = actions.values(raw, policy.transform)
         for part in actions.parts:
             if part.is_integer and not part.sizes:
                 place = actions.columns[part.key]

@@ -4,11 +4,14 @@ They sample by transforming noise that the caller supplies, so every collector d
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.spaces.actions import Actions
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -18,8 +21,6 @@ _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
 
 def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
-    if uniform.device.type == "mps":  # which has no kernel for ndtri
-        return to_noise(uniform.cpu(), actions).to(uniform.device)
     noise = uniform.clamp(min=_LEAST_DRAW)
     if not actions.mask_size:
         return torch.special.ndtri(noise)
@@ -30,14 +31,26 @@ def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
     return noise
 
 
-def draw_noise(shape: tuple[int, ...], actions: Actions, device: torch.device) -> Tensor:
-    """The same noise, from torch's global generator, in a way that a graph can hold."""
+def draw_noise(
+    shape: tuple[int, ...], actions: Actions, source: torch.device | DeviceRng
+) -> Tensor:
+    """The same noise, from a rank's own numbers or from a device's global generator.
+
+    A graph can hold the second.
+    """
+    if isinstance(source, DeviceRng) and source.is_host:
+        return to_noise(source.uniform(*shape, actions.noise_size), actions)
+    uniform: Callable[..., Tensor]
+    normal: Callable[..., Tensor]
+    if isinstance(source, DeviceRng):
+        uniform, normal = source.uniform, source.normal
+    else:
+        uniform, normal = partial(torch.rand, device=source), partial(torch.randn, device=source)
     pieces = []
     if actions.mask_size:
-        uniform = torch.rand(*shape, actions.mask_size, device=device)
-        pieces.append(_gumbel_(uniform.clamp(min=_LEAST_DRAW)))
+        pieces.append(_gumbel_(uniform(*shape, actions.mask_size).clamp(min=_LEAST_DRAW)))
     if actions.continuous_size:
-        pieces.append(torch.randn(*shape, actions.continuous_size, device=device))
+        pieces.append(normal(*shape, actions.continuous_size))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
 

@@ -19,7 +19,8 @@ from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 _SMALLEST_ATARI_SIDE = 36
-_ROWS_AT_ONCE = 512  # a whole rollout of images, as floats, may not fit in memory
+# A whole rollout of images, as floats, may not fit in memory.
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE_ON_A_DEVICE = 512, 2**27
 
 
 def image_encoder(shape: tuple[int, ...], features: int) -> nn.Sequential:
@@ -129,6 +130,8 @@ class Encoder(nn.ModuleList):
         self._has_layers = bool(joint or sets) or any(
             each.module is not None for each in plain.values()
         )
+        numbers = sum(math.prod(each.input_shape) for each in fields)
+        self._rows_on_a_device = max(_ROWS_AT_ONCE, _NUMBERS_AT_ONCE_ON_A_DEVICE // numbers)
         is_vector = [(each.kind, each.shape) for each in fields] == [("vector", (self.width,))]
         self._passes_through = is_vector and not self._has_layers
 
@@ -137,9 +140,10 @@ class Encoder(nn.ModuleList):
         if self._passes_through:
             return first
         rows = first.shape[0]  # not an int while exporting
-        is_large = self._has_layers and isinstance(rows, int) and rows > _ROWS_AT_ONCE
+        most = _ROWS_AT_ONCE if first.is_cpu else self._rows_on_a_device
+        is_large = self._has_layers and isinstance(rows, int) and rows > most
         if is_large and not torch.is_grad_enabled():
-            pieces = zip(*(inputs[key].split(_ROWS_AT_ONCE) for key in self.keys), strict=True)
+            pieces = zip(*(inputs[key].split(most) for key in self.keys), strict=True)
             return torch.cat([self(dict(zip(self.keys, each, strict=True))) for each in pieces])
         if self.set_keys:
             return self.with_entities(inputs)[0]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.distributed import gather
+from rl_lightning.core.devices import is_on_host, to_tensor, widest_float
+from rl_lightning.core.distributed import each_ranks, gather, is_distributed
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
@@ -19,6 +20,7 @@ CLIP = 10.0
 _SMALLEST_VARIANCE = 1e-8
 # In any units: the share of a mean that float32 resolves, and a variance that it still holds.
 _RESOLUTION, _TINY_VARIANCE = 1e-7, 1e-32
+_MOST_ADDED = 0.1  # by one sample, as a share of the variance
 _SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that weighs less than this
 
 
@@ -48,24 +50,34 @@ class RunningMoments(nn.Module):
         self.register_buffer("remainder", torch.zeros(2, *shape), persistent=False)
         self.register_state_dict_post_hook(_save_remainder)
         self.register_load_state_dict_pre_hook(_load_remainder)
+        self._has_samples = False
+
+    @property
+    def has_samples(self) -> bool:
+        """Once it has, asking no longer waits for the device."""
+        self._has_samples = self._has_samples or bool(self.count)
+        return self._has_samples
 
     @torch.no_grad()
-    def update(self, samples: np.ndarray | Tensor) -> None:
-        """Merge in every rank's samples. All ranks must call this together.
+    def update(self, samples: np.ndarray | Tensor, mask: Tensor | None = None) -> None:
+        """Merge in every rank's samples, or those that `mask` marks. All ranks must call this.
 
-        In one process, a tensor is merged on this module's device, and the host waits for nothing.
+        In one process, the host waits for nothing.
         """
-        samples = samples.reshape(-1, *self.mean.shape)
-        if isinstance(samples, np.ndarray):
-            self._update_on_host(samples)
-        elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._update_on_host(samples.float().numpy(force=True))
-        elif len(samples):
-            self._update_on_device(samples)
+        samples = to_tensor(samples, self.mean.device).reshape(-1, *self.mean.shape)
+        mask = None if mask is None else mask.reshape(-1).to(samples.device)
+        if is_on_host(samples):
+            rows = (samples.numpy() if mask is None else samples.numpy()[mask.numpy()]).astype(
+                float
+            )
+            self._merge_on_host((len(rows), rows.mean(0), rows.var(0)) if len(rows) else None)
+        elif is_distributed():
+            count, *moments = (each.numpy(force=True) for each in _moments_of(samples, mask))
+            self._merge_on_host((int(count), *moments) if count else None)
+        else:
+            self._merge_on_device(*_moments_of(samples, mask))
 
-    def _update_on_host(self, samples: np.ndarray) -> None:
-        samples = samples.astype(np.float64)
-        ours = (len(samples), samples.mean(0), samples.var(0)) if len(samples) else None
+    def _merge_on_host(self, ours: tuple[Any, ...] | None) -> None:
         batches = [batch for batch in gather(ours) if batch is not None]
         if not batches:
             return
@@ -83,21 +95,19 @@ class RunningMoments(nn.Module):
         self.remainder.copy_(torch.from_numpy((exact - exact.astype(np.float32)) * is_small))
         self.count.fill_(count)
 
-    def _update_on_device(self, samples: Tensor) -> None:
-        dtype = torch.float32 if self.mean.device.type == "mps" else torch.float64
-        added_variance, added_mean = torch.var_mean(
-            samples.to(self.mean.device, dtype), 0, correction=0
-        )
-        mean, std = torch.stack([self.mean, self.std]).to(dtype) + self.remainder
-        self.count += len(samples)
-        share = len(samples) / self.count.to(dtype)
+    def _merge_on_device(self, added: Tensor, added_mean: Tensor, added_variance: Tensor) -> None:
+        dtype = widest_float(self.mean.device)
+        mean, std = before = torch.stack([self.mean, self.std]).to(dtype) + self.remainder
+        self.count += added
+        share = added / self.count.clamp(min=1).to(dtype)
         mean, variance = _merged(
             mean, std.nan_to_num(posinf=0) ** 2, added_mean, added_variance, share
         )
         exact = torch.stack([mean, variance.maximum(self._least_variance(mean)).sqrt()])
+        exact = exact.where(added > 0, before)
         self.mean.copy_(exact[0])
         self.std.copy_(exact[1])
-        self.remainder.copy_(exact - torch.stack([self.mean, self.std]))
+        self.remainder.copy_((exact - exact.float()).nan_to_num())
 
     def _least_variance(self, mean: Any) -> Any:
         relative, absolute = self._floors
@@ -107,12 +117,56 @@ class RunningMoments(nn.Module):
         return (values - self.mean) / self.std
 
 
+def _moments_of(samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of the rows that are marked, with no size that depends on it."""
+    samples = samples.float()
+    if mask is None and len(samples):
+        variance, mean = torch.var_mean(samples, 0, correction=0)
+        return torch.full((), len(samples), device=samples.device), mean, variance
+    mask = samples.new_zeros(0, dtype=torch.bool) if mask is None else mask
+    count, is_kept = mask.sum(), mask.view(-1, *[1] * (samples.ndim - 1))
+    mean = samples.where(is_kept, 0).sum(0) / count.clamp(min=1)
+    return count, mean, (samples - mean).where(is_kept, 0).square().sum(0) / count.clamp(min=1)
+
+
+class SensorMoments(RunningMoments):
+    """Running moments that no single reading can spoil, as when one env's physics blows up.
+
+    A reading counts as at most 10 deviations from the mean, or as many more as add a tenth to the
+    variance. A lasting change is followed, since each reading widens the bounds for the next.
+    """
+
+    @torch.no_grad()
+    def update(self, samples: np.ndarray | Tensor, mask: Tensor | None = None) -> None:
+        samples = to_tensor(samples, self.mean.device).reshape(-1, *self.mean.shape)
+        if self.has_samples:
+            mean, std, count = self.mean, self.std, self.count
+        else:
+            mean, std, count = _trimmed(
+                samples if mask is None else samples[mask.reshape(-1).to(samples.device)]
+            )
+        reach = std * (_MOST_ADDED * count).clamp(min=CLIP**2).sqrt()
+        # A sensor that has never varied has no deviation to measure by.
+        reach = reach.where(std.square() > 2 * self._least_variance(mean), math.inf)
+        super().update(samples.clamp(mean - reach, mean + reach), mask)
+
+
+def _trimmed(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and deviation without a hundredth at each end, and the number of samples."""
+    count, cut = samples.new_tensor(len(samples), dtype=torch.int64), len(samples) // 100
+    if not cut:  # none of so few can be 10 deviations out
+        return samples.new_zeros(()).float(), samples.new_zeros(()).float(), count
+    std, mean = torch.std_mean(samples.float().sort(0).values[cut:-cut], 0)
+    return mean, std, count
+
+
 def _save_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
     if module.remainder.any():
         state[f"{prefix}remainder"] = module.remainder
 
 
 def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    module._has_samples = False
     module.remainder.copy_(state.pop(f"{prefix}remainder", torch.zeros(())))
 
 
@@ -121,16 +175,15 @@ class RewardUnit(RunningMoments):
 
     def __init__(self) -> None:
         super().__init__((), unit_free=True)
-        self.size, self.std[...] = 1.0, 1.0
-        self.register_load_state_dict_post_hook(type(self)._measure)
+        self.std[...] = 1.0
 
-    def follow(self, rewards: np.ndarray) -> None:
+    @property
+    def size(self) -> Tensor:
+        return self.mean.hypot(self.std)
+
+    def observe(self, rewards: Tensor) -> None:
         """All ranks must call this together."""
-        self.update(rewards[rewards != 0])
-        self._measure()
-
-    def _measure(self, *_: Any) -> None:
-        self.size = math.hypot(self.mean, self.std) if self.count else 1.0
+        self.update(rewards, rewards != 0)
 
 
 class ReturnUnit(RewardUnit):
@@ -142,16 +195,16 @@ class ReturnUnit(RewardUnit):
         super().__init__()
         self.register_buffer("peak", torch.zeros(()))
 
-    def follow(self, rewards: np.ndarray) -> None:
+    @property
+    def size(self) -> Tensor:
+        return (self.peak / 3).where(self.peak > 0, 1.0)
+
+    def observe(self, rewards: Tensor) -> None:
         """Takes rewards, or discounted sums of them."""
-        self.peak.clamp_(min=max(gather(float(np.abs(rewards).max(initial=0)))))
-        self._measure()
-
-    def _measure(self, *_: Any) -> None:
-        self.size = float(self.peak) / 3 or 1.0
+        self.peak.clamp_(min=each_ranks(rewards.abs().max().float()).max().to(self.peak.device))
 
 
-class _EntityMoments(RunningMoments):
+class _EntityMoments(SensorMoments):
     """Of each feature, over all entities and whatever their place; and likewise over all edges."""
 
     def __init__(self, field: EntityField, unit_free: bool) -> None:
@@ -161,12 +214,14 @@ class _EntityMoments(RunningMoments):
             RunningMoments((field.edge_width - 1,), unit_free) if field.edge_features else None
         )
 
-    def update(self, samples: Any) -> None:
-        flags, features, edges = self._field.split(samples)
-        super().update(features[flags > 0])
+    def update(self, samples: np.ndarray | Tensor, mask: Tensor | None = None) -> None:
+        flags, features, edges = self._field.split(to_tensor(samples, self.mean.device))
+        is_there = flags > 0 if mask is None else (flags > 0) & mask[..., None].to(flags.device)
+        super().update(features, is_there)
         if self.edges is not None:
-            edges = edges[edges[..., 0] > 0]
-            self.edges.update(edges[:, 1:] / edges[:, :1])
+            counts = edges[..., :1]
+            is_edge = (counts[..., 0] > 0) & is_there[..., None]
+            self.edges.update(edges[..., 1:] / counts.clamp(min=1), is_edge)
 
     def forward(self, values: Tensor) -> Tensor:
         flags, features, edges = self._field.split(values)
@@ -182,27 +237,37 @@ class _EntityMoments(RunningMoments):
 class ObservationNormalizer(nn.Module):
     """Standardises the given fields, and passes any other key through."""
 
-    def __init__(self, fields: Sequence[Field], unit_free: bool = False) -> None:
+    def __init__(
+        self,
+        fields: Sequence[Field],
+        unit_free: bool = False,
+        kind: type[RunningMoments] = SensorMoments,
+    ) -> None:
         super().__init__()
         self.keys, self._is_unit_free = [field.key for field in fields], unit_free
         self.moments = nn.ModuleList(
-            _EntityMoments(f, unit_free)
-            if isinstance(f, EntityField)
-            else RunningMoments(f.shape, unit_free)
+            _EntityMoments(f, unit_free) if isinstance(f, EntityField) else kind(f.shape, unit_free)
             for f in fields
         )
 
     @property
+    def has_samples(self) -> bool:
+        return all(each.has_samples for each in self.by_key().values())
+
+    @property
     def is_blind(self) -> bool:
         """Whether it gives zeros, for want of any statistics."""
-        return self._is_unit_free and not all(each.count for each in self.by_key().values())
+        return self._is_unit_free and not self.has_samples
 
     def by_key(self) -> dict[str, RunningMoments]:
         return dict(zip(self.keys, self.moments, strict=True))  # type: ignore[arg-type]
 
-    def update(self, observations: Mapping[str, np.ndarray | Tensor]) -> None:
+    def update(
+        self, observations: Mapping[str, np.ndarray | Tensor], mask: Tensor | None = None
+    ) -> None:
         for key, moments in self.by_key().items():
-            moments.update(observations[key])
+            if key in observations:
+                moments.update(observations[key], mask)
 
     def forward(self, observations: Tensors) -> Tensors:
         inputs = dict(observations)

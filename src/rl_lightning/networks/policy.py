@@ -1,7 +1,7 @@
 """A policy, the arguments that it takes from a user, and the actor that runs it."""
 
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, cast
@@ -10,12 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.actors import Generators, LearningActor, Noise, rate_limited, uniform_draws
+from rl_lightning.actors import (
+    BatchDraws,
+    Generators,
+    LearningActor,
+    Noise,
+    rate_limited,
+    uniform_draws,
+)
+from rl_lightning.core.devices import to_tensor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
-from rl_lightning.networks.distributions import Distribution, to_noise, uniform_actions
+from rl_lightning.networks.distributions import Distribution, draw_noise, to_noise, uniform_actions
 from rl_lightning.networks.encoders import in_eval_mode
 from rl_lightning.networks.heads import HEADS, HeadType, StochasticHead, make_head
 from rl_lightning.networks.network import Context, Network
@@ -108,10 +116,6 @@ def split_rows(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
     return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
 
 
-def to_tensor(rows: Any, device: torch.device) -> Tensor:
-    return (torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows).to(device)
-
-
 def to_tensors(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
     return {key: to_tensor(rows, device) for key, rows in arrays.items()}
 
@@ -199,12 +203,8 @@ class Policy(nn.Module, Generic[HeadType]):
         outputs, _, memory = self.network(self.normalizer(observations), context)
         return self.head.act(outputs, self.mask_of(observations), noise), memory
 
-    def env_actions(self, raw_actions: Tensor, transform: Any = None) -> Tensors:
-        """Each part of a batch of actions, in the environment's own range, shape and type."""
-        transform = self.transform if transform is None else transform
-        return self.in_parts(self.actions.values(raw_actions, transform, torch))
-
     def in_parts(self, values: Tensor) -> Tensors:
+        """Each part of a batch of `Actions.values`, in the environment's own shape and type."""
         tensors = {}
         for part in self.actions.parts:
             entries = values[:, self.actions.columns[part.key]]
@@ -303,12 +303,16 @@ class Policy(nn.Module, Generic[HeadType]):
 class PolicyActor(LearningActor):
     """Runs a policy in torch. Given its state as a tensor, it answers in tensors."""
 
+    takes_tensors = True
+
     def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
         self.policy, self.samples = policy, sample
         self.fields, self.actions = policy.fields, policy.actions
         self.reads_masks, self.memory_size = policy.masked, policy.memory_size
         self.keeps_states = not policy.config.window
         self._members: dict[Policy[Any], PolicyActor] = {}
+        self.graph: Callable[..., tuple[Tensor, Tensor | None]] | None = None
+        """Stands in for `choose`, where a graph has been made of that."""
 
     def playing(self, agent: Hashable) -> "PolicyActor":
         if (member := self.policy.playing(agent)) is self.policy:
@@ -330,6 +334,8 @@ class PolicyActor(LearningActor):
     def noise(self, generators: Generators) -> Noise | None:
         if not self.samples:
             return None
+        if isinstance(generators, BatchDraws):
+            return Noise(draw_noise((generators.rows,), self.actions, generators.rng))
         uniform = uniform_draws(generators, self.actions.noise_size, np.float32)
         return Noise(to_noise(torch.from_numpy(uniform), self.actions))
 
@@ -340,19 +346,33 @@ class PolicyActor(LearningActor):
 
     @torch.no_grad()
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        policy, device = self.policy, self.policy.device
-        tensors = to_tensors(observations, device)
-        draws = None if noise is None else to_tensor(noise.draws, device)
-        with policy.acting():
-            raw, memory = policy(
-                tensors, to_tensor(state, device) if self.memory_size else None, draws
-            )
-        if noise is not None and noise.explores is not None and noise.explores.any():
-            uniform = uniform_actions(cast(Tensor, draws), policy.mask_of(tensors), self.actions)
-            raw = torch.where(to_tensor(noise.explores, device)[:, None], uniform, raw)
-        if not isinstance(state, np.ndarray):
-            return raw, state if memory is None else memory
-        return raw.float().numpy(force=True), state if memory is None else memory.numpy(force=True)
+        device, (draws, explores) = self.policy.device, noise or Noise(None)
+        if isinstance(explores, np.ndarray) and not explores.any():
+            explores = None
+        given = state if self.memory_size else None, draws, explores
+        raw, memory = (self.graph or self.choose)(
+            to_tensors(observations, device),
+            *[None if each is None else to_tensor(each, device) for each in given],
+        )
+        if isinstance(state, np.ndarray):
+            return raw.numpy(force=True), state if memory is None else memory.numpy(force=True)
+        return raw.to(state.device), state if memory is None else memory.to(state.device)
+
+    def choose(
+        self,
+        observations: Tensors,
+        memory: Tensor | None,
+        draws: Tensor | None,
+        explores: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Raw actions and the next memory, on the policy's device."""
+        with self.policy.acting():
+            raw, memory = self.policy(observations, memory, draws)
+        if explores is not None:
+            mask = self.policy.mask_of(observations)
+            uniform = uniform_actions(cast(Tensor, draws), mask, self.actions)
+            raw = torch.where(explores[:, None], uniform, raw)
+        return raw.float(), memory
 
     def refresh(self) -> None:
         """Take up the policy's present weights, for a subclass that acts from a copy of them."""

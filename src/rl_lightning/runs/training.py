@@ -26,8 +26,8 @@ from rl_lightning.runs.callbacks.progress import Progress
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO, RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal, leave_in_order, lost_a_rank
-from rl_lightning.runs.devices import choose_device
 from rl_lightning.runs.folder import BEST, LAST, ROOT
+from rl_lightning.runs.hardware import choose_device
 from rl_lightning.runs.plan import Plan, make_plan
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.settings.merge import merge

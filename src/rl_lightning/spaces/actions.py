@@ -25,7 +25,7 @@ from rl_lightning.spaces.nesting import (
     numbered_dicts,
     pick,
 )
-from rl_lightning.spaces.values import UnfitValue, as_numbers, first_row
+from rl_lightning.spaces.values import UnfitValue, as_numbers, constant, first_row, library_of
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 
@@ -75,15 +75,18 @@ class MaskLayout:
             raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
         return flags
 
-    def by_choice(self, flags: np.ndarray) -> list[np.ndarray]:
+    def by_choice(self, flags: Any) -> list[Any]:
         """Masks or scores, split along their last axis."""
-        return np.split(flags, self._choice_starts[1:], -1) if self.sizes else []
+        if len(self.sizes) == 1:  # of any number of entities
+            return [flags]
+        starts = zip(self._choice_starts.tolist(), self.sizes, strict=False)
+        return [flags[..., start : start + size] for start, size in starts]
 
     def legal_rows(self, masks: Any) -> Any:
         """For each mask of a batch, array or tensor, whether each choice has a legal value."""
         if isinstance(masks, np.ndarray):
             return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
-        choices = (choice.any(-1) for choice in masks.split(self.sizes, -1))
+        choices = (choice.any(-1) for choice in self.by_choice(masks))
         return functools.reduce(operator.and_, choices)
 
     def check_legal(self, masks: np.ndarray) -> np.ndarray:
@@ -135,11 +138,15 @@ class Part:
     def is_integer(self) -> bool:
         return np.dtype(self.dtype).kind != "f"
 
-    def cast(self, entries: np.ndarray) -> np.ndarray:
-        """A batch of this part's columns, in its own type and shape."""
+    def cast(self, entries: Any) -> Any:
+        """A copy of a batch of this part's columns, arrays or tensors, in its type and shape."""
         if self.is_integer and not self.sizes:  # a choice is whole already
             entries = entries.round()
-        return entries.astype(self.dtype).reshape(len(entries), *self.shape)
+        if isinstance(entries, np.ndarray):
+            return entries.astype(self.dtype).reshape(len(entries), *self.shape)
+        torch = library_of(entries)
+        dtype = getattr(torch, self.dtype)
+        return entries.to(dtype, copy=True).reshape(len(entries), *self.shape)
 
     def affine(self) -> list[tuple[float, float]]:
         """The scale and shift of each entry."""
@@ -258,8 +265,11 @@ class Actions(MaskLayout):
     def is_bounded(self) -> bool:
         return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
 
-    def values(self, raw: Any, transform: Any = None, library: Any = np) -> Any:
-        """The environment's values, [batch, width]. Export passes `transform` and torch."""
+    def values(self, raw: Any, transform: Any = None) -> Any:
+        """The environment's values, [batch, width], from arrays or tensors."""
+        library = library_of(raw)
+        if transform is None:
+            transform = self._transform_rows if library is np else constant(self.transform, raw)
         if self.simplex:
             blocks = []
             for part in sorted(self.parts, key=lambda part: self.columns[part.key].start):
@@ -269,7 +279,7 @@ class Actions(MaskLayout):
                     block = block / block.sum(1)[:, None]
                 blocks.append(block)
             raw = library.concatenate(blocks, 1)
-        scale, shift, low, high = self._transform_rows if transform is None else transform
+        scale, shift, low, high = transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
     def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
@@ -285,9 +295,10 @@ class Actions(MaskLayout):
         """The `previous` of each row at an episode's start."""
         return np.tile(self.at_rest[len(self.sizes) :].astype(np.float32), (rows, 1))
 
-    def limited(self, values: Any, previous: Any, library: Any = np) -> Any:
+    def limited(self, values: Any, previous: Any) -> Any:
         """Values within `max_change` of the `previous` ones of the continuous columns."""
-        most, first = library.asarray(self.max_change, dtype=values.dtype), len(self.sizes)
+        library, first = library_of(values), len(self.sizes)
+        most = constant(np.array(self.max_change), values)
         moved = library.minimum(
             library.maximum(values[:, first:], previous - most), previous + most
         )
@@ -306,7 +317,7 @@ class Actions(MaskLayout):
             self.simplex,
         )
 
-    def uniform(self, draws: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    def uniform(self, draws: Any, masks: Any) -> Any:
         """Raw actions over the legal choices and the bounds, from `width + mask_size` draws."""
         raw = 2 * draws[:, : self.width] - 1
         scores = (1 + draws[:, self.width :]) * (1 if masks is None else masks)
@@ -314,19 +325,21 @@ class Actions(MaskLayout):
             raw[:, column] = of_choice.argmax(1)
         return raw
 
-    def resting(self, masks: np.ndarray | None, rows: int = 1) -> np.ndarray:
+    def resting(self, masks: Any, rows: int = 1) -> Any:
         """The values that do the least, for each row: the legal ones that are nearest to zero.
 
-        On a simplex, those are equal weights.
+        On a simplex, those are equal weights. With masks as tensors, so is the result.
         """
-        values = np.tile(self.at_rest, (rows, 1))
+        first, rest = len(self.sizes), self.at_rest[None].copy()
         if self.simplex:
-            boxes = np.s_[:, len(self.sizes) :]
-            values[boxes] = self.values(np.zeros_like(values))[boxes]
-        for column, legal in enumerate(() if masks is None else self.by_choice(masks)):
-            first = self.transform[2, column]
-            distance = np.abs(first + np.arange(legal.shape[1]))
-            values[:, column] = first + np.where(legal, distance, np.inf).argmin(1)
+            rest[:, first:] = self.values(np.zeros_like(rest))[:, first:]
+        if masks is None:
+            return rest.repeat(rows, 0)
+        values = library_of(masks).tile(constant(rest, masks), (rows, 1))
+        for column, legal in enumerate(self.by_choice(masks)):
+            low = self.transform[2, column]
+            nearness = 1 / (1 + np.abs(low + np.arange(legal.shape[1])))
+            values[:, column] = low + (legal * constant(nearness, masks)).argmax(1)
         return values
 
     def pack(self, action: Any, *, clip: bool = False) -> np.ndarray:
@@ -367,7 +380,7 @@ class Actions(MaskLayout):
                 action[part.path] = entries.astype(part.dtype).reshape(part.shape)
         return self.nest(action)
 
-    def unpack_batch(self, values: np.ndarray) -> Any:
+    def unpack_batch(self, values: Any) -> Any:
         """`values` in the action space's nesting, with a leading batch axis on each array."""
         if not self.parts[0].path:
             return self.parts[0].cast(values)

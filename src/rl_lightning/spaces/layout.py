@@ -73,6 +73,8 @@ class Layout:
     """Masks are wanted but the first reset had none, so one that turns up later is a fault."""
     keeps_original: bool = False
     """Whether each observation is also wanted as the environment gave it, under `ORIGINAL`."""
+    keeps_tensors: bool = False
+    """Whether a tensor simulator's values stay tensors, on its device."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", given_fields(self.fields))

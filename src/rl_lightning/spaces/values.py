@@ -1,6 +1,8 @@
 """What an environment returns, as arrays, without a cast that would change a value."""
 
+import functools
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,27 @@ class UnfitValue(InputError):
     def __str__(self) -> str:
         who = "the environment" if self.row is None else f"env {self.row}"
         return f"{who} returned {self.what}"
+
+
+def library_of(values: Any) -> Any:
+    """NumPy or torch. Env workers never import the second, and never hold a tensor."""
+    return np if isinstance(values, np.ndarray | np.generic) else sys.modules["torch"]
+
+
+def constant(array: np.ndarray, beside: Any) -> Any:
+    """A small array of settings, as the same kind as `beside`. It goes to a device only once."""
+    if isinstance(beside, np.ndarray):
+        return array
+    array = array.astype(np.float32) if array.dtype == np.float64 else array
+    if type(beside) is not sys.modules["torch"].Tensor:  # a trace holds its own constants
+        return sys.modules["torch"].tensor(array.tolist(), device=beside.device)
+    return _on_device(array.tobytes(), array.dtype, array.shape, beside.device)
+
+
+@functools.lru_cache(256)
+def _on_device(content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: Any) -> Any:
+    array = np.frombuffer(content, dtype).reshape(shape).copy()
+    return sys.modules["torch"].from_numpy(array).to(device)
 
 
 def as_numbers(value: Any, where: str) -> np.ndarray:

@@ -27,20 +27,20 @@ def collector_of(model):
     return closing(Collector(model.policy, model.env, model.env_info, model.env_layout(), 0))
 
 
-def transitions(env, on_policy):
+def transitions(env):
     """For each env, its first 20 as tuples."""
     rows = [[], [], []]
     with collector_of(small(PPO, env=env, streams=STREAMS)) as collector:
         for _ in range(7):
-            rollout = (collector.collect_on_policy if on_policy else collector.collect)(5)
-            places = np.asarray(rollout.observations["place"])
-            following = places[1:].copy()
-            following[rollout.ended] = np.asarray(rollout.final_observations["place"])
-            valid = np.ones((5, 3), bool) if rollout.valid is None else rollout.valid
+            rollout = collector.collect(5)
+            places = rollout.observations["place"]
+            following = places[1:].clone()
+            following.view(15, 3)[rollout.final_rows] = rollout.final_observations["place"]
+            valid = np.ones((5, 3), bool) if rollout.valid is None else rollout.valid.numpy()
             assert not rollout.ended[~valid].any()
             assert not rollout.rewards[~valid].any()
             for at in zip(*valid.nonzero(), strict=True):
-                facts = places, np.asarray(rollout.actions), rollout.rewards, following
+                facts = places, rollout.actions, rollout.rewards, following
                 flags = rollout.terminated, rollout.truncated
                 rows[at[1]].append([array[at].tolist() for array in (*facts, *flags)])
         assert collector.env_steps == sum(map(len, rows))
@@ -51,19 +51,18 @@ def transitions(env, on_policy):
 def stepped_singly():
     # Two copies are opened to inspect the environment, and three to train on.
     indices = itertools.chain([0, 0], range(3))
-    return transitions(toy(lambda: Walk(next(indices)), num_envs=3), False)
+    return transitions(toy(lambda: Walk(next(indices)), num_envs=3))
 
 
-@pytest.mark.parametrize("on_policy", [False, True])
 @pytest.mark.parametrize("env", BATCHES)
-def test_a_batch_stores_what_its_envs_would_singly(env, on_policy, stepped_singly):
-    assert transitions(env, on_policy) == stepped_singly
+def test_a_batch_stores_what_its_envs_would_singly(env, stepped_singly):
+    assert transitions(env) == stepped_singly
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_so_does_a_batch_of_subprocesses(mode, stepped_singly):
-    assert transitions(toy(walks, mode=mode, kind=AsyncVectorEnv), False) == stepped_singly
+    assert transitions(toy(walks, mode=mode, kind=AsyncVectorEnv)) == stepped_singly
 
 
 @pytest.mark.parametrize("env", BATCHES)
@@ -71,15 +70,19 @@ def test_a_batch_logs_and_scores_whole_episodes(env):
     model = small(PPO, env=env | {"info_metrics": ["index"]}, streams=STREAMS, total_steps=12)
     with collector_of(model) as collector:
         collector.episodes.follow_streams(model.streams.columns_by_name)
-        collector.collect_on_policy(12)
+        rollout = collector.collect(12)
         logged = collector.take_metrics()
-    lengths = logged["rollout/episode_length"]
-    np.testing.assert_array_equal(lengths, 2 + logged["rollout/index"])
-    np.testing.assert_array_equal(logged["rollout/episode_return"], lengths * (lengths + 1) / 2)
-    np.testing.assert_array_equal(
-        -logged["stream/cost/episode_return"], lengths * (lengths + 1) / 2
-    )
-    assert logged["rollout/success_rate"][lengths == 2][:4].tolist() == [1, 0, 1, 0]
+    indices = rollout.ended.nonzero()[:, 1].double()
+    returns = (indices + 2) * (indices + 3) / 2
+    expected = {
+        "rollout/episode_length": 2 + indices,
+        "rollout/index": indices,
+        "rollout/episode_return": returns,
+        "stream/cost/episode_return": -returns,
+        "rollout/success_rate": rollout.terminated[rollout.ended].double(),
+    }
+    for name, values in expected.items():
+        assert logged[name] == pytest.approx((float(values.mean()), len(indices)))
     result = evaluate(model, episodes=6)
     assert (result.mean_length, result.success_rate, result.metrics["index"]) == (3, 1, 1)
 
@@ -116,11 +119,17 @@ def test_the_replay_holds_no_reset_step():
         assert batch.rewards.tolist() == (batch.inputs["place"][:, 2] + 1).tolist()
 
 
-def test_without_final_observations_the_last_one_seen_stands_in(caplog):
-    for on_policy in (False, True):
-        rows = transitions(toy(TensorWalks, gives_finals=False), on_policy)[0]
-        assert all(row[0] == row[3] for row in rows if row[5])
-    assert caplog.text.count("bootstrapped from the last observation") == 2  # once for each run
+def test_without_final_observations_the_last_one_seen_stands_in():
+    cut = [row for row in transitions(toy(TensorWalks, gives_finals=False))[0] if row[5]]
+    assert cut
+    assert all(row[0] == row[3] for row in cut)
+
+
+def test_but_the_replay_holds_no_such_step():
+    env, network = toy(TensorWalks, gives_finals=False), {"normalize_observations": False}
+    for batch in fit(small(DQN, env=env, network=network), keep_batches=True).batches:
+        step = batch.next_inputs["place"] - batch.inputs["place"]
+        assert (step[batch.discounts > 0] == torch.tensor([0, 0, 1])).all()
 
 
 def test_an_ids_own_vector_entry_point():
@@ -167,7 +176,7 @@ class TimeOuts(FourValues):
 
 
 def test_a_done_flag_with_a_truncation_entry(stepped_singly):
-    assert transitions(toy(TimeOuts), True) == stepped_singly
+    assert transitions(toy(TimeOuts)) == stepped_singly
 
 
 @pytest.mark.parametrize(

@@ -29,11 +29,11 @@ def test_a_pools_transitions_follow_gymnasiums_physics():
     rollout, metrics = rollout_and_metrics(toy(pool, max_episode_steps=15), 80)
     assert rollout.terminated.any()
     assert rollout.truncated.any()
-    observations = rollout.observations["observation"]
+    observations = rollout.observations["observation"].numpy()
     following = observations[1:].copy()
-    following[rollout.ended] = rollout.final_observations["observation"]
+    following[rollout.ended.numpy()] = rollout.final_observations["observation"].numpy()
     env = gymnasium.make("CartPole-v1").unwrapped
-    for at in zip(*rollout.valid.nonzero(), strict=True):
+    for at in zip(*rollout.valid.numpy().nonzero(), strict=True):
         env.reset()
         env.state = observations[at].astype(np.float64)
         np.testing.assert_allclose(
@@ -103,10 +103,10 @@ def invaders(**kwargs):
 def test_atari_logs_game_scores_and_learns_from_clipped_rewards(env):
     pytest.importorskip("envpool" if env.get("backend") == "envpool" else "ale_py")
     rollout, metrics = rollout_and_metrics(env, 210)
-    scores = metrics["rollout/episode_return"]
-    assert len(scores) == 2
-    assert scores.min() >= 5  # the least that an invader pays
-    assert not (scores % 5).any()
+    mean, episodes = metrics["rollout/episode_return"]
+    assert episodes == 2
+    assert mean >= 5  # the least that an invader pays
+    assert (2 * mean) % 5 == 0
     assert rollout.rewards.max() == 1
 
 

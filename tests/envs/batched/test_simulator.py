@@ -51,7 +51,8 @@ def test_episodes_that_do_last_one_step_are_not_taken_for_that():
 @pytest.mark.parametrize(("first_reward", "warns"), [(0, True), (1, False)])
 def test_a_reset_in_the_next_step_shows_by_its_missing_reward(first_reward, warns, caplog):
     time = np.arange(100)[:, None].repeat(4, 1) % 5
-    ResetCheck(4).watch(time == 4, np.where(time == 0, first_reward, 1)[..., None])
+    check = ResetCheck()
+    check.judge(check.count(time == 4, np.where(time == 0, first_reward, 1)[..., None]))
     assert ("may reset in that step" in caplog.text) == warns
 
 

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from rl_lightning import InputError
@@ -28,14 +29,14 @@ def test_transitions_are_the_logged_ones(tmp_path, monkeypatch, chunk_bytes, shu
         drawn.next_observations["observation"], arrays["next_observations"]
     )
     np.testing.assert_array_equal(drawn.actions * 2, arrays["actions"])
-    np.testing.assert_array_equal(drawn.rewards, arrays["rewards"])
+    np.testing.assert_array_equal(drawn.rewards[:, 0], arrays["rewards"])
     np.testing.assert_array_equal(drawn.discounts, 0.5 * ~arrays["terminations"])
     assert shuffled or steps.describe() == "40 steps in 8 episodes"
 
 
 def test_n_steps_stop_at_an_end_and_only_termination_ends_the_return(tmp_path):
     drawn = read(tmp_path, table()).transitions(np.array([0, 3, 8]), gamma=0.5, n_steps=3)
-    assert drawn.rewards.tolist() == [0 + 0.5 + 0.5, 3 + 2, 8 + 4.5]
+    assert drawn.rewards[:, 0].tolist() == [0 + 0.5 + 0.5, 3 + 2, 8 + 4.5]
     assert drawn.discounts.tolist() == [0.125, 0, 0.25]
     assert drawn.next_observations["observation"].tolist() == [[0, 3], [0, 5], [1, 5]]
 
@@ -220,7 +221,8 @@ def test_reading_takes_little_more_memory_than_the_data(tmp_path, kind):
 
 
 def assert_same_steps(one, other):
-    np.testing.assert_equal(*(tuple(x.transitions(np.arange(40), 0.5)) for x in (one, other)))
+    drawn = (tuple(x.transitions(np.arange(40), 0.5)) for x in (one, other))
+    torch.testing.assert_close(*drawn, rtol=0, atol=0)
     np.testing.assert_array_equal(one.ends, other.ends)
 
 
@@ -248,7 +250,7 @@ def test_without_next_observations_they_are_the_following_rows(tmp_path, monkeyp
     steps, kept = read(tmp_path, without(arrays, "next_observations")), ~arrays["truncations"]
     drawn, goes_on = steps.transitions(np.arange(36), 0.5), ~arrays["terminations"][kept]
     assert steps.describe() == "36 steps in 8 episodes"
-    np.testing.assert_array_equal(drawn.rewards, arrays["rewards"][kept])
+    np.testing.assert_array_equal(drawn.rewards[:, 0], arrays["rewards"][kept])
     np.testing.assert_array_equal(drawn.discounts, 0.5 * goes_on)
     np.testing.assert_array_equal(
         drawn.next_observations["observation"][goes_on], arrays["next_observations"][kept][goes_on]

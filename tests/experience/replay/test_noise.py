@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
+import torch
 
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.experience.replay.dataset import PinkNoise
 
 
 def noise(envs):
-    return PinkNoise(256, (envs, 1), np.random.default_rng(0))
+    return PinkNoise(256, (envs, 1), DeviceRng(np.random.default_rng(0), torch.device("cpu")))
 
 
 def test_it_is_standard_normal_from_the_first_step_with_power_as_one_over_frequency():
-    samples = noise(1000)(512)[..., 0]
+    samples = noise(1000)(512)[..., 0].numpy()
     assert samples[[0, -1]].std(1) == pytest.approx([1, 1], abs=0.07)
     power = np.square(np.abs(np.fft.rfft(samples, axis=0))).mean(1)
     frequencies = np.arange(2, 64)

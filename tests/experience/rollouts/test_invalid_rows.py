@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning import A2C, PPO
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
-from rl_lightning.experience.rollouts.streams import next_rows
+from rl_lightning.experience.rollouts.returns import next_valid_rows
 from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import fit, small, toy
@@ -67,7 +67,7 @@ def test_a_rollout_of_one_reset_step_is_passed_over():
 
 def test_the_next_row_skips_invalid_ones():
     valid = np.array([[1, 1], [0, 1], [0, 1], [1, 0]], bool)
-    steps = next_rows(valid.shape, valid).reshape(valid.shape) // 2
+    steps = next_valid_rows(torch.from_numpy(valid)).reshape(valid.shape) // 2
     assert steps.T.tolist() == [[3, 3, 3, 4], [1, 2, 4, 4]]
 
 

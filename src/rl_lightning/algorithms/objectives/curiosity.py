@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rl_lightning.experience.rollouts.annotate import Novelty, Prediction
+from rl_lightning.experience.rollouts.objectives import Novelty, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Preparation
 from rl_lightning.networks.network import Network
-from rl_lightning.networks.normalization import ObservationNormalizer, Tensors
+from rl_lightning.networks.normalization import ObservationNormalizer, RunningMoments, Tensors
 from rl_lightning.spaces.fields import Field
 
 _FEATURES = 64
@@ -23,7 +23,7 @@ class Curiosity(Novelty):
         self.preparations = nn.ModuleList(Preparation(field) for field in fields)
         prepared = [_as_floats(field) for field in fields]
         # A random network cannot adapt to the scale of its inputs, so even pixels are whitened.
-        self.whitening = ObservationNormalizer(prepared)
+        self.whitening = ObservationNormalizer(prepared, kind=RunningMoments)
         self.target = Network(prepared, _NETWORK, _FEATURES).requires_grad_(False)
         self.predictor = Network(prepared, _NETWORK, _FEATURES)
 
@@ -37,9 +37,7 @@ class Curiosity(Novelty):
 
     def rewards(self, next_inputs: Tensors) -> Tensor:
         prepared = self._prepare(next_inputs)
-        self.whitening.update(
-            {key: rows.numpy() if rows.is_cpu else rows for key, rows in prepared.items()}
-        )
+        self.whitening.update(prepared)
         return self._errors(prepared)
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:

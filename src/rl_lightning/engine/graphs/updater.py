@@ -25,6 +25,7 @@ from rl_lightning.engine.graphs.tracing import (
 from rl_lightning.engine.learner import Learner
 from rl_lightning.engine.updaters import DirectUpdater, Fit
 from rl_lightning.networks.customization import Fingerprint
+from rl_lightning.networks.normalization import RunningMoments
 
 _MOST_GRAPHS = 16
 _WARM_UPS = 3
@@ -73,7 +74,9 @@ class _Assumptions:
 
 
 def _attributes(module: nn.Module, *kinds: type) -> list[Any]:
-    return [x for part in module.modules() for x in vars(part).values() if type(x) in kinds]
+    # Running statistics are read from their buffers. What else they hold is a cache.
+    parts = (part for part in module.modules() if not isinstance(part, RunningMoments))
+    return [x for part in parts for x in vars(part).values() if type(x) in kinds]
 
 
 class TracedUpdater(DirectUpdater):
@@ -99,8 +102,6 @@ class TracedUpdater(DirectUpdater):
         resources.callback(self._cache.close)
         resources.callback(self._graphs.clear)
         self.optimization.zero_gradients()
-        if not self._scheduled.is_cpu:
-            self.dataset.keep_on_device()
 
     def start_epoch(self) -> None:
         super().start_epoch()

@@ -1,108 +1,38 @@
 """A simulator's steps, whichever way it resets its envs. One step serves arrays and tensors."""
 
 import copy
-import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium.vector import AutoresetMode
 
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import RunError, diverged
 from rl_lightning.envs.batched import access
+from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader, rows_in
 from rl_lightning.envs.batched.reset_check import ResetCheck
-from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, info_entry, is_per_env
-from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step
+from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, is_per_env
+from rl_lightning.envs.batched.tensor_reader import TaskLog, TensorReader
+from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
 from rl_lightning.envs.make import env_fault, exit_fault
-from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
-from rl_lightning.spaces.layout import ORIGINAL, Layout, Original, raw_mask
-from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch
-
-ALL_ROWS = slice(None)
+from rl_lightning.spaces.layout import Layout, Original, raw_mask
+from rl_lightning.spaces.values import UnfitValue, read_reward_batch
 
 
-class ArrayReader:
-    """Checked copies of what a simulator returns, since it reuses its own arrays."""
+class _Unchecked(NamedTuple):
+    """A step on a device, and the values that were sent for it."""
 
-    library: Any = np
-
-    def __init__(self, size: int, actions: Actions) -> None:
-        self.size, self.actions = size, actions
-
-    def own(self, array: Any) -> Any:
-        """An array that this package made, as the kind that this reader gives."""
-        return as_numbers(array, "the state")
-
-    def rows_of(self, flags: Any) -> Any:
-        """An index of the rows that may have this flag set, or None if none has."""
-        return flags if np.count_nonzero(flags) else None
-
-    def flags(self, flags: Any) -> Any:
-        if type(flags) is np.ndarray and flags.shape == (self.size,):
-            return flags.astype(bool)
-        array = as_numbers(flags, "terminated or truncated")
-        if array.size != self.size:
-            raise UnfitValue(f"end flags of shape {array.shape} for {self.size} environments")
-        return array.astype(bool).reshape(self.size)
-
-    def rewards(self, rewards: Any) -> Any:
-        return read_reward_batch(rewards, self.size)
-
-    def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Any:
-        """The rows of other envs may hold anything."""
-        if rows is ALL_ROWS:
-            return field.read_batch(observations, self.size)
-        return field.read_batch(_rows(observations, rows))
-
-    def masks(self, masks: Any) -> Any:
-        if is_per_env(masks):  # with None for an env that gave none
-            masks = [np.zeros(self.actions.mask_size) if each is None else each for each in masks]
-        return self.actions.read_masks(masks, self.size)
-
-    def check_legal(self, masks: Any) -> Any:
-        return self.actions.check_legal(masks)
-
-    def numbers(self, value: Any, key: str, missing: float) -> Any:
-        """One for each env, from an entry of `info`. One number alone stands for all of them."""
-        if value is None:
-            return np.full(self.size, missing)
-        if getattr(value, "dtype", None) == np.dtype(object):
-            value = [missing if each is None else each for each in value]
-        numbers = as_numbers(value, f"info[{key!r}]").astype(np.float64)
-        if numbers.size not in (1, self.size):
-            raise UnfitValue(
-                f"shape {numbers.shape} in info[{key!r}], instead of a number for each env"
-            )
-        return np.broadcast_to(numbers.ravel(), self.size)
-
-    def info(self, info: Mapping[str, Any], key: str, missing: float = np.nan) -> Any:
-        value, is_given = info_entry(info, key)
-        numbers = self.numbers(value, key, missing)
-        if value is None or is_given is None:
-            return numbers
-        return self.library.where(self.flags(is_given), numbers, missing)
-
-
-def _rows(nested: Any, rows: np.ndarray | int) -> Any:
-    if isinstance(nested, Mapping):
-        return {key: _rows(each, rows) for key, each in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(_rows(each, rows) for each in nested)
-    return as_numbers(nested, "the final observation")[rows]
-
-
-class Advance(NamedTuple):
-    """A step, with a final observation and a report for each row that the reader picked."""
-
+    values: torch.Tensor
     step: Step
-    reports: Columns | None = None
-    guesses_finals: bool = False
-    """Whether the last observation that was seen stands in for the final one."""
 
 
 class BatchedEnvs(EnvBatch):
+    """A library's batch as rows. On a device, checks wait until `settle`, which reads it once."""
+
     def __init__(
         self,
         simulator: Simulator,
@@ -110,72 +40,144 @@ class BatchedEnvs(EnvBatch):
         info_metrics: Sequence[str] = (),
         name: str = "env",
         first_index: int = 0,
+        *,
+        is_for_training: bool = True,
     ) -> None:
+        """Only training needs final observations, the task's log, and its resets watched."""
         self.simulator, self.layout = simulator, layout
-        self._metric_keys = metric_names(info_metrics)
+        self._metric_keys, self._is_for_training = metric_names(info_metrics), is_for_training
         self._name, self._first_index = name, first_index
-        self._on_host = ArrayReader(simulator.size, layout.actions)
+        self.reader = self._on_host = ArrayReader(simulator.size, layout.actions)
         self.steps = 0
         self.observations: dict[str, Any] = {}
         """The latest."""
         self._resetting: Any = None
         """The envs whose next step only resets them."""
-        self._reported: list[Columns] = []
+        self._reported: list[tuple[Any, Columns]] = []
+        """Which envs ended in a step, and the numbers of the rows that the reader picked."""
+        self._unchecked: list[_Unchecked] = []
+        self._task_log = TaskLog()
         self._last_observations: Any = None
         self._last_info: Mapping[str, Any] = {}
-        self.warns_of_guesses = True
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.reader is not self._on_host
+
+    @property
+    def starts_whole(self) -> bool:
+        return self.simulator.starts_whole
+
+    def own(self, array: np.ndarray) -> Any:
+        return self.reader.own(array)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        self._resetting = None
+        simulator, self._resetting, self._unchecked = self.simulator, None, []
         try:
-            self._last_observations, self._last_info = self.simulator.reset(seeds[0])
+            self._last_observations, self._last_info = simulator.reset(seeds[0])
             self.observations = self.read(self._last_observations, self._last_info, self._on_host)
         except UnfitValue as error:
             raise self.fault(error) from None
-        self._mode = self.simulator.mode
-        is_guess = self.warns_of_guesses and self.simulator.declared_mode is None
-        self.reset_check = ResetCheck(self.simulator.size) if is_guess else None
+        self._mode = simulator.mode
+        if self.layout.keeps_tensors and simulator.can_stay_on_device:
+            self.reader = TensorReader(simulator.size, self.layout.actions, simulator.device)
+            self.observations = {key: self.own(rows) for key, rows in self.observations.items()}
+        is_guess = self._is_for_training and simulator.declared_mode is None
+        self._reset_check = ResetCheck() if is_guess else None
         return self.observations
 
-    def step(self, values: np.ndarray) -> Step:
-        actions = self.simulator.as_native(self.layout.actions.unpack_batch(values))
-        step, reports, guesses_finals = self.advance(actions, self._on_host)
-        if reports is not None:
-            self.note_ends(reports, guesses_finals & step.truncated & ~step.terminated)
-        if self.reset_check is not None:
-            self.reset_check.watch((step.terminated | step.truncated)[None], step.rewards[None])
-        return step
-
-    def advance(self, actions: Any, read: ArrayReader) -> Advance:
-        """Takes the simulator's own actions. Unless `read` looks at values, this looks at none."""
+    def step(self, values: Any) -> Step:
         self.steps += 1
+        actions = self.layout.actions.unpack_batch(values)
         try:
-            advance = self._translate(self.simulator.step(actions), read)
+            given = self.simulator.step(
+                actions if self.is_on_device else self.simulator.as_native(actions)
+            )
+            step = self._translate(given, self.reader)
         except UnfitValue as error:
             raise self.fault(error) from None
         except SystemExit as error:
             raise exit_fault(error, "the batch", f"at step {self.steps}") from None
-        self.observations = advance.step.observations
-        return advance
+        self.observations = step.observations
+        if self._is_for_training and isinstance(log := given.info.get("log"), Mapping):
+            self._task_log.add(log)
+        if self.is_on_device:
+            self._unchecked.append(_Unchecked(values, step))
+        elif (check := self._reset_check) is not None:
+            check.judge(check.count((step.terminated | step.truncated)[None], step.rewards[None]))
+        return step
 
-    def _translate(self, given: SimulatorStep, read: ArrayReader) -> Advance:
+    def settle(self) -> int | None:
+        if not self._unchecked:
+            return None
+        unchecked, self._unchecked = self._unchecked, []
+        steps: list[Any] = [each.step for each in unchecked]
+        rewards, terminated, truncated = (torch.stack([x[at] for x in steps]) for at in (1, 2, 3))
+        # One sum tells whether all is finite. If it is not, the host finds the step at fault.
+        total = rewards.sum() + torch.stack([each.values for each in unchecked]).sum()
+        for key in (field.key for field in self.layout.fields if field.dtype == "float32"):
+            total += torch.stack([each.observations[key] for each in steps]).sum()
+            if self._is_for_training:
+                finals = torch.stack([each.final_observations[key] for each in steps])
+                is_cut = (truncated & ~terminated).view(*truncated.shape, *[1] * (finals.ndim - 2))
+                total += finals.where(is_cut, 0).sum()
+        is_sound = total.isfinite()
+        if self.layout.mask_source is not None:
+            masks = torch.stack([each.observations[MASK] for each in steps])
+            is_sound &= self.layout.actions.legal_rows(masks).all()
+        invalid = [(~each.valid).sum() for each in steps if each.valid is not None]
+        counts = [is_sound.long(), sum(invalid, rewards.new_zeros((), dtype=torch.int64))]
+        if (check := self._reset_check) is not None:
+            counts += check.count(terminated | truncated, rewards)
+        is_sound, invalid_rows, *of_resets = torch.stack(counts).tolist()
+        if not is_sound:
+            self._find_fault(unchecked)
+        if check is not None:
+            check.judge(of_resets)
+        return terminated.numel() - invalid_rows
+
+    def _find_fault(self, unchecked: Sequence[_Unchecked]) -> None:
+        """Make the host's own checks, in their order. A sum may also just have overflowed."""
+        self.steps -= len(unchecked)
+        read = self._on_host
+        for values, step in unchecked:
+            self.steps += 1
+            if not values.isfinite().all():
+                raise diverged()
+            is_cut = read.flags(step.truncated) & ~read.flags(step.terminated)
+            try:
+                read_reward_batch(step.rewards, read.size)
+                for field in (replace(each, path=()) for each in self.layout.fields):
+                    seen = read.field(field, step.observations[field.key])
+                    if step.final_observations is not None and is_cut.any():
+                        read.finals(field, step.final_observations[field.key], is_cut, is_cut, seen)
+                if self.layout.mask_source is not None:
+                    read.check_legal(read.masks(step.observations[MASK]))
+            except UnfitValue as error:
+                raise self.fault(error) from None
+
+    def _translate(self, given: SimulatorStep, read: ArrayReader) -> Step:
         terminated, truncated = read.flags(given.terminated), read.flags(given.truncated)
-        valid = None if self._resetting is None else ~read.own(self._resetting)
+        valid = None if self._resetting is None else ~self._resetting
         if valid is not None:
             terminated, truncated = terminated & valid, truncated & valid
         ended = terminated | truncated
+        if self.simulator.has_finite_horizon:  # nothing follows its time limit
+            terminated = ended
         rewards = self._rewards(given, read, ended, valid)
         self._resetting, self._last_observations = None, given.observations
         self._last_info = given.info
         if (rows := read.rows_of(ended)) is None:
             observations = self.read(given.observations, given.info, read)
-            return Advance(Step(observations, rewards, terminated, truncated, None, valid))
-        reports = self._reports(given.final_info, read, rows)
+            return Step(observations, rewards, terminated, truncated, None, valid)
+        self._reported.append((ended, self._reports(given.final_info, read, rows)))
         if self._mode is AutoresetMode.SAME_STEP:
-            finals = self._finals(given, read, rows, terminated)
             observations = self.read(given.observations, given.info, read)
-            step = Step(observations, rewards, terminated, truncated, finals)
-            return Advance(step, reports, given.final_observations is None)
+            if not self._is_for_training:
+                return Step(observations, rewards, terminated, truncated, None)
+            finals = self._finals(given, read, rows, terminated, ended)
+            lacks_finals = given.final_observations is None
+            return Step(observations, rewards, terminated, truncated, finals, None, lacks_finals)
         observations = self.read(given.observations, given.info, read, ~terminated)
         finals = select(observations, rows)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -183,7 +185,7 @@ class BatchedEnvs(EnvBatch):
         else:
             for key, first in self.read(*self.simulator.reset_rows(ended), read, ended).items():
                 observations[key][ended] = first[ended]
-        return Advance(Step(observations, rewards, terminated, truncated, finals, valid), reports)
+        return Step(observations, rewards, terminated, truncated, finals, valid)
 
     def read(
         self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Any = None
@@ -211,18 +213,21 @@ class BatchedEnvs(EnvBatch):
         return rewards if valid is None else library.where(valid[:, None], rewards, 0.0)
 
     def _finals(
-        self, given: SimulatorStep, read: ArrayReader, rows: Any, terminated: Any
+        self, given: SimulatorStep, read: ArrayReader, rows: Any, terminated: Any, ended: Any
     ) -> dict[str, Any]:
         """Of envs that were reset within the step."""
-        layout, held = self.layout, given.final_observations
-        last_seen = {key: read.own(array) for key, array in self.observations.items()}
+        layout, held, last_seen = self.layout, given.final_observations, self.observations
         if held is None:
             return select(last_seen, rows)
         if is_per_env(held):
             picked = [held[row] for row in np.arange(read.size)[rows]]
             finals = {field.key: read.own(_one_by_one(field, picked)) for field in layout.fields}
         else:
-            finals = {field.key: read.field(field, held, rows) for field in layout.fields}
+            is_needed = None if self.is_on_device else ended & ~terminated
+            finals = {
+                field.key: read.finals(field, held, rows, is_needed, last_seen[field.key])
+                for field in layout.fields
+            }
         if layout.mask_source is not None:
             masks = self._final_masks(given)
             masks = read.library.ones_like(last_seen[MASK]) if masks is None else read.masks(masks)
@@ -240,28 +245,37 @@ class BatchedEnvs(EnvBatch):
     def _reports(self, info: Mapping[str, Any], read: ArrayReader, rows: Any) -> Columns:
         return {name: read.info(info, key)[rows] for name, key in self._metric_keys.items()}
 
-    def reports_so_far(self, rows: np.ndarray) -> list[Report]:
-        """Of episodes that have not ended."""
-        return as_reports(self._reports(self._last_info, self._on_host, rows))
+    def reports_so_far(self) -> Columns:
+        """Of each env's latest step, whether or not that ended an episode."""
+        return self._reports(self._last_info, self.reader, ALL_ROWS)
 
-    def original(self, row: int) -> Original:
-        """One env's latest observation and info, as that env alone would have given them."""
+    def take_latest_report(self) -> Columns | None:
+        """Of the last step, with a row for each env, if an episode may have ended in it."""
+        if not self._reported:
+            return None
+        ended, columns = self._reported.pop()
+        if self.is_on_device:
+            return columns
+        dense = {name: np.full(len(ended), np.nan) for name in columns}
+        for name, column in columns.items():
+            dense[name][ended] = column
+        return dense
+
+    def originals(self, rows: int) -> np.ndarray:
+        """The first envs' latest observations and infos, as each alone would have given them."""
+        size, observations = self.simulator.size, rows_in(self._last_observations, slice(rows))
         info = {
-            key: value[row]
+            key: value
             for key, value in self._last_info.items()
-            if getattr(value, "shape", ())[:1] == (self.simulator.size,)
+            if getattr(value, "shape", ())[:1] == (size,)
         }
-        return Original(copy.deepcopy(_rows(self._last_observations, row)), info)
-
-    def note_ends(self, reports: Columns, cut_without_final: np.ndarray) -> None:
-        self._reported.append(reports)
-        if self.warns_of_guesses and cut_without_final.any():
-            self.warns_of_guesses = False
-            logging.getLogger("rl_lightning").warning(
-                'The simulator gives no info["final_obs"], so at a time limit the value is '
-                "bootstrapped from the last observation that was seen. In Isaac Lab, set "
-                "compute_final_obs in the env's config."
+        each = (
+            Original(
+                copy.deepcopy(rows_in(observations, row)), {k: x[row] for k, x in info.items()}
             )
+            for row in range(rows)
+        )
+        return np.fromiter(each, object, rows)
 
     def fault(self, error: UnfitValue) -> RunError:
         name = "the batch" if error.row is None else f"{self._name} {self._first_index + error.row}"
@@ -272,7 +286,21 @@ class BatchedEnvs(EnvBatch):
 
     def take_columns(self) -> list[Columns]:
         reported, self._reported = self._reported, []
-        return reported
+        if not (reported and self.is_on_device):
+            return [columns for _, columns in reported]
+        ended = torch.cat([flags for flags, _ in reported])
+        names = reported[0][1]
+        columns = {name: torch.cat([each[name] for _, each in reported]) for name in names}  # type: ignore[misc]
+        return [{name: column[ended].numpy(force=True) for name, column in columns.items()}]
+
+    def take_task_metrics(self) -> dict[str, float]:
+        return self._task_log.take_means()
+
+    def state_dict(self) -> dict[str, int] | None:
+        return self.simulator.counters() or None
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.simulator.set_counters(state)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return access.call(self.simulator, name, args, kwargs)
@@ -293,7 +321,9 @@ class BatchedEnvs(EnvBatch):
         return [state, resetting, {k: own(x) for k, x in self.observations.items()}, self.steps]
 
     def restore(self, snapshots: list[Any]) -> None:
-        state, self._resetting, self.observations, self.steps = snapshots
+        state, resetting, observations, self.steps = snapshots
+        self._resetting = None if resetting is None else self.own(resetting)
+        self.observations = {key: self.own(rows) for key, rows in observations.items()}
         access.set_batch_state(self.simulator.env, state)
 
     def close(self) -> None:
@@ -304,59 +334,3 @@ def _one_by_one(field: Field, observations: Sequence[Any]) -> np.ndarray:
     """From an object for each env, which is None where the episode goes on."""
     blank = np.zeros(field.shape, field.dtype)
     return np.array([blank if each is None else field.read(each) for each in observations])
-
-
-class BatchedEpisodes(EpisodeBatch):
-    """Counts the first episode of each env. The others have to step too, with legal actions."""
-
-    has_copies = False
-
-    def __init__(self, envs: BatchedEnvs, render_mode: str | None) -> None:
-        super().__init__(1 if render_mode else envs.simulator.size, render_mode)
-        self._envs, envs.warns_of_guesses = envs, False
-
-    def reset(self, seeds: Sequence[int]) -> Arrays:
-        self._counted = slice(len(seeds))
-        self._running = np.arange(self._envs.simulator.size) < len(seeds)
-        self._reports: dict[int, Report] = {}
-        return self._of_counted(self._envs.reset(seeds))
-
-    def _of_counted(self, observations: Arrays) -> Arrays:
-        arrays = select(observations, self._counted)
-        if self._envs.layout.keeps_original:
-            arrays[ORIGINAL] = np.array([*map(self._envs.original, range(self._counted.stop))])
-        return arrays
-
-    def due(self, allowed: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(self._running[self._counted] & allowed)
-
-    def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
-        self.draw()
-        envs, counted = self._envs, self._counted
-        masks = None if envs.layout.mask_source is None else envs.observations[MASK]
-        for_all = envs.layout.actions.resting(masks, len(self._running))
-        for_all[rows] = values
-        observations, rewards, terminated, truncated, *_ = envs.step(for_all)
-        ended = np.flatnonzero(terminated | truncated)
-        self._reports = dict(zip(ended.tolist(), envs.take_reports(), strict=True)) | self._reports
-        acted, self._running[ended] = self._running[counted].copy(), False
-        flags = terminated[counted] & acted, truncated[counted] & acted
-        return Step(
-            self._of_counted(observations), rewards[counted] * acted[:, None], *flags, None, acted
-        )
-
-    def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
-        cut = np.flatnonzero(self._running)
-        reports = self._reports | dict(
-            zip(cut.tolist(), self._envs.reports_so_far(cut), strict=True)
-        )
-        return [
-            EpisodeResult(float(totals[row]), int(length), not self._running[row], reports[row])
-            for row, length in enumerate(lengths)
-        ]
-
-    def render(self) -> Any:
-        return self._envs.simulator.render()
-
-    def close(self) -> None:
-        self._envs.close()

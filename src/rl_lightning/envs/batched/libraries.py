@@ -96,6 +96,17 @@ def tensors_as_jax(nested: Any) -> Any:
     return jax.tree.map(lambda tensor: jax.numpy.from_dlpack(tensor.contiguous()), nested)
 
 
+def task_of(env: Any) -> Any:
+    """The simulator's own env, under Gymnasium's wrappers and under rsl_rl's."""
+    *_, inner = layers(env)
+    return getattr(inner, "unwrapped", inner)
+
+
+def has_finite_horizon(env: Any) -> bool:
+    """Whether the time limit is part of the task, as Isaac Lab's and mjlab's configs can say."""
+    return getattr(getattr(task_of(env), "cfg", None), "is_finite_horizon", False) is True
+
+
 def check_synchronous(env: Any) -> None:
     *_, inner = layers(env)
     if (is_pool(inner) and inner.is_async) or (

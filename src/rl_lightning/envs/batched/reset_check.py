@@ -1,10 +1,13 @@
 """Tests the guess that a simulator resets an ended env within the step, against what it does."""
 
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.errors import RunError
+from rl_lightning.spaces.values import library_of
 
 _DECLARE = 'set metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows'
 _ENOUGH = 32  # steps that follow an end
@@ -14,22 +17,34 @@ _NEARLY_ALL = 0.9
 class ResetCheck:
     """An env that is never reset ends again at once. One that is reset a step late is not paid."""
 
-    def __init__(self, size: int) -> None:
-        self._has_ended = np.zeros(size, bool)
-        self._is_first_step, self._has_warned = True, False
-        self._may_end_at_once = False
+    def __init__(self) -> None:
+        self._has_ended: Any = None
+        self._has_warned = False
+        self._may_end_at_once: bool | None = None
         self._after_end = np.zeros(3)
         """Steps that followed an end: all of them, those that ended again, and those that paid."""
         self._others = np.zeros(3)
 
-    def watch(self, ended: np.ndarray, rewards: np.ndarray) -> None:
-        """Takes [steps, envs] and [steps, envs, columns], from the first step after a reset on."""
-        if self._is_first_step:
-            self._is_first_step, self._may_end_at_once = False, bool(ended[0].mean() >= 0.5)
-        follows_end = np.concatenate([self._has_ended[None], ended[:-1]])
-        self._has_ended, paid = ended[-1], rewards.any(2)
-        for counts, rows in ((self._after_end, follows_end), (self._others, ~follows_end)):
-            counts += [np.count_nonzero(each) for each in (rows, rows & ended, rows & paid)]
+    def count(self, ended: Any, rewards: Any) -> list[Any]:
+        """The numbers for `judge`, from arrays or tensors, from the first step after a reset on.
+
+        Takes [steps, envs] and [steps, envs, columns].
+        """
+        before = ended[:1] & False if self._has_ended is None else self._has_ended
+        follows_end = library_of(ended).concatenate([before, ended[:-1]])
+        self._has_ended, paid = ended[-1:], rewards.any(2)
+        counts = [
+            each.sum()
+            for rows in (follows_end, ~follows_end)
+            for each in (rows, rows & ended, rows & paid)
+        ]
+        return [*counts, 2 * ended[0].sum() // ended.shape[1]]
+
+    def judge(self, counts: Sequence[int]) -> None:
+        if self._may_end_at_once is None:
+            self._may_end_at_once = bool(counts[6])
+        self._after_end += counts[:3]
+        self._others += counts[3:6]
         (steps, ends, payments), (others, other_ends, other_payments) = (
             self._after_end,
             self._others,

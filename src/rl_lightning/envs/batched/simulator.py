@@ -9,6 +9,7 @@ from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.batched import libraries
 from rl_lightning.envs.batched.libraries import (
     SeedlessBatch,
     is_pool,
@@ -23,6 +24,7 @@ from rl_lightning.spaces.values import UnfitValue
 
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space")
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
+_COUNTERS = ("common_step_counter", "_sim_step_counter")
 _TIME_LIMIT = ("truncation", "time_outs")
 
 
@@ -89,6 +91,9 @@ class Simulator:
         """Of its tensors, or None for arrays. Known after a reset."""
         self._takes_jax = False
         self._takes_column = self._takes_choices_as_column()
+        self.starts_whole = True
+        """Whether the first episode after a reset is a whole one, as far as is known."""
+        self.has_finite_horizon = libraries.has_finite_horizon(env)
 
     def _takes_choices_as_column(self) -> bool:
         """Isaac Lab declares Discrete actions, but its own buffer for them is [envs, 1]."""
@@ -117,6 +122,20 @@ class Simulator:
                 "gymnasium.vector.AutoresetMode"
             )
         return self.declared_mode or AutoresetMode.SAME_STEP
+
+    @property
+    def can_stay_on_device(self) -> bool:
+        """Whether it has tensors and resets its envs itself, so the host need not see each step."""
+        return self.device is not None and self.mode is not AutoresetMode.DISABLED
+
+    def counters(self) -> dict[str, int]:
+        """Those that mjlab's and Isaac Lab's own curricula go by."""
+        task = libraries.task_of(self.env)
+        return {name: int(getattr(task, name)) for name in _COUNTERS if hasattr(task, name)}
+
+    def set_counters(self, counters: Mapping[str, int]) -> None:
+        for name, value in counters.items():
+            setattr(libraries.task_of(self.env), name, value)
 
     def reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
         seed %= SEED_LIMIT - self.size  # env i gets seed + i

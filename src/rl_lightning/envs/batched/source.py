@@ -12,7 +12,9 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.batched import access, libraries
-from rl_lightning.envs.batched.batched_envs import ArrayReader, BatchedEnvs, BatchedEpisodes
+from rl_lightning.envs.batched.array_reader import ArrayReader
+from rl_lightning.envs.batched.batched_envs import BatchedEnvs
+from rl_lightning.envs.batched.episode_counts import BatchedEpisodes
 from rl_lightning.envs.batched.simulator import Simulator, is_batch
 from rl_lightning.envs.env_batch import attribute_holder
 from rl_lightning.envs.make import layers
@@ -73,7 +75,7 @@ class BatchedSource(Source):
             goal_methods=tuple(name for name in GOAL_METHODS if access.has_method(copy, name)),
             has_invalid_rows=copy.mode is AutoresetMode.NEXT_STEP,
             device=None if copy.device is None else str(copy.device),
-            stays_on_device=copy.device is not None and copy.mode is not AutoresetMode.DISABLED,
+            stays_on_device=copy.can_stay_on_device,
             reward_clip=1.0 if libraries.clips_by_default(env) else None,
         )
 
@@ -114,8 +116,9 @@ class BatchedSource(Source):
         # Only an id can be asked for a size, and only then does `num_envs` matter.
         size = 1 if render_mode else min(episodes, max(16, self.config.num_envs))
         simulator = BatchedSource(replace(self.config, num_envs=size)).maker(render_mode)()
-        envs = BatchedEnvs(simulator, layout, self.config.info_metrics, "evaluation env")
-        return BatchedEpisodes(envs, render_mode)
+        keys = self.config.info_metrics
+        envs = BatchedEnvs(simulator, layout, keys, "evaluation env", is_for_training=False)
+        return BatchedEpisodes(envs, render_mode, libraries.own_time_limit(simulator.env))
 
     def copies(self, info: EnvInfo) -> int:
         return 1

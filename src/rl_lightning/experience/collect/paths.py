@@ -6,15 +6,17 @@ from typing import Any, cast
 
 import numba
 import numpy as np
+import torch
 from numba import types
 from numpy import ndarray
 
 from rl_lightning.actors import Noise
+from rl_lightning.core.errors import diverged
 from rl_lightning.core.jit import address_of, kernel, with_signature
 from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs, EnvStates, StepArrays
 from rl_lightning.envs.env_batch import EnvBatch
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.experience.collect.rollout import Rollout, diverged, stepwise_rollout
+from rl_lightning.experience.collect.rollout import Rollout, stepwise_rollout
 from rl_lightning.fast.acting import CompiledActor, HostActor, why_not_compiled
 from rl_lightning.fast.kernels import PackedPolicy, act
 from rl_lightning.networks.policy import Policy, PolicyActor
@@ -22,7 +24,7 @@ from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import is_finite
 
-Roll = Callable[[Arrays, np.ndarray, Noise], Rollout]
+Roll = Callable[[Arrays, Any, Noise], Rollout]
 """Collects from the latest observations, the actor's state and the noise of each step."""
 
 
@@ -79,6 +81,7 @@ class FusedRollout:
         if not self._actor.runs_in_kernel:  # a hook may appear in the middle of a fit
             return stepwise_rollout(self._envs, self._actor, first, state, drawn)
         noise, at_random = drawn
+        at_random = np.zeros(noise.shape[:2], bool) if at_random is None else at_random
         envs, out = self._envs, self._envs.blank_arrays(len(noise))
         out.observations[0] = first[envs.field.key].reshape(at_random.shape[1], -1)
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
@@ -90,14 +93,20 @@ class FusedRollout:
         if not is_finite(actions) and _came_first(actions, out.observations):
             raise diverged()
         envs.check_finite(out)
+        ended = out.terminated | out.truncated
         return Rollout(
-            observations=envs.as_arrays(out.observations),
-            actions=actions,
-            rewards=out.rewards[..., None],
-            terminated=out.terminated,
-            truncated=out.truncated,
-            final_observations=envs.as_arrays(out.finals[out.terminated | out.truncated]),
+            observations=self._as_tensors(out.observations),
+            actions=torch.from_numpy(actions),
+            rewards=torch.from_numpy(out.rewards.astype(np.float32)[..., None]),
+            terminated=torch.from_numpy(out.terminated),
+            truncated=torch.from_numpy(out.truncated),
+            ended=torch.from_numpy(ended),
+            final_observations=self._as_tensors(out.finals[ended]),
+            final_rows=torch.from_numpy(ended.ravel().nonzero()[0]),
         )
+
+    def _as_tensors(self, rows: ndarray) -> dict[str, torch.Tensor]:
+        return {key: torch.from_numpy(each) for key, each in self._envs.as_arrays(rows).items()}
 
 
 def _has_plain_actions(actions: Actions) -> bool:
@@ -131,6 +140,8 @@ def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
 
 
 def make_actor(policy: Policy[Any], info: EnvInfo) -> PolicyActor:
+    if info.stays_on_device and info.device != "cpu":
+        return PolicyActor(policy)
     return (HostActor if _acts_in_torch(policy, info) else CompiledActor)(policy)
 
 

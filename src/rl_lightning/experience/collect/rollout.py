@@ -1,57 +1,79 @@
 """A rollout, and the loop that collects one a step at a time: any environment, any policy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rl_lightning.actors import Actor, Noise
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import diverged
 from rl_lightning.envs.env_batch import EnvBatch, Step
+from rl_lightning.functional.by_device import rows_that_are_set, rows_that_may_be_set
+from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import PREVIOUS, Arrays, concatenate, select, stack
+from rl_lightning.spaces.fields import PREVIOUS, Arrays
 from rl_lightning.spaces.teams import TEAM, Place
-from rl_lightning.spaces.values import is_finite
+from rl_lightning.spaces.values import constant, is_finite, library_of
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollout:
-    """Arrays are [steps, envs, ...].
+    """Tensors of [steps, envs, ...], on the simulator's device. A *row* is `step × envs + env`."""
 
-    From `Collector.collect_on_policy`, a tensor simulator's observations and actions are tensors.
-    """
-
-    observations: Arrays
+    observations: Tensors
     """One step longer than the rest. After an episode's end comes the next one's first."""
-    actions: np.ndarray
+    actions: Tensor
     """Raw actions, before clipping and rescaling."""
-    rewards: np.ndarray
+    rewards: Tensor
     """The last axis has the environment's reward, then any entries of `info`."""
-    terminated: np.ndarray
-    truncated: np.ndarray
-    final_observations: Arrays
-    """[episodes, ...]: the last observation of each episode, in the order of `ended.nonzero()`."""
-    valid: np.ndarray | None = None
+    terminated: Tensor
+    truncated: Tensor
+    ended: Tensor
+    final_observations: Tensors
+    """For each of `final_rows`, the observation that it led to before any reset."""
+    final_rows: Tensor
+    """Those that ended an episode, or from a simulator on a device, all rows."""
+    valid: Tensor | None = None
     """False for a row that is no transition; None where the source has no such rows.
 
     They lie only between episodes, with no end flag and no reward. The observation of the first
     valid row after them is the episode's first.
     """
-    memories: np.ndarray | None = None
-    """From a policy with memory that acted on the host: its state before each step."""
+    valid_count: int = 0
+    """Of the rows in `valid`."""
+    lacks_final: Tensor | None = None
+    """True at a time limit whose final observation is not known. The one acted on stands in."""
+    memories: Tensor | None = None
+    """From a policy with memory: its state before each step."""
     restarted: bool = False
     """Whether the episodes of the rollout before were abandoned, and these are new ones."""
 
-    @property
-    def ended(self) -> np.ndarray:
-        return self.terminated | self.truncated
+    def valid_rows(self) -> Tensor | None:
+        """Their indices, or None for all."""
+        if self.valid is None:
+            return None
+        return rows_that_are_set(self.valid.flatten(), self.valid_count)
+
+    def to(self, device: torch.device) -> "Rollout":
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: each.to(device) for key, each in value.items()}
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        if self.rewards.device == device:
+            return self
+        return Rollout(**{name: moved(value) for name, value in vars(self).items()})
 
 
 def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
     """In that team's own spaces. The rows of the others are invalid."""
     is_own = rollout.observations[TEAM][:-1] == index
     valid = is_own if rollout.valid is None else is_own & rollout.valid
+    is_own_final = valid.flatten()[rollout.final_rows]
+    finals = {key: rows[is_own_final] for key, rows in rollout.final_observations.items()}
     return replace(
         rollout,
         observations=place.observations(rollout.observations),
@@ -59,100 +81,108 @@ def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
         rewards=rollout.rewards * valid[..., None],
         terminated=rollout.terminated & valid,
         truncated=rollout.truncated & valid,
-        final_observations=place.observations(
-            select(rollout.final_observations, valid[rollout.ended])
-        ),
+        ended=rollout.ended & valid,
+        final_observations=place.observations(finals),
+        final_rows=rollout.final_rows[is_own_final],
         valid=valid,
-    )
-
-
-def diverged() -> RunError:
-    return RunError("the policy's actions are not finite: training diverged; try a lower rate")
-
-
-class Trajectory(NamedTuple):
-    """An entry for each step, as arrays or as tensors."""
-
-    states: list[Any]
-    """The actor's after the last step, and before each if it `keeps_states`."""
-    actions: list[Any]
-    steps: list[Step]
-
-    def valid(self, stack: Callable[[list[Any]], Any]) -> Any:
-        if all(step.valid is None for step in self.steps):
-            return None
-        every_row = self.steps[0].terminated | True
-        return stack([every_row if step.valid is None else step.valid for step in self.steps])
-
-
-def act_and_step(
-    actor: Actor,
-    step_with: Callable[[Any], Step],
-    observations: dict[str, Any],
-    state: Any,
-    noises: Iterable[Noise],
-) -> Trajectory:
-    """It looks at no value, so on a device it waits for nothing."""
-    states, actions, steps = trajectory = Trajectory([state], [], [])
-    for noise in noises:
-        chosen, state = actor.act(observations, state, noise)
-        step = step_with(chosen)
-        if actor.memory_size:
-            goes_on = ~(step.terminated | step.truncated)
-            state = state * (goes_on if step.valid is None else goes_on & step.valid)[:, None]
-        observations = step.observations
-        states[-1:] = [states[-1], state] if actor.keeps_states else [state]
-        actions.append(chosen)
-        steps.append(step)
-    return trajectory
-
-
-def _showing_previous(step: Step, values: np.ndarray, actions: Actions) -> Step:
-    """The policy's own action is what it learns from, and the bound is part of its environment."""
-    sent, ended = (
-        values[:, len(actions.sizes) :].astype(np.float32),
-        step.terminated | step.truncated,
-    )
-    starts = ended if step.valid is None else ended | ~step.valid
-    finals = step.final_observations
-    return step._replace(
-        observations=step.observations
-        | {PREVIOUS: np.where(starts[:, None], actions.rest(1), sent)},
-        final_observations=finals and finals | {PREVIOUS: sent[ended]},
+        valid_count=int(valid.sum()),
     )
 
 
 def stepwise_rollout(
-    envs: EnvBatch, actor: Actor, first: Arrays, state: np.ndarray, noise: Noise
+    envs: EnvBatch, actor: Actor, first: Arrays, state: Any, noise: Noise
 ) -> Rollout:
-    """`noise` has a leading axis of steps. `state` is updated in place."""
+    """Act and step, once for each row of `noise`. `state` is updated in place.
 
-    actions, previous = actor.actions, first.get(PREVIOUS)
-
-    def step_with(chosen: np.ndarray) -> Step:
-        nonlocal previous
-        if actions.continuous_size and not is_finite(chosen):
-            raise diverged()
+    A host env's steps are arrays until they are stacked. On a device, this waits only at its end.
+    """
+    actions, is_on_host = actor.actions, isinstance(state, np.ndarray)
+    observations, states, chosen, steps = first, [state + 0], [], []
+    explores = [None] * len(noise.draws) if noise.explores is None else noise.explores
+    for step_noise in map(Noise, noise.draws, explores):
+        raw, memory = actor.act(observations, states[-1], step_noise)
+        if is_on_host and actions.continuous_size and not is_finite(raw):
+            raise diverged()  # before it can reach equipment
         if actions.max_change is None:
-            return envs.step(actor.values(chosen))
-        values = actions.limited(actor.values(chosen), previous)
-        step = _showing_previous(envs.step(values), values, actions)
-        previous = step.observations[PREVIOUS]
-        return step
+            step = envs.step(actor.values(raw))
+        else:
+            values = actions.limited(actor.values(raw), observations[PREVIOUS])
+            step = _showing_previous(envs.step(values), values, actions)
+        if actor.memory_size:
+            memory = memory * ~_starts_anew(step)[:, None]
+            states[-1:] = [states[-1], memory] if actor.keeps_states else [memory]
+        observations = step.observations
+        chosen.append(raw)
+        steps.append(step)
+    valid_count = envs.settle()
+    state[:] = states[-1]
+    rollout = _stacked(first, chosen, steps)
+    if rollout.valid is not None:
+        rollout.valid_count = int(rollout.valid.sum()) if valid_count is None else valid_count
+    if actor.memory_size and actor.keeps_states:
+        rollout.memories = _stack(states[:-1])
+    return rollout
 
-    trajectory = act_and_step(actor, step_with, first, state.copy(), map(Noise, *noise))
-    observations, rewards, terminated, truncated, finals, _ = zip(*trajectory.steps, strict=True)
-    ends = [each for each in finals if each is not None]
-    state[:] = trajectory.states[-1]
-    return Rollout(
-        observations=stack([first, *observations]),
-        actions=np.array(trajectory.actions),
-        rewards=np.array(rewards),
-        terminated=np.array(terminated),
-        truncated=np.array(truncated),
-        final_observations=concatenate(ends) if ends else select(first, slice(0)),
-        valid=trajectory.valid(np.array),
-        memories=np.array(trajectory.states[:-1])
-        if actor.memory_size and actor.keeps_states
-        else None,
+
+def _starts_anew(step: Step) -> Any:
+    ended = step.terminated | step.truncated
+    return ended if step.valid is None else ended | ~step.valid
+
+
+def _showing_previous(step: Step, values: Any, actions: Actions) -> Step:
+    """The policy's own action is what it learns from, and the bound is part of its environment."""
+    library, finals = library_of(values), step.final_observations
+    sent = library.asarray(values[:, len(actions.sizes) :], dtype=library.float32)
+    previous = library.where(_starts_anew(step)[:, None], constant(actions.rest(1), sent), sent)
+    if finals is not None:
+        ended = step.terminated | step.truncated
+        finals = finals | {PREVIOUS: sent[ended] if library is np else sent}
+    return step._replace(
+        observations=step.observations | {PREVIOUS: previous}, final_observations=finals
     )
+
+
+def _stack(rows: Sequence[Any], dtype: Any = None) -> Tensor:
+    if isinstance(rows[0], np.ndarray):
+        return torch.from_numpy(np.array(rows, dtype))
+    return torch.stack(list(rows))
+
+
+def _stacked(first: Arrays, chosen: Sequence[Any], steps: Sequence[Step]) -> Rollout:
+    seen, rewards, terminated, truncated, finals, valid, lacks_finals = zip(*steps, strict=True)
+    observations = {key: _stack([each[key] for each in (first, *seen)]) for key in first}
+    flags = _stack(terminated), _stack(truncated)
+    ended = flags[0] | flags[1]
+    rows = rows_that_may_be_set(ended.view(-1))
+    rollout = Rollout(
+        observations,
+        _stack(chosen),
+        _stack(rewards, np.float32),
+        *flags,
+        ended,
+        {key: _final_rows(key, finals, observations[key], ended, rows) for key in first},
+        rows,
+    )
+    if any(each is not None for each in valid):
+        every_row = terminated[0] | True
+        rollout.valid = _stack([every_row if each is None else each for each in valid])
+    if any(lacks_finals):
+        no_row = terminated[0] & False
+        lacking = [x if lacks else no_row for x, lacks in zip(truncated, lacks_finals, strict=True)]
+        rollout.lacks_final = _stack(lacking) & ~rollout.terminated
+    return rollout
+
+
+def _final_rows(
+    key: str, finals: Sequence[Any], observations: Tensor, ended: Tensor, rows: Tensor
+) -> Tensor:
+    given = [each[key] for each in finals if each is not None]
+    if not given:
+        return observations.new_empty((0, *observations.shape[2:]))
+    if isinstance(given[0], np.ndarray):
+        return torch.from_numpy(np.concatenate(given))
+    # A row that has not ended may hold anything, and so may one that nothing bootstraps from.
+    of_all = torch.stack(given)
+    of_all = of_all.nan_to_num(0, 0, 0) if of_all.is_floating_point() else of_all
+    of_all = of_all.where(ended.view(*ended.shape, *[1] * (of_all.ndim - 2)), observations[1:])
+    return of_all.flatten(0, 1) if len(rows) == ended.numel() else of_all.flatten(0, 1)[rows]

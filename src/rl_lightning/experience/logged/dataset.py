@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.core.validation import SettingError
-from rl_lightning.experience.cycles import Clock, CycleDataset
+from rl_lightning.experience.iterations import Clock, CycleDataset
 from rl_lightning.experience.logged.steps import LoggedSteps, Split
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.network import Context
@@ -100,7 +100,7 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
             taken = to_tensors({"actions": self.steps.actions[rows]}, device)
             return LoggedBatch(self.inputs(self.steps.observations(rows)), {}, taken)
         now, actions, rewards, discounts, following = self.steps.transitions(rows, self._gamma)
-        columns = {"actions": actions, "rewards": rewards, "discounts": discounts}
+        columns = {"actions": actions, "rewards": rewards[:, 0], "discounts": discounts}
         return LoggedBatch(self.inputs(now), self.inputs(following), to_tensors(columns, device))
 
     def held_out(self) -> Iterator[tuple[LoggedBatch, np.ndarray]]:

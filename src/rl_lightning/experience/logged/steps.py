@@ -1,16 +1,21 @@
 """Logged steps in memory, each observation held once, and which of them are held out."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from rl_lightning.experience.transitions import Transitions
+from rl_lightning.functional.by_device import n_step_returns
+from rl_lightning.networks.policy import to_tensors
 from rl_lightning.spaces.fields import MASK, Arrays
 
 _MOST_MEASURED = 8192
 _BLOCKS = 100
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -62,26 +67,33 @@ class LoggedSteps:
 
     def transitions(self, rows: np.ndarray, gamma: float, n_steps: int = 1) -> Transitions:
         """Σ γᵏ rₖ up to n steps or the episode's end, and where that leads."""
-        rewards, last = self.rewards[rows], rows
-        discounts = np.full(len(rows), gamma, np.float32)
-        for _ in range(n_steps - 1):
-            continues = ~self.ended[last]
-            last = last + continues
-            rewards = rewards + continues * discounts * self.rewards[last]
-            discounts = np.where(continues, discounts * np.float32(gamma), discounts)
+        rewards, discounts, reached = n_step_returns(
+            torch.from_numpy(rows),
+            torch.from_numpy(self.rewards[:, None]),
+            torch.from_numpy(self.terminated),
+            torch.from_numpy(self._continues),
+            stride=1,
+            gamma=gamma,
+            n_steps=n_steps,
+        )
+        last = (reached.numpy() - 1) % len(self)
         is_end = self.ended[last]
         following = {key: array.take(last + ~is_end, 0) for key, array in self.stored.items()}
         episodes = self.ends.searchsorted(last[is_end].astype(self.ends.dtype))
         for key, array in following.items():
             array[is_end] = self.finals[key][episodes]
-        discounts *= ~self.terminated[last]
         return Transitions(
-            self.observations(rows),
-            self.actions[rows],
+            to_tensors(self.observations(rows), _CPU),
+            torch.from_numpy(self.actions[rows]),
             rewards,
             discounts,
-            self._widened(following),
+            to_tensors(self._widened(following), _CPU),
         )
+
+    @functools.cached_property
+    def _continues(self) -> np.ndarray:
+        """Whether each row is of the same episode as the one before."""
+        return ~np.roll(self.ended, 1)
 
     def checksum(self, *, with_masks: bool = True) -> int:
         arrays: Sequence[np.ndarray] = [

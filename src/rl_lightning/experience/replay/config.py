@@ -61,8 +61,8 @@ class ReplayConfig:
     def n_steps_at(self, step: int, total_steps: int) -> int:
         return round(value_at(self.n_steps, step, total_steps))
 
-    def check_size(self, bytes_per_slot: int, bytes_per_row: int) -> None:
-        check_memory("replay.capacity", self.capacity * (bytes_per_slot + 32 * self.prioritized))
+    def check_size(self, bytes_per_step: int, bytes_per_row: int) -> None:
+        check_memory("replay.capacity", self.capacity * (bytes_per_step + 32 * self.prioritized))
         check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_row)
 
     def check_fits(self, envs: int, frame_stack: int, memory: bool) -> None:

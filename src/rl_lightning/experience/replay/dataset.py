@@ -3,34 +3,33 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from rl_lightning.core.devices import widest_float
 from rl_lightning.core.distributed import notify
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.experience.collect.collector import Collector
-from rl_lightning.experience.cycles import CycleDataset
+from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.iterations import CycleDataset, Graphed
 from rl_lightning.experience.replay.batch import ReplayBatch
+from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
-from rl_lightning.experience.replay.drawing import (
-    DeviceFrames,
+from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsight
+from rl_lightning.experience.replay.priorities import Priorities
+from rl_lightning.experience.replay.sampling import (
+    Demonstrations,
     SequenceBatches,
     TransitionBatches,
-    has_room,
 )
-from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsight
-from rl_lightning.experience.replay.ring import Ring
-from rl_lightning.experience.replay.samplers import Priorities, uniform_slots
 from rl_lightning.experience.transitions import Inputs
-from rl_lightning.functional.returns import running_totals
+from rl_lightning.functional.by_device import running_totals, sample_uniformly
 from rl_lightning.networks.normalization import ReturnUnit, RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
-from rl_lightning.spaces.fields import select
-
-if TYPE_CHECKING:
-    from rl_lightning.experience.replay.drawing import Demonstrations
 
 
 class PinkNoise:
@@ -40,19 +39,18 @@ class PinkNoise:
     it needs no episode length, and its whole state is a few numbers.
     """
 
-    def __init__(self, longest: int, shape: tuple[int, int], rng: np.random.Generator) -> None:
+    def __init__(self, longest: int, shape: tuple[int, int], rng: DeviceRng) -> None:
         times = np.geomspace(longest, 1, math.ceil(math.log(longest, 4)) + 1)
-        self._kept = np.exp(-1 / times)[:, None, None]
-        self._renewed, self._rng = np.sqrt(1 - self._kept**2), rng
-        self.state = rng.standard_normal((len(times), *shape))
+        self._kept = torch.from_numpy(np.exp(-1 / times)[:, None, None]).float().to(rng.device)
+        self._renewed, self._rng = (1 - self._kept.square()).sqrt(), rng
+        self.state = rng.normal(len(times), *shape)
 
-    def __call__(self, steps: int) -> np.ndarray:
+    def __call__(self, steps: int) -> Tensor:
         """[steps, envs, actions]"""
-        states = self._renewed * self._rng.standard_normal((steps, *self.state.shape))
+        states = self._renewed * self._rng.normal(steps, *self.state.shape)
         for state in states:
-            state += self._kept * self.state
-            self.state = state
-        return (states.sum(1) / math.sqrt(len(self.state))).astype(np.float32)
+            self.state = state.addcmul_(self._kept, self.state)
+        return states.sum(1) / math.sqrt(len(self.state))
 
 
 def stored_state_size(policy: Policy[Any]) -> int:
@@ -60,19 +58,33 @@ def stored_state_size(policy: Policy[Any]) -> int:
     return 0 if policy.config.window else policy.memory_size
 
 
+def _device_for_buffer(inputs: Inputs, size: int, is_relabelled: bool) -> torch.device:
+    """The policy's, if half of its free memory holds `size` bytes. The rest is for the networks."""
+    device = inputs.policy.device
+    has_room = device.type != "cuda" or size <= torch.cuda.mem_get_info(device)[0] / 2
+    if device.type == "cpu" or (has_room and not is_relabelled):
+        return device
+    why = "hindsight relabels it there" if is_relabelled else "it is too large for the device"
+    notify(f"The replay buffer stays in host memory, as {why}.", logging.INFO)
+    return torch.device("cpu")
+
+
 class ReplayDataset(CycleDataset[ReplayBatch]):
+    """The training loop of DQN, SAC and their kin. Lightning makes an update of each batch."""
+
     def __init__(
         self,
         collector: Collector,
         inputs: Inputs,
         config: ReplayConfig,
+        *,
         total_steps: int,
         gamma: float,
         epsilon: float | Schedule,
         frame_stack: int,
         warms_up_with_policy: bool = False,
         hindsight: Hindsight | None = None,
-        demonstrations: "Demonstrations | None" = None,
+        demonstrations: Demonstrations | None = None,
         unit: RewardUnit | None = None,
     ) -> None:
         super().__init__(collector, config.steps, total_steps)
@@ -81,47 +93,55 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._hindsight, self._warm_up_epsilon = hindsight, 1.0
         if warms_up_with_policy:
             self._warm_up_epsilon = epsilon.end if isinstance(epsilon, Schedule) else epsilon
-        envs, width, rng = collector.num_envs, inputs.policy.actions.width, collector.rng
-        keeps_terminal, memory_size = hindsight is not None, stored_state_size(inputs.policy)
-        self.ring = Ring(
+        envs, width, limits = collector.num_envs, inputs.policy.actions.width, collector.limits
+        memory_size = stored_state_size(inputs.policy)
+        step_bytes = ReplayBuffer.bytes_per_step(inputs.shapes, width, frame_stack, memory_size)
+        device = _device_for_buffer(inputs, config.capacity * step_bytes, hindsight is not None)
+        self.buffer = ReplayBuffer(
             config.capacity,
             envs,
             inputs.shapes,
             width,
-            frame_stack,
-            keeps_terminal,
-            memory_size,
-            collector.limits,
+            frame_stack=frame_stack,
+            keeps_terminal=hindsight is not None,
+            memory_size=memory_size,
+            costs=len(limits.keys) if limits else 0,
+            device=device,
         )
+        self._rng = DeviceRng(collector.rng, device)
         self._priorities = (
-            Priorities(self.ring, config.priority_exponent) if config.prioritized else None
+            Priorities(self.buffer, config.priority_exponent) if config.prioritized else None
         )
         self._noise = None
         if config.noise_steps is not None:
-            self._noise = collector.draw_noise = PinkNoise(config.noise_steps, (envs, width), rng)
-        batches = SequenceBatches if inputs.policy.memory_size else TransitionBatches
-        self._batches = batches(inputs, config, gamma, rng, hindsight, demonstrations, unit)
+            self._noise = PinkNoise(config.noise_steps, (envs, width), collector.device_rng)
+            collector.draw_noise = self._noise
+        self._batches = (SequenceBatches if inputs.policy.memory_size else TransitionBatches)(
+            self.buffer,
+            inputs,
+            config,
+            gamma,
+            self._rng,
+            hindsight=hindsight,
+            demonstrations=demonstrations,
+            unit=unit,
+            limits=limits,
+        )
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
-        self._is_edited_on_host = hindsight is not None or demonstrations is not None
-        self._on_device: DeviceFrames | None = None
         self.on_collected: Callable[[int], None] = lambda steps_before: None
-        self._unit, self._gamma, self._returns = unit, np.array([gamma]), np.zeros((envs, 1))
+        self._unit, self._gamma = unit, torch.tensor([float(gamma)], device=collector.device)
+        self._returns = self._gamma.new_zeros(envs, 1, dtype=widest_float(collector.device))
         self._empty_at, self._has_begun = 0, False
-        self._last_slots = np.zeros(0, np.int64)
+        self._last_indices = self.buffer.index.cursors[:0]
         self._last_errors: Tensor | None = None
 
     @property
     def updates_per_cycle(self) -> int:
         return self._config.updates
 
-    def keep_on_device(self) -> None:
-        device = self._inputs.policy.device
-        if self._is_edited_on_host or not has_room(self.ring, device):
-            why = "is relabelled or mixed there" if self._is_edited_on_host else "is too large"
-            notify(f"The replay stays in host memory, as it {why}.", logging.INFO)
-        else:
-            self._on_device = DeviceFrames(self.ring, device)
-            self._batches.read = self._on_device.read
+    def use_graphs(self, graphed: Graphed) -> None:
+        if self.collector.is_on_device_of_policy:
+            self.collector.use_graphs(graphed)
 
     def epsilon_at(self, step: int) -> float:
         """The chance of a random action. Its schedule counts from step 0, warm-up included."""
@@ -138,13 +158,15 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
             self._has_begun = True
             self._warn_if_all_warm_up()
         self._update_priorities()
-        before = self.collector.env_steps
-        self._collect()
+        config, before = self._config, self.collector.env_steps
+        due = range(before, before + self.cycle_steps, self.collector.stride)
+        epsilons = np.array([self.epsilon_at(step) for step in due])
+        self._store(self.collector.collect(config.steps, epsilons))  # act and step
         self.on_collected(before)
-        is_warm = self.collector.env_steps >= self._empty_at + self._config.warmup_steps
-        if is_warm and not self.ring.is_empty:
-            for done in range(0, self._config.updates, self._batches_at_once):
-                yield from self._sample(min(self._batches_at_once, self._config.updates - done))
+        is_warm = self.collector.env_steps >= self._empty_at + config.warmup_steps
+        if is_warm and not self.buffer.is_empty:
+            for done in range(0, config.updates, self._batches_at_once):
+                yield from self._sample(min(self._batches_at_once, config.updates - done))
 
     def _warn_if_all_warm_up(self) -> None:
         last = self.total_steps + (self.collector.env_steps - self.total_steps) % self.cycle_steps
@@ -154,84 +176,70 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
                 "so no update will be made."
             )
 
-    def _collect(self) -> None:
-        collector, first = self.collector, self.collector.env_steps
-        steps = range(first, first + self.cycle_steps, collector.stride)
-        rollout = collector.collect(len(steps), np.array([self.epsilon_at(step) for step in steps]))
+    def _store(self, rollout: Rollout) -> None:
+        """Add it to the buffer, and to every running statistic."""
         if rollout.restarted:
-            self.ring.start_new_episodes()
-        written = self.ring.add(
-            rollout.observations,
-            rollout.actions,
-            rollout.rewards[..., 0],
-            rollout.terminated,
-            rollout.truncated,
-            rollout.final_observations,
-            rollout.valid,
-            rollout.memories,
-            rollout.rewards[..., 1:] if collector.limits else None,
-        )
+            self.buffer.start_new_episodes()
+        acted, finals = self.buffer.add(rollout)
         if isinstance(self._unit, ReturnUnit):  # a value reaches beyond a time limit
-            ends = rollout.terminated[..., None]
-            self._unit.follow(
-                running_totals(rollout.rewards[..., :1], ends, self._gamma, self._returns)
-            )
-        if self._on_device is not None:
-            self._on_device.follow(written)
+            rewards, ends = rollout.rewards[..., :1], rollout.terminated[..., None]
+            self._unit.observe(running_totals(rewards, ends, self._gamma, self._returns))
         if self._priorities is not None:
-            self._priorities.add(written)
+            self._priorities.add(acted, finals)
         if self._hindsight is not None:
-            self._hindsight.watch(self.ring, written)
+            self._hindsight.watch(self.buffer, acted)
         if self._inputs.are_normalized:
-            seen = select(rollout.observations, slice(-1))
-            seen = seen if rollout.valid is None else select(seen, rollout.valid)
+            seen = {key: rows[:-1] for key, rows in rollout.observations.items()}
+            self._inputs.observe(seen, rollout.valid)
             if self._hindsight is not None:  # the networks will be given these as goals too
-                seen[DESIRED] = np.concatenate([seen[DESIRED], seen[ACHIEVED]])
-            self._inputs.observe(seen)
+                self._inputs.observe({DESIRED: seen[ACHIEVED]}, rollout.valid)
 
     def _update_priorities(self) -> None:
         if self._priorities is not None and self._last_errors is not None:
-            errors = self._batches.errors_by_slot(self._last_errors.numpy(force=True))
-            self._priorities.update(self._last_slots, errors)
+            errors = self._batches.errors_by_index(self._last_errors.to(self.buffer.device))
+            self._priorities.update(self._last_indices, errors)
             self._last_errors = None
 
     def _sample(self, batches: int) -> Iterator[ReplayBatch]:
         self._update_priorities()
-        rng, progress = self.collector.rng, (self.collector.env_steps, self.total_steps)
+        progress = self.collector.env_steps, self.total_steps
         count = batches * self._batches.plan(*progress)
         if self._priorities is None:
-            slots, weights = uniform_slots(self.ring, count, rng), np.ones(count, np.float32)
+            indices = sample_uniformly(self.buffer.index, count, self._rng)
+            weights = torch.ones(count, device=self.buffer.device)
         else:
             exponent = value_at(self._config.importance_exponent, *progress)
-            slots, weights = self._priorities.sample(count, exponent, rng)
-        self._last_slots = slots
-        return self._batches(self.ring, slots, weights)
+            indices, weights = self._priorities.sample(count, exponent, self._rng)
+        self._last_indices = indices
+        return self._batches(indices, weights)
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
         self._update_priorities()
-        state: dict[str, Any] = {"ring": None, "returns": self._returns.copy()}
+        state: dict[str, Any] = {"ring": None, "returns": self._returns.numpy(force=True).copy()}
         if self._noise is not None:
-            state["noise"] = self._noise.state.copy()
+            state["noise"] = self._noise.state.numpy(force=True).copy()
         if self._hindsight is not None:
             state["ends_at_goal"] = self._hindsight.ends_at_goal
         if with_replay:
-            state["priorities"] = None if self._priorities is None else self._priorities.snapshot()
-            state |= {"ring": self.ring.snapshot(), "empty_at": self._empty_at}
+            state["priorities"] = (
+                None if self._priorities is None else self._priorities.state_dict()
+            )
+            state |= {"ring": self.buffer.state_dict(), "empty_at": self._empty_at}
         return state
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        self._returns[:] = state.get("returns", 0.0)
+        self._returns.copy_(torch.tensor(state.get("returns", 0.0), dtype=torch.float64))
         if self._noise is not None:
-            self._noise.state = state["noise"]
+            self._noise.state.copy_(torch.tensor(state["noise"]))
         if self._hindsight is not None:
             self._hindsight.ends_at_goal = state["ends_at_goal"]
         if state["ring"] is None:
             self._empty_at = self.collector.env_steps
             notify("This checkpoint holds no replay; the buffer refills before learning resumes.")
             return
-        self.ring.restore(state["ring"])
+        self.buffer.load_state_dict(state["ring"])
         self._empty_at = state["empty_at"]
         if self._priorities is not None:
-            self._priorities.restore(state["priorities"])
+            self._priorities.load_state_dict(state["priorities"])
         if not episodes_continue:
-            self.ring.start_new_episodes()
+            self.buffer.start_new_episodes()

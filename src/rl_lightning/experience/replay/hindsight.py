@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy import ndarray
+from torch import Tensor
 
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import RunError
+from rl_lightning.core.jit import kernel
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.experience.replay.ring import Ring
+from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.spaces.fields import MASK, Field
 
@@ -91,8 +94,43 @@ class GoalMethod:
             ) from error
 
 
+class _Stored:
+    """A buffer's columns as NumPy views."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer, self.later = buffer, cast(Callable[..., ndarray], buffer.later)
+        self.frames = {key: frames.numpy() for key, frames in buffer.frames.items()}
+        self.rewards, self.terminated = buffer.rewards.numpy()[:, 0], buffer.terminated.numpy()
+        self.is_transition = buffer.is_transition.numpy()
+
+    def steps_left_in_episode(self, indices: ndarray) -> ndarray:
+        """To its last stored observation."""
+        buffer = self._buffer
+        newer = buffer.steps_to_newest(torch.from_numpy(indices)).numpy()
+        return _steps_left_in_episode(indices, newer, buffer.ages.numpy()[:-1], buffer.envs)
+
+
+@kernel
+def _steps_left_in_episode(indices: ndarray, newer: ndarray, ages: ndarray, envs: int) -> ndarray:
+    """How many of the `newer` steps after each are of its episode: there, age keeps step."""
+    steps = np.empty_like(indices)
+    for i in range(len(indices)):
+        low, high = 0, newer[i]
+        while low < high:
+            middle = (low + high + 1) // 2
+            if ages[(indices[i] + middle * envs) % len(ages)] == ages[indices[i]] + middle:
+                low = middle
+            else:
+                high = middle - 1
+        steps[i] = low
+    return steps
+
+
 class Hindsight:
-    """Needs a ring that keeps the last observation of every episode."""
+    """Relabels goals on the host, where `compute_reward` runs.
+
+    It needs a buffer there that keeps the last observation of every episode.
+    """
 
     def __init__(
         self,
@@ -112,63 +150,76 @@ class Hindsight:
         """Without `compute_terminated`: assumed until an episode goes on from its goal."""
         self._unchecked = _CHECKED_REWARDS
 
-    def watch(self, ring: Ring, written: ndarray) -> None:
+    def watch(self, buffer: ReplayBuffer, written: Tensor) -> None:
         """Learn from real transitions whether a goal ends an episode, and check their rewards."""
         if not ((self._terminated is None and self.ends_at_goal) or self._unchecked > 0):
             return
-        slots = written[ring.is_transition[written]]
-        goals = ring.frames[DESIRED][slots]
+        stored = _Stored(buffer)
+        indices = written[buffer.is_transition[written]].numpy()
+        goals = stored.frames[DESIRED][indices]
         if self._terminated is not None and self._terminated.is_abstract(goals[:1]):
             self._terminated = None
         is_unsure = self._terminated is None and self.ends_at_goal
-        rewards = self._reward(ring.frames[ACHIEVED][ring.later(slots, 1)], goals)
-        if is_unsure and (self._is_at_goal(rewards, goals) & ~ring.terminated[slots]).any():
+        rewards = self._reward(stored.frames[ACHIEVED][stored.later(indices, 1)], goals)
+        if is_unsure and (self._is_at_goal(rewards, goals) & ~stored.terminated[indices]).any():
             self.ends_at_goal = False
-        differs = ~np.isclose(self._clipped(rewards), ring.rewards[slots], atol=1e-4)
+        differs = ~np.isclose(self._clipped(rewards), stored.rewards[indices], atol=1e-4)
         if self._unchecked > 0 and differs.any():
             self._unchecked = 0
             notify(
-                f"replay.hindsight: a step paid {ring.rewards[slots][differs][0]:g} where "
+                f"replay.hindsight: a step paid {stored.rewards[indices][differs][0]:g} where "
                 f"compute_reward gives {rewards[differs][0]:g}, so relabelled rewards differ from "
                 "real ones. Does a wrapper change the reward or the goals?"
             )
-        self._unchecked -= len(slots)
+        self._unchecked -= len(indices)
 
     def transitions(
-        self, ring: Ring, slots: ndarray, gamma: float, n_steps: int, rng: np.random.Generator
+        self,
+        buffer: ReplayBuffer,
+        sampled: Tensor,
+        gamma: float,
+        n_steps: int,
+        rng: np.random.Generator,
     ) -> Transitions:
         """A share of them aim at a goal that was reached later in the same episode."""
-        rewards, discounts, reached = ring.n_step(slots, gamma, n_steps)
-        rows = np.flatnonzero(rng.random(len(slots)) < self._share)
-        ahead = rng.integers(ring.steps_left_in_episode(slots[rows])) + 1
-        goals = ring.frames[DESIRED][slots]
-        goals[rows] = ring.frames[ACHIEVED][ring.later(slots[rows], ahead)]
+        stored, indices, n_step = (
+            _Stored(buffer),
+            sampled.numpy(),
+            buffer.n_step(sampled, gamma, n_steps),
+        )
+        rewards, discounts, reached = (each.numpy().reshape(-1) for each in n_step)  # views
+        rows = np.flatnonzero(rng.random(len(indices)) < self._share)
+        ahead = rng.integers(stored.steps_left_in_episode(indices[rows])) + 1
+        goals = stored.frames[DESIRED][indices]
+        goals[rows] = stored.frames[ACHIEVED][stored.later(indices[rows], ahead)]
 
-        rewards[rows], discounts[rows], reached[rows], going = 0, 1, slots[rows], rows
+        rewards[rows], discounts[rows], reached[rows], going = 0, 1, indices[rows], rows
         for _ in range(n_steps):
-            step_rewards, terminated = self._outcomes(ring, reached[going], goals[going])
+            step_rewards, terminated = self._outcomes(stored, reached[going], goals[going])
             rewards[going] += discounts[going] * step_rewards
             discounts[going] *= gamma * ~terminated
-            reached[going] = ring.later(reached[going], 1)
-            going = going[~terminated & ring.is_transition[reached[going]]]
-        now, following = ring.read(slots), ring.read(reached)
-        now[DESIRED], following[DESIRED][rows] = goals, goals[rows]
-        return Transitions(now, ring.actions[slots], rewards, discounts, following)
+            reached[going] = stored.later(reached[going], 1)
+            going = going[~terminated & stored.is_transition[reached[going]]]
+        now, following = buffer.read(sampled), buffer.read(n_step[2])
+        now[DESIRED], following[DESIRED].numpy()[rows] = torch.from_numpy(goals), goals[rows]
+        return Transitions(now, buffer.actions[sampled], *n_step[:2], following)
 
-    def _outcomes(self, ring: Ring, slots: ndarray, goals: ndarray) -> tuple[ndarray, ndarray]:
+    def _outcomes(
+        self, stored: _Stored, indices: ndarray, goals: ndarray
+    ) -> tuple[ndarray, ndarray]:
         """The reward and termination of each step, had its goal been the given one."""
-        following = ring.later(slots, 1)
-        achieved = ring.frames[ACHIEVED][following]
+        following = stored.later(indices, 1)
+        achieved = stored.frames[ACHIEVED][following]
         rewards = self._reward(achieved, goals)
         if not np.isfinite(rewards).all():
             raise RunError("replay.hindsight: the environment's compute_reward is not finite")
         terminated = self._ends(achieved, goals, rewards)
         # An end that the real goal does not explain, such as a fall, holds for every goal.
-        if len(ended := np.flatnonzero(ring.terminated[slots])):
-            achieved, real = achieved[ended], ring.frames[DESIRED][slots[ended]]
+        if len(ended := np.flatnonzero(stored.terminated[indices])):
+            achieved, real = achieved[ended], stored.frames[DESIRED][indices[ended]]
             terminated[ended] |= ~self._ends(achieved, real, self._reward(achieved, real))
-            if MASK in ring.frames:
-                terminated[ended] |= ~ring.frames[MASK][following[ended]].any(1)
+            if MASK in stored.frames:
+                terminated[ended] |= ~stored.frames[MASK][following[ended]].any(1)
         return self._clipped(rewards), terminated
 
     def _ends(self, achieved: ndarray, goals: ndarray, rewards: ndarray) -> ndarray:

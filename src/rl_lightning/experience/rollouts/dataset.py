@@ -1,4 +1,4 @@
-"""Fresh on-policy minibatches: collect, annotate, shuffle."""
+"""Fresh on-policy minibatches: collect, compute returns, shuffle."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,15 +10,21 @@ import numpy as np
 from torch import Tensor
 
 from rl_lightning.core.distributed import gather
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout, rollout_of_team
-from rl_lightning.experience.cycles import CycleDataset
-from rl_lightning.experience.rollouts.annotate import Annotator
+from rl_lightning.experience.iterations import CycleDataset, Graphed
 from rl_lightning.experience.rollouts.config import RolloutConfig
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch, Samples, minibatches
+from rl_lightning.experience.rollouts.minibatches import (
+    RolloutBatch,
+    Samples,
+    minibatches,
+    repeated,
+)
+from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.teams import Place
 
@@ -45,26 +51,29 @@ def check_sizes(config: RolloutConfig, info: EnvInfo, network: NetworkConfig) ->
 
 
 class RolloutDataset(CycleDataset[RolloutBatch]):
+    """The training loop of PPO, A2C and PQN. Lightning makes an update of each batch."""
+
     def __init__(
         self,
         collector: Collector,
-        annotators: Mapping[str, Annotator],
+        returns: Mapping[str, Returns],
         config: RolloutConfig,
         total_steps: int,
         inference: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`annotators` are by team, or under "" for a single policy.
+        """`returns` are by team, or under "" for a single policy.
 
         `inference` runs the networks as `training_step` does, but without gradients.
         """
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
-        self._annotators, self._config, self._inference = annotators, config, inference
-        envs, annotate = collector.num_envs, next(iter(annotators.values()))
-        self._length = config.length_for(annotate.policy.config)
+        self._returns, self._config, self._inference = returns, config, inference
+        envs, first = collector.num_envs, next(iter(returns.values()))
+        self._length = config.length_for(first.policy.config)
+        self._rng = DeviceRng(collector.rng, first.policy.device)
         self._places = {
             team: Place.of(team, collector.layout.actions, each.policy.masked)
-            for team, each in annotators.items()
+            for team, each in returns.items()
             if team
         }
         self._sequences = (config.window or config.steps * envs) // self._length
@@ -78,12 +87,12 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         self.current_pass: list[RolloutBatch] = []
         self.epsilon: float | Schedule | None = None
         """The chance of a random action, for a policy that does not sample its own."""
-        collector.episodes.follow_streams(annotate.streams.columns_by_name)
+        collector.episodes.follow_streams(first.streams.columns_by_name)
 
     @property
     def updates_per_cycle(self) -> int:
         batches = math.ceil(self._sequences / self._per_batch)
-        return (self._config.updates or self._config.epochs * batches) * len(self._annotators)
+        return (self._config.updates or self._config.epochs * batches) * len(self._returns)
 
     def recurs(self, batch: RolloutBatch) -> bool:
         """While a window fills, minibatches have sizes that never come again."""
@@ -92,61 +101,72 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
     def skip_remaining_passes(self) -> None:
         self._skipping = True
 
+    def use_graphs(self, graphed: Graphed) -> None:
+        if self.collector.is_on_device_of_policy:
+            self.collector.use_graphs(graphed)
+            for each in self._returns.values():
+                each.use_graphs(graphed)
+
     def cycle(self) -> Iterator[RolloutBatch]:
-        by_team, passes = self._fresh_samples(), self._config.updates or self._config.epochs
-        self._skipping = False
-        # Where rows can be invalid, ranks hold unequal numbers but must make equal updates.
-        counts = {team: len(samples) // self._length for team, samples in by_team.items()}
-        most = {k: max(gather(x)) for k, x in counts.items()} if self._has_invalid_rows else counts
-        for number in range(1, passes + 1):
-            self.current_pass = []
-            for team, samples in by_team.items():
-                shares = self._shares(self.collector.rng.permutation(counts[team]), most[team])
-                self.current_pass += minibatches(
-                    samples, *shares, self._length, number == passes, team
-                )
-            yield from self.current_pass
+        config, self._skipping = self._config, False
+        rollout = self.collector.collect(config.steps, self._random_share())  # act and step
+        samples = self._compute_returns(rollout)
+        epochs = config.updates or config.epochs
+        for epoch in range(1, epochs + 1):
+            self.current_pass = self._minibatches(samples, is_last=epoch == epochs)
+            yield from self.current_pass  # an update each
             if self._skipping:
                 return
 
-    def _shares(self, order: np.ndarray, most: int) -> tuple[np.ndarray, list[int]]:
+    def _random_share(self) -> np.ndarray | None:
+        if self.epsilon is None:
+            return None
+        first, stride = self.collector.env_steps, self.collector.stride
+        due = range(first, first + self.cycle_steps, stride)
+        return np.array([value_at(self.epsilon, step, self.total_steps) for step in due])
+
+    def _compute_returns(self, rollout: Rollout) -> dict[str, Samples]:
+        """By team. In a game of turns, one may have sat out."""
+        by_team, self._has_invalid_rows = {}, rollout.valid is not None or bool(self._places)
+        for index, (team, returns) in enumerate(self._returns.items()):
+            own = rollout_of_team(rollout, index, self._places[team]) if team else rollout
+            with self._inference():
+                samples = returns.compute(own)
+            if not team or all(gather(own.valid_count > 0)):
+                by_team[team] = self._prepared(samples, own, team)
+        # Where rows can be invalid, ranks hold unequal numbers but must make equal updates.
+        counts = {team: len(samples) // self._length for team, samples in by_team.items()}
+        self._most = (
+            {k: max(gather(x)) for k, x in counts.items()} if self._has_invalid_rows else counts
+        )
+        return by_team
+
+    def _minibatches(self, by_team: Mapping[str, Samples], *, is_last: bool) -> list[RolloutBatch]:
+        batches, length = [], self._length
+        for team, samples in by_team.items():
+            shares = self._shares(self._rng.permutation(len(samples) // length), self._most[team])
+            batches += minibatches(samples, *shares, length, is_last, team)
+        return batches
+
+    def _shares(self, order: Tensor, most: int) -> tuple[Tensor, list[int]]:
         """The sequences of a pass, and how many of them each minibatch takes."""
         if self._has_invalid_rows:
             # Minibatches keep their size, so the last one is filled with sequences drawn again.
             size = self._usual_sizes[1]
             batches = 1 if self._config.updates else math.ceil(most / size)
-            return np.resize(order, batches * size), [size] * batches
+            return repeated(order, batches * size), [size] * batches
         if self._config.updates:
             order = order[: self._per_batch]
         batches = math.ceil(len(order) / self._per_batch)
         size, larger = divmod(len(order), batches)
         return order, [size + 1] * larger + [size] * (batches - larger)
 
-    def _fresh_samples(self) -> dict[str, Samples]:
-        collector, steps, random_share = self.collector, self._config.steps, None
-        if self.epsilon is not None:
-            due = range(
-                collector.env_steps, collector.env_steps + self.cycle_steps, collector.stride
-            )
-            random_share = np.array([value_at(self.epsilon, s, self.total_steps) for s in due])
-        rollout = collector.collect_on_policy(steps, random_share)
-        by_team = {}
-        for index, (team, annotate) in enumerate(self._annotators.items()):
-            own = rollout_of_team(rollout, index, self._places[team]) if team else rollout
-            with self._inference():
-                samples = annotate(own)
-            if not team or all(
-                gather(np.any(own.valid))
-            ):  # in a game of turns, it may have sat out
-                by_team[team] = self._prepared(samples, own, team)
-        return by_team
-
     def _prepared(self, samples: Samples, rollout: Rollout, team: str) -> Samples:
-        self._has_invalid_rows = rollout.valid is not None
-        if rollout.valid is None:
-            samples = samples.by_sequence(self.collector.num_envs, self._length)
+        envs = self.collector.num_envs
+        if (rows := rollout.valid_rows()) is None:
+            samples = samples.by_sequence(envs, self._length)
         else:
-            samples = samples.packed(rollout.valid, self._length)
+            samples = samples.packed(rows.to(self._rng.device), envs, self._length)
         if self._config.window:
             if team in self._windows:
                 samples = self._windows[team].followed_by(samples, self._sequences * self._length)
@@ -157,22 +177,22 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
             columns["advantages"] = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         if self._config.normalize_returns:
             for key in ("values", "targets"):
-                columns[key] = self._annotators[team].critic.returns(columns[key])
+                columns[key] = self._returns[team].critic.returns(columns[key])
         return Samples(samples.inputs, columns)
 
     def snapshot(self, with_replay: bool) -> dict[str, Any]:
         windows = {team: vars(x.map(lambda rows: rows.cpu())) for team, x in self._windows.items()}
         states = {
             team: {"annotator": each.snapshot(), "window": windows.get(team)}
-            for team, each in self._annotators.items()
+            for team, each in self._returns.items()
         }
         return states.get("", states)
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        for team, annotate in self._annotators.items():
-            own, device = state[team] if team else state, annotate.policy.device
+        for team, returns in self._returns.items():
+            own, device = state[team] if team else state, returns.policy.device
             if episodes_continue:
-                annotate.restore(own["annotator"])
+                returns.restore(own["annotator"])
             if own["window"] is not None:
                 self._windows[team] = Samples(**own["window"]).map(
                     partial(Tensor.to, device=device)

@@ -6,7 +6,6 @@ A sequence is `length` consecutive steps of one env; without memory it is a sing
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,22 +35,19 @@ class Samples:
             return self
         return self.map(lambda x: x.unflatten(0, (-1, length, envs)).transpose(1, 2).flatten(0, 2))
 
-    def packed(self, valid: np.ndarray, length: int) -> "Samples":
-        """The valid rows alone, from the order `steps × envs`, as one sequence after another.
+    def packed(self, rows: Tensor, envs: int, length: int) -> "Samples":
+        """These rows alone, from the order `steps × envs`, as one sequence after another.
 
         A sequence runs on from one env's rows to the next's, and the last is filled with the first
         rows. `joins` marks the rows that do not follow the one before them.
         """
-        device, envs = self.columns["actions"].device, valid.shape[1]
-        rows = np.flatnonzero(valid)
         if "starts" in self.columns:
-            rows = rows[np.argsort(rows % envs, kind="stable")]
-            rows = np.resize(rows, -(-len(rows) // length) * length)
-        index = torch.from_numpy(rows).to(device)
-        samples = self.map(lambda each: each.index_select(0, index))
+            rows = repeated(
+                rows[(rows % envs).argsort(stable=True)], -(-len(rows) // length) * length
+            )
+        samples = self.map(lambda each: each.index_select(0, rows))
         if "starts" in self.columns:
-            joins = np.diff(rows, prepend=rows[0]) != envs
-            samples.columns["joins"] = torch.from_numpy(joins).to(device)
+            samples.columns["joins"] = rows.diff(prepend=rows[:1]) != envs
         return samples
 
     def followed_by(self, newer: "Samples", keep: int) -> "Samples":
@@ -116,9 +112,14 @@ class RolloutBatch:
         return Context(resumed[0], starts | joins.view_as(starts), resumed)
 
 
+def repeated(indices: Tensor, size: int) -> Tensor:
+    """The first `size` of them, starting again from the first if there are too few."""
+    return indices.repeat(-(-size // len(indices)))[:size]
+
+
 def minibatches(
     samples: Samples,
-    sequences: np.ndarray,
+    sequences: Tensor,
     counts: list[int],
     length: int,
     is_last_pass: bool,
@@ -127,11 +128,10 @@ def minibatches(
     """Batches of so many of these sequences each, in the order `steps × sequences`."""
     if length == len(counts) == 1 and counts[0] == len(samples):  # any order will do
         return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass, team)]
-    rows, sizes = sequences, [count * length for count in counts]
+    order, sizes = sequences, [count * length for count in counts]
     if length > 1:
-        shares = np.split(sequences * length, np.cumsum(counts[:-1], dtype=int))
-        rows = np.concatenate([(share + np.arange(length)[:, None]).ravel() for share in shares])
-    order = torch.from_numpy(rows).to(samples.columns["actions"].device)
+        steps = torch.arange(length, device=sequences.device)[:, None]
+        order = torch.cat([(share * length + steps).flatten() for share in sequences.split(counts)])
 
     def cut(tensors: Tensors) -> list[Tensors]:
         return split_rows(

@@ -3,7 +3,7 @@
 import pytest
 
 from rl_lightning import PPO, InputError
-from rl_lightning.runs import devices
+from rl_lightning.runs import hardware
 from rl_lightning.runs.parent import Notes
 from tests import toys
 from tests.algorithms.running import small, toy
@@ -14,10 +14,10 @@ CPU = {"accelerator": "cpu", "devices": 1}
 @pytest.fixture
 def choose(monkeypatch):
     def choose(model, *, gpus=("cuda", 1), problem=None, **given):
-        monkeypatch.setattr(devices, "_gpus", lambda: gpus)
-        monkeypatch.setattr(devices, "_why_unusable", lambda device: problem)
+        monkeypatch.setattr(hardware, "_gpus", lambda: gpus)
+        monkeypatch.setattr(hardware, "_why_unusable", lambda device: problem)
         notes = Notes()
-        chosen = devices.choose_device({"accelerator": "auto", "devices": 1} | given, model, notes)
+        chosen = hardware.choose_device({"accelerator": "auto", "devices": 1} | given, model, notes)
         return chosen, " ".join(notes.facts + notes.warnings)
 
     return choose
@@ -67,5 +67,5 @@ def test_devices_that_are_not_there_are_refused_with_the_fix(choose, with_images
 
 
 def test_a_device_is_tried_with_real_work():
-    assert devices._why_unusable(devices.torch.device("cpu")) is None
-    assert devices._why_unusable(devices.torch.device("cuda", 99))
+    assert hardware._why_unusable(hardware.torch.device("cpu")) is None
+    assert hardware._why_unusable(hardware.torch.device("cuda", 99))

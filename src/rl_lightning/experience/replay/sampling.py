@@ -1,4 +1,4 @@
-"""From slots of the ring to batches on the policy's device."""
+"""From indices of the replay buffer to batches on the policy's device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,26 +6,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import ndarray
+from torch import Tensor
 
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import value_at
+from rl_lightning.experience.limits import Limits
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.logged.log import MASKS
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.replay.batch import ReplayBatch
+from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import Hindsight
-from rl_lightning.experience.replay.ring import Reader, Ring
 from rl_lightning.experience.transitions import Inputs, Transitions
+from rl_lightning.functional.by_device import set_rows_first
 from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy, split_rows, to_tensors
 from rl_lightning.spaces.fields import Field
 
-_BYTES_AT_ONCE = 2**22
+_BYTES_AT_ONCE, _BYTES_AT_ONCE_ON_A_DEVICE = 2**22, 2**25
 
 
 class Demonstrations:
+    """Logged steps on the host, which make up a share of each batch."""
+
     def __init__(
         self,
         config: DemonstrationsConfig,
@@ -49,14 +54,14 @@ class Demonstrations:
     def appended_to(
         self,
         own: Transitions,
-        weights: np.ndarray,
+        weights: Tensor,
         *,
         batches: int,
         rows: int,
         gamma: float,
         n_steps: int,
         rng: np.random.Generator,
-    ) -> tuple[Transitions, np.ndarray]:
+    ) -> tuple[Transitions, Tensor]:
         """`own` holds several batches. Each is followed by `rows` demonstrations of weight 1."""
         drawn = rng.integers(len(self.steps), size=batches * rows)
         demonstrated = self.steps.transitions(drawn, gamma, n_steps)
@@ -64,93 +69,67 @@ class Demonstrations:
         def joined(first: Any, second: Any) -> Any:
             if isinstance(first, dict):
                 return {key: joined(array, second[key]) for key, array in first.items()}
-            shape = first.shape[1:]
-            parts = [
-                each.reshape(batches, len(each) // batches, *shape) for each in (first, second)
-            ]
-            return np.concatenate(parts, 1).reshape(-1, *shape)
+            parts = first, second.to(first.device)
+            return torch.cat([each.unflatten(0, (batches, -1)) for each in parts], 1).flatten(0, 1)
 
         mixed = Transitions(*map(joined, own, demonstrated))
-        return mixed, joined(weights, np.ones(len(drawn), weights.dtype))
+        return mixed, joined(weights, weights.new_ones(len(drawn)))
 
 
 class Sequences(NamedTuple):
-    slots: ndarray
+    indices: Tensor
     """[steps, sequences]: the burn-in, the steps to learn from, and the n that targets reach."""
-    starts: ndarray
+    starts: Tensor
     """Of the same shape: true where the memory starts blank."""
-    rows: ndarray
+    rows: Tensor
     """The transitions to learn from, as flat indices into the steps after the burn-in."""
 
 
 def sequences_from(
-    ring: Ring,
-    firsts: ndarray,
+    buffer: ReplayBuffer,
+    firsts: Tensor,
     *,
     burn_in: int,
     length: int,
     n_steps: int,
     transitions: int,
-    rng: np.random.Generator,
+    rng: DeviceRng,
 ) -> Sequences:
-    """A sequence for each first slot. It runs on into the env's next episodes."""
-    offsets = np.arange(-burn_in, length + n_steps)[:, None]
-    slots, newer = ring.later(firsts, offsets), ring.steps_to_newest(firsts)
-    older = ring.size // ring.envs - ring.frame_stack - newer
-    starts = (ring.ages[slots] == 0) | (offsets <= -older)
-    is_usable = ring.is_transition[slots] & (offsets < newer)
-    rows = np.flatnonzero(is_usable[burn_in : burn_in + length])[:transitions]
-    # Repeats stand in for the slots that hold no transition, so that no loss needs a mask.
-    repeats = rows[rng.integers(len(rows), size=transitions - len(rows))]
-    return Sequences(slots, starts, np.concatenate([rows, repeats]))
-
-
-def has_room(ring: Ring, device: torch.device) -> bool:
-    """Half of what is free is left to the networks."""
-    needed = sum(frames.nbytes for frames in ring.frames.values())
-    return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[0] / 2
-
-
-class DeviceFrames:
-    def __init__(self, ring: Ring, device: torch.device) -> None:
-        self._ring, self._device = ring, device
-        self._frames = {key: self._sent(frames) for key, frames in ring.frames.items()}
-
-    def _sent(self, array: ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
-
-    def follow(self, written: ndarray) -> None:
-        slots = np.unique(written)
-        index = self._sent(slots)
-        for key, frames in self._frames.items():
-            frames.index_copy_(0, index, self._sent(self._ring.frames[key][slots]))
-
-    def read(self, slots: ndarray) -> Tensors:
-        places = self._ring.places_of(slots)
-        return {key: frames[self._sent(places[key])] for key, frames in self._frames.items()}
+    """A sequence from each first index. It runs on into the env's next episodes."""
+    offsets = torch.arange(-burn_in, length + n_steps, device=firsts.device)[:, None]
+    indices, newer = buffer.later(firsts, offsets), buffer.steps_to_newest(firsts)
+    older = buffer.size // buffer.envs - buffer.frame_stack - newer
+    starts = (buffer.ages[indices] == 0) | (offsets <= -older)
+    is_usable = (buffer.is_transition[indices] & (offsets < newer))[burn_in : burn_in + length]
+    # Repeats stand in for the steps that are no transition, so that no loss needs a mask.
+    places, count = torch.arange(transitions, device=firsts.device), is_usable.sum()
+    places = places.where(places < count, rng.below(count, transitions))
+    return Sequences(indices, starts, set_rows_first(is_usable.flatten())[places])
 
 
 class TransitionBatches:
-    """Each slot is one transition. Several batches are read at once, which costs less."""
+    """Each index is one transition. Several batches are read at once, which costs less."""
 
     def __init__(
         self,
+        buffer: ReplayBuffer,
         inputs: Inputs,
         config: ReplayConfig,
         gamma: float,
-        rng: np.random.Generator,
+        rng: DeviceRng,
+        *,
         hindsight: Hindsight | None = None,
-        demonstrations: "Demonstrations | None" = None,
+        demonstrations: Demonstrations | None = None,
         unit: RewardUnit | None = None,
+        limits: Limits | None = None,
     ) -> None:
-        self._inputs, self._config, self._gamma, self._unit = inputs, config, gamma, unit
+        self._buffer, self._inputs, self._config, self._gamma = buffer, inputs, config, gamma
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
+        self._unit, self._limits, self._device = unit, limits, inputs.policy.device
         self._demonstrated, self._n_steps = 0, config.most_n_steps
-        self.read: Reader | None = None
-        """In place of the ring's own."""
 
     def plan(self, env_steps: int, total_steps: int) -> int:
-        """How many slots each of the coming batches takes. Demonstrations fill the rest."""
+        """How many indices each of the coming batches takes. Demonstrations fill the rest."""
         size = self._config.batch_size
         self._n_steps = self._config.n_steps_at(env_steps, total_steps)
         if self._demonstrations is not None:
@@ -159,16 +138,17 @@ class TransitionBatches:
 
     @property
     def batches_at_once(self) -> int:
-        row = Ring.bytes_per_slot(self._inputs.shapes, self._inputs.policy.actions.width)
-        return max(1, _BYTES_AT_ONCE // (self._config.batch_size * row))
+        row = ReplayBuffer.bytes_per_step(self._inputs.shapes, self._inputs.policy.actions.width)
+        most = _BYTES_AT_ONCE if self._device.type == "cpu" else _BYTES_AT_ONCE_ON_A_DEVICE
+        return max(1, most // (self._config.batch_size * row))
 
-    def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
-        size, n_steps = self._config.batch_size, self._n_steps
+    def __call__(self, indices: Tensor, weights: Tensor) -> Iterator[ReplayBatch]:
+        size, n_steps, rng = self._config.batch_size, self._n_steps, self._rng.host
         if self._hindsight is None:
-            drawn = ring.transitions(slots, self._gamma, n_steps, self.read)
+            drawn = self._buffer.transitions(indices, self._gamma, n_steps)
         else:
-            drawn = self._hindsight.transitions(ring, slots, self._gamma, n_steps, self._rng)
-        batches = len(slots) // (size - self._demonstrated)
+            drawn = self._hindsight.transitions(self._buffer, indices, self._gamma, n_steps, rng)
+        batches = len(indices) // (size - self._demonstrated)
         if self._demonstrations is not None and self._demonstrated:
             drawn, weights = self._demonstrations.appended_to(
                 drawn,
@@ -177,7 +157,7 @@ class TransitionBatches:
                 rows=self._demonstrated,
                 gamma=self._gamma,
                 n_steps=n_steps,
-                rng=self._rng,
+                rng=rng,
             )
         now, following = self._inputs(drawn.observations), self._inputs(drawn.next_observations)
         rest = self._columns(drawn.actions, drawn.rewards, drawn.discounts, weights)
@@ -187,56 +167,66 @@ class TransitionBatches:
         for now, following, rest in zip(*parts, strict=True):
             yield ReplayBatch(inputs=now, next_inputs=following, **rest)
 
-    def errors_by_slot(self, errors: ndarray) -> ndarray:
+    def errors_by_index(self, errors: Tensor) -> Tensor:
         """From the error of each transition in the last batch."""
         return errors[: len(errors) - self._demonstrated]
 
     def _columns(
-        self, actions: ndarray, rewards: ndarray, discounts: ndarray, weights: ndarray
+        self, actions: Tensor, rewards: Tensor, discounts: Tensor, weights: Tensor
     ) -> Tensors:
+        columns = {
+            "actions": actions,
+            "rewards": rewards,
+            "discounts": discounts,
+            "weights": weights,
+        }
+        if self._buffer.device != self._device:
+            columns = to_tensors(columns, self._device)
+        # Costs count at today's multipliers, whatever those were when the step was stored.
+        limits, rewards = self._limits, columns["rewards"]
+        rewards = rewards.squeeze(1) if limits is None else limits.penalized_rewards(rewards)
         if self._unit:  # of what is replayed, so that demonstrations and new goals count too
-            self._unit.follow(rewards)
+            self._unit.observe(rewards)
             rewards = rewards / self._unit.size
-        columns = {"actions": actions, "rewards": rewards, "discounts": discounts}
-        return to_tensors(columns | {"weights": weights}, self._inputs.policy.device)
+        return columns | {"rewards": rewards}
 
 
 class SequenceBatches(TransitionBatches):
-    """Each slot is the first step of a sequence."""
+    """Each index is the first step of a sequence."""
 
     batches_at_once = 1
 
     def plan(self, env_steps: int, total_steps: int) -> int:
         return math.ceil(super().plan(env_steps, total_steps) / self._config.sequence_length)
 
-    def __call__(self, ring: Ring, slots: ndarray, weights: ndarray) -> Iterator[ReplayBatch]:
-        config, count = self._config, len(slots)
+    def __call__(self, indices: Tensor, weights: Tensor) -> Iterator[ReplayBatch]:
+        buffer, config, count = self._buffer, self._config, len(indices)
         sequences, starts, rows = sequences_from(
-            ring,
-            slots,
+            buffer,
+            indices,
             burn_in=config.burn_in,
             length=config.sequence_length,
             n_steps=config.most_n_steps,  # so that one graph serves a schedule
             transitions=config.batch_size,
             rng=self._rng,
         )
-        acted, self._owners = sequences[config.burn_in :].ravel()[rows], rows % count
-        rewards, discounts, reached = ring.n_step(acted, self._gamma, self._n_steps)
-        next_rows = rows + count * ring.steps_between(acted, reached)
-        arrays = {"starts": starts, "rows": rows, "next_rows": next_rows}
-        places = to_tensors(arrays, self._inputs.policy.device)
-        inputs = self._inputs((self.read or ring.read)(sequences.ravel()))
+        acted, self._owners = sequences[config.burn_in :].flatten()[rows], rows % count
+        rewards, discounts, reached = buffer.n_step(acted, self._gamma, self._n_steps)
+        next_rows = rows + count * buffer.steps_between(acted, reached)
+        places = to_tensors({"starts": starts, "rows": rows, "next_rows": next_rows}, self._device)
+        inputs, self._count = self._inputs(buffer.read(sequences.flatten())), count
         late = {key: each[config.burn_in * count :] for key, each in inputs.items()}
         yield ReplayBatch(
             inputs={key: each[places["rows"]] for key, each in late.items()},
             next_inputs={key: each[places["next_rows"]] for key, each in late.items()},
             sequences=inputs,
             places=places,
-            memory=torch.from_numpy(ring.memories[sequences[0]]).to(self._inputs.policy.device),
+            memory=buffer.memories[sequences[0]].to(self._device),
             burn_in=config.burn_in,
-            **self._columns(ring.actions[acted], rewards, discounts, weights[self._owners]),
+            **self._columns(buffer.actions[acted], rewards, discounts, weights[self._owners]),
         )
 
-    def errors_by_slot(self, errors: ndarray) -> ndarray:
+    def errors_by_index(self, errors: Tensor) -> Tensor:
         """The mean over each sequence."""
-        return np.bincount(self._owners, errors) / np.bincount(self._owners)
+        is_own = self._owners == torch.arange(self._count, device=errors.device)[:, None]
+        return (is_own * errors).sum(1) / is_own.sum(1)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -12,6 +12,15 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.envs.handle import TrainingEnvs
 
 Batch = TypeVar("Batch")
+
+
+Graphed = Callable[[Callable[..., Any], str], Callable[..., Any]]
+"""Takes a function of tensors and its name, and gives one that runs it as a graph."""
+
+
+class Mean(NamedTuple):
+    value: float
+    weight: float
 
 
 class Clock:
@@ -29,8 +38,8 @@ class Clock:
     def envs(self) -> TrainingEnvs:
         raise InputError("there are no training envs, as this algorithm learns from data alone")
 
-    def take_metrics(self) -> dict[str, np.ndarray]:
-        """By name, the values to average and log for the time since the last call."""
+    def take_metrics(self) -> dict[str, Mean]:
+        """By name, what to log for the time since the last call."""
         return {}
 
     def follow_metrics(self, metrics: Mapping[str, float]) -> None:
@@ -84,8 +93,8 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     def take_feedback(self, feedback: dict[str, Any]) -> None:
         """What the loss found out about the last batch."""
 
-    def keep_on_device(self) -> None:
-        """Hold what batches are drawn from on the policy's device, if it is not there already."""
+    def use_graphs(self, graphed: Graphed) -> None:
+        """Run as graphs whatever else than the update repeats on a device with fixed shapes."""
 
     def recurs(self, batch: Batch) -> bool:
         """Whether batches of this shape come so often that a graph should be built for them."""

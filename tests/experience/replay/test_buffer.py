@@ -1,13 +1,16 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning import DQN
-from rl_lightning.experience.replay.ring import Ring
+from rl_lightning.experience.replay.buffer import ReplayBuffer
 from tests import toys
 from tests.algorithms.running import fit, small, toy
+from tests.devices import on_each_device, using
+from tests.experience.replay.rollouts import rollout_of
 
 GAMMA = 0.5
 
@@ -15,16 +18,16 @@ GAMMA = 0.5
 class Player:
     """Plays random episodes of numbered frames, and remembers every transition in full."""
 
-    def __init__(self, ring, stack, seed):
-        self.ring, self.stack, self.rng = ring, stack, np.random.default_rng(seed)
+    def __init__(self, buffer, stack, seed):
+        self.buffer, self.stack, self.rng = buffer, stack, np.random.default_rng(seed)
         self.frames, self.truth = iter(range(1, 10**6)), {}
         self.restart()
 
     def restart(self):
-        self.current = [[next(self.frames)] * self.stack for _ in range(self.ring.envs)]
+        self.current = [[next(self.frames)] * self.stack for _ in range(self.buffer.envs)]
 
     def play(self, steps):
-        shape = steps, self.ring.envs
+        shape = steps, self.buffer.envs
         terminated, truncated = self.rng.random((2, *shape)) < 0.15
         rewards, observations, finals = self.rng.random(shape), [list(self.current)], []
         for step, env in np.ndindex(shape):
@@ -36,9 +39,8 @@ class Player:
             if env == shape[1] - 1:
                 observations.append(list(self.current))
         observations = np.array(observations)
-        finals = {"x": np.array(finals).reshape(-1, self.stack)}
         actions = observations[:-1, :, -1:]
-        self.ring.add({"x": observations}, actions, rewards, terminated, truncated, finals)
+        self.buffer.add(rollout_of(observations, actions, rewards, terminated, truncated, finals))
 
     def expected(self, frame, n_steps):
         total, discount = 0.0, 1.0
@@ -54,7 +56,8 @@ class Player:
         return total, discount, new
 
 
-@settings(deadline=None, derandomize=True, max_examples=60)
+@on_each_device
+@settings(deadline=None, derandomize=True, max_examples=40)
 @given(
     seed=st.integers(0, 1000),
     envs=st.integers(1, 3),
@@ -62,51 +65,58 @@ class Player:
     n_steps=st.integers(1, 4),
     steps=st.integers(1, 5),
 )
-def test_every_stored_transition_really_happened(seed, envs, stack, n_steps, steps):
-    ring = Ring(17 * envs, envs, {"x": ((stack,), "int64")}, 1, stack)
-    player = Player(ring, stack, seed)
-    for cycle in range(14):
-        player.play(steps)
-        slots = np.flatnonzero(ring.is_transition)
-        drawn = ring.transitions(slots, GAMMA, n_steps)
-        assert len(slots) >= min(steps * (cycle + 1), 5) * envs
-        for row, frame in enumerate(drawn.actions[:, 0].astype(int)):
-            total, discount, following = player.expected(frame, n_steps)
-            assert drawn.observations["x"][row].tolist() == player.truth[frame][0]
-            assert (drawn.rewards[row], drawn.discounts[row]) == pytest.approx((total, discount))
-            assert discount == 0 or drawn.next_observations["x"][row].tolist() == following
-        if cycle == 8:
-            ring.start_new_episodes()
-            player.restart()
+def test_every_stored_transition_really_happened(device, seed, envs, stack, n_steps, steps):
+    with using(device):
+        shapes = {"x": ((stack,), "int64")}
+        buffer = ReplayBuffer(17 * envs, envs, shapes, 1, frame_stack=stack, device=device)
+        player = Player(buffer, stack, seed)
+        for number in range(14):
+            player.play(steps)
+            indices = buffer.is_transition.nonzero()[:, 0]
+            assert len(indices) >= min(steps * (number + 1), 5) * envs
+            now, *columns, reached = buffer.transitions(indices, GAMMA, n_steps)
+            rows = zip(*(x.tolist() for x in (now["x"], *columns, reached["x"])), strict=True)
+            for seen, (frame,), (reward,), discount, following in rows:
+                *outcome, expected = player.expected(int(frame), n_steps)
+                assert seen == player.truth[int(frame)][0]
+                assert [reward, discount] == pytest.approx(outcome)
+                assert discount == 0 or following == expected
+            if number == 8:
+                buffer.start_new_episodes()
+                player.restart()
 
 
+@on_each_device
 @settings(deadline=None, derandomize=True, max_examples=30)
 @given(seed=st.integers(0, 1000), steps=st.integers(1, 4))
-def test_invalid_rows_leave_the_ring_as_if_they_had_not_happened(seed, steps):
+def test_invalid_rows_leave_the_buffer_as_if_they_had_not_happened(device, seed, steps):
     rng = np.random.default_rng(seed)
     terminated, truncated = rng.random((2, 24, 1)) < 0.2
     ended, frames = terminated | truncated, np.arange(25)[:, None]
     pauses = np.concatenate([[1], ended[:, 0] * rng.integers(4, size=24)])
     rows = np.concatenate([[-1] * pause + [row] for row, pause in enumerate(pauses)]).astype(int)
 
-    def filled(rows):
-        ring = Ring(12, 1, {"x": ((), "int64")}, 1)
+    def filled(rows, device):
+        buffer = ReplayBuffer(12, 1, {"x": ((), "int64")}, 1, device=device)
         for first in range(0, len(rows) - 1, steps):
             seen = rows[first : first + steps + 1]
             acted, valid = seen[:-1], seen[:-1, None] >= 0
             flags = terminated[acted] & valid, truncated[acted] & valid
-            finals = {"x": 100 + frames[acted][ended[acted] & valid]}
+            finals = 100 + frames[acted][ended[acted] & valid]
             columns = frames[acted, :, None], frames[acted] * valid, *flags
-            ring.add({"x": seen[:, None]}, *columns, finals, None if valid.all() else valid)
-        return ring.snapshot()
+            buffer.add(rollout_of(seen[:, None], *columns, finals, None if valid.all() else valid))
+        return buffer.state_dict()
 
-    np.testing.assert_equal(filled(rows), filled(np.arange(25)))
+    with using(device):
+        np.testing.assert_equal(filled(rows, device), filled(np.arange(25), torch.device("cpu")))
 
 
 def test_the_n_step_target_discounts_the_bootstrap_once():
-    ring, never = Ring(10, 1, {"x": ((), "int64")}, 1), np.zeros((4, 1), bool)
-    ring.add({"x": np.arange(5)[:, None]}, np.zeros((4, 1, 1)), np.ones((4, 1)), never, never, {})
-    drawn = ring.transitions(np.array([0]), 0.5, 3)
+    buffer, never = ReplayBuffer(10, 1, {"x": ((), "int64")}, 1), np.zeros((4, 1), bool)
+    buffer.add(
+        rollout_of(np.arange(5)[:, None], np.zeros((4, 1, 1)), np.ones((4, 1)), never, never)
+    )
+    drawn = buffer.transitions(torch.tensor([0]), 0.5, 3)
     assert drawn.rewards + drawn.discounts * 8 == 2.75
     assert drawn.next_observations["x"] == 3
 
@@ -120,6 +130,9 @@ def test_stacked_images_are_stored_once_as_bytes():
     env = toy(toys.Spaces, observation_space=frames) | {"wrappers": [stack]}
     model = small(DQN, env=env, total_steps=16)
     assert fit(model, keep_batches=True).batches[0].inputs["observation"].shape == (8, 4, 84, 84)
-    ring = model.dataset.ring
-    stored = sum(column.nbytes for column in ring.snapshot()["columns"].values()) / ring.filled
-    assert stored == Ring.bytes_per_slot({"x": ((4, 84, 84), "uint8")}, 1, 4) == 84 * 84 + 14
+    buffer = model.dataset.buffer
+    saved = buffer.state_dict()
+    stored = sum(column.nbytes for column in saved["columns"].values()) / saved["filled"]
+    assert (
+        stored == ReplayBuffer.bytes_per_step({"x": ((4, 84, 84), "uint8")}, 1, 4) == 84 * 84 + 14
+    )

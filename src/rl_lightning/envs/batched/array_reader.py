@@ -1,0 +1,96 @@
+"""Reading what a batch returns as arrays on the host, each checked at once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.envs.batched.simulator import info_entry, is_per_env
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import Field
+from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch
+
+ALL_ROWS = slice(None)
+
+
+class ArrayReader:
+    """Checked copies of what a simulator returns, since it reuses its own arrays."""
+
+    library: Any = np
+
+    def __init__(self, size: int, actions: Actions) -> None:
+        self.size, self.actions = size, actions
+
+    def own(self, array: Any) -> Any:
+        """An array that this package made, as the kind that this reader gives."""
+        return as_numbers(array, "the state")
+
+    def rows_of(self, flags: Any) -> Any:
+        """An index of the rows that may have this flag set, or None if none has."""
+        return flags if np.count_nonzero(flags) else None
+
+    def flags(self, flags: Any) -> Any:
+        if type(flags) is np.ndarray and flags.shape == (self.size,):
+            return flags.astype(bool)
+        array = as_numbers(flags, "terminated or truncated")
+        if array.size != self.size:
+            raise UnfitValue(f"end flags of shape {array.shape} for {self.size} environments")
+        return array.astype(bool).reshape(self.size)
+
+    def rewards(self, rewards: Any) -> Any:
+        return read_reward_batch(rewards, self.size)
+
+    def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Any:
+        """The rows of other envs may hold anything."""
+        if rows is ALL_ROWS:
+            return field.read_batch(observations, self.size)
+        return field.read_batch(rows_in(observations, rows))
+
+    def finals(self, field: Field, given: Any, rows: Any, is_needed: Any, others: Any) -> Any:
+        """Of `rows`. One that is not needed may hold anything, and then `others` stand in."""
+        try:
+            return self.field(field, given, rows)
+        except UnfitValue:
+            finals = others.copy()
+        for row in np.flatnonzero(is_needed):
+            try:
+                finals[row] = field.read(rows_in(given, row))
+            except UnfitValue as error:
+                raise UnfitValue(error.what, int(row)) from None
+        return finals[rows]
+
+    def masks(self, masks: Any) -> Any:
+        if is_per_env(masks):  # with None for an env that gave none
+            masks = [np.zeros(self.actions.mask_size) if each is None else each for each in masks]
+        return self.actions.read_masks(masks, self.size)
+
+    def check_legal(self, masks: Any) -> Any:
+        return self.actions.check_legal(masks)
+
+    def numbers(self, value: Any, key: str, missing: float) -> Any:
+        """One for each env, from an entry of `info`. One number alone stands for all of them."""
+        if value is None:
+            return np.full(self.size, missing)
+        if getattr(value, "dtype", None) == np.dtype(object):
+            value = [missing if each is None else each for each in value]
+        numbers = as_numbers(value, f"info[{key!r}]").astype(np.float64)
+        if numbers.size not in (1, self.size):
+            raise UnfitValue(
+                f"shape {numbers.shape} in info[{key!r}], instead of a number for each env"
+            )
+        return np.broadcast_to(numbers.ravel(), self.size)
+
+    def info(self, info: Mapping[str, Any], key: str, missing: float = np.nan) -> Any:
+        value, is_given = info_entry(info, key)
+        numbers = self.numbers(value, key, missing)
+        if value is None or is_given is None:
+            return numbers
+        return self.library.where(self.flags(is_given), numbers, missing)
+
+
+def rows_in(nested: Any, rows: Any) -> Any:
+    if isinstance(nested, Mapping):
+        return {key: rows_in(each, rows) for key, each in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(rows_in(each, rows) for each in nested)
+    return as_numbers(nested, "the final observation")[rows]

@@ -1,0 +1,121 @@
+"""Reading what a tensor simulator returns without leaving its device."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader
+from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import Field
+from rl_lightning.spaces.nesting import pick
+
+
+class TensorReader(ArrayReader):
+    """Copies on a device, not yet checked. What is no tensor of the right size goes by the host."""
+
+    library = torch
+
+    def __init__(self, size: int, actions: Actions, device: torch.device) -> None:
+        super().__init__(size, actions)
+        self._device = device
+        self._filled = functools.cache(lambda value: torch.full((size,), value, device=device))
+
+    def own(self, array: Any) -> Tensor:
+        if isinstance(array, np.ndarray):
+            array = torch.from_numpy(array.astype(np.float32) if array.dtype == float else array)
+        return array.to(self._device)
+
+    def rows_of(self, flags: Tensor) -> slice:
+        return ALL_ROWS
+
+    def _fits(self, value: Any, *shape: int) -> bool:
+        is_batch = isinstance(value, Tensor) and value.shape[:1] == (self.size,)
+        return is_batch and value.numel() == self.size * math.prod(shape)
+
+    def _copy(self, value: Any, dtype: torch.dtype, *shape: int) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value))
+        copied = torch.empty(value.shape, dtype=dtype, device=self._device).copy_(value.detach())
+        return copied if value.shape[1:] == shape else copied.view(self.size, *shape)
+
+    def flags(self, flags: Any) -> Tensor:
+        return self._copy(flags if self._fits(flags) else super().flags(flags), torch.bool)
+
+    def rewards(self, rewards: Any) -> Tensor:
+        is_batch = isinstance(rewards, Tensor) and rewards.shape[:1] == (self.size,)
+        return self._copy(rewards if is_batch else super().rewards(rewards), torch.float32, -1)
+
+    def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Tensor:
+        value, dtype = None, getattr(torch, field.dtype)
+        with contextlib.suppress(LookupError, TypeError):
+            value = pick(observations, field.path)
+        has_shape = isinstance(value, Tensor) and value.shape[1:] == field.shape
+        if not (has_shape and self._fits(value, *field.shape) and _holds(dtype, value)):
+            value = super().field(field, observations)
+        return self._copy(value, dtype, *field.shape)
+
+    def finals(self, field: Field, given: Any, rows: Any, is_needed: Any, others: Any) -> Tensor:
+        return self.field(field, given)
+
+    def masks(self, masks: Any) -> Tensor:
+        size = self.actions.mask_size
+        return self._copy(
+            masks if self._fits(masks, size) else super().masks(masks), torch.bool, size
+        )
+
+    def check_legal(self, masks: Tensor) -> Tensor:
+        return masks
+
+    def numbers(self, value: Any, key: str, missing: float) -> Tensor:
+        if value is None:
+            return self._filled(missing)
+        if isinstance(value, Tensor) and not value.ndim:
+            value = value.expand(self.size)
+        value = value if self._fits(value) else super().numbers(value, key, missing)
+        return self._copy(value, torch.float32)
+
+
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    """Whether a copy in this type needs no check."""
+    return dtype in (torch.float32, value.dtype) or (
+        dtype == torch.int64 and not value.is_floating_point()
+    )
+
+
+class TaskLog:
+    """The numbers that a task logs in `info["log"]`. They stay on its device until asked for."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, ...], list[Any]] = {}
+
+    def add(self, log: Mapping[str, Any]) -> None:
+        tensors = {
+            name: x.float().mean() if x.ndim else x for name, x in log.items() if torch.is_tensor(x)
+        }
+        numbers = {name: x for name, x in log.items() if isinstance(x, int | float | np.number)}
+        for device in {each.device for each in tensors.values()}:
+            there = {name: each for name, each in tensors.items() if each.device == device}
+            self._rows.setdefault(tuple(there), []).append(torch.stack([*there.values()]).detach())
+        if numbers:
+            self._rows.setdefault(tuple(numbers), []).append([*numbers.values()])
+
+    def take_means(self) -> dict[str, float]:
+        columns: dict[str, list[np.ndarray]] = {}
+        for names, rows in self._rows.items():
+            for name, column in zip(names, _as_array(rows).T, strict=True):
+                columns.setdefault(name, []).append(column[np.isfinite(column)])
+        self._rows = {}
+        joined = {name: np.concatenate(parts) for name, parts in columns.items()}
+        return {name: float(each.mean()) for name, each in joined.items() if len(each)}
+
+
+def _as_array(rows: Sequence[Any]) -> np.ndarray:
+    if all(map(torch.is_tensor, rows)):
+        return torch.stack(list(rows)).float().numpy(force=True)
+    return np.array([each.tolist() if torch.is_tensor(each) else each for each in rows], float)

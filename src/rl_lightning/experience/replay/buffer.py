@@ -1,0 +1,177 @@
+"""A preallocated replay buffer that holds each observation, or each frame of a stack, once.
+
+Each env has its own column: index `row × envs + env`. A transition's next observation is in the
+next row. An episode cut by a time limit takes one more row, for its last observation.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.core.devices import is_on_host
+from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.transitions import Shapes, Transitions
+from rl_lightning.functional.by_device import BufferIndex, assign_indices, n_step_returns
+from rl_lightning.networks.normalization import Tensors
+from rl_lightning.spaces.fields import MASK, PREVIOUS
+
+_NEVER_STACKED = (MASK, PREVIOUS)
+
+
+class ReplayBuffer:
+    """Stores rollouts, and reads n-step transitions back, without making the host wait."""
+
+    def __init__(
+        self,
+        capacity: int,
+        envs: int,
+        shapes: Shapes,
+        action_width: int,
+        *,
+        frame_stack: int = 1,
+        keeps_terminal: bool = False,
+        memory_size: int = 0,
+        costs: int = 0,
+        device: torch.device = torch.device("cpu"),
+    ) -> None:
+        """With `keeps_terminal`, an episode that terminates keeps its last observation too."""
+        self.envs, self.frame_stack, self._keeps_terminal = envs, frame_stack, keeps_terminal
+        self.size, self.device = math.ceil(capacity / envs) * envs, device
+        self.frames = {
+            key: self._column(dtype, *shape[self._is_stacked(key) :])
+            for key, (shape, dtype) in shapes.items()
+        }
+        self.actions = self._column("float32", action_width)
+        self.memories = self._column("float32", memory_size)
+        """The state that the policy acted from."""
+        self.rewards = self._column("float32", 1 + costs)
+        """The reward, then each cost."""
+        self.terminated, self.is_transition = self._column("bool"), self._column("bool")
+        self.ages = self._column("int32")
+        cursors = torch.arange(envs, device=device)
+        self.index = BufferIndex(cursors, self.ages, self.is_transition, cursors.new_zeros(1))
+        self._without_spare = self.rewards[:-1], self.terminated, self.is_transition
+        self._episodes_were_cut = self._has_transitions = False
+
+    def _column(self, dtype: str, *shape: int) -> Tensor:
+        """With one spare entry at its end, which takes masked-out writes."""
+        if self.device.type == "cpu":  # NumPy's zeros take memory only as they are written
+            return torch.from_numpy(np.zeros((self.size + 1, *shape), dtype))
+        return torch.zeros(self.size + 1, *shape, dtype=getattr(torch, dtype), device=self.device)
+
+    @staticmethod
+    def bytes_per_step(
+        shapes: Shapes, action_width: int, frame_stack: int = 1, memory_size: int = 0
+    ) -> int:
+        """With the defaults, that is also the size of an observation's row in a batch."""
+        frames = {key: 1 if key in _NEVER_STACKED else frame_stack for key in shapes}
+        return 4 * (action_width + memory_size) + 10 + sum(
+            math.prod(shape) * np.dtype(dtype).itemsize // frames[key]
+            for key, (shape, dtype) in shapes.items()
+        )  # fmt: skip
+
+    @property
+    def is_empty(self) -> bool:
+        """A device is asked only until it has a transition."""
+        if is_on_host(self.is_transition):
+            flags = self.is_transition.numpy()
+            return not flags[flags.argmax()]  # which stops at the first
+        self._has_transitions = self._has_transitions or bool(self.is_transition.any())
+        return not self._has_transitions
+
+    def _is_stacked(self, key: str) -> bool:
+        return self.frame_stack > 1 and key not in _NEVER_STACKED
+
+    def add(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Store a rollout's valid rows. Returns where its steps and its final observations went."""
+        rollout, cursors = rollout.to(self.device), self.index.cursors
+        if self._episodes_were_cut:
+            self.ages.index_fill_(0, cursors.copy_(self.later(cursors, 1)), 0)
+            self._episodes_were_cut = False
+        ended = rollout.ended
+        keeps_final = ended if self._keeps_terminal else ended & ~rollout.terminated
+        places, finals = assign_indices(
+            self.index, rollout.valid, ended, keeps_final, self.frame_stack
+        )
+        observations = {key: rollout.observations[key].flatten(0, 1) for key in self.frames}
+        self._write(places, observations)
+        if len(rollout.final_rows):
+            self._write(finals[rollout.final_rows], rollout.final_observations)
+        acted = places[: len(finals)]
+        self.actions.index_copy_(0, acted, rollout.actions.flatten(0, 1))
+        self.rewards.index_copy_(0, acted, rollout.rewards.flatten(0, 1))
+        self.terminated.index_copy_(0, acted, rollout.terminated.view(-1))
+        if rollout.memories is not None:
+            self.memories.index_copy_(0, acted, rollout.memories.flatten(0, 1))
+        if rollout.lacks_final is not None:  # nobody saw where such a step led
+            unknown = acted.where(rollout.lacks_final.view(-1), self.size)
+            self.is_transition.index_fill_(0, unknown, False)
+        return acted, finals
+
+    def start_new_episodes(self) -> None:
+        """Keep each waiting observation as the last of its episode."""
+        self._episodes_were_cut = True
+
+    def _write(self, indices: Tensor, observations: Tensors) -> None:
+        for key, frames in self.frames.items():
+            rows = observations[key]
+            frames.index_copy_(0, indices, rows[:, -1] if self._is_stacked(key) else rows)
+
+    def read(self, indices: Tensor) -> Tensors:
+        """The observations at these indices."""
+        if self.frame_stack == 1:
+            return {key: frames.index_select(0, indices) for key, frames in self.frames.items()}
+        back = torch.arange(self.frame_stack - 1, -1, -1, device=self.device)
+        stacks = self.later(indices[:, None], -back.minimum(self.ages[indices, None]))
+        return {
+            key: frames.index_select(0, stacks.flatten()).unflatten(0, stacks.shape)
+            if self._is_stacked(key)
+            else frames.index_select(0, indices)
+            for key, frames in self.frames.items()
+        }
+
+    def later(self, indices: Tensor, steps: Tensor | int) -> Tensor:
+        return (indices + self.envs * steps) % self.size
+
+    def steps_between(self, indices: Tensor, later: Tensor) -> Tensor:
+        return (later - indices) % self.size // self.envs
+
+    def steps_to_newest(self, indices: Tensor) -> Tensor:
+        return self.steps_between(indices, self.index.cursors[indices % self.envs])
+
+    def n_step(self, indices: Tensor, gamma: float, n: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The rewards and discounts of `Transitions`, and the indices reached."""
+        return n_step_returns(indices, *self._without_spare, self.envs, gamma, n)
+
+    def transitions(self, indices: Tensor, gamma: float, n_steps: int) -> Transitions:
+        rewards, discounts, reached = self.n_step(indices, gamma, n_steps)
+        actions = self.actions.index_select(0, indices)
+        return Transitions(self.read(indices), actions, rewards, discounts, self.read(reached))
+
+    def _columns(self) -> Tensors:
+        frames = {f"observation/{key}": frames for key, frames in self.frames.items()}
+        optional = {"memories": self.memories, "costs": self.rewards[:, 1:]}
+        return frames | {
+            **{name: column for name, column in optional.items() if column.numel()},
+            "actions": self.actions,
+            "rewards": self.rewards[:, 0],
+            "terminated": self.terminated,
+            "ages": self.ages,
+            "is_transition": self.is_transition,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the host these are views, not copies."""
+        filled = int(self.index.filled)
+        columns = {name: x[:filled].numpy(force=True) for name, x in self._columns().items()}
+        cursors = self.index.cursors.numpy(force=True)
+        return {"filled": filled, "cursors": cursors, "columns": columns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.index.filled.fill_(state["filled"])
+        self.index.cursors.copy_(torch.from_numpy(state["cursors"]))
+        for name, column in self._columns().items():
+            column[: state["filled"]].copy_(torch.from_numpy(state["columns"][name]))

@@ -1,0 +1,267 @@
+"""Computing returns: one batched pass adds values, advantages and log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_lightning.core.devices import widest_float
+from rl_lightning.core.distributed import is_distributed
+from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.iterations import Graphed
+from rl_lightning.experience.rollouts.config import RolloutConfig
+from rl_lightning.experience.rollouts.minibatches import Samples
+from rl_lightning.experience.rollouts.objectives import (
+    Experience,
+    Imitation,
+    Novelty,
+    Objective,
+    carried_context,
+)
+from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.functional.advantages import explained_variance, generalized_advantages
+from rl_lightning.functional.by_device import rows_that_may_be_set
+from rl_lightning.networks.attention import Windows
+from rl_lightning.networks.critics import ValueCritic
+from rl_lightning.networks.layers import full_precision
+from rl_lightning.networks.network import Context
+from rl_lightning.networks.normalization import RewardUnit, Tensors
+from rl_lightning.networks.policy import Policy
+from rl_lightning.spaces.fields import MASK
+
+
+class _Pass(NamedTuple):
+    inputs: Tensors
+    outputs: Tensor
+    values: Tensor
+    states: dict[str, Any]
+    """By network, the memory after each sample."""
+
+
+class _Carried(NamedTuple):
+    """What one rollout leaves for the next."""
+
+    starting: Tensor
+    """The envs whose next observation is an episode's first."""
+    memories: Tensors
+
+
+class Returns:
+    """Turns one policy's rollouts into samples, and keeps its running statistics up to date."""
+
+    def __init__(
+        self,
+        policy: Policy[Any],
+        critic: ValueCritic,
+        streams: RewardStreams,
+        objectives: Sequence[Objective],
+        config: RolloutConfig,
+        *,
+        envs: int,
+        record: Callable[[dict[str, Any]], None],
+        unit: RewardUnit | None = None,
+    ) -> None:
+        self.policy, self.critic, self.streams = policy, critic, streams
+        self._objectives, self._config, self._record, self._unit = objectives, config, record, unit
+        self._length, self._device = config.length_for(policy.config), policy.device
+        self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
+        self._imitation = next((each for each in objectives if isinstance(each, Imitation)), None)
+        self._memory_sizes = {"policy": policy.memory_size, "critic": critic.memory_size}
+        self._normalizers = [each for each in (policy.normalizer, critic.normalizer) if each.keys]
+        keys = [field.key for field in (*policy.fields, *critic.fields)]
+        self._input_keys = list(dict.fromkeys([*keys, MASK] if policy.masked else keys))
+        self._carried = _Carried(torch.ones(envs, dtype=torch.bool, device=self._device), {})
+        self._discounted_sums = torch.zeros(
+            envs, len(streams.names), dtype=widest_float(self._device), device=self._device
+        )
+        self._graph: Callable[..., Any] | None = None
+
+    def use_graphs(self, graphed: Graphed) -> None:
+        if not (is_distributed() or any(each.uses_host for each in self._objectives)):
+            self._graph = graphed(self._compute, "computing returns")
+
+    def compute(self, rollout: Rollout) -> Samples:
+        """A sample for each row, valid or not. Call without gradients."""
+        if rollout.restarted:
+            self._carried.starting.fill_(True)
+            self._discounted_sums.zero_()
+        rollout, rollout.restarted = rollout.to(self._device), False
+        compute = self._compute
+        if self._graph and rollout.valid is None and all(x.has_samples for x in self._normalizers):
+            compute = self._graph
+        samples, metrics, self._carried = compute(rollout, self._carried)
+        self._record(metrics)
+        return samples
+
+    def _compute(self, rollout: Rollout, carried: _Carried) -> tuple[Samples, Tensors, _Carried]:
+        (_, envs), count, valid = rollout.ended.shape, rollout.ended.numel(), rollout.valid
+        observations = {key: rows.flatten(0, 1) for key, rows in rollout.observations.items()}
+        acted_on = {key: rows[:count] for key, rows in observations.items()}
+        begins = rollout.ended if valid is None else rollout.ended | ~valid
+        starts, memories = None, dict(carried.memories)
+        contexts = {}
+        if self._objectives or self.policy.memory_size:
+            starts = torch.cat([carried.starting[None], begins])
+            for name, size in self._memory_sizes.items():
+                if (context := carried_context(memories, name, size, starts)) is not None:
+                    contexts[name] = context
+        # A first rollout that was played blind is learned from with its own statistics.
+        if was_blind := any(each.is_blind for each in self._normalizers):
+            self._update_normalizers(acted_on, valid)
+        seen = self._run(observations, contexts)
+
+        inputs = {key: rows[:count] for key, rows in seen.inputs.items()}
+        columns = {"actions": rollout.actions.flatten(0, 1), "values": seen.values[:count]}
+        rewards = self.streams.rewards(rollout, self._intrinsic_rewards(rollout, seen))
+        next_values = self._next_values(rollout, seen)
+        with full_precision(self._device.type):
+            estimates, metrics = self._estimate(rollout, rewards, columns["values"], next_values)
+        columns |= estimates
+        for name, states in seen.states.items():
+            assert starts is not None
+            if isinstance(states, Windows):
+                columns[f"{name}_past"] = states.delayed(self._length)[:count]
+            else:
+                before = [contexts[name].state, states[: count - envs]]
+                columns[f"{name}_memory"] = torch.cat(before)
+            columns["starts"], memories[name] = starts[:-1].flatten(), states[count - envs : count]
+        if self.policy.head.has_distribution:
+            distribution = self.policy.distribution(seen.outputs[:count], inputs)
+            columns["log_probs"] = distribution.log_prob(columns["actions"])
+            for objective in self._objectives:
+                assert starts is not None
+                experience = Experience(acted_on, distribution, starts[:-1], memories)
+                columns |= objective.annotate(experience)
+
+        if not was_blind:  # samples keep the inputs that were acted on, so the first ratio is 1
+            self._update_normalizers(acted_on, valid)
+        return Samples(inputs, columns), metrics, _Carried(begins[-1], memories)
+
+    def _update_normalizers(self, observations: Tensors, valid: Tensor | None) -> None:
+        for normalizer in self._normalizers:
+            normalizer.update(observations, None if valid is None else valid.flatten())
+
+    def _normalized(self, observations: Tensors) -> Tensors:
+        inputs = {key: observations[key] for key in self._input_keys}
+        for normalizer in self._normalizers:
+            inputs = normalizer(inputs)
+        return inputs
+
+    def _run(self, observations: Tensors, contexts: dict[str, Context]) -> _Pass:
+        inputs = self._normalized(observations)
+        outputs, features, policy_states = self.policy.network(inputs, contexts.get("policy"))
+        values, critic_states = self.critic(inputs, features, contexts.get("critic"))
+        states = {"policy": policy_states, "critic": critic_states}
+        return _Pass(
+            inputs,
+            outputs,
+            self.critic.unnormalize(values),
+            {name: state for name, state in states.items() if state is not None},
+        )
+
+    def _values(self, observations: Tensors, contexts: dict[str, Context]) -> Tensor:
+        if self.critic.reads_features:
+            return self._run(observations, contexts).values
+        no_features: Any = None
+        values, _ = self.critic(self._normalized(observations), no_features, contexts.get("critic"))
+        return self.critic.unnormalize(values)
+
+    def _next_values(self, rollout: Rollout, seen: _Pass) -> Tensor:
+        """At a time limit: the last observation's value, with the memory from before the reset."""
+        valid, rows, finals = rollout.valid, rollout.final_rows, rollout.final_observations
+        envs = rollout.ended.shape[1]
+        next_values = seen.values[envs:] if valid is None else seen.values[next_valid_rows(valid)]
+        if not len(rows):
+            return next_values
+        is_cut = ~rollout.terminated.view(-1)[rows] & rollout.ended.view(-1)[rows]
+        if len(kept := rows_that_may_be_set(is_cut)) < len(rows):
+            rows, is_cut = rows[kept], is_cut[kept]
+            finals = {key: each[kept] for key, each in finals.items()}
+        if not len(rows):
+            return next_values
+        last = self._values(finals, {name: Context(x[rows]) for name, x in seen.states.items()})
+        return next_values.index_copy(0, rows, last.where(is_cut[:, None], next_values[rows]))
+
+    def _intrinsic_rewards(self, rollout: Rollout, seen: _Pass) -> Tensors:
+        """By source, the rewards that objectives give each valid row."""
+        if self._curiosity is None and self._imitation is None:
+            return {}
+        intrinsic, envs, rows = {}, rollout.ended.shape[1], rollout.valid_rows()
+        valid: Any = slice(rollout.ended.numel()) if rows is None else rows
+        if self._curiosity is not None:
+            finals = self._normalized(rollout.final_observations)  # not the next episode's first
+            following = {
+                key: each[envs:].index_copy(0, rollout.final_rows, finals[key])[valid]
+                for key, each in seen.inputs.items()
+            }
+            intrinsic["curiosity"] = self._curiosity.rewards(following)
+        if self._imitation is not None:
+            inputs = {key: each[valid] for key, each in seen.inputs.items()}
+            actions = rollout.actions.flatten(0, 1)[valid]
+            intrinsic["imitation"] = self._imitation.rewards(inputs, actions)
+        return intrinsic
+
+    def _estimate(
+        self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
+    ) -> tuple[Tensors, Tensors]:
+        """The advantages and targets of each row, and metrics. The values are flat."""
+        streams, valid = self.streams, rollout.valid
+        terminated, ended = streams.ends(rollout)
+        units = streams.units(rewards, self._unit)
+        scaled = rewards if units is None else rewards / units
+        scaled = streams.scale(scaled, ended, self._discounted_sums, valid)
+        if valid is not None:  # a stream that termination does not end bootstraps across these
+            ended = torch.cat([ended[:-1] | ~valid[1:, :, None], ended[-1:]])
+        advantages = generalized_advantages(
+            rewards=scaled,
+            values=values.view_as(rewards),
+            next_values=next_values.view_as(rewards),
+            terminated=terminated,
+            ended=ended,
+            gamma=streams.gammas,
+            gae_lambda=self._config.gae_lambda,
+            horizon=self._config.n_steps,
+        ).view_as(values)
+        targets = advantages + values
+        columns = {"advantages": streams.join(advantages), "targets": targets}
+        rewards = rewards.view_as(values)
+        if (rows := rollout.valid_rows()) is not None:
+            rewards, values, advantages, targets = (
+                each[rows] for each in (rewards, values, advantages, targets)
+            )
+        if self._config.normalize_returns:
+            self.critic.update_units(targets)
+        if not len(values):  # a team that sat out
+            return columns, {}
+        fits = explained_variance(advantages, targets)
+        metrics = {"value/explained_variance": fits.nanmean() if streams.are_named else fits}
+        if streams.are_named:
+            mean_values = values.mean(0) if units is None else values.mean(0) * units
+            by_kind = {"reward": rewards.mean(0), "value": mean_values, "explained_variance": fits}
+            for kind, column in by_kind.items():
+                names = (f"stream/{name}/{kind}" for name in streams.names)
+                metrics |= dict(zip(names, column, strict=True))
+        return columns, metrics
+
+    def snapshot(self) -> dict[str, Any]:
+        starting, memories = self._carried
+        return {
+            "memories": {name: state.to("cpu", copy=True) for name, state in memories.items()},
+            "starting": starting.numpy(force=True).copy(),
+            "discounted_sums": self._discounted_sums.numpy(force=True).copy(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        memories = {name: each.to(self._device) for name, each in state["memories"].items()}
+        self._carried = _Carried(torch.tensor(state["starting"]).to(self._device), memories)
+        self._discounted_sums.copy_(torch.tensor(state["discounted_sums"]))
+
+
+def next_valid_rows(valid: Tensor) -> Tensor:
+    """For each row of a flat rollout, that of its env's next valid observation or else its last."""
+    steps, envs = valid.shape
+    later = torch.arange(1, steps + 1, device=valid.device)[:, None]
+    is_usable = torch.cat([valid[1:], valid[:1] | True])
+    following = later.where(is_usable, steps).flip(0).cummin(0).values.flip(0)
+    return (following * envs + torch.arange(envs, device=valid.device)).flatten()
