@@ -1,9 +1,13 @@
 """Returns and advantages. Tensors are [steps, envs, streams]."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.functional.by_device import discounted_sums
+from rl_lightning.core.devices import to_tensor
+from rl_lightning.functional.by_device import arrays_if_on_host, discounted_sums
 
 
 def generalized_advantages(
@@ -28,14 +32,19 @@ def generalized_advantages(
     shapes = {each.shape for each in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.shape[2:] != gamma.shape:
         raise ValueError(f"expected one shape [steps, envs, {len(gamma)}], got {shapes}")
-    errors = rewards.addcmul(gamma, next_values.masked_fill(terminated, 0)) - values
-    decay = torch.where(ended, 0, gamma * gae_lambda)
+    device = rewards.device
+    rewards, values, next_values, terminated, ended, gamma = arrays_if_on_host(
+        rewards, values, next_values, terminated, ended, gamma
+    )
+    library: Any = torch if isinstance(rewards, Tensor) else np
+    errors = rewards + gamma * library.where(terminated, 0, next_values) - values
+    decay = ~ended * (gamma * gae_lambda)
     if horizon is None:
         return discounted_sums(errors, decay)
     advantages = errors
     for _ in range(min(horizon, len(errors)) - 1):
-        advantages = torch.cat([errors[:-1] + decay[:-1] * advantages[1:], errors[-1:]])
-    return advantages
+        advantages = library.concatenate([errors[:-1] + decay[:-1] * advantages[1:], errors[-1:]])
+    return to_tensor(advantages, device)
 
 
 def discount_for(horizon: float) -> float:
@@ -45,4 +54,9 @@ def discount_for(horizon: float) -> float:
 
 def explained_variance(errors: Tensor, targets: Tensor) -> Tensor:
     """1 − Var(target − V) / Var(target) of each column; not finite where targets do not vary."""
-    return 1 - errors.var(0, correction=0) / targets.var(0, correction=0)
+    unexplained, total = (
+        ((each - each.sum(0) / len(each)) ** 2).sum(0)
+        for each in arrays_if_on_host(errors, targets)
+    )
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return to_tensor(1 - unexplained / total, errors.device)

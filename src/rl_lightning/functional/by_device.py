@@ -33,13 +33,30 @@ def set_rows_first(flags: Tensor) -> Tensor:
     return (~flags).to(torch.uint8).argsort(stable=True)
 
 
+def write_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
+    """For each (target, rows): the rows, which are [steps, envs, ...] or flat, go to `indices`."""
+    if not is_on_host(indices):
+        for target, rows in pairs:
+            target.index_copy_(0, indices, rows.reshape(len(indices), *target.shape[1:]))
+        return
+    places = indices.numpy()
+    for target, rows in pairs:
+        stored = target.numpy()
+        stored[places] = rows.numpy().reshape(len(places), *stored.shape[1:])
+
+
+def arrays_if_on_host(*tensors: Tensor) -> tuple[Any, ...]:
+    """For formulas that both libraries can run: on a few numbers, NumPy takes a third as long."""
+    return tuple([each.numpy() for each in tensors]) if is_on_host(tensors[0]) else tensors
+
+
 # Scans over time, of [steps, envs, streams]
 
 
-def discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
-    """Sₜ = termₜ + decayₜ Sₜ₊₁, from the last step back."""
-    if is_on_host(terms):
-        return torch.from_numpy(_discounted_sums(terms.numpy(), decay.numpy()))
+def discounted_sums(terms: Any, decay: Any) -> Tensor:
+    """Sₜ = termₜ + decayₜ Sₜ₊₁, from the last step back. Takes what `arrays_if_on_host` gives."""
+    if isinstance(terms, ndarray):
+        return torch.from_numpy(_discounted_sums(terms, decay))
     reach = 1
     while reach < len(terms):  # each round doubles the steps that a sum covers
         near, far = slice(-reach), slice(reach, None)
@@ -230,10 +247,10 @@ def _n_step_returns(
 def sample_uniformly(index: BufferIndex, count: int, rng: DeviceRng) -> Tensor:
     """The indices of so many transitions, with replacement."""
     if is_on_host(index.ages):
-        usable, filled = index.is_transition.numpy(), int(index.filled)
-        drawn = rng.host.integers(filled, size=count)
-        while len(again := np.flatnonzero(~usable[drawn])):
-            drawn[again] = rng.host.integers(filled, size=len(again))
+        usable, filled = index.is_transition.numpy(), index.filled.item()
+        drawn = (rng.host.random(count) * filled).astype(np.int64)  # quicker than `integers`
+        while len(again := (~usable[drawn]).nonzero()[0]):
+            drawn[again] = rng.host.random(len(again)) * filled
         return torch.from_numpy(drawn)
     so_far = index.is_transition.cumsum(0)
     return torch.searchsorted(so_far, rng.below(so_far[-1], count), right=True)

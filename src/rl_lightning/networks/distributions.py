@@ -38,8 +38,6 @@ def draw_noise(
 
     A graph can hold the second.
     """
-    if isinstance(source, DeviceRng) and source.is_host:
-        return to_noise(source.uniform(*shape, actions.noise_size), actions)
     uniform: Callable[..., Tensor]
     normal: Callable[..., Tensor]
     if isinstance(source, DeviceRng):

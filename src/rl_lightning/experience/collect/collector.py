@@ -115,14 +115,13 @@ class Collector(Clock):
             draws = draw_noise(shape, self.layout.actions, rng)
         else:
             draws = self.draw_noise(steps)
-        if not self._info.stays_on_device:
-            explores = (
-                None if random_share is None else rng.host.random(shape) < random_share[:, None]
-            )
-            return Noise(draws.numpy(), explores)
+        is_on_device = self._info.stays_on_device
+        drawn = draws if is_on_device else draws.numpy()
         if random_share is None or not random_share.any():
-            return Noise(draws)
-        return Noise(draws, rng.uniform(*shape) < batch.own(random_share)[:, None])
+            return Noise(drawn)
+        if is_on_device:
+            return Noise(drawn, rng.uniform(*shape) < batch.own(random_share)[:, None])
+        return Noise(drawn, rng.host.random(shape) < random_share[:, None])
 
     @property
     def is_on_device_of_policy(self) -> bool:

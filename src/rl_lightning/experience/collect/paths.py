@@ -76,6 +76,8 @@ class FusedRollout:
         )
         # Working out the arguments' types at each call takes longer than a few steps do.
         self._kernel = with_signature(_rollout, *argument_types).get_overload(argument_types)
+        no_rows = envs.blank_arrays(1).finals[0, :0]
+        self._no_finals = self._as_tensors(no_rows), torch.zeros(0, dtype=torch.int64)
 
     def __call__(self, first: Arrays, state: ndarray, drawn: Noise) -> Rollout:
         if not self._actor.runs_in_kernel:  # a hook may appear in the middle of a fit
@@ -94,6 +96,10 @@ class FusedRollout:
             raise diverged()
         envs.check_finite(out)
         ended = out.terminated | out.truncated
+        finals, rows = self._no_finals
+        if ended.any():
+            finals = self._as_tensors(out.finals[ended])
+            rows = torch.from_numpy(np.flatnonzero(ended))
         return Rollout(
             observations=self._as_tensors(out.observations),
             actions=torch.from_numpy(actions),
@@ -101,8 +107,8 @@ class FusedRollout:
             terminated=torch.from_numpy(out.terminated),
             truncated=torch.from_numpy(out.truncated),
             ended=torch.from_numpy(ended),
-            final_observations=self._as_tensors(out.finals[ended]),
-            final_rows=torch.from_numpy(ended.ravel().nonzero()[0]),
+            final_observations=finals,
+            final_rows=rows,
         )
 
     def _as_tensors(self, rows: ndarray) -> dict[str, torch.Tensor]:

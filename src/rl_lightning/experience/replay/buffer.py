@@ -14,7 +14,12 @@ from torch import Tensor
 from rl_lightning.core.devices import is_on_host
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.transitions import Shapes, Transitions
-from rl_lightning.functional.by_device import BufferIndex, assign_indices, n_step_returns
+from rl_lightning.functional.by_device import (
+    BufferIndex,
+    assign_indices,
+    n_step_returns,
+    write_rows,
+)
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.fields import MASK, PREVIOUS
 
@@ -92,20 +97,22 @@ class ReplayBuffer:
             self.ages.index_fill_(0, cursors.copy_(self.later(cursors, 1)), 0)
             self._episodes_were_cut = False
         ended = rollout.ended
-        keeps_final = ended if self._keeps_terminal else ended & ~rollout.terminated
+        keeps_final = ended if self._keeps_terminal else ended ^ rollout.terminated
         places, finals = assign_indices(
             self.index, rollout.valid, ended, keeps_final, self.frame_stack
         )
-        observations = {key: rollout.observations[key].flatten(0, 1) for key in self.frames}
-        self._write(places, observations)
-        if len(rollout.final_rows):
+        self._write(places, rollout.observations)
+        if rollout.final_rows.numel():
             self._write(finals[rollout.final_rows], rollout.final_observations)
-        acted = places[: len(finals)]
-        self.actions.index_copy_(0, acted, rollout.actions.flatten(0, 1))
-        self.rewards.index_copy_(0, acted, rollout.rewards.flatten(0, 1))
-        self.terminated.index_copy_(0, acted, rollout.terminated.view(-1))
+        acted = places[: ended.numel()]
+        write_rows(
+            acted,
+            (self.actions, rollout.actions),
+            (self.rewards, rollout.rewards),
+            (self.terminated, rollout.terminated),
+        )
         if rollout.memories is not None:
-            self.memories.index_copy_(0, acted, rollout.memories.flatten(0, 1))
+            write_rows(acted, (self.memories, rollout.memories))
         if rollout.lacks_final is not None:  # nobody saw where such a step led
             unknown = acted.where(rollout.lacks_final.view(-1), self.size)
             self.is_transition.index_fill_(0, unknown, False)
@@ -118,7 +125,8 @@ class ReplayBuffer:
     def _write(self, indices: Tensor, observations: Tensors) -> None:
         for key, frames in self.frames.items():
             rows = observations[key]
-            frames.index_copy_(0, indices, rows[:, -1] if self._is_stacked(key) else rows)
+            newest = rows.select(-frames.ndim, -1) if self._is_stacked(key) else rows
+            write_rows(indices, (frames, newest))
 
     def read(self, indices: Tensor) -> Tensors:
         """The observations at these indices."""

@@ -133,6 +133,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._returns = self._gamma.new_zeros(envs, 1, dtype=widest_float(collector.device))
         self._empty_at, self._has_begun = 0, False
         self._last_indices = self.buffer.index.cursors[:0]
+        self._even_weights = torch.ones(0, device=device)
         self._last_errors: Tensor | None = None
 
     @property
@@ -206,7 +207,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         count = batches * self._batches.plan(*progress)
         if self._priorities is None:
             indices = sample_uniformly(self.buffer.index, count, self._rng)
-            weights = torch.ones(count, device=self.buffer.device)
+            if count != self._even_weights.shape[0]:
+                self._even_weights = self._even_weights.new_ones(count)
+            weights = self._even_weights
         else:
             exponent = value_at(self._config.importance_exponent, *progress)
             indices, weights = self._priorities.sample(count, exponent, self._rng)

@@ -172,7 +172,7 @@ class Returns:
         valid, rows, finals = rollout.valid, rollout.final_rows, rollout.final_observations
         envs = rollout.ended.shape[1]
         next_values = seen.values[envs:] if valid is None else seen.values[next_valid_rows(valid)]
-        if not len(rows):
+        if not rows.numel():
             return next_values
         is_cut = ~rollout.terminated.view(-1)[rows] & rollout.ended.view(-1)[rows]
         if len(kept := rows_that_may_be_set(is_cut)) < len(rows):
