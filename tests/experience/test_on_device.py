@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode
 
 import rl_lightning
 from rl_lightning import A2C, DQN, PPO, PQN, QRDQN, SAC, TD3, TQC
+from rl_lightning.envs.placement import simulators_on
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of
@@ -69,6 +70,7 @@ def test_the_host_reads_the_device_once_an_iteration_and_never_in_a_step_or_an_u
         model.on_cycle_start = note_and_start
         fit(model, gradient_clip_val=1.0, **device.trainer_options())
     assert not device.faults
+    assert model.dataset.collector.device == DEVICE
     assert len(by_iteration) > 8
     for transfers in by_iteration[6:]:  # the first ones warm up, and send constants
         reads, sent = crossings(transfers)
@@ -90,7 +92,7 @@ def test_evaluation_reads_the_device_only_every_few_dozen_steps(player):
             assert evaluator.run(actor, range(4)).lengths.tolist() == [length] * 4
         return crossings(device.transfers)
 
-    with PretendAccelerator() as device:
+    with PretendAccelerator() as device, simulators_on(DEVICE):
         (reads, sent), (more_reads, more_sent) = transfers(10), transfers(10 + 64)
     assert (more_reads - reads, more_sent - sent) == (4, 0)
     assert not device.faults

@@ -54,6 +54,8 @@ def divide(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, Critic
         except SettingError as error:
             problem = error.problem.replace("the policy", "the critic")
             raise SettingError("network.critic_observation_keys", problem) from None
+    elif info.groups and network.observation_keys is None and not network.shared:
+        critic_fields = info.select_fields(info.groups.critic)
     known = [field.key for field in (*actor_fields, *critic_fields)]
     for key in network.encoders.keys() - known:
         raise SettingError("network.encoders", f"no key {key}; {suggestion(key, known)}")

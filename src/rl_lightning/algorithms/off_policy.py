@@ -18,6 +18,7 @@ from rl_lightning.algorithms.building import (
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.config import TASK_BACKENDS
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
@@ -41,6 +42,7 @@ from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
 from rl_lightning.networks.layers import normalize_weights
 from rl_lightning.networks.normalization import ReturnUnit
+from rl_lightning.spaces.actions import Actions, within_bounds
 from rl_lightning.spaces.layout import Layout
 
 CONTINUOUS_NETWORK = NetworkConfig(
@@ -196,6 +198,13 @@ class ContinuousControl(OffPolicy):
         if not info.actions.is_bounded:
             return "it needs actions with finite bounds; set env.action_bounds, or use PPO or A2C"
         return super().unfit_for(info)
+
+    def inspect_source(self) -> EnvInfo:
+        """A task that is made by name scales its actions for a range of about ±1."""
+        info = super().inspect_source()
+        if self.env.backend not in TASK_BACKENDS or info.actions.is_bounded:
+            return info
+        return replace(info, actions=Actions(within_bounds(info.actions.parts, 1.0)))
 
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
         actor, critic = divide(network, self.env_info)

@@ -9,6 +9,7 @@ from rl_lightning.checkpoints.format import SECTION, check_format
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import Parameters, as_plain
 from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.placement import DEVICE, names_a_device
 from rl_lightning.settings.arguments import Arguments
 from rl_lightning.settings.encoding import SavedArguments, concealed, saved_arguments
 from rl_lightning.settings.history import changes, complete
@@ -109,7 +110,10 @@ def check_resume(
             f"{key} holds other contents than the checkpoint was trained with{_INSTEAD}"
         )
     for key, before, after, is_allowed in found:
-        if not (is_allowed or (key in same_files and before is not None)):
+        is_move = key == f"env.kwargs.{DEVICE}" and all(
+            each is None or names_a_device(each) for each in (before, after)
+        )
+        if not (is_allowed or is_move or (key in same_files and before is not None)):
             raise InputError(
                 f"{key} cannot change on resume: the checkpoint has {before!r:.200}, "
                 f"and this run {after!r:.200}{_INSTEAD}"

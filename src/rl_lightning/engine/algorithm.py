@@ -24,7 +24,13 @@ from rl_lightning.core.validation import flatten, qualified_name
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.learner import Batch
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
-from rl_lightning.engine.probing import check_costs, probe, say_how_env_is_used, without_compiled
+from rl_lightning.engine.probing import (
+    check_costs,
+    on_run_device,
+    probe,
+    say_how_env_is_used,
+    without_compiled,
+)
 from rl_lightning.engine.reporting import Reporter, TrainingEvaluator
 from rl_lightning.engine.resume import RankState, read_anywhere, restored_init_args
 from rl_lightning.engine.selection import UpdatePath, choose_updater
@@ -34,11 +40,13 @@ from rl_lightning.engine.trainer_setup import (
     check_callbacks,
     check_epochs,
     check_trainer,
+    settle_matmul_precision,
     torch_settings,
 )
 from rl_lightning.engine.updaters import Fit
 from rl_lightning.envs.config import EnvLike, as_env_config
 from rl_lightning.envs.handle import TrainingEnvs
+from rl_lightning.envs.placement import simulators_on
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
@@ -54,12 +62,12 @@ from rl_lightning.networks.normalization import RewardUnit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
-from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.observations import describe_readings
 
 _LONGEST_AUTO_HORIZON = 100
+_CALLS_IN_AN_EPOCH, _FEWEST_EPOCHS = 256, 20
 _HOW_TO_GIVE = "pass it to load_from_checkpoint, as in env={'kwargs': {NAME: VALUE}} or env=FACTORY"
 
 
@@ -110,10 +118,7 @@ class Algorithm(Stepping[Batch]):
         horizon = min((self.env_info.max_episode_steps or math.inf) / 5, _LONGEST_AUTO_HORIZON)
         self.gamma = discount_for(horizon) if gamma == "auto" else gamma
         if self._trained_spaces is not None:
-            spaces = self.env_info.spaces.arranged_like(self._trained_spaces, self.env.read_as)
-            self.env_info = replace(
-                self.env_info, fields=spaces.fields, actions=Actions(spaces.parts)
-            )
+            self.env_info = self.env_info.as_trained(self._trained_spaces, self.env.read_as)
         if self.env_info.source is not None:  # a batch's own size replaces `num_envs`
             self.env = replace(self.env, num_envs=self.env_info.source.config.num_envs)
         if reason := self.why_not(self.env_info):
@@ -233,12 +238,14 @@ class Algorithm(Stepping[Batch]):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:  # no hook comes early enough for these
             check_callbacks(trainer, self)
+            settle_matmul_precision()
             lift_default_epoch_limit(trainer)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
         check_trainer(self.trainer)
+        device = self.trainer.strategy.root_device
         # Lightning's own use of torch, which a user can do nothing about.
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
         vars(self).pop("optimization", None)
@@ -246,8 +253,10 @@ class Algorithm(Stepping[Batch]):
         has_own_validation = type(self).validation_step is not Algorithm.validation_step
         self._first_callback.install(self.trainer, has_own_validation)
         self._first_callback.keep_until_teardown(
-            torch_settings(self.runtime, is_small(self.policy))
+            torch_settings(self.runtime, is_small(self.policy), device)
         )
+        self._first_callback.keep_until_teardown(simulators_on(device))
+        self.env_info = on_run_device(self.env, self.env_info)
 
     def train_dataloader(self) -> Iterable[Any]:
         """No DataLoader, whose workers would act with stale weights."""
@@ -284,6 +293,10 @@ class Algorithm(Stepping[Batch]):
         if self.limits:
             self.limits.updates_per_cycle = self.dataset.updates_per_cycle
         steps = min(self.runtime.epoch_steps, config.every or self.runtime.epoch_steps)
+        if self.env_info.is_wide and self.env_info.device != "cpu":
+            # A GPU makes an iteration in less time than the end of an epoch takes.
+            longest = self.total_steps // _FEWEST_EPOCHS
+            steps = max(steps, min(_CALLS_IN_AN_EPOCH * self.dataset.clock.stride, longest))
         self.dataset.size_epochs(steps, trainer.accumulate_grad_batches)
         self._resources.callback(setattr, state, "dataset", None)
         state.attach(self.dataset)
@@ -335,6 +348,8 @@ class Algorithm(Stepping[Batch]):
     def close(self) -> None:
         """Close the environments. The end of a fit does this."""
         self._resources.close()
+        if self.env_info.source is not None:
+            self.env_info.source.close()
 
     # `trainer.validate` and `trainer.test` score the policy, as one batch.
 
@@ -342,7 +357,7 @@ class Algorithm(Stepping[Batch]):
         return range(1)
 
     def validation_step(self, batch: int) -> None:
-        with closing(self._make_evaluator()) as evaluator:
+        with simulators_on(self.device), closing(self._make_evaluator()) as evaluator:
             self.log_dict(evaluator.score(), batch_size=1)
 
     test_dataloader, test_step = val_dataloader, validation_step
@@ -394,7 +409,7 @@ class Algorithm(Stepping[Batch]):
         self.warms_up_with_policy |= checkpoint[SECTION].get("has_parent", False)
         if frozen := checkpoint[SECTION].get("frozen_parts"):
             self.hold_still(frozen)
-        self.close()
+        self._resources.close()
         self.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
 
     def outside_files(self) -> dict[str, int]:
@@ -406,8 +421,8 @@ class Algorithm(Stepping[Batch]):
 
     def arranged_for(self, checkpoint: Mapping[str, Any]) -> Self:
         """Itself, or a new algorithm if these weights read the spaces in another way or order."""
-        spaces, trained = self.env_info.spaces, saved_spaces(checkpoint)
-        if spaces.arranged_like(trained, self.env.read_as) == spaces:
+        trained = saved_spaces(checkpoint)
+        if self.env_info.as_trained(trained, self.env.read_as) is self.env_info:
             return self
         self.close()
         other = type(self).__new__(type(self))

@@ -70,10 +70,10 @@ class RuntimeConfig:
     """How the work is run. None of this changes what is learned, rounding aside."""
 
     epoch_steps: Count = 4096
-    """Env steps in a Lightning epoch, the unit of logging, checkpoints and stopping."""
+    """Env steps in an epoch, the unit of logging, saving and stopping. More on a GPU simulator."""
     threads: Count | None = None
     """Torch's CPU threads. Null: 1 for small networks, unless you have set a number elsewhere."""
     compile: bool | Literal["auto"] = "auto"
     """Run each update as one built graph: always, never, or with `auto` if that repays it."""
     matmul_precision: Literal["highest", "high", "medium"] | None = None
-    """Passed to `torch.set_float32_matmul_precision`; `high` allows TF32 on a GPU."""
+    """Passed to `torch.set_float32_matmul_precision`. Null: `high`, which is TF32, on a GPU."""

@@ -14,6 +14,8 @@ from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import COST
+from rl_lightning.envs.make import takes_a_device
+from rl_lightning.envs.placement import DEVICE, device_for
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
@@ -26,7 +28,8 @@ _EPISODES_TO_FIND_A_COST, _STEPS_TO_FIND_A_COST = 20, 2_000
 def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
     with globals_preserved():
         info = inspect_env(env, also_evaluated=evaluation.every is not None)
-        if evaluation.env_kwargs:  # a mistake there should not wait for the first evaluation
+        # A mistake there should not wait for the fit, unless finding it takes a long build.
+        if evaluation.env_kwargs and info.device is None:
             describe_source(env, evaluation.env_kwargs)
         if env.training_wrappers and describe_source(env, {}).spaces != info.spaces:
             problem = "change the spaces, which the policy needs everywhere; use env.wrappers"
@@ -35,6 +38,18 @@ def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
     if reason := info.not_compiled_because:
         return without_compiled(env, info, reason)
     return info
+
+
+def on_run_device(env: EnvConfig, info: EnvInfo) -> EnvInfo:
+    """A simulator is first built before there is a Trainer, so it may have to move."""
+    if info.device is None or info.source is None or not takes_a_device(env):
+        return info
+    if torch.device(device_for(env.kwargs.get(DEVICE))) == torch.device(info.device):
+        return info
+    info.source.close()
+    with globals_preserved():
+        moved = inspect_env(env)
+    return replace(info, source=moved.source, device=moved.device)
 
 
 def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvInfo) -> None:
@@ -112,14 +127,6 @@ def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
             info.source.config.read_as
         ):
             notify(hint)
-    if info.device is not None and {"policy", "critic"} <= {
-        f.key.split(".")[0] for f in policy.fields
-    }:
-        notify(
-            "The policy reads the observation group critic too. To keep it to the critic, set "
-            "network.observation_keys to [policy] and network.critic_observation_keys to "
-            "[policy, critic]."
-        )
     if info.device is not None and torch.device(info.device) != policy.device:
         notify(
             f"The simulator is on {info.device} and the networks are on {policy.device}, so "

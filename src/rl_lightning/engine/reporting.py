@@ -1,5 +1,6 @@
 """An epoch's end: check that the weights are finite, evaluate when due, and publish the metrics."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -21,7 +22,9 @@ from rl_lightning.engine.trainer_setup import averaged_weights
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import EXCESS, SUCCESS_KEY, SUCCESS_RATE
 from rl_lightning.envs.source import EnvInfo
+from rl_lightning.evaluation.budget import CallBudget
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.constant import ROWS_TO_SEARCH
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.score import Score
@@ -33,6 +36,22 @@ _FIRST_SEED = 2**30  # far from the small seeds that people score with afterward
 _REHEARSED_STEPS = 2
 _SHARE_BEFORE_VERDICT = 0.3  # of `evaluation.max_share`
 _OF_VALUES = ("value/mean_q", "value/mean_v", "policy/temperature")  # logged in the env's units
+
+
+def _evaluator_beside(
+    training: EnvInfo, env: EnvConfig, config: EvaluationConfig, copies: int | None
+) -> Evaluator:
+    """A tensor simulator for training is open already, and this is the first copy beside it."""
+    rows, source = ROWS_TO_SEARCH * training.is_wide, training.source
+    if source is None or source.kept is None:
+        return Evaluator(env, config, copies, rows)
+    try:
+        evaluator = Evaluator(env, config, copies, rows)
+    except Exception as error:
+        raise source.second_copy_failed(error) from error.__cause__
+    assert evaluator.info.source is not None
+    source.check_apart(source.kept, evaluator.info.source.kept)
+    return evaluator
 
 
 class TrainingEvaluator:
@@ -55,7 +74,8 @@ class TrainingEvaluator:
         copies = None
         if env.max_open is not None and info.source is not None:  # else training makes room
             copies = info.source.spare_copies(info, ranks) or env.max_open // ranks
-        self.evaluator = Evaluator(env, replace(config, episodes=share), copies)
+        self.evaluator = _evaluator_beside(info, env, replace(config, episodes=share), copies)
+        self.budget = CallBudget(info, self.evaluator, config, ranks) if info.is_wide else None
         self._policy, self._samples = policy, not config.deterministic
         self.evaluator.actor_for(policy, sample=self._samples)  # refuses other spaces
         self._baselines, self.first_fresh_seed = config.baselines, self._seeds.stop
@@ -64,7 +84,7 @@ class TrainingEvaluator:
 
     @property
     def steps(self) -> int:
-        return self.evaluator.steps + self.steps_elsewhere
+        return self.evaluator.simulated_steps + self.steps_elsewhere
 
     def _actor(self) -> Actor:
         """With the weights as they are now."""
@@ -98,10 +118,11 @@ class TrainingEvaluator:
             raise SettingError("evaluation.metric", problem)
 
     def score(self, episodes: int | None = None) -> dict[str, float]:
-        began = time.perf_counter()
+        began, before = time.perf_counter(), self.evaluator.simulated_steps
         own = self.evaluator.run(self._actor(), self._own_seeds(episodes or len(self._seeds)))
         score = Score.joined(gather(own))
-        self.steps_elsewhere += int(score.lengths.sum() - own.lengths.sum())
+        played = self.evaluator.simulated_steps - before
+        self.steps_elsewhere += sum(gather(played)) - played
         self.evaluator.reports_success |= SUCCESS_RATE in (metrics := score.metrics)
         if score.capped and not self._said_cap:
             self._said_cap = True
@@ -132,7 +153,7 @@ class Reporter:
         self.publisher = Publisher(evaluates=evaluator is not None)
         self.reached_target = False
         """Whether an evaluation has reached `evaluation.stop_at`."""
-        self._is_due = False
+        self._is_due = self._said_budget = False
         self._awaited = _awaited_metrics(env)
         self.start(0)
 
@@ -181,13 +202,27 @@ class Reporter:
         is_last = clock.env_steps >= self._total_steps
         if not (is_last or (self._is_due and clock.can_make_room(cap))):
             return 0
+        length = metrics.get("rollout/episode_length", cap)
+        if (budget := evaluations.budget) is not None:
+            spent = evaluations.steps
+            if (
+                is_last
+                or gather(budget.allows(spent, clock.env_steps, self._total_steps, length))[0]
+            ):
+                return config.episodes
+            if not self._said_budget:
+                self._said_budget = True
+                notify(
+                    f"Evaluations wait until they make at most {budget.share:.0%} as many calls of "
+                    "the simulator as training; evaluation.max_share sets that.",
+                    logging.INFO,
+                )
+            return 0
         if config.max_share is None:
             return config.episodes
         allowed = _SHARE_BEFORE_VERDICT * config.max_share * clock.env_steps
         left = allowed - gather(evaluations.steps)[0]
-        return min(
-            max(int(left // metrics.get("rollout/episode_length", cap)), is_last), config.episodes
-        )
+        return min(max(int(left // length), is_last), config.episodes)
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning import Callback, LightningModule
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
@@ -37,8 +37,7 @@ _STEPPING_CALLBACKS = (
     callbacks.GradientAccumulationScheduler,
     callbacks.StochasticWeightAveraging,
 )
-_OPT_IN = "on a GPU, graphs are opt-in"
-UPDATES_TO_REPAY_A_BUILD = 30_000
+UPDATES_TO_REPAY_A_BUILD, _UPDATES_TO_REPAY_ON_A_GPU = 30_000, 100
 
 
 def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | None:
@@ -53,9 +52,11 @@ def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | Non
 def who_needs_lightnings_step(algorithm: LightningModule, base: type) -> str | None:
     """What relies on Lightning's own backward pass and optimizer step, if anything does."""
     trainer: Any = algorithm.trainer
+    plugin = trainer.precision_plugin
     reasons = [
         not isinstance(trainer.strategy, SingleDeviceStrategy) and "DDP",
-        type(trainer.precision_plugin) is not Precision and f"precision {trainer.precision}",
+        not (type(plugin) is Precision or (type(plugin) is MixedPrecision and not plugin.scaler))
+        and f"precision {trainer.precision}",
         trainer.accumulate_grad_batches > 1 and "gradient accumulation",
         not isinstance(trainer.profiler, PassThroughProfiler) and "a profiler",
         update_counter(trainer) is None and "this version of Lightning",
@@ -109,16 +110,16 @@ def _why_no_graph(learner: Stepping[Any]) -> str | None:
 
 def _why_not_by_itself(learner: Stepping[Any], updates: int, is_small: bool) -> str | None:
     """Why `auto` leaves the updates of a new run eager."""
-    enough = UPDATES_TO_REPAY_A_BUILD * learner.graphs_to_build
+    is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
+    enough = UPDATES_TO_REPAY_A_BUILD if is_on_cpu else _UPDATES_TO_REPAY_ON_A_GPU
     reasons = {
         "runtime.compile: true would trace this subclass": not learner.is_built_in,
-        _OPT_IN: learner.trainer.strategy.root_device.type != "cpu",
         "the networks have parts of your own": not (
             is_stock(learner) and Fingerprint(learner).holds()
         ),
         "this is a fast_dev_run": getattr(learner.trainer, "fast_dev_run", False),
-        "a large network gains little from a build": not is_small,
-        f"{updates:,} would not repay a build": updates < enough,
+        "a large network gains little from a build": is_on_cpu and not is_small,
+        f"{updates:,} would not repay a build": updates < enough * learner.graphs_to_build,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -136,12 +137,10 @@ def choose_updater(
     by_epoch = observer is None and who_counts_batches(learner.trainer) is None
     is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
     reason = None if wanted else "runtime.compile is false"
-    if wanted == "auto" and began_compiled is None:
+    if wanted == "auto" and (began_compiled is None or not is_on_cpu):
         reason = _why_not_by_itself(learner, updates, is_small)
     elif wanted == "auto" and not began_compiled:
         reason = "the run began with them"
-    elif wanted == "auto" and not is_on_cpu:
-        reason = _OPT_IN
     reason = reason or (observer and f"{observer} needs Lightning's own step")
     reason = reason or _why_no_graph(learner)
     if reason is None:

@@ -79,18 +79,31 @@ def _user_chose() -> bool:
     return threads not in (torch.get_num_interop_threads(), *cores, *(n // 2 for n in cores))
 
 
+def settle_matmul_precision() -> str:
+    """Torch has two ways to set it. Once mjlab has used the newer, the older refuses to answer."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        precision = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+        torch.set_float32_matmul_precision(precision)  # Lightning and the compiler ask too
+        return precision
+
+
 @contextmanager
-def torch_settings(runtime: RuntimeConfig, small_networks: bool) -> Iterator[None]:
+def torch_settings(
+    runtime: RuntimeConfig, small_networks: bool, device: torch.device
+) -> Iterator[None]:
     """They hold for a whole process, so the next fit must find them as this one did."""
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    threads, precision = torch.get_num_threads(), settle_matmul_precision()
+    is_default_on_gpu = device.type == "cuda" and precision == "highest"
     with ExitStack() as restore:
         # More threads only slow a small network down.
         if wanted := runtime.threads or (small_networks and not _user_chose()):
             restore.callback(torch.set_num_threads, threads)
             torch.set_num_threads(int(wanted))
-        if runtime.matmul_precision is not None:
+        if runtime.matmul_precision is not None or is_default_on_gpu:
             restore.callback(torch.set_float32_matmul_precision, precision)
-            torch.set_float32_matmul_precision(runtime.matmul_precision)
+            torch.set_float32_matmul_precision(runtime.matmul_precision or "high")
         yield
 
 

@@ -18,6 +18,7 @@ from rl_lightning.engine.optimization import Optimization
 from rl_lightning.experience.iterations import CycleDataset
 from rl_lightning.fast.mlp import Join, use_fast_mlps
 from rl_lightning.networks.customization import no_user_code
+from rl_lightning.networks.layers import full_precision
 
 _LARGE_BLOCK = 24 * 2**20
 
@@ -116,6 +117,8 @@ class DirectUpdater(Updater):
         super().__init__(fit)
         trainer = self.learner.trainer
         self._counter = update_counter(trainer)
+        is_mixed = trainer.precision != "32-true"
+        self._precision = trainer.precision_plugin.forward_context if is_mixed else nullcontext
         self.clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm == "value"
 
     def start(self, resources: ExitStack) -> None:
@@ -123,7 +126,8 @@ class DirectUpdater(Updater):
 
     def update(self, batch: Any) -> Tensor:
         optimization = self.optimization
-        loss = self.loss(batch)
+        with self._precision():
+            loss = self.loss(batch)
         optimization.zero_gradients()
         loss.backward()
         optimization.flat.gather_gradients()
@@ -136,7 +140,10 @@ class DirectUpdater(Updater):
     def training_step(self, batch: Any) -> Tensor:
         learner, loss = self.learner, None
         is_epoch = isinstance(batch, Iterator)
-        with no_user_code() if is_epoch and learner.is_built_in else nullcontext():
+        with (
+            no_user_code() if is_epoch and learner.is_built_in else nullcontext(),
+            full_precision(learner.device.type),  # of all that happens here, only losses are mixed
+        ):
             for each in batch if is_epoch else [batch]:
                 learner.before_update(each)
                 loss = self.update(each)

@@ -26,6 +26,7 @@ from rl_lightning.core.validation import (
 )
 from rl_lightning.spaces.observations import Reading
 
+TASK_BACKENDS = ("mjlab", "playground", "isaaclab")
 _TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
 
 
@@ -159,10 +160,12 @@ class EnvConfig:
     """A Gymnasium id, or `my_module:MyEnv-v0` to import a module first."""
     factory: Fixed[str | Callable[..., Any] | None] = None
     """Instead of `id`: a function or class, or its dotted path, that returns an env or a batch."""
-    backend: Fixed[Literal["gymnasium", "vector", "envpool"]] = "gymnasium"
-    """What makes the `id`: `gymnasium.make`, the id's own vector entry point, or EnvPool."""
+    backend: Fixed[Literal["gymnasium", "vector", "envpool", "mjlab", "playground", "isaaclab"]] = (
+        "gymnasium"
+    )
+    """What makes the `id`: `gymnasium.make`, the id's own vector entry point, or that library."""
     kwargs: Fixed[dict[str, Any]] = dataclasses.field(default_factory=dict)
-    """Keyword arguments for `gymnasium.make` or the factory."""
+    """Keyword arguments for `gymnasium.make` or the factory, or entries of a task's config."""
     wrappers: Fixed[tuple[Component, ...]] = ()
     """Wrappers, innermost first: classes or functions that take an env and return one."""
     training_wrappers: Fixed[tuple[Component, ...]] = ()
@@ -209,6 +212,10 @@ class EnvConfig:
             raise SettingError("workers", "contradicts compiled: true, which steps in-process")
         if self.backend != "gymnasium" and self.factory is not None:
             raise SettingError("backend", "is for an id; a factory makes its batch itself")
+        if self.backend == "isaaclab":
+            if self.max_open not in (None, 1):
+                raise SettingError("max_open", "contradicts isaaclab, which opens one scene")
+            object.__setattr__(self, "max_open", 1)
         for name in self.schedules.keys() & self.lessons.keys():
             raise SettingError(f"lessons.{name}", f"contradicts schedules.{name}")
         for name, (low, high) in self.randomize.items():

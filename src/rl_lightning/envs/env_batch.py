@@ -12,6 +12,7 @@ from rl_lightning.actors import Generators
 from rl_lightning.envs.episode_metrics import Columns, Report, as_columns
 from rl_lightning.envs.make import layers
 from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.layout import Layout
 
 
 class Step(NamedTuple):
@@ -164,6 +165,10 @@ class EpisodeBatch(Playable):
         """The most seeds that it takes at once."""
         self._keeps_frames = render_mode == "rgb_array"
         self._frames: list[Any] = []
+
+    def reading(self, layout: Layout) -> "EpisodeBatch | None":
+        """The same envs under another layout, where that spares opening them again."""
+        return None
 
     def moves_for(self, cap: int) -> int:
         """How many moves a row needs for an episode of at most `cap` steps."""

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -23,7 +24,8 @@ from rl_lightning.core.components import (
 )
 from rl_lightning.core.errors import InputError, RunError, import_extra, install_hint
 from rl_lightning.core.validation import SettingError, suggestion
-from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig
+from rl_lightning.envs.placement import DEVICE, device_for, names_a_device, placed
 
 EnvMaker = Callable[[], gymnasium.Env]
 
@@ -70,7 +72,11 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
             raise SettingError("env.id", "is required, or env.factory")
         factory = import_object(named) if isinstance(named, str) else named
         check_call(f"env.kwargs for {config.name}", factory, **kwargs)
-        create = functools.partial(factory, **kwargs)
+        create = functools.partial(factory, **placed(factory, kwargs))
+    elif config.backend in TASK_BACKENDS:
+        make = import_object(f"rl_lightning.envs.backends.{config.backend}.make")
+        sized = {"num_envs": config.num_envs} | kwargs | {DEVICE: device_for(kwargs.get(DEVICE))}
+        create = functools.partial(make, config.id, **sized)
     elif config.backend == "envpool":
         create = functools.partial(_make_pool, config.id, {"num_envs": config.num_envs} | kwargs)
     else:
@@ -79,11 +85,42 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
         if is_batch and spec.vector_entry_point is None:
             raise SettingError("env.backend", f"is vector, but {spec.id} has no vector entry point")
         size = config.num_envs if is_batch else None
+        kwargs = placed(_constructor(config), kwargs)
         create = functools.partial(_make_registered, spec, kwargs, size)
     return functools.partial(_create, create)
 
 
+def takes_a_device(config: EnvConfig) -> bool:
+    """Whether it is built on the run's device."""
+    if config.backend in TASK_BACKENDS:
+        return True
+    return names_a_device(placed(_constructor(config), config.kwargs).get(DEVICE))
+
+
+def _constructor(config: EnvConfig) -> Callable[..., Any] | None:
+    """Of a factory's env, or of a registered batch."""
+    if isinstance(named := config.factory, str):
+        return import_object(named)
+    if config.id is None or config.backend == "envpool" or not takes_a_size(config):
+        return named
+    return _entry_point(find_spec(config.id).vector_entry_point)
+
+
+def takes_a_size(config: EnvConfig) -> bool:
+    """Whether it makes one batch of `num_envs`."""
+    if config.id is None:
+        return False
+    return config.backend != "gymnasium" or find_spec(config.id).entry_point is None
+
+
+def _entry_point(named: Any) -> Callable[..., Any]:
+    with dependencies_named():
+        return load_env_creator(named) if isinstance(named, str) else named
+
+
 def _create(create: Callable[[], Any]) -> Any:
+    # Or a simulator in JAX would take three quarters of the GPU, whatever it needs.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         with dependencies_named():
             return create()
@@ -235,9 +272,9 @@ def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> 
     new = find_spec(new_id)
     old = gymnasium.registry.get(old_id.rpartition(":")[2])
     registered = old.kwargs if old else {}
-    creator = new.entry_point or new.vector_entry_point
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    parameters = inspect.signature(creator).parameters  # type: ignore[arg-type]
+    parameters = inspect.signature(
+        _entry_point(new.entry_point or new.vector_entry_point)
+    ).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def is_kept(key: str) -> bool:

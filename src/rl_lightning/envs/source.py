@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,11 +35,19 @@ T = TypeVar("T")
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 32
+_WIDE = 16
 SEED_LIMIT = 2**31
 """Seeds stay below this, as a simulator may keep its seed in a C `int`."""
 
 ActorLoader = Callable[[PlayerConfig], LearningActor]
 """Gives the actor in a player's checkpoint."""
+
+
+class ObservationGroups(NamedTuple):
+    """The keys that each network reads, where a simulator has some that no robot could measure."""
+
+    actor: tuple[str, ...]
+    critic: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,10 @@ class EnvInfo:
     """Where a tensor simulator keeps its tensors."""
     stays_on_device: bool = False
     """Whether it also resets its envs itself, so that the host need not see each step."""
+    groups: ObservationGroups | None = None
+    """They apply unless `network.observation_keys` is set."""
+    has_inferred_bounds: bool = False
+    """Whether the action range is our reading of the simulator, which takes any other too."""
     reward_clip: float | None = None
     """What the simulator would have clipped its rewards to, had it not been asked for scores."""
     teams: "dict[str, TeamInfo]" = dataclasses.field(default_factory=dict)
@@ -77,6 +89,11 @@ class EnvInfo:
     @property
     def reports_success(self) -> bool:
         return SUCCESS_KEY in self.info_keys
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a tensor simulator whose cost is in its calls, however few envs count."""
+        return self.stays_on_device and self.rows >= _WIDE
 
     @property
     def observation_bytes(self) -> int:
@@ -94,6 +111,34 @@ class EnvInfo:
         if (key := actor.actions.choose_from) and not fields:  # chance picks among those there are
             fields = self.choosing_from(key).select_fields([key])
         return replace(self.layout(fields, actor.actions), keeps_original=actor.reads_original)
+
+    def as_trained(self, trained: Spaces, keep_reading: Container[str] = ()) -> "EnvInfo":
+        """As weights that were trained for these spaces expect it."""
+        spaces, groups = (
+            self.with_bounds_of(trained).arranged_like(trained, keep_reading),
+            self.groups,
+        )
+        read = {
+            str(field.path[0])
+            for field in trained.fields
+            if field.origin != "action" and field.path
+        }
+        if groups is not None and read >= {*groups.actor, *groups.critic}:
+            groups = None  # as when every group was read by default
+        if spaces == self.spaces and groups == self.groups:
+            return self
+        return replace(self, fields=spaces.fields, actions=Actions(spaces.parts), groups=groups)
+
+    def with_bounds_of(self, trained: Spaces) -> Spaces:
+        """Its spaces, with a trained policy's action range in place of an inferred one."""
+        ours, theirs = self.actions.parts, trained.parts
+        if not (self.has_inferred_bounds and len(ours) == len(theirs) == 1):
+            return self.spaces
+        if ours[0].shape != theirs[0].shape or ours[0].sizes or theirs[0].sizes:
+            return self.spaces
+        return replace(
+            self.spaces, parts=(replace(ours[0], low=theirs[0].low, high=theirs[0].high),)
+        )
 
     def choosing_from(self, key: str | None) -> "EnvInfo":
         """As `network.choose_from` sees it."""
@@ -131,7 +176,8 @@ class EnvInfo:
         ]
 
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
-        """The fields under the given keys, or all of them."""
+        """The fields under the given keys. By default, all that a policy may read."""
+        keys = self.groups.actor if keys is None and self.groups else keys
         setting, known = "network.observation_keys", [field.key for field in self.fields]
 
         def is_under(key: str, chosen: str) -> bool:
@@ -238,6 +284,18 @@ class Source(ABC):
         """Takes an env with its wrappers. The result is a copy, and has a `close` method."""
         return made
 
+    def release(self, copy: Any) -> None:
+        """Takes back a copy that has been described."""
+        copy.close()
+
+    @property
+    def kept(self) -> Any:
+        """A released copy that is still open, or None."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Close any copy that is kept."""
+
     @abstractmethod
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         """May reset the copy and step it."""
@@ -302,6 +360,14 @@ class Source(ABC):
         """Opens further copies, also in a subprocess, which gets no more than the settings."""
         rendering = {"render_mode": render_mode} if render_mode else {}
         return _Maker(type(self)(self.config), creator(self.config, **rendering))
+
+    def check_apart(self, first: Any, second: Any) -> None:
+        if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
+            raise SettingError(
+                "env.factory",
+                "should make a new environment on each call; if there can be only one, set "
+                "env.max_open to 1",
+            )
 
     def second_copy_failed(self, error: Exception) -> Exception:
         """The first copy has opened, so the likely cause is a port, a licence or a robot."""

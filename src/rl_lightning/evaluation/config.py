@@ -54,7 +54,7 @@ class EvaluationConfig:
     limits: CostLimits = dataclasses.field(default_factory=dict)
     """As `model.limits`, and over those, but only to rank and judge policies by."""
     max_share: Positive | None = None
-    """Play about this share of `total_steps` at most, with the verdict; null for no such bound."""
+    """The most to play, as a share of training. Null: no bound, or 0.2 of a tensor simulator's."""
     stop_at: Real | None = None
     """End the run at the first evaluation whose `metric` reaches this, within any limits."""
     baselines: Annotated[tuple[Baseline, ...] | None, BeforeValidator(_as_players)] = None

@@ -14,6 +14,8 @@ from rl_lightning.spaces.fields import MASK, Arrays
 from rl_lightning.spaces.values import constant, library_of
 
 _FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
+ROWS_TO_SEARCH, MOST_ROUNDS = 256, 3
+"""In a wide simulator."""
 _ALWAYS_TRIED = 3
 _WANTED_TRIES, _MOST_EPISODES_A_TRY = 40, 16
 _SHARE_TO_CONFIRM = 0.25
@@ -46,6 +48,12 @@ def doing_nothing(actions: Actions) -> np.ndarray:
     """The raw action whose values are nearest to zero."""
     scale, shift = actions.transform[:2]
     return (actions.at_rest - shift) / np.where(scale == 0, 1, scale)
+
+
+def _extremes(actions: Actions) -> Iterator[np.ndarray]:
+    sizes, boxes = np.array(actions.sizes, int), actions.continuous_size
+    for share in (1.0, 0.0, 0.5):  # of the way from the low bounds to the high ones
+        yield np.r_[np.round(share * (sizes - 1)), np.full(boxes, 2 * share - 1)]
 
 
 class _Search:
@@ -89,8 +97,7 @@ class _Search:
     def _candidates(self) -> Iterator[np.ndarray]:
         """From coarse to fine, each from the best so far."""
         sizes, width = np.array(self._actions.sizes, int), self._actions.width
-        for share in (1.0, 0.0, 0.5):  # of the way from the low bounds to the high ones
-            yield np.r_[np.round(share * (sizes - 1)), np.full(width - len(sizes), 2 * share - 1)]
+        yield from _extremes(self._actions)
         for column, size in enumerate(sizes):
             for choice in np.random.default_rng(0).permutation(size):
                 yield np.r_[self.best[:column], choice, self.best[column + 1 :]]
@@ -108,8 +115,32 @@ class _Search:
                 yield np.where(direction, moved.clip(-1, 1), start)
 
 
+def _search_side_by_side(
+    evaluator: Evaluator, actions: Actions, metric: str, rounds: int
+) -> np.ndarray:
+    """Each round tries a batchful of actions, ever nearer to the best so far."""
+    rows = min(evaluator.info.rows, ROWS_TO_SEARCH)
+    episodes, rng = int(np.clip(rows // 32, 2, 8)), np.random.default_rng(0)
+    sizes, best = np.array(actions.sizes, int), doing_nothing(actions)
+    for index, spread in enumerate(0.5 ** np.arange(rounds)):
+        tried = (best + spread * rng.uniform(-1, 1, (rows // episodes, actions.width))).clip(-1, 1)
+        choices = rng.integers(sizes, size=(len(tried), len(sizes)))
+        is_kept = rng.random(choices.shape) > spread
+        tried[:, : len(sizes)] = np.where(is_kept, best[: len(sizes)], choices)
+        fixed = [best, doing_nothing(actions)] if index else [best, *_extremes(actions)]
+        tried[: len(fixed)] = fixed
+        first = _FIRST_SEED + index * rows
+        actor = ConstantActor(actions, tried.repeat(episodes, 0))
+        scores = evaluator.run(actor, range(first, first + len(actor.raw))).split(episodes)
+        best = tried[max(range(len(tried)), key=lambda at: rank(scores[at].metrics, metric))]
+    return best
+
+
 def best_constant(evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> ConstantActor:
-    """The search plays about this many steps. With none, it is to do nothing."""
+    """The search plays about this many steps, or calls of a wide simulator. With none, it rests."""
     if not steps:
         return ConstantActor(actions, doing_nothing(actions))
+    if evaluator.info.is_wide:
+        rounds = int(np.clip(steps // evaluator.cap, 1, MOST_ROUNDS))
+        return ConstantActor(actions, _search_side_by_side(evaluator, actions, metric, rounds))
     return ConstantActor(actions, _Search(evaluator, actions, metric, steps).run())

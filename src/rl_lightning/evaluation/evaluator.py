@@ -1,5 +1,6 @@
 """Scoring actors on the environment itself, never on its compiled version."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_lightning.actors import Actor, Generators, Noise
+from rl_lightning.actors import Actor, Generators, Noise, SideBySide
 from rl_lightning.core.randomness import globals_preserved, seed_globals
+from rl_lightning.envs.batched.source import sized_to_play
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult
 from rl_lightning.envs.make import dependencies_named
@@ -60,11 +62,16 @@ class Evaluator:
     Unless `env.max_open` is set, it keeps its environments between calls.
     """
 
-    def __init__(self, env: EnvConfig, config: EvaluationConfig, copies: int | None = None) -> None:
-        """`copies` is the most that it may open at once; by default `env.max_open`."""
+    def __init__(
+        self, env: EnvConfig, config: EvaluationConfig, copies: int | None = None, rows: int = 0
+    ) -> None:
+        """`copies` is the most that it may open at once; by default `env.max_open`.
+
+        A batch that can be given a size gets one for the episodes, or for `rows` if that is more.
+        """
+        self.env, self._episodes, self.limits = env, max(config.episodes, rows), config.limits
         with globals_preserved():
-            self.info = describe_source(env, config.env_kwargs)
-        self.env, self._episodes, self.limits = env, config.episodes, config.limits
+            self.info = describe_source(sized_to_play(env, self._episodes), config.env_kwargs)
         self.cap = config.episode_cap(self.info.max_episode_steps)
         self.reports_success = self.info.reports_success
         self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
@@ -77,10 +84,16 @@ class Evaluator:
         self.replays_seeds = True
         self.before_episodes: Callable[[], None] = lambda: None
         self._envs: EpisodeBatch | None = None
+        self._use: tuple[Any, ...] = ()
+        self._fields: set[Field] = set()
 
     @property
     def opponents(self) -> list[str]:
         return [] if self.info.source is None else self.info.source.opponents()
+
+    def calls_for(self, length: int) -> int:
+        """Of a batch, to play episodes of this length."""
+        return length if self._envs is None else self._envs.moves_for(length)
 
     def actor_for(
         self,
@@ -93,7 +106,7 @@ class Evaluator:
         """Refuses a policy whose spaces do not fit the environment's."""
         actor = kind(policy, sample=sample)
         own = tuple(field for field in policy.fields if field.origin == "action")
-        offered = replace(self.info.spaces, fields=self.info.fields + own)
+        offered = replace(self.info.with_bounds_of(policy.spaces), fields=self.info.fields + own)
         misfits = actor.fit_to(offered).check_fit(offered, TO_SCORE, name, self.env.name)
         actor.actions = actor.actions.also_limited_like(self.info.actions)
         return _InEnvSpaces(actor, self.info) if Misfit.INFERRED in misfits else actor
@@ -142,20 +155,49 @@ class Evaluator:
                 closer.pop_all()
         return Score(seeds, episodes, cap, self.reports_success, self.limits)
 
+    def run_each(
+        self, actors: Sequence[Actor], seeds: Sequence[int], observers: Sequence[Observer[Any]] = ()
+    ) -> list[Score]:
+        """A wide simulator plays as many side by side as fit, each in envs of its own.
+
+        The observers follow the first, whose rows come first.
+        """
+        count, fit = len(seeds), self.info.rows // len(seeds) if self.info.is_wide else 1
+        together = list(
+            itertools.takewhile(
+                lambda each: each.takes_tensors and each.actions.parts == actors[0].actions.parts,
+                actors[:fit],
+            )
+        )
+        if len(together) < 2:
+            scores = [self.run(actors[0], seeds, observers)]
+        else:
+            all_seeds = range(seeds[0], seeds[0] + count * len(together))
+            scores = self.run(SideBySide(together, count), all_seeds, observers).split(count)
+        rest = actors[len(scores) :]
+        return scores + (self.run_each(rest, seeds) if rest else [])
+
     def _opened(self, layout: Layout, render_mode: str | None, seed: int) -> EpisodeBatch:
         """Those that are open serve an actor that reads no more than they give."""
         use = layout.actions.parts, layout.keeps_original, layout.keeps_tensors, render_mode
-        if self._envs is None or use != self._use or not set(layout.fields) <= self._fields:
-            self.close()
+        if self._envs is not None and use == self._use and set(layout.fields) <= self._fields:
+            return self._envs
+        envs = self._envs.reading(layout) if self._envs and render_mode == self._use[-1] else None
+        if envs is None:
+            self._close_envs()
             seed_globals(seed)  # a constructor may draw from them too
             assert self.info.source is not None
             copies = 1 if render_mode else self.copies
-            self._envs = self.info.source.open_episodes(layout, self._episodes, copies, render_mode)
-            self._use: tuple[Any, ...] = use
-            self._fields: set[Field] = set(layout.fields)
-        return self._envs
+            envs = self.info.source.open_episodes(layout, self._episodes, copies, render_mode)
+        self._envs, self._use, self._fields = envs, use, set(layout.fields)
+        return envs
 
     def close(self) -> None:
+        self._close_envs()
+        if self.info.source is not None:
+            self.info.source.close()
+
+    def _close_envs(self) -> None:
         envs, self._envs = self._envs, None
         if envs is not None:
             envs.close()

@@ -1,19 +1,23 @@
 """The end of a run: its best and last policies, and its baselines, on the same fresh episodes."""
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from rl_lightning.actors import Actor
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
 from rl_lightning.evaluation.config import DEFAULT_BASELINES, Baseline, EvaluationConfig
+from rl_lightning.evaluation.constant import MOST_ROUNDS
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.playing import Move, Observer
@@ -31,6 +35,8 @@ from rl_lightning.evaluation.score import (
 )
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.values import as_numbers, constant
 
 _SHARE_OF_TRAINING, _SHARE_OF_COMPILED_TRAINING, _LEAST_STEPS = 0.05, 0.015, 10_000
 _MOST_EPISODES = 100
@@ -88,21 +94,30 @@ class Judgement:
 
 
 class _TimeAtBounds(Observer[EpisodeBatch]):
-    def __init__(self, actions: Actions) -> None:
-        self._boxes = slice(len(actions.sizes), None)
+    """Of the first `episodes`. Later rows may be other players'."""
+
+    takes_tensors = True
+
+    def __init__(self, actions: Actions, episodes: int) -> None:
+        self._boxes, self._episodes = slice(len(actions.sizes), None), episodes
         scale, _, *bounds = actions.transform[:, self._boxes]
         self._bounds, self._near = np.array(bounds), _NEAR_A_BOUND * scale
-        self._counts, self._steps = np.zeros(self._bounds.shape), 0
+        self._counts: Any = 0
+        self._steps: Any = 0
+
+    def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
+        self._own = slice(None if envs.replays_seeds else self._episodes)
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        if self._counts.size:
-            distances = np.abs(move.values[:, None, self._boxes] - self._bounds)
-            self._counts += (distances < self._near).sum(0)
-            self._steps += len(move.values)
+        if self._bounds.size:
+            values, acted = move.values[self._own], cast(Any, move.step.valid)[move.rows][self._own]
+            distances = abs(values[:, None, self._boxes] - constant(self._bounds, values))
+            is_near = (distances < constant(self._near, values)) & acted[:, None, None]
+            self._counts, self._steps = self._counts + is_near.sum(0), self._steps + acted.sum()
 
     @property
     def share(self) -> float:
-        return float(self._counts.max(initial=0) / max(self._steps, 1))
+        return float(as_numbers(self._counts, "").max() / max(int(self._steps), 1))
 
 
 def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline]:
@@ -117,56 +132,93 @@ def steps_to_judge(trained_steps: int, *, was_compiled: bool) -> int:
     return int(max(share * trained_steps, min(trained_steps, _LEAST_STEPS)))
 
 
+class VerdictPlan(NamedTuple):
+    episodes: int
+    """For each player."""
+    searched: int
+    """For `best_constant`."""
+    plays_picked: bool = True
+    may_sample: bool = True
+
+
+def plan_by_steps(
+    env: EnvConfig,
+    config: EvaluationConfig,
+    steps: int,
+    episode_lengths: tuple[float, float],
+    most_steps: float = math.inf,
+) -> VerdictPlan | None:
+    """To play about `steps`. `episode_lengths` are the policy's, and those of an untrained one.
+
+    To stay within `most_steps`, it leaves out the search for a constant, then episodes and the
+    picked policy, and at last gives None.
+    """
+    steps_a_seed = np.dot(episode_lengths, (2, len(baselines_of(env, config))))
+    episodes = min(steps // max(steps_a_seed, 1), _MOST_EPISODES)
+    is_costly = env.max_open is not None
+    count = max(config.episodes, 2, 0 if is_costly else int(episodes))
+    if count * (steps_a_seed + episode_lengths[0]) + steps <= most_steps:
+        return VerdictPlan(count, steps // 3, may_sample=not is_costly)
+    plays_picked = 2 * steps_a_seed <= most_steps
+    steps_a_seed -= 0 if plays_picked else episode_lengths[0]
+    count = min(count, int(most_steps // max(steps_a_seed, 1)))
+    return VerdictPlan(count, 0, plays_picked, may_sample=False) if count >= 2 else None
+
+
+def plan_by_rounds(evaluator: Evaluator, config: EvaluationConfig, rounds: float) -> VerdictPlan:
+    """For a wide simulator, in which a round is an episode in every env."""
+    players = 2 + len(baselines_of(evaluator.env, config))
+    count = max(config.episodes, 2, min(evaluator.info.rows // players, _MOST_EPISODES))
+    spare = rounds - fewest_rounds(evaluator, config)
+    searched = int(1 + np.clip(spare, 0, MOST_ROUNDS)) * evaluator.cap
+    return VerdictPlan(count, searched, may_sample=spare >= MOST_ROUNDS)
+
+
+def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
+    """That a verdict takes in a wide simulator."""
+    baselines, rows = baselines_of(evaluator.env, config), evaluator.info.rows
+    count = max(config.episodes, 2)
+    turns = math.ceil((2 + len(baselines)) / max(rows // count, 1))
+    return turns * math.ceil(count / rows) + ("constant" in baselines)
+
+
 def judge(
     evaluator: Evaluator,
     config: EvaluationConfig,
     last: Policy[Any],
     picked: Policy[Any] | None,
+    plan: VerdictPlan,
     *,
     first_seed: int,
-    steps: int,
-    episode_lengths: tuple[float, float],
     training_return: float,
-    most_steps: float = math.inf,
-) -> Judgement | None:
-    """`picked` is the policy with the best evaluation, unless that is the last.
+) -> Judgement:
+    """`picked` is the policy with the best evaluation, unless that is the last."""
+    metric, samples = config.metric, not config.deterministic
+    seeds = range(first_seed, first_seed + plan.episodes)
+    policies = [last] if picked is None or not plan.plays_picked else [last, picked]
+    own = [evaluator.actor_for(each, sample=samples) for each in policies]
+    actions, players = own[0].actions, baselines_of(evaluator.env, config)
+    bounds = _TimeAtBounds(actions, plan.episodes)
 
-    It plays about `steps`. `episode_lengths` are the policy's, and those of an untrained one.
-    To stay within `most_steps`, it leaves out the search for a constant, then episodes and
-    `picked`, and at last gives None.
-    """
-    players, metric = baselines_of(evaluator.env, config), config.metric
-    steps_a_seed = np.dot(episode_lengths, (2, len(players)))
-    episodes = min(steps // max(steps_a_seed, 1), _MOST_EPISODES)
-    is_costly = evaluator.env.max_open is not None
-    count = max(config.episodes, 2, 0 if is_costly else int(episodes))
-    searched = steps // 3
-    if is_tight := count * (steps_a_seed + episode_lengths[0]) + steps > most_steps:
-        if 2 * steps_a_seed > most_steps:
-            picked, steps_a_seed = None, steps_a_seed - episode_lengths[0]
-        count, searched = min(count, int(most_steps // max(steps_a_seed, 1))), 0
-        if count < 2:
-            return None
-    seeds, samples = range(first_seed, first_seed + count), not config.deterministic
+    @functools.cache
+    def actor(name: str) -> Actor:
+        return actor_of(players[name], evaluator, actions, metric, plan.searched)
 
-    actor = evaluator.actor_for(last, sample=samples)
-    bounds = _TimeAtBounds(actor.actions)
-    best = of_last = evaluator.run(actor, seeds, [bounds])
-    if picked is not None:
-        of_picked = evaluator.run(evaluator.actor_for(picked, sample=samples), seeds)
-        best = max(of_picked, of_last, key=lambda score: rank(score.metrics, metric))
-
-    def play(name: str, player: Baseline) -> Score | None:
+    def play(name: str) -> Score | None:
         try:
-            return evaluator.run(
-                actor_of(player, evaluator, actor.actions, metric, searched), seeds
-            )
+            return evaluator.run(actor(name), seeds)
         except Exception as error:  # an env may fail on actions that no policy of the run took
             notify(f"The baseline {name} could not be played: {type(error).__name__}: {error}")
             return None
 
-    baselines = {name: play(name, player) for name, player in players.items()}
+    scores: list[Any] = []
+    if evaluator.info.is_wide:
+        with contextlib.suppress(Exception):  # one at a time, they show who is at fault
+            scores = evaluator.run_each([*own, *map(actor, players)], seeds, [bounds])
+    scores = scores or [*evaluator.run_each(own, seeds, [bounds]), *map(play, players)]
+    of_last, baselines = scores[0], dict(zip(players, scores[len(own) :], strict=True))
+    best = max(reversed(scores[: len(own)]), key=lambda score: rank(score.metrics, metric))
     sampled = None
-    if not (samples or is_costly or is_tight) and training_return > of_last.interval()[1]:
+    if plan.may_sample and not samples and training_return > of_last.interval()[1]:
         sampled = evaluator.run(evaluator.actor_for(last, sample=True), seeds)
     return Judgement(metric, of_last, best, baselines, bounds.share, evaluator.opponents, sampled)

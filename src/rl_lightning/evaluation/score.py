@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -47,6 +47,11 @@ class Score:
     has_success: bool = False
     """Whether the environment is known to report `is_success`, even if no episode here did."""
     limits: Mapping[str, float] = field(default_factory=dict)
+
+    def split(self, count: int) -> "list[Score]":
+        """Into scores of so many episodes each."""
+        parts = (slice(at, at + count) for at in range(0, len(self.seeds), count))
+        return [replace(self, seeds=self.seeds[x], episodes=self.episodes[x]) for x in parts]
 
     @property
     def returns(self) -> np.ndarray:

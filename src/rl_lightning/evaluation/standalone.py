@@ -1,5 +1,6 @@
 """`evaluate`: a player, the environment that it is scored on, and the result."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, fields_of
-from rl_lightning.envs.config import EnvConfig, PlayerConfig
+from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig, PlayerConfig
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
 from rl_lightning.evaluation.config import (
@@ -25,6 +26,7 @@ from rl_lightning.evaluation.config import (
     EvaluationConfig,
     with_limits,
 )
+from rl_lightning.evaluation.constant import ROWS_TO_SEARCH
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, as_players, player_name, with_names
 from rl_lightning.evaluation.score import (
@@ -94,9 +96,12 @@ def assess(
 ) -> Evaluation:
     """Score a policy or any other player, then the baselines. `how` is for `Evaluator.run`."""
     seeds = range(seed, seed + config.episodes)
-    with closing(Evaluator(env, config)) as evaluator:
+    searches = env.backend in TASK_BACKENDS and "constant" in (player, *(config.baselines or ()))
+    with closing(Evaluator(env, config, rows=ROWS_TO_SEARCH * searches)) as evaluator:
         evaluator.plays_alone = bool(how.get("render_mode"))
         if isinstance(player, Policy):
+            if evaluator.info.stays_on_device and str(player.device) != evaluator.info.device:
+                player = copy.deepcopy(player).to(evaluator.info.device)
             actor = evaluator.actor_for(player, sample=not config.deterministic)
         else:
             actor = actor_of(player, evaluator, metric=config.metric)

@@ -24,8 +24,8 @@ _EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv, an EnvPool pool or a
 
 
 @contextmanager
-def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
-    """The source, and one open copy with its wrappers."""
+def first_copy(config: EnvConfig, *, may_keep: bool = False) -> Iterator[tuple[Source, Any]]:
+    """The source, and one open copy with its wrappers. If it `may_keep` that, close it later."""
     if config.id is not None:  # the id's batch would be allocated before it could be described
         check_memory("env.num_envs", config.num_envs * _BYTES_OF_COMPILED_ENV)
     copy = creator(config)()
@@ -37,6 +37,9 @@ def first_copy(config: EnvConfig) -> Iterator[tuple[Source, Any]]:
             raise SettingError("env.agents", "is for a PettingZoo environment")
         copy = source.adopt(copy)
         yield source, copy
+        if may_keep:
+            released, copy = copy, None
+            source.release(released)
     finally:
         if hasattr(copy, "close"):
             copy.close()
@@ -62,10 +65,11 @@ def describe_copy(source: Source, copy: Any) -> EnvInfo:
 def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
     """Describe the environment that training will use, and see that enough copies can open."""
     needs_second = also_evaluated or config.factory is not None or config.num_envs > 1
-    with first_copy(for_training(config)) as (source, copy):
+    with first_copy(for_training(config), may_keep=True) as (source, copy):
         info = describe_copy(source, copy)
         check_settable(source, copy)
-        if needs_second and config.max_open is None:
+        # Evaluation has its own check, which spares building a tensor simulator once more.
+        if needs_second and config.max_open is None and info.device is None:
             check_second_copy(source, copy)
     source.spare_copies(info, world_size=1)
     state_bytes = _BYTES_OF_COMPILED_ENV if info.compiled else _BYTES_OF_PYTHON_ENV
@@ -74,18 +78,13 @@ def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
 
 
 def describe_source(config: EnvConfig, extra_kwargs: dict[str, Any]) -> EnvInfo:
-    with first_copy(with_kwargs(config, extra_kwargs)) as (source, copy):
+    with first_copy(with_kwargs(config, extra_kwargs), may_keep=True) as (source, copy):
         return describe_copy(source, copy)
 
 
 def check_second_copy(source: Source, first: Any) -> None:
     with closing(source.maker()()) as second:
-        if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
-            raise SettingError(
-                "env.factory",
-                "should make a new environment on each call; if there can be only one, set "
-                "env.max_open to 1",
-            )
+        source.check_apart(first, second)
         try:
             describe_copy(source, second)  # some connect only when they are reset
         except Exception as error:

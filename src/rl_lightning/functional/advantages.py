@@ -59,4 +59,4 @@ def explained_variance(errors: Tensor, targets: Tensor) -> Tensor:
         for each in arrays_if_on_host(errors, targets)
     )
     with np.errstate(divide="ignore", invalid="ignore"):
-        return to_tensor(1 - unexplained / total, errors.device)
+        return to_tensor((1 - unexplained / total)[...], errors.device)

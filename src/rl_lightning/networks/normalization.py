@@ -98,7 +98,7 @@ class RunningMoments(nn.Module):
     def _merge_on_device(self, added: Tensor, added_mean: Tensor, added_variance: Tensor) -> None:
         dtype = widest_float(self.mean.device)
         mean, std = before = torch.stack([self.mean, self.std]).to(dtype) + self.remainder
-        self.count += added
+        self.count.add_(added)
         share = added / self.count.clamp(min=1).to(dtype)
         mean, variance = _merged(
             mean, std.nan_to_num(posinf=0) ** 2, added_mean, added_variance, share

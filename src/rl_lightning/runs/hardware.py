@@ -1,7 +1,6 @@
 """What `trainer.accelerator: auto` means: the device that works here and should be faster."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.placement import local_rank
 from rl_lightning.fast.acting import is_small
 from rl_lightning.runs.parent import Notes
 
@@ -71,6 +71,17 @@ def _chosen_gpus(devices: Any, count: int) -> list[int]:
     return list(range(wanted))
 
 
+def known_device(given: Mapping[str, Any]) -> str | None:
+    """This process's device, as far as the `trainer` section alone tells."""
+    asked, indices = given.get("accelerator", "auto"), _indices(given.get("devices", 1))
+    if asked == "cpu":
+        return "cpu"
+    if not indices or asked not in ("auto", "gpu", "cuda") or _gpus()[0] != "cuda":
+        return None
+    index = indices[(local_rank() or 0) % len(indices)]
+    return f"cuda:{index}" if index < _gpus()[1] else None
+
+
 def choose_device(given: Mapping[str, Any], algorithm: Algorithm, notes: Notes) -> dict[str, Any]:
     """The Trainer's arguments to change. A choice that the user made is only checked."""
     asked, devices = given.get("accelerator", "auto"), given.get("devices", 1)
@@ -97,7 +108,7 @@ def choose_device(given: Mapping[str, Any], algorithm: Algorithm, notes: Notes) 
             "on the CPU; --trainer.accelerator gpu overrides that."
         )
         return {"accelerator": "cpu", "devices": 1}
-    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    rank = local_rank() or 0
     if not gpus or not (reason := _why_unusable(torch.device(kind, gpus[rank % len(gpus)]))):
         return {}
     problem = f"torch cannot use the GPU ({reason})"

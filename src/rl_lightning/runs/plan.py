@@ -20,7 +20,9 @@ from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.envs.placement import simulators_on
 from rl_lightning.runs.folder import BEST, LAST, ROOT
+from rl_lightning.runs.hardware import known_device
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
 from rl_lightning.runs.resuming import (
@@ -90,7 +92,8 @@ def _resolve(
 ) -> tuple[Algorithm, dict[str, Any]]:
     seed = seed_everything(_seed(config.get("seed_everything", 0)), verbose=False)
     stored: list[Any] = [StoredValues(each) for each in checkpoints if each is not None]
-    algorithm = build_algorithm(config.get("model", {}), ChainMap(*stored))
+    with simulators_on(known_device(config.get("trainer", {}))):
+        algorithm = build_algorithm(config.get("model", {}), ChainMap(*stored))
     fine_tuning = {"init_from": config.get("init_from"), "freeze": frozen_parts(config)}
     return algorithm, {
         "seed_everything": seed,

@@ -24,6 +24,7 @@ from rl_lightning.settings.merge import merge
 INCIDENTAL = (
     "model.init_args.total_steps",
     "model.init_args.runtime.compile",
+    "model.init_args.env.kwargs.device",
     "trainer.max_epochs",
     "trainer.max_steps",
     "trainer.max_time",

@@ -29,7 +29,7 @@ def graphs(monkeypatch):
     """The code of each graph that was traced."""
     codes = []
 
-    def interpret(self, traced, batch):
+    def interpret(self, traced, batch, name=None):
         codes.append(traced.graph.code)
         return lambda inputs: traced.graph(*inputs)
 

@@ -141,8 +141,12 @@ def test_an_ids_own_vector_entry_point():
 
 
 class Spoiled(TensorWalks):
+    def reset(self, **arguments):
+        self.steps = 0
+        return super().reset(**arguments)
+
     def step(self, actions):
-        self.steps = getattr(self, "steps", 0) + 1
+        self.steps += 1
         observations, *rest = super().step(actions)
         if self.steps == 11:
             observations = {"place": self.place * torch.tensor([[1], [torch.nan], [1]])}

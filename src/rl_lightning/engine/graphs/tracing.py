@@ -1,4 +1,4 @@
-"""Tracing an algorithm's own loss, with backward, clipping, the step and the target update."""
+"""Tracing a whole update, from an algorithm's own loss, or any other function of tensors."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
@@ -71,7 +71,7 @@ class Lifted:
         self._all_numbers = self._new_input(torch.zeros(0))
         for node in list(self._graph.nodes):
             if node.op == "get_attr":
-                self._replace(node, getattr(module, node.target))
+                self._replace(node, getattr(module, node.target).detach().to(device))
             elif node.op == "call_function":
                 self._lift(node)
         self.inputs[0] = torch.tensor(self._numbers, device=device)
@@ -89,7 +89,7 @@ class Lifted:
         operation = getattr(node.target, "overloadpacket", None)
         result: Any = node.meta.get("val")
         if draw := _DRAWS.get(operation):
-            noise = torch.empty(result.shape, dtype=result.dtype, device=self._device)
+            noise = torch.zeros(result.shape, dtype=result.dtype, device=self._device)
             self.draws.append(partial(draw, noise))
             self._replace(node, noise)
         elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
@@ -116,15 +116,30 @@ class Lifted:
 
 
 @dataclasses.dataclass(frozen=True)
-class TracedUpdate:
-    """`graph(*batch tensors at batch_places, *state)` returns the metrics, then any feedback."""
+class Traced:
+    """To be called as `graph(*batch tensors at batch_places, *state)`."""
 
     graph: fx.GraphModule
     batch_places: list[int]
     state: list[Tensor]
     """The run's own tensors, which the graph reads and changes in place."""
     draws: list[Callable[[], Any]]
-    """To call before each update: they fill the noise in `state`."""
+    """To call before the graph: they fill the noise in `state`."""
+
+    def used(self, batch: list[Tensor]) -> list[Tensor]:
+        return [batch[place].contiguous() for place in self.batch_places]
+
+    def inputs(self, batch: list[Tensor]) -> list[Tensor]:
+        """For one call, with fresh noise."""
+        for draw in self.draws:
+            draw()
+        return self.used(batch) + self.state
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedUpdate(Traced):
+    """Its graph returns the metrics, then any feedback."""
+
     metric_names: list[str]
     feedback_names: list[str]
 
@@ -142,7 +157,8 @@ class _Update(nn.Module):
 
     def forward(self, batch: Any, trained: list[Tensor], own: dict[str, Any]) -> list[Tensor]:
         learner, optimization = self.learner, self._optimization
-        loss, metrics = learner.loss(batch)
+        with learner.trainer.precision_plugin.forward_context():
+            loss, metrics = learner.loss(batch)
         gradients = optimization.flat.laid_out(
             torch.autograd.grad(loss, trained, materialize_grads=True)
         )
@@ -211,16 +227,52 @@ def trace_update(
     finally:
         learner.now = now
         learner.feedback.clear()
-    lifted = Lifted(graph, scheduled.device)
-    used = _drop_unused_inputs(graph)
-    state += lifted.inputs
-    return TracedUpdate(
+    finished = _finished(graph, len(in_batch), state, scheduled.device)
+    return TracedUpdate(*finished, update.metric_names, update.feedback_names)
+
+
+class _Call(nn.Module):
+    def __init__(self, owner: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.owner, self._function = owner, function
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+def trace_call(
+    owner: nn.Module, function: Callable[..., Any], arguments: Any, device: torch.device
+) -> tuple[Traced, Any]:
+    """A function without gradients, which may use the weights and buffers of `owner`.
+
+    The second result is a pattern of what it returns, for `with_tensors`.
+    """
+    call, given, results = _Call(owner, function), list[Tensor](), list[Any]()
+    own = {name: x.detach() for name, x in (*call.named_parameters(), *call.named_buffers())}
+    take_apart(arguments, given)
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        traced_arguments, traced = with_tensors((arguments, own), iter(tensors))
+        results.append(torch.func.functional_call(call, traced, traced_arguments))
+        take_apart(results[0], outputs := list[Tensor]())
+        return outputs
+
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in given]
+    graph = trace_operations(run, [*copies, *own.values()])
+    return Traced(*_finished(graph, len(given), [*own.values()], device)), results[0]
+
+
+def _finished(
+    graph: fx.GraphModule, batch_size: int, state: list[Tensor], device: torch.device
+) -> tuple[fx.GraphModule, list[int], list[Tensor], list[Callable[[], Any]]]:
+    """The fields of `Traced`. `batch_size` counts the tensors of the batch."""
+    lifted = Lifted(graph, device)
+    used, state = _drop_unused_inputs(graph), state + lifted.inputs
+    return (
         graph,
-        [place for place in used if place < len(in_batch)],
-        [state[place - len(in_batch)] for place in used if place >= len(in_batch)],
+        [place for place in used if place < batch_size],
+        [state[place - batch_size] for place in used if place >= batch_size],
         lifted.draws,
-        update.metric_names,
-        update.feedback_names,
     )
 
 

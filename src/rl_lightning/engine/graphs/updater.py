@@ -1,38 +1,37 @@
-"""The updater that runs each update as one graph."""
+"""The updater that runs each update as one graph, and on a GPU acting and returns too."""
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning.core.distributed import notify
-from rl_lightning.core.errors import RunError
 from rl_lightning.core.torch_internals import has_step_hooks
 from rl_lightning.engine.graphs.build_cache import BuildCache
 from rl_lightning.engine.graphs.compiler_internals import Run
+from rl_lightning.engine.graphs.cuda_graphs import CaptureError, CudaGraphs, first_line
 from rl_lightning.engine.graphs.tracing import (
     NotTraceableError,
+    Traced,
     TracedUpdate,
     take_apart,
+    trace_call,
     trace_update,
+    with_tensors,
 )
 from rl_lightning.engine.learner import Learner
 from rl_lightning.engine.updaters import DirectUpdater, Fit
 from rl_lightning.networks.customization import Fingerprint
+from rl_lightning.networks.layers import full_precision
 from rl_lightning.networks.normalization import RunningMoments
 
 _MOST_GRAPHS = 16
-_WARM_UPS = 3
-
-
-class CaptureError(RunError):
-    """It leaves CUDA's stream and generator unusable, so eager updates cannot take over."""
 
 
 class _Ready(NamedTuple):
@@ -89,7 +88,8 @@ class TracedUpdater(DirectUpdater):
         super().__init__(fit)
         self.seconds_preparing = 0.0
         """Spent on tracing, building and loading."""
-        self._cache = BuildCache()
+        self._cache, self._cuda = BuildCache(), CudaGraphs()
+        self._other_graphs: list[dict[Hashable, Any]] = []
         self._graphs: dict[Hashable, _Ready | None] = {}
         self._values: list[float] = []
         self._scheduled = self.optimization.flat.gradients.new_zeros(0)
@@ -100,15 +100,17 @@ class TracedUpdater(DirectUpdater):
     def start(self, resources: ExitStack) -> None:
         super().start(resources)
         resources.callback(self._cache.close)
-        resources.callback(self._graphs.clear)
+        resources.callback(self._drop_graphs)
         self.optimization.zero_gradients()
+        if self.captures:
+            self.dataset.use_graphs(self.graphed)
 
     def start_epoch(self) -> None:
         super().start_epoch()
         optimization = self.optimization
         if self._assumed is None or not self._assumed.hold():
             self._assumed = _Assumptions(self.learner, optimization.optimizer)
-            self._graphs.clear()
+            self._drop_graphs()
         self._stand_aside_unless(
             self._assumed.fingerprint.holds()
             and not (optimization.unfrozen or has_step_hooks(optimization.optimizer))
@@ -168,10 +170,7 @@ class TracedUpdater(DirectUpdater):
             if ready is None:
                 return super().update(batch)
         traced = ready.traced
-        for draw in traced.draws:
-            draw()
-        inputs = [tensors[place].contiguous() for place in traced.batch_places]
-        metrics, *feedback = ready.run(inputs + traced.state)
+        metrics, *feedback = ready.run(traced.inputs(tensors))
         # On the CPU, each small tensor that is kept would pin a large hole in the heap.
         ready.metrics[left_out].append(metrics.tolist() if self._scheduled.is_cpu else metrics)
         if feedback:
@@ -181,49 +180,67 @@ class TracedUpdater(DirectUpdater):
     def _prepare(self, batch: Any, tensors: list[Tensor]) -> _Ready | None:
         if None in self._graphs.values():
             return None
-        try:
-            if len(self._graphs) >= _MOST_GRAPHS:
-                raise NotTraceableError(f"it has more than {_MOST_GRAPHS} kinds of batch")
+        with _or_eagerly("The update"):
+            _check_room(self._graphs)
             traced = trace_update(
                 self.learner, self.optimization, batch, self._scheduled, self.clipping
             )
-            used = [tensors[place].contiguous() for place in traced.batch_places]
-            return _Ready(traced, self.runnable(traced, used), defaultdict(list))
-        except CaptureError:
-            raise
-        except Exception as error:  # a fault of the loss itself comes again in the eager update
-            cause = str(error).strip().partition("\n")[0][:200]
-            notify(f"The update runs eagerly, as it cannot be made one graph: {cause}")
+            return _Ready(traced, self.runnable(traced, traced.used(tensors)), defaultdict(list))
+        return None
+
+    def runnable(self, traced: Traced, batch: list[Tensor], name: str = "the update") -> Run:
+        if not self.captures:
+            return self._cache.get(traced.graph, [*batch, *traced.state])
+        with torch.no_grad(), full_precision(self.learner.device.type):  # the trace has its casts
+            return self._cuda.build(traced.graph, batch, traced.state, name)
+
+    @property
+    def captures(self) -> bool:
+        return self._scheduled.is_cuda
+
+    def graphed(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """It runs eagerly for each new kind of arguments, and as a graph from the second time."""
+        seen: set[Hashable] = set()
+        graphs: dict[Hashable, tuple[Traced, Run, Any] | None] = {}
+        self._other_graphs.append(graphs)
+
+        def prepare(arguments: Any, tensors: list[Tensor]) -> tuple[Traced, Run, Any] | None:
+            with _or_eagerly(name.capitalize()):
+                _check_room(graphs)
+                traced, result = trace_call(self.learner, function, arguments, self.learner.device)
+                return traced, self.runnable(traced, traced.used(tensors), name), result
             return None
 
-    def runnable(self, traced: TracedUpdate, batch: list[Tensor]) -> Run:
-        if self._scheduled.is_cuda:
-            return capture(traced.graph, batch, traced.state)
-        return self._cache.get(traced.graph, [*batch, *traced.state])
+        def call(*arguments: Any) -> Any:
+            kind = take_apart(arguments, tensors := list[Tensor]())
+            if self._applies and kind in seen and not (kind in graphs or None in graphs.values()):
+                began = time.perf_counter()
+                graphs[kind] = prepare(arguments, tensors)
+                self.seconds_preparing += time.perf_counter() - began
+            if not self._applies or (ready := graphs.get(kind)) is None:
+                seen.add(kind)
+                return function(*arguments)
+            traced, run, result = ready
+            return with_tensors(result, iter(run(traced.inputs(tensors))))
+
+        return call
+
+    def _drop_graphs(self) -> None:
+        self._graphs.clear()
+        for graphs in self._other_graphs:
+            graphs.clear()
 
 
-def capture(graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tensor]) -> Run:
-    """`state` is used where it lies. Each batch is copied to where the first one was captured."""
-    slots, captured = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
-    # Libraries set themselves up at their first calls, which cannot be captured.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(_WARM_UPS):
-            graph(*slots, *(tensor.clone() for tensor in state))
-    torch.cuda.current_stream().wait_stream(stream)
+def _check_room(graphs: Sized) -> None:
+    if len(graphs) >= _MOST_GRAPHS:
+        raise NotTraceableError(f"it has more than {_MOST_GRAPHS} kinds of batch")
+
+
+@contextmanager
+def _or_eagerly(name: str) -> Iterator[None]:
     try:
-        with torch.cuda.graph(captured):
-            outputs = graph(*slots, *state)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        fix = "run it again with runtime.compile: false"
-        raise CaptureError(f"the update cannot be a CUDA graph ({cause}); {fix}") from error
-
-    def replay(inputs: list[Tensor]) -> list[Tensor]:
-        for slot, tensor in zip(slots, inputs, strict=False):
-            slot.copy_(tensor)
-        captured.replay()
-        return [output.clone() for output in outputs]
-
-    return replay
+        yield
+    except CaptureError:
+        raise
+    except Exception as error:  # a fault of the code itself comes again in the eager step
+        notify(f"{name} runs eagerly, as it cannot be made one graph: {first_line(error)}")

@@ -7,8 +7,11 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.batched.libraries import task_of
+from rl_lightning.envs.batched.proxy import Proxy
 from rl_lightning.envs.batched.simulator import Simulator
-from rl_lightning.envs.env_batch import called, set_attribute
+from rl_lightning.envs.batched.vec_env import is_from
+from rl_lightning.envs.env_batch import called
 from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.state import env_state, has_state_hook, set_env_state, why_inexact
 
@@ -27,19 +30,26 @@ def call(
     simulator: Simulator, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[Any]:
     """A batch that is not made of single envs is asked once, and its answer stands for each."""
-    if (holder := simulator.holder_of("call")) is not None:
+    holder = simulator.holder_of("call")
+    if holder is not None and not is_from(holder, "mani_skill"):  # whose `call` answers for all
         return list(holder.call(name, *args, **kwargs))
-    holder = next((layer for layer in layers(simulator.env) if hasattr(layer, name)), simulator.env)
+    holder = owner_of(simulator, name) or simulator.env
     return [called(getattr(holder, name), args, kwargs)] * simulator.size
+
+
+def owner_of(simulator: Simulator, name: str) -> Any:
+    """The layer with this attribute, or the task under wrappers that are not Gymnasium's."""
+    owners = *layers(simulator.env), task_of(simulator.env)
+    return next((each for each in owners if hasattr(each, name)), None)
 
 
 def set_attr(simulator: Simulator, name: str, values: Sequence[Any]) -> None:
     if (holder := simulator.holder_of("set_attr")) is not None:
         holder.set_attr(name, list(values))
-    elif not any(hasattr(layer, name) for layer in layers(simulator.env)):
+    elif (holder := owner_of(simulator, name)) is None:
         raise InputError(f"{type(simulator.env).__name__} has no attribute {name} to set")
     elif all(value is values[0] for value in values):
-        set_attribute(simulator.env, name, values[0])
+        setattr(holder, name, values[0])
     else:
         raise InputError(
             f"the batch has one {name} for all its envs; give it one value, which may be an array"
@@ -59,8 +69,12 @@ def action_masks(simulator: Simulator) -> Any:
     return call(simulator, _MASKS, (), {}) if holder is None else getattr(holder, _MASKS)()
 
 
+def _stateful_layers(env: Any) -> list[Any]:
+    return [layer.env if isinstance(layer, Proxy) else layer for layer in layers(env)]
+
+
 def why_batch_inexact(env: Any) -> str | None:
-    for layer in reversed(list(layers(env))):
+    for layer in reversed(_stateful_layers(env)):
         if has_state_hook(layer) or type(layer).__module__ in _STATELESS_WRAPPERS:
             continue
         if type(layer) is SyncVectorEnv:
@@ -73,7 +87,7 @@ def why_batch_inexact(env: Any) -> str | None:
 
 def batch_state(env: Any) -> list[Any]:
     states: list[Any] = []
-    for layer in layers(env):
+    for layer in _stateful_layers(env):
         if has_state_hook(layer):
             generator: Any = getattr(layer, "_np_random", None)
             random = generator.bit_generator.state if hasattr(generator, "bit_generator") else None
@@ -95,7 +109,7 @@ def _placed_like(saved: Any, live: Any) -> Any:
 
 
 def set_batch_state(env: Any, states: list[Any]) -> None:
-    for layer, state in zip(layers(env), copy.deepcopy(states), strict=True):
+    for layer, state in zip(_stateful_layers(env), copy.deepcopy(states), strict=True):
         if has_state_hook(layer):
             layer.load_state_dict(_placed_like(state[0], layer.state_dict()))
             if state[1] is not None:

@@ -46,7 +46,7 @@ class BatchedEnvs(EnvBatch):
         """Only training needs final observations, the task's log, and its resets watched."""
         self.simulator, self.layout = simulator, layout
         self._metric_keys, self._is_for_training = metric_names(info_metrics), is_for_training
-        self._name, self._first_index = name, first_index
+        self._info_metrics, self._name, self._first_index = info_metrics, name, first_index
         self.reader = self._on_host = ArrayReader(simulator.size, layout.actions)
         self.steps = 0
         self.observations: dict[str, Any] = {}
@@ -59,6 +59,11 @@ class BatchedEnvs(EnvBatch):
         self._task_log = TaskLog()
         self._last_observations: Any = None
         self._last_info: Mapping[str, Any] = {}
+
+    def reading(self, layout: Layout) -> "BatchedEnvs":
+        """The same simulator, to be reset and read in another way."""
+        about = self._info_metrics, self._name, self._first_index
+        return BatchedEnvs(self.simulator, layout, *about, is_for_training=self._is_for_training)
 
     @property
     def is_on_device(self) -> bool:
@@ -79,6 +84,8 @@ class BatchedEnvs(EnvBatch):
         except UnfitValue as error:
             raise self.fault(error) from None
         self._mode = simulator.mode
+        if self._is_for_training and simulator.device is not None:
+            simulator.stagger(seeds[0])
         if self.layout.keeps_tensors and simulator.can_stay_on_device:
             self.reader = TensorReader(simulator.size, self.layout.actions, simulator.device)
             self.observations = {key: self.own(rows) for key, rows in self.observations.items()}

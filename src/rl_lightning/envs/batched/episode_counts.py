@@ -13,7 +13,7 @@ from rl_lightning.envs.batched.batched_envs import BatchedEnvs
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.episode_metrics import as_reports
 from rl_lightning.spaces.fields import MASK, Arrays, select
-from rl_lightning.spaces.layout import ORIGINAL
+from rl_lightning.spaces.layout import ORIGINAL, Layout
 from rl_lightning.spaces.values import as_numbers
 
 _STEPS_BETWEEN_READS = 32
@@ -31,6 +31,7 @@ class BatchedEpisodes(EpisodeBatch):
         simulator = envs.simulator
         super().__init__(1 if render_mode else simulator.size, render_mode)
         self._envs, self._simulator, self._time_limit = envs, simulator, time_limit
+        self._render_mode = render_mode
         self.replays_seeds = isinstance(simulator.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
     def own(self, array: np.ndarray) -> Any:
@@ -41,6 +42,9 @@ class BatchedEpisodes(EpisodeBatch):
             return super().generators(seeds)
         rng = DeviceRng(np.random.default_rng([seeds[0], 1]), self._simulator.device)
         return BatchDraws(rng, len(seeds))
+
+    def reading(self, layout: Layout) -> "BatchedEpisodes":
+        return BatchedEpisodes(self._envs.reading(layout), self._render_mode, self._time_limit)
 
     def moves_for(self, cap: int) -> int:
         self._cap = cap
@@ -121,7 +125,8 @@ class BatchedEpisodes(EpisodeBatch):
 
     def must_play_again(self) -> bool:
         """Some simulators start each env's clock at a random step, to spread the resets."""
-        if self._skips_first or self._simulator.device is None:
+        simulator = self._simulator
+        if self._skips_first or simulator.device is None or simulator.attribute("starts_whole"):
             return False
         lengths = as_numbers(self._lengths, "")[as_numbers(self._cut, "")]
         if not (lengths < (self._time_limit or lengths.max(initial=0))).any():

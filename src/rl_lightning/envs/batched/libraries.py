@@ -1,75 +1,45 @@
 """What some libraries' batches do differently from Gymnasium's vector envs."""
 
-import inspect
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 
-from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
+from rl_lightning.envs.batched import maniskill
+from rl_lightning.envs.batched.vec_env import VecEnvBatch, is_from
 from rl_lightning.envs.make import layers
 
 _POOL_RENDERING = "_render_"
 
 
-def _is_from(env: Any, package: str) -> bool:
-    return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)
-
-
 def is_pool(env: Any) -> bool:
-    return _is_from(env, "envpool")
+    return is_from(env, "envpool")
 
 
 def _is_ale(env: Any) -> bool:
-    return _is_from(env, "ale_py.vector_env")
+    return is_from(env, "ale_py.vector_env")
 
 
 def as_standard_batch(env: Any) -> Any:
     *_, inner = layers(env)
-    if _is_from(inner, "mani_skill") and not isinstance(inner, VectorEnv):  # it never resets an env
-        return import_object("mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv")(env)
-    return SeedlessBatch(env) if SeedlessBatch.accepts(env) else env
+    if is_from(inner, "mani_skill"):
+        return maniskill.as_batch(env)
+    return VecEnvBatch(env) if VecEnvBatch.accepts(env) else env
 
 
-class SeedlessBatch:
-    """A batch from before Gymnasium, as Brax's and MuJoCo Playground's torch wrappers are.
-
-    Its `reset` takes no seed and returns observations alone, and it has no spaces of one env.
-    """
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        self.single_observation_space = _space_of_rows(env.reset())
-        if (batched := getattr(env, "action_space", None)) is None:
-            self.single_action_space = spaces.Box(-np.inf, np.inf, (env.num_actions,))
-        else:
-            self.single_action_space = spaces.Box(batched.low[0], batched.high[0])
-
-    @staticmethod
-    def accepts(env: Any) -> bool:
-        if not hasattr(env, "num_envs") or hasattr(env, "single_observation_space"):
-            return False
-        has_box = hasattr(env, "num_actions") or hasattr(getattr(env, "action_space", None), "low")
-        return has_box and not inspect.signature(env.reset).parameters
-
-    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
-        if callable(getattr(self.env, "seed", None)):
-            self.env.seed(seed)
-        return self.env.reset(), {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
-
-
-def _space_of_rows(rows: Any) -> spaces.Space[Any]:
-    if isinstance(rows, Mapping):
-        return spaces.Dict({key: _space_of_rows(each) for key, each in rows.items()})
-    return spaces.Box(-np.inf, np.inf, tuple(rows.shape[1:]))
+def as_gymnasium_space(space: Any) -> Any:
+    """mjlab has classes of its own."""
+    if not is_from(space, "mjlab"):
+        return space
+    if hasattr(space, "spaces"):
+        return spaces.Dict({key: as_gymnasium_space(each) for key, each in space.spaces.items()})
+    low, high = (
+        np.broadcast_to(x, space.shape).astype(space.dtype) for x in (space.low, space.high)
+    )
+    return spaces.Box(low, high, dtype=space.dtype)
 
 
 def jax_as_tensors(nested: Any) -> Any:
@@ -92,8 +62,13 @@ def jax_as_tensors(nested: Any) -> Any:
 
 
 def tensors_as_jax(nested: Any) -> Any:
-    jax = sys.modules["jax"]
-    return jax.tree.map(lambda tensor: jax.numpy.from_dlpack(tensor.contiguous()), nested)
+    jax, torch = sys.modules["jax"], sys.modules["torch"]
+
+    def converted(tensor: Any) -> Any:
+        with torch.cuda.device_of(tensor):  # torch shares only what is on its current GPU
+            return jax.numpy.from_dlpack(tensor.contiguous())
+
+    return jax.tree.map(converted, nested)
 
 
 def task_of(env: Any) -> Any:
@@ -166,8 +141,8 @@ def own_time_limit(env: Any) -> int | None:
     if _is_ale(inner):
         kwargs = inner.spec.kwargs if inner.spec else {}
         return kwargs.get("max_num_frames_per_episode", 108_000) // kwargs.get("frameskip", 4)
-    if isinstance(limit := getattr(inner, "max_episode_length", None), int):  # Isaac Lab's
-        return limit
+    if (limit := getattr(inner, "max_episode_length", None)) is not None:  # rsl_rl's name
+        return int(limit.max() if hasattr(limit, "max") else limit)
     if (spec := getattr(inner, "spec", None)) is not None:
         return spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
     return None

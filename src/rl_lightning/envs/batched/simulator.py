@@ -11,12 +11,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.batched import libraries
 from rl_lightning.envs.batched.libraries import (
-    SeedlessBatch,
     is_pool,
     jax_as_tensors,
     tensors_as_jax,
     with_seed,
 )
+from rl_lightning.envs.batched.proxy import Proxy
+from rl_lightning.envs.batched.vec_env import VecEnvBatch
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import exit_fault, layers
 from rl_lightning.envs.source import SEED_LIMIT
@@ -25,13 +26,14 @@ from rl_lightning.spaces.values import UnfitValue
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space")
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
+_CLOCKS = "episode_length_buf"
 _TIME_LIMIT = ("truncation", "time_outs")
 
 
 def is_batch(made: Any) -> bool:
     """A simulator such as Isaac Lab's is a batch, though not a `VectorEnv`."""
     *wrappers, inner = layers(made)
-    if isinstance(made, VectorEnv) or SeedlessBatch.accepts(made):
+    if isinstance(made, VectorEnv) or VecEnvBatch.accepts(made):
         return True
     # A wrapper, such as ManiSkill's CPUGymWrapper, may take the axis off a batch of one.
     if getattr(inner, "num_envs", None) == 1 and hasattr(inner, _NEEDED[1]):
@@ -83,7 +85,7 @@ class Simulator:
                 f"{type(env).__name__} has no {' or '.join(missing)}"
             )
         size, self.observation_space, self.action_space = (
-            getattr(self.holder_of(name), name) for name in _NEEDED
+            libraries.as_gymnasium_space(self.attribute(name)) for name in _NEEDED
         )
         self.size = int(size)
         self.declared_mode = _declared_mode(env)
@@ -91,27 +93,30 @@ class Simulator:
         """Of its tensors, or None for arrays. Known after a reset."""
         self._takes_jax = False
         self._takes_column = self._takes_choices_as_column()
-        self.starts_whole = True
+        self.starts_whole = self.attribute("starts_whole") is not False
         """Whether the first episode after a reset is a whole one, as far as is known."""
         self.has_finite_horizon = libraries.has_finite_horizon(env)
 
     def _takes_choices_as_column(self) -> bool:
         """Isaac Lab declares Discrete actions, but its own buffer for them is [envs, 1]."""
-        declared = (
-            getattr(self.holder_of(name), name, None) for name in ("action_space", "actions")
-        )
+        declared = map(self.attribute, ("action_space", "actions"))
         shapes = [getattr(each, "shape", None) for each in declared]
         return isinstance(self.action_space, spaces.Discrete) and (self.size, 1) in shapes
 
     @property
     def unwrapped(self) -> Any:
-        return list(layers(self.env))[-1]
+        *_, inner = layers(self.env)
+        return inner.env if isinstance(inner, Proxy) else inner
 
     def holder_of(self, name: str) -> Any:
         """The outermost layer that has this attribute."""
         return next(
             (each for each in layers(self.env) if getattr(each, name, None) is not None), None
         )
+
+    def attribute(self, name: str) -> Any:
+        """Of the outermost layer that has it, or None."""
+        return getattr(self.holder_of(name), name, None)
 
     @property
     def mode(self) -> AutoresetMode:
@@ -143,6 +148,18 @@ class Simulator:
             self.env = with_seed(self.env, seed)
             return self._reset()
         return self._reset(seed=seed)
+
+    def stagger(self, seed: int) -> None:
+        """Start each env's clock at a random step, as rsl_rl does, so that few end together."""
+        holder, limit = self.holder_of(_CLOCKS), libraries.own_time_limit(self.env)
+        if holder is None or not limit or self.has_finite_horizon:
+            return
+        clocks, steps = (
+            getattr(holder, _CLOCKS),
+            np.random.default_rng(seed).integers(limit, size=self.size),
+        )
+        setattr(holder, _CLOCKS, self.as_native(steps).to(clocks.dtype))
+        self.starts_whole = False
 
     def reset_rows(self, ended: np.ndarray) -> tuple[Any, Mapping[str, Any]]:
         mask = self.as_native(ended.copy())

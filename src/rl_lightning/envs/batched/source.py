@@ -1,10 +1,12 @@
 """A simulator that is a whole batch: a vector env, an EnvPool pool or a tensor simulator."""
 
 import logging
+import weakref
 from dataclasses import replace
 from typing import Any
 
 import gymnasium
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
@@ -16,13 +18,15 @@ from rl_lightning.envs.batched.array_reader import ArrayReader
 from rl_lightning.envs.batched.batched_envs import BatchedEnvs
 from rl_lightning.envs.batched.episode_counts import BatchedEpisodes
 from rl_lightning.envs.batched.simulator import Simulator, is_batch
+from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import attribute_holder
-from rl_lightning.envs.make import layers
+from rl_lightning.envs.make import layers, takes_a_size
 from rl_lightning.envs.single.source import time_limit
 from rl_lightning.envs.source import (
     GOAL_METHODS,
     ActorLoader,
     EnvInfo,
+    ObservationGroups,
     Source,
     describe_spaces,
     step_at_rest,
@@ -31,11 +35,59 @@ from rl_lightning.spaces.fields import MASK
 from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
 from rl_lightning.spaces.values import UnfitValue, read_reward_batch
 
+_FEWEST_TO_PLAY = 16
+_PRIVILEGED = ("critic", "privileged", "privileged_state")
+
+
+def sized_to_play(config: EnvConfig, episodes: int) -> EnvConfig:
+    """Only an id can be asked for a size. Isaac Lab's one scene keeps the size that it has."""
+    if not takes_a_size(config) or config.backend == "isaaclab":
+        return config
+    return replace(config, num_envs=min(episodes, max(_FEWEST_TO_PLAY, config.num_envs)))
+
+
+def _groups(simulator: Simulator) -> ObservationGroups | None:
+    """As the task's own config says, or else by their names."""
+    if simulator.device is None or not isinstance(simulator.observation_space, spaces.Dict):
+        return None
+    keys = tuple(map(str, simulator.observation_space))
+    given = simulator.attribute("observation_groups") or {}
+    actor = given.get("actor") or given.get("policy") or [x for x in keys if x not in _PRIVILEGED]
+    critic = given.get("critic") or keys
+    if not actor or set(actor) == set(keys) or not {*actor, *critic} <= set(keys):
+        return None
+    return ObservationGroups(tuple(actor), tuple(critic))
+
 
 class BatchedSource(Source):
     """Its copies are `Simulator`s."""
 
     accepts = staticmethod(is_batch)
+    _kept: Simulator | None = None
+
+    def release(self, copy: Simulator) -> None:
+        """A tensor simulator may take minutes to build, so the next `open` gets this one."""
+        if copy.device is None or self.config.max_open is not None:
+            return copy.close()
+        self._kept, self._closer = copy, weakref.finalize(self, copy.close)
+
+    @property
+    def kept(self) -> Simulator | None:
+        return self._kept
+
+    def close(self) -> None:
+        if self._kept is not None:
+            self._kept = None
+            self._closer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"config": self.config}
+
+    def _take_kept(self) -> Simulator | None:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            self._closer.detach()
+        return kept
 
     def adopt(self, made: Any) -> Simulator:
         if self.config.workers:
@@ -52,13 +104,17 @@ class BatchedSource(Source):
 
     def holder_of(self, copy: Simulator, name: str) -> Any:
         is_of_singles = isinstance(copy.unwrapped, SyncVectorEnv)
-        return attribute_holder(copy.unwrapped.envs[0] if is_of_singles else copy.env, name)
+        if is_of_singles:
+            return attribute_holder(copy.unwrapped.envs[0], name)
+        return access.owner_of(copy, name) or attribute_holder(copy.env, name)
 
     def describe(self, copy: Simulator, load_actor: ActorLoader) -> EnvInfo:
+        counters = copy.counters()
         try:
             about, outcome = self._try_out(copy)
         except UnfitValue as error:
             raise InputError(f"{self.config.name} returned {error.what}") from None
+        copy.set_counters(counters)
         self.config = replace(self.config, num_envs=copy.size)
         env, singles = copy.env, getattr(copy.holder_of("envs"), "envs", None)
         limit = libraries.own_time_limit(env)
@@ -76,6 +132,9 @@ class BatchedSource(Source):
             has_invalid_rows=copy.mode is AutoresetMode.NEXT_STEP,
             device=None if copy.device is None else str(copy.device),
             stays_on_device=copy.can_stay_on_device,
+            groups=_groups(copy),
+            has_inferred_bounds=self.config.action_bounds is None
+            and bool(copy.attribute("has_inferred_bounds")),
             reward_clip=1.0 if libraries.clips_by_default(env) else None,
         )
 
@@ -84,8 +143,8 @@ class BatchedSource(Source):
         mask_source = find_mask(None, observations, info)
         if mask_source is None and access.has_method(simulator, "action_masks"):
             mask_source = "method"
-        spaces = simulator.observation_space, simulator.action_space
-        about = describe_spaces(*spaces, self.config, mask_source)
+        declared = simulator.observation_space, simulator.action_space
+        about = describe_spaces(*declared, self.config, mask_source)
         layout = about.layout(about.fields, about.actions)
         read = ArrayReader(simulator.size, about.actions)
         first = BatchedEnvs(simulator, layout).read(observations, info, read)
@@ -102,7 +161,7 @@ class BatchedSource(Source):
     def open(
         self, info: EnvInfo, layout: Layout, rank: int = 0, learner: LearningActor | None = None
     ) -> BatchedEnvs:
-        simulator = self.maker()()
+        simulator = self._take_kept() or self.maker()()
         if rank == 0 and (reason := libraries.why_not_game_scores(simulator.env)):
             logging.getLogger("rl_lightning").warning(
                 f"Logged returns may not be game scores: {reason}. "
@@ -113,9 +172,10 @@ class BatchedSource(Source):
     def open_episodes(
         self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
     ) -> BatchedEpisodes:
-        # Only an id can be asked for a size, and only then does `num_envs` matter.
-        size = 1 if render_mode else min(episodes, max(16, self.config.num_envs))
-        simulator = BatchedSource(replace(self.config, num_envs=size)).maker(render_mode)()
+        config = replace(self.config, num_envs=1) if render_mode else self.config
+        simulator = None if render_mode else self._take_kept()
+        self.close()
+        simulator = simulator or BatchedSource(sized_to_play(config, episodes)).maker(render_mode)()
         keys = self.config.info_metrics
         envs = BatchedEnvs(simulator, layout, keys, "evaluation env", is_for_training=False)
         return BatchedEpisodes(envs, render_mode, libraries.own_time_limit(simulator.env))

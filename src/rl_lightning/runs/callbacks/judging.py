@@ -16,7 +16,14 @@ from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.reporting import TrainingEvaluator
 from rl_lightning.evaluation.estimation import Estimation
-from rl_lightning.evaluation.judgement import Judgement, judge, steps_to_judge
+from rl_lightning.evaluation.judgement import (
+    Judgement,
+    VerdictPlan,
+    judge,
+    plan_by_rounds,
+    plan_by_steps,
+    steps_to_judge,
+)
 from rl_lightning.networks.policy import Policy
 from rl_lightning.runs.advice import Evidence, advise, over_limits_in_training
 from rl_lightning.runs.callbacks.run_record import RunRecord
@@ -136,8 +143,9 @@ class Judge(Callback):
         """Whether the last policy has beaten another that best.ckpt holds."""
         algorithm, evaluator = self._algorithm, evaluations.evaluator
         evaluator.before_episodes = self._stop_if_asked
-        length = self._checkpoints.ranking.latest.get("mean_length", evaluator.cap)
-        was_compiled = algorithm.env_info.compiled is not None
+        if (plan := self._plan(evaluations)) is None:
+            self.findings = {"Verdict": "none, as evaluation.max_share leaves it too few steps"}
+            return False
         try:
             picked = self._picked()
             self.judgement = judgement = judge(
@@ -145,29 +153,40 @@ class Judge(Callback):
                 algorithm.evaluation,
                 algorithm.policy,
                 picked,
+                plan,
                 first_seed=evaluations.first_fresh_seed,
-                steps=steps_to_judge(algorithm.env_steps, was_compiled=was_compiled),
-                episode_lengths=(
-                    length,
-                    [*self.history.values("rollout/episode_length"), length][0],
-                ),
                 training_return=self.history.mean("rollout/episode_return", 0.9),
-                most_steps=(algorithm.evaluation.max_share or math.inf) * algorithm.total_steps
-                - self.evaluation_steps,
             )
         except _Stopped:
             return False
         except Exception as error:  # the run itself is whole, and saved
             log.warning(f"There is no verdict, as its episodes failed: {error!r}")
             return False
-        if judgement is None:
-            self.findings = {"Verdict": "none, as evaluation.max_share leaves it too few steps"}
-            return False
         self.findings = judgement.findings()
         if judgement.best is not judgement.last:
-            self.findings["Last"] = f"{judgement.describe(judgement.last)} on the same episodes"
+            which = "as many" if evaluator.info.is_wide else "the same"
+            self.findings["Last"] = f"{judgement.describe(judgement.last)} on {which} episodes"
         self.advice = advise(Evidence(algorithm, self.history, judgement))
         return picked is not None and judgement.best is judgement.last
+
+    def _plan(self, evaluations: TrainingEvaluator) -> VerdictPlan | None:
+        algorithm, config, evaluator = (
+            self._algorithm,
+            self._algorithm.evaluation,
+            evaluations.evaluator,
+        )
+        length = self._checkpoints.ranking.latest.get("mean_length", evaluator.cap)
+        if evaluations.budget is not None and evaluator.info.is_wide:
+            rounds = evaluations.budget.rounds_left(evaluations.steps, algorithm.env_steps, length)
+            return plan_by_rounds(evaluator, config, rounds)
+        was_compiled = algorithm.env_info.compiled is not None
+        return plan_by_steps(
+            evaluator.env,
+            config,
+            steps_to_judge(algorithm.env_steps, was_compiled=was_compiled),
+            (length, [*self.history.values("rollout/episode_length"), length][0]),
+            (config.max_share or math.inf) * algorithm.total_steps - self.evaluation_steps,
+        )
 
     def _stop_if_asked(self) -> None:
         if self._stop.received:

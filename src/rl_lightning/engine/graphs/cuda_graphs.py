@@ -1,0 +1,153 @@
+"""Traced operations on a GPU: fused by torch's compiler, captured, and checked."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rl_lightning.core.distributed import notify
+from rl_lightning.core.errors import RunError
+from rl_lightning.engine.graphs.compiler_internals import Run
+
+# Of the size of a result, or of a change in the state. It lets through the rounding of bf16, which
+# Adam's first step turns into whole steps of a few weights.
+_TOLERANCE, _NEGLIGIBLE = 0.25, 1e-5
+
+
+class CaptureError(RunError):
+    """CUDA is left unusable, so eager steps cannot take over."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+class CudaGraphs:
+    """Builds a run's graphs. They share their memory, as each result is copied out at once."""
+
+    def __init__(self) -> None:
+        self._pool: Any = None
+
+    def build(
+        self, graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tensor], name: str
+    ) -> Run:
+        """`state` is used where it lies, and left as it is. Raises if no graph does the same."""
+        slots = [tensor.clone() for tensor in batch]
+        trial = _Trial(state)
+        expected = trial.of(lambda: graph(*slots, *state))
+
+        def checked(function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+            try:
+                replay = self.capture(lambda: function(*slots, *state))
+            finally:
+                trial.undo()
+            trial.check(trial.of(replay), expected)
+            return replay
+
+        try:
+            with warnings.catch_warnings(action="ignore"):  # advice on the compiler's settings
+                replay = checked(fuse(graph))
+        except CaptureError:
+            raise
+        except Exception as error:  # such as a host with no C compiler, which Triton needs
+            notify(f"The graph for {name} is not fused: {first_line(error)}")
+            replay = checked(graph)
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            for slot, tensor in zip(slots, inputs, strict=False):
+                slot.copy_(tensor)
+            return [output.clone() for output in replay()]
+
+        return run
+
+    def capture(self, work: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+        self._pool = self._pool or _Pool()
+        _warm_up(work)
+        captured = torch.cuda.CUDAGraph()
+        try:
+            # Other threads, such as a simulator's, may go on using the GPU.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
+                torch.cuda.graph(captured, self._pool.handle, capture_error_mode="thread_local"),
+            ):
+                outputs = work()
+        except Exception as error:
+            self._recover_from(error)
+            raise
+
+        def replay() -> list[Tensor]:
+            captured.replay()
+            return outputs
+
+        return replay
+
+    def _recover_from(self, error: Exception) -> None:
+        """CUDA's generator stays unusable until a capture has ended well."""
+        try:
+            self._pool = _Pool()
+            torch.rand(1, device="cuda").item()
+        except Exception:
+            fix = "run it again with runtime.compile: false"
+            raise CaptureError(f"a CUDA graph failed ({first_line(error)}); {fix}") from error
+
+
+class _Pool:
+    """Torch drops a pool with its last graph, so this holds a small one."""
+
+    def __init__(self) -> None:
+        self.handle, self._graph = torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, self.handle, capture_error_mode="thread_local"):
+            self._zero = torch.zeros(1, device="cuda")
+
+
+def fuse(graph: fx.GraphModule) -> Callable[..., Any]:
+    return torch.compile(graph, fullgraph=True, dynamic=False)
+
+
+def _warm_up(work: Callable[[], Any]) -> None:
+    """Libraries set themselves up at their first calls. A wait after that would spoil a capture."""
+    stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
+            work()
+            work()
+            torch.cuda.set_sync_debug_mode("error")
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.current_stream().wait_stream(stream)
+
+
+class _Trial:
+    """Runs work on the real state, and puts that back."""
+
+    def __init__(self, state: Sequence[Tensor]) -> None:
+        self._state, self._before = state, [tensor.clone() for tensor in state]
+
+    def undo(self) -> None:
+        for tensor, before in zip(self._state, self._before, strict=True):
+            if not tensor.equal(before):
+                tensor.copy_(before)
+
+    def of(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Its results, and how it changes each part of the state."""
+        try:
+            results = [_finite(each) for each in work()]
+            pairs = zip(self._state, self._before, strict=True)
+            return results + [_finite(now) - _finite(before) for now, before in pairs]
+        finally:
+            self.undo()
+
+    @staticmethod
+    def check(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        for ours, theirs in zip(found, expected, strict=True):
+            allowed = _TOLERANCE * theirs.norm() + _NEGLIGIBLE * theirs.numel() ** 0.5
+            if not (ours - theirs).norm() <= allowed:
+                raise RunError("its results differ from those of eager steps")
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32, copy=True).nan_to_num_(0, 0, 0)

@@ -1,0 +1,19 @@
+"""`env.backend: mjlab`."""
+
+from typing import Any
+
+from rl_lightning.core.errors import import_extra
+from rl_lightning.envs.backends.task import Task, override, quietly, task_name
+
+
+def make(
+    task: str, num_envs: int, device: str, render_mode: str | None = None, **changes: Any
+) -> Task:
+    with quietly():
+        registry = import_extra("mjlab.tasks.registry", "mjlab")
+        task = task_name(task, registry.list_tasks, "mjlab")
+        config = registry.load_env_cfg(task)
+        override(config, changes)
+        config.scene.num_envs = num_envs
+        env = import_extra("mjlab.envs", "mjlab").ManagerBasedRlEnv(config, device, render_mode)
+    return Task(env, registry.load_rl_cfg(task))

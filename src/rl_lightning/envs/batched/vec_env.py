@@ -1,0 +1,110 @@
+"""Batches in rsl_rl's style, and others from before Gymnasium, as Gymnasium's."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs.batched.proxy import Proxy
+
+_PRIVILEGED = "critic"
+_WIDEST_RANGE = 10.0
+
+
+def action_box(size: int, clip: float | None) -> spaces.Box:
+    """A task that clips at 100 guards its physics. That is no range for a policy to fill."""
+    bound = clip if clip is not None and clip <= _WIDEST_RANGE else np.inf
+    return spaces.Box(-bound, bound, (size,))
+
+
+def is_from(env: Any, package: str) -> bool:
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)
+
+
+class VecEnvBatch(Proxy):
+    """It has `num_actions` or a Box of the whole batch, and no spaces of one env.
+
+    Its `step` gives (observations, rewards, dones, extras), with any privileged observations in
+    second place or in the extras. Its `reset` may lack a seed, or be missing.
+    """
+
+    has_inferred_bounds = True
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(
+            env,
+            single_observation_space=None,
+            single_action_space=_action_space(env),
+            starts_whole=None if hasattr(env, "reset") else False,
+        )
+        self.single_observation_space = _space_of_rows(self._first())
+
+    @staticmethod
+    def accepts(env: Any) -> bool:
+        if not hasattr(env, "num_envs") or hasattr(env, "single_observation_space"):
+            return False
+        if hasattr(env, "num_actions"):
+            return hasattr(env, "reset") or hasattr(env, "get_observations")
+        has_box = hasattr(getattr(env, "action_space", None), "low")
+        return has_box and not inspect.signature(env.reset).parameters
+
+    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        env = self.env
+        if callable(getattr(env, "seed", None)):
+            env.seed(seed)
+        elif hasattr(env, "key_reset"):  # Playground's wrapper would start alike at every reset
+            import jax
+
+            keys = jax.random.split(jax.random.PRNGKey(seed), env.num_envs)
+            env.key_reset = jax.device_put(keys, env.key_reset.device)
+        return self._first(), {}
+
+    def _first(self) -> Any:
+        given = self.env.reset() if hasattr(self.env, "reset") else None
+        given = self.env.get_observations() if given is None else given
+        return _grouped(*given) if isinstance(given, tuple) else _grouped(given, None)
+
+    def step(self, actions: Any) -> Any:
+        result = self.env.step(actions)
+        if not (isinstance(result, tuple) and result and isinstance(result[-1], Mapping)):
+            return result  # for the caller to refuse
+        observations, *middle, extras = result
+        has_privileged = len(middle) == 3 and (middle[0] is None or middle[0].ndim > 1)
+        observations = _grouped(observations, middle.pop(0) if has_privileged else extras)
+        if len(middle) == 2 and "truncation" not in extras:
+            extras = {"time_outs": middle[1] * 0, **extras}  # without it, every end is final
+        if "log" not in extras and isinstance(extras.get("episode"), Mapping):
+            extras = {**extras, "log": extras["episode"]}
+        return observations, *middle, extras
+
+    def close(self) -> None:
+        # Brax's wrapper never ran the constructor that its `close` relies on.
+        if hasattr(self.env, "close") and not is_from(self.env, "brax"):
+            self.env.close()
+
+
+def _grouped(observations: Any, beside: Any) -> Any:
+    """`beside` is the extras, privileged observations or None."""
+    if isinstance(observations, Mapping):
+        return {key: _grouped(each, None) for key, each in observations.items()}
+    if isinstance(beside, Mapping):
+        beside = beside.get("observations", {}).get(_PRIVILEGED)
+    return observations if beside is None else {"policy": observations, _PRIVILEGED: beside}
+
+
+def _action_space(env: Any) -> spaces.Box:
+    size = getattr(env, "num_actions", None)
+    if is_from(env, "brax") or is_from(env, "mujoco_playground"):  # whatever they declare
+        return action_box(size or env.action_space.shape[1], 1.0)
+    batched = getattr(env, "action_space", None)
+    if hasattr(env, "clip_actions") or getattr(getattr(batched, "low", None), "ndim", 0) != 2:
+        return action_box(env.num_actions, getattr(env, "clip_actions", None))
+    return spaces.Box(env.action_space.low[0], env.action_space.high[0])
+
+
+def _space_of_rows(rows: Any) -> spaces.Space[Any]:
+    if isinstance(rows, Mapping):
+        return spaces.Dict({key: _space_of_rows(each) for key, each in rows.items()})
+    return spaces.Box(-np.inf, np.inf, tuple(rows.shape[1:]))

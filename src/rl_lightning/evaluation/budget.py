@@ -1,0 +1,40 @@
+"""How often a run on a wide tensor simulator can afford to evaluate."""
+
+import math
+
+from rl_lightning.envs.source import EnvInfo
+from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.judgement import fewest_rounds
+
+_SHARE = 0.2
+_LONGEST_TO_MEAN = 3
+
+
+class CallBudget:
+    """A GPU steps ten envs hardly faster than thousands, so what evaluation costs is its calls.
+
+    A *round* is one episode in every env. Steps are counted over all ranks.
+    """
+
+    def __init__(
+        self, training: EnvInfo, evaluator: Evaluator, config: EvaluationConfig, ranks: int
+    ) -> None:
+        self._evaluator, self.share = evaluator, config.max_share or _SHARE
+        self._rows, self._training_rows = evaluator.info.rows * ranks, training.rows * ranks
+        self._of_evaluation = math.ceil(config.episodes / self._rows)
+        self._at_the_end = self._of_evaluation + fewest_rounds(evaluator, config)
+
+    def rounds_left(self, spent: int, trained: int, mean_length: float) -> float:
+        """After `spent` steps of evaluation, and `trained` of training."""
+        evaluator = self._evaluator
+        length = evaluator.cap
+        if evaluator.info.max_episode_steps is None:
+            length = min(length, math.ceil(_LONGEST_TO_MEAN * mean_length))
+        calls = self.share * trained / self._training_rows - spent / self._rows
+        return calls / evaluator.calls_for(length)
+
+    def allows(self, spent: int, trained: int, total_steps: int, mean_length: float) -> bool:
+        """One more evaluation, with enough set aside for the last one and the verdict."""
+        set_aside = self._at_the_end * trained / total_steps
+        return self.rounds_left(spent, trained, mean_length) >= self._of_evaluation + set_aside
