@@ -13,7 +13,8 @@ RUN apt-get update \
         >/usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 ARG UID=1000
-RUN useradd --uid "${UID}" --create-home trainer \
+# The base may have that id already: root, or Ubuntu's own first user.
+RUN useradd --non-unique --uid "${UID}" --create-home trainer \
     && install -d -o trainer -g trainer /workspace /workspace/mlruns \
     && python3 -m venv /opt/venv
 

@@ -1,9 +1,11 @@
-"""All that a GPU host should be tried on, in at most 8 minutes and with no network.
+"""All that a GPU host should be tried on, with no network: checks, rsl_rl beside us, and sizes.
 
-Each check is a process of its own, so one failure does not hide the rest.
+Each job is a process of its own, so one failure does not hide the rest. The checks take at most 8
+minutes. The comparison needs `pip install rsl-rl-lib==6.1.0`.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -19,12 +21,21 @@ from benchmarks import harness
 TOTAL_SECONDS, TEST_SECONDS, TRAINING_SECONDS = 465, 170, 8
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 ALGORITHM_TESTS = "tests/algorithms/test_every_algorithm.py"
-GRAPH_TESTS = "tests/engine/graphs/test_updater.py"
+GRAPH_TESTS = "tests/engine/graphs/test_cuda_graphs.py"
 # By title: the file, the tests to run on a GPU, and those that stand in for them on the CPU.
 TESTS = {
     "Every algorithm trains and resumes": (ALGORITHM_TESTS, "cuda", "resume and a2c and not cuda"),
-    "Graphs match eager updates": (GRAPH_TESTS, "cuda", "traced_update_matches and dqn"),
+    "Graphs match eager steps": (GRAPH_TESTS, "test_cuda_graphs_learn", "as_graphs and td3"),
 }
+# By device: the envs and simulator calls of each comparison, and the sizes to time.
+WORK = {
+    "cuda": {"PPO": (4096, 9600), "SAC": (1024, 4000)},
+    "cpu": {"PPO": (16, 960), "SAC": (16, 320)},
+}
+SIZES = {"cuda": (256, 4096, 32768), "cpu": (64,)}
+JOB_SECONDS = 400
+PARTS = ("checks", "rsl_rl", "sizes")
+_INTERFACES = ("rate", "evaluate", "act_batch")
 
 
 class Row(NamedTuple):
@@ -40,7 +51,6 @@ def trainings(device: str) -> dict[str, list[str]]:
         f"PPO, tensor simulator of {envs:,} envs": [
             "--config=ppo/point_mass.yaml",
             f"--model.env.num_envs={envs}",
-            f"--model.env.kwargs.device={device}",
         ],
         f"PPO, images of {pixels}×{pixels}": [
             "--config=ppo.yaml",
@@ -122,7 +132,7 @@ def run_check(check: str, command: list[str], folder: Path, seconds: float) -> R
     passed = done.returncode == 0 and " skipped" not in last and "runs eagerly" not in done.stderr
     if not passed:
         harness.progress(f"== {check}\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
-    return Row(check, passed, last[:160].replace("|", "/"))
+    return Row(check, passed, last[:200].replace("|", "/"))
 
 
 def run_checks(device: str, folder: Path) -> Iterator[Row]:
@@ -142,6 +152,40 @@ def run_checks(device: str, folder: Path) -> Iterator[Row]:
         yield run_check(title, command, folder, min(left, 2 * left / (len(titles) - number)))
 
 
+def measure(folder: Path, *arguments: object) -> dict[str, Any] | str:
+    """Figures from `benchmarks.locomotion`, or why there are none."""
+    words = " ".join(map(str, arguments)).split()
+    row = run_check(" ".join(words), ["benchmarks.locomotion", *words], folder, JOB_SECONDS)
+    return json.loads(row.result) if row.passed else row.result
+
+
+def comparison(device: str, folder: Path) -> Iterator[list[str]]:
+    """rsl_rl's figures are those of its fastest settings."""
+    from benchmarks.locomotion import RSL_RL_SETTINGS
+
+    for algorithm, work in WORK[device].items():
+        ours = measure(folder, "ours", algorithm, device, *work)
+        settings = RSL_RL_SETTINGS[algorithm][: None if device == "cuda" else 1]
+        tried = {
+            each: measure(folder, "rsl_rl", algorithm, device, *work, each) for each in settings
+        }
+        ran = {name: each for name, each in tried.items() if isinstance(each, dict)}
+        best = max(ran, key=lambda name: ran[name]["rate"], default=settings[0])
+        title = f"{algorithm}, {work[0]:,} envs"
+        for what, key in (("steps/s", "rate"), ("peak MB", "megabytes"))[: 1 + (device == "cuda")]:
+            figures = [each if isinstance(each, str) else each[key] for each in (ours, tried[best])]
+            cells = [each if isinstance(each, str) else f"{each:,.0f}" for each in figures]
+            ratio = "" if str in map(type, figures) else f"{figures[0] / figures[1]:.2f}"
+            yield [f"{title}, {what}", *cells, best, ratio]
+
+
+def sizes(device: str, folder: Path) -> Iterator[list[str]]:
+    for envs in SIZES[device]:
+        found = measure(folder, "ours", "PPO", device, envs, WORK[device]["PPO"][1] // 4)
+        rates = (found if isinstance(found, str) else f"{found[key]:,.0f}" for key in _INTERFACES)
+        yield [f"{envs:,}", *rates]
+
+
 def describe_machine(device: str) -> str:
     import torch
 
@@ -155,6 +199,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--only", type=int, metavar="N", help="run one training here, from 0")
+    parser.add_argument("--parts", choices=PARTS, nargs="+", default=PARTS)
     args = parser.parse_args()
     if args.only is not None:
         print(train_one(args.device, args.only))
@@ -168,7 +213,19 @@ def main() -> int:
             yield [row.check, "yes" if row.passed else "**no**", row.result]
 
     with harness.scratch_folder() as folder:
-        harness.print_table(("Check", "Passed", "Result"), table(folder))
+        tables = {
+            "checks": (("Check", "Passed", "Result"), table(folder)),
+            "rsl_rl": (
+                ("Work", "rl_lightning", "rsl_rl", "Its settings", "× rsl_rl"),
+                comparison(args.device, folder),
+            ),
+            "sizes": (
+                ("Envs", "`fit`, steps/s", "`evaluate`, steps/s", "`act_batch`, rows/s"),
+                sizes(args.device, folder),
+            ),
+        }
+        for part in args.parts:
+            harness.print_table(*tables[part])
     return 0 if all(row.passed for row in rows) else 1
 
 

@@ -111,8 +111,8 @@ def _megabytes(entry: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(entry)) / 1024
 
 
-def _fit_cycles(env: dict[str, Any], clock: Callable[[], float]) -> tuple[float, float]:
-    """Seconds, and the growth of peak memory, for six cycles of PPO."""
+def _fit_iterations(env: dict[str, Any], clock: Callable[[], float]) -> tuple[float, float]:
+    """Seconds, and the growth of peak memory, for six iterations of PPO."""
     before, rows = _megabytes("VmRSS"), 16 * env["num_envs"]
     rollout = {"steps": 16, "epochs": 1, "minibatch_size": 1024}
     model = ppo(env, total_steps=6 * rows, rollout=rollout)
@@ -133,8 +133,8 @@ def growth(clock: Callable[[], float]) -> Iterator[list[str]]:
         for count in (env["num_envs"], 10 * env["num_envs"]):
             # A fork could inherit a lock that one of EnvPool's threads holds.
             with multiprocessing.get_context("spawn").Pool(1, _quieten) as pool:
-                pool.apply(_fit_cycles, (env | {"num_envs": 2}, clock))  # which loads all code
-                results.append(pool.apply(_fit_cycles, (env | {"num_envs": count}, clock)))
+                pool.apply(_fit_iterations, (env | {"num_envs": 2}, clock))  # which loads all code
+                results.append(pool.apply(_fit_iterations, (env | {"num_envs": count}, clock)))
         (seconds, memory), (more_seconds, more_memory) = results
         sizes = f"{env['num_envs']:,} to {10 * env['num_envs']:,}"
         yield [title, sizes, f"{more_seconds / seconds:.1f}", f"{more_memory / memory:.1f}"]

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ def test_it_rehearses_itself_on_the_cpu(graph_cache):
     done = subprocess.run(command, cwd=harness.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("| yes |") == len(gpu.TESTS) + len(gpu.trainings("cpu"))
+    assert re.search(r"\| PPO, 16 envs, steps/s \| [\d,]+ \|", done.stdout)
+    assert re.search(r"\| 64( \| [\d,]+){3} \|", done.stdout)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 # PPO on 4,096 envs of a simulator that is written in torch.
-# On a GPU, add --model.env.kwargs '{device: cuda}'.
 seed_everything: 0
 model:
   class_path: rl_lightning.PPO

@@ -19,7 +19,7 @@ COMMANDS = {
     "sweep": "train over seeds, a grid or a search",
     "compare": "statistics and learning curves over runs",
     "export": "write a policy as ONNX or as C",
-    "convert": "turn a Stable-Baselines3 agent into a checkpoint",
+    "convert": "turn an agent of Stable-Baselines3 or rsl_rl into a checkpoint",
     "record": "play a policy into a dataset",
 }
 

@@ -75,7 +75,7 @@ def test_no_transition_crosses_a_reset(algorithm, ends):
 
 
 def test_target_updates_fire_on_crossing():
-    """Every 10 steps with 3 envs and cycles of 12 steps: 12 times in 120 steps."""
+    """Every 10 steps with 3 envs and iterations of 12 steps: 12 times in 120 steps."""
     replay = {"warmup_steps": 1000}
     model = small(
         DQN, env={"num_envs": 3}, total_steps=120, target_every=10, tau=0.1, replay=replay

@@ -98,7 +98,7 @@ def test_the_window_keeps_each_samples_own_log_probability():
 
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-9, 1.5), (10.0, 0.5)])
-def test_the_kl_weight_adapts_once_a_cycle(target, factor):
+def test_the_kl_weight_adapts_once_an_iteration(target, factor):
     model = trained(PPO, kl={"weight": 0.5, "target": target}, total_steps=48, **FAST)
     assert model.state_dict()["objectives.kl.weight"].item() == pytest.approx(0.5 * factor**3)
 

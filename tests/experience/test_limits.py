@@ -78,7 +78,7 @@ def test_units_change_nothing(algorithm):
 
 def test_a_limit_that_cannot_be_met_leaves_a_finite_multiplier():
     limits = Limits({"heat": 0.0, "wear": 0.0})
-    limits.updates_per_cycle = 100
+    limits.updates_per_iteration = 100
     for _ in range(500):
         costs = torch.tensor([[1.0, 0.0]] * 4)
         limits.update(torch.ones(4), costs, torch.tensor(1.0), costs.sum(0))

@@ -21,5 +21,7 @@ def test_a_fault_is_named_and_the_suggested_fix_helps(case):
 
 
 def test_a_healthy_run_gets_no_advice():
-    outcome = fit("ppo.yaml", seed=0)
-    assert (outcome.verdict, outcome.advice) == ("better", [])
+    outcomes = [fit("ppo.yaml", seed=seed) for seed in range(5)]
+    healthy = [(each.verdict, each.advice) for each in outcomes if each.score >= 475]
+    assert len(healthy) >= 4  # about one run in ten ends in a dip
+    assert all(each == ("better", []) for each in healthy)

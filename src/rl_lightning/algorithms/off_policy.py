@@ -149,7 +149,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         return dataset
 
     def on_collected(self, steps_before: int) -> None:
-        """Called between a cycle's collection and its updates."""
+        """Called between an iteration's collection and its updates."""
 
     def bellman_loss(
         self,

@@ -122,7 +122,7 @@ def _train_winner(
     steps = race.spent("env_steps") | {winner.name: outcome.env_steps}
     others = race.steps_to_score + sum(race.spent("evaluation_steps", without=winner).values())
     inexact = task.env_info.inexact_because if plan.rounds else None
-    exactly = f"but not bit for bit: {inexact}" if inexact else "bit for bit"
+    exactly = f"but not bit for bit: {inexact}" if inexact else "bit for bit on a CPU"
     findings = {"Chose": f"{winner.name}: {winner.why}"}
     findings |= {"Race": "\n".join(race.scores)} if race.scores else {}
     return dataclasses.replace(

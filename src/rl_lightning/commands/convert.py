@@ -1,4 +1,4 @@
-"""The `convert` command: a Stable-Baselines3 agent as a checkpoint."""
+"""The `convert` command: an agent of Stable-Baselines3 or rsl_rl as a checkpoint."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.ownership import check_replaceable, note_written
 from rl_lightning.core.startup import importing
+from rl_lightning.envs.config import TASK_BACKENDS
 from rl_lightning.settings.encoding import decode
 
 if TYPE_CHECKING:
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 
 _DESCRIPTION = """\
 Turn an agent that Stable-Baselines3 saved (PPO, A2C, TRPO, DQN, SAC, TD3 or DDPG, with a
-standard MLP or CNN) into a checkpoint that takes the same greedy actions, for evaluate, export and
-fit --init_from. It needs no Stable-Baselines3, and unpickles nothing from the zip."""
+standard MLP or CNN), or an MLP that rsl_rl saved, into a checkpoint that takes the same greedy
+actions, for evaluate, export and fit --init_from. It needs neither library, and runs no code from
+the file."""
 
+_ENVS_OF_A_TASK = 64
 _PADDING = (
     "VecFrameStack pads an episode's first observations with zeros, and this env does not. If the "
     "agent was trained under it, its actions differ here until the stack is full."
@@ -30,17 +33,22 @@ _PADDING = (
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rl-lightning convert",
-        usage="%(prog)s --sb3 agent.zip --env ID [--output FILE.ckpt] [options]",
+        usage="%(prog)s (--sb3 agent.zip | --rsl_rl model.pt) --env ID [options]",
         description=_DESCRIPTION,
     )
     add = parser.add_argument
-    add("--sb3", type=Path, required=True, metavar="ZIP", help="the file that model.save() wrote")
+    one = parser.add_mutually_exclusive_group(required=True).add_argument
+    one("--sb3", type=Path, metavar="ZIP", help="the file that model.save() wrote")
+    one("--rsl_rl", type=Path, metavar="PT", help="a file such as model_1500.pt")
     add("--env", metavar="ID", help="its environment: a Gymnasium id, or my_module:MyEnv-v0")
+    add("--backend", metavar="NAME", help="what makes that id, such as mjlab or playground")
+    add("--num_envs", metavar="N", help="how many envs to train on with")
     add("--env_kwargs", metavar="'{KEY: VALUE}'", help="arguments for the environment")
     add("--config", metavar="FILE", help="take the env, with its wrappers, from this config")
-    add("--output", type=Path, metavar="FILE.ckpt", help="by default beside the zip")
+    add("--output", type=Path, metavar="FILE.ckpt", help="by default beside the agent")
     add("--vec_normalize", metavar="PKL", help="the file that VecNormalize.save() wrote, or none")
     add("--trust_code", action="store_true", help="unpickle that file, which can run any code")
+    add("--activation", metavar="NAME", help="rsl_rl's, if no params/agent.yaml is beside it")
     return parser
 
 
@@ -48,11 +56,11 @@ def _env(options: argparse.Namespace) -> dict[str, Any]:
     words = ["--config", options.config] if options.config else []
     if options.env:
         words += ["--model.env.factory=null", f"--model.env.id={options.env}"]
-    if options.env_kwargs:
-        words += [f"--model.env.kwargs={options.env_kwargs}"]
+    given = {"kwargs": options.env_kwargs, "backend": options.backend, "num_envs": options.num_envs}
+    words += [f"--model.env.{key}={value}" for key, value in given.items() if value]
     env = load_config(words).get("model", {}).get("init_args", {}).get("env")
     if not (isinstance(env, dict) and (env.get("id") or env.get("factory"))):
-        raise InputError("the zip does not name its environment; add --env ID, or --config FILE")
+        raise InputError("the agent does not name its environment; add --env ID, or --config FILE")
     return decode(env, {})
 
 
@@ -77,23 +85,66 @@ def _statistics_file(options: argparse.Namespace, agent: "Agent") -> Path | None
     return None
 
 
+def _output(options: argparse.Namespace, agent: Path, *also_read: Path | None) -> Path:
+    output = (options.output or agent.with_suffix(".ckpt")).expanduser()
+    if output.is_dir() or output.resolve() in [x.resolve() for x in (agent, *also_read) if x]:
+        raise InputError(f"--output should name a new file, such as agent.ckpt, not {output}")
+    check_replaceable(output)
+    return output
+
+
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
-    env = _env(options)
+    for flag, needed in {"vec_normalize": "sb3", "activation": "rsl_rl"}.items():
+        if getattr(options, flag) and not getattr(options, needed):
+            raise InputError(f"--{flag} is for --{needed}")
+    output, rows = (_from_sb3 if options.sb3 else _from_rsl_rl)(options, _env(options))
+    note_written(output)
+    from rl_lightning.checkpoints.trust import trust_flag
+
+    quoted = shlex.quote(str(output)) + trust_flag(output)
+    rows["Evaluate"] = f"rl-lightning evaluate --ckpt_path {quoted}"
+    rows["Train on"] = f"rl-lightning fit --init_from {quoted}"
+    print("\n".join(f"{label + ':':<10}{text}" for label, text in rows.items() if text))
+    return 0
+
+
+def _from_rsl_rl(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path, dict[str, str]]:
+    with importing("lightning"):
+        from rl_lightning.conversion.agent import save_weights
+        from rl_lightning.conversion.rsl_rl import SavedRun, as_algorithm
+
+    run = SavedRun(options.rsl_rl.expanduser())
+    output, activation = _output(options, run.path), options.activation or run.activation
+    if env.get("backend") in TASK_BACKENDS:
+        env = {"num_envs": _ENVS_OF_A_TASK} | env
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        algorithm = as_algorithm(run, env, activation or "elu")
+        algorithm.close()
+    trainer = {"gradient_clip_val": run.number("max_grad_norm", 1.0)}
+    save_weights(algorithm, output, run.actor.samples, trainer)
+    policy = algorithm.policy
+    assumed = "; the file does not tell the activation, so give any other with --activation"
+    settings = f"those in {run.settings_path}" if run.settings else "rsl_rl's usual ones"
+    return output, {
+        "Wrote": f"{output}, {type(algorithm).__name__} on {algorithm.env.name}",
+        "Network": f"{policy.config.activation} layers {list(policy.config.hidden_sizes)}"
+        + assumed * (not activation),
+        "Inputs": ", ".join(field.key for field in policy.fields),
+        "Settings": "our defaults" if run.is_squashed else f"{settings}, with its last rate",
+        "Critic": "starts afresh" * (run.critic is None),
+    }
+
+
+def _from_sb3(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path, dict[str, str]]:
     with importing("torch"):
         from rl_lightning.conversion.archive import Statistics, read_agent
 
     agent = read_agent(options.sb3.expanduser())
-    output = (options.output or agent.path.with_suffix(".ckpt")).expanduser()
     file = _statistics_file(options, agent)
-    if output.is_dir() or output.resolve() in [
-        each.resolve() for each in (agent.path, file) if each
-    ]:
-        raise InputError(f"--output should name a new file, such as agent.ckpt, not {output}")
-    check_replaceable(output)
+    output = _output(options, agent.path, file)
     statistics = Statistics(file) if file else None
     with importing("lightning"):
-        from rl_lightning.checkpoints.trust import trust_flag
         from rl_lightning.conversion.agent import as_algorithm, save_weights
         from rl_lightning.conversion.matching import pads_otherwise
         from rl_lightning.conversion.settings import trainer_settings
@@ -102,22 +153,17 @@ def main(argv: list[str]) -> int:
         algorithm, not_carried = as_algorithm(agent, env, statistics)
         has_other_padding = pads_otherwise(algorithm.env, statistics)
     save_weights(algorithm, output, agent.steps, trainer_settings(agent))
-    note_written(output)
 
-    network, quoted = algorithm.policy.config, shlex.quote(str(output)) + trust_flag(output)
+    network = algorithm.policy.config
     has_cnn = any(field.kind == "image" for field in algorithm.policy.fields)
     inputs = f"normalised by {file}" if network.normalize_observations else "not normalised"
     if not (agent.is_on_policy or options.vec_normalize):
         inputs += "; if it was trained under VecNormalize, add --vec_normalize"
-    rows = {
+    return output, {
         "Wrote": f"{output}, {agent.name} on {algorithm.env.name} after {agent.steps:,} steps",
         "Network": f"{'CNN, ' * has_cnn}{network.activation} layers {list(network.hidden_sizes)}",
         "Inputs": inputs,
         "Padding": _PADDING * has_other_padding,
         "Settings": f"the agent's, for {agent.algorithm}"
         + f"; but not {', '.join(not_carried)}" * bool(not_carried),
-        "Evaluate": f"rl-lightning evaluate --ckpt_path {quoted}",
-        "Train on": f"rl-lightning fit --init_from {quoted}",
     }
-    print("\n".join(f"{label + ':':<10}{text}" for label, text in rows.items() if text))
-    return 0

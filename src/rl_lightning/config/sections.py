@@ -18,6 +18,7 @@ POLICY_SHAPE = (
     *("hidden_sizes", "activation", "layer_norm", "normalize_observations", "observation_keys"),
     *("encoder", "encoders", "joint_encoder", "image_features", "memory", "memory_size"),
     *("unit_free", "memory_window", "entity_size", "entity_layers", "choose_from"),
+    "observation_clip",
 )
 """The keys of `network` that give a policy's weights their meaning, under any algorithm."""
 

@@ -86,6 +86,8 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     }
     network = _network(agent, actor, critics, list(cnns.values()))
     network["normalize_observations"] = statistics is not None and statistics.has_observations
+    if statistics and statistics.has_observations:
+        network["observation_clip"] = statistics.clip
     converted = _built(agent, replace(config, read_as=read_as), network)
     algorithm: Any = converted.algorithm
     policy = algorithm.policy

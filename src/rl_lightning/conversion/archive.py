@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import memory_limit
-from rl_lightning.networks.normalization import CLIP, ObservationNormalizer
+from rl_lightning.networks.normalization import ObservationNormalizer
 
 _FAMILIES = {"common": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "GELU": "gelu", "SiLU": "silu"}
@@ -187,13 +187,11 @@ class Statistics:
             self.has_observations = bool(saved.norm_obs)
             self.reward_scale = float(self._std(saved.ret_rms)) if saved.norm_reward else 1.0
             """What the agent's rewards were divided by."""
-            clip = saved.clip_obs
+            self.clip = float(saved.clip_obs) if np.isfinite(saved.clip_obs) else None
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except Exception as error:  # a pickle can fail in any way
             raise InputError(f"{path} is not a file of VecNormalize: {error!r:.100}") from None
-        if self.has_observations and clip != CLIP:
-            raise InputError(f"cannot convert {path}: it uses clip_obs {clip:g}; only {CLIP:g} can")
 
     def _std(self, moments: Any) -> np.ndarray:
         return np.sqrt(moments.var + self._saved.epsilon)

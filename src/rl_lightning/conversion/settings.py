@@ -53,7 +53,7 @@ def _names(agent: Agent) -> dict[str, str]:
 
 
 def training_settings(agent: Agent, num_envs: int) -> dict[str, Any]:
-    """By dotted key. With another number of envs, a cycle keeps its number of samples."""
+    """By dotted key. With another number of envs, an iteration keeps its number of samples."""
     numbers = {ours: agent.number(theirs) for theirs, ours in _names(agent).items()}
     settings: dict[str, Any] = {key: x for key, x in numbers.items() if x is not None}
     their_envs = int(agent.number("n_envs") or 1)

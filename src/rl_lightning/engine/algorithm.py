@@ -51,7 +51,7 @@ from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
-from rl_lightning.experience.iterations import CycleDataset, WholeEpochs
+from rl_lightning.experience.iterations import IterationDataset, WholeEpochs
 from rl_lightning.experience.limits import Limits
 from rl_lightning.fast.acting import is_small
 from rl_lightning.functional.advantages import discount_for
@@ -87,7 +87,7 @@ class Algorithm(Stepping[Batch]):
     _trained_spaces: Spaces | None = None
 
     # These exist from the start of a fit.
-    dataset: CycleDataset[Batch]
+    dataset: IterationDataset[Batch]
     reporter: Reporter
     update_path: UpdatePath
 
@@ -148,7 +148,7 @@ class Algorithm(Stepping[Batch]):
         return cls.unfit_for(info)
 
     @abstractmethod
-    def make_dataset(self) -> CycleDataset[Batch]: ...
+    def make_dataset(self) -> IterationDataset[Batch]: ...
 
     def inspect_source(self) -> EnvInfo:
         """Describe what the experience will come from."""
@@ -289,9 +289,9 @@ class Algorithm(Stepping[Batch]):
             state.begin(trainer.global_rank, trainer.world_size)
             self.dataset = self.make_dataset()
             on_failure.pop_all()
-        self.dataset.on_cycle_start = self._start_cycle
+        self.dataset.on_cycle_start = self._start_iteration
         if self.limits:
-            self.limits.updates_per_cycle = self.dataset.updates_per_cycle
+            self.limits.updates_per_iteration = self.dataset.updates_per_iteration
         steps = min(self.runtime.epoch_steps, config.every or self.runtime.epoch_steps)
         if self.env_info.is_wide and self.env_info.device != "cpu":
             # A GPU makes an iteration in less time than the end of an epoch takes.
@@ -318,9 +318,9 @@ class Algorithm(Stepping[Batch]):
         trainer.should_stop |= self.env_steps >= self.total_steps
         self.reporter.start(self.env_steps)
 
-    # Cycles, and the end
+    # Iterations, and the end
 
-    def _start_cycle(self, is_first_of_epoch: bool) -> None:
+    def _start_iteration(self, is_first_of_epoch: bool) -> None:
         if is_first_of_epoch:
             self.rank_state.is_resumable = False
             self.updater.start_epoch()

@@ -22,7 +22,7 @@ class Learner(LightningModule, ABC, Generic[Batch]):
     def __init__(self) -> None:
         super().__init__()
         self.schedules: dict[str, float | Schedule] = {}
-        """Values to follow and log. The loss reads this cycle's from `now`."""
+        """Values to follow and log. The loss reads this iteration's from `now`."""
         self.now: dict[str, Any] = {}
         self.feedback: Tensors = {}
         """What the loss leaves for the dataset, such as the errors that set priorities."""

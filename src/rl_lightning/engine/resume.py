@@ -15,7 +15,7 @@ from rl_lightning.checkpoints.saved_settings import StoredValues, saved_init_arg
 from rl_lightning.core.distributed import gather_on_first, notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.randomness import global_states, seed_globals, set_global_states
-from rl_lightning.experience.iterations import CycleDataset
+from rl_lightning.experience.iterations import IterationDataset
 from rl_lightning.settings.arguments import parameters_of
 from rl_lightning.settings.encoding import decode
 
@@ -32,7 +32,7 @@ class RankState:
         """Whether the update is compiled, once that is decided. A resume keeps the choice."""
         self.frozen_parts: tuple[str, ...] = ()
         self._saves_replay = True
-        self.dataset: CycleDataset[Any] | None = None
+        self.dataset: IterationDataset[Any] | None = None
         self._saved: dict[str, Any] | None = None
 
     @property
@@ -56,7 +56,7 @@ class RankState:
         if world_size > 1:
             seed_globals(int(np.random.SeedSequence([self.seed, rank, 1]).generate_state(1)[0]))
 
-    def attach(self, dataset: CycleDataset[Any]) -> None:
+    def attach(self, dataset: IterationDataset[Any]) -> None:
         self.dataset, saved, self._saved = dataset, self._saved, None
         if saved is None:
             return

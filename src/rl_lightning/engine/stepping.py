@@ -67,7 +67,7 @@ class Stepping(Learner[Batch]):
     # Lightning's hooks for one update, in the order of their calls
 
     def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
-        """The dataset has moved it already, along with the rest of its cycle."""
+        """The dataset has moved it already, along with the rest of its iteration."""
         return batch
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:

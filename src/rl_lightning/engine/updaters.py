@@ -15,7 +15,7 @@ from rl_lightning.engine.learner import Learner
 from rl_lightning.engine.lightning_internals import update_counter
 from rl_lightning.engine.monitoring import EpochMetrics
 from rl_lightning.engine.optimization import Optimization
-from rl_lightning.experience.iterations import CycleDataset
+from rl_lightning.experience.iterations import IterationDataset
 from rl_lightning.fast.mlp import Join, use_fast_mlps
 from rl_lightning.networks.customization import no_user_code
 from rl_lightning.networks.layers import full_precision
@@ -28,7 +28,7 @@ class Fit(NamedTuple):
 
     learner: Learner[Any]
     optimization: Optimization
-    dataset: CycleDataset[Any]
+    dataset: IterationDataset[Any]
     metrics: EpochMetrics
 
 
@@ -58,7 +58,7 @@ class Updater:
         """Hand the reporter any metrics that it does not have yet."""
 
     def scheduled(self, values: dict[str, float]) -> dict[str, Any]:
-        """This cycle's scheduled values, as the loss is to read them."""
+        """This iteration's scheduled values, as the loss is to read them."""
         if self._compiled_loss is None:
             return values
         # The loss would be compiled again for each new float.

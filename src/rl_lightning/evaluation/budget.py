@@ -5,7 +5,7 @@ import math
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
-from rl_lightning.evaluation.judgement import fewest_rounds
+from rl_lightning.evaluation.judgement import baselines_of, fewest_rounds
 
 _SHARE = 0.2
 _LONGEST_TO_MEAN = 3
@@ -23,7 +23,8 @@ class CallBudget:
         self._evaluator, self.share = evaluator, config.max_share or _SHARE
         self._rows, self._training_rows = evaluator.info.rows * ranks, training.rows * ranks
         self._of_evaluation = math.ceil(config.episodes / self._rows)
-        self._at_the_end = self._of_evaluation + fewest_rounds(evaluator, config)
+        searches = "constant" in baselines_of(evaluator.env, config)
+        self._at_the_end = self._of_evaluation + fewest_rounds(evaluator, config) + searches
 
     def rounds_left(self, spent: int, trained: int, mean_length: float) -> float:
         """After `spent` steps of evaluation, and `trained` of training."""

@@ -170,16 +170,16 @@ def plan_by_rounds(evaluator: Evaluator, config: EvaluationConfig, rounds: float
     players = 2 + len(baselines_of(evaluator.env, config))
     count = max(config.episodes, 2, min(evaluator.info.rows // players, _MOST_EPISODES))
     spare = rounds - fewest_rounds(evaluator, config)
-    searched = int(1 + np.clip(spare, 0, MOST_ROUNDS)) * evaluator.cap
-    return VerdictPlan(count, searched, may_sample=spare >= MOST_ROUNDS)
+    searched = int(np.clip(spare, 0, MOST_ROUNDS)) * evaluator.cap
+    return VerdictPlan(count, searched, may_sample=spare >= MOST_ROUNDS + 1)
 
 
 def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
-    """That a verdict takes in a wide simulator."""
+    """That a verdict takes in a wide simulator, without a search for the constant."""
     baselines, rows = baselines_of(evaluator.env, config), evaluator.info.rows
     count = max(config.episodes, 2)
     turns = math.ceil((2 + len(baselines)) / max(rows // count, 1))
-    return turns * math.ceil(count / rows) + ("constant" in baselines)
+    return turns * math.ceil(count / rows)
 
 
 def judge(

@@ -1,4 +1,4 @@
-"""What all datasets share: a clock, and epochs that are a whole number of cycles."""
+"""What all datasets share: a clock, and epochs that are a whole number of iterations."""
 
 import math
 from abc import ABC, abstractmethod
@@ -63,26 +63,26 @@ class Clock:
     def close(self) -> None: ...
 
 
-class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
+class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     """Lightning prefetches from an iterable with no length, which would make rollouts stale.
 
-    So this has one, as an upper bound. Nothing may be left to do after a cycle's last batch, since
-    Lightning stops reading there.
+    So this has one, as an upper bound. Nothing may be left to do after an iteration's last batch,
+    since Lightning stops reading there.
     """
 
     def __init__(self, clock: Clock, steps_per_env: int, total_steps: int) -> None:
         self.clock, self.total_steps = clock, total_steps
-        self.cycle_steps = steps_per_env * clock.stride
-        self.cycles_per_epoch = 1
+        self.iteration_steps = steps_per_env * clock.stride
+        self.iterations_per_epoch = 1
         self.on_cycle_start: Callable[[bool], None] = lambda is_first_of_epoch: None
 
     @property
     @abstractmethod
-    def updates_per_cycle(self) -> int:
+    def updates_per_iteration(self) -> int:
         """At most."""
 
     @abstractmethod
-    def cycle(self) -> Iterator[Batch]: ...
+    def iteration(self) -> Iterator[Batch]: ...
 
     @abstractmethod
     def snapshot(self, with_replay: bool) -> dict[str, Any]: ...
@@ -102,33 +102,33 @@ class CycleDataset(IterableDataset[Batch], ABC, Generic[Batch]):
 
     @property
     def planned_updates(self) -> int:
-        return math.ceil(self.total_steps / self.cycle_steps) * self.updates_per_cycle
+        return math.ceil(self.total_steps / self.iteration_steps) * self.updates_per_iteration
 
     @property
     def epochs_left(self) -> int:
         steps = self.total_steps - self.clock.env_steps
-        return math.ceil(steps / (self.cycle_steps * self.cycles_per_epoch))
+        return math.ceil(steps / (self.iteration_steps * self.iterations_per_epoch))
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
         """About `steps` env steps an epoch, and a whole number of accumulated updates."""
-        multiple = accumulate // math.gcd(accumulate, self.updates_per_cycle)
-        self.cycles_per_epoch = max(1, steps // self.cycle_steps // multiple) * multiple
+        multiple = accumulate // math.gcd(accumulate, self.updates_per_iteration)
+        self.iterations_per_epoch = max(1, steps // self.iteration_steps // multiple) * multiple
 
     def __len__(self) -> int:
-        return self.cycles_per_epoch * self.updates_per_cycle
+        return self.iterations_per_epoch * self.updates_per_iteration
 
     def __iter__(self) -> Iterator[Batch]:
-        for index in range(self.cycles_per_epoch):
+        for index in range(self.iterations_per_epoch):
             if self.clock.env_steps >= self.total_steps:
                 return
             self.on_cycle_start(index == 0)
-            yield from self.cycle()
+            yield from self.iteration()
 
 
 class WholeEpochs(IterableDataset[Iterator[Batch]]):
     """One Lightning batch an epoch: an iterator over the dataset's own batches."""
 
-    def __init__(self, dataset: CycleDataset[Batch]) -> None:
+    def __init__(self, dataset: IterationDataset[Batch]) -> None:
         self._dataset = dataset
 
     def __len__(self) -> int:

@@ -26,7 +26,7 @@ class Limits:
 
     def __init__(self, limits: Mapping[str, float]) -> None:
         self.keys = tuple(sorted(limits))
-        self.updates_per_cycle = 1
+        self.updates_per_iteration = 1
         self._limits = torch.tensor([limits[key] for key in self.keys], dtype=torch.float64)
         self._units = [RewardUnit() for _ in range(1 + len(self.keys))]
         self._control = self._limits.new_zeros(4, len(self.keys))
@@ -71,7 +71,7 @@ class Limits:
         count, totals = ended.to(self._limits.device).tensor_split([1])
         _, integral, last_error, mean = self._control
         averaged = self._counts[:1].clamp(max=_EPISODES_AVERAGED) + count
-        updates = self._counts[1:] + self.updates_per_cycle
+        updates = self._counts[1:] + self.updates_per_iteration
         mean = mean + (totals - count * mean) / averaged.clamp(min=1)
         size = (mean.abs() + self._limits.abs()) / 2
         # No cost at all is within a limit of 0, and lets the multiplier sink slowly.

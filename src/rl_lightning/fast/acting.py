@@ -10,7 +10,6 @@ from rl_lightning.actors import Noise
 from rl_lightning.fast import kernels
 from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.customization import Fingerprint, is_plain_mlp, is_stock
-from rl_lightning.networks.normalization import CLIP
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.fields import MASK, Arrays
 
@@ -95,7 +94,7 @@ class CompiledActor(PolicyActor):
             has_layer_norm=policy.config.layer_norm is True,
             mean=np.zeros(widths[0], np.float32),
             std=np.ones(widths[0], np.float32),
-            clip=CLIP if normalized else np.inf,
+            clip=(policy.normalizer.clip or np.inf) if normalized else np.inf,
             choice_sizes=np.array(policy.actions.sizes, np.int64),
             action_std=np.zeros(policy.actions.continuous_size, np.float32),
             log_std_bounds=LOG_STD_BOUNDS,

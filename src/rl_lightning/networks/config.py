@@ -39,11 +39,13 @@ class NetworkConfig:
     initialization: Fixed[Literal["orthogonal", "torch"]] = "orthogonal"
     """Orthogonal weights with a small last layer, or torch's defaults."""
     normalize_observations: Fixed[bool] = False
-    """Standardise Box vectors by their running mean and spread, and clip them to ±10."""
+    """Standardise Box vectors by their running mean and spread, and clip them."""
+    observation_clip: Fixed[Positive | None] = 10.0
+    """Where standardised observations are clipped; null for nowhere."""
     unit_free: Fixed[bool] = False
     """Measure rewards by their running size, and let no statistic assume a size near 1."""
     observation_keys: Fixed[tuple[str, ...] | None] = None
-    """The keys of a Dict or Tuple observation that the policy sees; null for all."""
+    """The keys of a Dict or Tuple observation that the policy sees; null for all but privileged."""
     critic_observation_keys: Fixed[tuple[str, ...] | None] = None
     """The keys that the critic sees, which a saved policy does not need; null for the policy's."""
     encoder: Fixed[Component | None] = None

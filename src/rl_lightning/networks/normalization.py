@@ -242,8 +242,10 @@ class ObservationNormalizer(nn.Module):
         fields: Sequence[Field],
         unit_free: bool = False,
         kind: type[RunningMoments] = SensorMoments,
+        clip: float | None = CLIP,
     ) -> None:
         super().__init__()
+        self.clip = clip
         self.keys, self._is_unit_free = [field.key for field in fields], unit_free
         self.moments = nn.ModuleList(
             _EntityMoments(f, unit_free) if isinstance(f, EntityField) else kind(f.shape, unit_free)
@@ -272,10 +274,12 @@ class ObservationNormalizer(nn.Module):
     def forward(self, observations: Tensors) -> Tensors:
         inputs = dict(observations)
         for key, moments in self.by_key().items():
-            inputs[key] = moments(observations[key]).clamp(-CLIP, CLIP)
+            scaled = moments(observations[key])
+            inputs[key] = scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
         return inputs
 
 
 def normalizer_for(fields: Sequence[Field], config: NetworkConfig) -> ObservationNormalizer:
     vectors = [field for field in fields if field.kind in ("vector", "entities")]
-    return ObservationNormalizer(vectors if config.normalize_observations else [], config.unit_free)
+    normalized = vectors if config.normalize_observations else []
+    return ObservationNormalizer(normalized, config.unit_free, clip=config.observation_clip)

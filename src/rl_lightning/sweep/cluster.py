@@ -187,9 +187,12 @@ class Cluster(Executor):
         self.capacity = sum(
             self._runs_on(node["Resources"]) for node in ray.nodes() if node["Alive"]
         )
-        if not self.capacity:
-            self.close()
-            raise InputError(f"no node at {address} has {cpus:g} CPUs and {gpus:g} GPUs for a run")
+        if not self.capacity:  # an autoscaler starts a node only once something asks for one
+            self.capacity = 1
+            logging.getLogger("rl_lightning").warning(
+                f"No node at {address} has {cpus:g} CPUs and {gpus:g} GPUs for a run, so this "
+                "waits for the cluster to grow."
+            )
 
     def _runs_on(self, resources: Mapping[str, float]) -> int:
         return min(int(resources.get(kind, 0) / need) for kind, need in self._needs.items() if need)

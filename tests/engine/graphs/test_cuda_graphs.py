@@ -18,9 +18,8 @@ ALL_THREE = {"the update", "acting", "computing returns"}
 
 def model_of(name, device="cpu", **runtime):
     algorithm, settings = CASES[name]
-    settings = merged(
-        merged({"env": POINT_MASS}, settings), {"env": {"kwargs": {"device": device}}}
-    )
+    settings = merged({"env": POINT_MASS}, settings)
+    settings["env"] = merged(settings["env"], {"kwargs": {"device": device}})
     return small(algorithm, **settings, optimizer=SGD, total_steps=192, runtime=runtime)
 
 
@@ -65,8 +64,9 @@ def test_acting_returns_and_updates_as_graphs_learn_what_eager_steps_do(
     name, built, unfused, caplog
 ):
     assert_parity(name, caplog)
+    # The number of valid rows varies, so their returns have no graph.
     has_returns = CASES[name][0].__name__ in ("PPO", "A2C", "PQN") and "invalid" not in name
-    assert built == ALL_THREE if has_returns else built == ALL_THREE - {"computing returns"}
+    assert built == ALL_THREE - (set() if has_returns else {"computing returns"})
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac-atoms"])

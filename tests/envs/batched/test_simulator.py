@@ -111,25 +111,6 @@ def test_action_bounds_that_cannot_apply_are_refused(actions, cause):
         small(PPO, env=toy(Clock, actions=actions) | {"action_bounds": [2, 3]})
 
 
-class FromBeforeGymnasium:
-    """As MuJoCo Playground's torch wrapper."""
-
-    num_envs, num_actions = 4, 1
-
-    def reset(self):
-        self.clock = Clock(length=4)
-        return {"state": self.clock.reset()[0]}
-
-    def step(self, actions):
-        time, rewards, _, cut, _ = self.clock.step(actions)
-        return {"state": time}, rewards, cut.float(), {"time_outs": cut.float()}
-
-
-def test_a_batch_without_seeds_or_spaces_trains():
-    model = small(PPO, env=toy(FromBeforeGymnasium))
-    assert set(fit(model).curve("rollout/episode_length")) == {4}
-
-
 def test_a_saved_tensor_goes_back_to_the_device_of_the_live_one():
     class Elsewhere:
         state = {"parts": [torch.zeros(2, device="meta")], "random": torch.zeros(2)}  # noqa: RUF012

@@ -19,6 +19,6 @@ def test_it_is_standard_normal_from_the_first_step_with_power_as_one_over_freque
     assert slope == pytest.approx(-1, abs=0.15)
 
 
-def test_it_carries_on_from_one_cycle_to_the_next():
+def test_it_carries_on_from_one_iteration_to_the_next():
     in_parts = noise(2)
     np.testing.assert_array_equal(np.concatenate([in_parts(1), in_parts(5)]), noise(2)(6))

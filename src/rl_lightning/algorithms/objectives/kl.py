@@ -25,7 +25,7 @@ class KLConfig:
     weight: Fixed[NonNegative] = 0.0
     """The penalty's weight; its starting value if there is a target."""
     target: Positive | None = None
-    """After each cycle, the weight grows ×1.5 above twice this KL and halves below half of it."""
+    """Each iteration, the weight grows ×1.5 above twice this KL and halves below half of it."""
     stop_at: FixedOnOrOff[Positive | None] = None
     """Skip a rollout's remaining passes once the KL after a pass exceeds this."""
 

@@ -11,6 +11,8 @@ def make(
 ) -> Task:
     with quietly():
         registry = import_extra("mjlab.tasks.registry", "mjlab")
+        warp = import_extra("warp", "mjlab")  # which would list each kernel that it loads
+        warp.config.log_level = max(warp.config.log_level, warp.LOG_WARNING)
         task = task_name(task, registry.list_tasks, "mjlab")
         config = registry.load_env_cfg(task)
         override(config, changes)

@@ -1,6 +1,7 @@
 """Batches in rsl_rl's style, and others from before Gymnasium, as Gymnasium's."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,8 +56,7 @@ class VecEnvBatch(Proxy):
         if callable(getattr(env, "seed", None)):
             env.seed(seed)
         elif hasattr(env, "key_reset"):  # Playground's wrapper would start alike at every reset
-            import jax
-
+            jax = sys.modules["jax"]
             keys = jax.random.split(jax.random.PRNGKey(seed), env.num_envs)
             env.key_reset = jax.device_put(keys, env.key_reset.device)
         return self._first(), {}

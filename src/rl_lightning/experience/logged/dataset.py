@@ -1,4 +1,4 @@
-"""Batches drawn from logged steps. A cycle is a few updates, and collects nothing."""
+"""Batches drawn from logged steps. An iteration is a few updates, and collects nothing."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.core.validation import SettingError
-from rl_lightning.experience.iterations import Clock, CycleDataset
+from rl_lightning.experience.iterations import Clock, IterationDataset
 from rl_lightning.experience.logged.steps import LoggedSteps, Split
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.networks.network import Context
@@ -42,7 +42,7 @@ class LoggedBatch:
         return Context(self.columns["memory"], self.columns["starts"])
 
 
-class LoggedDataset(CycleDataset[LoggedBatch]):
+class LoggedDataset(IterationDataset[LoggedBatch]):
     """Uniformly drawn steps. With a `gamma`, as transitions."""
 
     def __init__(
@@ -62,18 +62,18 @@ class LoggedDataset(CycleDataset[LoggedBatch]):
         self._batches_at_once = max(1, _BYTES_AT_ONCE // (batch_size * steps.bytes_per_observation))
 
     @property
-    def updates_per_cycle(self) -> int:
-        return self.cycle_steps
+    def updates_per_iteration(self) -> int:
+        return self.iteration_steps
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
-        """Schedules move once a cycle, so a cycle is at most a hundredth of the run."""
+        """Schedules move once an iteration, so an iteration is at most a hundredth of the run."""
         most = max(1, min(_MOST_UPDATES_A_CYCLE, self.total_steps // 100))
-        self.cycle_steps = max(count for count in range(1, most + 1) if steps % count == 0)
+        self.iteration_steps = max(count for count in range(1, most + 1) if steps % count == 0)
         super().size_epochs(steps, accumulate)
 
-    def cycle(self) -> Iterator[LoggedBatch]:
+    def iteration(self) -> Iterator[LoggedBatch]:
         clock = self.clock
-        updates = min(self.cycle_steps, self.total_steps - clock.env_steps)
+        updates = min(self.iteration_steps, self.total_steps - clock.env_steps)
         clock.env_steps += updates
         for done in range(0, updates, self._batches_at_once):
             began = time.perf_counter()

@@ -16,7 +16,7 @@ from rl_lightning.core.validation import (
 
 @group
 class ReplayConfig:
-    """Each cycle collects `steps` from every env, then makes `updates`."""
+    """Each iteration collects `steps` from every env, then makes `updates`."""
 
     capacity: Fixed[Count] = 100_000
     """Transitions kept by each training process."""
@@ -25,9 +25,9 @@ class ReplayConfig:
     warmup_steps: NonNegativeInt = 1_000
     """Env steps of uniformly random actions before learning starts."""
     steps: Count = 1
-    """Steps per env per cycle."""
+    """Steps per env per iteration."""
     updates: Count = 1
-    """Updates per cycle."""
+    """Updates per iteration."""
     n_steps: Count | Schedule = 1
     """Rewards summed in a target before it bootstraps. A schedule's values are rounded."""
     prioritized: Fixed[bool] = False
@@ -69,7 +69,7 @@ class ReplayConfig:
         least = envs * (2 * self.steps + frame_stack + 2)
         if self.capacity < least:
             raise SettingError(
-                "replay.capacity", f"should be at least {least} to hold a cycle of {envs} envs"
+                "replay.capacity", f"should be at least {least} to hold an iteration of {envs} envs"
             )
         if not memory:
             return

@@ -15,7 +15,7 @@ from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout
-from rl_lightning.experience.iterations import CycleDataset, Graphed
+from rl_lightning.experience.iterations import Graphed, IterationDataset
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
@@ -69,7 +69,7 @@ def _device_for_buffer(inputs: Inputs, size: int, is_relabelled: bool) -> torch.
     return torch.device("cpu")
 
 
-class ReplayDataset(CycleDataset[ReplayBatch]):
+class ReplayDataset(IterationDataset[ReplayBatch]):
     """The training loop of DQN, SAC and their kin. Lightning makes an update of each batch."""
 
     def __init__(
@@ -137,7 +137,7 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         self._last_errors: Tensor | None = None
 
     @property
-    def updates_per_cycle(self) -> int:
+    def updates_per_iteration(self) -> int:
         return self._config.updates
 
     def use_graphs(self, graphed: Graphed) -> None:
@@ -154,13 +154,13 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
         """The last batch's TD errors. They are read later, so an update waits for no device."""
         self._last_errors = feedback["td_errors"].detach()
 
-    def cycle(self) -> Iterator[ReplayBatch]:
+    def iteration(self) -> Iterator[ReplayBatch]:
         if not self._has_begun:
             self._has_begun = True
             self._warn_if_all_warm_up()
         self._update_priorities()
         config, before = self._config, self.collector.env_steps
-        due = range(before, before + self.cycle_steps, self.collector.stride)
+        due = range(before, before + self.iteration_steps, self.collector.stride)
         epsilons = np.array([self.epsilon_at(step) for step in due])
         self._store(self.collector.collect(config.steps, epsilons))  # act and step
         self.on_collected(before)
@@ -170,7 +170,9 @@ class ReplayDataset(CycleDataset[ReplayBatch]):
                 yield from self._sample(min(self._batches_at_once, config.updates - done))
 
     def _warn_if_all_warm_up(self) -> None:
-        last = self.total_steps + (self.collector.env_steps - self.total_steps) % self.cycle_steps
+        last = (
+            self.total_steps + (self.collector.env_steps - self.total_steps) % self.iteration_steps
+        )
         if last < self._empty_at + (warm_up := self._config.warmup_steps):
             notify(
                 f"total_steps, {self.total_steps:,}, ends within replay.warmup_steps, {warm_up:,}, "

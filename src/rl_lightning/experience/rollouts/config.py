@@ -16,7 +16,7 @@ from rl_lightning.networks.config import NetworkConfig
 
 @group
 class RolloutConfig:
-    """Each cycle collects a rollout, estimates its advantages, and learns from it."""
+    """Each iteration collects a rollout, estimates its advantages, and learns from it."""
 
     steps: Count = 128
     """Steps per env per rollout."""
@@ -27,7 +27,7 @@ class RolloutConfig:
     window: Fixed[Count | None] = None
     """Learn from the last this many samples, each with the log-probability it was collected at."""
     updates: Count | None = None
-    """Instead of `epochs`: this many random minibatches a cycle."""
+    """Instead of `epochs`: this many random minibatches an iteration."""
     gae_lambda: Fraction = 0.95
     """λ: 0 gives one-step targets, 1 Monte Carlo returns up to the rollout's end."""
     n_steps: Count | None = None

@@ -16,7 +16,7 @@ from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout, rollout_of_team
-from rl_lightning.experience.iterations import CycleDataset, Graphed
+from rl_lightning.experience.iterations import Graphed, IterationDataset
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import (
     RolloutBatch,
@@ -50,7 +50,7 @@ def check_sizes(config: RolloutConfig, info: EnvInfo, network: NetworkConfig) ->
         raise SettingError("rollout.window", f"is less than a rollout of {config.steps * envs}")
 
 
-class RolloutDataset(CycleDataset[RolloutBatch]):
+class RolloutDataset(IterationDataset[RolloutBatch]):
     """The training loop of PPO, A2C and PQN. Lightning makes an update of each batch."""
 
     def __init__(
@@ -90,7 +90,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         collector.episodes.follow_streams(first.streams.columns_by_name)
 
     @property
-    def updates_per_cycle(self) -> int:
+    def updates_per_iteration(self) -> int:
         batches = math.ceil(self._sequences / self._per_batch)
         return (self._config.updates or self._config.epochs * batches) * len(self._returns)
 
@@ -107,7 +107,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
             for each in self._returns.values():
                 each.use_graphs(graphed)
 
-    def cycle(self) -> Iterator[RolloutBatch]:
+    def iteration(self) -> Iterator[RolloutBatch]:
         config, self._skipping = self._config, False
         rollout = self.collector.collect(config.steps, self._random_share())  # act and step
         samples = self._compute_returns(rollout)
@@ -122,7 +122,7 @@ class RolloutDataset(CycleDataset[RolloutBatch]):
         if self.epsilon is None:
             return None
         first, stride = self.collector.env_steps, self.collector.stride
-        due = range(first, first + self.cycle_steps, stride)
+        due = range(first, first + self.iteration_steps, stride)
         return np.array([value_at(self.epsilon, step, self.total_steps) for step in due])
 
     def _compute_returns(self, rollout: Rollout) -> dict[str, Samples]:
