@@ -1,12 +1,13 @@
 """All that a GPU host should be tried on, with no network: checks, rsl_rl beside us, and sizes.
 
-Each job is a process of its own, so one failure does not hide the rest. The checks take at most 8
+Each job is a process of its own, so one failure does not hide the rest. The checks take at most 15
 minutes. The comparison needs `pip install rsl-rl-lib==6.1.0`.
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import harness
 
-TOTAL_SECONDS, TEST_SECONDS, TRAINING_SECONDS = 465, 170, 8
+TOTAL_SECONDS, TEST_SECONDS, TRAINING_SECONDS = 900, 400, 8
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 ALGORITHM_TESTS = "tests/algorithms/test_every_algorithm.py"
 GRAPH_TESTS = "tests/engine/graphs/test_cuda_graphs.py"
@@ -74,6 +75,9 @@ def trainings(device: str) -> dict[str, list[str]]:
     simulator, _, sac = tasks
     jobs[f"{simulator}, resumed"] = [*jobs[f"{simulator}, {PRECISIONS[0]}"], "--ckpt_path=0.ckpt"]
     jobs[f"{sac}, as one graph"] = [*tasks[sac], "--model.runtime.compile=true"]
+    for precision in PRECISIONS[:2]:
+        flags = ["--model.runtime.compile=true", f"--trainer.precision={precision}"]
+        jobs[f"{simulator}, {precision}, as graphs"] = [*tasks[simulator], *flags]
     return jobs
 
 
@@ -129,7 +133,11 @@ def run_check(check: str, command: list[str], folder: Path, seconds: float) -> R
         return Row(check, False, f"stopped after {max(seconds, 0):.0f} s")
     last = (done.stdout.strip() or done.stderr.strip() or "no output").splitlines()[-1]
     # Pytest also succeeds if it skips every test. The graph gives way to eager updates with a note.
-    passed = done.returncode == 0 and " skipped" not in last and "runs eagerly" not in done.stderr
+    passed = (
+        done.returncode == 0
+        and " skipped" not in last
+        and not re.search("eagerly|not fused", done.stderr)
+    )
     if not passed:
         harness.progress(f"== {check}\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
     return Row(check, passed, last[:200].replace("|", "/"))

@@ -6,21 +6,5 @@ model:
     env:
       id: CartPole-v1
     total_steps: 60_000
-    gamma: 0.99
-    epsilon: {kind: linear, start: 1.0, end: 0.05, fraction: 0.2}
-    target_every: 256
-    replay:
-      capacity: 100_000
-      batch_size: 128
-      warmup_steps: 1_000
-      steps: 32
-      updates: 8
-      n_steps: 3
-    network:
-      hidden_sizes: [128, 128]
-      normalize_observations: true
-      unit_free: true
-    optimizer:
-      lr: {kind: linear, start: 1.0e-3, end: 0.0}
 trainer:
   gradient_clip_val: 10.0

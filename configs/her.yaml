@@ -17,6 +17,7 @@ model:
       steps: 32
       updates: 8
       hindsight: 0.8
+      n_steps: 1
     network:
       hidden_sizes: [128, 128]
       head: dueling

@@ -22,9 +22,11 @@ model:
       epochs: 8
       minibatch_size: 256
       gae_lambda: 0.8
+      normalize_returns: false
     network:
       hidden_sizes: [256, 256]
       activation: relu
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:

@@ -7,8 +7,8 @@ model:
     total_steps: 999_936  # whole rollouts within 1,000,000
     gamma: 0.95
     entropy_weight: 0.01
-    rollout: {steps: 16, gae_lambda: 0.9, normalize_advantages: true, normalize_returns: true}
-    network: {activation: relu, initial_std: 0.5}
+    rollout: {steps: 16, gae_lambda: 0.9, normalize_advantages: true, normalize_returns: true, scale_rewards: false}
+    network: {activation: relu, initial_std: 0.5, unit_free: false}
     optimizer:
       lr: {start: 7.0e-4, end: 0.0}  # at three times this, some seeds fail
       critic_lr: {start: 1.0e-2, end: 0.0}

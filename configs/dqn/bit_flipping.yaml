@@ -11,8 +11,8 @@ model:
     gamma: 0.9
     epsilon: {start: 1.0, end: 0.1, fraction: 0.1}
     target_every: 256
-    replay: {capacity: 50_000, batch_size: 128, steps: 8, updates: 8, hindsight: 0.8}
-    network: {hidden_sizes: [256], head: dueling, normalize_observations: true}
+    replay: {capacity: 50_000, batch_size: 128, steps: 8, updates: 8, hindsight: 0.8, n_steps: 1}
+    network: {hidden_sizes: [256], head: dueling, normalize_observations: true, unit_free: false}
     optimizer:
       lr: {start: 3.0e-3, end: 1.0e-4}
     evaluation: {every: 5_000}

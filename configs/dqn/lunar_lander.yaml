@@ -12,7 +12,7 @@ model:
     epsilon: {start: 1.0, end: 0.02, fraction: 0.3}
     target_every: 240
     replay: {capacity: 30_000, batch_size: 128, steps: 20, updates: 24, n_steps: 3}
-    network: {hidden_sizes: [128, 128], head: dueling}
+    network: {hidden_sizes: [128, 128], head: dueling, normalize_observations: false, unit_free: false}
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}
     evaluation: {every: 50_000, episodes: 5}

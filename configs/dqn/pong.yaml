@@ -18,9 +18,12 @@ model:
       warmup_steps: 80_000
       steps: 4
       updates: 1
+      n_steps: 1
     network:
       hidden_sizes: []
       image_features: 512
+      normalize_observations: false
+      unit_free: false
     optimizer:
       lr: 1.0e-4
     evaluation:

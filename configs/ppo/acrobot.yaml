@@ -9,5 +9,6 @@ model:
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}
     evaluation: {every: 100_000}
+    network: {unit_free: false}
 trainer:
   gradient_clip_val: 0.5

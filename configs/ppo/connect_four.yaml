@@ -18,10 +18,12 @@ model:
       epochs: 4
       minibatch_size: 256
       gae_lambda: 0.5
+      normalize_returns: false
     network:
       hidden_sizes: [128]
       activation: relu
       shared: true
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:

@@ -13,10 +13,12 @@ model:
       epochs: 4
       minibatch_size: 256
       sequence_length: 16
+      normalize_returns: false
     network:
       hidden_sizes: [32]
       memory: gru
       memory_size: 32
+      unit_free: false
     optimizer:
       lr: 3.0e-3
     evaluation:

@@ -8,7 +8,7 @@ model:
     gamma: 0.98
     entropy_weight: {start: 0.006, end: 0.0}  # keeps the Gaussian from narrowing too soon
     rollout: {steps: 256, epochs: 10, minibatch_size: 512, gae_lambda: 0.92, normalize_returns: true}
-    network: {initial_std: 0.3, activation: relu}
+    network: {initial_std: 0.3, activation: relu, unit_free: false}
     optimizer:
       lr: {start: 1.0e-3, end: 0.0}
     evaluation: {every: 200_000, episodes: 5}

@@ -7,7 +7,7 @@ model:
     total_steps: 999_424  # whole rollouts within 1,000,000
     gamma: 0.995
     rollout: {steps: 512, epochs: 10, minibatch_size: 512, gae_lambda: 0.95, normalize_returns: true}
-    network: {initial_std: 0.5}
+    network: {initial_std: 0.5, unit_free: false}
     optimizer:
       lr: {start: 1.0e-3, end: 0.0}
     evaluation: {every: 250_000, episodes: 5}

@@ -11,5 +11,6 @@ model:
     optimizer:
       lr: {start: 1.5e-3, end: 0.0}
     evaluation: {every: 200_000, episodes: 5}
+    network: {unit_free: false}
 trainer:
   gradient_clip_val: 0.5

@@ -14,8 +14,10 @@ model:
       steps: 128
       epochs: 4
       minibatch_size: 256
+      normalize_returns: false
     network:
       observation_keys: [image, direction]  # leaves out mission, which is text
+      unit_free: false
     optimizer:
       lr: 1.0e-3
     evaluation:

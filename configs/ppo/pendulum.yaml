@@ -13,7 +13,7 @@ model:
       gae_lambda: 0.9
       normalize_advantages: false
       normalize_returns: true
-    network: {activation: relu, initial_std: 0.7}
+    network: {activation: relu, initial_std: 0.7, unit_free: false}
     optimizer:
       lr: {start: 1.0e-3, end: 0.0}
     evaluation: {every: 20_000}

@@ -15,10 +15,12 @@ model:
       steps: 128
       epochs: 4
       minibatch_size: 256
+      normalize_returns: false
     network:
       hidden_sizes: []
       image_features: 512
       shared: true
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.5e-4, end: 0.0}
       kwargs: {eps: 1.0e-5}

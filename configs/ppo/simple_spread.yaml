@@ -19,6 +19,7 @@ model:
     network:
       hidden_sizes: [64, 64]
       normalize_observations: true
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:

@@ -18,6 +18,7 @@ model:
     network:
       critic_observation_keys: [state]
       normalize_observations: true
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:

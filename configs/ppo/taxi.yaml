@@ -18,6 +18,7 @@ model:
     network:
       # A table of the 500 states. With a hidden layer, some seeds get stuck from some starts.
       hidden_sizes: []
+      unit_free: false
     optimizer:
       lr: 0.1
     evaluation:

@@ -18,6 +18,7 @@ model:
       hidden_sizes: [64, 64]
       layer_norm: true
       normalize_observations: true
+      unit_free: false
     optimizer:
       lr: {kind: linear, start: 2.0e-3, end: 0.0}
     evaluation:

@@ -11,9 +11,10 @@ model:
       wrappers: [gymnasium.wrappers.FlattenObservation]
       num_envs: 64
     total_steps: 3_000_000
+    gamma: 0.99
     epsilon: {start: 1.0, end: 0.03, fraction: 0.1}
     rollout: {steps: 32, epochs: 2, minibatch_size: 256, gae_lambda: 0.65}
-    network: {hidden_sizes: [128, 128]}
+    network: {hidden_sizes: [128, 128], normalize_observations: false, unit_free: false}
     optimizer:
       lr: {start: 1.0e-3, end: 0.0}
     evaluation: {every: 500_000, max_episode_steps: 10_000}

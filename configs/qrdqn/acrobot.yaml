@@ -9,8 +9,8 @@ model:
     huber_delta: 10.0
     target_every: 80
     # With n_steps: 3, values reach their floor before some seeds have found the goal.
-    replay: {capacity: 100_000, batch_size: 128, steps: 20, updates: 80}
-    network: {hidden_sizes: [128, 128], quantiles: 10, normalize_observations: true}
+    replay: {capacity: 100_000, batch_size: 128, steps: 20, updates: 80, n_steps: 1}
+    network: {hidden_sizes: [128, 128], quantiles: 10, normalize_observations: true, unit_free: false}
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}
     evaluation: {every: 20_000}

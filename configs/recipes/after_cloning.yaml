@@ -13,5 +13,6 @@ model:
     optimizer:
       lr: {start: 3.0e-4, end: 0.0}
     evaluation: {every: 2_048}
+    network: {unit_free: false}
 trainer:
   gradient_clip_val: 0.5

@@ -10,3 +10,4 @@ model:
     optimizer:
       lr: {kind: cosine, start: 3.0e-3, end: 0.0}
     evaluation: {every: 500}
+    network: {unit_free: false}

@@ -16,7 +16,9 @@ model:
       steps: 128
       epochs: 4
       minibatch_size: 256
+      normalize_returns: false
     optimizer:
       lr: 1.0e-3
+    network: {unit_free: false}
 trainer:
   gradient_clip_val: 0.5

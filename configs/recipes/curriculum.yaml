@@ -12,10 +12,11 @@ model:
         distance: {values: [2, 5, 10, 20, 30], metric: rollout/success_rate, threshold: 0.8}
     total_steps: 60_000
     entropy_weight: 0.01
-    rollout: {steps: 128, epochs: 4, minibatch_size: 256}
+    rollout: {steps: 128, epochs: 4, minibatch_size: 256, normalize_returns: false}
     optimizer:
       lr: 1.0e-3
     evaluation: {metric: success_rate, episodes: 20}
     runtime: {epoch_steps: 2048}  # a lesson can end only with an epoch
+    network: {unit_free: false}
 trainer:
   gradient_clip_val: 0.5

@@ -10,7 +10,7 @@ model:
     temperature: 0.1
     tau: 0.02
     replay: {batch_size: 128, warmup_steps: 1_000, steps: 16, updates: 6, n_steps: 5}
-    network: {hidden_sizes: [64, 64], normalize_observations: true}
+    network: {hidden_sizes: [64, 64], normalize_observations: true, unit_free: false}
     optimizer:
       lr: {start: 2.0e-3, end: 2.0e-4}
     evaluation: {every: 1_000}

@@ -1,5 +1,5 @@
-# DQN with a slowly following target network, and one update for each env step. It takes several
-# minutes; dqn.yaml is the quick config for this task.
+# DQN with a slowly following target network, and one update for each env step. It takes a
+# minute or two; dqn.yaml is the quick config for this task.
 seed_everything: 0
 model:
   class_path: rl_lightning.DQN
@@ -13,17 +13,20 @@ model:
     tau: 0.05
     target_every: 10
     replay:
-      capacity: 10_000
-      batch_size: 256
+      capacity: 30_000  # a smaller one forgets every fall once the policy is good
+      batch_size: 128
       warmup_steps: 256
       steps: 1
       updates: 1
+      # The target follows in 200 updates, so one-step returns reach the end of the track too late.
+      n_steps: 8
     network:
       hidden_sizes: [256, 256, 256]
       activation: relu
+      unit_free: false
     optimizer:
       name: AdamW
-      lr: 1.0e-4
+      lr: {start: 6.0e-4, end: 0.0}
       kwargs: {amsgrad: true}
     evaluation:
       every: 2_000

@@ -18,7 +18,7 @@ model:
       minibatch_size: 256
       gae_lambda: 0.9
       normalize_returns: true
-    network: {activation: relu, initial_std: 0.7}
+    network: {activation: relu, initial_std: 0.7, unit_free: false}
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}
     evaluation: {every: 20_480}

@@ -15,8 +15,11 @@ model:
       window: 2_000
       updates: 5
       minibatch_size: 256
+      epochs: 4
+      normalize_returns: false
     network:
       hidden_sizes: [32]
+      unit_free: false
     optimizer:
       lr: 1.0e-2
     evaluation:

@@ -10,7 +10,7 @@ model:
     env: {id: Pendulum-v1}
     total_steps: 4_000  # updates
     tau: 0.02
-    network: {hidden_sizes: [64, 64]}
+    network: {hidden_sizes: [64, 64], unit_free: false}
     optimizer:
       lr: {kind: cosine, start: 3.0e-3, end: 0.0}
     evaluation: {every: 1_000}

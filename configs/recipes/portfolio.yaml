@@ -12,10 +12,14 @@ model:
     gamma: 0.9
     rollout:
       steps: 8
+      gae_lambda: 1.0
+      normalize_advantages: false
+      scale_rewards: false
     network:
       hidden_sizes: [64, 64]
       activation: tanh
       head: simplex
+      unit_free: false
     optimizer:
       lr: 4.0e-4
       critic_lr: 4.0e-3

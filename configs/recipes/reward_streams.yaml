@@ -16,11 +16,13 @@ model:
       steps: 64
       epochs: 4
       minibatch_size: 128
+      normalize_returns: false
     network:
       hidden_sizes: [64]
       activation: relu
       image_features: 32
       shared: true
+      unit_free: false
     optimizer:
       lr: 3.0e-3
 trainer:

@@ -23,6 +23,7 @@ model:
     network:
       observation_keys: [order, drift]
       shared: true
+      unit_free: false
     optimizer:
       lr: 1.0e-3
     evaluation:

@@ -26,6 +26,7 @@ model:
     network:
       observation_keys: [order, flow]
       shared: true
+      unit_free: false
     optimizer:
       lr: 1.0e-3
     evaluation:

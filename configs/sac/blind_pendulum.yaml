@@ -21,6 +21,8 @@ model:
       layer_norm: critic
       memory: gru
       memory_size: 32
+      normalize_observations: false
+      unit_free: false
     optimizer:
       lr: {start: 4.0e-3, end: 0.0}
     evaluation: {every: 8_000}

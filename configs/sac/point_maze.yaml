@@ -20,7 +20,8 @@ model:
       n_steps: 3
       hindsight: 0.8
       noise_steps: 64
-    network: {hidden_sizes: [64, 64], normalize_observations: true}
+    network: {hidden_sizes: [64, 64], normalize_observations: true, unit_free: false}
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}
     evaluation: {every: 10_000}
+    runtime: {epoch_steps: 4096}

@@ -18,7 +18,8 @@ model:
     dropped_quantiles: 0
     replay:
       {capacity: 200_000, batch_size: 128, warmup_steps: 5_000, steps: 16, updates: 24, n_steps: 3}
-    network: {hidden_sizes: [128, 128], quantiles: 8}
+    network: {hidden_sizes: [128, 128], quantiles: 8, normalize_observations: false, unit_free: false}
     optimizer:
       lr: {start: 2.0e-3, end: 0.0}
     evaluation: {every: 20_000, env_kwargs: {max_episode_steps: 1_000}}
+    runtime: {epoch_steps: 4096}

@@ -37,6 +37,23 @@ def toy(factory, num_envs=2, **kwargs):
     return {"id": None, "factory": factory, "kwargs": kwargs, "num_envs": num_envs}
 
 
+def textbook(algorithm):
+    """Settings with a constant rate, one-step targets and nothing rescaled, for known answers."""
+    rates = {PPO: 3e-4, A2C: 7e-4, PQN: 5e-4}
+    rate = next((lr for cls, lr in rates.items() if issubclass(algorithm, cls)), 1e-3)
+    settings = {"network": {"unit_free": False}, "optimizer": {"lr": rate}}
+    if issubclass(algorithm, PPO):
+        return settings | {"rollout": {"normalize_returns": False}}
+    if issubclass(algorithm, A2C):
+        rollout = {"gae_lambda": 1.0, "normalize_advantages": False, "scale_rewards": False}
+        return settings | {"rollout": rollout}
+    if issubclass(algorithm, PQN):
+        return settings | {"gamma": 0.99, "rollout": {"gae_lambda": 0.65}}
+    if issubclass(algorithm, DQN):
+        return settings | {"target_every": 500, "replay": {"n_steps": 1}}
+    return settings | {"tau": 0.005} if issubclass(algorithm, SAC | TD3) else {}
+
+
 def small(algorithm, seed=0, **changes):
     """Four epochs of 32 steps."""
     settings = {
@@ -54,7 +71,7 @@ def small(algorithm, seed=0, **changes):
         replay = {"capacity": 80, "batch_size": 8, "warmup_steps": 16, "steps": 4, "updates": 3}
         settings["replay"] = replay
     lightning.seed_everything(seed, verbose=False)
-    return algorithm(**merged(settings, changes))
+    return algorithm(**merged(merged(textbook(algorithm), settings), changes))
 
 
 class Watch(lightning.Callback):

@@ -1,3 +1,4 @@
+import torch
 import subprocess
 import sys
 import zipfile
@@ -19,7 +20,8 @@ FIXTURE = FORMATS / "1-ppo.ckpt"
 def test_every_format_loads_and_resumes(version, name):
     """Each fixture is two epochs of that variant. They are never written again."""
     path = FORMATS / f"{version}-{name}.ckpt"
-    assert read_checkpoint(path)["rl_lightning"]["format"] == version
+    assert torch.load(path)["rl_lightning"]["format"] == version
+    assert read_checkpoint(path)["rl_lightning"]["format"] == FORMAT_VERSION
     policy, model = load_policy(path), variant(name)
     assert policy.actions.parts == model.policy.actions.parts
     assert policy.normalizer.moments[0].count == 64

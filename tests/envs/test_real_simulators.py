@@ -191,3 +191,24 @@ def test_success_in_maniskill_is_reported_and_ends_nothing():
     assert steps[48].truncated
     assert steps[48].final_info["is_success"]
     assert not steps[49].info["is_success"]
+
+
+def test_playgrounds_domain_randomisation_reaches_each_env(monkeypatch):
+    playground = pytest.importorskip("mujoco_playground")
+    import jax
+
+    from rl_lightning.envs.backends.playground import make
+
+    def randomize(model, rng):
+        axes = jax.tree.map(lambda leaf: None, model).tree_replace({"opt.gravity": 0})
+        scales = jax.vmap(jax.random.uniform)(rng)[:, None] > 0.5
+        return model.tree_replace({"opt.gravity": 100 * scales * model.opt.gravity}), axes
+
+    monkeypatch.setattr(playground.registry, "get_domain_randomizer", lambda task: randomize)
+    batch = make(PLAYGROUND["id"], ENVS, "cpu", domain_randomization=True)
+    batch.reset(seed=0)
+    for _ in range(20):
+        observations, *_, info = batch.step(torch.zeros(ENVS, 1))
+    assert observations.equal(info["final_obs"])
+    has_fallen = observations[:, 1] < 0.99
+    assert 0 < has_fallen.sum() < ENVS

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
@@ -23,9 +24,7 @@ from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
 
-_ROLLOUT = RolloutConfig(
-    steps=16, epochs=1, minibatch_size=None, gae_lambda=1.0, normalize_advantages=False
-)
+_ROLLOUT = RolloutConfig(steps=16, epochs=1, minibatch_size=None, scale_rewards=True)
 
 
 class A2C(OnPolicy):
@@ -42,6 +41,8 @@ class A2C(OnPolicy):
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
+    default_num_envs = 16
+
     @validated
     def __init__(
         self,
@@ -55,8 +56,8 @@ class A2C(OnPolicy):
         limits: Fixed[CostLimits] = {},  # noqa: B006
         data: FixedOnOrOff[ImitationConfig | None] = None,
         rollout: RolloutConfig = _ROLLOUT,
-        network: NetworkConfig = NetworkConfig(normalize_observations=True),
-        optimizer: OptimizerConfig = OptimizerConfig(lr=7e-4),
+        network: NetworkConfig = UNIT_FREE_NETWORK,
+        optimizer: OptimizerConfig = FALLING_RATE,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import refuse_changed, refuse_critic_settings
+from rl_lightning.algorithms.defaults import UNIT_FREE_NETWORK
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, NonNegative
@@ -40,8 +41,10 @@ class BC(Offline):
         env: EnvLike | None = None,
         total_steps: Count,
         entropy_weight: NonNegative | Schedule = 0.0,
-        network: NetworkConfig = NetworkConfig(normalize_observations=True),
-        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
+        network: NetworkConfig = UNIT_FREE_NETWORK,
+        optimizer: OptimizerConfig = OptimizerConfig(
+            lr=Schedule(kind="cosine", start=3e-3, end=0.0)
+        ),
         evaluation: EvaluationConfig = OFFLINE_EVALUATION,
         runtime: RuntimeConfig = OFFLINE_RUNTIME,
     ) -> None:

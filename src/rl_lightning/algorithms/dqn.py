@@ -10,6 +10,7 @@ from rl_lightning.algorithms.building import (
     refuse_critic_settings,
     why_not_one_choice,
 )
+from rl_lightning.algorithms.defaults import FALLING_RATE, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.schedules import Schedule, crossings
 from rl_lightning.core.validation import Count, Fraction, Positive, PositiveFraction
@@ -59,11 +60,11 @@ class DQN(OffPolicy):
         double: bool = True,
         huber_delta: Positive | None = 1.0,
         tau: PositiveFraction = 1.0,
-        target_every: Count = 500,
+        target_every: Count = 256,
         data: DemonstrationsConfig | None = None,
-        replay: ReplayConfig = ReplayConfig(batch_size=64, steps=4),
-        network: NetworkConfig = NetworkConfig(activation="relu", initialization="torch"),
-        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
+        replay: ReplayConfig = ReplayConfig(batch_size=128, steps=32, updates=8, n_steps=3),
+        network: NetworkConfig = VALUE_NETWORK,
+        optimizer: OptimizerConfig = FALLING_RATE,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:

@@ -13,7 +13,9 @@ from rl_lightning.algorithms.building import (
     refuse_changed,
     refuse_q_critic_settings,
 )
-from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
+from rl_lightning.algorithms.defaults import VALUE_NETWORK
+from rl_lightning.algorithms.offline import OFFLINE_RUNTIME, Offline
+from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
     Count,
     Fixed,
@@ -35,10 +37,6 @@ from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.freezing import frozen_copy, polyak_update
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
-
-_NETWORK = NetworkConfig(
-    hidden_sizes=(256, 256), activation="relu", initialization="torch", normalize_observations=True
-)
 
 
 class IQL(Offline):
@@ -71,10 +69,12 @@ class IQL(Offline):
         inverse_temperature: NonNegative = 3.0,
         normalize_advantages: bool = True,
         scale_rewards: Fixed[bool] = True,
-        tau: PositiveFraction = 0.005,
-        network: NetworkConfig = _NETWORK,
-        optimizer: OptimizerConfig = OptimizerConfig(),
-        evaluation: EvaluationConfig = OFFLINE_EVALUATION,
+        tau: PositiveFraction = 0.02,
+        network: NetworkConfig = VALUE_NETWORK,
+        optimizer: OptimizerConfig = OptimizerConfig(
+            lr=Schedule(kind="cosine", start=1e-3, end=0.0)
+        ),
+        evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
         runtime: RuntimeConfig = OFFLINE_RUNTIME,
     ) -> None:
         if expectile == 1:

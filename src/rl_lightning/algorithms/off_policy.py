@@ -45,10 +45,6 @@ from rl_lightning.networks.normalization import ReturnUnit
 from rl_lightning.spaces.actions import Actions, within_bounds
 from rl_lightning.spaces.layout import Layout
 
-CONTINUOUS_NETWORK = NetworkConfig(
-    hidden_sizes=(256, 256), activation="relu", initialization="torch"
-)
-
 
 class OffPolicy(Algorithm[ReplayBatch]):
     """The base of every algorithm with a replay buffer."""

@@ -1,5 +1,6 @@
 """An actor and a critic that learn from fresh rollouts."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -18,6 +19,7 @@ from rl_lightning.algorithms.building import (
 )
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
+from rl_lightning.checkpoints.transfer import spread_for
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
@@ -38,6 +40,8 @@ from rl_lightning.networks.policy import Policy
 from rl_lightning.networks.team_policies import TeamPolicies
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.teams import joined_fields
+
+_LAST_STD_SHARE, _NARROWED_FROM = 0.07, 0.3  # under limits: of the first deviation, and of the run
 
 
 @contextmanager
@@ -216,6 +220,16 @@ class OnPolicy(Algorithm[RolloutBatch]):
         actions = self.policy.actions
         means = distribution.parameters()[:, actions.mask_size : actions.noise_size]
         return (means.abs() - 1).relu().square().sum(1).mean()
+
+    def on_cycle_start(self) -> None:
+        super().on_cycle_start()
+        if self.limits and isinstance(spread := getattr(self.policy.head, "spread", None), Tensor):
+            # Limits are steered by sampled episodes, so those have to end up like greedy ones.
+            initial, progress = self.policy.config.initial_std, self.env_steps / self.total_steps
+            widest = math.log(initial) + max(progress - _NARROWED_FROM, 0) / (
+                1 - _NARROWED_FROM
+            ) * math.log(_LAST_STD_SHARE)
+            spread.data.clamp_(max=float(spread_for(torch.tensor(widest, device="cpu"), initial)))
 
     def inference(self) -> AbstractContextManager[None]:
         return inference(self, *(each.critic for each in self._learners().values()))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.objectives.distillation import Distillation, TeacherConfig
 from rl_lightning.algorithms.objectives.kl import KLConfig, KLPenalty
 from rl_lightning.algorithms.on_policy import OnPolicy
@@ -69,9 +70,9 @@ class PPO(OnPolicy):
         limits: Fixed[CostLimits] = {},  # noqa: B006
         teacher: TeacherConfig | None = None,
         data: FixedOnOrOff[ImitationConfig | None] = None,
-        rollout: RolloutConfig = RolloutConfig(),
-        network: NetworkConfig = NetworkConfig(normalize_observations=True),
-        optimizer: OptimizerConfig = OptimizerConfig(),
+        rollout: RolloutConfig = RolloutConfig(epochs=10, normalize_returns=True),
+        network: NetworkConfig = UNIT_FREE_NETWORK,
+        optimizer: OptimizerConfig = FALLING_RATE,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
@@ -88,12 +89,14 @@ class PPO(OnPolicy):
         if teacher is not None:
             self.objectives["teacher"] = Distillation(teacher, self.policy, self.env_info)
 
+    def actor_loss(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        """The clipped surrogate. `ratio` is π(a|s) over its value when the action was taken."""
+        return clipped_surrogate_loss(ratio, advantages, self.now["clip_range"], self.dual_clip)
+
     def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
         prediction, clip_range = self.predict(batch), self.now["clip_range"]
         log_ratio = prediction.distribution.log_prob(batch.actions) - batch.log_probs
-        actor_loss = clipped_surrogate_loss(
-            log_ratio.exp(), batch.advantages, clip_range, self.dual_clip
-        )
+        actor_loss = self.actor_loss(log_ratio.exp(), batch.advantages)
         critic_loss = value_loss(prediction.values, batch.targets, batch.values, self.value_clip)
         loss, metrics = self.total_loss(actor_loss, critic_loss, prediction, batch)
         if batch.ends_pass:

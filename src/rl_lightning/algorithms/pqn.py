@@ -12,6 +12,7 @@ from rl_lightning.algorithms.building import (
     refuse_critic_settings,
     why_not_one_choice,
 )
+from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import inference
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fraction
@@ -33,8 +34,8 @@ from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import validated
 
-_ROLLOUT = RolloutConfig(steps=32, epochs=4, minibatch_size=128, gae_lambda=0.65)
-_NETWORK = NetworkConfig(hidden_sizes=(128, 128), activation="relu", layer_norm=True)
+_ROLLOUT = RolloutConfig(steps=32, gae_lambda=0.9)
+_NETWORK = replace(UNIT_FREE_NETWORK, activation="relu", layer_norm=True)
 
 
 class PQN(Algorithm[RolloutBatch]):
@@ -50,7 +51,7 @@ class PQN(Algorithm[RolloutBatch]):
     """
 
     policy: Policy[QHead]
-    head_class, default_num_envs = QHead, 16
+    head_class, default_num_envs = QHead, 32
 
     @validated
     def __init__(
@@ -58,13 +59,13 @@ class PQN(Algorithm[RolloutBatch]):
         *,
         env: EnvLike,
         total_steps: Count,
-        gamma: Fraction = 0.99,
+        gamma: Fraction = 0.995,
         epsilon: Fraction | Schedule = Schedule(start=1.0, end=0.05, fraction=0.2),
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = _NETWORK,
-        optimizer: OptimizerConfig = OptimizerConfig(lr=5e-4),
-        evaluation: EvaluationConfig = EvaluationConfig(),
-        runtime: RuntimeConfig = RuntimeConfig(),
+        optimizer: OptimizerConfig = FALLING_RATE,
+        evaluation: EvaluationConfig = EvaluationConfig(every=50_000),
+        runtime: RuntimeConfig = RuntimeConfig(epoch_steps=10_000),
     ) -> None:
         refuse_critic_settings(type(self).__name__, network, optimizer)
         refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
+from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.validation import (
     Count,
     Fixed,
@@ -68,14 +69,14 @@ class SAC(ContinuousControl):
         target_entropy: Real | None = None,
         entropy_per_entry: Real = -1.0,
         actor_every: Fixed[Count] = 1,
-        tau: PositiveFraction = 0.005,
+        tau: PositiveFraction = 0.01,
         limits: Fixed[CostLimits] = {},  # noqa: B006
         data: DemonstrationsConfig | None = None,
-        replay: ReplayConfig = ReplayConfig(),
-        network: NetworkConfig = CONTINUOUS_NETWORK,
-        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
-        evaluation: EvaluationConfig = EvaluationConfig(),
-        runtime: RuntimeConfig = RuntimeConfig(),
+        replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
+        network: NetworkConfig = VALUE_NETWORK,
+        optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
+        evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
+        runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
         for key, is_set in [
             ("target_entropy", target_entropy is not None),

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.off_policy import CONTINUOUS_NETWORK, ContinuousControl
+from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fraction, NonNegative, PositiveFraction
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
@@ -53,13 +54,13 @@ class TD3(ContinuousControl):
         target_noise: NonNegative = 0.2,
         target_noise_clip: NonNegative = 0.5,
         actor_every: Count = 2,
-        tau: PositiveFraction = 0.005,
+        tau: PositiveFraction = 0.01,
         data: DemonstrationsConfig | None = None,
-        replay: ReplayConfig = ReplayConfig(),
-        network: NetworkConfig = CONTINUOUS_NETWORK,
-        optimizer: OptimizerConfig = OptimizerConfig(lr=1e-3),
-        evaluation: EvaluationConfig = EvaluationConfig(),
-        runtime: RuntimeConfig = RuntimeConfig(),
+        replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
+        network: NetworkConfig = VALUE_NETWORK,
+        optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
+        evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
+        runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         self.build(network, replay, self.head_class, data)

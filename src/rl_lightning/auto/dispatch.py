@@ -26,10 +26,9 @@ def train(
         quiet: Show no progress.
         trust_code: Run whatever classes the config inside a checkpoint names.
     """
-    config = merge({}, config)
-    if not is_auto(config):
+    if not is_auto(merge({}, config)):
         return training.train(config, callbacks=callbacks, quiet=quiet, trust_code=trust_code)
     from rl_lightning.auto.race import run_race
 
-    check_config(config)
+    check_config(config := merge({}, config))
     return run_race(config, callbacks, quiet=quiet)

@@ -12,10 +12,11 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from rl_lightning.checkpoints.upgrade import FORMAT_VERSION as FORMAT_VERSION
+from rl_lightning.checkpoints.upgrade import SECTION as SECTION
+from rl_lightning.checkpoints.upgrade import upgrade
 from rl_lightning.core.errors import InputError, RunError
 
-SECTION = "rl_lightning"
-FORMAT_VERSION = 2
 _TAG = "__type__"
 
 
@@ -77,11 +78,12 @@ def _load(source: Path | IO[bytes], name: object, **how: Any) -> dict[str, Any]:
     except Exception as error:  # torch raises all sorts of errors on a damaged archive
         cause = str(error).partition("\n")[0]
         raise InputError(f"{name} is damaged, or is not a checkpoint: {cause}") from None
-    check_format(checkpoint, str(name))
+    bring_up_to_date(checkpoint, str(name))
     return checkpoint
 
 
-def check_format(checkpoint: Any, name: str) -> None:
+def bring_up_to_date(checkpoint: Any, name: str) -> None:
+    """Refuse what is not a checkpoint that this release reads, and upgrade an earlier one."""
     section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
     if not (isinstance(section, dict) and isinstance(section.get("format"), int)):
         raise InputError(f"{name} is not an rl_lightning checkpoint")
@@ -90,6 +92,7 @@ def check_format(checkpoint: Any, name: str) -> None:
             f"{name} has format {section['format']}, but this release reads up to format "
             f"{FORMAT_VERSION}; upgrade rl_lightning"
         )
+    upgrade(checkpoint)
 
 
 def to_plain(value: Any) -> Any:

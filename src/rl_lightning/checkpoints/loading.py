@@ -102,7 +102,7 @@ def _refuse_imports(name: object, needed: list[str]) -> None:
 def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The state dict, in which the policy's pruned or parametrised layers have plain weights."""
     weights = dict(checkpoint["state_dict"])
-    for name, value in checkpoint[SECTION].get("computed_weights", {}).items():
+    for name, value in checkpoint[SECTION]["computed_weights"].items():
         layer, _, attribute = f"policy.{name}".rpartition(".")
         sources = (f"{layer}.{attribute}_", f"{layer}.parametrizations.{attribute}.")
         weights = {key: each for key, each in weights.items() if not key.startswith(sources)}

@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
-from rl_lightning.checkpoints.format import SECTION, check_format
+from rl_lightning.checkpoints.format import SECTION
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import Parameters, as_plain
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.placement import DEVICE, names_a_device
 from rl_lightning.settings.arguments import Arguments
 from rl_lightning.settings.encoding import SavedArguments, concealed, saved_arguments
-from rl_lightning.settings.history import changes, complete
+from rl_lightning.settings.history import Change, changes, complete, is_inherited
 from rl_lightning.settings.notation import PREFIX
 
 BLOBS = "stored_values"
 """Format 1 has no such key, and holds tuples and arrays as lists."""
-
+GIVEN = "given"
+"""`Arguments.given`. Checkpoints of the first releases do not say."""
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -73,6 +74,42 @@ def environment_name(checkpoint: Mapping[str, Any]) -> str | None:
     return EnvConfig(id=env.get("id"), factory=factory).name if factory or env.get("id") else None
 
 
+def _differences(checkpoint: Mapping[str, Any], arguments: Arguments) -> list[Change]:
+    old = concealed(checkpoint["hyper_parameters"])  # earlier releases kept secrets
+    is_exact = BLOBS in checkpoint[SECTION]
+    settings = saved_arguments(arguments).settings if is_exact else as_plain(arguments.values)
+    settings = concealed(settings)
+    # Format 1 does not hold what a subclass chooses for its parent.
+    chosen = {name: value for name, value in settings.items() if name not in arguments.init_args}
+    found = changes(arguments.parameters, complete(arguments.parameters, chosen | old), settings)
+    rewritten = saved_arguments(arguments).rewritten
+    return [change for change in found if (repr(change.old), repr(change.new)) not in rewritten]
+
+
+def inherited_settings(checkpoint: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
+    """By dotted key, the saved values that a resume keeps in place of today's defaults."""
+    given = arguments.given | set(checkpoint[SECTION].get(GIVEN, ()))
+    return {
+        key: old
+        for key, old, *_ in _differences(checkpoint, arguments)
+        if key.partition(".")[0] in arguments.init_args and is_inherited(key, old, given)
+    }
+
+
+def with_settings(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with other values under some dotted keys."""
+    changed = dict(arguments)
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        if rest:
+            group = changed[name]
+            value = with_settings(
+                group if isinstance(group, Mapping) else vars(group), {rest: value}
+            )
+        changed[name] = value
+    return changed
+
+
 def check_resume(
     checkpoint: Mapping[str, Any], class_path: str, arguments: Arguments, files: Mapping[str, int]
 ) -> Changes:
@@ -80,26 +117,15 @@ def check_resume(
 
     `files` has checksums by setting. Such a file may move, but not change where it lies.
     """
-    check_format(checkpoint, "the checkpoint")
     if (saved := checkpoint[SECTION]["algorithm"]) != class_path:
         raise InputError(f"the checkpoint is of {saved}, not of {class_path}{_INSTEAD}")
     if not checkpoint[SECTION]["ranks"]:
         raise InputError(
             f"the checkpoint holds weights only, so training cannot resume from it{_INSTEAD}"
         )
-    old = concealed(checkpoint["hyper_parameters"])  # earlier releases kept secrets
-    is_exact = BLOBS in checkpoint[SECTION]
-    settings = saved_arguments(arguments).settings if is_exact else as_plain(arguments.values)
-    settings = concealed(settings)
-    # Format 1 does not hold what a subclass chooses for its parent.
-    chosen = {name: value for name, value in settings.items() if name not in arguments.init_args}
-    found = list(
-        changes(arguments.parameters, complete(arguments.parameters, chosen | old), settings)
-    )
-    rewritten = saved_arguments(arguments).rewritten
-    found = [change for change in found if (repr(change.old), repr(change.new)) not in rewritten]
+    found = _differences(checkpoint, arguments)
     saved_files, changed = (
-        checkpoint[SECTION].get("outside_files", {}),
+        checkpoint[SECTION]["outside_files"],
         {each.key for each in found},
     )
     same_files = {

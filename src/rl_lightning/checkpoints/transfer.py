@@ -69,7 +69,7 @@ def _output_kind(policy: Mapping[str, Any]) -> _OutputKind:
 def spread_for(log_std: Tensor, initial_std: float) -> Tensor:
     """The free parameter of a stochastic head with this log standard deviation, or the nearest."""
     low, high = LOG_STD_BOUNDS
-    at_zero = torch.tensor((math.log(initial_std) - low) / (high - low))
+    at_zero = log_std.new_tensor((math.log(initial_std) - low) / (high - low))
     return torch.logit((log_std - low) / (high - low), eps=1e-4) - torch.logit(at_zero)
 
 

@@ -1,14 +1,15 @@
 """Config files and a command line of dotted overrides, as one plain dict."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from rl_lightning.config.sections import check_config, check_section, without_network
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import suggestion
-from rl_lightning.settings.merge import merge
+from rl_lightning.core.validation import flatten, suggestion
+from rl_lightning.settings.merge import merge, overlaps
 from rl_lightning.settings.notation import PREFIX
 from rl_lightning.settings.syntax import MAX_BYTES, parse_value, parse_yaml
 
@@ -96,22 +97,43 @@ def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
     return decode_stored(config, StoredValues(read_checkpoint(last)))
 
 
+class LoadedConfig(dict[str, Any]):
+    """A config that knows which of its algorithm's settings came from packaged files."""
+
+    names: Sequence[str] = ()
+    """Of those files."""
+    packaged: Mapping[str, Any] = MappingProxyType({})
+    """Their values by dotted key, where no override has replaced them."""
+
+
+def algorithm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key."""
+    model = config.get("model")
+    settings = model.get("init_args") if isinstance(model, Mapping) else None
+    return flatten(settings) if isinstance(settings, Mapping) else {}
+
+
 def load_config(argv: Sequence[str]) -> dict[str, Any]:
     """Merge files and overrides from left to right. The algorithm's go under `init_args`."""
-    layers: list[tuple[dict[str, Any], bool]] = []
+    layers: list[tuple[dict[str, Any], str | None]] = []
+    names = {path: name for name, path in packaged_configs().items()}
     for key, text in _options(argv):
         if key == "config":
             path = find_config(text)
-            is_packaged = path.resolve() in packaged_configs().values()
-            layers.append((_with_stored_values(read_config(path), path), is_packaged))
+            layers.append((_with_stored_values(read_config(path), path), names.get(path.resolve())))
         else:
             value = text if key in _TEXT_OPTIONS and text else parse_value(text, f"--{key}")
-            layers.append(({key: value}, False))
+            layers.append(({key: value}, None))
     parents = [layer["init_from"] for layer, _ in layers if "init_from" in layer]
     has_parent = bool(parents and parents[-1])
     config: dict[str, Any] = {}
-    for layer, is_packaged in layers:
-        config = merge(config, without_network(layer) if has_parent and is_packaged else layer)
+    packaged: dict[str, Any] = {}
+    for layer, name in layers:
+        config = merge(config, without_network(layer) if has_parent and name else layer)
+        own = algorithm_settings(merge({}, layer))
+        packaged = (
+            packaged | own if name else {k: v for k, v in packaged.items() if not overlaps(k, own)}
+        )
     if (
         isinstance(seed := config.get("seed_everything"), str)
         and seed.isdecimal()
@@ -119,4 +141,6 @@ def load_config(argv: Sequence[str]) -> dict[str, Any]:
     ):
         config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
     check_config(config)
-    return config
+    loaded = LoadedConfig(config)
+    loaded.names, loaded.packaged = [name for _, name in layers if name], packaged
+    return loaded

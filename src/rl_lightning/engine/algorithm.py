@@ -13,10 +13,22 @@ from typing import Any, Literal, Self
 import torch
 from lightning import LightningModule, Trainer
 
-from rl_lightning.checkpoints.format import FORMAT_VERSION, SECTION, check_if_local
+from rl_lightning.checkpoints.format import (
+    FORMAT_VERSION,
+    SECTION,
+    bring_up_to_date,
+    check_if_local,
+)
 from rl_lightning.checkpoints.loading import describe_policy, saved_spaces, saved_weights
 from rl_lightning.checkpoints.overlay import SettingsFile
-from rl_lightning.checkpoints.saved_settings import Changes, check_resume, save_arguments
+from rl_lightning.checkpoints.saved_settings import (
+    GIVEN,
+    Changes,
+    check_resume,
+    inherited_settings,
+    save_arguments,
+    with_settings,
+)
 from rl_lightning.checkpoints.trust import sign
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
@@ -380,34 +392,36 @@ class Algorithm(Stepping[Batch]):
             "ranks": self.rank_state.snapshots() if "optimizer_states" in checkpoint else [],
         }
         save_arguments(checkpoint, saved_arguments(arguments_of(self)))
-        optional = {
+        section |= {
             "computed_weights": computed_weights(self.policy),
             "frozen_parts": list(self.rank_state.frozen_parts),
             "has_parent": self.warms_up_with_policy,
+            GIVEN: sorted(arguments_of(self).given),
         }
-        section |= {key: value for key, value in optional.items() if value}
         sign(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        bring_up_to_date(checkpoint, "the checkpoint")
         trainer = None
         with suppress(RuntimeError):  # it has none
             trainer = self.trainer
         if trainer is not None:
             check_if_local(trainer.ckpt_path)
-        if (arranged := self.arranged_for(checkpoint)) is not self:
+        resumes = trainer is not None and trainer.state.fn == "fit"
+        if (arranged := self.arranged_for(checkpoint, resumes=trainer is not None)) is not self:
             if trainer is not None:
                 self._first_callback.teardown(trainer, self, "fit")
             vars(self).update(vars(arranged))  # the caller holds this object, and not that one
             self.trainer = trainer
             if trainer is not None:
                 self.setup(trainer.state.fn or "fit")
-        if trainer is None or trainer.state.fn != "fit":  # anything else takes the weights alone
+        if trainer is None or not resumes:  # anything else takes the weights alone
             return
         changes = self.changes_on_resume(checkpoint)
         for key, (old, new) in changes.items():
             notify(f"{key} changes from {old} to {new}.", logging.INFO)
-        self.warms_up_with_policy |= checkpoint[SECTION].get("has_parent", False)
-        if frozen := checkpoint[SECTION].get("frozen_parts"):
+        self.warms_up_with_policy |= checkpoint[SECTION]["has_parent"]
+        if frozen := checkpoint[SECTION]["frozen_parts"]:
             self.hold_still(frozen)
         self._resources.close()
         self.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
@@ -419,15 +433,23 @@ class Algorithm(Stepping[Batch]):
     def changes_on_resume(self, checkpoint: Mapping[str, Any]) -> Changes:
         return check_resume(checkpoint, self.class_path, arguments_of(self), self.outside_files())
 
-    def arranged_for(self, checkpoint: Mapping[str, Any]) -> Self:
-        """Itself, or a new algorithm if these weights read the spaces in another way or order."""
-        trained = saved_spaces(checkpoint)
-        if self.env_info.as_trained(trained, self.env.read_as) is self.env_info:
+    def arranged_for(self, checkpoint: Mapping[str, Any], *, resumes: bool = False) -> Self:
+        """Itself, or a new algorithm if these weights read the spaces in another way or order.
+
+        One that `resumes` also keeps the defaults that the run began with.
+        """
+        trained, arguments = saved_spaces(checkpoint), arguments_of(self)
+        is_its_run = resumes and checkpoint[SECTION]["algorithm"] == self.class_path
+        inherited = inherited_settings(checkpoint, arguments) if is_its_run else {}
+        if not inherited and self.env_info.as_trained(trained, self.env.read_as) is self.env_info:
             return self
+        if inherited:
+            notify(f"This run keeps the {', '.join(inherited)} that it began with.", logging.INFO)
         self.close()
         other = type(self).__new__(type(self))
         other._trained_spaces = trained
-        other.__init__(**arguments_of(self).init_args)  # type: ignore[misc]
+        other.__init__(**with_settings(arguments.init_args, inherited))  # type: ignore[misc]
+        arguments_of(other).given = arguments.given
         return other
 
     def hold_still(self, frozen_parts: Sequence[str]) -> None:

@@ -1,8 +1,9 @@
 """An algorithm's environment, probed before anything is built."""
 
 import logging
-from collections.abc import Container
-from contextlib import closing
+import os
+from collections.abc import Container, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 
 from rl_lightning.actors import RandomActor
 from rl_lightning.core.distributed import notify
-from rl_lightning.core.randomness import globals_preserved
+from rl_lightning.core.randomness import globals_preserved, seed_globals
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import COST
 from rl_lightning.envs.make import takes_a_device
-from rl_lightning.envs.placement import DEVICE, device_for
+from rl_lightning.envs.placement import DEVICE, device_for, local_rank
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
@@ -25,8 +26,17 @@ from rl_lightning.networks.policy import Policy
 _EPISODES_TO_FIND_A_COST, _STEPS_TO_FIND_A_COST = 20, 2_000
 
 
-def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
+@contextmanager
+def _seeded_by_rank() -> Iterator[None]:
+    """A simulator that is kept draws its masses and frictions now, and each rank needs its own."""
     with globals_preserved():
+        if rank := int(os.environ.get("RANK") or local_rank() or 0):
+            seed_globals((torch.initial_seed() + rank) % 2**32)
+        yield
+
+
+def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
+    with _seeded_by_rank():
         info = inspect_env(env, also_evaluated=evaluation.every is not None)
         # A mistake there should not wait for the fit, unless finding it takes a long build.
         if evaluation.env_kwargs and info.device is None:
@@ -47,7 +57,7 @@ def on_run_device(env: EnvConfig, info: EnvInfo) -> EnvInfo:
     if torch.device(device_for(env.kwargs.get(DEVICE))) == torch.device(info.device):
         return info
     info.source.close()
-    with globals_preserved():
+    with _seeded_by_rank():
         moved = inspect_env(env)
     return replace(info, source=moved.source, device=moved.device)
 

@@ -194,6 +194,14 @@ class Reporter:
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
 
+    def evaluate_now(self, clock: Clock) -> None:
+        """Outside an epoch. All ranks must call this together."""
+        assert self.evaluations is not None
+        clock.make_room()
+        with averaged_weights(self._module):
+            metrics = self.evaluations.score()
+        self.publisher.publish(self._module, metrics, clock.env_steps)
+
     def _episodes_due(
         self, clock: Clock, evaluations: TrainingEvaluator, metrics: dict[str, float]
     ) -> int:

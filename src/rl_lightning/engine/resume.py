@@ -49,7 +49,7 @@ class RankState:
             )
         self._saved = saved = from_plain(ranks[rank])
         self.seed, self.elapsed = saved["seed"], saved["elapsed"]
-        self.compiles = saved.get("compiles", False)
+        self.compiles = saved["compiles"]
 
     def begin(self, rank: int, world_size: int) -> None:
         """`seed_everything` gives all ranks one stream, so this parts them."""

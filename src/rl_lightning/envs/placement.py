@@ -50,7 +50,8 @@ def device_for(asked: object | None) -> str:
         return run if run.startswith("cuda") else "cpu"
     if not (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
         return "cpu"
-    return f"cuda:{(int(index or 0) if (rank := local_rank()) is None else rank) % count}"
+    present = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return f"cuda:{(int(index or present) if (rank := local_rank()) is None else rank) % count}"
 
 
 def placed(function: Callable[..., Any] | None, kwargs: Mapping[str, Any]) -> dict[str, Any]:

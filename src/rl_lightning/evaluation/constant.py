@@ -16,7 +16,7 @@ from rl_lightning.spaces.values import constant, library_of
 _FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
 ROWS_TO_SEARCH, MOST_ROUNDS = 256, 3
 """In a wide simulator."""
-_ALWAYS_TRIED = 3
+_SHORTEST_TRY = 20
 _WANTED_TRIES, _MOST_EPISODES_A_TRY = 40, 16
 _SHARE_TO_CONFIRM = 0.25
 _STEPS = 0.5 ** np.arange(1, 11)
@@ -57,42 +57,46 @@ def _extremes(actions: Actions) -> Iterator[np.ndarray]:
 
 
 class _Search:
-    """A compass search. Every action is tried on the same episodes."""
+    """A compass search. Every action is tried on the same episodes, or on their first steps."""
 
     def __init__(self, evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> None:
         self._evaluator, self._actions, self._metric = evaluator, actions, metric
         self._last_step = evaluator.steps + (1 - _SHARE_TO_CONFIRM) * steps
         self.best = doing_nothing(actions)
-        first = self._play(self.best, [_FIRST_SEED])
-        episodes = steps // (_WANTED_TRIES * max(first.lengths[0], 1))
+        length = max(self._play(self.best, [_FIRST_SEED]).lengths[0], 1)
+        episodes = steps // (_WANTED_TRIES * length)
         self._seeds = range(_FIRST_SEED, _FIRST_SEED + np.clip(episodes, 2, _MOST_EPISODES_A_TRY))
         count = int(_SHARE_TO_CONFIRM / 2 * _WANTED_TRIES * min(episodes, _MOST_EPISODES_A_TRY))
-        self._fresh_seeds = range(self._seeds.stop, self._seeds.stop + count)
+        self._fresh_seeds = range(self._seeds.stop, self._seeds.stop + max(count, 1))
+        self._cap = None if episodes >= 2 else max(steps // (2 * _WANTED_TRIES), _SHORTEST_TRY)
         self._values: dict[bytes, tuple[float, ...]] = {}
         self._value(self.best)
 
-    def _play(self, raw: np.ndarray, seeds: Sequence[int]) -> Score:
-        return self._evaluator.run(ConstantActor(self._actions, raw), seeds)
+    def _play(self, raw: np.ndarray, seeds: Sequence[int], cap: int | None = None) -> Score:
+        return self._evaluator.run(ConstantActor(self._actions, raw), seeds, cap=cap)
 
     def _value(self, raw: np.ndarray) -> tuple[float, ...]:
         if (key := (raw + 0.0).tobytes()) not in self._values:
-            self._values[key] = self._value_on(raw, self._seeds)
+            self._values[key] = self._value_on(raw, self._seeds, self._cap)
         return self._values[key]
 
-    def _value_on(self, raw: np.ndarray, seeds: Sequence[int]) -> tuple[float, ...]:
-        return rank(self._play(raw, seeds).metrics, self._metric)
+    def _value_on(
+        self, raw: np.ndarray, seeds: Sequence[int], cap: int | None = None
+    ) -> tuple[float, ...]:
+        return rank(self._play(raw, seeds, cap).metrics, self._metric)
 
     def run(self) -> np.ndarray:
         for raw in self._candidates():
-            if len(self._values) >= _ALWAYS_TRIED and self._evaluator.steps >= self._last_step:
+            if len(self._values) >= _WANTED_TRIES and self._evaluator.steps >= self._last_step:
                 break
             if self._value(raw) > self._value(self.best):
                 self.best = raw
-        # Where losses are rare and large, the best on a few episodes is one that was lucky.
-        idle = doing_nothing(self._actions)
-        if np.array_equal(idle, self.best) or not self._fresh_seeds:
+        # The best on a few episodes may have been lucky, and on their first steps short-sighted.
+        others = [doing_nothing(self._actions), *(_extremes(self._actions) if self._cap else ())]
+        finalists = list({(raw + 0.0).tobytes(): raw for raw in (self.best, *others)}.values())
+        if len(finalists) == 1:
             return self.best
-        return max(self.best, idle, key=lambda raw: self._value_on(raw, self._fresh_seeds))
+        return max(finalists, key=lambda raw: self._value_on(raw, self._fresh_seeds))
 
     def _candidates(self) -> Iterator[np.ndarray]:
         """From coarse to fine, each from the best so far."""
@@ -102,11 +106,8 @@ class _Search:
             for choice in np.random.default_rng(0).permutation(size):
                 yield np.r_[self.best[:column], choice, self.best[column + 1 :]]
         axes = np.eye(width)[len(sizes) :]
-        if len(axes) > 1:  # like entries, such as orders, tend to have like values
-            yield from self._moves([axes.sum(0)])
-        yield from self._moves(axes)
-
-    def _moves(self, directions: Any) -> Iterator[np.ndarray]:
+        # Like entries, such as orders, tend to have like values.
+        directions = [axes.sum(0), *axes] if len(axes) > 1 else axes
         for step, direction, sign in itertools.product(_STEPS, directions, (1, -1)):
             start = None
             while start is not self.best:

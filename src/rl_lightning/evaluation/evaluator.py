@@ -1,8 +1,9 @@
 """Scoring actors on the environment itself, never on its compiled version."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from rl_lightning.envs.batched.source import sized_to_play
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult
 from rl_lightning.envs.make import dependencies_named
+from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
@@ -25,7 +27,7 @@ from rl_lightning.spaces.description import TO_SCORE, Misfit
 from rl_lightning.spaces.fields import Arrays, Field
 from rl_lightning.spaces.layout import Layout
 
-_MOST_COPIES = 16
+_MOST_COPIES, _TURNS = 16, 4
 
 
 class _InEnvSpaces(PolicyActor):
@@ -156,17 +158,47 @@ class Evaluator:
         return Score(seeds, episodes, cap, self.reports_success, self.limits)
 
     def run_each(
+        self,
+        actors: Sequence[Actor],
+        seeds: Sequence[int],
+        observers: Sequence[Observer[Any]] = (),
+        *,
+        may_fail_from: float = math.inf,
+        **how: Any,
+    ) -> list[Score | Exception]:
+        """Score several players fairly. The observers and `how` are for the first.
+
+        A player from the index `may_fail_from` on gets its error in place of a score.
+        """
+        if self.info.is_wide:
+            with suppress(Exception):  # one at a time, they show who is at fault
+                return [*self._side_by_side(actors, seeds, observers)]
+        # An env may drift from one reset to the next, so players take turns, and in both orders.
+        has_copies = isinstance(self.info.source, SingleSource) and len(actors) > 1
+        size = math.ceil(len(seeds) / (_TURNS if has_copies else 1))
+        parts: list[list[Score]] = [[] for _ in actors]
+        failures: dict[int, Exception] = {}
+        for turn, first in enumerate(range(0, len(seeds), size)):
+            for index in range(len(actors))[:: (-1) ** turn]:
+                own = {"observers": observers, **how} if index == 0 else {}
+                try:
+                    if index not in failures:
+                        parts[index].append(self.run(actors[index], seeds[first:][:size], **own))
+                except Exception as error:
+                    if index < may_fail_from:
+                        raise
+                    failures[index] = error
+        return [failures.get(index) or Score.joined(each) for index, each in enumerate(parts)]
+
+    def _side_by_side(
         self, actors: Sequence[Actor], seeds: Sequence[int], observers: Sequence[Observer[Any]] = ()
     ) -> list[Score]:
-        """A wide simulator plays as many side by side as fit, each in envs of its own.
-
-        The observers follow the first, whose rows come first.
-        """
-        count, fit = len(seeds), self.info.rows // len(seeds) if self.info.is_wide else 1
+        """As many at a time as fit, each in envs of its own. The first one's rows come first."""
+        count = len(seeds)
         together = list(
             itertools.takewhile(
                 lambda each: each.takes_tensors and each.actions.parts == actors[0].actions.parts,
-                actors[:fit],
+                actors[: self.info.rows // count],
             )
         )
         if len(together) < 2:
@@ -175,7 +207,7 @@ class Evaluator:
             all_seeds = range(seeds[0], seeds[0] + count * len(together))
             scores = self.run(SideBySide(together, count), all_seeds, observers).split(count)
         rest = actors[len(scores) :]
-        return scores + (self.run_each(rest, seeds) if rest else [])
+        return scores + (self._side_by_side(rest, seeds) if rest else [])
 
     def _opened(self, layout: Layout, render_mode: str | None, seed: int) -> EpisodeBatch:
         """Those that are open serve an actor that reads no more than they give."""

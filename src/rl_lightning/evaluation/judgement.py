@@ -1,18 +1,14 @@
 """The end of a run: its best and last policies, and its baselines, on the same fresh episodes."""
 
-import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from rl_lightning.actors import Actor
-from rl_lightning.core.distributed import notify
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
@@ -56,6 +52,11 @@ class Judgement:
     opponents: Sequence[str]
     sampled: Score | None = None
     """The last policy's with sampled actions, if training had scored above its greedy ones."""
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """By name, why a baseline could not be played."""
+    has_searched: bool = True
+    """Whether `constant` is the best of a search. If not, it only did nothing."""
+    has_learned: bool = True
 
     @cached_property
     def margins(self) -> dict[str, Margin]:
@@ -65,22 +66,28 @@ class Judgement:
     @property
     def verdict(self) -> Verdict | None:
         verdict, is_whole = verdict_of(self.margins), all(self.baselines.values())
-        return verdict if is_whole or verdict == "worse" else "unclear"
+        is_in_doubt = not is_whole or (verdict == "better" and not self.has_learned)
+        return "unclear" if is_in_doubt and verdict != "worse" else verdict
 
     def findings(self) -> dict[str, str]:
         """Labelled lines for a person."""
-        lines = {}
-        if self.verdict == verdict_of(self.margins) and self.margins:
-            lines["Verdict"] = describe_verdict(self.margins)
-        elif self.baselines:
-            lines["Verdict"] = "unclear, as a baseline could not be played"
+        lines, names = {}, {} if self.has_searched else {"constant": "doing nothing"}
+        margins = {names.get(name, name): each for name, each in self.margins.items()}
+        if not self.has_learned:
+            lines["Verdict"] = f"{self.verdict or 'none'}, as nothing was learned"
+        elif self.verdict == verdict_of(margins) and margins:
+            lines["Verdict"] = describe_verdict(margins)
+        elif self.failures:
+            lines["Verdict"] = f"unclear, as {' and '.join(self.failures)} could not be played"
         against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
         episodes = f"on {len(self.best.seeds)} fresh episodes{against}"
         lines["Score"] = f"{self.describe(self.best)} {episodes}"
         if self.best.limits:
             lines["Limits"] = "\n".join(self.best.describe_costs())
-        if self.margins:
-            lines["Baselines"] = "\n".join(itertools.starmap(describe_margin, self.margins.items()))
+        if self.baselines:
+            failed = (f"{name} raised {cause}" for name, cause in self.failures.items())
+            played = itertools.starmap(describe_margin, margins.items())
+            lines["Baselines"] = "\n".join([*played, *failed])
         return lines
 
     def describe(self, score: Score) -> str:
@@ -200,25 +207,24 @@ def judge(
     actions, players = own[0].actions, baselines_of(evaluator.env, config)
     bounds = _TimeAtBounds(actions, plan.episodes)
 
-    @functools.cache
-    def actor(name: str) -> Actor:
-        return actor_of(players[name], evaluator, actions, metric, plan.searched)
-
-    def play(name: str) -> Score | None:
+    actors, failures = {}, {}
+    for name, player in players.items():
         try:
-            return evaluator.run(actor(name), seeds)
+            actors[name] = actor_of(player, evaluator, actions, metric, plan.searched)
         except Exception as error:  # an env may fail on actions that no policy of the run took
-            notify(f"The baseline {name} could not be played: {type(error).__name__}: {error}")
-            return None
-
-    scores: list[Any] = []
-    if evaluator.info.is_wide:
-        with contextlib.suppress(Exception):  # one at a time, they show who is at fault
-            scores = evaluator.run_each([*own, *map(actor, players)], seeds, [bounds])
-    scores = scores or [*evaluator.run_each(own, seeds, [bounds]), *map(play, players)]
-    of_last, baselines = scores[0], dict(zip(players, scores[len(own) :], strict=True))
+            failures[name] = error
+    scores: list[Any] = evaluator.run_each(
+        [*own, *actors.values()], seeds, [bounds], may_fail_from=len(own)
+    )
+    played = dict(zip(actors, scores[len(own) :], strict=True))
+    failures |= {name: each for name, each in played.items() if isinstance(each, Exception)}
+    of_last, baselines = scores[0], {x: None if x in failures else played[x] for x in players}
     best = max(reversed(scores[: len(own)]), key=lambda score: rank(score.metrics, metric))
     sampled = None
     if plan.may_sample and not samples and training_return > of_last.interval()[1]:
         sampled = evaluator.run(evaluator.actor_for(last, sample=True), seeds)
-    return Judgement(metric, of_last, best, baselines, bounds.share, evaluator.opponents, sampled)
+    causes = {
+        name: f"{type(x).__name__}: {' '.join(str(x).split()):.200}" for name, x in failures.items()
+    }
+    about = bounds.share, evaluator.opponents, sampled, causes, plan.searched > 0
+    return Judgement(metric, of_last, best, baselines, *about)

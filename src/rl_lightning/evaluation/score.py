@@ -14,6 +14,7 @@ from rl_lightning.envs.episode_metrics import COST, EXCESS, SUCCESS_RATE, by_nam
 RETURN = "mean_return"
 Verdict = Literal["better", "unclear", "worse"]
 
+_MUCH_SOONER, _CLEARLY = 0.75, 0.05
 _ROUNDING = 1e-9
 
 
@@ -133,13 +134,17 @@ class Margin:
     """The 95% interval of the difference, paired by episode."""
     over_limits: tuple[bool, bool] = (False, False)
     """Whether the player, and whether the other, was over a limit. That counts before any score."""
+    wins_by_ending: bool = False
+    """Whether the player loses more at each step than the other, and leads by ending sooner."""
 
     @property
     def verdict(self) -> Verdict:
         (low, high), (is_over, is_other_over) = self.interval, self.over_limits
         if is_over or is_other_over:
             return "worse" if not is_other_over else "unclear" if is_over else "better"
-        return "better" if low > 0 else "worse" if high < 0 else "unclear"
+        return (
+            "better" if low > 0 and not self.wins_by_ending else "worse" if high < 0 else "unclear"
+        )
 
 
 def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
@@ -152,7 +157,16 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
         return margin_over(ours, theirs)
     interval = interval_of_mean(differences)
     over = ours.excess > 0, theirs.excess > 0
-    return Margin(metric, float(other.mean()), float(differences.mean()), interval, over)
+    by_ending = metric == RETURN and interval[0] > 0 and _only_ends_sooner(ours, theirs)
+    return Margin(metric, float(other.mean()), float(differences.mean()), interval, over, by_ending)
+
+
+def _only_ends_sooner(ours: Score, theirs: Score) -> bool:
+    """Reaching a goal also ends an episode, but is reported as a success, or costs no more."""
+    own, other = (each.returns.sum() / max(each.lengths.sum(), 1) for each in (ours, theirs))
+    is_sooner = ours.lengths.mean() < _MUCH_SOONER * theirs.lengths.mean()
+    succeeds = ours.metrics.get(SUCCESS_RATE, 0.0) > 0.5
+    return bool(is_sooner and not succeeds and own < 0 and own < other - _CLEARLY * abs(other))
 
 
 def margins_over(ours: Score, baselines: Mapping[str, Score], metric: str) -> dict[str, Margin]:
@@ -195,6 +209,8 @@ def describe_verdict(margins: Mapping[str, Margin]) -> str:
     verdict = verdict_of(margins)
     if verdict == "unclear" and all(each.over_limits[0] for each in margins.values()):
         return "unclear, as no player is within the limits"
+    if verdict == "unclear" and any(each.wins_by_ending for each in margins.values()):
+        return "unclear, as the policy leads only by ending its episodes early"
     names = " and ".join(name for name, each in margins.items() if each.verdict == verdict)
     return f"unclear against {names}" if verdict == "unclear" else f"{verdict} than {names}"
 

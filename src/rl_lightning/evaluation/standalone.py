@@ -32,6 +32,7 @@ from rl_lightning.evaluation.players import actor_of, as_players, player_name, w
 from rl_lightning.evaluation.score import (
     Interval,
     Margin,
+    Score,
     Verdict,
     margins_over,
     verdict_of,
@@ -109,8 +110,14 @@ def assess(
             name: actor_of(each, evaluator, actor.actions, config.metric)
             for name, each in with_names(config.baselines or ()).items()
         }
-        score = evaluator.run(actor, seeds, **how)
-        played = {name: evaluator.run(other, seeds) for name, other in others.items()}
+        if evaluator.info.is_wide or how.get("render_mode"):  # each plays the whole batch
+            scores = [
+                evaluator.run(actor, seeds, **how),
+                *(evaluator.run(x, seeds) for x in others.values()),
+            ]
+        else:
+            scores = cast(list[Score], evaluator.run_each([actor, *others.values()], seeds, **how))
+    score, played = scores[0], dict(zip(others, scores[1:], strict=True))
     margins = margins_over(score, played, config.metric)
     returns, metrics = score.returns, score.metrics
     from_worst = np.argsort(returns, kind="stable")

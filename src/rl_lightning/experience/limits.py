@@ -11,10 +11,13 @@ from rl_lightning.core.devices import widest_float
 from rl_lightning.core.distributed import each_ranks
 from rl_lightning.networks.normalization import RewardUnit
 
-_SMALL, _LARGEST = 0.01, 100.0  # of a multiplier
+_SMALL, _FIRST, _LARGEST = 0.1, 1.0, 100.0  # of a multiplier
 _EPISODES_AVERAGED = 5
-_PROPORTIONAL, _DERIVATIVE = 1.0, 0.5
-_INTEGRAL_AN_UPDATE, _LARGEST_INTEGRAL_STEP = 1 / 200, 0.1
+_MARGIN = 0.06  # a policy that aimed at the limit itself would be over it half of the time
+_FULL_ERROR = 0.15  # of the limit
+_PROPORTIONAL = 0.7
+_INTEGRAL_AN_UPDATE, _LARGEST_INTEGRAL_STEP = 1 / 250, 0.1
+_UPDATES_OF_TREND, _TRENDS_AHEAD = 200, 1.0
 
 
 class Limits:
@@ -30,7 +33,8 @@ class Limits:
         self._limits = torch.tensor([limits[key] for key in self.keys], dtype=torch.float64)
         self._units = [RewardUnit() for _ in range(1 + len(self.keys))]
         self._control = self._limits.new_zeros(4, len(self.keys))
-        """Rows for the multipliers, the integrals, the last errors and the mean costs."""
+        self._control[:2] = torch.tensor([[_FIRST], [math.log1p(_FIRST / _SMALL)]], device="cpu")
+        """Rows for the multipliers, the integrals, and the mean costs some time ago and now."""
         self._counts = self._limits.new_zeros(2)
         """The episodes that the means are of, and the updates since those last changed."""
 
@@ -69,20 +73,25 @@ class Limits:
             unit.observe(values)
         ended = each_ranks(torch.cat([episodes[None], totals])).sum(0).to(self._limits.dtype)
         count, totals = ended.to(self._limits.device).tensor_split([1])
-        _, integral, last_error, mean = self._control
+        _, integral, earlier, mean = self._control
         averaged = self._counts[:1].clamp(max=_EPISODES_AVERAGED) + count
         updates = self._counts[1:] + self.updates_per_iteration
         mean = mean + (totals - count * mean) / averaged.clamp(min=1)
-        size = (mean.abs() + self._limits.abs()) / 2
-        # No cost at all is within a limit of 0, and lets the multiplier sink slowly.
-        error = ((mean - self._limits) / size).where(size > 0, -0.1)
         # The policy answers by the update, however many episodes there are.
+        earlier = earlier.lerp(mean, (updates / _UPDATES_OF_TREND).clamp(max=1))
+        earlier = earlier.where(self._counts[:1] > 0, mean)
+        # Going by where the cost is heading, the multiplier eases off before it gets there.
+        expected = mean + _TRENDS_AHEAD * (mean - earlier)
+        target = self._limits - _MARGIN * self._limits.abs()
+        size = _FULL_ERROR * (mean.abs() + target.abs()) / 2
+        # No cost at all is within a limit of 0, and lets the multiplier sink slowly.
+        error = ((expected - target) / size).clamp(-2, 2).where(size > 0, -0.1)
         step = (updates * _INTEGRAL_AN_UPDATE).clamp(max=_LARGEST_INTEGRAL_STEP)
-        most, rise = math.log1p(_LARGEST / _SMALL), (error - last_error).relu()
+        most = math.log1p(_LARGEST / _SMALL)
         integral = (integral + step * error).clamp(0, most)
-        control = integral + _PROPORTIONAL * error + _DERIVATIVE * rise
+        control = integral + _PROPORTIONAL * error
         multipliers, has_news = _SMALL * control.clamp(0, most).expm1(), count > 0
-        new = torch.stack([multipliers, integral, error, mean])
+        new = torch.stack([multipliers, integral, earlier, mean])
         self._control.copy_(new.where(has_news, self._control))
         self._counts.copy_(torch.cat([averaged, updates * ~has_news]))
 

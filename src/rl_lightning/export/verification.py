@@ -58,7 +58,8 @@ def _sample_vectors(
     moments = policy.normalizer.by_key().get(field.key)
     if moments is None:
         return values
-    return moments.mean.numpy(force=True) + moments.std.numpy(force=True) * values
+    std = moments.std.nan_to_num(posinf=1)  # of a sensor that has never varied
+    return moments.mean.numpy(force=True) + std.numpy(force=True) * values
 
 
 def sample_observations(policy: Policy[Any], size: int, rng: np.random.Generator) -> Arrays:

@@ -13,6 +13,7 @@ from rl_lightning.spaces.entities import EntityField
 
 _HEADS = 4
 _HIDDEN = -1e9  # as a bias; finite, so that no row of a softmax is all −∞
+_BYTES_OF_A_LAYER = 30_000  # as Python objects, however narrow it is
 _STEPS_AT_ONCE = 64
 _PACE_OF_DISTANCE = 10.0  # a bias has to reach several units, where Adam moves it by its rate
 
@@ -67,6 +68,10 @@ class EntityEncoder(nn.Module):
     def __init__(self, field: EntityField, context: int, config: NetworkConfig) -> None:
         super().__init__()
         self.field, size, edge_width = field, config.entity_size, field.edge_width
+        check_memory("network.entity_size", BYTES_PER_WEIGHT * 8 * size**2)
+        check_memory(
+            "network.entity_layers", config.entity_layers * (_BYTES_OF_A_LAYER + 8 * size**2)
+        )
         self.embed = _two_layers(field.width + context + 2 * edge_width, size)
         self.summary = nn.Linear(context + 1, size)
         self.rounds = nn.ModuleList(_Round(size, edge_width) for _ in range(config.entity_layers))

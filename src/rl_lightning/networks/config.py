@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator
 
 from rl_lightning.core.components import Component
-from rl_lightning.core.validation import Count, Fixed, Positive, Real, SettingError, group
+from rl_lightning.core.validation import Count, Fixed, Formerly, Positive, Real, SettingError, group
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
@@ -42,7 +42,7 @@ class NetworkConfig:
     """Standardise Box vectors by their running mean and spread, and clip them."""
     observation_clip: Fixed[Positive | None] = 10.0
     """Where standardised observations are clipped; null for nowhere."""
-    unit_free: Fixed[bool] = False
+    unit_free: Fixed[Annotated[bool, Formerly(False)]] = False
     """Measure rewards by their running size, and let no statistic assume a size near 1."""
     observation_keys: Fixed[tuple[str, ...] | None] = None
     """The keys of a Dict or Tuple observation that the policy sees; null for all but privileged."""

@@ -141,6 +141,8 @@ class QCritics(nn.ModuleList):
         design = design or CriticDesign(policy.fields, policy.config)
         config = design.config
         outputs = config.quantiles if has_quantiles else config.atoms or 1
+        width = (config.critic_hidden_sizes or config.hidden_sizes or (1,))[-1]
+        check_memory(f"network.{'quantiles' if has_quantiles else 'atoms'}", 16 * width * outputs)
         inputs = policy.actions.noise_size + (config.memory_size if config.memory else 0)
         no_memory: dict[str, Any] = {"memory": None, "memory_window": NetworkConfig().memory_window}
         first = design.network(outputs, inputs, **no_memory)

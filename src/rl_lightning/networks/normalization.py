@@ -13,6 +13,7 @@ from rl_lightning.core.distributed import each_ranks, gather, is_distributed
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
+from rl_lightning.spaces.values import library_of
 
 Tensors = dict[str, Tensor]
 
@@ -84,15 +85,17 @@ class RunningMoments(nn.Module):
         count = count_before = int(self.count)
         mean, std = self.remainder.numpy(force=True).astype(np.float64)
         mean = mean + self.mean.numpy(force=True)
-        variance = (std + self.std.numpy(force=True)) ** 2 if count else 0.0
+        std = std + self.std.numpy(force=True)
+        variance = np.where(np.isinf(std), 0, std**2)
         for added, added_mean, added_variance in batches:
             count += added
             mean, variance = _merged(mean, variance, added_mean, added_variance, added / count)
-        exact = np.array([mean, np.sqrt(np.maximum(variance, self._least_variance(mean)))])
+        exact = np.array([mean, self._deviation(mean, variance)])
         is_small = count - count_before < _SMALL_SHARE * count
         self.mean.copy_(torch.from_numpy(exact[0, ...]))
         self.std.copy_(torch.from_numpy(exact[1, ...]))
-        self.remainder.copy_(torch.from_numpy((exact - exact.astype(np.float32)) * is_small))
+        kept = np.where(np.isinf(exact), 0, exact) if is_small else np.zeros_like(exact)
+        self.remainder.copy_(torch.from_numpy(kept - kept.astype(np.float32)))
         self.count.fill_(count)
 
     def _merge_on_device(self, added: Tensor, added_mean: Tensor, added_variance: Tensor) -> None:
@@ -103,11 +106,14 @@ class RunningMoments(nn.Module):
         mean, variance = _merged(
             mean, std.nan_to_num(posinf=0) ** 2, added_mean, added_variance, share
         )
-        exact = torch.stack([mean, variance.maximum(self._least_variance(mean)).sqrt()])
+        exact = torch.stack([mean, self._deviation(mean, variance)])
         exact = exact.where(added > 0, before)
         self.mean.copy_(exact[0])
         self.std.copy_(exact[1])
         self.remainder.copy_((exact - exact.float()).nan_to_num())
+
+    def _deviation(self, mean: Any, variance: Any) -> Any:
+        return library_of(mean).maximum(variance, self._least_variance(mean)) ** 0.5
 
     def _least_variance(self, mean: Any) -> Any:
         relative, absolute = self._floors
@@ -149,6 +155,11 @@ class SensorMoments(RunningMoments):
         # A sensor that has never varied has no deviation to measure by.
         reach = reach.where(std.square() > 2 * self._least_variance(mean), math.inf)
         super().update(samples.clamp(mean - reach, mean + reach), mask)
+
+    def _deviation(self, mean: Any, variance: Any) -> Any:
+        """Infinite for a sensor that has never varied. The weights that read it are untrained."""
+        has_varied = variance > (_RESOLUTION * mean) ** 2 + _TINY_VARIANCE
+        return library_of(mean).where(has_varied, super()._deviation(mean, variance), math.inf)
 
 
 def _trimmed(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:

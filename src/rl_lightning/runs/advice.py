@@ -21,6 +21,7 @@ from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
 from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, WITHIN_LIMITS, History
 
+_NO_LEARNING = 0.01  # the weights' whole change, as a share of their size
 _TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
 
 
@@ -100,6 +101,23 @@ def no_reward(run: Evidence) -> str | None:
     )
 
 
+def wins_by_ending(run: Evidence) -> str | None:
+    names = [name for name, each in run.judgement.margins.items() if each.wins_by_ending]
+    if not names or (other := run.judgement.baselines.get(names[-1])) is None:
+        return None
+    return (
+        f"The policy wins by ending its episodes: after {run.judgement.best.lengths.mean():,.0f} "
+        f"steps, where {names[-1]} lasts {other.lengths.mean():,.0f} and loses less at each. Every "
+        "step costs, so an end saves all that would follow. If it is a failure, charge at least "
+        "that much for it, or pay for each step. If it is the goal, report is_success in info."
+    )
+
+
+def has_learned(history: History, is_tuning: bool) -> bool:
+    moved = history.total(WEIGHT_CHANGE)
+    return is_tuning or history.is_partial or not 0 < moved < _NO_LEARNING
+
+
 def updates_too_large(run: Evidence) -> str | None:
     sizes, kl = run.history.values(WEIGHT_SIZE), run.history.values("policy/kl")
     growth = sizes[-1] / max(sizes[0], 1e-30) if len(sizes) else 1.0
@@ -116,7 +134,8 @@ def updates_too_large(run: Evidence) -> str | None:
 
 def updates_too_small(run: Evidence) -> str | None:
     changes = run.history.values(WEIGHT_CHANGE)
-    moved, is_tuning = run.history.total(WEIGHT_CHANGE), run.algorithm.warms_up_with_policy
+    moved = run.history.total(WEIGHT_CHANGE)
+    is_tuning = run.algorithm.warms_up_with_policy or run.history.is_partial
     if not len(changes) or moved >= run.threshold(0 if is_tuning else 0.02, 0.05):
         return None
     if stuck_at_a_bound(run):  # which is why they did not move
@@ -157,7 +176,10 @@ def critic_explains_nothing(run: Evidence) -> str | None:
     explained = run.history.mean("value/explained_variance", 0.5)
     # Where every episode is the same, there is no variance to explain.
     varies = np.ptp(run.judgement.last.returns) > 0
-    if not (run.lags and varies and explained < 0.05):
+    # Noise in the rewards cannot be explained either, but then a policy still beats chance.
+    over_chance = run.judgement.margins.get("random")
+    is_at_chance = run.lags and not (over_chance and over_chance.interval[0] > 0)
+    if not (is_at_chance and varies and explained < 0.05 and run.judgement.last.lengths.max() > 1):
         return None
     scalings = "rollout.normalize_returns", "rollout.scale_rewards", "network.unit_free"
     if abs(run.judgement.best.mean_return) > 100 and not any(map(run.settings.get, scalings)):
@@ -179,7 +201,7 @@ def discount_too_short(run: Evidence) -> str | None:
     gamma, length = run.algorithm.gamma, run.judgement.best.lengths.mean()
     horizon = 1 / max(1 - gamma, 1e-9)
     is_short = horizon * run.threshold(25, 4) < length and (run.lags or horizon < 20)
-    if not is_short:
+    if not is_short or run.settings.get("gamma") == "auto":
         return None
     digits = min(max(math.ceil(math.log10(length)), 2), 4)
     return (
@@ -235,7 +257,7 @@ def still_rising(run: Evidence) -> str | None:
 
 Rule = Callable[[Evidence], str | None]
 
-ROOT_CAUSES: tuple[Rule, ...] = (no_reward, updates_too_large, updates_too_small)
+ROOT_CAUSES: tuple[Rule, ...] = (no_reward, wins_by_ending, updates_too_large, updates_too_small)
 """The first of these that holds would explain every other sign, so it is given alone."""
 SIGNS: tuple[Rule, ...] = (
     *(stuck_at_a_bound, entropy_gone, critic_explains_nothing, discount_too_short),
@@ -269,4 +291,6 @@ def advise(run: Evidence) -> list[str]:
         return [sentence for rule in rules if (sentence := rule(run))]
 
     advice = sentences((over_the_limits,)) + (sentences(ROOT_CAUSES)[:1] or sentences(SIGNS))
-    return advice or ([_without_a_cause(run)] if run.lags and run.judgement.margins else [])
+    margins = run.judgement.margins.values()
+    is_behind = any(each.verdict != "better" for each in margins)
+    return advice or ([_without_a_cause(run)] if is_behind else [])

@@ -39,6 +39,11 @@ class History:
         """By metric: a step, a value, and the number of reports that these are the means of."""
         self._weights: torch.Tensor | None = None
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it begins in the middle of a run."""
+        return bool(self.points.get(WEIGHT_SIZE)) and self.points[WEIGHT_SIZE][0][0] > 0
+
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         if (excess := metrics.get(f"eval/{EXCESS}")) is not None:
             metrics = {**metrics, WITHIN_LIMITS: excess <= 0}
@@ -67,6 +72,7 @@ class History:
     def values(self, name: str, start: float = 0.0, end: float = 1.0) -> np.ndarray:
         """Those between two shares of the steps so far."""
         steps, values, _ = np.reshape(self.points.get(name, []), (-1, 3)).T
+        steps = steps - (self.points[WEIGHT_SIZE][0][0] if self.is_partial else 0)
         shares = steps / max(steps.max(initial=0), 1)
         return values[(start <= shares) & (shares <= end)]
 

@@ -12,7 +12,7 @@ from rl_lightning.runs.folder import LAST, METRICS, ROOT, run_folder_of
 RUN_KEY = "run"
 """Where `fit` keeps a run's id, folder, config and latest score in a checkpoint."""
 EVALUATION_KEY = "evaluation"
-"""Where it keeps all metrics of the latest evaluation. The first release had only the score."""
+"""Where it keeps all metrics of the latest evaluation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Origin:
         run = checkpoint.get(RUN_KEY, {})  # a plain Trainer's checkpoint has none
         steps = checkpoint[SECTION]["env_steps"]
         score = run.get("score")
-        evaluation = checkpoint.get(EVALUATION_KEY, {} if score is None else {"mean_return": score})
+        evaluation = checkpoint.get(EVALUATION_KEY, {})
         others = tuple(run.get("other_ids", ()))
         return cls(path, steps, run.get("id"), run.get("folder"), score, evaluation, others)
 

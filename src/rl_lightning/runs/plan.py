@@ -1,6 +1,5 @@
 """All that is known of a run before it starts, whether it is new or resumed."""
 
-import contextlib
 import dataclasses
 import os
 import secrets
@@ -11,11 +10,11 @@ from typing import Any
 
 from lightning.pytorch import seed_everything
 
-from rl_lightning.checkpoints.format import read_checkpoint
+from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile
-from rl_lightning.checkpoints.saved_settings import StoredValues
+from rl_lightning.checkpoints.saved_settings import GIVEN, StoredValues
 from rl_lightning.config.assembly import DEFAULTS, HOW_TO_GIVE, build_algorithm, plain_trainer
-from rl_lightning.config.retuned import as_begun, former_configs
+from rl_lightning.config.command_line import algorithm_settings
 from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, as_plain, flatten
@@ -26,6 +25,8 @@ from rl_lightning.runs.hardware import known_device
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
 from rl_lightning.runs.resuming import (
+    chosen_keys,
+    is_same_source,
     latest_like,
     latest_named,
     latest_where,
@@ -170,36 +171,15 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
 
     A config that names no algorithm is laid over the config that its checkpoint holds.
     """
+    loaded, config = config, merge({}, config)
     check_config(config)
-    config = merge({}, config)
-    plan = _plan(config, trust_code)
-    # The command may be one that began a run under a packaged config which has been retuned since.
-    if plan.origin is None and config.get("ckpt_path") == "last":
-        for name, former in former_configs(config):
-            with contextlib.suppress(InputError):
-                if (earlier := _plan(former, trust_code)).origin is not None:
-                    return _noting_retuned(earlier, name)
-        # Each plan seeds the global generators and draws from them, so the one to run comes last.
-        plan = _plan(config, trust_code) if any(former_configs(config)) else plan
-    return plan
-
-
-def _noting_retuned(plan: Plan, name: str) -> Plan:
-    plan.notes.facts.append(
-        f"{name} has been retuned, and this run keeps the settings that it began with. To change "
-        "one, resume with --ckpt_path PATH and no --config."
-    )
-    return plan
-
-
-def _plan(whole: dict[str, Any], trust_code: bool) -> Plan:
-    config = merge({}, whole)
     given = config.pop("ckpt_path", None)
     any_seed = type(config.get("seed_everything", 0)) is not int
     path, parent = _resumed_path(given, config), None
     checkpoint = _read(path) if path else None
 
-    if checkpoint and "class_path" not in config.get("model", {}):
+    is_whole, own = "class_path" in config.get("model", {}), chosen_keys(loaded)
+    if checkpoint and not is_whole:
         config = over_saved_config(config, SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE))
     elif config.get("init_from"):
         if path and checkpoint:  # it has the parent's network
@@ -208,6 +188,7 @@ def _plan(whole: dict[str, Any], trust_code: bool) -> Plan:
             parent = _parent(config, may_resume=given == "last", trust_code=trust_code)
         config = parent.complete(config)
     algorithm, resolved = _resolve(config, checkpoint, parent.checkpoint if parent else None)
+    arguments_of(algorithm).given = own
     if given == "last" and not path:
         path = latest_like(resolved, algorithm, any_seed=any_seed)
         checkpoint = _read(path) if path else None
@@ -215,13 +196,16 @@ def _plan(whole: dict[str, Any], trust_code: bool) -> Plan:
     origin, changes, start, notes = None, {}, None, Notes()
     if path and checkpoint:
         saved = saved_config(checkpoint)
-        if begun := as_begun(whole, saved):
-            return _noting_retuned(_plan(begun[1] | {"ckpt_path": path}, trust_code), begun[0])
+        if not is_whole:
+            own |= set(checkpoint[SECTION].get(GIVEN, ()))
+        elif not is_same_source(own, checkpoint):  # then another config is meant to apply
+            own |= algorithm_settings(config).keys()
+        algorithm = algorithm.arranged_for(checkpoint, resumes=True)
+        resolved["model"]["init_args"] = algorithm.init_args
         if any_seed or "seed_everything" not in config:
             resolved["seed_everything"] = saved.get("seed_everything", resolved["seed_everything"])
         resolved |= {key: saved[key] for key in _FINE_TUNING if key in saved and key not in config}
         origin, changes = Origin.of(path, checkpoint), _changes(algorithm, resolved, checkpoint)
-        algorithm = algorithm.arranged_for(checkpoint)
     elif parent:
         if parent.path != _file(config["init_from"]):
             raise SettingError("init_from", f"{config['init_from']} is missing: no checkpoint")

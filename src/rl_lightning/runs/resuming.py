@@ -7,9 +7,9 @@ from typing import Any
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
-from rl_lightning.checkpoints.saved_settings import saved_init_args
+from rl_lightning.checkpoints.saved_settings import GIVEN, saved_init_args
 from rl_lightning.config.assembly import algorithm_class
-from rl_lightning.config.command_line import read_config
+from rl_lightning.config.command_line import LoadedConfig, algorithm_settings, read_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import as_plain, flatten
 from rl_lightning.engine.algorithm import Algorithm
@@ -17,8 +17,8 @@ from rl_lightning.runs.folder import CONFIG, last_checkpoints
 from rl_lightning.runs.origin import RUN_KEY
 from rl_lightning.settings.arguments import arguments_of, parameters_of
 from rl_lightning.settings.encoding import concealed
-from rl_lightning.settings.history import complete
-from rl_lightning.settings.merge import merge
+from rl_lightning.settings.history import complete, is_inherited
+from rl_lightning.settings.merge import dotted_keys, merge
 
 # Settings that make a run longer or shorter, or look different, but not another run.
 INCIDENTAL = (
@@ -31,6 +31,28 @@ INCIDENTAL = (
     "trainer.enable_progress_bar",
     "run.",
 )
+
+
+_PACKAGED, _MODEL = "config:", "model.init_args."
+
+
+def chosen_keys(config: Mapping[str, Any]) -> set[str]:
+    """For `Arguments.given`. What a packaged config holds is no choice of the user's."""
+    loaded = config if isinstance(config, LoadedConfig) else LoadedConfig()
+    merged = merge({}, config)
+    values, model = algorithm_settings(merged), merged.get("model", {})
+    sections = (model.get(name) for name in ("init_args", "dict_kwargs"))
+    keys = [key for each in sections if isinstance(each, Mapping) for key in dotted_keys(each)]
+    own = {
+        key for key in keys if key not in loaded.packaged or loaded.packaged[key] != values.get(key)
+    }
+    return own | {_PACKAGED + name for name in loaded.names}
+
+
+def is_same_source(given: set[str], checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a run began under the same packaged configs, as far as it says."""
+    then = checkpoint[SECTION].get(GIVEN, given)
+    return not any(each.startswith(_PACKAGED) for each in given.symmetric_difference(then))
 
 
 def _configs_of(last: Path) -> Iterator[dict[str, Any]]:
@@ -66,25 +88,56 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
     taken = {key: each for key, each in arguments.parameters.items() if key in arguments.init_args}
     ignored = (*INCIDENTAL, "seed_everything") if any_seed else INCIDENTAL
 
-    def identity(config: Mapping[str, Any], init_args: Mapping[str, Any]) -> dict[str, str]:
+    def identity(config: Mapping[str, Any], init_args: Mapping[str, Any]) -> dict[str, Any]:
         model = config["model"] | {"init_args": complete(taken, init_args)}
         flat = flatten(concealed({**config, "model": model})).items()
-        # As text, since NaN is unequal to itself. YAML reads 1e6 as an int.
-        return {
-            key: repr(float(value) if type(value) is int and abs(value) < 2**53 else value)
-            for key, value in flat
-            if not key.startswith(ignored)
-        }
+        return {key: value for key, value in flat if not key.startswith(ignored)}
 
     # The first release saved a tuple or an array as a list.
     ours = [identity(config, each) for each in (algorithm.init_args, as_plain(arguments.init_args))]
 
-    def is_like(theirs: dict[str, Any]) -> bool:
+    def differences(theirs: dict[str, Any]) -> dict[str, Any] | None:
+        """Their values where they differ from ours, or None for a run that cannot be meant."""
         init_args = theirs.get("model", {}).get("init_args")
-        is_unnamed = not theirs.get("run", {}).get("name")
-        return is_unnamed and init_args is not None and identity(theirs, init_args) in ours
+        if init_args is None or theirs.get("run", {}).get("name"):
+            return None
+        return min((_differing(identity(theirs, init_args), each) for each in ours), key=len)
 
-    return latest_where(is_like)
+    return latest_where(lambda theirs: differences(theirs) == {}) or _begun_under_other_defaults(
+        differences, arguments.given
+    )
+
+
+def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    def text(value: Any) -> str:  # since NaN is unequal to itself, and YAML reads 1e6 as an int
+        return repr(float(value) if type(value) is int and abs(value) < 2**53 else value)
+
+    return {x: theirs.get(x) for x in {*theirs, *ours} if text(theirs.get(x)) != text(ours.get(x))}
+
+
+def _begun_under_other_defaults(
+    differences: Callable[[dict[str, Any]], dict[str, Any] | None], given: set[str]
+) -> Path | None:
+    """The run that differs only in settings which the user chose neither then nor now."""
+    found: dict[str, Path] = {}
+    for path in last_checkpoints():
+        with contextlib.suppress(InputError, AttributeError, TypeError):
+            checkpoint = read_checkpoint(path, verify=False)
+            differing = differences(saved_config(checkpoint))
+            chosen = given | set(checkpoint[SECTION].get(GIVEN, ()))
+            if (
+                differing
+                and is_same_source(given, checkpoint)
+                and all(
+                    key.startswith(_MODEL) and is_inherited(key.removeprefix(_MODEL), value, chosen)
+                    for key, value in differing.items()
+                )
+            ):
+                found.setdefault(repr(sorted(differing.items())), path)
+    if len(found) > 1:
+        paths = ", ".join(map(str, found.values()))
+        raise InputError(f"--ckpt_path last could mean any of {paths}; give one of them instead")
+    return next(iter(found.values()), None)
 
 
 def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str, Any]:

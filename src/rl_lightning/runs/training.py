@@ -30,7 +30,6 @@ from rl_lightning.runs.folder import BEST, LAST, ROOT
 from rl_lightning.runs.hardware import choose_device
 from rl_lightning.runs.plan import Plan, make_plan
 from rl_lightning.runs.tracking.logger import RunLogger
-from rl_lightning.settings.merge import merge
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +186,6 @@ def train(
     is_cut_short: Callable[[], bool] = lambda: False,
 ) -> Outcome:
     """One run, as `rl_lightning.train` describes. One that `is_cut_short` gets no verdict."""
-    config = merge({}, config)
     with _without_tips(), tolerating_lost_output():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:

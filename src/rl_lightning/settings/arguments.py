@@ -10,6 +10,7 @@ from inspect import Parameter
 from typing import Any, TypeVar, cast
 
 from rl_lightning.core.validation import Parameters, alternatives, check_names, check_value, marks
+from rl_lightning.settings.merge import dotted_keys
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -25,6 +26,8 @@ class Arguments:
         self.init_args: dict[str, Any] = {}
         """The keyword arguments that build the object again."""
         self.parameters: dict[str, Parameter] = {}
+        self.given: set[str] = set()
+        """The dotted keys that the user chose, and the names of any packaged configs."""
         self._is_first = True
         self._forwards_keywords = True
         """Whether every constructor so far takes `**kwargs`."""
@@ -46,6 +49,8 @@ class Arguments:
                 self.values[name] = value
                 if name in named:
                     self._declare(named[name])
+        if self._is_first:
+            self.given = set(dotted_keys(given))
         self._is_first = False
         self._forwards_keywords &= _takes_keywords(parameters)
 

@@ -1,7 +1,7 @@
 """Settings that an earlier run saved: completing them, and comparing them with today's."""
 
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +15,19 @@ from rl_lightning.core.validation import (
     group_of,
     marks,
 )
+from rl_lightning.settings.merge import overlaps
 from rl_lightning.settings.notation import with_present_names
 
 T = TypeVar("T")
+
+_ALWAYS_CHOSEN = (
+    "total_steps",
+    "env.id",
+    "env.factory",
+    "env.backend",
+    "env.kwargs",
+    "data.source",
+)
 
 
 class Change(NamedTuple):
@@ -96,6 +106,20 @@ def changes(
             # A group that comes or goes takes its fixed settings with it.
             is_fixed |= any(OnResume.FIXED in marks(each.annotation) for each in inner.values())
             yield Change(str(name), before, after, not is_fixed)
+
+
+def is_inherited(key: str, saved: Any, given: Iterable[str]) -> bool:
+    """Whether a resume keeps a saved value that differs from the present one.
+
+    It does where the user has chosen neither, as a default or a packaged config has changed then.
+    """
+    return not overlaps(key, [*given, *_ALWAYS_CHOSEN]) and _names_no_code(saved)
+
+
+def _names_no_code(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(_names_no_code, value.values() if isinstance(value, Mapping) else value))
+    return value.isidentifier() if isinstance(value, str) else True
 
 
 def non_default_keys(parameters: Parameters, settings: Mapping[str, Any]) -> Iterator[str]:

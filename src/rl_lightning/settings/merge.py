@@ -1,6 +1,6 @@
 """Laying settings over a config, by the rules of LightningCLI."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_lightning.core.errors import InputError
@@ -71,6 +71,9 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
     elif path and path[-1] in KWARGS:
         return dict(new)
     merged = dict(old) if isinstance(old, Mapping) else {}
+    if path == ("model", "init_args", "env") and (new.get("id") or new.get("factory")):
+        for key in {"id", "factory"} & merged.keys() - new.keys():  # a later env replaces it
+            merged[key] = None
     is_model = path == ("model",)
     old_class = merged.get("class_path")
     if old_class and new.get("class_path", old_class) != old_class and not is_model:
@@ -100,3 +103,17 @@ def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
             value = _Path({name: value})
         merged = _merge(merged, value, ())
     return merged
+
+
+def dotted_keys(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Of an algorithm's settings. Kwargs count as one value."""
+    for name, value in settings.items():
+        if type(value) is dict and name not in KWARGS:
+            yield from dotted_keys(value, f"{prefix}{name}.")
+        elif not (name == "env" and (isinstance(value, str) or callable(value))):  # a shorthand
+            yield f"{prefix}{name}"
+
+
+def overlaps(key: str, others: Iterable[str]) -> bool:
+    """Whether one of the others is this dotted key, a part of it, or a group that holds it."""
+    return any(f"{x}.".startswith(f"{key}.") or key.startswith(f"{x}.") for x in others)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,6 @@ import filelock
 
 from rl_lightning.analysis.logged_run import PARENT_TAG, PRUNED_TAG, STAGE_TAG, SWEEP_TAG
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.config.retuned import former_configs
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import write_failure
 from rl_lightning.core.errors import InputError
@@ -22,9 +20,7 @@ from rl_lightning.runs.tracking.experiments import (
     experiment_id,
     search_runs,
 )
-from rl_lightning.runs.tracking.store import DATABASE, chosen_uri, open_store, store_errors
 from rl_lightning.runs.tracking.tags import MAX_TEXT
-from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Sweep, digest
 from rl_lightning.sweep.executor import Stopped
 
@@ -38,18 +34,6 @@ _FINGERPRINT_TAG = "sweep.fingerprint"
 
 
 def as_begun_sweep(sweep: Sweep) -> Sweep:
-    """Under its packaged config of that time, if it began before that was retuned."""
-    former = [
-        replace(sweep, config=config) for _, config in former_configs(merge({}, sweep.config))
-    ]
-    if not former or not (chosen_uri() or DATABASE.exists()):
-        return sweep
-    client = open_store()
-    with store_errors():
-        for each in (sweep, *former):
-            parents = search_runs(client, f"tags.`{_FINGERPRINT_TAG}` = '{each.fingerprint}'")
-            if any(sweep.name in (None, run.data.tags[SWEEP_TAG]) for run in parents):
-                return each
     return sweep
 
 

@@ -16,7 +16,7 @@ ENV = {"backend": "isaaclab", "id": "Isaac-Drift-v0", "num_envs": 4}
 
 
 class Drift(gymnasium.Env):
-    is_vector_env, max_episode_length, common_step_counter = True, 5, 0
+    is_vector_env, max_episode_length, common_step_counter, device = True, 5, 0, "cpu"
     single_action_space = spaces.Box(-float("inf"), float("inf"), (1,))
     single_observation_space = spaces.Dict(policy=single_action_space, critic=single_action_space)
 

@@ -1,7 +1,9 @@
 """Traced operations on a GPU: fused by torch's compiler, captured, and checked."""
 
+import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,15 +29,17 @@ def first_line(error: Exception) -> str:
 class CudaGraphs:
     """Builds a run's graphs. They share their memory, as each result is copied out at once."""
 
-    def __init__(self) -> None:
-        self._pool: Any = None
+    def __init__(self, rounding_errors: Sequence[Tensor]) -> None:
+        """`rounding_errors` are parts of the state in which any two ways of computing differ."""
+        self._rounding_errors = rounding_errors
+        self._pool: _Pool | None = None
 
     def build(
         self, graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tensor], name: str
     ) -> Run:
         """`state` is used where it lies, and left as it is. Raises if no graph does the same."""
         slots = [tensor.clone() for tensor in batch]
-        trial = _Trial(state)
+        trial = _Trial(state, self._rounding_errors)
         expected = trial.of(lambda: graph(*slots, *state))
 
         def checked(function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
@@ -63,15 +67,11 @@ class CudaGraphs:
         return run
 
     def capture(self, work: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-        self._pool = self._pool or _Pool()
-        _warm_up(work)
+        self._pool = pool = self._pool or _Pool()
+        _warm_up(work, pool.stream)
         captured = torch.cuda.CUDAGraph()
         try:
-            # Other threads, such as a simulator's, may go on using the GPU.
-            with (
-                torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
-                torch.cuda.graph(captured, self._pool.handle, capture_error_mode="thread_local"),
-            ):
+            with pool.capturing(captured):
                 outputs = work()
         except Exception as error:
             self._recover_from(error)
@@ -94,21 +94,34 @@ class CudaGraphs:
 
 
 class _Pool:
-    """Torch drops a pool with its last graph, so this holds a small one."""
+    """Memory and a stream for graphs, on the present GPU. Torch's own stream is on the first."""
 
     def __init__(self) -> None:
-        self.handle, self._graph = torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, self.handle, capture_error_mode="thread_local"):
+        self.stream, self._handle = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._graph = torch.cuda.CUDAGraph()  # as torch drops a pool with its last graph
+        with self.capturing(self._graph):
             self._zero = torch.zeros(1, device="cuda")
+
+    @contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """Other threads, such as a simulator's, may go on using the GPU."""
+        with ExitStack() as stack:
+            if gc.isenabled():  # freeing an old graph or simulator would spoil the capture
+                gc.disable()
+                stack.callback(gc.enable)
+            # A capture that fails does not restore the stream.
+            stack.enter_context(torch.cuda.stream(torch.cuda.current_stream()))
+            with torch.cuda.graph(graph, self._handle, self.stream, "thread_local"):
+                yield
 
 
 def fuse(graph: fx.GraphModule) -> Callable[..., Any]:
     return torch.compile(graph, fullgraph=True, dynamic=False)
 
 
-def _warm_up(work: Callable[[], Any]) -> None:
+def _warm_up(work: Callable[[], Any], stream: torch.cuda.Stream) -> None:
     """Libraries set themselves up at their first calls. A wait after that would spoil a capture."""
-    stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
@@ -124,7 +137,8 @@ def _warm_up(work: Callable[[], Any]) -> None:
 class _Trial:
     """Runs work on the real state, and puts that back."""
 
-    def __init__(self, state: Sequence[Tensor]) -> None:
+    def __init__(self, state: Sequence[Tensor], unchecked: Sequence[Tensor]) -> None:
+        self._unchecked = {tensor.data_ptr() for tensor in unchecked}
         self._state, self._before = state, [tensor.clone() for tensor in state]
 
     def undo(self) -> None:
@@ -137,7 +151,11 @@ class _Trial:
         try:
             results = [_finite(each) for each in work()]
             pairs = zip(self._state, self._before, strict=True)
-            return results + [_finite(now) - _finite(before) for now, before in pairs]
+            return results + [
+                _finite(now) - _finite(before)
+                for now, before in pairs
+                if now.data_ptr() not in self._unchecked
+            ]
         finally:
             self.undo()
 

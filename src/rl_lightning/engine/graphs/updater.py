@@ -31,7 +31,7 @@ from rl_lightning.networks.customization import Fingerprint
 from rl_lightning.networks.layers import full_precision
 from rl_lightning.networks.normalization import RunningMoments
 
-_MOST_GRAPHS = 16
+_MOST_GRAPHS, _MOST_REBUILDS = 16, 4
 
 
 class _Ready(NamedTuple):
@@ -88,7 +88,9 @@ class TracedUpdater(DirectUpdater):
         super().__init__(fit)
         self.seconds_preparing = 0.0
         """Spent on tracing, building and loading."""
-        self._cache, self._cuda = BuildCache(), CudaGraphs()
+        moments = [each for each in self.learner.modules() if isinstance(each, RunningMoments)]
+        self._cache, self._cuda = BuildCache(), CudaGraphs([each.remainder for each in moments])
+        self._rebuilds = -1
         self._other_graphs: list[dict[Hashable, Any]] = []
         self._graphs: dict[Hashable, _Ready | None] = {}
         self._values: list[float] = []
@@ -111,8 +113,11 @@ class TracedUpdater(DirectUpdater):
         if self._assumed is None or not self._assumed.hold():
             self._assumed = _Assumptions(self.learner, optimization.optimizer)
             self._drop_graphs()
+            self._rebuilds += 1
         self._stand_aside_unless(
-            self._assumed.fingerprint.holds()
+            # On a CPU the numbers are inputs of a cached build, but a GPU captures each anew.
+            not (self.captures and self._rebuilds > _MOST_REBUILDS)
+            and self._assumed.fingerprint.holds()
             and not (optimization.unfrozen or has_step_hooks(optimization.optimizer))
             and all(weight.requires_grad for weight in optimization.flat.parameters)
         )

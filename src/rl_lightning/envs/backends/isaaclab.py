@@ -47,6 +47,8 @@ def make(
 ) -> Task:
     if (key := repr((task, num_envs, device, render_mode, changes))) in _scene:
         return _scene[key]
+    for other in {each.device for each in _scene.values()} - {device}:
+        raise InputError(f"Isaac Sim has started on {other}; set env.kwargs.device to {device}")
     with quietly():
         if _scene:
             _close_scene()

@@ -11,25 +11,25 @@ from rl_lightning.core.errors import InputError, import_extra
 from rl_lightning.core.validation import SettingError, flatten, suggestion
 from rl_lightning.envs.backends.task import quietly, task_name
 from rl_lightning.envs.batched.libraries import jax_as_tensors, tensors_as_jax
+from rl_lightning.envs.batched.proxy import Proxy
 from rl_lightning.envs.batched.vec_env import action_box
 
 _FINAL, _PRIVILEGED = "final_obs", "privileged_state"
 
 
-class _KeepsFinals:
+class _KeepsFinals(Proxy):
     """Puts each observation into the info too, which an automatic reset leaves as it is."""
 
-    def __init__(self, env: Any) -> None:
-        self._env = env
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
+    @property
+    def unwrapped(self) -> Any:
+        """Which is what domain randomisation steps."""
+        return self
 
     def reset(self, key: Any) -> Any:
-        return _with_final(self._env.reset(key))
+        return _with_final(self.env.reset(key))
 
     def step(self, state: Any, action: Any) -> Any:
-        return _with_final(self._env.step(state, action))
+        return _with_final(self.env.step(state, action))
 
 
 def _with_final(state: Any) -> Any:
@@ -51,6 +51,7 @@ class PlaygroundBatch:
         self._repeats = config.action_repeat
         self.max_episode_length = -(-config.episode_length // self._repeats)
         if randomize is not None:
+            task._mjx_model = jax.device_put(task.mjx_model, device)  # MJX puts it on the first
             randomize = functools.partial(randomize, rng=self._keys(np.random.randint(2**31)))
         batch = import_extra("mujoco_playground", "playground").wrapper.wrap_for_brax_training(
             _KeepsFinals(task), config.episode_length, self._repeats, randomize
@@ -98,8 +99,10 @@ class PlaygroundBatch:
         self._state.info["steps"] = tensors_as_jax(steps * self._repeats)
 
     def render(self) -> np.ndarray:
-        first = self._jax.tree.map(lambda rows: rows[0], self._state.replace(info={}))
-        return self.task.render(first)
+        def of_first(leaf: Any) -> Any:  # Warp shares some among all envs
+            return leaf[0] if leaf.shape[:1] == (self.num_envs,) else leaf
+
+        return self.task.render(self._jax.tree.map(of_first, self._state.replace(info={})))
 
 
 def _space_of(observations: Any) -> spaces.Space[Any]:

@@ -183,8 +183,8 @@ class Collector(Clock):
 
     def restore(self, state: dict[str, Any]) -> str | None:
         super().restore(state)
-        self.curriculum.load_state_dict(state.get("curriculum", {}))
-        self.episodes.has_success |= state.get("has_success", False)
+        self.curriculum.load_state_dict(state["curriculum"])
+        self.episodes.has_success |= state["has_success"]
         if self.limits:
             self.limits.load_state_dict(state["limits"])
         self.rank_envs.apply_curriculum()

@@ -140,7 +140,7 @@ class RankEnvs:
     def restore(self, state: dict[str, Any]) -> str | None:
         """Returns the reason if episodes could not carry on, and were started afresh."""
         batch, episodes = self.batch(), state["episodes"]
-        if state.get("batch") is not None:
+        if state["batch"] is not None:
             batch.load_state_dict(state["batch"])
         if episodes is None or episodes["compiled"] != (self._info.compiled is not None):
             self._start_episodes()
@@ -149,7 +149,7 @@ class RankEnvs:
         self.apply_curriculum(again=True)  # an environment's own state may hold older values
         self.observations = {key: batch.own(x) for key, x in episodes["observations"].items()}
         self.memory = batch.own(episodes["memory"].copy())
-        self._stats.restore(episodes["totals"], episodes.get("is_first"))
+        self._stats.restore(episodes["totals"], episodes["is_first"])
         return None
 
     def close(self) -> None:

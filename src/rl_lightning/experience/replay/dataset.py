@@ -233,7 +233,7 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         return state
 
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        self._returns.copy_(torch.tensor(state.get("returns", 0.0), dtype=torch.float64))
+        self._returns.copy_(torch.tensor(state["returns"], dtype=torch.float64))
         if self._noise is not None:
             self._noise.state.copy_(torch.tensor(state["noise"]))
         if self._hindsight is not None:

@@ -1,5 +1,6 @@
 """Ends a run that evaluates with a verdict and advice, and one with no env with an estimate."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ from rl_lightning.evaluation.judgement import (
     steps_to_judge,
 )
 from rl_lightning.networks.policy import Policy
-from rl_lightning.runs.advice import Evidence, advise, over_limits_in_training
+from rl_lightning.runs.advice import Evidence, advise, has_learned, over_limits_in_training
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
@@ -108,10 +109,9 @@ class Judge(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         saved = checkpoint.get(RUN_KEY, {})
-        self.history, self._earlier_steps = (
-            History(saved.get(_HISTORY_KEY)),
-            saved.get(_STEPS_KEY, 0),
-        )
+        # Advice is of the present settings.
+        self.history = History(None if self._record._learns_otherwise else saved.get(_HISTORY_KEY))
+        self._earlier_steps = saved.get(_STEPS_KEY, 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saves:
@@ -124,12 +124,21 @@ class Judge(Callback):
             self._estimate(self._algorithm, trainer)
         if evaluations is None and not is_stopping:
             self.advice += over_limits_in_training(self._algorithm, self._in_training)
+        if evaluations and not is_stopping and self._lacks_last_evaluation():
+            self._algorithm.reporter.evaluate_now(self._algorithm.dataset.clock)
+            if self._saves:
+                self._checkpoints.save_evaluation(trainer)
         if evaluations is None or is_stopping or not self._checkpoints.ranking.latest:
             return
         self._algorithm.dataset.clock.make_room()
         replaces_best = trainer.is_global_zero and self._judge(evaluations)
         if gather(replaces_best)[0]:
             self._checkpoints.save_as_best(trainer)
+
+    def _lacks_last_evaluation(self) -> bool:
+        """As after a resume from an error in it."""
+        algorithm = self._algorithm
+        return algorithm.env_steps >= algorithm.total_steps and not self._checkpoints.ranking.latest
 
     def _estimate(self, algorithm: Offline, trainer: Trainer) -> None:
         try:
@@ -148,7 +157,7 @@ class Judge(Callback):
             return False
         try:
             picked = self._picked()
-            self.judgement = judgement = judge(
+            judgement = judge(
                 evaluator,
                 algorithm.evaluation,
                 algorithm.policy,
@@ -160,8 +169,12 @@ class Judge(Callback):
         except _Stopped:
             return False
         except Exception as error:  # the run itself is whole, and saved
-            log.warning(f"There is no verdict, as its episodes failed: {error!r}")
+            cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            self.findings = {"Verdict": f"none, as its episodes failed with {cause}"}
+            log.warning(f"There is no verdict, as its episodes failed with {cause}")
             return False
+        learned = has_learned(self.history, algorithm.warms_up_with_policy)
+        self.judgement = judgement = dataclasses.replace(judgement, has_learned=learned)
         self.findings = judgement.findings()
         if judgement.best is not judgement.last:
             which = "as many" if evaluator.info.is_wide else "the same"

@@ -85,6 +85,12 @@ def saved_best(path: Path) -> EvalMetrics:
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own save goes through the temp folder, and can fail without saying so."""
 
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Mapped from the disk, or a replay buffer would be in memory twice."""
+        if "://" in str(path):
+            return super().load_checkpoint(path, *args, **kwargs)
+        return read_checkpoint(path, verify=False)  # the algorithm verifies it
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
@@ -130,6 +136,11 @@ class RunCheckpoints(Checkpoint):
     def save_unsaved_work(self, trainer: Trainer) -> None:
         if self._has_unsaved_work(trainer):
             self._save_last(trainer)
+
+    def save_evaluation(self, trainer: Trainer) -> None:
+        """One that was made after the last epoch."""
+        self._save_best(trainer)
+        self._save_last(trainer)
 
     def save_as_best(self, trainer: Trainer) -> None:
         """For a policy that has beaten the one in best.ckpt on other episodes."""

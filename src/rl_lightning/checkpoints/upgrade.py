@@ -1,0 +1,48 @@
+"""Gives a checkpoint of any earlier format today's layout, so that no reader has to ask.
+
+Settings are the exception. They complete themselves from their marks, in `settings/history.py`.
+"""
+
+from typing import Any
+
+import torch
+
+SECTION = "rl_lightning"
+FORMAT_VERSION = 3
+
+
+def upgrade(checkpoint: dict[str, Any]) -> None:
+    """In place. The parts that a signature covers stay as they are."""
+    section = checkpoint[SECTION]
+    if section["format"] >= FORMAT_VERSION:
+        return
+    added = {"has_parent": False, "frozen_parts": [], "computed_weights": {}, "outside_files": {}}
+    section |= added | section | {"format": FORMAT_VERSION}
+    if (score := checkpoint.get("run", {}).get("score")) is not None:
+        checkpoint.setdefault("evaluation", {"mean_return": score})
+    for rank in section["ranks"]:
+        _upgrade_rank(rank)
+
+
+def _upgrade_rank(rank: Any) -> None:
+    parts = _completed(rank, compiles=False)
+    dataset, collector = _completed(parts["dataset"]), _completed(parts["collector"])
+    if "ring" in dataset:
+        _completed(parts["dataset"], returns=0.0)
+    if "episodes" not in collector:  # it learned from logged data
+        return
+    nothing = {"__type__": "dict", "data": []}
+    _completed(parts["collector"], curriculum=nothing, has_success=False, batch=None)
+    if collector["episodes"] is not None:
+        _completed(collector["episodes"], is_first=None)
+    if collector.get("limits"):
+        # The integral was of another scale, and the third row held the last error.
+        multipliers, _, _, means = (array := _completed(collector["limits"])["control"])["data"]
+        array["data"] = torch.stack([multipliers, (10 * multipliers).log1p(), means, means])
+
+
+def _completed(plain: Any, **defaults: Any) -> dict[str, Any]:
+    """The entries of a dict as `to_plain` wrote it, which gains those that it lacks."""
+    entries = dict(plain["data"])
+    plain["data"] += [[key, value] for key, value in defaults.items() if key not in entries]
+    return defaults | entries
