@@ -16,7 +16,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.output import format_return
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError, as_plain
-from rl_lightning.evaluation.fitted_q import Episodes, fitted_value, share_not_covered
+from rl_lightning.evaluation.fitted_q import Episodes, fitted_value, horizons, share_not_covered
 from rl_lightning.evaluation.score import Interval, describe_interval
 from rl_lightning.evaluation.standalone import read_player
 from rl_lightning.experience.logged.config import SourceConfig
@@ -43,7 +43,7 @@ class Estimation:
     value: float
     """The discounted return that the policy's greedy actions would earn from an episode's start."""
     interval: Interval
-    """The 95% interval of `value`, for the chance in the logs. The fit's own error comes on top."""
+    """The 95% interval of `value`, for the chance in the logs and a measure of the fit's error."""
     logged_value: float
     """The mean discounted return of the logged episodes."""
     gamma: float
@@ -140,13 +140,14 @@ def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Est
     lengths: np.ndarray = np.diff(steps.ends.astype(np.int64), prepend=-1)
     count = max(1, lengths[order].cumsum().searchsorted(_MOST_STEPS, "right"))
     episodes = _episodes(policy, steps, np.sort(order[:count]), _MOST_STEPS)
-    value, error = fitted_value(episodes, gamma)
+    chances = horizons(lengths, steps.terminated[steps.ends])
+    value, error, least, most = fitted_value(episodes, gamma, chances)
     uncovered = share_not_covered(episodes, policy.actions.mask_size)
     firsts = steps.first_rows(np.arange(len(lengths)))
     discounts = gamma ** (np.arange(len(steps)) - np.repeat(firsts, lengths))
     return Estimation(
         value=value,
-        interval=Interval(value - _NORMAL_95 * error, value + _NORMAL_95 * error),
+        interval=Interval(max(value - _NORMAL_95 * error, least), min(value + _NORMAL_95 * error, most)),
         logged_value=float(discounts @ steps.rewards / len(lengths)),
         gamma=gamma,
         episodes=len(lengths),
@@ -168,13 +169,13 @@ def estimate(
         checkpoint: A checkpoint, a policy, or an algorithm.
         data: A source, or the `data` group of settings. By default the run's own, whose `columns`
             also apply to another table.
-        gamma: The discount. By default the run's, or else 0.99.
+        gamma: The discount. By default the number that the run was given, or else 0.99.
         trust_code: Import any code that the checkpoint names.
     """
     policy, settings, _ = read_player(checkpoint, needs_file=data is None, trust_code=trust_code)
     if not isinstance(policy, Policy):
         raise InputError(f"an estimate is of a checkpoint or a policy, not {checkpoint!r:.60}")
-    gamma = settings.get("gamma", GAMMA) if gamma is None else gamma
+    gamma = _discount_of(settings) if gamma is None else gamma
     if not 0 <= gamma <= 1:
         raise SettingError("gamma", f"should be from 0 to 1, not {gamma}")
     with globals_preserved():
@@ -182,6 +183,13 @@ def estimate(
     for warning in result.warnings:
         warnings.warn(warning, stacklevel=2)
     return result
+
+
+def _discount_of(settings: Mapping[str, Any]) -> float:
+    """A clone's settings have a gamma of 1, which it never uses."""
+    data, gamma = settings.get("data"), settings.get("gamma")
+    is_clone = isinstance(data, Mapping) and "held_out" in data and "expectile" not in settings
+    return gamma if isinstance(gamma, int | float) and not is_clone else GAMMA
 
 
 def _source(given: Any, saved: Any) -> SourceConfig:

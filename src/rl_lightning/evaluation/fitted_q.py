@@ -5,6 +5,7 @@ is one ridge regression, and there is no rate or budget to tune.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.experience.logged.steps import is_time_limit
+
 _FEATURES = 512
 _RIDGE = 1e-3
 _NEGLIGIBLE_DISCOUNT = 1e-3
-_LONGEST_HORIZON = 2_000
+_OPEN_HORIZON = 2_000
+_BLOCK, _MOST_BLOCKS = 200, 4
 _QUERIES, _NEIGHBOURS, _NEAR = 1_000, 32, 0.2
 
 
@@ -42,24 +46,41 @@ class Episodes:
     def time_limit(self) -> int | None:
         """The greatest length, if an episode was cut there or many end there."""
         is_longest = self.lengths == self.lengths.max()
-        is_common = is_longest.sum() >= max(2, 0.05 * len(is_longest))
         was_cut = not self.terminated[self.ends[is_longest]].all()
-        return int(self.lengths.max()) if is_common or was_cut else None
+        return int(self.lengths.max()) if is_time_limit(self.lengths) or was_cut else None
 
 
 class FittedValue(NamedTuple):
     value: float
     standard_error: float
+    """For the chance in the logs, and the fit's own error."""
+    least: float
+    most: float
+    """No return lies beyond these two."""
 
 
-def _features(logs: Episodes) -> tuple[Tensor, Tensor]:
+def horizons(lengths: np.ndarray, terminated: np.ndarray) -> dict[int, float]:
+    """The chance that an episode is cut at each length, unless it terminates first.
+
+    It is Kaplan and Meier's estimate, so that a policy has as long as the logged episodes had.
+    """
+    chances, left, longest = {}, 1.0, int(lengths.max())
+    for length, count in zip(*np.unique(lengths[~terminated], return_counts=True), strict=True):
+        chances[int(length)] = left * count / (count + (lengths > length).sum())
+        left -= chances[int(length)]
+    if longest not in chances:
+        chances[longest if is_time_limit(lengths) else max(longest, _OPEN_HORIZON)] = left
+    return chances
+
+
+def _features(logs: Episodes, count: int) -> tuple[Tensor, Tensor]:
     """Of the logged actions and of the proposed ones."""
     generator = torch.Generator().manual_seed(0)
     logged, proposed = (torch.hstack([logs.states, x]) for x in (logs.actions, logs.proposed))
     widths = [logs.states.shape[1], logs.actions.shape[1]]
     spreads = torch.cat([torch.full((width, 1), width**-0.5) for width in widths])
-    weights = spreads * torch.randn(len(spreads), _FEATURES, generator=generator)
-    centres = logged[torch.randint(len(logged), (_FEATURES,), generator=generator)]
+    weights = spreads * torch.randn(len(spreads), count, generator=generator)
+    centres = logged[torch.randint(len(logged), (count,), generator=generator)]
     biases = -(centres * weights.T).sum(1)
     one, other = (
         torch.hstack([(rows @ weights + biases).relu(), torch.ones(len(rows), 1)])
@@ -76,42 +97,83 @@ def _ridge(features: Tensor) -> Tensor:
     return torch.linalg.solve(gram + penalty, wide.T).float()
 
 
-def fitted_value(logs: Episodes, gamma: float) -> FittedValue:
-    """The standard error is the delta method's: each row's residual, by its pull on the value."""
-    limit, rewards = logs.time_limit, logs.rewards
-    horizon = limit or _LONGEST_HORIZON
-    if gamma < 1:
-        horizon = min(horizon, math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, max(gamma, 1e-9))))
+def _bounds(logs: Episodes, gamma: float, steps: int) -> np.ndarray:
+    """[steps, 2]: the least and most that can be earned in 1, 2, ... steps. An end pays once."""
+    signed = logs.rewards.double().numpy()[:, None] * [-1, 1]
+    going_on = signed[~logs.terminated].max(0, initial=-np.inf)
+    bounds = [signed.max(0)]
+    for _ in range(steps - 1):
+        bounds.append(np.maximum(bounds[0], going_on + gamma * bounds[-1] if gamma else -np.inf))
+    return np.array(bounds) * [-1, 1]
+
+
+def _at_horizon(values: list[Tensor], horizon: int, gamma: float) -> Tensor:
+    """From the values of 1, 2, ... steps. Beyond them, gains fade as those of the last blocks."""
+    if horizon <= len(values):
+        return values[horizon - 1]
+    first, second, third = (values[-1 - blocks * _BLOCK] for blocks in (2, 1, 0))
+    ratio = ((third - second).mean() / (second - first).mean()).detach().nan_to_num()
+    fading = float(ratio.clamp(0, gamma**_BLOCK))
+    blocks = (horizon - len(values)) / _BLOCK
+    factor = blocks if fading == 1 else fading * (1 - fading**blocks) / (1 - fading)
+    return third + factor * (third - second)
+
+
+def _values_at_starts(
+    logs: Episodes, gamma: float, bounds: np.ndarray, features: int, pulls: Tensor
+) -> list[Tensor]:
+    """Of 1, 2, ... steps. Each row's target moves by its residual times its entry of `pulls`."""
     # What follows a time limit is unknown, even where the logs call it a termination.
-    goes_on, is_known = np.ones((2, len(rewards)), bool)
+    goes_on, is_known = np.ones((2, len(logs.rewards)), bool)
     goes_on[logs.ends] = False
-    is_known[logs.ends] = logs.terminated[logs.ends] & (logs.lengths != limit)
+    is_known[logs.ends] = logs.terminated[logs.ends] & (logs.lengths != logs.time_limit)
     known = torch.from_numpy(np.flatnonzero(is_known))
-    following = (known + 1).clamp(max=len(rewards) - 1)
+    following = (known + 1).clamp(max=len(logs.rewards) - 1)
     discounts = gamma * torch.from_numpy(goes_on)[known]
+    starts = torch.from_numpy(logs.ends - logs.lengths + 1)
 
-    logged, proposed = _features(logs)
+    def regress(solver: Tensor, features: Tensor, targets: Tensor, rows: Any) -> Tensor:
+        with torch.no_grad():
+            residuals = targets - features @ (solver @ targets)
+        return solver @ (targets + pulls[rows] * residuals)
+
+    logged, proposed = _features(logs, features)
     of_known = logged[known]
+    of_reward = regress(_ridge(logged), logged, logs.rewards, slice(None))
+    solver, values, at_starts = _ridge(of_known), torch.zeros(len(logs.rewards)), []
+    for least, most in bounds[: _MOST_BLOCKS * _BLOCK].tolist():
+        weights = of_reward + regress(solver, of_known, discounts * values[following], known)
+        values = (proposed @ weights).clamp(least, most)
+        at_starts.append(values[starts].double())
+    return at_starts
+
+
+def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> FittedValue:
+    """The mean value of the episodes' starts, over the `horizons` in `chances`.
+
+    Chance is the delta method's: each row's residual, by its pull on the value. The fit's own
+    error is taken to be as large as the difference from a fit with a quarter of the features.
+    """
+    steps = max(chances)
+    if gamma < 1:
+        steps = min(steps, math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, max(gamma, 1e-9))))
+    bounds = _bounds(logs, gamma, steps)
+    least, most = ([*chances.values()] @ bounds[np.minimum([*chances], steps) - 1]).tolist()
+
+    def fitted(features: int, pulls: Tensor) -> Tensor:
+        values = _values_at_starts(logs, gamma, bounds, features, pulls)
+        terms = [x * _at_horizon(values, min(h, steps), gamma) for h, x in chances.items()]
+        return torch.stack(terms).sum(0)
+
     with torch.enable_grad():
-        pulls = torch.zeros(len(rewards), requires_grad=True)
-
-        def regress(solver: Tensor, features: Tensor, targets: Tensor, rows: Any) -> Tensor:
-            with torch.no_grad():
-                residuals = targets - features @ (solver @ targets)
-            return solver @ (targets + pulls[rows] * residuals)
-
-        of_reward = regress(_ridge(logged), logged, rewards, slice(None))
-        solver, values, span = _ridge(of_known), torch.zeros(len(rewards)), 0.0
-        least, most = float(rewards.min()), float(rewards.max())
-        for _ in range(horizon):
-            weights = of_reward + regress(solver, of_known, discounts * values[following], known)
-            span = 1 + gamma * span  # no return can lie beyond these bounds
-            values = (proposed @ weights).clamp(min(least, least * span), max(most, most * span))
-        at_starts = values[torch.from_numpy(logs.ends - logs.lengths + 1)]
+        pulls = torch.zeros(len(logs.rewards), requires_grad=True)
+        at_starts = fitted(_FEATURES, pulls)
         (influence,) = torch.autograd.grad(at_starts.mean(), pulls)
-    at_starts = at_starts.detach().double()
+    at_starts = at_starts.detach()
     variance = influence.double().square().sum() + at_starts.var(correction=0) / len(at_starts)
-    return FittedValue(float(at_starts.mean()), float(variance.sqrt()))
+    variance += (at_starts - fitted(_FEATURES // 4, pulls.detach())).mean().square()
+    value = min(max(float(at_starts.mean()), least), most)
+    return FittedValue(value, float(variance.sqrt()), least, most)
 
 
 def share_not_covered(logs: Episodes, choices: int) -> float:

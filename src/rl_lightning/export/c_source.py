@@ -191,6 +191,13 @@ def _network_code(function: _Flat, name: str) -> str:
     except CompilerError as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"C cannot hold this policy ({cause:.200}); export it as .onnx") from None
+    # Before C23, a float (*)[n] cannot be passed as a const float (*)[n], but a void * can.
+    code = re.sub(
+        r"^( +node\d+_\w+\()(.+\);)$",
+        lambda call: call[1] + re.sub(r"(^|, )", r"\1(void *)", call[2]),
+        code,
+        flags=re.M,
+    )
     # Its weights would clash with those of a second policy in one program.
     return re.sub(
         r"^const ", "static const ", re.sub(r"^extern .*\n", "", code, flags=re.M), flags=re.M

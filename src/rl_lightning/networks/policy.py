@@ -1,6 +1,5 @@
 """A policy, the arguments that it takes from a user, and the actor that runs it."""
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -33,11 +32,6 @@ from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays, Field, given_fields
 from rl_lightning.spaces.values import UnfitValue, as_numbers
-
-_NO_MASK = (
-    "this policy was trained with action masks but was given none, so its action may be illegal; "
-    "pass action_mask"
-)
 
 _BATCH = ("act_batch",)
 
@@ -107,7 +101,7 @@ class _Arguments:
         if given is None and self.needs_mask:
             given = observation.get(MASK) if isinstance(observation, Mapping) else None
             if given is None:
-                warnings.warn(_NO_MASK, stacklevel=4)
+                raise InputError("this policy was trained with action masks, so pass action_mask")
         return given
 
 

@@ -25,7 +25,7 @@ from rl_lightning.spaces.nesting import (
     numbered_dicts,
     pick,
 )
-from rl_lightning.spaces.values import UnfitValue, as_numbers, constant, first_row, library_of
+from rl_lightning.spaces.values import UnfitValue, as_numbers, constant, first_row, library_of, has_axes
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 
@@ -350,9 +350,12 @@ class Actions(MaskLayout):
         values = np.empty(self.width)
         for part in self.parts:
             try:
-                given = as_numbers(pick(action, part.path), "the action").reshape(len(part.low))
+                given = as_numbers(pick(action, part.path), "the action")
             except (ValueError, TypeError, LookupError):
                 raise ActionOutsideSpace(action) from None
+            if not has_axes(given.shape, part.shape):
+                raise ActionOutsideSpace(action)
+            given = given.ravel()
             entries = given if part.is_integer else given.astype(part.dtype)
             if clip and not part.sizes:
                 entries = entries.clip(part.low, part.high)

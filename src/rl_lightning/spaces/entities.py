@@ -110,7 +110,11 @@ class EntityField(Field):
         flags, features, edges = self.split(table)
         flags[: len(rows)], features[: len(rows)] = self.form != "table" or rows.any(1), rows
         if self.form == "graph" and value.edge_links is not None:
-            links = as_numbers(value.edge_links, self._where).astype(np.int64).reshape(-1, 2)
+            links = as_numbers(value.edge_links, self._where).astype(np.int64)
+            if links.size and links.shape[1:] != (2,):
+                shape = f"shape {links.shape} instead of [edges, 2]"
+                raise UnfitValue(f"edge_links of {shape} in {self._where}")
+            links = links.reshape(-1, 2)
             if ((links < 0) | (links >= len(rows))).any():
                 raise UnfitValue(f"an edge to a node that is not there in {self._where}")
             columns = [np.ones((len(links), 1), np.float32)]
@@ -138,7 +142,9 @@ class EntityField(Field):
             try:
                 given = pick(value, path) if is_stacked else [pick(each, path) for each in value]
                 count = len(given) if count is None else count
-                block = as_numbers(given, self._where).reshape(count, entries)
+                block = as_numbers(given, self._where).reshape(len(given), entries)
+                if len(block) != count:
+                    raise ValueError
             except (LookupError, TypeError, ValueError):
                 raise UnfitValue(f"entities that do not fit their space in {self._where}") from None
             if not sizes:

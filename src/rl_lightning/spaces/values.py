@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,12 @@ def changed_by_cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.abs(array) > np.finfo(dtype).max
     with np.errstate(invalid="ignore"):
         return array.astype(dtype) != array
+
+
+def has_axes(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    """Whether a reshape only flattens, unflattens, or adds or drops axes of length 1."""
+    one, other = ([size for size in each if size != 1] for each in (shape, expected))
+    return math.prod(one) == math.prod(other) and (one == other or 1 in (len(one), len(other)))
 
 
 def first_row(flags: np.ndarray) -> int:

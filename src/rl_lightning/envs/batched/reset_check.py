@@ -1,6 +1,5 @@
 """Tests the guess that a simulator resets an ended env within the step, against what it does."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ class ResetCheck:
 
     def __init__(self) -> None:
         self._has_ended: Any = None
-        self._has_warned = False
         self._may_end_at_once: bool | None = None
         self._after_end = np.zeros(3)
         """Steps that followed an end: all of them, those that ended again, and those that paid."""
@@ -57,9 +55,8 @@ class ResetCheck:
                 "every step; wrap it in a batch that does, as ManiSkillVectorEnv is for ManiSkill, "
                 f"or {_DECLARE}"
             )
-        if not payments and other_payments > _NEARLY_ALL * others and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("rl_lightning").warning(
-                "The step after an episode's end never has a reward, so the simulator may reset in "
-                f"that step, and not in the ending one as is assumed; {_DECLARE}."
+        if not payments and other_payments > _NEARLY_ALL * others:
+            raise RunError(
+                "the step after an episode's end never has a reward, so the simulator may reset in "
+                f"that step, and not in the ending one; {_DECLARE}"
             )

@@ -119,7 +119,11 @@ def _opening_length(config: SelfPlayConfig, rng: np.random.Generator) -> int:
 
 
 class GameBatch(EnvBatch):
-    """Without a `learner`, the seats that it would play against itself get random moves."""
+    """Without a `learner`, the seats that it would play against itself get random moves.
+
+    A row's transition cannot wait for the other rows. So once a game has paid an agent after it
+    finished, one seat a game gives samples, and the policy plays the rest out within its step.
+    """
 
     def __init__(
         self,
@@ -129,7 +133,9 @@ class GameBatch(EnvBatch):
         indices: Sequence[int],
         info_metrics: Sequence[str] = (),
         learner: LearningActor | None = None,
+        is_in_worker: bool = False,
     ) -> None:
+        self._is_in_worker, self._pays_late = is_in_worker, False
         self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
         self._reports: list[Report] = []
         self._view = seating.view(layout)
@@ -150,7 +156,8 @@ class GameBatch(EnvBatch):
         return _observations(self._places(), self._blank)
 
     def _places(self) -> list[tuple[Match, Agent]]:
-        return [(match, seat) for match in self._matches for seat in match.seats]
+        shared = self._seating.learners if self._seating.rows_per_game > 1 else ()
+        return [(match, seat) for match in self._matches for seat in shared or match.seats]
 
     def _start(self, seeds: dict[Match, int | None]) -> None:
         """Play up to the policy's first turn. A game that is over by then is passed over."""
@@ -165,7 +172,7 @@ class GameBatch(EnvBatch):
 
     def _seat(self, match: Match, seed: int | None) -> None:
         seating, rng = self._seating, match.rng
-        if not seating.plays_itself:
+        if not (seating.plays_itself or self._pays_late):
             return match.start(seating.learners, seating.fixed_by_agent, seed)
         others = list(seating.learners)
         seat = others.pop(rng.integers(len(others)))
@@ -181,7 +188,7 @@ class GameBatch(EnvBatch):
     def step(self, values: np.ndarray) -> Step:
         layout, rows = self._layout, len(values)
         places = self._places()
-        valid = np.array([seat in match.game.due for match, seat in places])
+        valid = np.array([seat in m.game.due and seat not in m.players for m, seat in places])
         acting = np.flatnonzero(valid).tolist()
         _play_moves([places[row] for row in acting], values[valid], self._view)
 
@@ -189,9 +196,13 @@ class GameBatch(EnvBatch):
         terminated, truncated, finals = np.zeros(rows, bool), np.zeros(rows, bool), []
         for row in acting:
             match, seat = places[row]
-            rewards[row], terminated[row], truncated[row], observation = match.transitions[seat]
+            rewards[row], terminated[row], truncated[row], observation = match.transitions.pop(seat)
             if terminated[row] or truncated[row]:
                 finals.append(observation)
+        for agent in {match.paid_too_late for match in self._matches} - {None}:
+            if self._is_in_worker:
+                raise RunError(f"{agent} is paid after it has finished, which needs env.workers 0")
+            self._pays_late = True
         if self._pool is not None:
             self._pool.count_moves(len(acting))
         if over := [match for match in self._matches if match.is_over]:

@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -59,7 +58,9 @@ class Game(ABC):
         self.due: dict[Agent, Turn] = {}
         """The agents that have to move now. With none, the game is over."""
         self.returns: dict[Agent, float] = {}
-        """Of each agent that has appeared in this game."""
+        """Of each agent that has appeared in this game, or was paid."""
+        self.paid_while_absent: dict[Agent, Any] = {}
+        """The last step's rewards for agents that had no turn in it."""
         self.agents = frozenset(env.possible_agents)
 
     def reset(self, seed: int | None) -> list[Turn]:
@@ -77,10 +78,15 @@ class Game(ABC):
                 raise UnfitValue(f"the agent {agent!r}, which is not one of its possible_agents")
             if not isinstance(info, Mapping):
                 raise UnfitValue(f"{info!r:.40} instead of a dict as the info of {agent}")
-            if not isinstance(reward, int | float):
-                reward = as_numbers(reward, f"the reward of {agent}").sum()
-            self.returns[agent] = self.returns.get(agent, 0.0) + float(reward)
+            self._pay(agent, reward)
+        for agent, reward in self.paid_while_absent.items():
+            self._pay(agent, reward)
         return turns
+
+    def _pay(self, agent: Agent, reward: Any) -> None:
+        if not isinstance(reward, int | float):
+            reward = as_numbers(reward, f"the reward of {agent}").sum()
+        self.returns[agent] = self.returns.get(agent, 0.0) + float(reward)
 
     def explained(self, what: str) -> str:
         """What the environment returned, with any likely cause."""
@@ -93,17 +99,33 @@ class Game(ABC):
     def _step(self, actions: dict[Agent, Any]) -> list[Turn]: ...
 
 
+def _respawn_fault(agent: Agent) -> UnfitValue:
+    """It looks the same as an agent that is only still listed, until its action is missed."""
+    return UnfitValue(
+        f"{agent} as finished, but played on with it (to respawn, leave it out of agents for a "
+        "step, or do not end its episode)"
+    )
+
+
 class ParallelGame(Game):
     takes_turns = False
 
     def _reset(self, seed: int | None) -> list[Turn]:
+        self._finished: set[Agent] = set()
+        self._still_listed: list[Agent] = []
+        """Those that finished in the last step, but stayed among the environment's agents."""
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("reset() returned no (observations, infos) pair")
         return self._turns({}, result[0], {}, {}, {}, result[1])
 
     def _step(self, actions: dict[Agent, Any]) -> list[Turn]:
-        result = self.env.step(dict(actions))
+        try:
+            result = self.env.step(dict(actions))
+        except KeyError as error:
+            if error.args and error.args[0] in self._still_listed:
+                raise _respawn_fault(error.args[0]) from None
+            raise
         if not (isinstance(result, tuple) and len(result) == 5):
             raise InputError("step() should return five dicts, with terminations and truncations")
         return self._turns(actions, *result)
@@ -125,23 +147,22 @@ class ParallelGame(Game):
                 infos.get(agent, {}),
             )
             if turn.observation is None and not turn.is_last:
-                if agent in moved or agent not in self.returns:
+                if agent in moved or agent not in self._finished:
                     raise UnfitValue(f"no observation for {agent}, which is one of its agents")
+            elif agent in self._still_listed and not turn.is_last:
+                raise _respawn_fault(agent)
             # Some environments go on listing an agent that has finished.
             elif agent in moved or not turn.is_last:
                 turns.append(turn)
-        if len(rewards) > len(turns):
-            self._warn_of_late_rewards(rewards, {turn.agent for turn in turns})
+        playing, finished = {x.agent for x in turns}, [x.agent for x in turns if x.is_last]
+        self._finished.update(finished)
+        self._still_listed = [agent for agent in finished if agent in present]
+        self.paid_while_absent = {
+            agent: reward
+            for agent, reward in rewards.items()
+            if agent not in playing and agent in self.agents and np.any(reward)
+        }
         return turns
-
-    def _warn_of_late_rewards(self, rewards: Mapping[Agent, Any], playing: set[Agent]) -> None:
-        finished = (agent for agent in rewards if agent in self.returns and agent not in playing)
-        if (agent := next((each for each in finished if np.any(rewards[each])), None)) is not None:
-            warnings.warn(
-                f"{agent} got a reward after it had finished, which is dropped. To learn from it, "
-                "keep the agent in the game until it is paid.",
-                stacklevel=1,
-            )
 
     def explained(self, what: str) -> str:
         if "no legal action" not in what:

@@ -35,6 +35,8 @@ class Match:
         self.rng = np.random.default_rng(0)
         self.before_step: Callable[[], None] | None = None
         self.steps = 0
+        self.paid_too_late: Agent | None = None
+        """A seat that earned something after its last transition had been taken."""
         self._begin((), {})
 
     def _begin(self, seats: Sequence[Agent], players: Mapping[Agent, Player]) -> None:
@@ -43,7 +45,9 @@ class Match:
         """Each seat's latest."""
         self.infos: dict[Agent, Mapping[str, Any]] = {}
         self.transitions: dict[Agent, Transition] = {}
-        """The outcome of each seat's last move, once it is known."""
+        """The outcome of each seat's last move, once it is known and until it is taken."""
+        self._advances: dict[Agent, np.ndarray] = {}
+        """What a seat earned before its first move, which that move's transition will hold."""
         self._moved: set[Agent] = set()
         self._memories: dict[Agent, np.ndarray] = {}
         self._game_steps = 0
@@ -87,6 +91,9 @@ class Match:
             self.transitions.pop(agent, None)
         with self.faults_named():
             self._see(self.game.step(moves))
+            for agent, reward in self.game.paid_while_absent.items():
+                if agent not in self.players:
+                    self._credit(agent, reward, is_late=agent in self.observations)
             if self.is_over and self._moved:
                 agent = next(iter(self._moved))
                 raise UnfitValue(f"no agents, before {agent} was terminated or truncated")
@@ -112,7 +119,22 @@ class Match:
             if agent in self._moved:
                 self._moved.remove(agent)
                 flags = turn.terminated, turn.truncated
-                self.transitions[agent] = Transition(self._view.rewards(turn), *flags, observation)
+                rewards = self._view.rewards(turn)
+                if agent in self._advances:
+                    rewards = (self._advances.pop(agent) + rewards).tolist()
+                self.transitions[agent] = Transition(rewards, *flags, observation)
+            elif np.any(turn.reward):
+                self._credit(agent, turn.reward, is_late=False)
+
+    def _credit(self, agent: Agent, reward: Any, *, is_late: bool) -> None:
+        """A reward that follows none of the agent's moves goes to its last one, or its first."""
+        rewards = np.array(self._view.rewards(Turn(agent, None, reward, False, False, {})))
+        if not is_late:
+            self._advances[agent] = rewards + self._advances.get(agent, 0.0)
+        elif (last := self.transitions.get(agent)) is not None:
+            self.transitions[agent] = last._replace(rewards=(rewards + last.rewards).tolist())
+        else:
+            self.paid_too_late = agent
 
     @contextmanager
     def faults_named(self) -> Iterator[None]:

@@ -146,7 +146,8 @@ class MultiAgentSource(Source):
             layout,
             replace(seating, opponents=()),  # a worker would import torch to receive them
             info_metrics=config.info_metrics,
-            learner=learner if seating.plays_itself else None,
+            learner=None if config.workers else learner,
+            is_in_worker=bool(config.workers),
         )
         copies = range(rank * config.num_envs, (rank + 1) * config.num_envs)
         return with_workers(make, layout, copies, config.workers, seating.rows_per_game)
@@ -173,7 +174,7 @@ class MultiAgentSource(Source):
 
     def outside_files(self) -> dict[str, int]:
         players = zip(self.config.agents.fixed, self.seating.fixed, strict=True)
-        return {
+        return super().outside_files() | {
             f"env.agents.fixed.{pattern}.checkpoint": actor.checksum()
             for pattern, player in players
             if isinstance(actor := next(iter(player.actors.values())), LearningActor)

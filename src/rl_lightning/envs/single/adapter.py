@@ -53,9 +53,17 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
 
 def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
     try:
-        observation, reward, terminated, truncated, info = env.step(action)
+        result: Any = env.step(action)
+        if len(result) == 6 and isinstance(result[5], Mapping):  # as in Safety-Gymnasium
+            result = *result[:2], *result[3:5], {**result[5], "cost": result[2]}
+        observation, reward, terminated, truncated, info = result
     except ValueError as error:
         # A wrapper may be the first to unpack the result.
+        if "too many values to unpack (expected 5" in str(error):
+            raise InputError(
+                "step() returned more than five values, which Gymnasium's wrappers cannot pass on; "
+                "give the env as a factory with no wrappers, or put its cost into info"
+            ) from None
         if "expected 5, got 4" in str(error):
             raise InputError(
                 f"step() returned four values, not five with terminated and truncated, {_OLD_GYM}"

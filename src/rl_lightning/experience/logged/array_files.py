@@ -20,14 +20,18 @@ _ARRAYS = (
     *(*FLAGS, DONES, MASKS, NEXT_MASKS),
 )
 _OTHER_NAMES = {
-    **{
-        "obs": "observations",
-        "next_obs": "next_observations",
-        "acts": "actions",
-        "rews": "rewards",
-    },
-    **{"terminals": FLAGS[0], "terminated": FLAGS[0], "timeouts": FLAGS[1], "truncated": FLAGS[1]},
-    **{"done": DONES, "action_mask": MASKS},
+    other: name
+    for name, others in {
+        "observations": "obs",
+        "next_observations": "next_obs",
+        "actions": "acts",
+        "rewards": "rews",
+        FLAGS[0]: "terminals terminal terminated terminateds termination is_terminal",
+        FLAGS[1]: "timeouts timeout time_outs truncated truncateds truncation",
+        DONES: "done",
+        MASKS: "action_mask",
+    }.items()
+    for other in others.split()
 }
 _CHUNK_BYTES = 2**17
 
@@ -59,8 +63,8 @@ class ArrayLog(Log):
         roots = {given.replace("/", ".").partition(".")[0] for given in self.arrays}
         for given in self.arrays:
             root, dot, key = given.replace("/", ".").partition(".")
-            if _OTHER_NAMES.get(root) not in roots:
-                root = _OTHER_NAMES.get(root, root)
+            if (usual := _OTHER_NAMES.get(root.lower(), root.lower())) not in roots:
+                root = usual
             if root in _ARRAYS:
                 self._members.setdefault(root + dot + key, given)
         read = set(self._members.values())
@@ -85,6 +89,14 @@ class ArrayLog(Log):
         pieces = zip(*(self._pieces(self._members[c], size) for c in columns), strict=True)
         for index, arrays in enumerate(pieces):
             yield Chunk(index * size, dict(zip(columns, arrays, strict=True)))
+
+    def unread_numbers(self) -> Iterator[tuple[str, np.ndarray]]:
+        for array in self.arrays:
+            if array not in self._members.values():
+                with suppress(InputError):  # a file may hold anything beside its arrays
+                    shape, _, dtype = self._header(array)
+                    if shape in ((self.steps,), (self.steps, 1)) and dtype.kind in "biuf":
+                        yield array, next(self._pieces(array, self.steps)).ravel()
 
     def _common_length(self) -> int:
         for needed in ("observations", "actions"):

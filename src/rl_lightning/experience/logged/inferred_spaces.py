@@ -12,7 +12,7 @@ from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import describe_bounds
 from rl_lightning.spaces.nesting import assemble
 
-_MOST_CATEGORIES = 10_000
+_FEW_CATEGORIES, _MOST_CATEGORIES = 10, 10_000
 
 
 def spaces_of(logs: Sequence[Log]) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
@@ -82,17 +82,22 @@ def _observations(column: _Column) -> spaces.Space[Any]:
 
 
 def _actions(column: _Column) -> spaces.Space[Any]:
-    """Floats count as choices where they are all 0, 1, 2 and so on, as in a table from pandas."""
-    low, high, is_whole = column.ranges()
-    is_choice = is_whole and (column.dtype.kind != "f" or low.min() >= 0)
-    starts = np.minimum(low, 0).astype(np.int64)
-    if is_choice and (high - starts).max() < _MOST_CATEGORIES:
-        sizes = np.maximum(high - starts + 1, 2).astype(np.int64)
+    """Whole numbers are choices, from the least that was logged to the greatest.
+
+    So are floats, as a table has them, if they count from 0 or 1, or are few and not negative.
+    """
+    low, high, is_choice = column.ranges()
+    masks = [log.headers[log.mask_columns[0]] for log in column.logs if log.mask_columns]
+    if masks:  # which count from 0, and may list a choice that was never made
+        low = np.minimum(low, 0)
+    if column.dtype.kind == "f":
+        is_choice &= bool(np.all((low >= 0) & ((low <= 1) | (high - low < _FEW_CATEGORIES))))
+    if is_choice and (high - low).max() < _MOST_CATEGORIES:
+        starts, sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
         if column.shape:
-            return spaces.MultiDiscrete(sizes, start=starts)
-        for log in column.logs:
-            if column.name == "actions" and log.mask_columns:  # which may list a choice never made
-                sizes = np.prod(log.headers[log.mask_columns[0]].shape[1:])
+            return spaces.MultiDiscrete(np.maximum(sizes, 1 + bool(masks)), start=starts)
+        if masks and column.name == "actions":
+            sizes = np.prod(masks[-1].shape[1:])
         return spaces.Discrete(int(sizes), start=int(starts))
     # An entry that never varies keeps a narrow range, since raw actions are scaled by it.
     margin = (low == high) * 1e-3 * np.maximum(np.abs(low), 1)

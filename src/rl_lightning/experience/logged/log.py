@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.fields import Arrays
@@ -54,6 +55,10 @@ class Log(ABC):
     def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]] | None:
         """Of observations and of actions, if the format stores them."""
         return None
+
+    def unread_numbers(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The ignored arrays that have one number for each step, with their names."""
+        return iter(())
 
     def place(self, row: int) -> str:
         return f"row {row}"

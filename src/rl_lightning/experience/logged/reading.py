@@ -14,11 +14,11 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.experience.logged.formats import open_log
 from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, Chunk, Log, column_name
-from rl_lightning.experience.logged.steps import LoggedSteps
+from rl_lightning.experience.logged.steps import LoggedSteps, is_time_limit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions, Part
 from rl_lightning.spaces.fields import MASK, Arrays, Field
-from rl_lightning.spaces.values import UnfitValue, first_row
+from rl_lightning.spaces.values import UnfitValue, first_row, has_axes
 
 _ROUNDING = 1e-5  # of a Box's range, by which an action may overshoot it
 _LEAST_WEIGHT = 1e-4  # on a simplex, since a weight of 0 has no logarithm
@@ -47,15 +47,15 @@ class CheckedChunk:
         return column in self._columns
 
     @contextmanager
-    def _column(self, name: str, size: int | None = None) -> Iterator[np.ndarray]:
-        """With a `size`, as [rows, size]."""
+    def _column(self, name: str, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
+        """With the `shape` of a row, as [rows, entries]."""
         if name not in self._columns:
             raise self._log.error(f"it has no array {name}, only {', '.join(self._columns):.200}")
         values = np.asarray(self._columns[name])
         try:
-            if size is not None and math.prod(values.shape[1:]) != size:
-                raise UnfitValue(f"rows of shape {values.shape[1:]} instead of {size} in all")
-            yield values if size is None else values.reshape(self.rows, size)
+            if shape is not None and not has_axes(values.shape[1:], shape):
+                raise UnfitValue(f"rows of shape {values.shape[1:]} instead of {shape}")
+            yield values if shape is None else values.reshape(self.rows, -1)
         except UnfitValue as error:
             row = None if error.row is None else self._first + error.row
             what = error.what.partition(" in the observation")[0].rstrip(",")
@@ -73,7 +73,7 @@ class CheckedChunk:
         if column not in self._columns:
             return {MASK: np.ones((self.rows, actions.mask_size), bool)}
         assert column is not None
-        with self._column(column, actions.mask_size) as values:
+        with self._column(column, (actions.mask_size,)) as values:
             _refuse(values, (values != 0) & (values != 1), "which is neither 0 nor 1")
             masks = values.astype(bool)
             actions.check_legal(masks | ~np.reshape(needed, (-1, 1)))
@@ -87,7 +87,7 @@ class CheckedChunk:
         offsets = np.cumsum((0, *actions.sizes))
         for part in actions.parts:
             place = actions.columns[part.key]
-            with self._column(column_name("actions", part.path), len(part.low)) as given:
+            with self._column(column_name("actions", part.path), part.shape) as given:
                 values = _finite(given).astype(np.float64)
                 values = values if any_box and not part.sizes else _within(values, part)
                 scale, shift = actions.transform[:2, place]
@@ -104,7 +104,7 @@ class CheckedChunk:
         return raw
 
     def rewards(self, size: int | None) -> np.ndarray:
-        with self._column("rewards", size) as values:
+        with self._column("rewards", None if size is None else (size,)) as values:
             return _finite(values).reshape(self.rows, -1).sum(1)
 
     def end_flags(self) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +117,7 @@ class CheckedChunk:
     def _flags(self, name: str) -> np.ndarray:
         if name not in self._columns:
             return np.zeros(self.rows, bool)
-        with self._column(name, 1) as values:
+        with self._column(name, (1,)) as values:
             _refuse(values, (values != 0) & (values != 1), "which is neither 0 nor 1")
             return values[:, 0].astype(bool)
 
@@ -164,6 +164,10 @@ def read_steps(
                 raise log.error(
                     f"{log.lacks(names[0])}, which {'an estimate needs' if to_estimate else why}"
                 )
+        if transitions or to_estimate or policy.memory_size:
+            _check_no_ends_are_missed(log)
+        if transitions and not _has(log, *FLAGS):
+            _check_dones_are_terminations(log)
     if transitions:
         logs = [x if _has(x, "next_observations") else _WithNextObservations(x) for x in logs]
     reader = _Reader(logs, policy, fields or policy.fields, transitions, to_estimate)
@@ -177,6 +181,53 @@ def _has(log: Log, *arrays: str) -> bool:
     return any(column.partition(".")[0] in arrays for column in log.columns)
 
 
+def _end_flags(log: Log) -> np.ndarray:
+    """Terminated and truncated, of all rows."""
+    return np.concatenate([CheckedChunk(log, chunk).end_flags() for chunk in log.chunks()], 1)
+
+
+def _check_no_ends_are_missed(log: Log) -> None:
+    """Refuses an unknown array that looks like flags, labels or step counts of other episodes."""
+    if _has(log, "next_observations", DONES) or all(_has(log, flag) for flag in FLAGS):
+        return
+    for name, values in log.unread_numbers():
+        changes = np.diff(values.astype(float))
+        if not changes.any() or (changes % 1).any():
+            continue
+        if np.isin(values, (0, 1)).all():
+            readings = [values[:-1] == 1, values[1:] == 1, changes != 0]
+        elif changes.min() == 0:
+            readings = [changes > 0]
+        else:
+            readings = [(changes < 0) & (changes[changes >= 0] == 1).all()]
+        ended = _end_flags(log).any(0)[:-1]
+        if all((ends & ~ended).any() for ends in readings):
+            raise log.error(
+                f"{name} may mark where episodes end; give those ends as {' and '.join(FLAGS)}, "
+                "or leave it out"
+            )
+
+
+def _check_dones_are_terminations(log: Log) -> None:
+    """They may be time limits if many come at one length, or if rows show no lengths."""
+    done = _end_flags(log)[0]
+    lengths = np.diff(np.flatnonzero(done), prepend=-1)
+    if done.all() or not done.any():
+        return
+    first = next(log.chunks()).columns
+    pairs = [(rows, first[f"next_{name}"]) for name, rows in first.items() if f"next_{name}" in first]
+    follows = [
+        np.array_equal(now[row + 1], after[row])
+        for now, after in pairs
+        for row in np.flatnonzero(~done[: len(now) - 1])
+    ]
+    if is_time_limit(lengths) or len(lengths) == 1 or 2 * sum(follows) < len(follows):
+        raise log.error(
+            f"{DONES} alone does not tell a time limit from the task's end; name it {FLAGS[0]} if "
+            f"there was no limit, or add {FLAGS[1]}"
+        )
+
+
 class _WithNextObservations(Log):
     """Episodes in order, so each row's next observation is the following row's.
 
@@ -188,8 +239,7 @@ class _WithNextObservations(Log):
         seen = (name for name in log.columns if name.partition(".")[0] in ("observations", MASKS))
         self._following = {name: f"next_{name}" for name in seen}
         self.columns = [*log.columns, *self._following.values(), *FLAGS]
-        flags = [CheckedChunk(log, chunk).end_flags() for chunk in log.chunks()]
-        self._terminated, truncated = np.concatenate(flags, 1)
+        self._terminated, truncated = _end_flags(log)
         truncated[-1] = True
         self._is_kept = np.append(self._terminated | ~truncated, False)
         self.steps = self.most_episodes = int(self._is_kept.sum())

@@ -18,6 +18,11 @@ _BLOCKS = 100
 _CPU = torch.device("cpu")
 
 
+def is_time_limit(lengths: np.ndarray) -> bool:
+    """Whether so many episodes have the greatest length that a limit may have ended them."""
+    return bool((lengths == lengths.max()).sum() >= max(2, 0.05 * len(lengths)))
+
+
 @dataclass(frozen=True)
 class LoggedSteps:
     """A step's next observation is in the next row, or in `finals` if the step is an end.
@@ -134,7 +139,7 @@ class Split:
         else:
             ends = np.unique(np.linspace(0, len(steps), _BLOCKS + 1).round()[1:]).astype(int) - 1
             ends = ends[ends >= 0]
-        count = min(max(round(share * len(ends)), share > 0), len(ends) - 1)
+        count = min(max(round(share * len(ends)), int(share > 0)), len(ends) - 1)
         chosen = rng.choice(len(ends), count, replace=False)
         for index in chosen:
             self.is_held_out[ends[index - 1] + 1 if index else 0 : ends[index] + 1] = True

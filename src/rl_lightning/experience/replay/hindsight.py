@@ -9,7 +9,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.jit import kernel
 from rl_lightning.core.validation import SettingError
@@ -149,13 +148,17 @@ class Hindsight:
         self.ends_at_goal = True
         """Without `compute_terminated`: assumed until an episode goes on from its goal."""
         self._unchecked = _CHECKED_REWARDS
+        self._checked: set[float] = set()
 
     def watch(self, buffer: ReplayBuffer, written: Tensor) -> None:
         """Learn from real transitions whether a goal ends an episode, and check their rewards."""
-        if not ((self._terminated is None and self.ends_at_goal) or self._unchecked > 0):
-            return
         stored = _Stored(buffer)
         indices = written[buffer.is_transition[written]].numpy()
+        paid = stored.rewards[indices]
+        # A sparse task's first success may come long after its first steps.
+        is_new = len(self._checked) < _CHECKED_REWARDS and not self._checked.issuperset(paid)
+        if not ((self._terminated is None and self.ends_at_goal) or self._unchecked > 0 or is_new):
+            return
         goals = stored.frames[DESIRED][indices]
         if self._terminated is not None and self._terminated.is_abstract(goals[:1]):
             self._terminated = None
@@ -163,14 +166,15 @@ class Hindsight:
         rewards = self._reward(stored.frames[ACHIEVED][stored.later(indices, 1)], goals)
         if is_unsure and (self._is_at_goal(rewards, goals) & ~stored.terminated[indices]).any():
             self.ends_at_goal = False
-        differs = ~np.isclose(self._clipped(rewards), stored.rewards[indices], atol=1e-4)
-        if self._unchecked > 0 and differs.any():
-            self._unchecked = 0
-            notify(
-                f"replay.hindsight: a step paid {stored.rewards[indices][differs][0]:g} where "
-                f"compute_reward gives {rewards[differs][0]:g}, so relabelled rewards differ from "
-                "real ones. Does a wrapper change the reward or the goals?"
-            )
+        if self._unchecked > 0 or is_new:
+            rounding = 1e-4 + 1e-6 * np.abs(goals.astype(float)).max(initial=0)
+            if (differs := ~np.isclose(self._clipped(rewards), paid, 1e-4, rounding)).any():
+                raise RunError(
+                    f"replay.hindsight: a step paid {paid[differs][0]:g} where compute_reward "
+                    f"gives {rewards[differs][0]:g}; a wrapper that changes the reward or the "
+                    "goals needs its own compute_reward"
+                )
+            self._checked.update(paid)
         self._unchecked -= len(indices)
 
     def transitions(
