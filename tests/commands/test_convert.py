@@ -283,3 +283,19 @@ def test_sacs_gsde_is_refused_by_name(capsys):
     agent_of("SAC", "Pendulum-v1", use_sde=True)
     assert convert("--env=Pendulum-v1") == 2
     assert "gSDE" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+@pytest.mark.parametrize(
+    "space",
+    [spaces.Box(10, 20, (3,)), spaces.Box(-np.inf, np.inf, (3,), np.float64), VECTOR],
+    ids=["outside the bounds", "of another type", "statistics beside it"],
+)
+def test_an_off_policy_agent_under_vec_normalize_needs_its_statistics(space, is_normalized, capsys):
+    env = DummyVecEnv([lambda: toys.Spaces(space, THREE)])
+    env = VecNormalize(env) if is_normalized else env
+    agent_of("DQN", env, policy_kwargs=SMALL).learn(20).save("agent")
+    if is_normalized and space is VECTOR:
+        env.save("stats.pkl")
+    assert convert(observation_space=space, action_space=THREE) == 2 * is_normalized
+    assert ("trained under VecNormalize" in capsys.readouterr().err) == is_normalized

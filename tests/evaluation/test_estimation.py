@@ -5,8 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl_lightning import InputError, NetworkConfig, Policy, estimate
+from rl_lightning import BC, InputError, NetworkConfig, Policy, estimate
 from rl_lightning.__main__ import main
+from rl_lightning.evaluation import fitted_q
 from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.spaces.actions import describe_actions
 from rl_lightning.spaces.observations import describe_observations
@@ -76,3 +77,48 @@ def test_logs_without_rewards_or_no_logs_are_refused(tmp_path):
         estimate(answering([0, 1, 2, 3]), saved(tmp_path, arrays))
     with pytest.raises(InputError, match="no data of its own"):
         estimate(answering([0, 1, 2, 3]))
+
+
+def steady_logs(folder, lengths):
+    """Every step pays 1, and every episode is cut."""
+    cues = np.random.default_rng(0).integers(4, size=sum(lengths))
+    arrays = {"observations": np.eye(4)[cues], "actions": cues, "rewards": np.ones(len(cues))}
+    cut = np.isin(np.arange(len(cues)), np.cumsum(lengths) - 1)
+    return saved(folder, arrays | {"terminations": cut & False, "truncations": cut})
+
+
+@pytest.mark.filterwarnings("ignore:The policy leaves")
+def test_a_clone_has_the_discount_that_its_run_reports(tmp_path):
+    clone = BC(data=steady_logs(tmp_path, [100] * 3), total_steps=1)
+    result = estimate(clone, clone.data.source)
+    assert result.gamma == clone.estimate().gamma == 0.99
+
+
+@pytest.mark.parametrize(("lengths", "gamma"), [([24] * 20 + [240], 0.99), ([3000], 0.999)])
+def test_a_policy_has_as_long_as_the_logged_episodes_had(lengths, gamma, tmp_path):
+    result = estimate(answering([0, 1, 2, 3]), steady_logs(tmp_path, lengths), gamma=gamma)
+    expected = np.mean([(1 - gamma**length) / (1 - gamma) for length in lengths])
+    assert [result.value, result.logged_value] == pytest.approx([expected] * 2, rel=0.01)
+
+
+def test_a_long_series_is_valued_from_a_bounded_number_of_fits(tmp_path, monkeypatch):
+    counts, fits = [], fitted_q._values_at_starts
+    monkeypatch.setattr(
+        fitted_q, "_values_at_starts", lambda *given: counts.append(len(x := fits(*given))) or x
+    )
+    result = estimate(answering([0, 1, 2, 3]), steady_logs(tmp_path, [2500]), gamma=1)
+    assert result.value == pytest.approx(2500, rel=0.01)
+    assert max(counts) < 1000
+
+
+def test_an_episode_that_pays_once_is_worth_no_more_than_that(tmp_path):
+    """The right answer to the cue wins at once with a chance of 0.3, and a wrong one loses."""
+    rng = np.random.default_rng(0)
+    seen, actions = rng.uniform(0, 1, (2000, 4)), rng.integers(4, size=2000)
+    is_right = actions == seen.argmax(1)
+    rewards = np.where(is_right, rng.random(2000) < 0.3, -1.0)
+    arrays = {"observations": seen, "actions": actions, "rewards": rewards}
+    logs = saved(tmp_path, arrays | {"terminations": rewards != 0})
+    result = estimate(answering([0, 1, 2, 3]), logs, gamma=1)
+    assert -1 <= result.interval.low <= result.value <= result.interval.high <= 1
+    assert result.interval.high == pytest.approx(1)  # it never loses

@@ -38,7 +38,8 @@ int main(void) {
         for name, case in (CASES | MORE_CASES).items()
     ],
 )
-def test_it_acts_as_the_policy_does(observation_space, action_space, settings):
+def test_it_acts_as_the_policy_does(observation_space, action_space, settings, monkeypatch):
+    monkeypatch.setenv("CC", "cc -pedantic-errors")
     policy = make_policy(observation_space, action_space, **settings)
     source = to_c(policy, HEADER)
     assert verify_c(policy, source, HEADER) <= 1e-4
@@ -53,7 +54,7 @@ def test_two_policies_link_into_a_strict_program_that_keeps_to_the_bound(tmp_pat
         (tmp_path / f"{name}.h").write_text(source.header)
         (tmp_path / f"{name}.c").write_text(source.code)
     (tmp_path / "main.c").write_text(PROGRAM)
-    strict = ["-std=c99", "-Wall", "-Werror"]
+    strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Werror"]
     subprocess.run(["cc", *strict, "main.c", "one.c", "two-b.c", "-lm"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "a.out"], text=True).splitlines()
     actions = [policy.act(np.ones(1)) for _ in range(3)] * 2

@@ -45,11 +45,11 @@ def test_each_row_obeys_its_mask_however_it_is_given():
         policy.act_batch(batch, action_mask=flat * [[1], [0]])
 
 
-def test_a_masked_policy_warns_when_it_gets_no_mask():
+def test_a_masked_policy_refuses_to_act_without_a_mask():
     policy = policy_for(LINE, spaces.Discrete(2), masked=True)
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(InputError, match="trained with action masks"):
         policy.act(np.zeros(2))
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(InputError, match="trained with action masks"):
         policy.act_batch(np.zeros((3, 2)))
 
 

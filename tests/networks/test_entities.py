@@ -220,3 +220,12 @@ def test_more_entities_than_the_cap_are_refused_by_name():
 def test_refusals(algorithm, env, network, message):
     with pytest.raises(InputError, match=message):
         small(algorithm, env=env, network=network)
+
+
+@pytest.mark.parametrize("transposed", ["edge_links", "edges"])
+def test_edges_are_never_reshaped_across_their_axes(transposed):
+    [field], _ = describe_observations(spaces.Graph(PAIR, PAIR))
+    graph = spaces.GraphInstance(np.eye(4, 2), np.eye(3, 2), np.array([[0, 1], [1, 2], [2, 3]]))
+    assert field.split(field.read(graph))[2][..., 0].sum() == 3
+    with pytest.raises(InputError, match=r"edge_links of shape \(2, 3\)|do not fit"):
+        field.read(graph._replace(**{transposed: getattr(graph, transposed).T}))

@@ -74,7 +74,7 @@ def _statistics_file(options: argparse.Namespace, agent: "Agent") -> Path | None
                 "if you trust the file, add --trust_code"
             )
         return Path(options.vec_normalize).expanduser()
-    # Only an on-policy agent shows it. The RL Zoo keeps the file in a folder named as the zip.
+    # Only an on-policy agent says so. The RL Zoo keeps the file in a folder named as the zip.
     zoos = agent.path.with_suffix("") / "vecnormalize.pkl"
     if zoos.is_file() or (agent.is_on_policy and agent.data.get("_last_original_obs")):
         raise InputError(
@@ -146,18 +146,24 @@ def _from_sb3(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path, d
     statistics = Statistics(file) if file else None
     with importing("lightning"):
         from rl_lightning.conversion.agent import as_algorithm, save_weights
-        from rl_lightning.conversion.matching import pads_otherwise
+        from rl_lightning.conversion.matching import pads_otherwise, seems_normalized
         from rl_lightning.conversion.settings import trainer_settings
 
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         algorithm, not_carried = as_algorithm(agent, env, statistics)
+        is_unknown = not (agent.is_on_policy or options.vec_normalize)
+        if is_unknown and seems_normalized(agent, algorithm.env):
+            raise InputError(
+                f"{agent.path} seems to have been trained under VecNormalize, whose statistics are "
+                "not in the zip; add --vec_normalize FILE.pkl --trust_code, or --vec_normalize none"
+            )
         has_other_padding = pads_otherwise(algorithm.env, statistics)
     save_weights(algorithm, output, agent.steps, trainer_settings(agent))
 
     network = algorithm.policy.config
     has_cnn = any(field.kind == "image" for field in algorithm.policy.fields)
     inputs = f"normalised by {file}" if network.normalize_observations else "not normalised"
-    if not (agent.is_on_policy or options.vec_normalize):
+    if is_unknown:
         inputs += "; if it was trained under VecNormalize, add --vec_normalize"
     return output, {
         "Wrote": f"{output}, {agent.name} on {algorithm.env.name} after {agent.steps:,} steps",

@@ -54,6 +54,14 @@ class Agent:
             return _pickled_number(entry)
         return entry if isinstance(entry, int | float) else None
 
+    def array_bytes(self, key: str) -> list[bytes]:
+        """Of a saved array, or of each in a dict. The pickle is read, not run."""
+        with contextlib.suppress(ValueError, TypeError, LookupError):
+            operations = pickletools.genops(base64.b64decode(self.data[key][":serialized:"]))
+            found = [value for _, value, _ in operations if isinstance(value, bytes | bytearray)]
+            return [bytes(each) for each in found if each != b"b"]  # NumPy's placeholder
+        return []
+
     @property
     def policy_kwargs(self) -> dict[str, Any]:
         return self.data["policy_kwargs"]
@@ -155,6 +163,13 @@ def read_agent(path: Path) -> Agent:
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise agent.refusal("weights that are not finite")
     return agent
+
+
+def is_statistics(path: Path) -> bool:
+    """Whether VecNormalize saved this file. The pickle is read, not run."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return b"VecNormalize" in file.read(256)
+    return False
 
 
 class _Attributes:

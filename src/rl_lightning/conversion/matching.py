@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
-from rl_lightning.conversion.archive import Agent, Statistics, class_name
+from rl_lightning.conversion.archive import Agent, Statistics, class_name, is_statistics
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import layers
@@ -18,6 +18,7 @@ from rl_lightning.experience.source_choice import first_copy
 from rl_lightning.spaces.actions import Part
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field
+from rl_lightning.spaces.nesting import leaves
 
 _NUMBER = re.compile(r"[-+]?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?)")
 _DICT_ENTRY = re.compile(r"'([^']*)'[:,] ([A-Z]\w+)\(")
@@ -132,3 +133,22 @@ def pads_otherwise(env: EnvConfig, statistics: Statistics | None) -> bool:
                 oldest: Any = spaces.flatten(layer.env.observation_space, layer.obs_queue[0])
                 return bool(oldest.any())
     return False
+
+
+def seems_normalized(agent: Agent, env: EnvConfig) -> bool:
+    """Whether an off-policy agent's last input is none that the env gives, or statistics lie by."""
+    given, raw = (agent.array_bytes(key) for key in ("_last_obs", "_last_original_obs"))
+    if [*map(len, given)] != [*map(len, raw)]:  # VecNormalize gives float32, whatever the env does
+        return bool(given and raw)
+    copies = int(agent.number("n_envs") or 1)
+    with first_copy(env) as (source, copy):
+        boxes: list[Any] = [space for _, space in leaves(source.spaces_of(copy)[0])]
+    for box, *pair in zip(boxes, given, raw, strict=False):
+        is_vector = isinstance(box, spaces.Box) and np.issubdtype(box.dtype, np.floating)
+        if is_vector and len(pair[0]) == copies * box.low.nbytes:
+            low, high = box.low.ravel(), box.high.ravel()
+            rows = (np.frombuffer(each, box.dtype).reshape(copies, -1) for each in pair)
+            is_input_outside, is_raw_outside = (((x < low) | (x > high)).any(0) for x in rows)
+            if (is_input_outside & ~is_raw_outside).any():
+                return True
+    return bool(raw) and any(map(is_statistics, agent.path.parent.glob("*.pkl")))

@@ -18,6 +18,7 @@ from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, metric_names
 from rl_lightning.envs.make import creator, wrapped
+from rl_lightning.envs.tables import table_checksums
 from rl_lightning.spaces.actions import (
     Actions,
     allows_simplex,
@@ -274,6 +275,7 @@ class Source(ABC):
 
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
+        self._tables = dict(table_checksums(config, "env"))  # before episodes can write to them
 
     @staticmethod
     @abstractmethod
@@ -342,8 +344,8 @@ class Source(ABC):
         return list(metric_names(self.config.info_metrics))
 
     def outside_files(self) -> dict[str, int]:
-        """By the setting that names it, a checksum of each file that shapes the episodes."""
-        return {}
+        """By the setting that names it, a checksum of each file or table that shapes episodes."""
+        return dict(self._tables)
 
     def opponents(self) -> list[str]:
         """Whom evaluation plays against, in a game between rivals."""

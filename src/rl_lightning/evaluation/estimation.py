@@ -147,7 +147,9 @@ def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Est
     discounts = gamma ** (np.arange(len(steps)) - np.repeat(firsts, lengths))
     return Estimation(
         value=value,
-        interval=Interval(max(value - _NORMAL_95 * error, least), min(value + _NORMAL_95 * error, most)),
+        interval=Interval(
+            max(value - _NORMAL_95 * error, least), min(value + _NORMAL_95 * error, most)
+        ),
         logged_value=float(discounts @ steps.rewards / len(lengths)),
         gamma=gamma,
         episodes=len(lengths),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rl_lightning.experience.logged.steps import is_time_limit
 
-_FEATURES = 512
+_FEATURES, _FEW_FEATURES = 512, 32
 _RIDGE = 1e-3
 _NEGLIGIBLE_DISCOUNT = 1e-3
 _OPEN_HORIZON = 2_000
@@ -122,7 +122,11 @@ def _at_horizon(values: list[Tensor], horizon: int, gamma: float) -> Tensor:
 def _values_at_starts(
     logs: Episodes, gamma: float, bounds: np.ndarray, features: int, pulls: Tensor
 ) -> list[Tensor]:
-    """Of 1, 2, ... steps. Each row's target moves by its residual times its entry of `pulls`."""
+    """Of 1, 2, ... steps.
+
+    Each row's target moves by its residual times its entry of `pulls`. The one further entry gives
+    back that share of what the bounds cut off.
+    """
     # What follows a time limit is unknown, even where the logs call it a termination.
     goes_on, is_known = np.ones((2, len(logs.rewards)), bool)
     goes_on[logs.ends] = False
@@ -139,11 +143,12 @@ def _values_at_starts(
 
     logged, proposed = _features(logs, features)
     of_known = logged[known]
-    of_reward = regress(_ridge(logged), logged, logs.rewards, slice(None))
+    of_reward = regress(_ridge(logged), logged, logs.rewards, slice(-1))
     solver, values, at_starts = _ridge(of_known), torch.zeros(len(logs.rewards)), []
     for least, most in bounds[: _MOST_BLOCKS * _BLOCK].tolist():
         weights = of_reward + regress(solver, of_known, discounts * values[following], known)
-        values = (proposed @ weights).clamp(least, most)
+        values = (free := proposed @ weights).clamp(least, most)
+        values = values + pulls[-1] * (free - values).detach()
         at_starts.append(values[starts].double())
     return at_starts
 
@@ -152,7 +157,7 @@ def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> 
     """The mean value of the episodes' starts, over the `horizons` in `chances`.
 
     Chance is the delta method's: each row's residual, by its pull on the value. The fit's own
-    error is taken to be as large as the difference from a fit with a quarter of the features.
+    error shows in what the bounds had to cut off, and in how a fit with few features differs.
     """
     steps = max(chances)
     if gamma < 1:
@@ -166,12 +171,12 @@ def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> 
         return torch.stack(terms).sum(0)
 
     with torch.enable_grad():
-        pulls = torch.zeros(len(logs.rewards), requires_grad=True)
+        pulls = torch.zeros(len(logs.rewards) + 1, requires_grad=True)
         at_starts = fitted(_FEATURES, pulls)
         (influence,) = torch.autograd.grad(at_starts.mean(), pulls)
     at_starts = at_starts.detach()
     variance = influence.double().square().sum() + at_starts.var(correction=0) / len(at_starts)
-    variance += (at_starts - fitted(_FEATURES // 4, pulls.detach())).mean().square()
+    variance += (at_starts - fitted(_FEW_FEATURES, pulls.detach())).mean().square()
     value = min(max(float(at_starts.mean()), least), most)
     return FittedValue(value, float(variance.sqrt()), least, most)
 

@@ -25,7 +25,14 @@ from rl_lightning.spaces.nesting import (
     numbered_dicts,
     pick,
 )
-from rl_lightning.spaces.values import UnfitValue, as_numbers, constant, first_row, library_of, has_axes
+from rl_lightning.spaces.values import (
+    UnfitValue,
+    as_numbers,
+    constant,
+    first_row,
+    has_axes,
+    library_of,
+)
 
 _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type's largest number
 

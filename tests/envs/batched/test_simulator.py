@@ -48,12 +48,14 @@ def test_episodes_that_do_last_one_step_are_not_taken_for_that():
     assert set(fit(small(PPO, env=toy(Clock, length=1))).curve("rollout/episode_length")) == {1}
 
 
-@pytest.mark.parametrize(("first_reward", "warns"), [(0, True), (1, False)])
-def test_a_reset_in_the_next_step_shows_by_its_missing_reward(first_reward, warns, caplog):
-    time = np.arange(100)[:, None].repeat(4, 1) % 5
-    check = ResetCheck()
-    check.judge(check.count(time == 4, np.where(time == 0, first_reward, 1)[..., None]))
-    assert ("may reset in that step" in caplog.text) == warns
+def test_a_reset_in_the_next_step_shows_by_its_missing_reward():
+    def judge(first_reward):
+        time, check = np.arange(100)[:, None].repeat(4, 1) % 5, ResetCheck()
+        check.judge(check.count(time == 4, np.where(time == 0, first_reward, 1)[..., None]))
+
+    judge(1)
+    with pytest.raises(RunError, match=r"may reset in that step.*autoreset_mode"):
+        judge(0)
 
 
 def test_evaluation_waits_for_episodes_that_it_would_restart():

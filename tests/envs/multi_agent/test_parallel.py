@@ -161,9 +161,61 @@ class PaidLate(Shifts):
         return observations, {"early": 5.0} | rewards, *rest
 
 
-def test_a_reward_for_an_agent_that_has_finished_is_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="early got a reward after it had finished"):
-        fit(small(PPO, env=toy(PaidLate), total_steps=32))
+class PaidEarly(Shifts):
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, rewards | {"late": 7.0} if self.time == 1 else rewards, *rest
+
+
+def rewards_by_row(factory, steps):
+    info = inspect_env(EnvConfig(factory=factory))
+    rewards = {0: [], 1: []}
+    with closing(info.source.open(info, info.layout(info.fields, info.actions))) as envs:
+        before = envs.reset([0, 1])
+        for _ in range(steps):
+            step = envs.step(before["action_mask"].argmax(1)[:, None])
+            for row in np.flatnonzero([1, 1] if step.valid is None else step.valid):
+                rewards[row].append((before["observation"][row, 0], step.rewards[row, 0]))
+            before = step.observations
+    return rewards
+
+
+def test_a_reward_after_an_agent_has_finished_goes_to_its_last_transition():
+    rewards = rewards_by_row(PaidLate, 60)
+    # The first game shows that it pays late. 5 comes while absent, and on coming back.
+    assert set(rewards[0][3:]) == {(0, 1), (1, 1 + 5), (4, 1 + 5)}
+    assert set(rewards[1]) == {(time, 10) for time in (1, 2, 3, 4)}
+
+
+def test_a_reward_before_the_first_move_goes_to_the_first_transition():
+    assert rewards_by_row(PaidEarly, 5)[1] == [(1, 17), (2, 10), (3, 10), (4, 10)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "agents"), [(DQN, {}), (PPO, {"policies": {"a": ["early"], "b": ["late"]}})]
+)
+def test_a_game_that_pays_late_trains_and_counts_every_reward(algorithm, agents):
+    watch = fit(small(algorithm, env=toy(PaidLate) | {"agents": agents}))
+    assert set(watch.curve("rollout/return/early")) == {3 + 2 * 5}
+
+
+class Respawning(Shifts):
+    def __init__(self, reads_action):
+        super().__init__()
+        self.reads_action = reads_action
+
+    def step(self, actions):
+        self.time += 1
+        rewards = {agent: 0 * actions[agent] for agent in self.agents if self.reads_action}
+        self.agents = ["early", "late"]
+        observations, infos = self._observe(self.agents)
+        return observations, rewards, {"early": self.time == 3}, {}, infos
+
+
+@pytest.mark.parametrize("reads_action", [False, True])
+def test_an_agent_that_respawns_at_once_is_named(reads_action):
+    with pytest.raises((InputError, RunError), match="early as finished, but played on"):
+        fit(small(PPO, env=toy(Respawning, reads_action=reads_action)))
 
 
 def test_a_game_of_turns_made_parallel_is_refused_with_the_cause():

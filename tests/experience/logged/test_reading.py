@@ -278,3 +278,52 @@ def test_the_episodes_of_the_imitation_library_are_read(tmp_path):
         "indices": np.arange(5, 40, 5),
     }
     assert_same_steps(read(tmp_path, episodes), read(tmp_path, arrays))
+
+
+@pytest.mark.parametrize("name", ["truncateds", "TimeOuts", "time_outs"])
+def test_other_names_of_a_flag_are_read(tmp_path, name):
+    arrays = without(table(), "next_observations")
+    renamed = without(arrays, "truncations") | {name: arrays["truncations"]}
+    assert read(tmp_path, renamed).checksum() == read(tmp_path, arrays).checksum()
+
+
+@pytest.mark.parametrize(
+    "marks", [np.arange(40) % 5 == 4, np.arange(40) % 5 == 0, np.arange(40) // 5, np.arange(40) % 5]
+)
+def test_an_unknown_array_that_marks_other_ends_is_refused_by_name(tmp_path, marks):
+    arrays = without(without(table(), "next_observations"), "truncations")
+    with pytest.raises(InputError, match="marks may mark where episodes end"):
+        read(tmp_path, arrays | {"marks": marks})
+    arrays["terminations"] = np.arange(40) % 5 == 4
+    assert len(read(tmp_path, arrays | {"marks": marks, "row": np.arange(40)}).ends) == 8
+
+
+def test_dones_alone_are_refused_where_they_may_be_time_limits(tmp_path):
+    arrays = without(without(table(), "terminations"), "truncations")
+    with pytest.raises(InputError, match="dones alone"):
+        read(tmp_path, arrays | {"dones": np.arange(40) % 5 == 4})
+    dones = np.isin(np.arange(40), [4, 14, 39])
+    assert read(tmp_path, arrays | {"dones": dones}).terminated.tolist() == dones.tolist()
+    with pytest.raises(InputError, match="dones alone"):
+        read(tmp_path, {name: rows[::-1] for name, rows in (arrays | {"dones": dones}).items()})
+
+
+@pytest.mark.parametrize(
+    ("actions", "space"),
+    [
+        ([40.0, 52.0, 60.0], spaces.Box(40, 60, (1,))),
+        ([40, 52, 60], spaces.Discrete(21, start=40)),
+        ([2.0, 3.0, 4.0], spaces.Discrete(3, start=2)),
+        ([[0, 1], [0, 2], [0, 2]], spaces.MultiDiscrete([1, 2], start=[0, 1])),
+    ],
+)
+def test_whole_actions_stay_within_the_logged_range(tmp_path, actions, space):
+    arrays = {"observations": np.zeros((3, 2)), "actions": np.array(actions)}
+    assert spaces_of([open_log(saved(tmp_path, arrays))])[1] == space
+    assert len(read(tmp_path, arrays, policy_for(actions=space), transitions=False)) == 3
+
+
+def test_actions_are_not_reshaped_across_their_axes(tmp_path):
+    arrays = {"observations": np.zeros((4, 2)), "actions": np.zeros((4, 3, 2))}
+    with pytest.raises(InputError, match=r"shape \(3, 2\) instead of \(2, 3\)"):
+        read(tmp_path, arrays, policy_for(actions=spaces.Box(-1, 1, (2, 3))), transitions=False)

@@ -1,5 +1,3 @@
-import logging
-
 import gymnasium
 import numpy as np
 import pytest
@@ -112,13 +110,12 @@ def test_the_policy_need_not_see_the_achieved_goal_but_must_see_the_desired():
         small(DQN, network={"memory": "gru"}, **settings)
 
 
-def test_a_wrapper_that_changes_the_reward_is_reported_once(caplog):
+def test_a_wrapper_that_changes_the_reward_is_refused():
     def doubled():
         return gymnasium.wrappers.TransformReward(Walk(), lambda reward: 2 * reward)
 
-    with caplog.at_level(logging.WARNING, "rl_lightning"):
+    with pytest.raises(RunError, match="a step paid -2 where compute_reward gives -1"):
         run(DQN, toy(doubled))
-    assert caplog.text.count("a step paid -2 where compute_reward gives -1") == 1
 
 
 def test_a_reward_that_needs_its_info_stops_the_run_with_the_cause():

@@ -53,7 +53,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
 
 def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
     try:
-        result: Any = env.step(action)
+        result: tuple[Any, ...] = env.step(action)
         if len(result) == 6 and isinstance(result[5], Mapping):  # as in Safety-Gymnasium
             result = *result[:2], *result[3:5], {**result[5], "cost": result[2]}
         observation, reward, terminated, truncated, info = result

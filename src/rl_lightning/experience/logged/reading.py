@@ -200,7 +200,7 @@ def _check_no_ends_are_missed(log: Log) -> None:
             readings = [changes > 0]
         else:
             readings = [(changes < 0) & (changes[changes >= 0] == 1).all()]
-        ended = _end_flags(log).any(0)[:-1]
+        ended = np.logical_or(*_end_flags(log))[:-1]
         if all((ends & ~ended).any() for ends in readings):
             raise log.error(
                 f"{name} may mark where episodes end; give those ends as {' and '.join(FLAGS)}, "
@@ -215,7 +215,9 @@ def _check_dones_are_terminations(log: Log) -> None:
     if done.all() or not done.any():
         return
     first = next(log.chunks()).columns
-    pairs = [(rows, first[f"next_{name}"]) for name, rows in first.items() if f"next_{name}" in first]
+    pairs = [
+        (rows, first[f"next_{name}"]) for name, rows in first.items() if f"next_{name}" in first
+    ]
     follows = [
         np.array_equal(now[row + 1], after[row])
         for now, after in pairs

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ _OFFSET = r":\d\d[\d.,]* ?(?:Z|UTC|GMT|[-+]\d\d:?\d*)$"
 _HOUR, _DAY = 3_600, 86_400
 _EPOCH = pd.Timestamp(0, tz="UTC")
 _FEW_JUMPS = 0.1
+_CHANGE_MONTHS = (3, 4, 9, 10, 11)
 
 
-class BadCell(ValueError):  # noqa: N818
+class BadCell(ValueError):
     """Its text names the row and the column."""
 
 
@@ -151,7 +153,11 @@ def order_in_time(
     turns = [min((each < 0).sum(), (each > 0).sum()) for each in steps]
     if min(turns) <= _FEW_JUMPS * len(cells):
         readings = [x for x, count in zip(readings, turns, strict=True) if count == min(turns)]
-    first, *others = (_ordered(cells, episodes, seconds, kind) for seconds in readings)
+    orders = []
+    for seconds in readings:
+        with suppress(BadCell):
+            orders.append(_ordered(cells, episodes, seconds, kind))
+    first, *others = orders or [_ordered(cells, episodes, readings[0], kind)]  # which raises
     for other in others:
         why = "may have the day or the month first; write dates as 2024-01-31"
         refuse(cells.iloc[first], first != other, why)
@@ -181,10 +187,11 @@ def _ordered(cells: pd.Series, episodes: np.ndarray, times: np.ndarray, kind: st
         is_stray = np.maximum(around[jumps], around[jumps + 2]) > -steps[jumps]
         is_clear = is_stray | (steps[jumps] == 0)
         if kind == "local":
-            # Summer time ends in the night before a Sunday, and 1970 began on a Thursday.
-            hour_of_sunday = (times[jumps + 1] - 3 * _DAY + _HOUR) % (7 * _DAY) / _HOUR - 1
-            is_timed = (times % _DAY).any()
-            if is_timed and ((hour_of_sunday < 4) & (steps[jumps] >= -_HOUR)).all():
+            # Summer time ends in spring or autumn, within four hours of a Sunday's start.
+            after = pd.to_datetime(times[jumps + 1] + _HOUR, unit="s")
+            may_end = (after.dayofweek == 6) & (after.hour < 5) & after.month.isin(_CHANGE_MONTHS)
+            is_hour = (steps[jumps] >= -_HOUR) & (~is_stray | (steps[jumps] == 0))
+            if (times % _DAY).any() and (may_end & is_hour).all():
                 return np.arange(len(times))
             is_clear |= steps[jumps] < -2 * _HOUR
         refuse(cells.iloc[jumps + 1], ~is_clear, unclear)

@@ -89,8 +89,8 @@ class TableLog(LoadedLog):
                 cells[number] = row[:width] + [""] * (width - len(row))
         numbers = list(cells)
         if len(numbers) > 2:  # a spreadsheet may have a row of units, and one of totals
-            first, last = (" ".join(cells[numbers[at]]).split() for at in (0, -1))
-            if not any(map(_VALUE.match, first)):
+            top, last = (" ".join(cells[numbers[at]]).split() for at in (0, -1))
+            if not any(map(_VALUE.match, top)):
                 del cells[numbers[0]]
             if _TOTAL.fullmatch(last[0]) and last[0] not in cells[numbers[-2]]:
                 del cells[numbers[-1]]
@@ -120,7 +120,7 @@ class TableLog(LoadedLog):
                 _are_numbers(names) and names not in counts
             ):
                 raise self.error("it has no header with those names; add a row that names columns")
-        return delimiter, number, header
+        return delimiter, number, header[delimiter == " " and header[0] == "#" :]
 
     def _read_parquet(self, path: Path) -> pd.DataFrame:
         try:
