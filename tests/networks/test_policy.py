@@ -117,10 +117,9 @@ def test_a_custom_encoder_trains_and_loads_only_when_trusted(tmp_path, as_anothe
     as_another_user()
     with pytest.raises(InputError, match="trust_code"):
         load_policy(tmp_path / "last.ckpt")
-    policy, observation = (
-        load_policy(tmp_path / "last.ckpt", trust_code=True),
-        toys.Everything().reset(seed=0)[0],
-    )
+    policy = load_policy(tmp_path / "last.ckpt", trust_code=True)
+    observation, info = toys.Everything().reset(seed=0)
+    observation |= {"action_mask": info["action_mask"]}
     assert policy.act(observation) == model.policy.act(observation)
 
 

@@ -51,7 +51,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
     return result
 
 
-def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, Any]:
     try:
         result: tuple[Any, ...] = env.step(action)
         if len(result) == 6 and isinstance(result[5], Mapping):  # as in Safety-Gymnasium

@@ -189,7 +189,7 @@ def _ordered(cells: pd.Series, episodes: np.ndarray, times: np.ndarray, kind: st
         if kind == "local":
             # Summer time ends in spring or autumn, within four hours of a Sunday's start.
             after = pd.to_datetime(times[jumps + 1] + _HOUR, unit="s")
-            may_end = (after.dayofweek == 6) & (after.hour < 5) & after.month.isin(_CHANGE_MONTHS)
+            may_end = (after.day_of_week == 6) & (after.hour < 5) & after.month.isin(_CHANGE_MONTHS)
             is_hour = (steps[jumps] >= -_HOUR) & (~is_stray | (steps[jumps] == 0))
             if (times % _DAY).any() and (may_end & is_hour).all():
                 return np.arange(len(times))
