@@ -122,7 +122,8 @@ def section(title: str, cls: type) -> Iterator[str]:
         cell = "" if dataclasses.is_dataclass(parameter.annotation) else shown(default)
         if cls is not rl.Schedule:
             cell = "; ".join([cell, *other_defaults(cls, parameter.name, default)])
-        yield f"| `{parameter.name}` | {cell} | {meaning(cls, parameter)} |"
+        cells = f"`{parameter.name}`", cell, meaning(cls, parameter)
+        yield "| " + " | ".join(each.replace("|", "\\|") for each in cells) + " |"
     yield f"\nIts groups are {', '.join(groups)}.\n" if groups else ""
 
 

@@ -13,6 +13,7 @@ TINY = [
     "--model.env.id=CartPole-v1",
     "--model.env.num_envs=2",
     "--model.total_steps=256",
+    "--model.optimizer.lr=3e-4",
     "--model.network.hidden_sizes=[8]",
     "--model.rollout={steps: 32, epochs: 1, minibatch_size: 32}",
     f"--model.evaluation={{every: {2 * EPOCH}, episodes: 2}}",

@@ -19,15 +19,20 @@ def settings(workload: Workload) -> dict[str, Any]:
             "hidden_sizes": list(workload.hidden_sizes),
             "activation": workload.activation,
             "normalize_observations": False,
+            "unit_free": False,
         },
         "optimizer": {"name": "Adam", "lr": workload.lr},
         "evaluation": {"every": None},
+        "runtime": {"epoch_steps": 4096},
     }
     rollout = {
         "steps": workload.steps,
         "epochs": workload.epochs,
         "minibatch_size": workload.batch_size,
         "gae_lambda": workloads.GAE_LAMBDA,
+        "normalize_advantages": workload.algorithm == "PPO",
+        "normalize_returns": False,
+        "scale_rewards": False,
     }
     replay = {
         "capacity": workload.capacity,
@@ -35,6 +40,7 @@ def settings(workload: Workload) -> dict[str, Any]:
         "batch_size": workload.batch_size,
         "steps": workload.steps,
         "updates": workload.updates,
+        "n_steps": 1,
     }
     on_policy = {"rollout": rollout, "value_weight": workloads.VALUE_WEIGHT}
     epsilon = {

@@ -1,4 +1,3 @@
-import torch
 import subprocess
 import sys
 import zipfile

@@ -84,3 +84,12 @@ def test_masked_samples_do_not_count(device):
         assert moments.std.item() == torch.inf
         moments.update(samples.to(device), (samples > 0).to(device))
         assert [x.item() for x in (moments.count, moments.mean, moments.std)] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("unit_free", [False, True])
+def test_a_sensor_that_has_never_varied_has_no_effect_until_it_does(unit_free):
+    moments = SensorMoments((2,), unit_free)
+    moments.update(torch.tensor([[20.0, 1.0], [20.0, 3.0]]))
+    assert moments(torch.tensor([20.01, 3.0])).tolist() == [0, 1]
+    moments.update(torch.tensor([[22.0, 1.0], [22.0, 3.0]]))
+    assert moments(torch.tensor([22.0, 3.0])).tolist() == [1, 1]

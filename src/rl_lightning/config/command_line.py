@@ -6,6 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import yaml
+
 from rl_lightning.config.sections import check_config, check_section, without_network
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, suggestion
@@ -104,6 +106,11 @@ class LoadedConfig(dict[str, Any]):
     """Of those files."""
     packaged: Mapping[str, Any] = MappingProxyType({})
     """Their values by dotted key, where no override has replaced them."""
+
+
+# It is documented as a plain dict, so it should be dumped as one.
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    _dumper.add_representer(LoadedConfig, yaml.SafeDumper.represent_dict)
 
 
 def algorithm_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,8 +55,12 @@ def _built(agent: Agent, env: EnvConfig, network: dict[str, Any]) -> Converted:
     """A setting that is refused here, such as a replay beyond the memory, keeps its default."""
     cls: Any = algorithm_class(agent.algorithm)
     settings = training_settings(agent, env.num_envs)
+    # Its critics are in the env's own units, and its targets of one step.
+    network = network | {"unit_free": False}
+    of_rollout = {"rollout.normalize_returns": False, "rollout.scale_rewards": False}
+    plain = of_rollout if agent.is_on_policy else {"replay.n_steps": 1}
     while True:
-        arguments = merge({"total_steps": _DEFAULT_STEPS}, settings)
+        arguments = merge(merge({"total_steps": _DEFAULT_STEPS}, plain), settings)
         try:
             return Converted(
                 cls(env=env, network=network, **arguments), not_carried(agent, settings)

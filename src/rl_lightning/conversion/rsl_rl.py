@@ -207,6 +207,7 @@ def _ppo_settings(run: SavedRun, rows: int) -> dict[str, Any]:
         "epochs": int(run.number("num_learning_epochs", 5)),
         "minibatch_size": math.ceil(rows * steps / batches),
         "gae_lambda": run.number("lam", 0.95),
+        "normalize_returns": False,
     }
     settings = {ours: run.number(*theirs) for ours, theirs in _SETTINGS.items()}
     optimizer = {"lr": float(run.rate or run.number("learning_rate", 1e-3))}
@@ -241,6 +242,7 @@ def as_algorithm(run: SavedRun, env: Mapping[str, Any], activation: str) -> Algo
         "activation": _ACTIVATIONS.get(activation, activation),
         "normalize_observations": actor.is_normalized,
         "observation_clip": None,
+        "unit_free": run.is_squashed,  # PPO's critic is in the env's own units
         "observation_keys": [field.key for field in seen],
     }
     if critic is not None:

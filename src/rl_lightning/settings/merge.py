@@ -108,7 +108,7 @@ def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 def dotted_keys(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """Of an algorithm's settings. Kwargs count as one value."""
     for name, value in settings.items():
-        if type(value) is dict and name not in KWARGS:
+        if type(value) is dict and value and name not in KWARGS:
             yield from dotted_keys(value, f"{prefix}{name}.")
         elif not (name == "env" and (isinstance(value, str) or callable(value))):  # a shorthand
             yield f"{prefix}{name}"

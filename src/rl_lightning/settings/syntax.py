@@ -217,4 +217,5 @@ def parse_value(text: str, option: str) -> Any:
 
 
 def dump_yaml(data: Any) -> str:
+    data = dict(data) if isinstance(data, dict) else data
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -5,6 +5,8 @@ import io
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from rl_lightning.core.components import import_module
 from rl_lightning.core.validation import SettingError, flatten, suggestion
 from rl_lightning.envs.batched.proxy import Proxy
@@ -44,6 +46,7 @@ class Task(Proxy):
     """A task, with the action range and observation groups that its config for rsl_rl gives."""
 
     has_inferred_bounds = starts_whole = True
+    autoreset_mode = AutoresetMode.SAME_STEP
 
     def __init__(self, env: Any, runner: Any) -> None:
         clip, actions = getattr(runner, "clip_actions", None), env.single_action_space

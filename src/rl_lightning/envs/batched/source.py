@@ -81,7 +81,7 @@ class BatchedSource(Source):
             self._closer()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"config": self.config}
+        return {key: x for key, x in vars(self).items() if key not in ("_kept", "_closer")}
 
     def _take_kept(self) -> Simulator | None:
         kept, self._kept = self._kept, None
