@@ -22,6 +22,7 @@ from rl_lightning.runs.tracking.tags import (
     BASELINE_PREFIX,
     CHANGED_PREFIX,
     ENVIRONMENT_TAG,
+    PARENT_TAG,
     valid_name,
 )
 
@@ -34,12 +35,13 @@ HELD_OUT_LOSS = "loss/held_out"
 MINUS_HELD_OUT_LOSS = "minus_held_out_loss"
 """Ranks offline runs that have no environment. Like every metric here, higher is better."""
 
-PARENT_TAG = "mlflow.parentRunId"
 SWEEP_TAG = "sweep.name"
 STAGE_TAG = "sweep.stage"
 PRUNED_TAG = "sweep.pruned"
 SHORT_NAME_TAG = "sweep.run"
 """The name of a sweep's run without its settings, which its folder has too."""
+PRUNED_MARK, BEST_MARK = "pruned: ", "best: "
+"""Before a run's name in MLflow, where the UI always shows them."""
 FRESH_SEEDS = "best"
 """The stage in which a sweep trains its best config again."""
 
@@ -53,6 +55,10 @@ _READ_ON_REQUEST = (
     "episodes",
     "capped_episodes",
 )
+
+
+def unmarked(name: str) -> str:
+    return name.removeprefix(PRUNED_MARK).removeprefix(BEST_MARK)
 
 
 class CurveNames(NamedTuple):
@@ -181,7 +187,7 @@ def _without_curves(run: "entities.Run", experiment: str) -> Run:
             baselines.setdefault(player, {})[metric] = value
     return Run(
         id=run.info.run_id,
-        name=run.info.run_name,
+        name=unmarked(run.info.run_name) if SWEEP_TAG in tags else run.info.run_name,
         experiment=experiment,
         status=run.info.status,
         params=run.data.params | changed,
@@ -203,7 +209,8 @@ def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
     matches = []
     for name in names:
         sweeps = {name, name.removesuffix(f"-{FRESH_SEEDS}")}
-        matches += [("attributes.run_name", name), (f"tags.`{SHORT_NAME_TAG}`", name)]
+        matches += [("attributes.run_name", mark + name) for mark in ("", PRUNED_MARK, BEST_MARK)]
+        matches += [(f"tags.`{SHORT_NAME_TAG}`", name)]
         matches += [(f"tags.`{SWEEP_TAG}`", sweep) for sweep in sweeps]
         if len(name) == 32:
             matches += [("attributes.run_id", name), (f"tags.`{PARENT_TAG}`", name)]

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import Timer
+
 from rl_lightning.auto.portfolio import Candidate, portfolio
 from rl_lightning.auto.survey import Survey, survey
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import SettingError
+from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.players import function_of
@@ -27,9 +29,11 @@ _OF_THE_RACE = ("name", "cluster", "cluster_gpus")
 _DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "limits", "network")
 _COPIES = 8
 _SHARE_OF_FIRST_ROUND, _SHARE_OF_A_FINALIST = 0.3, 0.2
-_MOST_ENTRANTS, _LEAST_ROUND = 5, 4_000
+_MOST_ENTRANTS, _LEAST_ROUND, _SHARE_TO_SPARE = 5, 4_000, 0.1
 _EVALUATIONS, _SHARE_TO_EVALUATE, _SHARE_TO_DEMONSTRATE = 12, 0.01, 0.01
 _EPOCH_STEPS, _EPOCHS_A_ROUND = 4_096, 8
+_EPOCHS_IN_A_TIME_LIMIT, _EVERY_IN_A_TIME_LIMIT = 50, 10_000
+_SHARE_TO_SCORE = 0.4  # of `evaluation.max_share`
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class RacePlan:
     """That score a round."""
     surveyed_steps: int
     notes: Sequence[str]
+    metric: str
+    """That ranks the entrants."""
+    untried: str
+    """In words, what a larger budget would add; empty if nothing."""
 
 
 def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,14 +86,26 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
     if isinstance(env := arguments.get("env"), dict) and "num_envs" not in env:
         most = env.get("max_open")
         task = merge(task, {"model.env.num_envs": 1 if most else _COPIES})
-    check_trainer_for_sweep(resolve(task)["trainer"], "auto.yaml")
+    check_trainer_for_sweep(trainer := resolve(task)["trainer"], "auto.yaml")
+    for key in ("max_epochs", "max_steps"):
+        if trainer.get(key) not in (None, -1):
+            problem = (
+                "differs between auto.yaml's entrants; use model.total_steps or trainer.max_time"
+            )
+            raise SettingError(f"trainer.{key}", problem)
     return make_plan(task).algorithm
 
 
-def _surveyed(task: Algorithm, folder: Path) -> Survey:
+def seconds_allowed(config: Mapping[str, Any]) -> float:
+    limit = config.get("trainer", {}).get("max_time")
+    return math.inf if limit is None else Timer(limit).time_remaining() or 0.0
+
+
+def _surveyed(task: Algorithm, folder: Path, seconds: float) -> Survey:
     """It is kept, so that a race which carries on has the same entrants."""
     if not (path := folder / "survey.json").is_file():
-        seen = survey(task.env, task.evaluation, task.total_steps, task.policy.config.choose_from)
+        choose_from = task.policy.config.choose_from
+        seen = survey(task.env, task.evaluation, task.total_steps, choose_from, seconds)
         with replacing(path) as file:
             file.write(json.dumps(dataclasses.asdict(seen)).encode())
     return Survey(**json.loads(path.read_bytes()))
@@ -109,8 +129,11 @@ def _demonstrate(task: Algorithm, episodes: int, length: int, path: Path) -> Pat
 
 def _room(budget: int, seen: Survey) -> int:
     """For how many entrants a first round is long enough to tell anything."""
-    room = int(_SHARE_OF_FIRST_ROUND * budget / max(_LEAST_ROUND, 4 * seen.length))
-    return min(max(room, 1), _MOST_ENTRANTS)
+    return min(max(int(budget / _budget_for_each(seen)), 1), _MOST_ENTRANTS)
+
+
+def _budget_for_each(seen: Survey) -> float:
+    return max(_LEAST_ROUND, 4 * seen.length) / _SHARE_OF_FIRST_ROUND
 
 
 def _rounds(entrants: int, budget: int) -> list[int]:
@@ -118,43 +141,72 @@ def _rounds(entrants: int, budget: int) -> list[int]:
     return heats + [int(_SHARE_OF_A_FINALIST * budget)] * (entrants > 1)
 
 
-def _episodes_in(share: float, task: Algorithm, seen: Survey) -> int:
-    return min(max(int(share * task.total_steps / seen.length), 3), 100)
+def _episodes_in(share: float, steps: int, seen: Survey) -> int:
+    return min(max(int(share * steps / seen.length), 3), 100)
+
+
+def _scorings(entrants: int) -> int:
+    return entrants * (entrants > 2) + 2 * (entrants > 1)
+
+
+def _untried(candidates: Sequence[Candidate], tried: int, seen: Survey) -> str:
+    if not (others := [each.name for each in candidates[tried:_MOST_ENTRANTS]]):
+        return ""
+    steps = (tried + len(others)) * _budget_for_each(seen) / (1 - _SHARE_TO_SPARE)
+    return f"{', '.join(others)}; a new run races them from about {round(steps, -3):,.0f} steps"
 
 
 def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RacePlan:
-    seen = _surveyed(task, folder)
-    shown = _episodes_in(_SHARE_TO_DEMONSTRATE, task, seen)
-    can_show = _room(task.total_steps, seen) > 1 and shown * seen.length < task.total_steps / 20
+    seconds = seconds_allowed(config)
+    seen, is_timed = _surveyed(task, folder, seconds), math.isfinite(seconds)
+    reach = int(min(task.total_steps, seconds / max(seen.seconds, 1e-9)))
+    shown = _episodes_in(_SHARE_TO_DEMONSTRATE, reach, seen)
+    can_show = _room(reach, seen) > 1 and shown * seen.length < reach / 20
     episodes = _demonstrate(task, shown, seen.length, folder / "baseline.npz") if can_show else None
     surveyed = seen.steps + shown * seen.length * bool(episodes)
     budget, notes = max(task.total_steps - surveyed, 1), list[str]()
-    scored_on = _episodes_in(_SHARE_TO_EVALUATE, task, seen)
+    scored_on, metric = _episodes_in(_SHARE_TO_EVALUATE, reach, seen), task.evaluation.metric
+    if seen.cost_of_lasting and "model.init_args.evaluation.metric" not in flatten(config):
+        metric = "mean_length"
+        notes.append(
+            "It pays to fail early, so policies rank by how long they last, then by return"
+        )
 
-    def entrant(candidate: Candidate, steps: int, epoch_steps: int) -> Entrant:
+    def entrant(candidate: Candidate, steps: int, epoch_steps: int, **fixed: Any) -> Entrant:
         steps = max(int(steps / candidate.cost), 1)
+        every = math.ceil(min(steps, reach) / _EVALUATIONS)
+        every = min(every, _EVERY_IN_A_TIME_LIMIT) if is_timed else every
         ours = {
             "model.env.num_envs": task.env.num_envs,
-            "model.evaluation": {"every": math.ceil(steps / _EVALUATIONS), "episodes": scored_on},
-            "model.runtime.epoch_steps": epoch_steps,
+            "model.evaluation": {"every": max(every, 1), "episodes": scored_on, "metric": metric},
+            "model.runtime.epoch_steps": max(epoch_steps, 1),
         }
-        return Entrant(
-            candidate.name, candidate.why, _under(config, candidate, steps, ours), candidate.cost
-        )
+        whole = _under(config, candidate, steps, ours)
+        whole = merge(whole, {"model.evaluation": fixed})
+        return Entrant(candidate.name, candidate.why, whole, candidate.cost)
 
     candidates = portfolio(task.env_info, seen, episodes)
     if task.settings["streams"]:  # they say what is to be learned from
         candidates = [each for each in candidates if "streams" not in each.settings]
-    candidates = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
-    candidates = candidates[: _room(budget, seen)]
-    rounds = _rounds(len(candidates), budget)
+    suitable = list(_that_fit([(x, entrant(x, budget, _EPOCH_STEPS)) for x in candidates], notes))
+    count, share = min(_room(min(budget, reach), seen), len(suitable)), task.evaluation.max_share
+    to_score, fixed = 2 * scored_on, {}
+    if share is not None:  # the rounds' scores come out of it too
+        affordable = int(_SHARE_TO_SCORE * share * task.total_steps / seen.length)
+        while _scorings(count) > affordable:
+            count -= 1
+        to_score = max(min(to_score, affordable // max(_scorings(count), 1)), 1)
+        fixed = {"max_share": share - _scorings(count) * to_score * seen.length / task.total_steps}
+    candidates, rounds = suitable[:count], _rounds(count, min(budget, reach))
     epoch_steps = min([_EPOCH_STEPS, *(steps // _EPOCHS_A_ROUND for steps in rounds)])
+    epoch_steps = min(epoch_steps, reach // _EPOCHS_IN_A_TIME_LIMIT) if is_timed else epoch_steps
     # A loser pauses at the end of the epoch in which its round ends.
     losers = [*rounds[-1:], *rounds[:1] * (len(candidates) - 2)]
     spare = sum(_overrun(each, task, seen, budget) for each in candidates)
     left = max(budget - sum(losers) - len(losers) * epoch_steps - spare, budget // 2)
-    entrants = [entrant(each, left, epoch_steps) for each in candidates]
-    return RacePlan(entrants, rounds, 2 * scored_on, surveyed, notes)
+    entrants = [entrant(each, left, epoch_steps, **fixed) for each in candidates]
+    untried = _untried(suitable, count, seen) if count == _room(budget, seen) else ""
+    return RacePlan(entrants, rounds, to_score, surveyed, notes, metric, untried)
 
 
 def _overrun(candidate: Candidate, task: Algorithm, seen: Survey, budget: int) -> int:
@@ -170,7 +222,8 @@ def _under(
     """Whatever the user has set holds for every candidate."""
     arguments = dict(given["model"].get("init_args", {}))
     del arguments["total_steps"]
-    theirs = {**given, "model": {"init_args": arguments}}
+    trainer = {key: x for key, x in given.get("trainer", {}).items() if key != "max_time"}
+    theirs = {**given, "model": {"init_args": arguments}, "trainer": trainer}
     own = merge(candidate.config(steps), ours)
     config = merge(own, theirs)
     added = own["model"]["init_args"]["env"].get("training_wrappers")

@@ -10,6 +10,7 @@ import numpy as np
 
 from rl_lightning.algorithms.dqn import DQN
 from rl_lightning.algorithms.sac import SAC
+from rl_lightning.auto.lasting import LASTING, LastingReward
 from rl_lightning.auto.survey import Survey
 from rl_lightning.config.command_line import packaged_configs, read_config
 from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
@@ -50,7 +51,7 @@ class Candidate:
         return merge(config, {f"model.{key}": value for key, value in settings.items()})
 
 
-def _fading(start: float, fraction: float) -> dict[str, Any]:
+def _fading(start: float, fraction: float | None = None) -> dict[str, Any]:
     return {"kind": "linear", "start": start, "end": 0.0, "fraction": fraction}
 
 
@@ -67,7 +68,7 @@ def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
 
     settings: Settings = {"gamma": discount_for(min(seen.length, _USUAL_HORIZON))}
     if any(each.kind == "image" for each in info.fields):
-        settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr.start": 5e-4}
+        settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr": _fading(5e-4)}
     return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
 
 
@@ -140,6 +141,16 @@ def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
     return replace(ppo.varied("paired", why, settings), cost=1 + 1 / PLAYS_OF_A_SEED)
 
 
+def _lasting(ppo: Candidate, bonus: float) -> Candidate:
+    path = f"{LastingReward.__module__}.{LastingReward.__name__}"
+    settings = {
+        "env.training_wrappers+": [{"class_path": path, "init_args": {"bonus": bonus}}],
+        "streams": {LASTING: {"source": "info"}},
+    }
+    why = "every step costs and a failure ends the episode, so it is paid for lasting"
+    return ppo.varied("lasting", why, settings)
+
+
 def _curious(ppo: Candidate) -> Candidate:
     novelty = {"source": "curiosity", "gamma": 0.9, "weight": 0.2}
     settings = {"streams": {"reward": {}, "novelty": novelty}}
@@ -157,6 +168,8 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     if replay and info.goal_methods:
         settings = {"replay.hindsight": 0.8, "replay.n_steps": 1}
         replay = replay.varied("hindsight", "the env has goals", settings)
+    if seen.cost_of_lasting:
+        yield _lasting(ppo, seen.cost_of_lasting)
     special = ppo
     if seen.safe_spread and not seen.is_sparse:
         special = _cautious(special, info, seen, seen.safe_spread)

@@ -1,14 +1,19 @@
 """Successive halving over a sweep's runs, which pause at the end of a round and resume exactly."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
+import json
+import logging
+import math
+import re
 import shlex
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,74 +26,96 @@ from rl_lightning.auto.planning import (
     described_task,
     of_entrants,
     plan_race,
+    seconds_allowed,
     with_env_as_keys,
 )
+from rl_lightning.config.command_line import read_config
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
-from rl_lightning.core.validation import SettingError
+from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.ending import program
 from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name
 from rl_lightning.runs.tracking.experiments import describe_run
+from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import BEST_PREFIX, VERDICT_TAG, valid_name
 from rl_lightning.runs.training import Outcome, train
 from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
+from rl_lightning.sweep.begun import kept_settings
 from rl_lightning.sweep.cluster import Cluster
 from rl_lightning.sweep.definition import Sweep
 from rl_lightning.sweep.executor import Executor, InThisProcess, Stopped
 from rl_lightning.sweep.parent_run import ParentRun, holding, status_of_parent
-from rl_lightning.sweep.runner import Result, Runner
+from rl_lightning.sweep.runner import Result, Runner, StoredRun
 from rl_lightning.sweep.status_lines import StatusLines
+from rl_lightning.sweep.worker import InSweep
+
+log = logging.getLogger(__name__)
 
 _GIVEN = "auto.yaml"
 _FINALISTS = 2
+_TIME_BY_ROUND = (0.3, 0.6)  # the share of `trainer.max_time` by which the heats and the final end
 
 
 class _Race:
-    def __init__(self, plan: RacePlan, runner: Runner) -> None:
+    def __init__(self, plan: RacePlan, runner: Runner, began: float, seconds: float) -> None:
         self._plan, self._runner, self._metric = plan, runner, valid_name(runner.metric)
+        self._began, self._seconds = began, seconds
         self._latest: dict[str, Result] = {}
         self.scores: list[str] = []
         """A line for each round."""
         self.steps_to_score = 0
 
+    def seconds_left(self, share: float = 1.0) -> float:
+        return self._began + share * self._seconds - time.monotonic()
+
     def winner(self) -> Entrant:
-        running = list(self._plan.entrants)
-        for number, steps in enumerate(self._plan.rounds, 1):
-            self._runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
-            score, runner = functools.partial(self._score, steps=steps), self._runner
-            in_order = (
-                runner.in_parallel(score, running)
-                if runner.sweep.workers > 1
-                else map(score, running)
-            )
-            scores = dict(zip((each.name for each in running), in_order, strict=True))
-            finished = {name: score for name, score in scores.items() if score is not None}
+        running, runner, rounds = list(self._plan.entrants), self._runner, self._plan.rounds
+        for number, steps in enumerate(rounds, 1):
+            runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
+            turns = math.ceil(len(running) / runner.sweep.workers)
+            seconds = self.seconds_left(_TIME_BY_ROUND[number == len(rounds)]) / turns
+            play = functools.partial(self._play, steps=steps, seconds=seconds)
+            is_parallel = runner.sweep.workers > 1
+            results = runner.in_parallel(play, running) if is_parallel else [*map(play, running)]
+            played = dict(zip((each.name for each in running), results, strict=True))
+            finished = {name: x for name, x in played.items() if x.score is not None}
             if not finished:
-                raise RunError("every config failed; the causes are above")
-            ranks = {name: rank(self._latest[name].metrics, self._metric) for name in finished}
-            places = sorted(finished, key=ranks.__getitem__, reverse=True)
-            ranked = ", ".join(f"{name} {format_return(finished[name])}" for name in places)
-            self.scores.append(f"at step {steps:,}: {ranked}")
-            going_on = places[: _FINALISTS if number < len(self._plan.rounds) else 1]
+                causes = dict.fromkeys(x.error.splitlines()[-1] for x in results if x.error)
+                raise RunError(f"every config failed: {'; '.join(causes)}")
+            places = sorted(
+                finished, key=lambda name: rank(finished[name].metrics, self._metric), reverse=True
+            )
+            self.scores.append(self._describe({name: finished[name] for name in places}, steps))
+            going_on = places[: _FINALISTS if number < len(rounds) else 1]
             for name in finished.keys() - going_on:
-                self._runner.prune(name)
+                runner.parent.mark_pruned(runner.key_in_race(name))
             running = [each for each in running if each.name in going_on]
         return running[0]
 
-    def _score(self, entrant: Entrant, steps: int) -> float | None:
+    def _describe(self, results: Mapping[str, Result], steps: int) -> str:
+        """Where time ran out, each has a step of its own."""
+        costs = {each.name: each.cost for each in self._plan.entrants}
+        reached = {name: int(x.metrics["env_steps"]) for name, x in results.items()}
+        texts = {name: f"{name} {format_return(x.score or 0.0)}" for name, x in results.items()}
+        if all(step >= int(steps / costs[name]) for name, step in reached.items()):
+            return f"at step {steps:,}: {', '.join(texts.values())}"
+        each = (f"{texts[name]} after {step:,} steps" for name, step in reached.items())
+        return f"in equal time: {', '.join(each)}"
+
+    def _play(self, entrant: Entrant, steps: int, seconds: float) -> Result:
         until = int(steps / entrant.cost)
-        result = self._runner.run_until(until, entrant.name, entrant.config)
+        result = self._runner.run_until(until, entrant.name, entrant.config, seconds)
         self._latest[entrant.name] = result
         self.steps_to_score += int(self._plan.episodes * result.metrics.get("mean_length", 0))
-        return result.score
+        return result
 
     def spent(self, metric: str, without: Entrant | None = None) -> dict[str, int]:
         """By name, what each entrant had logged at its last pause."""
@@ -103,40 +130,59 @@ def _write(path: Path, config: Mapping[str, Any]) -> None:
         file.write(dump_yaml(encode_config(config)).encode())
 
 
+def _as_begun(entrant: Entrant, runner: Runner) -> Entrant:
+    """With the settings that its run has stored, where defaults have changed since."""
+    run = runner.parent.find(runner.key_in_race(entrant.name))
+    kept = run and kept_settings((entrant.config, [StoredRun.of(run)], []))
+    return replace(entrant, config=merge(entrant.config, kept.stored)) if kept else entrant
+
+
 def _train_winner(
-    plan: RacePlan, runner: Runner, task: Algorithm, folder: Path, **options: Any
+    race: _Race,
+    plan: RacePlan,
+    runner: Runner,
+    task: Algorithm,
+    folder: Path,
+    *,
+    more_steps: int,
+    callbacks: Sequence[Callback],
+    quiet: bool,
 ) -> Outcome:
-    race = _Race(plan, runner)
     with only_warnings_from("rl_lightning"):
         winner = race.winner()
-    _write(folder / CONFIG, winner.config)
+    steps_of_winner = winner.config["model"]["init_args"]["total_steps"]
+    steps_of_winner += int(more_steps / winner.cost)
+    config = merge(winner.config, {"model.total_steps": steps_of_winner})
+    _write(folder / CONFIG, config)
     runner.status.say(f"{winner.name} gets the rest of the budget")
     runner.status.close()
-    outcome = train(runner.resumed_config(winner.name, winner.config), **options)
+    config, tags = runner.resumed(winner.name, config)
+    added = [InSweep(tags, race.seconds_left()), *callbacks]
+    outcome = train(config, callbacks=added, quiet=quiet)
     if outcome.stopped_by:
         raise Stopped(outcome.stopped_by)
+    runner.parent.mark_best([runner.key_in_race(winner.name)] if plan.rounds else [])
     if outcome.best_checkpoint:
         with replacing(folder / BEST) as file:
             file.write(outcome.best_checkpoint.read_bytes())
     costs = {each.name: each.cost for each in plan.entrants}
     steps = race.spent("env_steps") | {winner.name: outcome.env_steps}
     others = race.steps_to_score + sum(race.spent("evaluation_steps", without=winner).values())
-    inexact = task.env_info.inexact_because if plan.rounds else None
-    exactly = f"but not bit for bit: {inexact}" if inexact else "bit for bit on a CPU"
     findings = {"Chose": f"{winner.name}: {winner.why}"}
     findings |= {"Race": "\n".join(race.scores)} if race.scores else {}
-    return dataclasses.replace(
+    findings |= {"Untried": plan.untried} if plan.untried else {}
+    return replace(
         outcome,
         run_id=runner.parent.run_id,
         folder=folder,
         best_checkpoint=outcome.best_checkpoint and folder / BEST,
         env_steps=plan.surveyed_steps + int(sum(costs[name] * x for name, x in steps.items())),
-        total_steps=task.total_steps,
+        total_steps=task.total_steps + more_steps,
         evaluation_steps=outcome.evaluation_steps + others,
         findings={
             **outcome.findings,
             **findings,
-            "Config": f"{folder / CONFIG} trains it again, {exactly}",
+            "Config": f"{folder / CONFIG} trains with these settings again",
         },
     )
 
@@ -155,27 +201,62 @@ def _publish(parent: ParentRun, outcome: Outcome) -> None:
     describe_run(client, parent.run_id, markdown_paragraphs(outcome.findings, outcome.advice))
 
 
-def _name(sweep: Sweep, first: str, env: str, *, resumes: bool) -> str:
-    """That of a race with these settings to carry on, or else a new one."""
-    client, found = open_store(create=True), None
-    for name in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
-        status = status_of_parent(client, sweep, name, env)
-        if status in ("RUNNING", "KILLED") or (resumes and status in ("FINISHED", "FAILED")):
-            found = name
-        elif status is None and not (ROOT / folder_name(env) / folder_name(name)).exists():
+def _folder(env: str, name: str) -> Path:
+    """A name that is too long keeps its number."""
+    folder = folder_name(name)
+    number = match[0] if (match := re.search(r"-\d{1,9}$", name)) else ""
+    is_cut = folder_name(f"{name}x") == folder
+    return ROOT / folder_name(env) / (folder + number * is_cut)
+
+
+def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[str, Any]:
+    """With the steps and the time that the race there began with, unless it had more steps."""
+    try:
+        stored = read_config(folder / _GIVEN)
+        began_with = stored["model"]["init_args"]["total_steps"]
+        if float(began_with) > steps:
+            return config
+    except (InputError, KeyError, ValueError):
+        return config
+    trainer = {key: x for key, x in config.get("trainer", {}).items() if key != "max_time"}
+    trainer |= {key: x for key, x in stored.get("trainer", {}).items() if key == "max_time"}
+    rest = {key: x for key, x in config.items() if key != "trainer"}
+    rest |= {"trainer": trainer} if trainer or "trainer" in stored else {}
+    return merge(rest, {"model.total_steps": began_with})
+
+
+def _find(
+    config: dict[str, Any], first: str, task: Algorithm, *, resumes: bool
+) -> tuple[str, dict[str, Any]]:
+    """The name and first config of a race to carry on, or else those of a new one."""
+    client, env, found = open_store(create=True), task.env.name, None
+    carried_on = ("RUNNING", "KILLED", *("FINISHED", "FAILED") * resumes)
+    for name in itertools.chain([first], (f"{first:.240}-{n}" for n in itertools.count(2))):
+        folder, begun = _folder(env, name), config
+        status = status_of_parent(client, Sweep(config=config), name, env)
+        if resumes and status == "":
+            begun = _with_budget_of(config, folder, task.total_steps)
+            status = status_of_parent(client, Sweep(config=begun), name, env)
+        if status in carried_on:
+            found = name, begun
+        elif status is None and not folder.exists():
             break
-    return found or name
+    return found or (name, config)
 
 
-def _stopped(task: Algorithm, parent: ParentRun, folder: Path, by: signal.Signals) -> Outcome:
-    command = f"{program()} fit --config {shlex.quote(str(folder / _GIVEN))} --ckpt_path last"
+def _stopped(
+    task: Algorithm, parent: ParentRun, folder: Path, by: signal.Signals, resume: str
+) -> Outcome:
+    steps = 0
+    with contextlib.suppress(RunError), store_errors():
+        steps = parent.steps_of_children()
     return Outcome(
         *(parent.run_id, folder, None, None, None, None),
-        env_steps=parent.steps_of_children(),
+        env_steps=steps,
         total_steps=task.total_steps,
         stopped_by=by,
         rank=0,
-        findings={"Resume": command},
+        findings={"Resume": resume},
     )
 
 
@@ -189,47 +270,94 @@ def _executor(
     return contextlib.closing(Cluster(run.cluster, 1, run.cluster_gpus, callbacks))
 
 
+def _resume_command(folder: Path, config: Mapping[str, Any], begun: Mapping[str, Any]) -> str:
+    words = ["fit", "--config", str(folder / _GIVEN), "--ckpt_path", "last"]
+    now, then = flatten(config), flatten(begun)
+    for key in ("model.init_args.total_steps", "trainer.max_time"):
+        if now.get(key) != then.get(key):
+            words += [f"--{key.replace('init_args.', '')}", json.dumps(now.get(key), default=str)]
+    return f"{program()} {shlex.join(words)}"
+
+
 def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
-    """The same settings carry on a race that was stopped, and with `ckpt_path: last` any race."""
-    config = with_env_as_keys(config)
+    """The same settings carry on a race that was stopped, and with `ckpt_path: last` any race.
+
+    With that, a larger budget goes to its winner.
+    """
+    began, config = time.monotonic(), with_env_as_keys(config)
     if (resumed := config.pop("ckpt_path", None)) not in (None, "last"):
         raise InputError("auto.yaml resumes with --ckpt_path last; leave it out to resume one run")
-    with contextlib.closing(described_task(config)) as task:
+    with contextlib.closing(described_task(config)) as whole:
         pass
-    seed, env = config.setdefault("seed_everything", 0), task.env.name
+    seed, env = config.setdefault("seed_everything", 0), whole.env.name
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
-    run, given, config = RunConfig.of(config), config, of_entrants(config)
-    sweep = Sweep(config=config)
+    run, own, asked = RunConfig.of(config), config.get("run", {}), of_entrants(config)
     with store_errors():
-        name = _name(sweep, run.name or f"auto-seed{seed}", env, resumes=bool(resumed))
-    folder = ROOT / folder_name(env) / folder_name(name)
+        name, config = _find(asked, run.name or f"auto-seed{seed}", whole, resumes=bool(resumed))
+    task, folder = whole, _folder(env, name)
+    if config is not asked:
+        with contextlib.closing(described_task(config)) as task:
+            pass
+    resume = _resume_command(folder, asked, config)
+
+    def open_parent() -> ParentRun:
+        _write(folder / _GIVEN, {**config, "run": {**own, "name": name}})
+        with store_errors():
+            return ParentRun(open_store(), Sweep(config=config), name, env, scope=env)
+
     with (
         _executor(run, task, callbacks) as executor,
         holding(folder, shared=False),
         contextlib.closing(StatusLines(quiet=quiet)) as lines,
+        waiting_out_outages(),
+        _offering(resume, folder),
     ):
-        lines.say(f"Auto on {env} for {task.total_steps:,} steps, seed {seed}")
+        lines.say(f"Auto on {env} for {whole.total_steps:,} steps, seed {seed}")
+        if resumed and not (folder / _GIVEN).exists():
+            lines.say("No race has these settings and at most this budget, so this is a new one")
         try:
             plan = plan_race(config, task, folder)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, InputError):
+                with open_parent().recording_status(folder, resume):
+                    raise
             if not (folder / _GIVEN).exists():  # no race has begun here
                 shutil.rmtree(folder)
             raise
-        _write(folder / _GIVEN, merge(given, {"run.name": name}))
         lines.say(f"A survey of {plan.surveyed_steps:,} steps suggests:")
         for line in (*(f"{each.name}: {each.why}" for each in plan.entrants), *plan.notes):
             lines.say(f"  {line}")
-        with store_errors():
-            parent = ParentRun(open_store(), sweep, name, env, scope=env)
+        parent = open_parent()
         base = Sweep(config={}, episodes=plan.episodes, workers=executor.capacity)
-        runner = Runner(base, task.evaluation.metric, parent, executor, lines)
+        runner = Runner(base, plan.metric, parent, executor, lines)
         try:
-            with parent.recording_status():
+            with parent.recording_status(folder, resume):
+                if parent.has_other_defaults:
+                    plan = replace(plan, entrants=[_as_begun(x, runner) for x in plan.entrants])
                 outcome = _train_winner(
-                    plan, runner, task, folder, callbacks=callbacks, quiet=quiet
+                    *(
+                        _Race(plan, runner, began, seconds_allowed(asked)),
+                        plan,
+                        runner,
+                        task,
+                        folder,
+                    ),
+                    more_steps=whole.total_steps - task.total_steps,
+                    callbacks=callbacks,
+                    quiet=quiet,
                 )
                 _publish(parent, outcome)
         except (Stopped, KeyboardInterrupt) as stop:
-            return _stopped(task, parent, folder, getattr(stop, "by", signal.SIGINT))
+            return _stopped(whole, parent, folder, getattr(stop, "by", signal.SIGINT), resume)
     return outcome
+
+
+@contextlib.contextmanager
+def _offering(resume: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if (folder / _GIVEN).exists():
+            log.warning("the race has failed; once the cause is mended, resume with: %s", resume)
+        raise

@@ -11,6 +11,7 @@ import numpy as np
 from rl_lightning.actors import Actor, Noise, RandomActor
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
+from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.constant import ConstantActor, best_constant, doing_nothing
@@ -25,6 +26,8 @@ _SPREADS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
 _HEAVY_TAIL, _MOSTLY_OUTSIDE, _LEAST_REWARDS = 100, 0.3, 20
 _SLOW_SECONDS = 0.005
+_WORSE = 3  # median deviations of a reward
+_SHARE_TO_SEE_AN_END, _LEAST_TO_SEE_AN_END = 0.1, 100
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Survey:
     steps: int
     """That it took."""
     length: int
-    """The time limit, or else the longest episode seen."""
+    """The time limit, or the longest episode seen, or if none ended where evaluation cuts them."""
     is_slow: bool
     """Whether a step costs more than an update."""
     constant: Sequence[float] = ()
@@ -47,6 +50,10 @@ class Survey:
     """Whether the seed decides most of each reward, whatever is done."""
     typical_reward: float | None = None
     """If a few rewards dwarf the rest, the size of the rest."""
+    seconds: float = 0.0
+    """That the quickest step took."""
+    cost_of_lasting: float | None = None
+    """If it pays to fail early, as every step costs: the most that one usually does."""
 
 
 class _Jittered(ConstantActor):
@@ -75,12 +82,35 @@ class _Steps(Observer[EpisodeBatch]):
         self._current = self._rewards[seeds[0]] = []
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        self._current.append(move.step.rewards.sum(1)[move.step.valid])
+        self._current.append(np.where(move.step.valid, move.step.rewards.sum(1), np.nan))
         self.seconds = min(self.seconds, move.seconds / len(move.values))
 
     @property
+    def last_rewards(self) -> np.ndarray:
+        """Of each episode, if they are played a row each."""
+        return np.concatenate([*map(_last_of_each, self._rewards.values())])
+
+    @property
     def rewards(self) -> np.ndarray:
-        return np.concatenate([step for steps in self._rewards.values() for step in steps])
+        every = np.concatenate([step for steps in self._rewards.values() for step in steps])
+        return every[~np.isnan(every)]
+
+
+def _last_of_each(steps: Sequence[np.ndarray]) -> np.ndarray:
+    return np.array([row[~np.isnan(row)][-1] for row in np.stack(steps, axis=1)])
+
+
+def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
+    """A goal ends episodes too, but it is hard to reach by chance, or the steps near it are cheap."""
+    rewards = steps.rewards
+    if random.has_success or SUCCESS_RATE in random.metrics or not rewards.max() <= 0:
+        return None
+    if not np.median(random.lengths) < length or random.capped > len(random.lengths) / 2:
+        return None
+    usual = np.median(rewards)
+    is_a_failure = np.median(steps.last_rewards) < usual - np.median(abs(rewards - usual)) * _WORSE
+    pays = random.returns.max() > usual * length
+    return -float(np.quantile(rewards, 0.1)) if is_a_failure and pays else None
 
 
 def _safe_spread(constant: Score, idle: Score, random: Score, jittered: Any) -> float | None:
@@ -102,7 +132,11 @@ def _typical_reward(rewards: np.ndarray) -> float | None:
 
 
 def survey(
-    env: EnvConfig, config: EvaluationConfig, total_steps: int, choose_from: str | None = None
+    env: EnvConfig,
+    config: EvaluationConfig,
+    total_steps: int,
+    choose_from: str | None = None,
+    seconds: float = math.inf,
 ) -> Survey:
     """It plays the training env, and on one with `max_open` only does nothing."""
     budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
@@ -110,17 +144,26 @@ def survey(
     with closing(Evaluator(env, config)) as evaluator:
         actions = evaluator.info.choosing_from(choose_from).actions
         limit = evaluator.info.max_episode_steps
+        longest = limit or evaluator.cap
         evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
         seeds = range(_FIRST_SEED, _FIRST_SEED + 1)
 
-        def play(actor: Actor) -> tuple[Score, _Steps]:
-            return evaluator.run(actor, seeds, [steps := _Steps()]), steps
+        def play(actor: Actor, cap: int | None = None) -> tuple[Score, _Steps]:
+            return evaluator.run(actor, seeds, [steps := _Steps()], cap=cap), steps
 
+        # With no declared limit, only an episode's end tells its length.
+        patience = max(
+            _SHARE_TO_SEE_AN_END * total_steps, min(_LEAST_TO_SEE_AN_END, total_steps / 2)
+        )
+        to_an_end = None if limit else min(max(int(patience), evaluator.cap), longest)
         nothing = ConstantActor(actions, doing_nothing(actions))
-        first, steps = play(nothing)
+        first, steps = play(nothing, to_an_end)
         length, is_slow = max(int(first.lengths[0]), 1), steps.seconds > _SLOW_SECONDS
-        if env.max_open is not None or first.capped:  # a part of an episode tells too little
-            return Survey(evaluator.steps, limit or length, is_slow)
+        budget = int(min(budget, _SHARE_OF_BUDGET * seconds / max(steps.seconds, 1e-9)))
+        evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
+        if env.max_open is not None or first.capped or length > evaluator.cap:
+            length = longest if limit or first.capped else length
+            return Survey(evaluator.steps, length, is_slow, seconds=steps.seconds)
 
         constant = best_constant(evaluator, actions, RETURN, budget * 2 // 3)
         seeds = range(
@@ -134,12 +177,19 @@ def survey(
             spread = _safe_spread(best, idle, random, lambda x: play(_Jittered(constant, x))[0])
         other, of_other = play(_Jittered(constant, spread)) if spread else (random, of_random)
         lengths = np.concatenate([each.lengths for each in (idle, best, random, other)])
+        length = limit or int(lengths.max())
+        for actor, score in () if limit else ((constant, best), (RandomActor(actions), random)):
+            if score.capped and length <= evaluator.cap:
+                seeds = range(at := score.seeds[score.lengths.argmax()], at + 1)
+                whole, _ = play(actor, to_an_end)
+                length = longest if whole.capped else max(length, int(whole.lengths[0]))
         ours, theirs = of_other.rewards, of_best.rewards
-        is_paired = isinstance(evaluator.info.source, SingleSource) and not np.ptp(lengths)
+        is_single = isinstance(evaluator.info.source, SingleSource)
+        is_paired = is_single and not np.ptp(lengths)
         is_paired = is_paired and bool(np.count_nonzero(ours) >= _LEAST_REWARDS)
         return Survey(
             steps=evaluator.steps,
-            length=limit or int(lengths.max()),
+            length=length,
             is_slow=is_slow,
             constant=constant.raw.tolist(),
             is_sparse=not np.ptp([*idle.returns, *best.returns]),
@@ -147,4 +197,6 @@ def survey(
             is_mostly_outside=is_paired
             and bool((ours - theirs).var() < _MOSTLY_OUTSIDE * ours.var()),
             typical_reward=_typical_reward(np.r_[ours, theirs]),
+            seconds=steps.seconds,
+            cost_of_lasting=_cost_of_lasting(random, of_random, length) if is_single else None,
         )

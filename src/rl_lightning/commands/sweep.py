@@ -93,17 +93,21 @@ def _parse(argv: list[str]) -> Sweep:
         raise InputError(f"--{error}") from None
 
 
+def _findings(summary: Summary) -> str:
+    rows = summary.findings().items()
+    return "\n".join(f"{label + ':':<15}{printable(text)}" for label, text in rows)
+
+
 def _describe(summary: Summary) -> str:
     experiments = [summary.experiment] if summary.experiment else []
     if summary.best_config is None:
         with store_errors():
             runs = find_runs(open_store(), [summary.name], experiments=experiments)
-        return as_text(compare(runs, metric=summary.metric)).rstrip()
-    rows = summary.findings()
-    rows["All runs"] = shlex.join(
-        ["rl-lightning", "compare", summary.name, *(f"--experiment={name}" for name in experiments)]
-    )
-    return "\n".join(f"{label + ':':<15}{printable(text)}" for label, text in rows.items())
+        tables = as_text(compare(runs, metric=summary.metric)).rstrip()
+        winners = (_findings(each) for each in summary.by_environment.values() if each.best_config)
+        return "\n\n".join([tables, *winners])
+    command = ["rl-lightning", "compare", summary.name, *(f"--experiment={x}" for x in experiments)]
+    return f"{_findings(summary)}\n{'All runs:':<15}{printable(shlex.join(command))}"
 
 
 def main(argv: list[str]) -> int:

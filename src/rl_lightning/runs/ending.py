@@ -32,12 +32,12 @@ def _as_code(text: str) -> str:
     return textwrap.indent("\n".join(map(printable, text.splitlines())), "    ", lambda _: True)
 
 
-def describe_failure(error: BaseException, step: int, folder: Path) -> str:
+def describe_failure(error: BaseException, step: int, folder: Path, resume: str = "") -> str:
     is_ours = isinstance(error, InputError | RunError)
     cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     cause = "\n".join([cause[:_LONGEST_CAUSE], *getattr(error, "__notes__", ())[:3]])
     try:
-        lead, command = "resume with", command_on("fit", folder / LAST)
+        lead, command = "resume with", resume or command_on("fit", folder / LAST)
     except InputError:  # nothing was saved
         lead = "start again, as there is nothing to resume, with"
         command = f"{program()} fit --config {shlex.quote(str(folder / CONFIG))}"

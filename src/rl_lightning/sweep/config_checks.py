@@ -13,6 +13,7 @@ from rl_lightning.runs.training import resolve
 from rl_lightning.sweep.definition import Point, Sweep
 from rl_lightning.sweep.executor import Ask
 from rl_lightning.sweep.job import Overview, visible_gpus
+from rl_lightning.sweep.sources import loaded_sources
 
 
 def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") -> None:
@@ -53,12 +54,14 @@ def _objective(algorithm: Any, is_tuning: bool) -> str:
 def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
     """Refuse a sweep whose config is bad at any of these points."""
     sweep, points = task
-    trainers, overviews = [], []
+    trainers, algorithms, envs, metrics, configs = [], [], [], set(), []
     for config in map(sweep.config_at, points):
         plan = make_plan(config)
         with contextlib.closing(plan.algorithm) as algorithm:
-            metric = _objective(algorithm, is_tuning=bool(sweep.grid or sweep.search))
-            overviews.append(Overview(type(algorithm).__name__, algorithm.env.name, metric, []))
+            metrics.add(_objective(algorithm, is_tuning=bool(sweep.grid or sweep.search)))
+        algorithms.append(type(algorithm).__name__)
+        envs.append(algorithm.env)
+        configs.append(plan.config)
         if algorithm.env.max_open is not None and sweep.workers > 1:
             raise InputError(
                 f"model.env.max_open limits the copies of the environment, and {sweep.workers} "
@@ -67,8 +70,8 @@ def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
         if plan.config["trainer"] not in trainers:
             trainers.append(resolve(config)["trainer"])
             check_trainer_for_sweep(trainers[-1])
-    if len({overview.metric for overview in overviews}) > 1:
+    if len(metrics) > 1:
         raise InputError("the runs of a sweep need the same model.evaluation.metric")
-    return overviews[0]._replace(
-        gpus=[] if sweep.cluster else _gpus_to_share(trainers, sweep.workers)
-    )
+    gpus = [] if sweep.cluster else _gpus_to_share(trainers, sweep.workers)
+    names = [env.name for env in envs]
+    return Overview(algorithms[0], names, metrics.pop(), gpus, loaded_sources(envs, configs))

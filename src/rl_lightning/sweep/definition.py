@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -99,6 +100,13 @@ def describe_point(point: Point) -> str:
     return " ".join(f"{key.removeprefix('model.')}={short(value)}" for key, value in point.items())
 
 
+def brief_point(point: Point) -> str:
+    """For a narrow column: each key's last name, where that tells it from the others."""
+    names = [re.sub(r".*\.(?!(start|end|kind|steps|fraction|id)$)", "", key) for key in point]
+    is_clear = len(set(names)) == len(names)
+    return describe_point(dict(zip(names, point.values(), strict=True)) if is_clear else point)
+
+
 def _as_json(value: Any) -> Any:
     plain = as_plain(value)
     is_only_its_type = isinstance(plain, str) and plain == qualified_name(type(value))
@@ -165,6 +173,8 @@ class Sweep:
                 raise InputError(f"cannot sweep {key}; keys start with model. or trainer.")
             if key.endswith("evaluation.metric"):
                 raise InputError(f"cannot sweep {key}, as it is what the runs are compared by")
+            if self.search and re.fullmatch(r"model\.(init_args\.)?env(\.id|\.factory)?", key):
+                raise InputError(f"cannot search {key}, as envs' scores do not compare; use a grid")
             if isinstance(values, Range) and self.grid:
                 raise InputError(f"{key}: a grid takes a list of values; a search takes a range")
             if not isinstance(values, Range) and not (isinstance(values, list | tuple) and values):

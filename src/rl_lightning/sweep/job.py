@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -23,6 +24,10 @@ class Job:
     threads: int
     until: int | None = None
     """The step from which the run pauses, to be scored before it is done."""
+    seconds: float = math.inf
+    """After which it pauses in any case."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """That make it the sweep's run."""
 
     @property
     def first_episode_seed(self) -> int:
@@ -42,11 +47,14 @@ class Overview(NamedTuple):
     """What a sweep learns of its runs by checking their configs."""
 
     algorithm: str
-    environment: str
+    environments: list[str]
+    """Of each point."""
     metric: str
     """What scores every run."""
     gpus: list[str]
     """The visible ones, as CUDA_VISIBLE_DEVICES names them."""
+    sources: dict[str, str]
+    """A digest of each package and file that the scores depend on."""
 
 
 def visible_gpus(count: Callable[[], int]) -> list[str]:

@@ -1,30 +1,39 @@
 """A sweep's record: its parent run in MLflow, the nested runs, and the locks on its folder."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+import functools
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import filelock
 
-from rl_lightning.analysis.logged_run import PARENT_TAG, PRUNED_TAG, STAGE_TAG, SWEEP_TAG
+from rl_lightning.analysis.logged_run import (
+    BEST_MARK,
+    PRUNED_MARK,
+    PRUNED_TAG,
+    STAGE_TAG,
+    SWEEP_TAG,
+    unmarked,
+)
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.config.retuned import former_configs
+from rl_lightning.config.command_line import packaged_configs
 from rl_lightning.config.sections import RunConfig
-from rl_lightning.core.atomic import write_failure
-from rl_lightning.core.errors import InputError
-from rl_lightning.core.tables import markdown_paragraphs
-from rl_lightning.runs.folder import folder_name
+from rl_lightning.core.atomic import replacing, write_failure
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.secrets import redacted
+from rl_lightning.runs.folder import TRACEBACK, folder_name
 from rl_lightning.runs.tracking.experiments import (
     chosen_experiment,
     describe_run,
     experiment_id,
     search_runs,
 )
-from rl_lightning.runs.tracking.store import DATABASE, chosen_uri, open_store, store_errors
-from rl_lightning.runs.tracking.tags import MAX_TEXT
-from rl_lightning.settings.merge import merge
+from rl_lightning.runs.tracking.outages import stop_waiting
+from rl_lightning.runs.tracking.store import store_errors
+from rl_lightning.runs.tracking.tags import KEY_TAG, MAX_TEXT, PARENT_TAG, valid_name
 from rl_lightning.sweep.definition import Sweep, digest
 from rl_lightning.sweep.executor import Stopped
 
@@ -32,31 +41,38 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_KEY_TAG = "sweep.key"
-_ERROR_TAG = "sweep.error"
-_FINGERPRINT_TAG = "sweep.fingerprint"
+FINGERPRINT_TAG = "sweep.fingerprint"
+_ERROR_TAG, _DEFAULTS_TAG = "sweep.error", "sweep.defaults"
+_SPACE_PREFIX, _SOURCE_PREFIX = "sweep.space.", "sweep.source."
 
 
-def as_begun_sweep(sweep: Sweep) -> Sweep:
-    """Under its packaged config of that time, if it began before that was retuned."""
-    former = [
-        replace(sweep, config=config) for _, config in former_configs(merge({}, sweep.config))
-    ]
-    if not former or not (chosen_uri() or DATABASE.exists()):
-        return sweep
-    client = open_store()
-    with store_errors():
-        for each in (sweep, *former):
-            parents = search_runs(client, f"tags.`{_FINGERPRINT_TAG}` = '{each.fingerprint}'")
-            if any(sweep.name in (None, run.data.tags[SWEEP_TAG]) for run in parents):
-                return each
-    return sweep
+@functools.cache
+def _defaults() -> str:
+    texts = [path.read_text("utf-8") for path in packaged_configs().values()]
+    return digest([version("rl-lightning"), texts])
 
 
-class _Place:
+def has_other_defaults(parent: "Run") -> bool:
+    """Whether it began under another release, or other packaged configs."""
+    return parent.data.tags.get(_DEFAULTS_TAG) != _defaults()
+
+
+def _space_tags(sweep: Sweep) -> dict[str, str]:
+    space = (sweep.grid | sweep.search).items()
+    return {_SPACE_PREFIX + folder_name(key): str(values)[:MAX_TEXT] for key, values in space}
+
+
+def has_space_of(parent: "Run", sweep: Sweep) -> bool:
+    tags = parent.data.tags.items()
+    return {key: x for key, x in tags if key.startswith(_SPACE_PREFIX)} == _space_tags(sweep)
+
+
+class Place:
     """Where in MLflow a sweep of some name is, if it exists."""
 
-    def __init__(self, client: "MlflowClient", sweep: Sweep, name: str, scope: str | None) -> None:
+    def __init__(
+        self, client: "MlflowClient", sweep: Sweep, name: str, scope: str | None = None
+    ) -> None:
         """Within a `scope`, such as an environment, a name is apart from those elsewhere."""
         self.client, self.name = client, name
         self.experiment = chosen_experiment(client, RunConfig.of(sweep.config).experiment)
@@ -66,48 +82,82 @@ class _Place:
 
     def find(self, key: str) -> "Run | None":
         """The newest run with this key. A grid over environments has runs in many experiments."""
-        runs = search_runs(self.client, f"tags.`{_KEY_TAG}` = '{key}'", self._experiment_ids)
+        runs = search_runs(self.client, f"tags.`{KEY_TAG}` = '{key}'", self._experiment_ids)
         return runs[-1] if runs else None
+
+    def parent(self) -> "Run | None":
+        return self.find(digest(self.full_name))
+
+    def parents_named_like(self, pattern: str) -> list["Run"]:
+        """Newest first."""
+        where = f"tags.`{SWEEP_TAG}` LIKE '{pattern}' AND tags.`{FINGERPRINT_TAG}` LIKE '%'"
+        return search_runs(self.client, where, self._experiment_ids)[::-1]
+
+    def children_of(self, run_id: str) -> list["Run"]:
+        return search_runs(self.client, f"tags.`{PARENT_TAG}` = '{run_id}'")
+
+    def changed_sources(self, sources: Mapping[str, str]) -> list[str]:
+        """The names of those that are not as they were for the scores that this sweep has."""
+        if (parent := self.parent()) is None:
+            return []
+        tags = parent.data.tags
+        changed = [k for k, x in sources.items() if tags.get(_source_tag(k), x) != x]
+        children = self.children_of(parent.info.run_id) if changed else []
+        has_scores = any(key.startswith("final/") for run in children for key in run.data.metrics)
+        return sorted(changed) if has_scores else []
+
+
+def _source_tag(name: str) -> str:
+    return valid_name(_SOURCE_PREFIX + name)
 
 
 def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str) -> str | None:
     """None if the name is free, and empty if a sweep with other settings has it."""
-    place = _Place(client, sweep, name, scope)
-    parent = place.find(digest(place.full_name))
-    if parent is None:
+    if (parent := Place(client, sweep, name, scope).parent()) is None:
         return None
-    return parent.info.status * (parent.data.tags[_FINGERPRINT_TAG] == sweep.fingerprint)
+    return parent.info.status * (parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint)
 
 
-class ParentRun(_Place):
+class ParentRun(Place):
     """Opens the parent run of this name, or creates it."""
 
     def __init__(
-        self, client: "MlflowClient", sweep: Sweep, name: str, env: str, scope: str | None = None
+        self,
+        client: "MlflowClient",
+        sweep: Sweep,
+        name: str,
+        env: str,
+        scope: str | None = None,
+        *,
+        fingerprint: str | None = None,
     ) -> None:
+        """`fingerprint` is the one that the sweep began with, if that is not its present one."""
         super().__init__(client, sweep, name, scope)
-        own_key = digest(self.full_name)
-        parent = self.find(own_key)
-        if parent is None:
-            tags = {_KEY_TAG: own_key, _FINGERPRINT_TAG: sweep.fingerprint, SWEEP_TAG: name}
-            for key, values in (sweep.grid | sweep.search).items():
-                tags[f"sweep.space.{folder_name(key)}"] = str(values)[:MAX_TEXT]
+        self.fingerprint = fingerprint or sweep.fingerprint
+        if (parent := self.parent()) is None:
+            tags = {KEY_TAG: digest(self.full_name), SWEEP_TAG: name} | _space_tags(sweep)
+            tags |= {FINGERPRINT_TAG: self.fingerprint, _DEFAULTS_TAG: _defaults()}
             experiment = experiment_id(client, self.experiment or env)
             parent = client.create_run(experiment, tags=tags, run_name=name)
-        elif parent.data.tags[_FINGERPRINT_TAG] != sweep.fingerprint:
+        elif parent.data.tags[FINGERPRINT_TAG] != self.fingerprint:
             raise InputError(f"the sweep {name!r} exists with other settings; choose another name")
         self.run_id: str = parent.info.run_id
+        self.has_other_defaults = has_other_defaults(parent)
         client.update_run(self.run_id, status="RUNNING")
+
+    def note_sources(self, sources: Mapping[str, str]) -> None:
+        for name, value in sources.items():
+            self.client.set_tag(self.run_id, _source_tag(name), value)
 
     def steps_of_children(self) -> int:
         """As far as they have logged."""
-        children = search_runs(self.client, f"tags.`{PARENT_TAG}` = '{self.run_id}'")
+        children = self.children_of(self.run_id)
         curves = (self.client.get_metric_history(x.info.run_id, "time/elapsed") for x in children)
         return sum(max((point.step for point in curve), default=0) for curve in curves)
 
     def tags_of_child(self, key: str, stage: str) -> dict[str, str]:
         parent = {PARENT_TAG: self.run_id, SWEEP_TAG: self.name}
-        return parent | {_KEY_TAG: key, STAGE_TAG: stage}
+        return parent | {KEY_TAG: key, STAGE_TAG: stage}
 
     def mark_abandoned(self, run: "Run") -> None:
         """A run that was killed could not say so itself."""
@@ -115,7 +165,19 @@ class ParentRun(_Place):
             self.client.set_terminated(run.info.run_id, "KILLED")
 
     def mark_pruned(self, key: str) -> None:
-        self._mark(key, "KILLED", PRUNED_TAG, "true")
+        if run := self._mark(key, "FINISHED", PRUNED_TAG, "true"):
+            self._rename(run, PRUNED_MARK)
+            describe_run(self.client, run.info.run_id, "**Pruned:** others were doing better.")
+
+    def mark_best(self, keys: Collection[str]) -> None:
+        """In place of any that were best before the sweep was extended."""
+        for run in self.children_of(self.run_id):
+            is_best = run.data.tags.get(KEY_TAG) in keys
+            if is_best != run.info.run_name.startswith(BEST_MARK):
+                self._rename(run, BEST_MARK * is_best)
+
+    def _rename(self, run: "Run", mark: str) -> None:
+        self.client.update_run(run.info.run_id, name=mark + unmarked(run.info.run_name)[:240])
 
     def mark_failed(self, key: str, error: str) -> None:
         """The last line of a traceback is its cause, so that comes first too."""
@@ -130,10 +192,11 @@ class ParentRun(_Place):
         if _ERROR_TAG in run.data.tags:
             self.client.delete_tag(run.info.run_id, _ERROR_TAG)
 
-    def _mark(self, key: str, status: str, tag: str, value: str) -> None:
+    def _mark(self, key: str, status: str, tag: str, value: str) -> "Run | None":
         if run := self.find(key):
             self.client.set_tag(run.info.run_id, tag, value)
             self.client.set_terminated(run.info.run_id, status)
+        return run
 
     def log_result(self, metrics: Mapping[str, float], best_config: Path | None) -> None:
         for name, value in metrics.items():
@@ -142,21 +205,32 @@ class ParentRun(_Place):
             attach_folder(self.client, self.run_id, best_config.parent, [best_config.name])
 
     @contextlib.contextmanager
-    def recording_status(self) -> Iterator[None]:
-        status = "FAILED"
+    def recording_status(self, folder: Path, resume: str) -> Iterator[None]:
+        """A failure is recorded with its traceback and with the command that `resume`s."""
+        with contextlib.suppress(OSError):
+            (folder / TRACEBACK).unlink()
         try:
-            yield
-            status = "FINISHED"
-        except (Stopped, KeyboardInterrupt):
-            status = "KILLED"
+            with store_errors(os_errors=False):
+                yield
+                self.client.set_terminated(self.run_id, "FINISHED")
+        except BaseException as error:
+            stop_waiting()
+            has_failed = isinstance(error, Exception) and not isinstance(error, Stopped)
+            with contextlib.suppress(RunError), store_errors():  # the store may be the cause
+                if has_failed:
+                    self._note_failure(error, folder, resume)
+                self.client.set_terminated(self.run_id, "FAILED" if has_failed else "KILLED")
             raise
-        except Exception as error:
-            describe_run(
-                self.client, self.run_id, markdown_paragraphs({"Failed": f"{error!s:.1000}"})
-            )
-            raise
-        finally:
-            self.client.set_terminated(self.run_id, status)
+
+    def _note_failure(self, error: BaseException, folder: Path, resume: str) -> None:
+        from rl_lightning.runs.ending import describe_failure  # it imports torch
+
+        with contextlib.suppress(RunError), replacing(folder / TRACEBACK) as file:
+            text = redacted("".join(traceback.format_exception(error)))
+            file.write(text.encode(errors="replace"))
+        text = describe_failure(error, self.steps_of_children(), folder, resume)
+        describe_run(self.client, self.run_id, text)
+        attach_folder(self.client, self.run_id, folder, [TRACEBACK])
 
 
 def folder_lock(folder: Path, purpose: str) -> filelock.BaseFileLock:

@@ -15,11 +15,18 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return
 from rl_lightning.core.secrets import redacted
 from rl_lightning.envs.episode_metrics import EXCESS
-from rl_lightning.runs.folder import CONFIG, LAST
+from rl_lightning.runs.folder import LAST
 from rl_lightning.runs.tracking.tags import FOLDER_TAG, NAME_TAG, valid_name
 from rl_lightning.settings.encoding import concealed
 from rl_lightning.settings.merge import merge
-from rl_lightning.sweep.definition import Point, Sweep, describe_point, digest, grid_points
+from rl_lightning.sweep.definition import (
+    Point,
+    Sweep,
+    brief_point,
+    describe_point,
+    digest,
+    grid_points,
+)
 from rl_lightning.sweep.executor import Executor, Lost
 from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
 from rl_lightning.sweep.parent_run import ParentRun
@@ -45,6 +52,7 @@ class Result:
     pruned: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     """All that was measured with the score."""
+    error: str = ""
 
     @property
     def excess(self) -> float:
@@ -57,11 +65,13 @@ class Scored(NamedTuple):
     point: Point
     score: float
     excess: float
+    number: int
+    """In its grid or search."""
 
     @classmethod
-    def of(cls, point: Point, results: Sequence[Result]) -> "Scored":
+    def of(cls, number: int, point: Point, results: Sequence[Result]) -> "Scored":
         scores = (cast(float, each.score) for each in results)
-        return cls(point, fmean(scores), fmean(each.excess for each in results))
+        return cls(point, fmean(scores), fmean(each.excess for each in results), number)
 
 
 class _Entry(NamedTuple):
@@ -70,27 +80,28 @@ class _Entry(NamedTuple):
     label: str
     title: str
     config: dict[str, Any]
+    tags: dict[str, str]
 
 
-def _checkpoint_of(run: "Run", key: str) -> str | None:
-    """None if the run saved nothing yet, or did so on another machine."""
-    if FOLDER_TAG not in run.data.tags:  # another run has taken the folder
-        return None
-    folder = Path(run.data.tags[FOLDER_TAG])
-    try:
-        is_this_run = key in (folder / CONFIG).read_text("utf-8", errors="replace")
-    except OSError:
-        is_this_run = _run_id_in(folder / LAST) == run.info.run_id
-    return str(folder / LAST) if is_this_run and (folder / LAST).is_file() else None
+class StoredRun(NamedTuple):
+    run_id: str
+    folder: str | None
+    """None if another run has taken it."""
 
+    @classmethod
+    def of(cls, run: "Run") -> "StoredRun":
+        return cls(run.info.run_id, run.data.tags.get(FOLDER_TAG))
 
-def _run_id_in(checkpoint: Path) -> str | None:
-    from rl_lightning.runs.origin import Origin  # it imports torch
+    def checkpoint(self) -> Path | None:
+        """None if the run saved nothing yet, or did so on another machine."""
+        if self.folder is None or not (path := Path(self.folder, LAST)).is_file():
+            return None
+        from rl_lightning.runs.origin import Origin  # it imports torch
 
-    try:
-        return Origin.read(checkpoint).run_id
-    except InputError:
-        return None
+        try:
+            return path if self.run_id in Origin.read(path).ids else None
+        except InputError:
+            return path  # a resume says what is wrong with it
 
 
 @dataclass(frozen=True)
@@ -109,40 +120,52 @@ class Runner:
         key, name = digest([self.parent.full_name, label, point]), f"{self.parent.name}-{label}"
         tags = self.parent.tags_of_child(key, stage)
         if point:  # first, as a chart's legend cuts a name short
-            tags |= {NAME_TAG: f"{describe_point(point):.120} ({name:.120})", SHORT_NAME_TAG: name}
-        settings = point | {"seed_everything": seed, "run.name": name, "run.tags": tags}
+            tags |= {NAME_TAG: f"{brief_point(point):.110} ({name:.120})", SHORT_NAME_TAG: name}
+        config = self.sweep.config_at(point | {"seed_everything": seed, "run.name": name})
         title = f"{label} {describe_point(point)}".rstrip()
-        return self._result(_Entry(key, label, title, self.sweep.config_at(settings)), prune)
+        return self._result(_Entry(key, label, title, config, tags), prune)
 
-    def run_until(self, step: int, name: str, config: Mapping[str, Any]) -> Result:
-        """Train a whole config of a race to this step, and score it there."""
-        return self._result(self._in_race(name, config), until=step)
+    def mark_best(self, winners: Iterable[Scored]) -> None:
+        stage = "trial" if self.sweep.search else "point"
+        keys = [
+            digest([self.parent.full_name, f"{stage}{each.number}-seed{seed}", each.point])
+            for each in winners
+            for seed in self.sweep.tuning_seeds
+        ]
+        self.parent.mark_best(keys)
 
-    def resumed_config(self, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-        """That which carries on the run of a race."""
+    def run_until(self, step: int, name: str, config: Mapping[str, Any], seconds: float) -> Result:
+        """Train a whole config of a race to this step or for so long, and score it there."""
+        return self._result(self._in_race(name, config), until=step, seconds=seconds)
+
+    def resumed(
+        self, name: str, config: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The config and the tags that carry on the run of a race."""
         entry = self._in_race(name, config)
-        return self._resumed(entry, self.parent.find(entry.key))
+        return self._resumed(entry, self.parent.find(entry.key)), entry.tags
 
-    def prune(self, name: str) -> None:
-        self.parent.mark_pruned(self._in_race(name, {}).key)
+    def key_in_race(self, name: str) -> str:
+        return digest([self.parent.full_name, name])
 
     def _in_race(self, name: str, config: Mapping[str, Any]) -> _Entry:
-        key = digest([self.parent.full_name, name])
+        key, whole = self.key_in_race(name), f"{self.parent.name:.200}-{name}"
         tags = self.parent.tags_of_child(key, "race")
-        settings = {"run.name": f"{self.parent.name}-{name}", "run.tags": tags}
-        return _Entry(key, name, name, merge(config, settings))
+        return _Entry(key, name, name, merge(config, {"run.name": whole}), tags)
 
     def _resumed(self, entry: _Entry, earlier: "Run | None") -> dict[str, Any]:
         if earlier:
             self.parent.mark_abandoned(earlier)
             self.parent.clear_failure(earlier)
-        return entry.config | {"ckpt_path": earlier and _checkpoint_of(earlier, entry.key)}
+        path = StoredRun.of(earlier).checkpoint() if earlier else None
+        return entry.config | {"ckpt_path": path and str(path)}
 
     def _result(
         self,
         entry: _Entry,
         prune: Pruner | None = None,
         until: int | None = None,
+        seconds: float = math.inf,
         tries: int = _TRIES,
     ) -> Result:
         earlier, prefix, name = (
@@ -163,6 +186,8 @@ class Runner:
             episodes=self.sweep.episodes,
             threads=self.executor.threads(self.sweep.workers),
             until=until,
+            seconds=seconds,
+            tags=entry.tags,
         )
         try:
             metrics = self._train(entry.label, job, prune)
@@ -170,10 +195,10 @@ class Runner:
             concealed(entry.config)  # so that its secrets are known in this process too
             if isinstance(error, Lost) and tries > 1:
                 self.status.say(f"{entry.title}: its node was lost, so it carries on elsewhere")
-                return self._result(entry, prune, until, tries - 1)
+                return self._result(entry, prune, until, seconds, tries - 1)
             self.parent.mark_failed(entry.key, redacted(str(error)))
             self.status.say(redacted(f"{entry.title}: failed: {error}"))
-            return Result()
+            return Result(error=redacted(str(error)))
         if metrics is None:
             self.parent.mark_pruned(entry.key)
             self.status.say(f"{entry.title}: pruned")
@@ -222,7 +247,7 @@ class Grid:
 
         self._runner.in_parallel(train, itertools.product(range(len(points)), seeds))
         complete = [index for index in sorted(scores) if len(scores[index]) == len(seeds)]
-        return [Scored.of(points[index], scores[index]) for index in complete]
+        return [Scored.of(index, points[index], scores[index]) for index in complete]
 
     def rescore(self, point: Point) -> list[float | None]:
         def score(seed: int) -> float | None:

@@ -26,7 +26,7 @@ from rl_lightning.sweep.definition import Point, Range, digest
 from rl_lightning.sweep.job import EpochReport
 from rl_lightning.sweep.parent_run import folder_lock
 from rl_lightning.sweep.runner import Pruner, Result, Runner, Scored
-from rl_lightning.sweep.trials import TrialQueue, Work
+from rl_lightning.sweep.trials import INDEX, TrialQueue, Work
 
 _STAGES = 10  # trials are compared after each tenth of their budget
 _STAGES_BEFORE_PRUNING = 3
@@ -106,15 +106,14 @@ class Search:
                 study_name=name,
                 direction="maximize",
                 load_if_exists=True,
-                # The liar keeps workers that ask at the same time from trying the same place.
-                sampler=optuna.samplers.TPESampler(constant_liar=True),
                 pruner=optuna.pruners.MedianPruner(n_warmup_steps=_STAGES_BEFORE_PRUNING),
             )
-        if study.user_attrs.get("fingerprint", self._sweep.fingerprint) != self._sweep.fingerprint:
+        fingerprint = self._runner.parent.fingerprint
+        if study.user_attrs.get("fingerprint", fingerprint) != fingerprint:
             raise InputError(f"the study {name!r} exists with other settings; choose another name")
-        study.set_user_attr("fingerprint", self._sweep.fingerprint)
+        study.set_user_attr("fingerprint", fingerprint)
         distributions = {key: _distribution(values) for key, values in space.items()}
-        return TrialQueue(study, distributions, budget, self._lock)
+        return TrialQueue(study, distributions, budget, self._lock, self._sweep.first_seed)
 
     def _drain(self, queue: TrialQueue, work: Work) -> list[FrozenTrial]:
         stopping, on_wait = self._runner.executor.stopping, self._runner.status.show
@@ -131,7 +130,7 @@ class Search:
             if result.score is None:
                 return TrialState.PRUNED if result.pruned else TrialState.FAIL
             results.append(result)
-        scored = Scored.of(point, results)
+        scored = Scored.of(index, point, results)
         if EXCESS in result.metrics:
             trial.set_constraint(EXCESS, scored.excess)
         return scored.score
@@ -141,7 +140,12 @@ class Search:
         queue = self._queue(self._runner.parent.full_name, self._sweep.search, self._sweep.trials)
         completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
         return [
-            Scored(_point(t, self._sweep.search), t.values[0], t.constraints.get(EXCESS, 0.0))
+            Scored(
+                _point(t, self._sweep.search),
+                t.values[0],
+                t.constraints.get(EXCESS, 0.0),
+                t.user_attrs[INDEX],
+            )
             for t in completed
         ]
 

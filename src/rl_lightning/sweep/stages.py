@@ -1,13 +1,22 @@
 """A sweep from start to end: check, tune, write the best config, rescore it."""
 
 import contextlib
+import math
+import re
 import shlex
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from rl_lightning.analysis.logged_run import MEAN_RETURN, metric_title
+from rl_lightning.analysis.logged_run import (
+    FRESH_SEEDS,
+    MEAN_RETURN,
+    STAGE_TAG,
+    SWEEP_TAG,
+    metric_title,
+)
 from rl_lightning.analysis.reports import format_estimate
 from rl_lightning.analysis.statistics import estimate, interquartile_mean
 from rl_lightning.core.atomic import replacing
@@ -16,18 +25,32 @@ from rl_lightning.core.output import format_return
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.evaluation.score import limits_first
 from rl_lightning.runs.folder import ROOT, folder_name
-from rl_lightning.runs.tracking.experiments import describe_run
+from rl_lightning.runs.tracking.experiments import describe_run, like_pattern
+from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.settings.encoding import encode_config
+from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
-from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, grid_points
+from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, digest, grid_points
 from rl_lightning.sweep.executor import Executor
 from rl_lightning.sweep.job import GpuPool, Overview
-from rl_lightning.sweep.parent_run import ParentRun, as_begun_sweep, folder_lock, holding
+from rl_lightning.sweep.parent_run import (
+    FINGERPRINT_TAG,
+    ParentRun,
+    Place,
+    folder_lock,
+    has_other_defaults,
+    has_space_of,
+    holding,
+)
 from rl_lightning.sweep.processes import Processes
-from rl_lightning.sweep.runner import Grid, Runner, Scored
+from rl_lightning.sweep.runner import Grid, Runner, Scored, StoredRun
 from rl_lightning.sweep.status_lines import StatusLines
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +70,17 @@ class Summary:
     """The MLflow experiment, if the user chose one."""
     limit_excess: float = 0.0
     """Above 0 if no settings kept to the limits, and the nearest to them won."""
+    by_environment: dict[str, "Summary"] = field(default_factory=dict)
+    """Of a grid over several environments. Each has its own best, and the whole has none."""
 
     def findings(self) -> dict[str, str]:
         """What won, as labelled lines for a person."""
+        if self.by_environment:
+            return {
+                f"{label} ({name})": text
+                for name, each in self.by_environment.items()
+                for label, text in each.findings().items()
+            }
         title = metric_title(self.metric)
         mean = f"mean {title} {format_return(self.score)}"
         if self.limit_excess > 0:
@@ -76,11 +107,12 @@ class Tuner(Protocol):
     def rescore(self, point: Point) -> list[float | None]: ...
 
 
-def _check(sweep: Sweep, processes: Processes) -> Overview:
-    """Refuse bad settings before any run exists."""
+def _check(sweep: Sweep, processes: Processes) -> tuple[Point, Overview]:
+    """Refuse bad settings before any run exists. Returns a point that is good, too."""
 
-    def check(*points: Point) -> Overview:
-        return processes.run("rl_lightning.sweep.config_checks.check_configs", (sweep, points))
+    def check(*points: Point) -> tuple[Point, Overview]:
+        task = "rl_lightning.sweep.config_checks.check_configs"
+        return points[0], processes.run(task, (sweep, points))
 
     if not sweep.search:
         return check(*grid_points(sweep.grid))
@@ -91,36 +123,122 @@ def _check(sweep: Sweep, processes: Processes) -> Overview:
     return check(first)
 
 
-def _tune_and_rescore(runner: Runner, folder: Path) -> Summary:
-    sweep, parent = runner.sweep, runner.parent
-    logged_as = "return" if runner.metric == MEAN_RETURN else valid_name(runner.metric)
-    tuner: Tuner = Grid(runner)
-    if sweep.search:
-        from rl_lightning.sweep.search import Search
-
-        tuner = Search(runner, folder)
-    scored = tuner.tune()
-    if not scored:
-        raise RunError("no config finished on every seed; the failures are above")
-    best, score, excess = max(scored, key=lambda each: limits_first(each.excess, each.score))
-    best_config, fresh_scores = None, []
-    if best:
-        best_config = folder / "best.yaml"
-        with folder_lock(folder, "setup"), replacing(best_config) as file:
-            file.write(dump_yaml(encode_config(sweep.config_at(best))).encode())
-        parent.log_result({f"sweep/best_{logged_as}": score}, best_config)
-        fresh_scores = tuner.rescore(best)
+def _rescored(runner: Runner, tuner: Tuner, best: Scored, path: Path | None, env: str) -> Summary:
+    """With a `path` for its config, it has won against others."""
+    parent, fresh_scores = runner.parent, []
+    logged_as = "return" if runner.metric == MEAN_RETURN else runner.metric
+    logged_as = valid_name(logged_as + f"/{env}" * bool(env))
+    if path:
+        with folder_lock(path.parent, "setup"), replacing(path) as file:
+            file.write(dump_yaml(encode_config(runner.sweep.config_at(best.point))).encode())
+        parent.log_result({f"sweep/best_{logged_as}": best.score}, path)
+        fresh_scores = tuner.rescore(best.point)
     if finished := [each for each in fresh_scores if each is not None]:
         parent.log_result({f"sweep/fresh_{logged_as}": fmean(finished)}, None)
     return Summary(
         name=parent.name,
-        best=best,
-        score=score,
+        best=best.point,
+        score=best.score,
         fresh_scores=fresh_scores,
-        best_config=best_config,
+        best_config=path,
         metric=runner.metric,
         experiment=parent.experiment,
-        limit_excess=excess,
+        limit_excess=best.excess,
+    )
+
+
+def _tune_and_rescore(runner: Runner, folder: Path, envs: Sequence[str]) -> Summary:
+    """`envs` are those of a grid's points. Scores are ranked only within each."""
+    tuner: Tuner = Grid(runner)
+    if runner.sweep.search:
+        from rl_lightning.sweep.search import Search
+
+        tuner = Search(runner, folder)
+    scored = sorted(tuner.tune(), key=lambda x: (limits_first(x.excess, x.score), -x.number))
+    if not scored:
+        raise RunError("no config finished on every seed; the failures are above")
+    if len(set(envs)) == 1:
+        runner.mark_best([scored[-1]] if scored[-1].point else [])
+        return _rescored(
+            runner, tuner, scored[-1], folder / "best.yaml" if scored[-1].point else None, ""
+        )
+    winners = dict(sorted({envs[each.number]: each for each in scored}.items()))
+    paths = {env: folder / f"best-{folder_name(env)}.yaml" for env in envs if envs.count(env) > 1}
+    runner.mark_best(best for env, best in winners.items() if env in paths)
+    each = {env: _rescored(runner, tuner, x, paths.get(env), env) for env, x in winners.items()}
+    return Summary(
+        name=runner.parent.name,
+        best={},
+        score=math.nan,
+        fresh_scores=[],
+        best_config=None,
+        metric=runner.metric,
+        experiment=runner.parent.experiment,
+        by_environment=each,
+    )
+
+
+def _is_scored_alike(sweep: Sweep, children: Sequence["Run"]) -> bool:
+    episodes = {run.data.metrics.get("final/episodes", sweep.episodes) for run in children}
+    seeds = {x.data.params.get("seed") for x in children if x.data.tags[STAGE_TAG] != FRESH_SEEDS}
+    has_seeds = not sweep.search or seeds <= {None, *map(str, sweep.tuning_seeds)}
+    return episodes == {sweep.episodes} and has_seeds
+
+
+def _as_begun(
+    sweep: Sweep, place: Place, point: Point, processes: Processes
+) -> tuple["Run", Point] | None:
+    """The parent that this command began under other defaults, and the settings to keep."""
+    parents = [named] if (named := place.parent()) else []
+    if not (named or sweep.name):  # its name was made from the packaged config of that time
+        parents = place.parents_named_like(like_pattern(re.sub(r"\w+$", "______", place.name)))
+    for parent in (x for x in parents if has_other_defaults(x) and has_space_of(x, sweep)):
+        children = place.children_of(parent.info.run_id)
+        is_same = parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint
+        task = sweep.config_at(point), [*map(StoredRun.of, children)], [*point]
+        kept = processes.run("rl_lightning.sweep.begun.kept_settings", task)
+        if kept is None:
+            continue
+        if "model.class_path" in point:  # one algorithm's settings are not another's
+            kept = kept._replace(stored={})
+        # A finished one with other settings may as well have been given them by its command.
+        is_meant = named or parent.info.status != "FINISHED" or not kept.stored
+        if is_same or (is_meant and kept.is_same_command and _is_scored_alike(sweep, children)):
+            return parent, kept.stored
+    return None
+
+
+def _placed(
+    client: "MlflowClient", sweep: Sweep, point: Point, seen: Overview, processes: Processes
+) -> tuple[Sweep, str, str, Point]:
+    """The sweep as it began, its name and fingerprint, and the settings that it keeps."""
+    name = sweep.name or f"{seen.algorithm.lower()}-{sweep.fingerprint[:6]}"
+    fingerprint, kept = sweep.fingerprint, {}
+    if begun := _as_begun(sweep, Place(client, sweep, name), point, processes):
+        parent, kept = begun
+        name, fingerprint = parent.data.tags[SWEEP_TAG], parent.data.tags[FINGERPRINT_TAG]
+    if changed := Place(client, sweep, name).changed_sources(seen.sources):
+        if sweep.name:
+            what = ", ".join(changed)
+            raise InputError(f"{what} changed after the sweep {name!r} began; choose another name")
+        return sweep, f"{name}-{digest(seen.sources)[:6]}", sweep.fingerprint, {}
+    return (
+        replace(sweep, config=merge(sweep.config, kept)) if kept else sweep,
+        name,
+        fingerprint,
+        kept,
+    )
+
+
+def _folder(env: str, name: str) -> Path:
+    """Long names may differ only where a folder's name is cut."""
+    usual = ROOT / folder_name(env) / f"sweep-{folder_name(name)}"
+    is_cut = folder_name(f"{name}x") == folder_name(name)
+    is_an_earlier_ones = (usual / "study.db").exists()
+    return (
+        usual.with_name(f"{usual.name}-{digest(name)[:6]}")
+        if is_cut and not is_an_earlier_ones
+        else usual
     )
 
 
@@ -132,7 +250,6 @@ def run_sweep(sweep: Sweep) -> Summary:
     if sweep.search:
         import_extra("optuna", "sweep")
     configure_mlflow()
-    sweep = as_begun_sweep(sweep)
     processes = Processes(preload="rl_lightning.sweep.warm")
     with contextlib.ExitStack() as stack:
         executor: Executor = processes
@@ -145,21 +262,28 @@ def run_sweep(sweep: Sweep) -> Summary:
             sweep = replace(sweep, workers=executor.capacity)
         lines = stack.enter_context(contextlib.closing(StatusLines()))
         with processes.stopped_by_signals():
-            algorithm, env, metric, gpus = _check(sweep, processes)
+            point, seen = _check(sweep, processes)
+            client = open_store(create=True)
+            with store_errors():
+                sweep, name, fingerprint, kept = _placed(client, sweep, point, seen, processes)
         stack.enter_context(executor.stopped_by_signals())
-        processes.gpus = GpuPool(gpus)
-        name = sweep.name or f"{algorithm.lower()}-{sweep.fingerprint[:6]}"
-        folder = ROOT / folder_name(env) / f"sweep-{folder_name(name)}"
-        client = open_store(create=True)
+        stack.enter_context(waiting_out_outages(executor.stopping))
+        processes.gpus, env = GpuPool(seen.gpus), seen.environments[0]
+        folder = _folder(env, name)
         # Only a search can be worked on by two commands at once.
         with holding(folder, shared=bool(sweep.search)), store_errors():
             with folder_lock(folder, "setup"):
-                parent = ParentRun(client, sweep, name, env)
-            scored = f", scored by {metric}" * (metric != MEAN_RETURN)
-            spread = f", over {min(len(gpus), sweep.workers)} GPUs" * (len(gpus) > 1)
-            lines.say(f"Sweep {name}: {algorithm} on {env}, {sweep.describe()}{scored}{spread}")
-            runner = Runner(sweep, metric, parent, executor, lines)
-            with parent.recording_status():
-                summary = _tune_and_rescore(runner, folder)
-                describe_run(client, parent.run_id, markdown_paragraphs(summary.findings()))
+                parent = ParentRun(open_store(), sweep, name, env, fingerprint=fingerprint)
+            parent.note_sources(seen.sources)
+            on = ", ".join(dict.fromkeys(seen.environments))
+            scored = f", scored by {seen.metric}" * (seen.metric != MEAN_RETURN)
+            spread = f", over {min(len(seen.gpus), sweep.workers)} GPUs" * (len(seen.gpus) > 1)
+            lines.say(f"Sweep {name}: {seen.algorithm} on {on}, {sweep.describe()}{scored}{spread}")
+            if kept:
+                began = describe_point(kept).replace("init_args.", "")
+                lines.say(f"Defaults have changed, and it keeps what it began with: {began}")
+            runner = Runner(sweep, seen.metric, parent, executor, lines)
+            with parent.recording_status(folder, "the same command"):
+                summary = _tune_and_rescore(runner, folder, seen.environments)
+                describe_run(parent.client, parent.run_id, markdown_paragraphs(summary.findings()))
     return summary

@@ -5,6 +5,7 @@ stopped or died is queued again with the same parameters.
 """
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -56,9 +57,10 @@ class TrialQueue:
         distributions: Mapping[str, BaseDistribution],
         budget: int,
         lock: AbstractContextManager[Any],
+        seed: int = 0,
     ) -> None:
         self.study, self._distributions = study, dict(distributions)
-        self._budget, self._lock = budget, lock
+        self._budget, self._lock, self._seed = budget, lock, seed
 
     def drain(
         self, work: Work, stopping: threading.Event, on_wait: Callable[[], None] = lambda: None
@@ -96,6 +98,10 @@ class TrialQueue:
                 self._requeue(running)
         if not self._in_state(TrialState.WAITING) and len(self._first_attempts()) >= self._budget:
             return None
+        # A seed for each trial, or a resume and every other machine would repeat the first points.
+        # The liar keeps workers that ask at the same time from trying the same place.
+        seed = random.Random(f"{self._seed} {len(self._first_attempts())}").getrandbits(32)
+        self.study.sampler = optuna.samplers.TPESampler(constant_liar=True, seed=seed)
         trial = self.study.ask(self._distributions)
         trial.set_user_attr(_HEARTBEAT, time.time())
         if INDEX not in trial.user_attrs:

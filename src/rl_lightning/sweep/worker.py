@@ -15,11 +15,29 @@ from rl_lightning.core.errors import RunError
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.episode_metrics import EXCESS
 from rl_lightning.evaluation.standalone import assess
+from rl_lightning.runs.tracking.logger import RunLogger
+from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
 from rl_lightning.sweep.executor import Ask, Stopped
 from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
+
+
+class InSweep(Callback):
+    """Nests a run under its sweep, and stops it with the epoch in which its `seconds` run out."""
+
+    def __init__(self, tags: Mapping[str, str], seconds: float) -> None:
+        self._tags, self._deadline = tags, time.monotonic() + seconds
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        assert isinstance(trainer.logger, RunLogger)
+        trainer.logger.sweep_tags = self._tags
+
+    def on_report(
+        self, trainer: Trainer, algorithm: Algorithm, metrics: Mapping[str, float]
+    ) -> None:
+        trainer.should_stop |= time.monotonic() >= self._deadline
 
 
 class _Reporter(Callback):
@@ -95,11 +113,11 @@ def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]
 def train_and_score(job: Job, ask: Ask, *callbacks: Callback) -> dict[str, float] | None:
     """The metrics of the last checkpoint, or None if the run was pruned."""
     reporter = _Reporter(ask, job)
-    outcome = train(
-        job.config, callbacks=[reporter, *callbacks], quiet=True, is_cut_short=reporter.is_cut_short
-    )
-    if reporter.pruned:
-        return None
-    if outcome.stopped_by:
-        raise Stopped(outcome.stopped_by)
-    return _score(job, reporter.algorithm, outcome)
+    added = [InSweep(job.tags, job.seconds), reporter, *callbacks]
+    with waiting_out_outages():
+        outcome = train(job.config, callbacks=added, quiet=True, is_cut_short=reporter.is_cut_short)
+        if reporter.pruned:
+            return None
+        if outcome.stopped_by:
+            raise Stopped(outcome.stopped_by)
+        return _score(job, reporter.algorithm, outcome)

@@ -32,6 +32,7 @@ from rl_lightning.runs.plan import Plan
 from rl_lightning.runs.resuming import INCIDENTAL
 from rl_lightning.runs.tracking.experiments import link_folder
 from rl_lightning.runs.tracking.logger import RunLogger
+from rl_lightning.runs.tracking.outages import outage_seconds
 from rl_lightning.runs.tracking.store import store_name
 from rl_lightning.runs.tracking.tags import (
     BRANCHED_FROM_TAG,
@@ -43,6 +44,7 @@ from rl_lightning.runs.tracking.tags import (
     RESUMED_PREFIX,
     describe_resume,
     fine_tuning_tags,
+    own_tags,
     provenance,
 )
 from rl_lightning.runs.tracking.uploader import Spool
@@ -195,7 +197,7 @@ class RunRecord(Callback):
         tags: dict[str, object] = {**provenance(), **self._resumes}
         if parent := self.plan.parent:
             tags |= fine_tuning_tags(parent.path, parent.env_steps, parent.run_id)
-        tags |= concealed(dict(self.plan.run.tags))
+        tags |= concealed(own_tags(self.plan.run.tags))
         tags[ENVIRONMENT_TAG] = self.plan.algorithm.env.name
         always_logged = {"algorithm", "seed", "trainer", *self.plan.algorithm.settings}
         given = [key for key in self.plan.params if key not in always_logged]  # such as init_from
@@ -245,7 +247,10 @@ class RunRecord(Callback):
                 self.logger.set_status(status)
                 for name in () if in_a_hurry else (BEST, LAST):
                     self.logger.upload(self.path / name)
-                if not self.logger.close(*_WAITS_IN_A_HURRY if in_a_hurry else _WAITS[status]):
+                patience, limit = _WAITS_IN_A_HURRY if in_a_hurry else _WAITS[status]
+                if status == "FINISHED":
+                    patience = max(patience, outage_seconds())
+                if not self.logger.close(patience, limit):
                     log.warning(
                         "%s does not have all of this run yet; resuming from %s sends the rest",
                         store_name(),

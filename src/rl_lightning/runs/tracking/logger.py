@@ -23,6 +23,7 @@ from rl_lightning.runs.tracking.experiments import (
     link_folder,
     search_runs,
 )
+from rl_lightning.runs.tracking.outages import PatientClient
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import (
     BRANCHED_FROM_TAG,
@@ -61,6 +62,8 @@ class RunLogger(Logger):
         self.run_id: str | None = None
         self.other_ids: list[str] = []
         """Of this run in the stores that it was logged to before."""
+        self.sweep_tags: Mapping[str, str] = {}
+        """Those that make it a sweep's run. In its config, they would pass to every copy."""
         self._client: MlflowClient | None = None
         self._env_steps = env_steps
         self._params: dict[str, str] = {}
@@ -148,7 +151,7 @@ class RunLogger(Logger):
         """
         assert self._client is not None
         client, spool = self._client, Spool(self.folder / METRICS)
-        texts = _as_texts({**tags, FOLDER_TAG: self.folder.as_posix()})
+        texts = _as_texts({**tags, **self.sweep_tags, FOLDER_TAG: self.folder.as_posix()})
         newest = None
         with store_errors():
             target = chosen_experiment(client, experiment) or environment
@@ -172,7 +175,9 @@ class RunLogger(Logger):
             if repeats and continues:
                 self._logged_until = report.step
         log_params = self._take_new_params()
-        self._uploader = Uploader(client, run.info.run_id, spool, unsent)
+        # The uploader has its own way with outages.
+        sender = client.impatient if isinstance(client, PatientClient) else client
+        self._uploader = Uploader(sender, run.info.run_id, spool, unsent)
         try:
             log_params()  # at once, so that a run that is killed early still has them
         except Exception:

@@ -12,7 +12,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote
 
 import filelock
@@ -23,6 +23,7 @@ from rl_lightning.core.secrets import redacted
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.folder import ROOT
 from rl_lightning.runs.tracking.mlflow_internals import link_folders, silence_database_retries
+from rl_lightning.runs.tracking.outages import PatientClient, outage_seconds
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -98,22 +99,26 @@ def sqlite_uri(database: Path) -> str:
     return URL.create("sqlite", database=str(database.resolve())).render_as_string()
 
 
-def check_server() -> None:
-    """Fail within seconds if the chosen store is a server that is down."""
+def server_answers() -> bool:
+    """False, within seconds, if the chosen store is a server that is down or frozen."""
     uri = chosen_uri()
-    if uri is None or not uri.startswith(("http://", "https://")):
-        return
+    if _stand_ins or uri is None or not uri.startswith(("http://", "https://")):
+        return True
     import requests
 
     try:
         status = requests.get(f"{uri.rstrip('/')}/health", timeout=_SECONDS_TO_ANSWER).status_code
     except requests.exceptions.SSLError:
-        return  # it is up, and MLflow has its own settings for certificates
+        return True  # it is up, and MLflow has its own settings for certificates
     except ValueError:
         raise InputError(f"MLFLOW_TRACKING_URI is not a valid address: {store_name()}") from None
     except requests.RequestException:
-        status = None
-    if status is None or status >= 500:
+        return False
+    return status < 500
+
+
+def check_server() -> None:
+    if not server_answers():
         raise RunError(
             f"the MLflow server at {store_name()} does not answer; "
             f"start it, or unset MLFLOW_TRACKING_URI to use {DATABASE}"
@@ -131,20 +136,24 @@ def cause_of(error: BaseException) -> str:
 def _advice(error: BaseException) -> str:
     if getattr(error, "error_code", None) == "UNAUTHENTICATED" or "error code 401" in str(error):
         return "; set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or the right token"
+    if getattr(error, "error_code", None) == "PERMISSION_DENIED" or "error code 403" in str(error):
+        return "; if the experiment is someone else's, set run.experiment to one of your own"
     if (chosen_uri() or "").startswith("databricks") and "experiment name" in str(error).lower():
         return "; set run.experiment to a workspace path such as /Users/YOU/NAME"
     return ""
 
 
 @contextlib.contextmanager
-def store_errors() -> Iterator[None]:
-    """Turn a failure of the store into a short error."""
+def store_errors(*, os_errors: bool = True) -> Iterator[None]:
+    """Turn a failure of the store into a short error. Leave out `os_errors` around an env."""
     from mlflow.exceptions import MlflowException
     from sqlalchemy.exc import SQLAlchemyError
 
     try:
         yield
     except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
+        if isinstance(error, OSError | sqlite3.Error) and not os_errors:
+            raise
         cause = cause_of(error) + _advice(error)
         raise RunError(f"cannot use the MLflow store {store_name()}: {cause}") from error
 
@@ -170,6 +179,8 @@ def open_store(*, create: bool = False) -> "MlflowClient":
             f"MLFLOW_TRACKING_URI should be a server (http://HOST:PORT) or a database "
             f"(sqlite:///FILE), not {store_name()}; unset it to use {DATABASE}"
         )
+    if is_server(uri) and outage_seconds():
+        return cast("MlflowClient", PatientClient(connect(uri)))
     check_server()
     return connect(uri)
 

@@ -19,6 +19,9 @@ MAX_TEXT = 6000
 ENVIRONMENT_TAG = "env_name"
 VERDICT_TAG = "verdict"
 NAME_TAG = "mlflow.runName"
+PARENT_TAG = "mlflow.parentRunId"
+KEY_TAG = "sweep.key"
+"""By which a sweep finds its run again."""
 DESCRIPTION_TAG = "mlflow.note.content"
 BEST_PREFIX, BASELINE_PREFIX = "verdict/best/", "verdict/baseline/"
 """As in `verdict/baseline/random/mean_return`, which the UI draws after the learning curves."""
@@ -46,6 +49,12 @@ def valid_name(name: str) -> str:
     """A name that MLflow accepts. One that it refuses would hold up its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
     return "/".join(part if part.strip(".") and part[:2] != ".." else "_" for part in parts)
+
+
+def own_tags(tags: Mapping[str, object]) -> dict[str, object]:
+    """Without those of a sweep, which earlier releases wrote into its runs' configs."""
+    of_a_sweep = ("sweep.", PARENT_TAG, NAME_TAG) if KEY_TAG in tags else ()
+    return {key: value for key, value in tags.items() if not key.startswith(of_a_sweep)}
 
 
 def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[str, object]:

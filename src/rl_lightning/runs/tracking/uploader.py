@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rl_lightning.core.atomic import write_failure
 from rl_lightning.runs.tracking.experiments import upload_file
-from rl_lightning.runs.tracking.store import cause_of, store_name
+from rl_lightning.runs.tracking.outages import noticing_signals
+from rl_lightning.runs.tracking.store import cause_of, server_answers, store_name
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_BATCHES = 3.0
 _SECONDS_BETWEEN_LAST_TRIES = 0.5
+_SECONDS_BETWEEN_CHECKS = 1.0
 _SECONDS_BEFORE_NOTICE = 5.0
 _BATCH_SIZE = 1000  # MLflow's limit
 _MAX_REPORTS_IN_MEMORY = 10_000
@@ -94,19 +96,28 @@ class Uploader:
         self._files.append(path.absolute())
 
     def close(self, patience: float, limit: float) -> bool:
-        """Whether all was sent, waiting `patience` seconds on a failing store, `limit` on any."""
+        """Whether all was sent, waiting `patience` seconds on a failing store, `limit` on any.
+
+        A signal ends the wait.
+        """
         self._closing.set()
-        start, announced = time.monotonic(), None
+        start = healthy = time.monotonic()
+        announced = None
         try:
-            while self._thread.is_alive():
-                waited, path = time.monotonic() - start, self._uploading
-                if waited > (patience if self._failing else limit):
-                    return False
-                if path and path != announced and waited > _SECONDS_BEFORE_NOTICE:
-                    log.info("Uploading %s to %s", path.name, store_name())
-                    announced = path
-                self._thread.join(0.1)
-            return True
+            with noticing_signals() as signals:
+                while True:
+                    self._thread.join(min(_SECONDS_BETWEEN_CHECKS, limit))
+                    if not self._thread.is_alive():
+                        return True
+                    # An upload to a frozen server does not fail for minutes.
+                    is_healthy = not self._failing and (not patience or server_answers())
+                    now, path = time.monotonic(), self._uploading
+                    healthy = now if is_healthy else healthy
+                    if signals or now - healthy > patience or now - start > limit:
+                        return False
+                    if path and path != announced and now - start > _SECONDS_BEFORE_NOTICE:
+                        log.info("Uploading %s to %s", path.name, store_name())
+                        announced = path
         finally:
             self._abandoned.set()
 

@@ -1,0 +1,26 @@
+"""A reward under which ending an episode saves nothing."""
+
+from typing import Any
+
+import gymnasium
+
+LASTING = "lasting"
+
+
+class LastingReward(gymnasium.Wrapper):
+    """Adds `info["lasting"]`: the reward, plus a `bonus` for each step that does not terminate."""
+
+    def __init__(self, env: gymnasium.Env, bonus: float) -> None:
+        super().__init__(env)
+        self._bonus = bonus
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        lasting = float(reward) + self._bonus * (not terminated)
+        return observation, reward, terminated, truncated, info | {LASTING: lasting}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

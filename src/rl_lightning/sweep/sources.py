@@ -1,0 +1,61 @@
+"""Digests of the code and data that a sweep's scores depend on, beside its config."""
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.core.validation import flatten
+from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.make import find_spec
+from rl_lightning.sweep.definition import digest
+
+_FILES = ("init_from", "model.init_args.data.source")
+
+
+def _code_of(path: Path) -> str:
+    """Without comments, layout, and the part of a script that starts the sweep."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # a compiled extension
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return "\n".join(x for x in map(ast.unparse, tree.body) if not x.startswith("if __name__ =="))
+
+
+def _module_of(env: EnvConfig) -> str | None:
+    maker: Any = env.factory
+    if env.id is not None and env.backend in ("gymnasium", "vector"):
+        spec = find_spec(env.id)
+        maker = spec.entry_point or spec.vector_entry_point
+    if isinstance(maker, str):
+        return maker.partition(":")[0] if ":" in maker else maker.rpartition(".")[0]
+    return getattr(getattr(maker, "func", maker), "__module__", None)
+
+
+def _is_installed(path: Path) -> bool:
+    ours, python = Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve()
+    is_a_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_a_package or path.is_relative_to(ours) or path.is_relative_to(python)
+
+
+def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict[str, str]:
+    """By package or file: the user's own modules in this process, each env's, and logged data."""
+    wanted, parts = {_module_of(env) for env in envs}, defaultdict[str, set[str]](set)
+    for name, module in list(sys.modules.items()):
+        if not isinstance(file := inspect.getattr_static(module, "__file__", None), str):
+            continue
+        path = Path(file).resolve()
+        if path.is_file() and (name in wanted or not _is_installed(path)):
+            package = path.stem if name.endswith("main__") else name.partition(".")[0]
+            parts[package].add(_code_of(path))
+    named = [flatten(config).get(key) for config in configs for key in _FILES]
+    files = (x for each in named for x in (each if isinstance(each, list) else [each]))
+    for path in {Path(each).expanduser() for each in files if isinstance(each, str)}:
+        with contextlib.suppress(OSError), path.open("rb") as data:
+            parts[path.name].add(hashlib.file_digest(data, "sha256").hexdigest())
+    return {name: digest(sorted(each)) for name, each in parts.items()}
