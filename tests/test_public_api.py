@@ -16,6 +16,7 @@ NAMED_ELSEWHERE = [
     "rl_lightning.envs.handle.TrainingEnvs.get_attr",
     "rl_lightning.envs.handle.TrainingEnvs.set_attr",
     "rl_lightning.analysis.Group.improvement_over",
+    "rl_lightning.auto.lasting.LastingReward",
     "rl_lightning.callbacks.live_plot.LivePlot",
     "rl_lightning.callbacks.video.LogVideo",
     "rl_lightning.envs.atari.AtariFrames",

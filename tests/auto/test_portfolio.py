@@ -1,5 +1,7 @@
 from functools import partial
 
+import gymnasium
+import numpy as np
 import pytest
 from gymnasium import spaces
 
@@ -82,3 +84,57 @@ def test_a_machine_is_surveyed_by_doing_nothing(tmp_path):
     result = plan(partial(Machine, 500), tmp_path, **{"env.max_open": 1})
     assert result.surveyed_steps == 5
     assert set(actions) == {0}
+
+
+class Motor(gymnasium.Env):
+    """Every step costs, and an overload ends the episode."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, reward=lambda current: -1 - current**2):
+        self.reward = reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.current, self.steps = self.np_random.uniform(-0.2, 0.2), 0
+        return np.float32([self.current]), {}
+
+    def step(self, action):
+        self.current, self.steps = 0.8 * self.current + 0.5 * float(action[0]), self.steps + 1
+        ends = abs(self.current) > 1, self.steps == 100
+        return np.float32([self.current]), self.reward(self.current), *ends, {}
+
+
+@pytest.mark.parametrize(
+    ("reward", "is_a_failure"),
+    [
+        (lambda x: -1 - x**2, True),
+        (lambda x: -1e4 * (abs(x) + 5 * (abs(x) > 1)), True),
+        (lambda x: -1.0, False),  # as in Acrobot, where the end is the goal
+        (lambda x: abs(x) - 2, False),
+        (lambda x: -(x**2) - 1e3 * (abs(x) > 1), False),  # it fails, but that does not pay
+    ],
+)
+def test_where_it_pays_to_fail_early_lasting_ranks_first(reward, is_a_failure, tmp_path):
+    result = plan(partial(Motor, reward), tmp_path, steps=60_000)
+    assert (result.metric == "mean_length") == is_a_failure
+    assert (result.entrants[0].name == "ppo-lasting") == is_a_failure
+
+
+@pytest.mark.parametrize(("length", "steps"), [(400, 1_200), (40, 1_200), (400, 30_000)])
+def test_an_undeclared_limit_gives_the_same_entrants_as_a_declared_one(length, steps, tmp_path):
+    def entrants(env, name):
+        (folder := tmp_path / name).mkdir()
+        found = plan(env, folder, steps).entrants
+        return [(each.name, each.config["model"]["init_args"]["gamma"]) for each in found]
+
+    own = partial(toys.Constant, length=length)
+    gymnasium.register(name := f"Declared{length}x{steps}-v0", own, max_episode_steps=length)
+    assert entrants(own, "own") == entrants(name, "declared")
+
+
+def test_a_small_budget_says_what_a_larger_one_would_try(tmp_path):
+    untried = plan("Pendulum-v1", tmp_path, steps=2_000).untried
+    assert untried == "ppo; a new run races them from about 30,000 steps"
+    (tmp_path / "survey.json").unlink()
+    assert [x.name for x in plan("Pendulum-v1", tmp_path, steps=30_000).entrants] == ["sac", "ppo"]

@@ -59,7 +59,7 @@ def test_a_grid_survives_failures_and_rescores_its_best(capsys):
     assert statuses == ["FAILED", "FINISHED", "FAILED", "FINISHED"]
     assert runs["g-best-seed1000"].data.metrics["final/mean_return"] == 2
     assert runs["g"].data.metrics == {"sweep/best_return": 2, "sweep/fresh_return": 2}
-    assert runs["g-point1-seed0"].info.run_name == "env.kwargs.reward=2 (g-point1-seed0)"
+    assert runs["g-point1-seed0"].info.run_name == "best: reward=2 (g-point1-seed0)"
     assert "reward=2" in runs["g"].data.tags["mlflow.note.content"]
     best = read_config(Path("mlruns/Payout-v0/sweep-g/best.yaml"))
     assert best["model"]["init_args"]["env"]["kwargs"] == {"reward": 2}
@@ -81,6 +81,7 @@ def test_a_search_finds_its_best_trial():
         (["--search", "model.gama=uniform:0:1"], "did you mean gamma"),
         (["--grid", "model.gamma=uniform:0:1"], "a search takes a range"),
         (["--grid", "seed_everything=1,2"], "cannot sweep"),
+        (["--search", "model.env.id=CartPole-v1,Acrobot-v1"], "use a grid"),
         (["--seed_everything=3"], "--first_seed"),
         (["--seeds=0"], "--seeds"),
         (["--grid", "model.evaluation.metric=mean_return,mean_length"], "cannot sweep"),
@@ -273,7 +274,63 @@ def test_a_trial_below_the_median_is_pruned(capsys):
     search = ["--search", f"{REWARD}=uniform:0:1", "--trials=7", "--rescore=0", "--name=s"]
     assert main(["sweep", *PAYOUT, "--model.total_steps=640", *search]) == 0
     worse, better = (runs_by_name()[f"s-trial{index}-seed0"] for index in (5, 6))
-    assert (worse.info.status, steps(worse.info.run_id)[-1]) == ("KILLED", 192)
+    assert (worse.info.status, steps(worse.info.run_id)[-1]) == ("FINISHED", 192)
+    assert worse.info.run_name.startswith("pruned: ")
     assert (better.info.status, steps(better.info.run_id)[-1]) == ("FINISHED", 640)
     main(["compare", "s", "--no_log"])
-    assert "Left out, pruned: env.kwargs.reward=0.1 (s-trial5-seed0)" in capsys.readouterr().out
+    assert "Left out, pruned: reward=0.1 (s-trial5-seed0)" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_each_env_of_a_grid_has_its_own_best(capsys):
+    grid = ["--grid", "model.env.id=CartPole-v1,Acrobot-v1", "model.gamma=0.9,0.99"]
+    assert main(["sweep", *TINY, *grid, "--seeds=1", "--episodes=1", "--rescore=0"]) == 0
+    output = capsys.readouterr().out
+    winners = [line.split()[1] for line in output.splitlines() if line.startswith("Best:")]
+    assert winners == ["env.id=Acrobot-v1", "env.id=CartPole-v1"]
+    assert "Across environments" in output
+    assert len([*Path("mlruns").rglob("best-*.yaml")]) == 2
+
+
+@pytest.mark.slow
+def test_scores_of_other_code_are_not_done_before(capsys):
+    def sweep(reward, *options, comment=""):
+        Path("prices.py").write_text(f"REWARD = {reward}{comment}")
+        code = main(
+            [
+                "sweep",
+                *TINY,
+                "--model.env.id=null",
+                "--model.env.factory=pay.make",
+                "--seeds=1",
+                "--episodes=1",
+                *options,
+            ]
+        )
+        return code, "".join(capsys.readouterr())
+
+    Path("pay.py").write_text(
+        "import prices\nfrom tests.sweep.payout import Payout\nmake = lambda: Payout(prices.REWARD)"
+    )
+    assert "seed0: 1" in sweep(1)[1]
+    assert "done before" in sweep(1, comment="  # in euros")[1]
+    assert "seed0: 700" in sweep(700)[1]
+    sweep(700, "--name=named")
+    assert sweep(10, "--name=named") == (
+        2,
+        "error: prices changed after the sweep 'named' began; choose another name\n",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [["--name=s"], []])
+def test_a_sweep_keeps_its_settings_when_a_packaged_config_changes(name, monkeypatch, capsys):
+    command = ["sweep", "--config=ppo.yaml", *TINY[1:], "--episodes=1", *name]
+    assert main([*command, "--seeds=1", "--trainer.gradient_clip_val=0.77"]) == 0  # as it was then
+    open_store().set_terminated(stored_runs()[0].info.run_id, "KILLED")
+    monkeypatch.setattr("rl_lightning.sweep.parent_run._defaults", lambda: "others")
+    assert main([*command, "--seeds=2"]) == 0
+    assert capsys.readouterr().out.count("done before") == 1
+    assert [x.data.params["trainer.gradient_clip_val"] for x in stored_runs()[1:]] == ["0.77"] * 2
+    if name:
+        assert main([*command, "--model.gamma=0.123"]) == 2

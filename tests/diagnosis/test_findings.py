@@ -1,4 +1,6 @@
 import sys
+import time
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -136,3 +138,20 @@ def test_a_game_is_described_by_its_seats():
     report = describe(diagnose(EnvConfig(factory=Shifts), steps=30))
     for text in ("The policy plays early, late", "for a critic", "team_return 43", "No problems"):
         assert text in report
+
+
+def test_a_slow_environment_gets_progress_and_a_time_budget(monkeypatch, capsys):
+    steps = []
+
+    class Slow(Flawed):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    clock = SimpleNamespace(monotonic=lambda: len(steps) / 25, perf_counter=time.perf_counter)
+    monkeypatch.setattr("rl_lightning.diagnosis.random_play.time", clock)
+    diagnosis = diagnose(EnvConfig(factory=Slow, kwargs={"flaw": None}))
+    assert 15 < clock.monotonic() < 25
+    assert "time ran out" in describe(diagnosis)
+    assert "Random steps: 126 of 2,000" in capsys.readouterr().err
+    assert diagnose(EnvConfig(factory=Slow, kwargs={"flaw": None}), steps=500).play.steps == 500

@@ -2,13 +2,17 @@ import contextlib
 import json
 import signal
 import socket
+import threading
+import time
 from pathlib import Path
 
 import lightning
 import pytest
 import requests
 
+from rl_lightning import load_config
 from rl_lightning.__main__ import main
+from rl_lightning.auto import dispatch
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store
 from rl_lightning.runs.training import train
 from tests.faults.processes import Job, fit, free_port, wait_until
@@ -130,6 +134,22 @@ def test_a_server_that_is_down_at_the_end_gets_the_rest_from_a_resume(server, ca
 
 
 @pytest.mark.slow
+def test_a_race_waits_for_the_server(server, caplog):
+    def restart_once_missed():
+        wait_until(lambda: "cannot log" in caplog.text, "the warning")
+        time.sleep(25)  # longer than a plain fit waits
+        server.start()
+
+    restart = threading.Thread(target=restart_once_missed)
+    config = load_config(["--config=auto.yaml", "--model.total_steps=1000"])
+    outage = AtEpochs({0: lambda: (server.crash(), restart.start())})
+    outcome = dispatch.train(config, callbacks=[outage], quiet=True)
+    restart.join()
+    assert [run.info.status for run in stored_runs()] == ["FINISHED"] * 2
+    assert stored_runs()[0].data.tags["verdict"] == outcome.verdict
+
+
+@pytest.mark.slow
 def test_runs_are_found_among_over_a_thousand_experiments(server, capsys):
     train(tiny())
     client = open_store()
@@ -186,5 +206,8 @@ def test_a_server_with_logins(empty_folder, tmp_path_factory, monkeypatch, capsy
         assert capsys.readouterr().err == ""
 
         log_in("reader")
-        assert main(["compare"]) == 0
+        assert main(["fit", *TINY]) == 1
+        assert "run.experiment" in capsys.readouterr().err
+        assert main(["fit", *TINY, "--run.experiment=mine"]) == 0
+        assert main(["compare", "--experiment=CartPole-v1"]) == 0
         assert "the comparison is not logged" in capsys.readouterr().err

@@ -78,3 +78,15 @@ def test_a_slow_trial_is_not_taken_over(open_queue, monkeypatch):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda queue: queue.drain(work, threading.Event()), queues))
     assert len(queues[0].study.trials) == 1
+
+
+def test_a_seed_decides_the_points_also_over_a_resume():
+    def points(seed, *budgets):
+        study = optuna.create_study()
+        for budget in budgets:
+            queue = TrialQueue(study, SPACE, budget, threading.Lock(), seed)
+            queue.drain(lambda trial, index: trial.params["x"], threading.Event())
+        return [trial.params["x"] for trial in study.trials]
+
+    assert points(0, 12) == points(0, 3, 12) != points(1, 12)
+    assert len(set(points(0, 3, 12))) == 12

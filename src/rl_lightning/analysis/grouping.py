@@ -95,13 +95,13 @@ def _varying(settings: Sequence[dict[str, str]]) -> list[str]:
     return [key for key in keys if len({one.get(key) for one in settings}) > 1]
 
 
-def _varying_beside(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> list[str]:
+def varying_beside(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> list[str]:
     return _varying([one for one in everyone if one.get("algorithm") == own.get("algorithm")])
 
 
 def label(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> str:
     """The algorithm, and what sets this group apart from others of that algorithm."""
-    keys = [key for key in _varying_beside(own, everyone) if key in own and key != STAGE_TAG]
+    keys = [key for key in varying_beside(own, everyone) if key in own and key != STAGE_TAG]
     words = [own.get("algorithm", "run").rpartition(".")[2]]
     words += [f"{key}={_short(own[key])}" for key in keys[:_SETTINGS_IN_A_LABEL]]
     words += ["..."] * (len(keys) > _SETTINGS_IN_A_LABEL) + ["(fresh seeds)"] * (STAGE_TAG in own)
@@ -115,7 +115,7 @@ def _short(value: str) -> str:
 
 def differences(everyone: Sequence[dict[str, str]]) -> tuple[str, ...]:
     """Keys that differ, leaving out those that one algorithm has and another lacks."""
-    keys = {key for own in everyone for key in _varying_beside(own, everyone)}
+    keys = {key for own in everyone for key in varying_beside(own, everyone)}
     keys |= {k for k in _varying(everyone) if len({one[k] for one in everyone if k in one}) > 1}
     return tuple(sorted(keys - {STAGE_TAG}))
 

@@ -1,11 +1,13 @@
 """Learning curves with confidence bands."""
 
+import io
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from rl_lightning.analysis.across import SCALE, Overall, across_environments
 from rl_lightning.analysis.comparison import Comparison, Group
 from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, curve_names
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
@@ -131,3 +133,31 @@ def plot_comparison(comparison: Comparison) -> "Figure":
     figure.suptitle(_title(comparison, groups), parse_math=False)
     figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower left", frameon=False)
     return figure
+
+
+def _plot_across(configs: Sequence[Overall]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.4 + 0.35 * len(configs)), layout="constrained")
+    axes = figure.subplots()
+    for place, (value, low, high) in enumerate(each.score for each in configs):
+        axes.plot([value], [place], "o", color=f"C{place}")
+        if low is not None and high is not None:
+            axes.plot([low, high], [place, place], color=f"C{place}", linewidth=6, alpha=0.4)
+    axes.set_yticks(range(len(configs)), [as_label(each.label) for each in configs])
+    axes.set(xlim=(-0.02, 1.02), ylim=(len(configs) - 0.5, -0.5), xlabel=SCALE)
+    axes.grid(axis="x", alpha=0.3)
+    figure.suptitle("Across environments: normalised interquartile mean and 95% interval")
+    return figure
+
+
+def as_pdf(comparisons: Sequence[Comparison]) -> bytes:
+    """A page of scores across environments, if there are several, and one of curves for each."""
+    from matplotlib.backends.backend_pdf import PdfPages
+
+    with PdfPages(content := io.BytesIO()) as pages:
+        if configs := across_environments(comparisons):
+            pages.savefig(_plot_across(configs))
+        for comparison in (each for each in comparisons if each.groups):
+            pages.savefig(plot_comparison(comparison))
+    return content.getvalue()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_lightning.analysis.across import SCALE, across_environments
 from rl_lightning.analysis.comparison import Comparison, Group
 from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, metric_title
 from rl_lightning.analysis.statistics import Estimate
@@ -23,6 +24,15 @@ from rl_lightning.core.tables import (
 def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:
     value, low, high = (None if n is None else number(n) for n in estimate)
     return f"{value}" if low is None else f"{value} ({low} to {high})"
+
+
+_ACROSS = "Across environments"
+_IN_LATEX = {ord(each): f"\\{each}" for each in "&%$#_{}"} | {
+    ord(character): f"\\text{name}{{}}"
+    for character, name in zip(
+        "\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True
+    )
+}
 
 
 def _finite(value: float) -> float | None:
@@ -110,11 +120,28 @@ def _tables(comparison: Comparison) -> Iterator[Rows]:
         yield _differing_settings(comparison)
 
 
+def _across(comparisons: Sequence[Comparison]) -> Rows:
+    rows = [
+        [str(rank), each.label, str(each.seeds), format_estimate(each.score, "{:.2f}".format)]
+        for rank, each in enumerate(across_environments(comparisons), 1)
+    ]
+    return [["#", "config", "seeds on each", "normalised IQM (95% CI)"], *rows] if rows else []
+
+
+def _overall(comparisons: Sequence[Comparison]) -> Callable[[Group], dict[str, float | None]]:
+    """A group's columns, if there is a score across environments."""
+    scores = {id(x): each.score for each in across_environments(comparisons) for x in each.groups}
+    names = ("normalized_iqm", "normalized_iqm_low", "normalized_iqm_high") if scores else ()
+    return lambda group: dict(zip(names, scores.get(id(group), (None,) * 3), strict=False))
+
+
 def as_text(comparisons: Sequence[Comparison]) -> str:
     blocks = []
     for comparison in comparisons:
         blocks += [printable(comparison.environment), *map(text_table, _tables(comparison))]
         blocks.append("\n".join(f"Warning: {printable(text)}" for text in comparison.warnings))
+    if rows := _across(comparisons):
+        blocks += [_ACROSS, text_table(rows), SCALE]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -125,7 +152,31 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
         blocks += map(markdown_table, _tables(comparison))
         blocks += [f"**Warning:** {escape_markdown(text)}" for text in comparison.warnings]
         blocks.append(markdown_table(_runs(comparison)))
+    if rows := _across(comparisons):
+        blocks += [f"## {_ACROSS}", markdown_table(rows), SCALE]
     return "\n\n".join(blocks) + "\n"
+
+
+def _latex_table(caption: str, rows: Rows) -> str:
+    def text(cell: str) -> str:  # braces, or a bracket would be read as an option of the line above
+        return f"{{{printable(cell).translate(_IN_LATEX)}}}"
+
+    header, *body = (" & ".join(map(text, row)) + r" \\" for row in rows)
+    start = [r"\begin{table}", r"\centering", rf"\caption{text(caption)}"]
+    tabular = [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", header, r"\hline", *body]
+    return "\n".join([*start, *tabular, r"\end{tabular}", r"\end{table}"])
+
+
+def as_latex(comparisons: Sequence[Comparison]) -> str:
+    """A table for each environment and one across them, which need no package."""
+    tables = [
+        _latex_table(" ".join([f"{each.environment}.", *each.warnings]), _ranking(each))
+        for each in comparisons
+        if each.groups
+    ]
+    if rows := _across(comparisons):
+        tables.append(_latex_table(f"{_ACROSS}. {SCALE}", rows))
+    return "\n\n".join(tables) + "\n"
 
 
 def _numbers(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
@@ -157,8 +208,9 @@ def as_csv(comparisons: Sequence[Comparison]) -> str:
     keys = sorted({key for comparison in comparisons for key in comparison.differences})
     played = [group.baselines(c.ranked_by) for c in comparisons for group in c.groups]
     blank = {f"baseline.{name}": None for each in played for name in sorted(each)}
+    overall = _overall(comparisons)
     rows = [
-        {"environment": comparison.environment, **numbers}
+        {"environment": comparison.environment, **numbers, **overall(group)}
         | {"runs": "; ".join(run.name for run in group.runs)}
         | {f"setting.{key}": group.settings.get(key) for key in keys}
         | blank
@@ -182,12 +234,13 @@ def _json_group(comparison: Comparison, group: Group) -> dict[str, Any]:
 
 
 def as_json(comparisons: Sequence[Comparison]) -> str:
+    overall = _overall(comparisons)
     records = [
         {
             "environment": c.environment,
             "metric": c.metric,
             "threshold": c.threshold,
-            "groups": [numbers | _json_group(c, group) for group, numbers in _numbers(c)],
+            "groups": [numbers | overall(x) | _json_group(c, x) for x, numbers in _numbers(c)],
             "baselines": {name: x._asdict() for name, x in c.baselines(c.ranked_by).items()},
             "warnings": c.warnings,
         }

@@ -101,7 +101,7 @@ def _last_of_each(steps: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
-    """A goal ends episodes too, but it is hard to reach by chance, or the steps near it are cheap."""
+    """A goal ends episodes too, but chance seldom finds it, or the steps near it are cheap."""
     rewards = steps.rewards
     if random.has_success or SUCCESS_RATE in random.metrics or not rewards.max() <= 0:
         return None

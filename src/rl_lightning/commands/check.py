@@ -13,7 +13,7 @@ from rl_lightning.config.sections import AUTO, is_auto
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, flatten
-from rl_lightning.diagnosis.findings import ALGORITHMS, diagnose
+from rl_lightning.diagnosis.findings import ALGORITHMS, USUAL_SECONDS, USUAL_STEPS, diagnose
 from rl_lightning.diagnosis.report import describe, starting_config
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.runs.training import resolve
@@ -43,7 +43,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--steps", type=int, default=2000, metavar="N", help="random steps (default: %(default)s)")
+    add(
+        "--steps",
+        type=int,
+        metavar="N",
+        help=f"random steps (default: {USUAL_STEPS}, or as many as fit in {USUAL_SECONDS} s)",
+    )
     add("--seed", type=int, default=0, metavar="N", help="of the random run (default: 0)")
     add("--output", type=Path, metavar="FILE.yaml", help="write a starting config for fit")
     add(
@@ -92,7 +97,7 @@ def _auto_command(config: Mapping[str, Any]) -> str:
 
 def main(argv: list[str]) -> int:
     options, words = _parser().parse_known_args(argv)
-    if options.steps < 1 or options.seed < 0:
+    if (options.steps is not None and options.steps < 1) or options.seed < 0:
         raise InputError("--steps should be at least 1, and --seed at least 0")
     if options.output and options.output.exists():
         raise InputError(f"{options.output} exists; remove it, or choose another --output")

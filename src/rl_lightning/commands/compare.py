@@ -3,23 +3,41 @@
 import argparse
 import math
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rl_lightning.analysis import as_csv, as_json, as_markdown, as_text, compare, find_runs
+from rl_lightning.analysis import (
+    Comparison,
+    as_csv,
+    as_json,
+    as_markdown,
+    as_text,
+    compare,
+    find_runs,
+)
 from rl_lightning.analysis.logged_run import MEAN_RETURN, Run, curve_names
+from rl_lightning.analysis.plots import as_pdf
 from rl_lightning.analysis.publishing import CURVES, TABLES, log_comparison, write_comparison
+from rl_lightning.analysis.reports import as_latex
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.ownership import check_replaceable, writing_output
 from rl_lightning.core.tables import printable
 from rl_lightning.core.validation import suggestion
 from rl_lightning.runs.tracking.store import open_store, store_errors
 
-_FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}
+_FORMATS: dict[str, Callable[[Sequence[Comparison]], str | bytes]] = {
+    ".md": as_markdown,
+    ".csv": as_csv,
+    ".json": as_json,
+    ".tex": as_latex,
+    ".pdf": as_pdf,
+}
 
 _DESCRIPTION = """\
 Group runs by their settings across seeds, and rank the groups on each environment by the
 interquartile mean (IQM) of their final returns, or of another metric, with a 95% bootstrap
-interval. Learning curves and the tables are logged to MLflow."""
+interval. Configs that ran on every environment also get one normalised IQM across them.
+Learning curves and the tables are logged to MLflow."""
 
 _EXAMPLES = """\
 examples:
@@ -55,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="FILE",
-        help="write .md, .csv or .json",
+        help="write .md, .csv, .json, .tex, or curves as .pdf",
     )
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--no_log", action="store_true", help="draw no curves and add nothing to MLflow")
@@ -101,8 +119,9 @@ def main(argv: list[str]) -> int:
     notes = sys.stderr if options.json else sys.stdout
     print(file=notes)
     for path in options.output:
+        content = _FORMATS[path.suffix.lower()](comparisons)
         with writing_output(path) as file:
-            file.write(_FORMATS[path.suffix.lower()](comparisons).encode())
+            file.write(content.encode() if isinstance(content, str) else content)
         print(f"Wrote:  {path}", file=notes)
     for comparison in comparisons:
         if comparison.groups and not options.no_log:

@@ -1,6 +1,7 @@
 """Everything that `check` finds out about an environment."""
 
 import dataclasses
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
 from rl_lightning.spaces.actions import Actions
 
+USUAL_STEPS, USUAL_SECONDS = 2_000, 15
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
 # Gymnasium's advice on things that training here handles.
 _HARMLESS = re.compile(
@@ -59,7 +61,9 @@ class Trials:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
-def run_trials(env: EnvConfig, steps: int, seed: int, choose_from: str | None = None) -> Trials:
+def run_trials(
+    env: EnvConfig, steps: int, seed: int, choose_from: str | None, seconds: float
+) -> Trials:
     """What the environment raises is raised."""
     with first_copy(for_training(env)) as (source, copy):
         info = describe_copy(source, copy).choosing_from(choose_from)
@@ -79,7 +83,7 @@ def run_trials(env: EnvConfig, steps: int, seed: int, choose_from: str | None = 
                 f"It is read as one agent with {info.reward_size} rewards; {HINT}."
             )
         if plain is not None:
-            trials.play = play_single(plain, info, env, steps, seed)
+            trials.play = play_single(plain, info, env, steps, seed, seconds)
         if env.max_open is None and not trials.play.stopped_by:
             try:
                 check_second_copy(source, copy)
@@ -87,16 +91,18 @@ def run_trials(env: EnvConfig, steps: int, seed: int, choose_from: str | None = 
                 trials.problems.append(f"Training would not start: {error}.")
                 source = type(source)(replace(source.config, max_open=1, num_envs=1, workers=0))
                 info = describe_copy(source, copy).choosing_from(choose_from)
-    if not trials.play.stopped_by:
-        (_try_single if trials.is_plain else _try_batch)(trials, source, info, steps, seed)
-    return trials
-
-
-def _try_batch(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
-    trials.play = play_batch(source, info, steps, seed)
-    if not trials.play.stopped_by:
+    if not trials.is_plain:
+        trials.play = play_batch(source, info, steps, seed, seconds)
+    if trials.play.stopped_by:
+        return trials
+    if moves := trials.play.moves_in_time:  # two copies then take half as long again
+        steps = max(moves // 4, 1)
+    if trials.is_plain:
+        _try_single(trials, source, info, steps, seed)
+    else:
         rounds = min(steps, _SEEDING_STEPS_OF_A_BATCH)
         trials.diverges_at = first_batch_divergence(source, info, rounds, seed)
+    return trials
 
 
 def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
@@ -215,10 +221,14 @@ def _play_warnings(trials: Trials) -> Iterator[str]:
 
 
 def diagnose(
-    env: EnvConfig, *, steps: int = 2_000, seed: int = 0, choose_from: str | None = None
+    env: EnvConfig, *, steps: int | None = None, seed: int = 0, choose_from: str | None = None
 ) -> Diagnosis:
-    """Take `steps` random steps, among other trials. What the environment raises is raised."""
-    trials = run_trials(env, steps, seed, choose_from)
+    """Take `steps` random steps, among other trials. What the environment raises is raised.
+
+    By default it takes as many of `USUAL_STEPS` as fit into `USUAL_SECONDS`.
+    """
+    seconds = math.inf if steps else USUAL_SECONDS
+    trials = run_trials(env, steps or USUAL_STEPS, seed, choose_from, seconds)
     trials.problems[:0] = _problems(trials)
     of_play = () if trials.play.stopped_by else _play_warnings(trials)
     trials.warnings[:0] = [*of_play, *_observation_warnings(trials)]

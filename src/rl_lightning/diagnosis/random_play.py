@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +30,32 @@ from rl_lightning.spaces.nesting import pick
 from rl_lightning.spaces.values import UnfitValue, as_numbers, is_finite
 
 _USUAL_EPISODE = 300
+_SECONDS_BETWEEN_LINES = 5
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Progress(Observer[EnvBatch]):
+    """Shows a bar, or in a log a line now and then. It ends the play after `seconds`."""
+
+    def __init__(self, what: str, steps: int, seconds: float = math.inf) -> None:
+        self._what, self._steps, self._seconds, self.done = what, steps, seconds, 0
+        self._began = self._said = time.monotonic()
+        self._bar = tqdm(desc=what, total=steps, unit="step", delay=2, leave=False, disable=None)
+
+    def on_move(self, envs: EnvBatch, move: Move) -> None:
+        self._bar.update()
+        self.done, now = self.done + 1, time.monotonic()
+        if self._bar.disable and now - self._said > _SECONDS_BETWEEN_LINES:
+            print(f"{self._what}: {self.done:,} of {self._steps:,}", file=sys.stderr, flush=True)
+            self._said = now
+        if now - self._began > self._seconds and self.done < self._steps:
+            raise _OutOfTime
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 class Scale:
@@ -86,16 +114,18 @@ class RandomPlay:
     """By observation key, the values other than NaN and infinity that its space cannot hold."""
     stopped_by: str | None = None
     """The fault that the run could not get past."""
+    moves_in_time: int | None = None
+    """If time ran out, after how many calls of the environment."""
 
 
 class _Statistics(Observer[EnvBatch]):
     """Sees each observation that was acted on, and each episode's last."""
 
-    def __init__(self, info: EnvInfo, progress: tqdm) -> None:
+    def __init__(self, info: EnvInfo) -> None:
         self.seen = RandomPlay(
             scales={field.key: Scale() for field in info.layout(info.fields, info.actions).fields}
         )
-        self._info, self._progress = info, progress
+        self._info = info
 
     def on_start(self, envs: EnvBatch, seeds: Sequence[int], observations: Arrays) -> None:
         self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
@@ -116,7 +146,6 @@ class _Statistics(Observer[EnvBatch]):
             seen.lengths += self._lengths[ended].tolist()
             seen.truncations += int((ended & ~step.terminated).sum())
             self._returns[ended], self._lengths[ended] = 0, 0
-        self._progress.update()
 
     def on_end(self, envs: EnvBatch) -> None:
         self.seen.reports = envs.take_reports()
@@ -127,18 +156,23 @@ class _Statistics(Observer[EnvBatch]):
 
 
 def _play_at_random(
-    envs: EnvBatch, info: EnvInfo, seeds: Sequence[int], steps: int, statistics: _Statistics
+    envs: EnvBatch,
+    info: EnvInfo,
+    seeds: Sequence[int],
+    steps: int,
+    seconds: float,
+    statistics: _Statistics,
 ) -> RandomPlay:
-    try:
-        rng = np.random.default_rng([seeds[0], 1])
-        play(envs, RandomActor(info.actions), seeds, steps, [statistics], rng)
-    except RunError as error:
-        statistics.seen.stopped_by = str(error)
+    with closing(_Progress("Random steps", steps, seconds)) as progress:
+        try:
+            rng = np.random.default_rng([seeds[0], 1])
+            play(envs, RandomActor(info.actions), seeds, steps, [statistics, progress], rng)
+        except _OutOfTime:
+            statistics.on_end(envs)
+            statistics.seen.moves_in_time = progress.done
+        except RunError as error:
+            statistics.seen.stopped_by = str(error)
     return statistics.seen
-
-
-def _progress_bar(steps: int) -> tqdm:
-    return tqdm(desc="Random steps", total=steps, unit="step", delay=2, leave=False, disable=None)
 
 
 class _Digests(Observer[EnvBatch]):
@@ -169,12 +203,12 @@ def _open_batch(source: Source, info: EnvInfo, seed: int) -> tuple[EnvBatch, lis
     return source.open(info, info.layout(info.fields, info.actions)), seeds
 
 
-def play_batch(source: Source, info: EnvInfo, steps: int, seed: int) -> RandomPlay:
+def play_batch(source: Source, info: EnvInfo, steps: int, seed: int, seconds: float) -> RandomPlay:
     """A large batch takes more than `steps` in all, or no episode would have time to end."""
     rounds = max(steps // info.rows, min(steps, (info.max_episode_steps or _USUAL_EPISODE) + 1))
     envs, seeds = _open_batch(source, info, seed)
-    with closing(envs), _progress_bar(rounds) as progress:
-        return _play_at_random(envs, info, seeds, rounds, _Statistics(info, progress))
+    with closing(envs):
+        return _play_at_random(envs, info, seeds, rounds, seconds, _Statistics(info))
 
 
 def first_batch_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
@@ -182,9 +216,9 @@ def first_batch_divergence(source: Source, info: EnvInfo, steps: int, seed: int)
     pair = [_Digests(slice(None), info.fields) for _ in range(2)]
     for digests in pair:
         envs, seeds = _open_batch(source, info, seed)
-        with closing(envs):
+        with closing(envs), closing(_Progress("Seeding", steps)) as progress:
             rng = np.random.default_rng(seed)
-            play(envs, RandomActor(info.actions), seeds, steps, [digests], rng)
+            play(envs, RandomActor(info.actions), seeds, steps, [digests, progress], rng)
     return _first_difference(*pair)
 
 
@@ -226,8 +260,8 @@ def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, 
 
 
 class _LenientStatistics(_Statistics):
-    def __init__(self, info: EnvInfo, progress: tqdm, space: gymnasium.Space[Any]) -> None:
-        super().__init__(info, progress)
+    def __init__(self, info: EnvInfo, space: gymnasium.Space[Any]) -> None:
+        super().__init__(info)
         self._space = space
 
     def see(self, observations: Arrays) -> None:
@@ -259,15 +293,13 @@ class _Timed(gymnasium.Wrapper):
 
 
 def play_single(
-    env: gymnasium.Env, info: EnvInfo, config: EnvConfig, steps: int, seed: int
+    env: gymnasium.Env, info: EnvInfo, config: EnvConfig, steps: int, seed: int, seconds: float
 ) -> RandomPlay:
     timed = _Timed(env)
-    with _progress_bar(steps) as progress:
-        statistics = _LenientStatistics(info, progress, env.observation_space)
-        envs = _lenient_envs(lambda: timed, info, config, 1)
-        return replace(
-            _play_at_random(envs, info, [seed], steps, statistics), seconds=timed.seconds
-        )
+    statistics = _LenientStatistics(info, env.observation_space)
+    envs = _lenient_envs(lambda: timed, info, config, 1)
+    seen = _play_at_random(envs, info, [seed], steps, seconds, statistics)
+    return replace(seen, seconds=timed.seconds)
 
 
 def first_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
@@ -276,7 +308,10 @@ def first_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> in
     at_once, pair = 1 if source.config.max_open == 1 else 2, list[_Digests]()
     while len(pair) < 2:
         digests = [_Digests(slice(row, row + 1), info.fields) for row in range(at_once)]
-        with closing(_lenient_envs(source.maker(), info, source.config, at_once)) as envs:
-            play(envs, RandomActor(info.actions), [seed] * at_once, steps, digests)
+        with (
+            closing(_lenient_envs(source.maker(), info, source.config, at_once)) as envs,
+            closing(_Progress("Seeding", steps)) as progress,
+        ):
+            play(envs, RandomActor(info.actions), [seed] * at_once, steps, [*digests, progress])
         pair += digests
     return _first_difference(*pair)

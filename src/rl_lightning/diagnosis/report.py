@@ -86,7 +86,8 @@ def _facts_of_a_whole_run(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
 
 
 def describe(diagnosis: Diagnosis) -> str:
-    lines = [f"{diagnosis.env.name}, after {diagnosis.play.steps:,} random steps", ""]
+    hurried = ", as time ran out; --steps takes more" * bool(diagnosis.play.moves_in_time)
+    lines = [f"{diagnosis.env.name}, after {diagnosis.play.steps:,} random steps{hurried}", ""]
     lines += [f"{name:<17}{fact}" for name, fact in _facts(diagnosis)]
     findings = [f"Problem: {text}" for text in diagnosis.problems]
     findings += [f"Warning: {text}" for text in diagnosis.warnings]

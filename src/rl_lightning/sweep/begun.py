@@ -57,7 +57,7 @@ def _chosen(config: Mapping[str, Any]) -> list[str]:
 def kept_settings(
     task: tuple[Mapping[str, Any], Sequence[StoredRun], Sequence[str]], ask: Ask | None = None
 ) -> Kept | None:
-    """From a config, the runs that it began, and its swept keys. None if no run's files are here."""
+    """From a config, the runs that it began, and its swept keys. None without their files."""
     config, runs, swept = task
     plan = make_plan(config)
     plan.algorithm.close()
