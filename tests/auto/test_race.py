@@ -165,7 +165,7 @@ class Fragile(Constant):
         return super().step(action)
 
 
-@pytest.mark.parametrize("steps", [3, 300], ids=["survey", "race"])
+@pytest.mark.parametrize("steps", [12, 300], ids=["survey", "race"])
 def test_a_failure_has_its_cause_and_a_command_that_resumes(steps, monkeypatch):
     monkeypatch.setattr(Fragile, "steps_left", steps)
     with pytest.raises(BrokenPipeError):
