@@ -14,6 +14,7 @@ from rl_lightning.analysis.logged_run import (
     BEST_MARK,
     PRUNED_MARK,
     PRUNED_TAG,
+    SHORT_NAME_TAG,
     STAGE_TAG,
     SWEEP_TAG,
     unmarked,
@@ -177,7 +178,10 @@ class ParentRun(Place):
                 self._rename(run, BEST_MARK * is_best)
 
     def _rename(self, run: "Run", mark: str) -> None:
-        self.client.update_run(run.info.run_id, name=mark + unmarked(run.info.run_name)[:240])
+        name = unmarked(run.info.run_name)
+        if SHORT_NAME_TAG not in run.data.tags:
+            self.client.set_tag(run.info.run_id, SHORT_NAME_TAG, name)
+        self.client.update_run(run.info.run_id, name=mark + name[:240])
 
     def mark_failed(self, key: str, error: str) -> None:
         """The last line of a traceback is its cause, so that comes first too."""
