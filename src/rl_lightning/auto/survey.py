@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -82,7 +82,8 @@ class _Steps(Observer[EpisodeBatch]):
         self._current = self._rewards[seeds[0]] = []
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        self._current.append(np.where(move.step.valid, move.step.rewards.sum(1), np.nan))
+        valid = cast(np.ndarray, move.step.valid)
+        self._current.append(np.where(valid, move.step.rewards.sum(1), np.nan))
         self.seconds = min(self.seconds, move.seconds / len(move.values))
 
     @property
@@ -97,7 +98,7 @@ class _Steps(Observer[EpisodeBatch]):
 
 
 def _last_of_each(steps: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([row[~np.isnan(row)][-1] for row in np.stack(steps, axis=1)])
+    return np.concatenate([row[~np.isnan(row)][-1:] for row in np.stack(steps, axis=1)])
 
 
 def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
@@ -180,7 +181,7 @@ def survey(
         length = limit or int(lengths.max())
         for actor, score in () if limit else ((constant, best), (RandomActor(actions), random)):
             if score.capped and length <= evaluator.cap:
-                seeds = range(at := score.seeds[score.lengths.argmax()], at + 1)
+                seeds = range(at := score.seeds[int(score.lengths.argmax())], at + 1)
                 whole, _ = play(actor, to_an_end)
                 length = longest if whole.capped else max(length, int(whole.lengths[0]))
         ours, theirs = of_other.rewards, of_best.rewards

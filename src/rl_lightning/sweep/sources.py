@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 from collections import defaultdict
@@ -15,6 +16,7 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import find_spec
 from rl_lightning.sweep.definition import digest
 
+_STARTS_A_SWEEP = re.compile(r"^if __name__ ==|\b(run_sweep|Sweep)\(")
 _FILES = ("init_from", "model.init_args.data.source")
 
 
@@ -24,7 +26,7 @@ def _code_of(path: Path) -> str:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # a compiled extension
         return hashlib.sha256(path.read_bytes()).hexdigest()
-    return "\n".join(x for x in map(ast.unparse, tree.body) if not x.startswith("if __name__ =="))
+    return "\n".join(x for x in map(ast.unparse, tree.body) if not _STARTS_A_SWEEP.search(x))
 
 
 def _module_of(env: EnvConfig) -> str | None:
@@ -46,7 +48,10 @@ def _is_installed(path: Path) -> bool:
 def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict[str, str]:
     """By package or file: the user's own modules in this process, each env's, and logged data."""
     wanted, parts = {_module_of(env) for env in envs}, defaultdict[str, set[str]](set)
+    uses_script = "main__" in f"{wanted}{configs}"
     for name, module in list(sys.modules.items()):
+        if name.endswith("main__") and not uses_script:
+            continue
         if not isinstance(file := inspect.getattr_static(module, "__file__", None), str):
             continue
         path = Path(file).resolve()

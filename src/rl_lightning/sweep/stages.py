@@ -213,7 +213,7 @@ def _placed(
 ) -> tuple[Sweep, str, str, Point]:
     """The sweep as it began, its name and fingerprint, and the settings that it keeps."""
     name = sweep.name or f"{seen.algorithm.lower()}-{sweep.fingerprint[:6]}"
-    fingerprint, kept = sweep.fingerprint, {}
+    fingerprint, kept = sweep.fingerprint, Point()
     if begun := _as_begun(sweep, Place(client, sweep, name), point, processes):
         parent, kept = begun
         name, fingerprint = parent.data.tags[SWEEP_TAG], parent.data.tags[FINGERPRINT_TAG]

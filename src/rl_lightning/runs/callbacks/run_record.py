@@ -53,8 +53,12 @@ from rl_lightning.settings.encoding import concealed
 log = logging.getLogger(__name__)
 
 # Seconds to wait at the end for a store that fails, and for one that is only slow.
-_WAITS = {"FINISHED": (20, math.inf), "FAILED": (3, 60), "KILLED": (3, 20)}
-_WAITS_IN_A_HURRY = (0, 1)
+_WAITS: dict[str, tuple[float, float]] = {
+    "FINISHED": (20, math.inf),
+    "FAILED": (3, 60),
+    "KILLED": (3, 20),
+}
+_WAITS_IN_A_HURRY = (0.0, 1.0)
 
 
 @contextlib.contextmanager
