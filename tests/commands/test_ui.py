@@ -37,6 +37,8 @@ def test_the_ui_serves_runs_and_their_files_on_loopback_only(folder_with_store):
 
         assert "<title>MLflow</title>" in get("/").text
         assert ("Model training" in job.output) != ("machine_learning" in get("/").text)
+        experiment = get("/api/2.0/mlflow/experiments/get", experiment_id=1)
+        assert "tags.`verdict`" in experiment.text
         files = get("/api/2.0/mlflow/artifacts/list", run_id=run_id).json()["files"]
         assert not [file for file in files if file["path"].startswith(".")]
         preview = {"run_id": run_id, "path": "config.yaml"}  # the UI asks this first

@@ -13,10 +13,12 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.runs.folder import ROOT
 from rl_lightning.runs.tracking.experiments import last_active_run
 from rl_lightning.runs.tracking.mlflow_internals import (
-    CHARTS_PAGE,
+    RUNS_PAGE,
     SERVER_CHATTER,
     UI_APP,
+    VIEW_TAG,
     ui_app_is_installed,
+    view_of,
 )
 from rl_lightning.runs.tracking.store import (
     DATABASE,
@@ -28,6 +30,7 @@ from rl_lightning.runs.tracking.store import (
     store_errors,
     store_name,
 )
+from rl_lightning.runs.tracking.tags import VERDICT_TAG
 
 _USUAL_PORTS = range(5000, 5020)
 _MODE_HINT = (
@@ -75,11 +78,20 @@ def _database_uri() -> str | None:
 
 
 def _prepare_store(uri: str | None) -> str:
-    """Returns the page to open first: the charts of the experiment that was last active."""
+    """Returns the page to open first: the runs of the experiment that was last active."""
     client = connect(uri)
     with store_errors():
         run = last_active_run(client)
-    return CHARTS_PAGE.format(run.info.experiment_id) if run else ""
+    if run is None:
+        return ""
+    metric = run.data.params.get("evaluation.metric", "mean_return")
+    try:
+        with store_errors():
+            view = view_of([VERDICT_TAG], [f"eval/{metric}"])
+            client.set_experiment_tag(run.info.experiment_id, VIEW_TAG, view)
+    except RunError:  # the store may be one that this user can only read
+        return ""
+    return RUNS_PAGE.format(run.info.experiment_id)
 
 
 def _answers(address: str) -> bool:

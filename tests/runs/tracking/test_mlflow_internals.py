@@ -51,7 +51,9 @@ def test_the_web_app_knows_the_names_that_it_is_given():
         *(f'key:"{key}",version:1' for key in internals.UI_PREFERENCES),
         *(
             "machine_learning",
-            "compareRunsMode",
+            "viewStateShareKey",
+            "mlflow.sharedViewState.",
+            "selectedColumns",
             "orderByKey",
             "Model training",
             '"/runs/:runUuid"',

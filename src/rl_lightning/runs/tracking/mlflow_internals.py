@@ -14,11 +14,9 @@ FOLDER_TAG = "run_folder"
 """Names the folder that a run owns, as mlruns/ENV/NAME."""
 TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 """Without them the UI guesses what kind of experiment it shows."""
-CHARTS_PAGE = (
-    "/#/experiments/{}/runs?workflowType=machine_learning&compareRunsMode=CHART"
-    "&orderByKey=attributes.created"
-)
-"""In its default order the UI folds a sweep's runs away, curves and all. This is the same order."""
+RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning&viewStateShareKey=rl-lightning"
+VIEW_TAG = "mlflow.sharedViewState.rl-lightning"
+"""Of an experiment: what that page shows."""
 RUN_PAGE = "#/runs/{}"
 
 DATABASE_LOGGER = "mlflow.store.db.utils"
@@ -42,6 +40,12 @@ if (!localStorage.getItem("{UI_APP}")) {{
     localStorage.setItem(key + "_v1", JSON.stringify(value));
 }}
 </script>"""
+
+
+def view_of(tags: Sequence[str], metrics: Sequence[str]) -> str:
+    """A value of `VIEW_TAG`. In its default order the UI folds a sweep's runs away."""
+    columns = [*(f"tags.`{x}`" for x in tags), *(f"metrics.`{x}`" for x in metrics)]
+    return json.dumps({"selectedColumns": columns, "orderByKey": "attributes.created"})
 
 
 def silence_database_retries() -> None:
