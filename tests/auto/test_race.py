@@ -6,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from lightning import Callback
@@ -13,6 +14,7 @@ from lightning import Callback
 from rl_lightning import InputError, evaluate, load_config, train
 from rl_lightning.__main__ import main
 from rl_lightning.auto import portfolio
+from rl_lightning.core.errors import RunError
 from tests.auto.test_portfolio import Motor
 from tests.evaluation.markets import Weather
 from tests.fitting import assert_same_weights, saved, stored_runs
@@ -215,3 +217,13 @@ def test_a_race_keeps_its_settings_when_a_packaged_config_changes(monkeypatch):
         first.run_id,
         0.2,
     )
+
+
+def test_a_store_that_fails_ends_it_with_the_cause_and_how_to_resume(monkeypatch, caplog):
+    from mlflow.exceptions import MlflowException
+
+    full = Mock(side_effect=MlflowException("database or disk is full"))
+    monkeypatch.setattr("rl_lightning.sweep.parent_run.ParentRun.log_result", full)
+    with pytest.raises(RunError, match=r"cannot use the MLflow store .*disk is full"):
+        train(small(), quiet=True)
+    assert "auto.yaml --ckpt_path last" in caplog.text
