@@ -9,6 +9,7 @@ import rl_lightning
 from rl_lightning import analysis, extending, sweep
 
 NAMED_ELSEWHERE = [
+    "rl_lightning.PPO.actor_loss",
     "rl_lightning.Policy.act",
     "rl_lightning.Policy.act_batch",
     "rl_lightning.Policy.reset",

@@ -64,6 +64,8 @@ def test_a_checkpoint_alone_acts_as_in_training(name, tmp_path):
     observation, info = env.reset(seed=0)
     for _ in range(3):
         mask = info.get("action_mask") if policy.masked else None
+        if policy.masked and env.has_wrapper_attr("action_masks"):
+            mask = env.get_wrapper_attr("action_masks")()
         action = policy.act(observation, action_mask=mask)
         np.testing.assert_equal(action, model.policy.act(observation, action_mask=mask))
         assert env.action_space.contains(action)

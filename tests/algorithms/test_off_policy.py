@@ -201,3 +201,34 @@ def test_dqns_target_follows_the_steps_that_count(monkeypatch):
     monkeypatch.setattr("rl_lightning.algorithms.dqn.move_towards", lambda *x: shares.append(x[2]))
     fit(model := small(DQN, env=toy(walks), target_every=20, tau=0.5, total_steps=300))
     assert shares == [0.5] * (model.env_steps // 20)  # a quarter of the rows only reset an env
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_dqns_loss_is_the_squared_error_of_its_target(double):
+    model = small(DQN, double=double, huber_delta=None, optimizer={"lr": 0.03})
+    batch = fit(model, keep_batches=True).batches[-1]
+    online, target = (x(batch.next_inputs).outputs for x in (model.policy.network, model.target))
+    best = (online if double else target).argmax(1, keepdim=True)
+    wanted = batch.rewards + batch.discounts * target.gather(1, best)[:, 0]
+    q = model.policy.network(batch.inputs).outputs.gather(1, batch.actions.long())[:, 0]
+    torch.testing.assert_close(model.loss(batch)[0], (q - wanted).square().mean())
+
+
+def test_td3s_critics_learn_the_lower_target_and_its_actor_climbs_the_first():
+    model = small(TD3, target_noise=0.0, actor_every=1, optimizer={"lr": 0.03})
+    batch = fit(model, keep_batches=True).batches[-1]
+
+    def values(critics, inputs, actions):
+        return torch.stack([each(inputs, actions=actions).outputs[:, 0] for each in critics])
+
+    following = model.target_actor(batch.next_inputs).outputs.tanh()
+    lower = values(model.target_critics, batch.next_inputs, following).amin(0)
+    errors = (
+        values(model.critics, batch.inputs, batch.actions) - batch.rewards - batch.discounts * lower
+    )
+    own = model.policy.network(batch.inputs).outputs.tanh()
+    metrics = model.loss(batch)[1]
+    torch.testing.assert_close(metrics["loss/value"], errors.square().mean())
+    torch.testing.assert_close(
+        metrics["loss/policy"], -values(model.critics, batch.inputs, own)[0].mean()
+    )

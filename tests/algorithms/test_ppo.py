@@ -216,3 +216,18 @@ def test_a_stream_from_info_takes_the_python_env_and_warns_if_it_is_absent(caplo
     model = trained(PPO, streams={"task": {}, "bonus": {"source": "info"}})
     assert "has no info for the streams" in model.collection_path
     assert "the first step's info has no bonus" in caplog.text
+
+
+def test_the_loss_is_the_papers_with_each_term_and_sign():
+    settings = {"entropy_weight": 0.3, "value_weight": 0.7, "clip_range": 0.1}
+    model = small(PPO, **settings, kl={"weight": 2.0}, **FAST)
+    batch = fit(model, keep_batches=True, max_epochs=1).batches[0]  # of an earlier policy
+    prediction = model.predict(batch)
+    now, before = prediction.distribution.log_probs, batch.columns["old_distribution"]
+    ratio = (now.gather(1, batch.actions.long())[:, 0] - batch.log_probs).exp()
+    assert (abs(ratio - 1) > 0.1).any()
+    surrogate = torch.minimum(ratio * batch.advantages, ratio.clamp(0.9, 1.1) * batch.advantages)
+    entropy, kl = -(now.exp() * now).sum(1), (before.exp() * (before - now)).sum(1)
+    error = (prediction.values - batch.targets).square()
+    expected = -surrogate.mean() + 0.7 * error.mean() - 0.3 * entropy.mean() + 2 * kl.mean()
+    torch.testing.assert_close(model.loss(batch)[0], expected)

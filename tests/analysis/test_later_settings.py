@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rl_lightning import load_config
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.checkpoints.format import FORMAT_VERSION
 from rl_lightning.config.command_line import read_config
@@ -22,6 +23,7 @@ def released_store(request, empty_folder):
     """Three runs of `tiny` with the seeds 0 to 2, the last stopped by max_epochs: 2."""
     with zipfile.ZipFile(TESTS / f"checkpoints/formats/{request.param}-mlruns.zip") as archive:
         archive.extractall()
+    return request.param
 
 
 def seeds_by_label(runs=None):
@@ -42,8 +44,11 @@ def test_a_released_store_opens_whole(released_store):
 
 
 def test_released_runs_resume_in_place_and_pool_with_new_ones(released_store):
+    as_released = ["--model.network.unit_free=false"] * (released_store < 3)
     *_, stopped = ids = [run.info.run_id for run in stored_runs()]
-    train(tiny("--seed_everything=3"))
+    # A released run's own config holds the defaults of its time.
+    released = open_store().download_artifacts(ids[0], "config.yaml", ".")
+    train(load_config([f"--config={released}", "--seed_everything=3", *as_released]))
     assert seeds_by_label() == {"PPO": ["0", "1", "3"], "PPO trainer.max_epochs=2": ["2"]}
     resumed = [train(tiny("--ckpt_path=last", f"--seed_everything={seed}")) for seed in (0, 2)]
     assert [outcome.run_id for outcome in resumed] == [ids[0], stopped]

@@ -36,7 +36,7 @@ def test_writes_a_config_that_fit_and_check_accept(capsys):
     assert model["init_args"]["env"]["kwargs"] == {"flaw": "large"}
     assert model["init_args"]["network"]["normalize_observations"]
     assert main(["check", "--config", "first.yaml", "--steps=30"]) == 0
-    assert capsys.readouterr().out.count("Rewards reach") == 2
+    assert capsys.readouterr().out.count("Seeding reproduces") == 2
     assert main(["check", *arguments]) == 2
     assert "first.yaml exists" in capsys.readouterr().err
 

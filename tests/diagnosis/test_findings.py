@@ -35,7 +35,6 @@ def test_a_sound_environment_is_measured():
         ("unseeded", "warnings", "same seed gives different runs"),
         ("outside", "warnings", "10 observations"),
         ("endless", "warnings", "No episode ended"),
-        ("large", "warnings", "1e+04"),
         ("zero", "warnings", "Every reward was 0"),
     ],
 )

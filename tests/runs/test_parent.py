@@ -205,7 +205,9 @@ def test_iqls_critics_are_rescaled_to_the_units_of_the_rewards():
     inputs, pushes = {"observation": torch.randn(4, 3)}, torch.rand(4, 1)
     assert old.value_unit > 2
     values = torch.stack([critic(inputs, actions=pushes).outputs[:, 0] for critic in old.critics])
-    torch.testing.assert_close(new.critics(inputs, pushes), values * old.value_unit)
+    torch.testing.assert_close(
+        new.critics(inputs, pushes) * new.value_unit, values * old.value_unit
+    )
 
 
 class Pretrained(torch.nn.Linear):

@@ -1,7 +1,8 @@
 import enum
 
+from rl_lightning import load_config
 from rl_lightning.sweep import Range, Sweep
-from tests.fitting import tiny
+from tests.fitting import TINY
 
 
 class Level(enum.Enum):
@@ -11,7 +12,8 @@ class Level(enum.Enum):
 
 def test_a_fingerprint_stays_what_the_first_release_made_it():
     search = {"model.gamma": Range("uniform", 0.9, 1), "model.network.hidden_sizes": [(4,), (8,)]}
-    assert Sweep(config=tiny(), search=search).fingerprint == "d79f05c746188157"
+    config = load_config([word for word in TINY if "optimizer.lr" not in word])
+    assert Sweep(config=config, search=search).fingerprint == "d79f05c746188157"
 
 
 def test_python_values_tell_sweeps_apart():

@@ -40,7 +40,6 @@ _HARMLESS = re.compile(
     "|reward returned by `step\\(\\)` must be a float"
 )
 ALGORITHMS = ("PPO", "A2C", "DQN", "SAC", "TD3", "QRDQN", "PQN", "TQC")
-_LARGE_REWARD = 100
 _NEARLY_BLACK = 0.05
 _STOPS = "Training would stop there."
 
@@ -213,8 +212,6 @@ def _play_warnings(trials: Trials) -> Iterator[str]:
         yield f"No episode ended in {play.steps:,} steps. Set max_episode_steps, or use --steps."
     if play.reward.low == play.reward.high == 0:
         yield "Every reward was 0. Exploration finds nothing to learn from, so it may be slow."
-    if (largest := max(-play.reward.low, play.reward.high)) > _LARGE_REWARD:
-        yield f"Rewards reach a size of {largest:.3g}. Values are learned best from rewards near 1."
     for key in trials.env.info_metrics:
         if play.lengths and key not in by_name(play.reports):
             yield f"No episode ended with {key} in its info, though env.info_metrics names it."

@@ -13,12 +13,12 @@ import numpy as np
 from rl_lightning.actors import Actor, LearningActor
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.validation import SettingError, suggestion
+from rl_lightning.envs.checksums import table_checksums
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
 from rl_lightning.envs.episode_metrics import SUCCESS_KEY, metric_names
 from rl_lightning.envs.make import creator, wrapped
-from rl_lightning.envs.tables import table_checksums
 from rl_lightning.spaces.actions import (
     Actions,
     allows_simplex,

@@ -73,7 +73,7 @@ class Judgement:
         """Labelled lines for a person."""
         lines, names = {}, {} if self.has_searched else {"constant": "doing nothing"}
         margins = {names.get(name, name): each for name, each in self.margins.items()}
-        if not self.has_learned:
+        if not self.has_learned and self.verdict != "worse":
             lines["Verdict"] = f"{self.verdict or 'none'}, as nothing was learned"
         elif self.verdict == verdict_of(margins) and margins:
             lines["Verdict"] = describe_verdict(margins)

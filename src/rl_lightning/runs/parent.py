@@ -81,9 +81,8 @@ class Parent:
     def give_weights(self, algorithm: Algorithm) -> None:
         saved, section = self.checkpoint["hyper_parameters"], self.checkpoint[SECTION]
         unit = section.get("value_unit", 1.0)
-        if "value_unit" not in section and saved.get(
-            "scale_rewards"
-        ):  # IQL's, which format 2 lacks
+        # Format 2 lacks IQL's unit.
+        if "value_unit" not in section and saved.get("scale_rewards"):
             unit = algorithm.value_unit if algorithm.settings.get("scale_rewards") else None
         transfer = take_weights(
             algorithm,

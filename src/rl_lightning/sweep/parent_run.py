@@ -68,7 +68,7 @@ def has_space_of(parent: "Run", sweep: Sweep) -> bool:
     return {key: x for key, x in tags if key.startswith(_SPACE_PREFIX)} == _space_tags(sweep)
 
 
-class Place:
+class SweepLocation:
     """Where in MLflow a sweep of some name is, if it exists."""
 
     def __init__(
@@ -114,12 +114,12 @@ def _source_tag(name: str) -> str:
 
 def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str) -> str | None:
     """None if the name is free, and empty if a sweep with other settings has it."""
-    if (parent := Place(client, sweep, name, scope).parent()) is None:
+    if (parent := SweepLocation(client, sweep, name, scope).parent()) is None:
         return None
     return parent.info.status * (parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint)
 
 
-class ParentRun(Place):
+class ParentRun(SweepLocation):
     """Opens the parent run of this name, or creates it."""
 
     def __init__(

@@ -38,7 +38,7 @@ from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import (
     FINGERPRINT_TAG,
     ParentRun,
-    Place,
+    SweepLocation,
     folder_lock,
     has_other_defaults,
     has_space_of,
@@ -186,7 +186,7 @@ def _is_scored_alike(sweep: Sweep, children: Sequence["Run"]) -> bool:
 
 
 def _as_begun(
-    sweep: Sweep, place: Place, point: Point, processes: Processes
+    sweep: Sweep, place: SweepLocation, point: Point, processes: Processes
 ) -> tuple["Run", Point] | None:
     """The parent that this command began under other defaults, and the settings to keep."""
     parents = [named] if (named := place.parent()) else []
@@ -214,10 +214,10 @@ def _placed(
     """The sweep as it began, its name and fingerprint, and the settings that it keeps."""
     name = sweep.name or f"{seen.algorithm.lower()}-{sweep.fingerprint[:6]}"
     fingerprint, kept = sweep.fingerprint, Point()
-    if begun := _as_begun(sweep, Place(client, sweep, name), point, processes):
+    if begun := _as_begun(sweep, SweepLocation(client, sweep, name), point, processes):
         parent, kept = begun
         name, fingerprint = parent.data.tags[SWEEP_TAG], parent.data.tags[FINGERPRINT_TAG]
-    if changed := Place(client, sweep, name).changed_sources(seen.sources):
+    if changed := SweepLocation(client, sweep, name).changed_sources(seen.sources):
         if sweep.name:
             what = ", ".join(changed)
             raise InputError(f"{what} changed after the sweep {name!r} began; choose another name")

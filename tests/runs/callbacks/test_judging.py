@@ -138,13 +138,13 @@ class Fragile(Weather):
         return super().step(action + 1e-9)
 
 
-def test_a_baseline_that_cannot_be_played_is_not_counted_as_beaten(caplog):
+def test_a_baseline_that_cannot_be_played_is_not_counted_as_beaten():
     class Nudge(Callback):
         def on_fit_start(self, trainer, algorithm):
             algorithm.policy.network.output.bias.data.fill_(0.01)
 
     outcome = train(tiny(UNTRACKED, *on(Fragile, cost=1, noise=0)), callbacks=[Nudge()])
-    assert "The baseline constant could not be played" in caplog.text
+    assert "constant raised AssertionError" in outcome.findings["Baselines"]
     assert (outcome.verdict, outcome.baselines["random"].verdict) == ("unclear", "better")
 
 
