@@ -29,14 +29,14 @@ def test_report(env, lines, capsys):
 
 
 def test_writes_a_config_that_fit_and_check_accept(capsys):
-    arguments = [FLAWED, "--model.env.kwargs.flaw=large", "--steps=30", "--output=first.yaml"]
+    arguments = [FLAWED, "--model.env.kwargs.flaw=zero", "--steps=30", "--output=first.yaml"]
     assert main(["check", *arguments, "--algorithm=dqn"]) == 0
     model = resolve(read_config(Path("first.yaml")))["model"]
     assert model["class_path"] == "rl_lightning.DQN"
-    assert model["init_args"]["env"]["kwargs"] == {"flaw": "large"}
+    assert model["init_args"]["env"]["kwargs"] == {"flaw": "zero"}
     assert model["init_args"]["network"]["normalize_observations"]
     assert main(["check", "--config", "first.yaml", "--steps=30"]) == 0
-    assert capsys.readouterr().out.count("Seeding reproduces") == 2
+    assert capsys.readouterr().out.count("Every reward was 0") == 2
     assert main(["check", *arguments]) == 2
     assert "first.yaml exists" in capsys.readouterr().err
 

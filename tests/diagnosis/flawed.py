@@ -22,7 +22,7 @@ class Flawed(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        reward = {"infinite": np.inf, "large": 1e4, "zero": 0}.get(self.flaw, self.time)
+        reward = {"infinite": np.inf, "zero": 0}.get(self.flaw, self.time)
         return self.observe(), reward, self.time == 3 and self.flaw != "endless", False, {}
 
 
