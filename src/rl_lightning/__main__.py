@@ -10,6 +10,7 @@ from types import FrameType
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.secrets import redacted
+from rl_lightning.core.signals import handling
 
 COMMANDS = {
     "fit": "train a policy, or resume a run",
@@ -69,16 +70,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     sys.excepthook = _print_traceback
-    previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with handling([signal.SIGTERM], _terminate):
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError) as error:
         print(redacted(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 from rl_lightning.checkpoints.upgrade import FORMAT_VERSION as FORMAT_VERSION
 from rl_lightning.checkpoints.upgrade import SECTION as SECTION
 from rl_lightning.checkpoints.upgrade import upgrade
-from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError, first_line
 
 _TAG = "__type__"
 
@@ -76,7 +76,7 @@ def _load(source: Path | IO[bytes], name: object, **how: Any) -> dict[str, Any]:
             f"{name} is not an rl_lightning checkpoint: it holds objects that are unsafe to load"
         ) from None
     except Exception as error:  # torch raises all sorts of errors on a damaged archive
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"{name} is damaged, or is not a checkpoint: {cause}") from None
     bring_up_to_date(checkpoint, str(name))
     return checkpoint

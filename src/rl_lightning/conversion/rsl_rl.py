@@ -122,6 +122,10 @@ class SavedRun:
         names = ("actor", "student", "policy") if role == "actor" else (role,)
         return next((groups[x] for x in names if isinstance(groups, dict) and x in groups), None)
 
+    @property
+    def rollout_steps(self) -> int:
+        return int(self.number("num_steps_per_env", 24))
+
     def number(self, name: str, default: float) -> float:
         return float(self.settings.get("algorithm", {}).get(name, self.settings.get(name, default)))
 
@@ -201,7 +205,7 @@ def _fill(
 
 
 def _ppo_settings(run: SavedRun, rows: int) -> dict[str, Any]:
-    steps, batches = int(run.number("num_steps_per_env", 24)), run.number("num_mini_batches", 4)
+    steps, batches = run.rollout_steps, run.number("num_mini_batches", 4)
     rollout = {
         "steps": steps,
         "epochs": int(run.number("num_learning_epochs", 5)),
@@ -251,7 +255,7 @@ def as_algorithm(run: SavedRun, env: Mapping[str, Any], activation: str) -> Algo
         network["critic_observation_keys"] = [field.key for field in valued]
     settings = {} if run.is_squashed else _ppo_settings(run, info.rows)
     cls: Any = SAC if run.is_squashed else PPO
-    steps = _ITERATIONS * info.rows * int(run.number("num_steps_per_env", 24))
+    steps = _ITERATIONS * info.rows * run.rollout_steps
     algorithm = cls(env=config, network=network, total_steps=steps, **settings)
     policy, count = algorithm.policy, max(actor.samples, 1)
     scale, shift, *bounds = policy.transform

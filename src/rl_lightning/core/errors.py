@@ -12,6 +12,11 @@ class RunError(RuntimeError):
     """A failure while running whose message says all there is to know. The CLI exits with 1."""
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def diverged() -> RunError:
     return RunError("the policy's actions are not finite: training diverged; try a lower rate")
 

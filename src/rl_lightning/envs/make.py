@@ -22,7 +22,7 @@ from rl_lightning.core.components import (
     import_module,
     import_object,
 )
-from rl_lightning.core.errors import InputError, RunError, import_extra, install_hint
+from rl_lightning.core.errors import InputError, RunError, first_line, import_extra, install_hint
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig
 from rl_lightning.envs.placement import DEVICE, device_for, names_a_device, placed
@@ -167,7 +167,7 @@ def _make_pool(env_id: str, kwargs: dict[str, Any]) -> Any:
     try:
         return envpool.make_gymnasium(env_id, **kwargs)
     except TypeError as error:
-        raise SettingError("env.kwargs", str(error).partition("\n")[0]) from None
+        raise SettingError("env.kwargs", first_line(error)) from None
 
 
 def _log_mujoco_warning(message: str) -> None:

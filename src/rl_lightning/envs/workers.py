@@ -23,6 +23,7 @@ import numpy as np
 
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
+from rl_lightning.core.signals import STOP_SIGNALS
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.envs.episode_metrics import Report
@@ -31,12 +32,6 @@ from rl_lightning.spaces.layout import Layout
 
 _SECONDS_TO_SPIN = 0.002
 _let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
-# They reach the whole process group, and the trainer needs its workers to finish its epoch.
-_GROUP_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
-    if hasattr(signal, name)
-]
 _SECONDS_TO_CLOSE = 2.0
 
 BatchMaker = Callable[[range], EnvBatch]
@@ -115,11 +110,11 @@ def _mask_signals(how: str, signals: Any) -> Any:
 
 def start_shielded(process: BaseProcess) -> None:
     """A new process inherits blocked signals, so none can end it while it is still importing."""
-    blocked = _mask_signals("SIG_BLOCK", _GROUP_SIGNALS)
+    blocked = _mask_signals("SIG_BLOCK", STOP_SIGNALS)
     try:
         if blocked is not None:  # starting this helper unblocks some of them
             resource_tracker.ensure_running()
-            _mask_signals("SIG_BLOCK", _GROUP_SIGNALS)
+            _mask_signals("SIG_BLOCK", STOP_SIGNALS)
         process.start()
     finally:
         _mask_signals("SIG_SETMASK", blocked)
@@ -151,9 +146,10 @@ class Channel:
 
 def serve(pipe: Connection, job: bytes, shared: SharedSteps, number: int, rows: slice) -> None:
     """An empty request asks for a step, whose arrays are in `shared`; any other names a method."""
-    for number_of_signal in _GROUP_SIGNALS:
+    # They reach the whole process group, and the trainer needs its workers to finish its epoch.
+    for number_of_signal in STOP_SIGNALS:
         signal.signal(number_of_signal, signal.SIG_IGN)
-    _mask_signals("SIG_UNBLOCK", _GROUP_SIGNALS)
+    _mask_signals("SIG_UNBLOCK", STOP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel, envs = Channel(pipe, *shared.counters[number, ::-1]), None
     with tolerating_lost_output(), contextlib.suppress(EOFError, ConnectionError):

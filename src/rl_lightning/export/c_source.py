@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError, first_line
 from rl_lightning.export.graph import (
     MEMORY,
     NEXT_MEMORY,
@@ -189,8 +189,8 @@ def _network_code(function: _Flat, name: str) -> str:
     try:
         code = Compiler(CompilerOptions(model_name=name, **_NO_HEAP_OR_FILE)).compile(model)
     except CompilerError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"C cannot hold this policy ({cause:.200}); export it as .onnx") from None
+        cause = first_line(error)
+        raise InputError(f"C cannot hold this policy ({cause}); export it as .onnx") from None
     # Before C23, a float (*)[n] cannot be passed as a const float (*)[n], but a void * can.
     code = re.sub(
         r"^( +node\d+_\w+\()(.+\);)$",

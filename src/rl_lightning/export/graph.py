@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import RunError, first_line
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, PREVIOUS, Field, given_fields
@@ -196,7 +196,7 @@ def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":
     except torch.onnx.OnnxExporterError as error:
         if not function.policy.has_own_parts:
             raise
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise RunError(
             f"torch cannot express your own part of the network in ONNX: {cause}"
         ) from None

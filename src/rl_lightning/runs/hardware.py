@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
+from rl_lightning.core.errors import first_line
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.placement import local_rank
@@ -34,7 +35,7 @@ def _why_unusable(device: torch.device) -> str | None:
             ones = torch.ones(2, 2, device=device)
             (ones @ ones + 1).cpu()
     except Exception as error:  # torch raises several kinds, AssertionError among them
-        return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or repr(error)
+        return first_line(error).partition(". ")[0].rstrip(".")
     return None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.signals import handling
 
 Ask = Callable[[Any], Any]
 """Sends a message from a task to its caller, and returns the reply."""
@@ -79,17 +80,12 @@ class Executor(ABC):
                     )
             received.append(signal.Signals(number))
 
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        previous = {number: signal.signal(number, handle) for number in numbers}
         try:
-            yield
+            with handling((signal.SIGINT, signal.SIGTERM), handle):
+                yield
         except Stopped as stopped:
             stopped.by = received[0] if received else stopped.by
             raise
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 class InThisProcess(Executor):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from rl_lightning.core.distributed import notify
-from rl_lightning.core.errors import RunError
+from rl_lightning.core.errors import RunError, first_line
 from rl_lightning.engine.graphs.compiler_internals import Run
 
 # Of the size of a result, or of a change in the state. It lets through the rounding of bf16, which
@@ -20,10 +20,6 @@ _TOLERANCE, _NEGLIGIBLE = 0.25, 1e-5
 
 class CaptureError(RunError):
     """CUDA is left unusable, so eager steps cannot take over."""
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 class CudaGraphs:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning.core.distributed import notify
+from rl_lightning.core.errors import first_line
 from rl_lightning.core.torch_internals import has_step_hooks
 from rl_lightning.engine.graphs.build_cache import BuildCache
 from rl_lightning.engine.graphs.compiler_internals import Run
-from rl_lightning.engine.graphs.cuda_graphs import CaptureError, CudaGraphs, first_line
+from rl_lightning.engine.graphs.cuda_graphs import CaptureError, CudaGraphs
 from rl_lightning.engine.graphs.tracing import (
     NotTraceableError,
     Traced,

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 import time
 from types import FrameType
 from typing import Any, Self
@@ -16,11 +15,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from rl_lightning.core.distributed import gather
+from rl_lightning.core.signals import STOP_SIGNALS, handling
 from rl_lightning.engine.lightning_internals import drop_minimum_duration
 
-# SLURM warns of a time limit with SIGUSR1, on which Lightning would save in mid-epoch.
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
-_STOPS = [signal.Signals[name] for name in _NAMES if hasattr(signal, name)]
 _SECONDS_TO_EXIT = 10  # under NCCL, tearing down can wait for ever on a rank that has gone
 _SECONDS_TO_REPORT = 1.0
 _WAIT = """
@@ -47,19 +44,20 @@ class StopOnSignal(Callback):
         self._quiet = quiet
         self._training = self._interrupted = False
         self._previous: dict[signal.Signals, Any] = {}
+        self._installed = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                number: signal.signal(number, self._handle)
-                for number in _STOPS
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN  # nohup
-            }
+        under_nohup = [
+            each
+            for each in STOP_SIGNALS
+            if each.name == "SIGHUP" and signal.getsignal(each) == signal.SIG_IGN
+        ]
+        numbers = set(STOP_SIGNALS) - set(under_nohup)
+        self._previous = self._installed.enter_context(handling(numbers, self._handle))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self._installed.close()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training = True

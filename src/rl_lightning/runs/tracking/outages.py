@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from rl_lightning.core.signals import STOP_SIGNALS, handling
+
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_WAIT, _SECONDS_BETWEEN_TRIES = 900, 1.0
-_STOPS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 
 _waiting: list[threading.Event] = []
 
@@ -43,21 +44,14 @@ def outage_seconds() -> float:
 def noticing_signals() -> Iterator[list[int]]:
     """Lists the signals to stop that arrive, which their handlers may only note."""
     noticed: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [each for each in signal.Signals if is_main and each.name in _STOPS]
-    previous = {each: handler for each in numbers if callable(handler := signal.getsignal(each))}
+    previous: dict[int, Any] = {each: signal.getsignal(each) for each in STOP_SIGNALS}
 
     def handle(number: int, frame: FrameType | None) -> None:
         noticed.append(number)
-        previous[signal.Signals(number)](number, frame)
+        previous[number](number, frame)
 
-    for number in previous:
-        signal.signal(number, handle)
-    try:
+    with handling([each for each in STOP_SIGNALS if callable(previous[each])], handle):
         yield noticed
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _is_outage(error: BaseException | None) -> bool:

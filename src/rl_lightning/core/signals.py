@@ -1,0 +1,27 @@
+"""The signals that ask a run to stop, and handling them for the length of a `with` block."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+# SLURM warns of a time limit with SIGUSR1, on which Lightning would save in mid-epoch.
+STOP_SIGNALS = [
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+]
+
+
+@contextlib.contextmanager
+def handling(
+    numbers: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[dict[signal.Signals, Any]]:
+    """Install `handler`, and yield those that it replaces. Only the main thread can, or does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield previous
+    finally:
+        for number, replaced in previous.items():
+            signal.signal(number, replaced)
