@@ -208,6 +208,7 @@ class ContinuousControl(OffPolicy):
         if network.atoms is not None:
             self.reward_unit = ReturnUnit()
         self.critics = QCritics(self.policy, critic, self.has_quantiles)
+        self._critic_design = critic
         self.critic_normalizer = critic.normalizer(self.policy)
         self.critic_memory = memory = critic.memory()
         self.target_memory = None if memory is None else frozen_copy(memory)

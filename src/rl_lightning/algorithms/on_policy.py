@@ -23,6 +23,7 @@ from rl_lightning.checkpoints.transfer import spread_for
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.experience.limits import settled_share
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
@@ -30,7 +31,7 @@ from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.objectives import Objective, Prediction
 from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.experience.rollouts.streams import RewardStreams
-from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.encoders import in_eval_mode
@@ -41,7 +42,8 @@ from rl_lightning.networks.team_policies import TeamPolicies
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.teams import joined_fields
 
-_LAST_STD_SHARE, _NARROWED_FROM = 0.07, 0.3  # under limits: of the first deviation, and of the run
+_NARROWEST_LOG_STD = LOG_STD_BOUNDS[0] + 0.1
+_LAST_STD_SHARE = 0.04  # of the first standard deviation, under limits
 
 
 @contextmanager
@@ -224,11 +226,9 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def on_cycle_start(self) -> None:
         super().on_cycle_start()
         if self.limits and isinstance(spread := getattr(self.policy.head, "spread", None), Tensor):
-            # Limits are steered by sampled episodes, so those have to end up like greedy ones.
-            initial, progress = self.policy.config.initial_std, self.env_steps / self.total_steps
-            widest = math.log(initial) + max(progress - _NARROWED_FROM, 0) / (
-                1 - _NARROWED_FROM
-            ) * math.log(_LAST_STD_SHARE)
+            initial = self.policy.config.initial_std
+            share = _LAST_STD_SHARE ** settled_share(self.env_steps, self.total_steps)
+            widest = max(math.log(initial * share), _NARROWEST_LOG_STD)
             spread.data.clamp_(max=float(spread_for(torch.tensor(widest, device="cpu"), initial)))
 
     def inference(self) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.objectives.cost_critics import CostCritics
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.validation import (
     Count,
@@ -21,12 +22,13 @@ from rl_lightning.core.validation import (
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
+from rl_lightning.experience.limits import settled_share
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import draw_noise
-from rl_lightning.networks.freezing import frozen_copy
+from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
@@ -34,6 +36,8 @@ from rl_lightning.settings.arguments import validated
 
 _MOST_VALUES_TRIED = 8
 _SHARE_OF_MOST_ENTROPY = 0.2
+_NOISY_SHARE = 0.2  # of the phase in which a policy under limits settles
+_LAST_PACE = 0.05  # under limits: the actor's last learning rate, as a share of the critics'
 
 
 class SAC(ContinuousControl):
@@ -92,11 +96,29 @@ class SAC(ContinuousControl):
         of_entries = entropy_per_entry * self.policy.actions.continuous_size
         self.target_entropy = of_entries if target_entropy is None else target_entropy
         self.actor_every = actor_every
+        self.cost_critics = None
+        if self.limits:
+            self.cost_critics = CostCritics(self.policy, self._critic_design, len(limits))
         if actor_every > 1:
             self.roles_may_rest, self.graphs_to_build = True, 2
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         return super().parameters_by_role() | {"other": [self.log_temperature]}
+
+    def scheduled_values(self) -> dict[str, float]:
+        """Under limits the actor slows, or it would circle the limit, behind its critics."""
+        values = super().scheduled_values()
+        if self.limits:
+            values["actor_learning_rate"] = self.limits.pace * values["learning_rate"]
+        return values
+
+    def on_cycle_start(self) -> None:
+        if self.limits:
+            settled = settled_share(self.env_steps, self.total_steps)
+            # The noise goes first, while the actor is still quick enough to make up for it.
+            self.dataset.collector.noise_scale = max(1 - settled / _NOISY_SHARE, 0)
+            self.limits.pace = _LAST_PACE ** max((settled - _NOISY_SHARE) / (1 - _NOISY_SHARE), 0)
+        super().on_cycle_start()
 
     def actor_value(self, q: Tensor) -> Tensor:
         """What the actor climbs: the lower of two critics, or the mean of more."""
@@ -157,9 +179,16 @@ class SAC(ContinuousControl):
         q, next_q = self.q_and_target_q(batch, next_actions, history)
         loss = self.critic_loss(q, next_q, -temperature * log_probs, batch)
         metrics = {"loss/value": loss, "value/mean_q": self.critics.values(q.detach()).mean()}
+        if self.cost_critics is not None:
+            histories = history, self._next_history(batch)
+            metrics["loss/cost"] = self.cost_critics.loss(batch, next_actions, *histories)
+            loss = loss + metrics["loss/cost"]
 
         def value_of(actions: Tensor) -> Tensor:
-            return self.actor_value(self.critics.frozen(batch.inputs, actions, history))
+            values = self.actor_value(self.critics.frozen(batch.inputs, actions, history))
+            if self.cost_critics is None:
+                return values
+            return self.cost_critics.penalize(values, batch, actions, history)
 
         if not self.actor_rests:
             outputs, inputs = actor.now(), batch.inputs
@@ -178,3 +207,5 @@ class SAC(ContinuousControl):
     def update_targets(self) -> None:
         self.constrain_weights()
         self.update_target_critics(self.tau)
+        if self.cost_critics is not None:
+            move_towards(self.cost_critics.target, self.cost_critics.online, self.tau)

@@ -140,7 +140,7 @@ class Optimization:
             (span, x) for role, span in flat.spans.items() if (x := limits.get(_kind(role)))
         ]
         self.group_spans, members = flat.spans, self.roles
-        if not group_by_role and config.critic_lr is None:
+        if not group_by_role:
             self.group_spans, members = {"all": slice(None)}, {"all": flat.parameters}
         self.steps_flat = flat_weights and config.optimizer_class() in ELEMENTWISE
         self._groups = {
@@ -167,18 +167,16 @@ class Optimization:
 
         A scheduler owns the rates. A group that someone else added has no name, and keeps its own.
         """
-        groups, rate = self.optimizer.param_groups, values["learning_rate"]
+        groups, given = self.optimizer.param_groups, dict(values)
         if has_scheduler and self._lr_is_scheduled:
             self._lr_is_scheduled = False
             notify("A torch scheduler sets the rate, so the schedule in optimizer.lr is not used.")
         for group in groups:
-            is_critic = (
-                _kind(group.get("name", "")) == "critic" and "critic_learning_rate" in values
-            )
-            key = "critic_learning_rate" if is_critic else "learning_rate"
+            own = f"{_kind(group.get('name', ''))}_learning_rate"
+            key = own if own in values else "learning_rate"
             if "name" in group and not has_scheduler:
-                group["lr"] = values[key] if is_critic else rate
-            if is_critic or group is groups[0]:
+                group["lr"] = given[key]
+            if key == own or group is groups[0]:
                 values[key] = float(group["lr"])
         return values
 
@@ -199,6 +197,8 @@ class Optimization:
 
     def _fit_saved_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Allow for groups added during the saved fit, and for weights that it did not train."""
+        if saved["param_groups"][0].get("name") == "all" and "all" not in self._groups:
+            self._split_by_role(saved)
         groups = saved["param_groups"]
         for group in groups[len(optimizer.param_groups) :]:
             if _UNFROZEN in group:
@@ -214,6 +214,22 @@ class Optimization:
             for key, value in state.items():
                 if torch.is_tensor(value) and value.ndim == 1 and len(value) < len(weights):
                     state[key] = nn.functional.pad(value, (0, len(weights) - len(value)))
+
+    def _split_by_role(self, saved: dict[str, Any]) -> None:
+        """Share out a state that was saved with one group for all roles."""
+        whole, *added = saved["param_groups"]
+        ours = self.optimizer.state_dict()["param_groups"][: len(self._groups)]
+        by_role = [whole | {"params": x["params"], "name": x["name"]} for x in ours]
+        if self.steps_flat:  # one tensor becomes several, so those after it are numbered anew
+            state, shift = saved["state"].pop(0, {}), len(ours) - 1
+            saved["state"] = {index + shift: each for index, each in saved["state"].items()}
+            added = [x | {"params": [index + shift for index in x["params"]]} for x in added]
+            for index, span in enumerate(self.group_spans.values()):
+                saved["state"][index] = {
+                    key: (value[span] if value.ndim else value).clone()
+                    for key, value in state.items()
+                }
+        saved["param_groups"] = by_role + added
 
     def zero_gradients(self) -> None:
         self.flat.zero_gradients()

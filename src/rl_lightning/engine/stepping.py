@@ -33,11 +33,12 @@ class Stepping(Learner[Batch]):
     # The optimizer and its rates
 
     def _make_optimization(self, *, flat_weights: bool) -> Optimization:
+        has_role_rates = any(key.endswith("_learning_rate") for key in self.scheduled_values())
         return Optimization(
             self.optimizer_config,
             self,
             self.parameters_by_role(),
-            group_by_role=self.roles_may_rest,
+            group_by_role=self.roles_may_rest or has_role_rates,
             has_scaler=getattr(self.trainer, "scaler", None) is not None,
             flat_weights=flat_weights,
         )
@@ -47,7 +48,7 @@ class Stepping(Learner[Batch]):
         parts = [*self.modules(), *self.trainer.callbacks]  # type: ignore[attr-defined]
         is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
         self.optimization = self._make_optimization(flat_weights=is_flat)
-        self.optimization.follow(self._scheduled_values())
+        self.optimization.follow(self.scheduled_values())
         return self.optimization.optimizer
 
     def _adopt_optimizer(self) -> None:
@@ -55,14 +56,15 @@ class Stepping(Learner[Batch]):
             self.optimization = self._make_optimization(flat_weights=False)
         self.optimization.optimizer = self.trainer.optimizers[0]
 
-    def _scheduled_values(self) -> dict[str, float]:
+    def scheduled_values(self) -> dict[str, float]:
+        """The learning rates and other scheduled values for this iteration."""
         steps = self.env_steps, self.total_steps
         return {key: value_at(schedule, *steps) for key, schedule in self.schedules.items()}
 
     def follow_schedules(self) -> dict[str, float]:
         """Set the rates, unless a torch scheduler does. Returns the values that now hold."""
         has_scheduler = bool(self.trainer.lr_scheduler_configs)
-        return self.optimization.follow(self._scheduled_values(), has_scheduler=has_scheduler)
+        return self.optimization.follow(self.scheduled_values(), has_scheduler=has_scheduler)
 
     # Lightning's hooks for one update, in the order of their calls
 

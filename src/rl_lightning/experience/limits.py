@@ -14,10 +14,25 @@ from rl_lightning.networks.normalization import RewardUnit
 _SMALL, _FIRST, _LARGEST = 0.1, 1.0, 100.0  # of a multiplier
 _EPISODES_AVERAGED = 5
 _MARGIN = 0.06  # a policy that aimed at the limit itself would be over it half of the time
-_FULL_ERROR = 0.15  # of the limit
-_PROPORTIONAL = 0.7
-_INTEGRAL_AN_UPDATE, _LARGEST_INTEGRAL_STEP = 1 / 250, 0.1
+_FULL_ERROR = 0.3  # of the limit
+_PROPORTIONAL = 1.4
+_INTEGRAL_AN_UPDATE, _LARGEST_INTEGRAL_STEP = 1 / 125, 0.2
 _UPDATES_OF_TREND, _TRENDS_AHEAD = 200, 1.0
+_SETTLES_FROM = 0.3  # of the run
+
+
+def settled_share(env_steps: int, total_steps: int) -> float:
+    """How far a run under limits is through the phase in which its policy settles, from 0 to 1.
+
+    Limits are steered by training episodes, so those have to end up like greedy ones.
+    """
+    return min(max(env_steps / total_steps - _SETTLES_FROM, 0) / (1 - _SETTLES_FROM), 1)
+
+
+def penalized(gain: Tensor, costs: Tensor, multipliers: Tensor) -> Tensor:
+    """(gain − Σ λ cost) / (1 + Σ λ), for values or advantages, with costs in their units."""
+    multipliers = multipliers.to(gain.dtype)
+    return (gain - costs.to(gain.dtype) @ multipliers) / (1 + multipliers.sum())
 
 
 class Limits:
@@ -30,6 +45,8 @@ class Limits:
     def __init__(self, limits: Mapping[str, float]) -> None:
         self.keys = tuple(sorted(limits))
         self.updates_per_iteration = 1
+        self.pace = 1.0
+        """The policy's speed, as a share of the usual. An integral that outran it would swing."""
         self._limits = torch.tensor([limits[key] for key in self.keys], dtype=torch.float64)
         self._units = [RewardUnit() for _ in range(1 + len(self.keys))]
         self._control = self._limits.new_zeros(4, len(self.keys))
@@ -55,15 +72,6 @@ class Limits:
         sizes = torch.stack([unit.size for unit in self._units])
         return sizes[1:] / sizes[0]
 
-    def penalized(self, gain: Tensor, costs: Tensor) -> Tensor:
-        """(gain − Σ λ cost) / (1 + Σ λ), for rewards or advantages, with costs in their units."""
-        multipliers = self.multipliers.to(gain.dtype)
-        return (gain - costs @ multipliers) / (1 + multipliers.sum())
-
-    def penalized_rewards(self, columns: Tensor) -> Tensor:
-        """From a last axis that has the reward, then each cost as the environment gave it."""
-        return self.penalized(columns[..., 0], columns[..., 1:] / self.cost_per_reward)
-
     def update(self, rewards: Tensor, costs: Tensor, episodes: Tensor, totals: Tensor) -> None:
         """Takes a rollout's steps, and the number and summed costs of the episodes that it ended.
 
@@ -88,7 +96,7 @@ class Limits:
         error = ((expected - target) / size).clamp(-2, 2).where(size > 0, -0.1)
         step = (updates * _INTEGRAL_AN_UPDATE).clamp(max=_LARGEST_INTEGRAL_STEP)
         most = math.log1p(_LARGEST / _SMALL)
-        integral = (integral + step * error).clamp(0, most)
+        integral = (integral + self.pace * step * error).clamp(0, most)
         control = integral + _PROPORTIONAL * error
         multipliers, has_news = _SMALL * control.clamp(0, most).expm1(), count > 0
         new = torch.stack([multipliers, integral, earlier, mean])

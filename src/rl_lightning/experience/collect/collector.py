@@ -54,6 +54,8 @@ class Collector(Clock):
         self.device_rng = DeviceRng(self.rng, self.device)
         self.draw_noise: Callable[[int], Tensor] | None = None
         """Gives the sampling noise of some steps, in place of independent draws."""
+        self.noise_scale = 1.0
+        """Multiplies the sampling noise, so 0 acts greedily."""
         self.actor = make_actor(policy, info)
         self.episodes = EpisodeStats(info, self.device, limits.keys if limits else ())
         self.curriculum = Curriculum(config, total_steps)
@@ -115,6 +117,8 @@ class Collector(Clock):
             draws = draw_noise(shape, self.layout.actions, rng)
         else:
             draws = self.draw_noise(steps)
+        if self.noise_scale != 1:
+            draws = self.noise_scale * draws
         is_on_device = self._info.stays_on_device
         drawn = draws if is_on_device else draws.numpy()
         if random_share is None or not random_share.any():

@@ -29,6 +29,10 @@ class ReplayBatch:
     """With memory: the state that the policy had at the start of each sequence, when it acted."""
     burn_in: int = 0
     """The steps of each sequence that only set the memory. `rows` count from after them."""
+    costs: Tensor | None = None
+    """Under limits: [batch, costs], summed as the rewards are, and in their units."""
+    multipliers: Tensor | None = None
+    """Under limits: today's weight of each cost."""
 
     def through(self, network: Network) -> "Outputs":
         return Outputs(self, network)

@@ -165,7 +165,9 @@ class TransitionBatches:
         if batches > 1:
             parts = [split_rows(tensors, [size] * batches) for (tensors,) in parts]
         for now, following, rest in zip(*parts, strict=True):
-            yield ReplayBatch(inputs=now, next_inputs=following, **rest)
+            yield ReplayBatch(
+                inputs=now, next_inputs=following, multipliers=self._multipliers, **rest
+            )
 
     def errors_by_index(self, errors: Tensor) -> Tensor:
         """From the error of each transition in the last batch."""
@@ -182,13 +184,18 @@ class TransitionBatches:
         }
         if self._buffer.device != self._device:
             columns = to_tensors(columns, self._device)
-        # Costs count at today's multipliers, whatever those were when the step was stored.
-        limits, rewards = self._limits, columns["rewards"]
-        rewards = rewards.squeeze(1) if limits is None else limits.penalized_rewards(rewards)
+        rewards = columns["rewards"]
         if self._unit:  # of what is replayed, so that demonstrations and new goals count too
-            self._unit.observe(rewards)
+            self._unit.observe(rewards[:, 0])
             rewards = rewards / self._unit.size
-        return columns | {"rewards": rewards}
+        columns["rewards"] = rewards[:, 0]
+        if self._limits is not None:
+            columns["costs"] = rewards[:, 1:] / self._limits.cost_per_reward
+        return columns
+
+    @property
+    def _multipliers(self) -> Tensor | None:
+        return None if self._limits is None else self._limits.multipliers.float()
 
 
 class SequenceBatches(TransitionBatches):
@@ -223,6 +230,7 @@ class SequenceBatches(TransitionBatches):
             places=places,
             memory=buffer.memories[sequences[0]].to(self._device),
             burn_in=config.burn_in,
+            multipliers=self._multipliers,
             **self._columns(buffer.actions[acted], rewards, discounts, weights[self._owners]),
         )
 

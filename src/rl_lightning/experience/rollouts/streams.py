@@ -12,7 +12,7 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.episode_metrics import COST
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.rollout import Rollout
-from rl_lightning.experience.limits import Limits
+from rl_lightning.experience.limits import Limits, penalized
 from rl_lightning.experience.rollouts.config import RewardStream
 from rl_lightning.functional.by_device import running_totals
 from rl_lightning.networks.normalization import CLIP, RewardUnit, RunningMoments
@@ -152,7 +152,7 @@ class RewardStreams(nn.Module):
         joined = advantages @ self.weights
         if self.limits is None:
             return joined
-        return self.limits.penalized(joined, advantages[..., self.costs])
+        return penalized(joined, advantages[..., self.costs], self.limits.multipliers)
 
     def scale(
         self, rewards: Tensor, ended: Tensor, carried: Tensor, valid: Tensor | None
