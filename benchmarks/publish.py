@@ -18,6 +18,10 @@ COMMANDS = {
     **{
         x: x for x in ("recipes", "logged_data", "fine_tuning", "speed", "fast_paths", "simulators")
     },
+    **{
+        x: f"robots FOLDER --studies {x}"
+        for x in ("many_envs", "symmetry", "pixels", "walkers", "gait")
+    },
     "table": "results FOLDER",
     "compiled": "results FOLDER --compile",
     "teacher": "recipes teacher --seeds 20 --first_seed 100",

@@ -7,7 +7,7 @@ model:
       id: Pendulum-v1
     total_steps: 5_000
     gamma: auto
-    temperature: 0.01
+    temperature: 1.0  # the actor then commits only once the critics look some way ahead
     entropy_per_entry: -0.5
     actor_every: 2
     tau: 0.01
@@ -15,6 +15,7 @@ model:
       capacity: 1_000_000
       batch_size: 128
       warmup_steps: 1_000
+      early_episode_steps: 100
       steps: 2
       updates: 4
       # Longer returns spread news faster, but mislead while the replay is mostly of poor play.

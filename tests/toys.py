@@ -204,3 +204,9 @@ class Actuator(Constant):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+def mirror_everything(observations, actions):
+    """For `Everything` with Box actions, which is not symmetric, so only shapes count."""
+    flipped = {"image": observations["image"].flip(2), "position": -observations["position"]}
+    return flipped | {"secret": 2 - observations["secret"]}, -actions

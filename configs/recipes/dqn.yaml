@@ -7,9 +7,9 @@ model:
     env:
       id: CartPole-v1
     total_steps: 30_000
-    double: false
     gamma: 0.99
-    epsilon: {kind: exponential, start: 0.9, end: 0.05, steps: 1_000}
+    # With fewer random actions a good policy never falls, and all actions come to look alike.
+    epsilon: {kind: exponential, start: 0.9, end: 0.15, steps: 1_000}
     tau: 0.05
     target_every: 10
     replay:
@@ -23,6 +23,7 @@ model:
     network:
       hidden_sizes: [256, 256, 256]
       activation: relu
+      head: dueling
       unit_free: false
     optimizer:
       name: AdamW

@@ -145,6 +145,9 @@ LIMITED = {
     "limits": {"cost": 0.5},
     "network": {"normalize_observations": False},
 }
+MIRRORED = {"symmetry": "tests.toys.mirror_everything"}
+CAMERA = {"augment": "shift", "shared": True, "observation_keys": ["image", "position"]}
+RESIDUAL = {"residual": True, "hidden_sizes": [8, 16], "critic_hidden_sizes": None}
 # Between them, these use every option that has state.
 VARIANTS = {
     "ppo": (PPO, {"optimizer": DECAY}),
@@ -210,6 +213,25 @@ VARIANTS = {
     "sac-limits": (SAC, LIMITED | {"replay": PRIORITIZED}),
     "ppo-limits": (PPO, LIMITED),
     "sac-smooth-gru": (SAC, {"env": SMOOTH, "network": GRU, "replay": SEQUENCES}),
+    "ppo-mirrored-privileged-gru": (
+        PPO,
+        MIRRORED
+        | {
+            "env": toy(toys.Everything, actions="box"),
+            "network": PRIVILEGED | GRU | {"augment": "shift"},
+            "kl": {"lr_target": 0.01},
+        },
+    ),
+    "sac-mirrored-camera-residual": (
+        SAC,
+        MIRRORED
+        | {
+            "env": toy(toys.Everything, actions="box"),
+            "network": CAMERA | RESIDUAL | EFFICIENT | {"critic_observation_keys": ["secret"]},
+            "replay": {"noise": "held", "noise_steps": 8},
+            "actor_every": 2,
+        },
+    ),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
 }

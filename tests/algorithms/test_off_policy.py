@@ -171,7 +171,7 @@ def test_a_checkpoint_without_replay_refills_before_learning(tmp_path):
         (TD3, {"env": {"id": "CartPole-v1"}}, "TD3 cannot train on CartPole-v1: .* DQN"),
         (TD3, {"env": toy(toys.Spaces, action_space=spaces.Box(0, float("inf")))}, "finite bounds"),
         (DQN, {"env": toy(toys.Constant, reward=[1, 2])}, "the reward is a vector; PPO"),
-        (DQN, {"network": {"shared": True}}, "network.shared: is for PPO and A2C"),
+        (DQN, {"network": {"shared": True}}, "network.shared: needs an actor and a critic"),
         (DQN, {"network": {"quantiles": 5}}, "network.quantiles: is for QRDQN and TQC"),
         (DQN, {"network": {"critics": 5}}, "network.critics: needs an actor and a critic"),
         (DQN, {"network": {"critic_hidden_sizes": [4]}}, "network.critic_hidden_sizes: needs"),

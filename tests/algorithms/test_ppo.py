@@ -1,4 +1,5 @@
 import lightning
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -231,3 +232,25 @@ def test_the_loss_is_the_papers_with_each_term_and_sign():
     error = (prediction.values - batch.targets).square()
     expected = -surrogate.mean() + 0.7 * error.mean() - 0.3 * entropy.mean() + 2 * kl.mean()
     torch.testing.assert_close(model.loss(batch)[0], expected)
+
+
+@pytest.mark.parametrize("lr", [3e-4, 1e-1])
+def test_the_learning_rate_follows_the_kl_from_either_side(lr):
+    settings = {"kl": {"lr_target": 0.01}, "optimizer": {"lr": lr}, "total_steps": 4_096}
+    watch = fit(small(PPO, env={"id": "Pendulum-v1"}, rollout={"steps": 32}, **settings))
+    assert 0.005 < np.median(watch.curve("policy/exact_kl")[-30:]) < 0.02
+    assert 3e-4 < watch.curve("schedule/learning_rate")[-1] < 1e-1
+
+
+def test_a_ratio_that_would_overflow_leaves_the_gradients_finite():
+    model = small(PPO, env={"id": "Pendulum-v1"})
+    batch = fit(model, keep_batches=True).batches[-1]
+    batch.log_probs.fill_(-1e4)
+    gradients = torch.autograd.grad(model.loss(batch)[0], [*model.policy.parameters()])
+    assert all(each.isfinite().all() for each in gradients)
+
+
+@pytest.mark.parametrize(("envs", "size"), [(2, 8), (16, 32)])
+def test_minibatches_grow_with_the_envs(envs, size):
+    model = small(PPO, env={"num_envs": envs}, rollout={"minibatch_per_env": 2})
+    assert {len(batch.actions) for batch in fit(model, keep_batches=True).batches} == {size}

@@ -169,3 +169,11 @@ def test_a_cost_that_is_reported_only_at_times_is_found():
             return *step, info if self.time == 4 else {}
 
     assert fit(small(PPO, env=toy(Late), limits={"cost": 1})).curve("rollout/cost/cost")[-1] > 0
+
+
+def test_under_limits_sac_ends_greedy_and_with_a_slow_actor():
+    model = small(SAC, env=toy(toys.Effort), limits={"cost": 0.5}, total_steps=512)
+    last = fit(model).reports[-1]
+    assert last["schedule/actor_learning_rate"] < last["schedule/learning_rate"] / 10
+    assert model.dataset.collector.noise_scale == 0
+    assert last["loss/cost"] > 0

@@ -16,7 +16,7 @@ from rl_lightning.networks.critics import CriticDesign
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
-OF_POLICY_GRADIENTS = ("shared", "initial_action", "initial_std")
+OF_POLICY_GRADIENTS = ("initial_action", "initial_std")
 """Keys of `network`."""
 
 
@@ -39,7 +39,7 @@ def refuse_critic_settings(
     refuse_q_critic_settings(network)
     problem = f"needs an actor and a critic; {who} has one network"
     refuse_changed("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
-    keys = "critic_observation_keys", "critic_hidden_sizes", "critics"
+    keys = "critic_observation_keys", "critic_hidden_sizes", "critics", "shared"
     refuse_changed("network", network, keys, problem)
     if network.layer_norm == "critic":
         raise SettingError("network.layer_norm", f"critic {problem}, so use true")

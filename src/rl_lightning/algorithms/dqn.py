@@ -13,7 +13,7 @@ from rl_lightning.algorithms.building import (
 from rl_lightning.algorithms.defaults import FALLING_RATE, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.schedules import Schedule, crossings
-from rl_lightning.core.validation import Count, Fraction, Positive, PositiveFraction
+from rl_lightning.core.validation import Count, FixedOnOrOff, Fraction, Positive, PositiveFraction
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
@@ -21,6 +21,7 @@ from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import Outputs, ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.symmetry import SymmetryFunction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
 from rl_lightning.networks.freezing import frozen_copy, move_towards
@@ -43,6 +44,7 @@ class DQN(OffPolicy):
         tau: The share of the online weights in a target update; 1 copies them.
         target_every: Env steps between target updates.
         data: Demonstrations to replay, as a share of each batch.
+        symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
 
     policy: Policy[QHead | QuantileHead]
@@ -62,6 +64,7 @@ class DQN(OffPolicy):
         tau: PositiveFraction = 1.0,
         target_every: Count = 256,
         data: DemonstrationsConfig | None = None,
+        symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
         replay: ReplayConfig = ReplayConfig(batch_size=128, steps=32, updates=8, n_steps=3),
         network: NetworkConfig = VALUE_NETWORK,
         optimizer: OptimizerConfig = FALLING_RATE,
@@ -71,7 +74,7 @@ class DQN(OffPolicy):
         refuse_critic_settings(type(self).__name__, network, optimizer)
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, self.head_class, data)
+        self.build(network, replay, self.head_class, data, symmetry)
         self.target = frozen_copy(self.policy.network)
         self.schedules["epsilon"] = epsilon
         self.uses_double, self.huber_delta = double, huber_delta

@@ -20,6 +20,7 @@ from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.config import TASK_BACKENDS
 from rl_lightning.envs.source import EnvInfo
+from rl_lightning.experience.augmentation import images_to_shift
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
@@ -27,6 +28,7 @@ from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.dataset import ReplayDataset, stored_state_size
 from rl_lightning.experience.replay.hindsight import Hindsight, goal_fields
 from rl_lightning.experience.replay.sampling import Demonstrations
+from rl_lightning.experience.symmetry import Symmetry, SymmetryFunction
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.functional.losses import (
     lower_distribution,
@@ -37,12 +39,14 @@ from rl_lightning.functional.losses import (
     td_target,
 )
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import QCritics
+from rl_lightning.networks.critics import CriticDesign, QCritics
+from rl_lightning.networks.encoders import ENCODED
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
 from rl_lightning.networks.layers import normalize_weights
 from rl_lightning.networks.normalization import ReturnUnit
 from rl_lightning.spaces.actions import Actions, within_bounds
+from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.layout import Layout
 
 
@@ -67,6 +71,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         replay: ReplayConfig,
         head: type[Head],
         data: DemonstrationsConfig | None = None,
+        symmetry: SymmetryFunction | None = None,
     ) -> None:
         """Make the policy, and any critics."""
         self._check_settings(network, replay)
@@ -78,8 +83,15 @@ class OffPolicy(Algorithm[ReplayBatch]):
                 raise SettingError(
                     key, "cannot be combined with limits, as its steps have no costs"
                 )
-        replay = replace(replay, burn_in=max(replay.burn_in, network.window))
+        replay = replace(
+            replay.for_envs(self.env_info.rows), burn_in=max(replay.burn_in, network.window)
+        )
         info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
+        self._images = images_to_shift(network, inputs.fields)
+        self._symmetry = None
+        if symmetry is not None:
+            self._symmetry = Symmetry(symmetry, info, self.policy.actions)
+            inputs = inputs.with_fields(collected(info, [*inputs.fields, *self._symmetry.fields]))
         if replay.hindsight is not None:
             goals = goal_fields(info, self.env.name, self.policy.fields)
             inputs = inputs.with_fields(collected(info, [*inputs.fields, *goals]))
@@ -140,6 +152,8 @@ class OffPolicy(Algorithm[ReplayBatch]):
             hindsight=hindsight,
             demonstrations=self.demonstrations,
             unit=self.reward_unit,
+            symmetry=self._symmetry,
+            images=self._images,
         )
         dataset.on_collected = self.on_collected
         return dataset
@@ -203,21 +217,46 @@ class ContinuousControl(OffPolicy):
         return replace(info, actions=Actions(within_bounds(info.actions.parts, 1.0)))
 
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
-        actor, critic = divide(network, self.env_info)
-        self.policy = self.make_policy(actor, head)
+        # Critics that share the encoders still read any privileged keys.
+        actor, critic = divide(replace(network, shared=False), self.env_info)
+        self.policy = self.make_policy(replace(actor, shared=network.shared), head)
         if network.atoms is not None:
             self.reward_unit = ReturnUnit()
-        self.critics = QCritics(self.policy, critic, self.has_quantiles)
-        self._critic_design = critic
+        self._critic_design = self._after_shared_encoder(critic) if network.shared else critic
+        self.critics = QCritics(self.policy, self._critic_design, self.has_quantiles)
         self.critic_normalizer = critic.normalizer(self.policy)
         self.critic_memory = memory = critic.memory()
         self.target_memory = None if memory is None else frozen_copy(memory)
         fields = collected(self.env_info, [*self.policy.fields, *critic.fields])
         return Inputs(self.policy, fields, self.critic_normalizer)
 
+    def _after_shared_encoder(self, critic: CriticDesign) -> CriticDesign:
+        """Critics that read the policy's encoders' output, beside any keys of their own."""
+        if critic.config.memory is not None:
+            raise SettingError("network.shared", "cannot be combined with network.memory here")
+        encoded = Field(ENCODED, (), "vector", (self.policy.network.encoder.width,), "float32")
+        own = [field for field in critic.fields if field not in self.policy.fields]
+        encoders = {
+            x.key: critic.config.encoders[x.key] for x in own if x.key in critic.config.encoders
+        }
+        config = replace(critic.config, encoder=None, joint_encoder=None, encoders=encoders)
+        return CriticDesign([encoded, *own], config)
+
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         memory = [] if self.critic_memory is None else self.critic_memory.parameters()
-        return {"actor": self.policy.parameters(), "critic": [*self.critics.parameters(), *memory]}
+        shared = [*self.policy.network.encoder.parameters()] if self.policy.config.shared else []
+        actor = [weight for weight in self.policy.parameters() if weight not in set(shared)]
+        return {"actor": actor, "critic": [*self.critics.parameters(), *memory, *shared]}
+
+    def encoded(self, batch: ReplayBatch) -> ReplayBatch:
+        """With `network.shared`, adds the encoders' output, so that they run once an update."""
+        if not self.policy.config.shared:
+            return batch
+        encoder = self.policy.network.encoder
+        with torch.no_grad():
+            next_inputs = batch.next_inputs | {ENCODED: encoder(batch.next_inputs)}
+        inputs = batch.inputs | {ENCODED: encoder(batch.inputs)}
+        return replace(batch, inputs=inputs, next_inputs=next_inputs)
 
     def before_update(self, batch: ReplayBatch) -> None:
         self.actor_rests = self.actor_every > 1 and (self.global_step + 1) % self.actor_every != 0

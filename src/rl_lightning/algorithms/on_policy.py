@@ -1,7 +1,7 @@
 """An actor and a critic that learn from fresh rollouts."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from types import MappingProxyType
@@ -23,6 +23,7 @@ from rl_lightning.checkpoints.transfer import spread_for
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
+from rl_lightning.experience.augmentation import images_to_shift
 from rl_lightning.experience.limits import settled_share
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
@@ -31,6 +32,7 @@ from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.rollouts.objectives import Objective, Prediction
 from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.experience.symmetry import Symmetry, SymmetryFunction
 from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
@@ -39,6 +41,7 @@ from rl_lightning.networks.heads import StochasticHead
 from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.networks.team_policies import TeamPolicies
+from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.teams import joined_fields
 
@@ -87,6 +90,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
     dataset: RolloutDataset
     value_weight: float
     _keeps_means_inside = False
+    _symmetry: Symmetry | None = None
+    _images: Sequence[Field] = ()
     trains_teams, _updated = True, ""
     teams: Mapping[str, Team] = MappingProxyType({})
     """Where there are several policies, these have what is otherwise the algorithm's own."""
@@ -99,15 +104,23 @@ class OnPolicy(Algorithm[RolloutBatch]):
         streams: Mapping[str, RewardStream],
         data: ImitationConfig | None = None,
         head: type[StochasticHead] | None = None,
+        symmetry: SymmetryFunction | None = None,
     ) -> None:
         """Make the policy and the critic."""
         refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
         refuse_changed("network", network, ("critics",), "is for SAC, TD3 and TQC")
         refuse_q_critic_settings(network)
+        if network.shared:
+            problem = "contradicts shared, which leaves the critic no layers"
+            own = "critic_hidden_sizes", "critic_observation_keys"
+            refuse_changed("network", network, own, problem)
+            if network.layer_norm == "critic":
+                raise SettingError("network.layer_norm", problem)
         if not (head := head or self.head_class).has_distribution:
             raise InputError(f"{head.__name__} gives no distribution; subclass StochasticHead")
         info, self.rollout = self.env_info, rollout
-        check_sizes(rollout, info, network)
+        check_sizes(rollout.for_envs(info.rows), info, network)
+        self.refuse_with_teams({"symmetry": symmetry, "network.augment": network.augment})
         if info.teams:
             return self._build_teams(network, streams, head, has_data=data is not None)
         actor, critic = divide(network, info)
@@ -118,6 +131,13 @@ class OnPolicy(Algorithm[RolloutBatch]):
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
         self.critic = ValueCritic(self.policy, len(self.streams.names), critic)
+        self._images = images_to_shift(network, [*self.policy.fields, *self.critic.fields])
+        if symmetry is not None:
+            self._symmetry = Symmetry(symmetry, info, self.policy.actions)
+            if (rollout.window or math.inf) < (samples := 2 * rollout.steps * info.rows):
+                raise SettingError(
+                    "rollout.window", f"is less than a mirrored rollout of {samples}"
+                )
         actions = self.policy.actions
         has_bounds = actions.continuous_size and actions.is_bounded and not actions.simplex
         self._keeps_means_inside = bool(self.limits and has_bounds)
@@ -255,9 +275,8 @@ class OnPolicy(Algorithm[RolloutBatch]):
         learners, layout = self._learners(), super().env_layout()
         by_team = {team: (*x.policy.fields, *x.critic.fields) for team, x in learners.items()}
         wanted = joined_fields(by_team) if self.teams else by_team[""]
-        fields = collected(
-            self.env_info, [*wanted, *(f for x in self._objectives() for f in x.fields)]
-        )
+        others: list[Any] = [*self._objectives(), *([self._symmetry] if self._symmetry else [])]
+        fields = collected(self.env_info, [*wanted, *(f for x in others for f in x.fields)])
         info_keys = next(iter(learners.values())).streams.info_keys
         return replace(layout, fields=fields, info_rewards=info_keys + layout.info_rewards)
 
@@ -274,10 +293,18 @@ class OnPolicy(Algorithm[RolloutBatch]):
                 own.streams,
                 self._objectives(),
                 self.rollout,
-                envs=collector.num_envs,
+                envs=collector.num_envs * (1 if self._symmetry is None else 2),
                 record=lambda values: metrics.record(_also_by_team(values, team)),
                 unit=own.reward_unit,
             )
 
         returns = {team: returns_of(team, own) for team, own in self._learners().items()}
-        return RolloutDataset(collector, returns, self.rollout, self.total_steps, self.inference)
+        return RolloutDataset(
+            collector,
+            returns,
+            self.rollout,
+            self.total_steps,
+            self.inference,
+            symmetry=self._symmetry,
+            images=self._images,
+        )

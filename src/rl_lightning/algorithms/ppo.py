@@ -1,5 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,7 @@ from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
+from rl_lightning.experience.symmetry import SymmetryFunction
 from rl_lightning.functional.losses import (
     approximate_kl,
     clip_fraction,
@@ -33,6 +36,8 @@ from rl_lightning.functional.losses import (
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
+
+_LARGEST_LOG_RATIO = 20.0  # a ratio that overflows would make every weight NaN
 
 
 class PPO(OnPolicy):
@@ -51,6 +56,7 @@ class PPO(OnPolicy):
         limits: By key of `info`, the most that the mean of its sum over an episode may be.
         teacher: A trained policy that supervises this one.
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
+        symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
 
     @validated
@@ -70,6 +76,7 @@ class PPO(OnPolicy):
         limits: Fixed[CostLimits] = {},  # noqa: B006
         teacher: TeacherConfig | None = None,
         data: FixedOnOrOff[ImitationConfig | None] = None,
+        symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
         rollout: RolloutConfig = RolloutConfig(epochs=10, normalize_returns=True),
         network: NetworkConfig = UNIT_FREE_NETWORK,
         optimizer: OptimizerConfig = FALLING_RATE,
@@ -79,7 +86,7 @@ class PPO(OnPolicy):
         if dual_clip is not None and dual_clip <= 1:
             raise SettingError("dual_clip", f"should be greater than 1, not {dual_clip}")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
-        self.build(network, rollout, streams, data)
+        self.build(network, rollout, streams, data, symmetry=symmetry)
         self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
         self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight
         self.refuse_with_teams({"kl": kl.is_on, "teacher": teacher})
@@ -89,6 +96,21 @@ class PPO(OnPolicy):
         if teacher is not None:
             self.objectives["teacher"] = Distillation(teacher, self.policy, self.env_info)
 
+    def scheduled_values(self) -> dict[str, float]:
+        values = super().scheduled_values()
+        if self.kl.lr_target is not None:
+            values["learning_rate"] *= float(self._kl_penalty.lr_factor)
+        return values
+
+    @property
+    def _kl_penalty(self) -> KLPenalty:
+        return cast(KLPenalty, self.objectives["kl"])
+
+    def on_train_start(self) -> None:
+        if self.kl.lr_target is not None and self.trainer.lr_scheduler_configs:
+            raise SettingError("kl.lr_target", "cannot be combined with a torch scheduler")
+        super().on_train_start()
+
     def actor_loss(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         """The clipped surrogate. `ratio` is π(a|s) over its value when the action was taken."""
         return clipped_surrogate_loss(ratio, advantages, self.now["clip_range"], self.dual_clip)
@@ -96,6 +118,7 @@ class PPO(OnPolicy):
     def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
         prediction, clip_range = self.predict(batch), self.now["clip_range"]
         log_ratio = prediction.distribution.log_prob(batch.actions) - batch.log_probs
+        log_ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
         actor_loss = self.actor_loss(log_ratio.exp(), batch.advantages)
         critic_loss = value_loss(prediction.values, batch.targets, batch.values, self.value_clip)
         loss, metrics = self.total_loss(actor_loss, critic_loss, prediction, batch)
@@ -112,7 +135,7 @@ class PPO(OnPolicy):
         kl = self._kl_from_old_policy()
         if batch.ends_cycle or kl > (self.kl.stop_at or torch.inf):
             self.dataset.skip_remaining_passes()
-            self.objectives["kl"].adapt(kl)  # type: ignore[operator]
+            self._kl_penalty.adapt(kl)
             self.reporter.metrics.record({"policy/exact_kl": kl})
 
     def _kl_from_old_policy(self) -> float:

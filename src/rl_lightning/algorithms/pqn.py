@@ -21,6 +21,7 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.experience.augmentation import images_to_shift
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
@@ -77,6 +78,7 @@ class PQN(Algorithm[RolloutBatch]):
         info = self.env_info
         check_sizes(rollout, info, network)
         self.policy = self.make_policy(network, self.head_class)
+        self._images = images_to_shift(network, self.policy.fields)
         self.streams = RewardStreams({}, gamma, rollout.scale_rewards, info)
         self.rollout = replace(rollout, normalize_advantages=False)
         self.schedules["epsilon"] = epsilon
@@ -103,7 +105,12 @@ class PQN(Algorithm[RolloutBatch]):
             unit=self.reward_unit,
         )
         dataset = RolloutDataset(
-            collector, {"": returns}, self.rollout, self.total_steps, lambda: inference(self)
+            collector,
+            {"": returns},
+            self.rollout,
+            self.total_steps,
+            lambda: inference(self),
+            images=self._images,
         )
         dataset.epsilon = self.schedules["epsilon"]
         return dataset

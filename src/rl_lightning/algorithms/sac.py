@@ -13,6 +13,7 @@ from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.validation import (
     Count,
     Fixed,
+    FixedOnOrOff,
     Fraction,
     Positive,
     PositiveFraction,
@@ -26,6 +27,7 @@ from rl_lightning.experience.limits import settled_share
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.symmetry import SymmetryFunction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import draw_noise
 from rl_lightning.networks.freezing import frozen_copy, move_towards
@@ -55,6 +57,7 @@ class SAC(ContinuousControl):
         tau: The share of the critics' weights that their targets take on at each update.
         limits: By key of `info`, the most that the mean of its sum over an episode may be.
         data: Demonstrations to replay, as a share of each batch.
+        symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
 
     policy: Policy[SquashedHead]
@@ -76,6 +79,7 @@ class SAC(ContinuousControl):
         tau: PositiveFraction = 0.01,
         limits: Fixed[CostLimits] = {},  # noqa: B006
         data: DemonstrationsConfig | None = None,
+        symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
         optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
@@ -89,7 +93,7 @@ class SAC(ContinuousControl):
             if is_set and not learn_temperature:
                 raise SettingError(key, "contradicts learn_temperature: false")
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
-        self.build(network, replay, self.head_class, data)
+        self.build(network, replay, self.head_class, data, symmetry)
         self.target_critics, self.tau = frozen_copy(self.critics), tau
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)
         self._follows_masks = target_entropy is None and bool(self.policy.actions.sizes)
@@ -171,6 +175,7 @@ class SAC(ContinuousControl):
         return self.target_entropy + _SHARE_OF_MOST_ENTROPY * most
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
+        batch = self.encoded(batch)
         temperature, layout = self.log_temperature.detach().exp(), self.policy.actions
         noise, next_noise = draw_noise((2, len(batch.actions)), layout, batch.actions.device)
         actor, history = batch.through(self.policy.network), self.critic_history(batch)

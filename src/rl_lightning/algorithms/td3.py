@@ -6,13 +6,20 @@ from torch import Tensor
 from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.validation import Count, Fraction, NonNegative, PositiveFraction
+from rl_lightning.core.validation import (
+    Count,
+    FixedOnOrOff,
+    Fraction,
+    NonNegative,
+    PositiveFraction,
+)
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.logged.config import DemonstrationsConfig
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.config import ReplayConfig
+from rl_lightning.experience.symmetry import SymmetryFunction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import DeterministicHead
@@ -36,6 +43,7 @@ class TD3(ContinuousControl):
         actor_every: Critic updates for each update of the actor and the targets.
         tau: The share of the online weights that the targets take on at each of their updates.
         data: Demonstrations to replay, as a share of each batch.
+        symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
 
     policy: Policy[DeterministicHead]
@@ -56,6 +64,7 @@ class TD3(ContinuousControl):
         actor_every: Count = 2,
         tau: PositiveFraction = 0.01,
         data: DemonstrationsConfig | None = None,
+        symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
         optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
@@ -63,7 +72,7 @@ class TD3(ContinuousControl):
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
-        self.build(network, replay, self.head_class, data)
+        self.build(network, replay, self.head_class, data, symmetry)
         self.target_actor = frozen_copy(self.policy.network)
         self.target_critics = frozen_copy(self.critics)
         self.schedules["exploration_noise"] = exploration_noise
@@ -76,7 +85,7 @@ class TD3(ContinuousControl):
         self.policy.head.noise_std.fill_(self.now["exploration_noise"])
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        act = self.policy.head.act
+        batch, act = self.encoded(batch), self.policy.head.act
         with torch.no_grad():
             noise = self.target_noise * torch.randn_like(batch.actions)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from rl_lightning.config.sections import check_config, is_auto
+from rl_lightning.envs.reuse import reusing_simulators
 from rl_lightning.runs import training
 from rl_lightning.runs.training import Outcome
 from rl_lightning.settings.merge import merge
@@ -31,4 +32,5 @@ def train(
     from rl_lightning.auto.race import run_race
 
     check_config(config := merge({}, config))
-    return run_race(config, callbacks, quiet=quiet)
+    with reusing_simulators():
+        return run_race(config, callbacks, quiet=quiet)

@@ -211,7 +211,8 @@ def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RaceP
 
 def _overrun(candidate: Candidate, task: Algorithm, seen: Survey, budget: int) -> int:
     """A run ends with a whole iteration, and pairing plays an episode ahead in each copy."""
-    steps = candidate.settings.get("replay.steps") or candidate.sized(budget)["rollout.steps"]
+    settings = candidate.config(budget)["model"]["init_args"]
+    steps = (settings.get("replay") or settings["rollout"])["steps"]
     ahead = seen.length * (candidate.cost > 1)
     return int(task.env_info.rows * (candidate.cost * steps + ahead))
 

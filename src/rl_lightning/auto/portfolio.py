@@ -13,6 +13,7 @@ from rl_lightning.algorithms.sac import SAC
 from rl_lightning.auto.lasting import LASTING, LastingReward
 from rl_lightning.auto.survey import Survey
 from rl_lightning.config.command_line import packaged_configs, read_config
+from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.functional.advantages import discount_for
@@ -70,6 +71,37 @@ def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
     if any(each.kind == "image" for each in info.fields):
         settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr": _fading(5e-4)}
     return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
+
+
+def _is_many_robots(info: EnvInfo) -> bool:
+    """Whether it is a batch of many envs with Box actions, and neither images nor goals."""
+    is_plain = not info.goal_methods and all(each.kind != "image" for each in info.fields)
+    is_batch = isinstance(info.source, BatchedSource) and info.rows >= _MOST_ROWS_WITH_REPLAY
+    return is_batch and is_plain and not info.actions.sizes
+
+
+def _locomotion(seen: Survey) -> tuple[Candidate, Candidate]:
+    """The two configs for many envs. Their own settings size them."""
+
+    def replay_for(total_steps: int) -> Settings:
+        return {"replay.warmup_steps": min(total_steps // 20, 10_000)}
+
+    horizon = min(seen.length, _USUAL_HORIZON)
+    ppo = Candidate(
+        "ppo",
+        "it makes the most of many cheap steps",
+        "ppo/locomotion.yaml",
+        lambda total_steps: {},
+        {"gamma": discount_for(horizon)},
+    )
+    sac = Candidate(
+        "sac",
+        "replay learns from few steps",
+        "sac/locomotion.yaml",
+        replay_for,
+        {"gamma": discount_for(min(horizon, _USUAL_HORIZON / 2))},
+    )
+    return ppo, sac
 
 
 def _lasting_noise(seen: Survey) -> Settings:
@@ -158,13 +190,17 @@ def _curious(ppo: Candidate) -> Candidate:
 
 
 def _from_rule(candidate: Candidate, episodes: Path) -> Candidate:
-    key, start = ("cloning_weight", 1.0) if candidate.packaged == "ppo.yaml" else ("share", 0.25)
+    key, start = (
+        ("cloning_weight", 1.0) if candidate.packaged.startswith("ppo") else ("share", 0.25)
+    )
     settings = {"data": {"source": episodes.as_posix(), key: _fading(start, 0.3)}}
     return candidate.varied("taught", "it begins by following the baseline", settings)
 
 
 def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     ppo, replay = _ppo(info, seen), _with_replay(info, seen)
+    if is_wide := _is_many_robots(info):
+        ppo, replay = _locomotion(seen)
     if replay and info.goal_methods:
         settings = {"replay.hindsight": 0.8, "replay.n_steps": 1}
         replay = replay.varied("hindsight", "the env has goals", settings)
@@ -185,12 +221,12 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     yield first
     if special is not ppo and not is_urgent:
         yield special
-    if seen.length > _LONG_EPISODE:
+    if seen.length > _LONG_EPISODE and not is_wide:
         yield _far_sighted(first, info, seen)
     if seen.typical_reward:
         why = "a few rewards dwarf the rest, so they are clipped"
         yield special.varied("clipped", why, {"env.reward_clip": 10 * seen.typical_reward})
-    if second and (info.actions.sizes or seen.length <= _LONG_EPISODE):
+    if second and (is_wide or info.actions.sizes or seen.length <= _LONG_EPISODE):
         yield second
     if seen.is_sparse and first is ppo:
         yield _curious(ppo)

@@ -26,6 +26,7 @@ from rl_lightning.core.errors import InputError, RunError, first_line, import_ex
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig
 from rl_lightning.envs.placement import DEVICE, device_for, names_a_device, placed
+from rl_lightning.envs.reuse import is_reusing, take_or_build
 
 EnvMaker = Callable[[], gymnasium.Env]
 
@@ -87,7 +88,19 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
         size = config.num_envs if is_batch else None
         kwargs = placed(_constructor(config), kwargs)
         create = functools.partial(_make_registered, spec, kwargs, size)
-    return functools.partial(_create, create)
+    create = functools.partial(_create, create)
+    if is_reusing() and _is_reusable(config):
+        size = config.num_envs if takes_a_size(config) else None
+        device = device_for(kwargs.get(DEVICE)) if takes_a_device(config) else None
+        settings = config.id, config.backend, _constructor(config), size, device, repr(kwargs)
+        return functools.partial(take_or_build, settings, create)
+    return create
+
+
+def _is_reusable(config: EnvConfig) -> bool:
+    """Attributes that one run has set must not reach the next, or an evaluation."""
+    is_changed = config.randomize or config.schedules or config.lessons
+    return not (is_changed or config.workers or config.max_open or config.backend == "isaaclab")
 
 
 def takes_a_device(config: EnvConfig) -> bool:

@@ -28,6 +28,8 @@ class NetworkConfig:
     """Widths of the hidden layers."""
     critic_hidden_sizes: Fixed[tuple[Count, ...] | None] = None
     """Widths of the critic's hidden layers; null for `hidden_sizes`."""
+    residual: Fixed[bool] = False
+    """The first hidden size is the network's width, and each other one a residual block's own."""
     layer_norm: Fixed[bool | Literal["critic"]] = False
     """LayerNorm before the activation of each hidden layer; `critic` for the critic's only."""
     batch_norm: Fixed[bool] = False
@@ -56,6 +58,8 @@ class NetworkConfig:
     """Your own `nn.Module` over all keys at once, built as `cls(shapes, **init_args)`."""
     image_features: Fixed[Count] = 256
     """Output width of the built-in CNN."""
+    augment: Literal["shift"] | None = None
+    """`shift` moves each image of a training batch at random, by up to a twentieth of its side."""
     entity_size: Fixed[Count] = 32
     """Width of each entity in the attention encoder."""
     entity_layers: Fixed[Count] = 2
@@ -81,7 +85,7 @@ class NetworkConfig:
     memory_window: Fixed[Count] = 16
     """How many past steps `attention` sees."""
     shared: Fixed[bool] = False
-    """PPO, A2C: the critic reads the actor's features instead of having layers of its own."""
+    """PPO, A2C: the critic reads the actor's last features. SAC, TD3, TQC: its encoders'."""
 
     def __post_init__(self) -> None:
         if not 0.01 <= self.initial_std <= 7:
@@ -90,18 +94,13 @@ class NetworkConfig:
             raise SettingError("memory_window", "is for memory: attention")
         if self.choose_from is not None and self.head == "dueling":
             raise SettingError("head", "dueling cannot be combined with choose_from")
+        critic_sizes = self.critic_hidden_sizes or self.hidden_sizes
+        if self.residual and min(len(self.hidden_sizes), len(critic_sizes)) < 2:
+            raise SettingError("residual", "needs two hidden sizes or more: a width, and a block's")
         if self.atoms == 1:
             raise SettingError("atoms", "should be at least 2")
         if self.weight_norm and not (self.layer_norm or self.batch_norm):
             raise SettingError("weight_norm", "needs layer_norm or batch_norm")
-        critics_own = {
-            "critic_hidden_sizes": self.critic_hidden_sizes is not None,
-            "critic_observation_keys": self.critic_observation_keys is not None,
-            "layer_norm": self.layer_norm == "critic",
-        }
-        for key, is_set in critics_own.items():
-            if is_set and self.shared:
-                raise SettingError(key, "contradicts shared, which leaves the critic no layers")
 
     @property
     def window(self) -> int:

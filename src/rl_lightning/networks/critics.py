@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.distributions import hide_illegal
-from rl_lightning.networks.encoders import in_eval_mode
+from rl_lightning.networks.encoders import ENCODED, in_eval_mode
 from rl_lightning.networks.freezing import call_frozen
 from rl_lightning.networks.heads import QHead
 from rl_lightning.networks.layers import OutputLayer
@@ -59,7 +59,13 @@ class CriticDesign:
         if config.memory is None:
             return None
         first = (config.critic_hidden_sizes or config.hidden_sizes)[:1]
-        return self.network(config.memory_size, hidden_sizes=first, batch_norm=False)
+        return self.network(
+            config.memory_size,
+            hidden_sizes=first,
+            critic_hidden_sizes=None,
+            batch_norm=False,
+            residual=False,
+        )
 
     def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
         """For the keys that the policy does not see. It follows the policy's own."""
@@ -184,6 +190,8 @@ class QCritics(nn.ModuleList):
     ) -> Tensor:
         """Their `values`, with gradients for the actions alone."""
         history = None if history is None else history.detach()
+        if ENCODED in inputs:
+            inputs = inputs | {ENCODED: inputs[ENCODED].detach()}
         # With the batch's own statistics, raising every action's value would have no effect.
         with in_eval_mode(self) if self.has_batch_norm else nullcontext():
             return self.values(call_frozen(self, inputs, actions, history, count))

@@ -18,6 +18,8 @@ from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
+ENCODED = "(encoded)"
+"""The input that holds a shared encoder's output. Critics train it, and the actor only reads it."""
 _SMALLEST_ATARI_SIDE = 36
 # A whole rollout of images, as floats, may not fit in memory.
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE_ON_A_DEVICE = 512, 2**27
@@ -136,6 +138,8 @@ class Encoder(nn.ModuleList):
         self._passes_through = is_vector and not self._has_layers
 
     def forward(self, inputs: Tensors) -> Tensor:
+        if ENCODED in inputs and ENCODED not in self.keys:
+            return inputs[ENCODED].detach()
         first = inputs[self.keys[0]]
         if self._passes_through:
             return first

@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,6 +81,24 @@ class HiddenLayers(nn.ModuleList):
         for layer in self:
             features = activate(layer(features))
         return features
+
+
+class ResidualLayers(nn.ModuleList):
+    """A linear layer, residual blocks of two layers each, and LayerNorm (Lee et al., 2025)."""
+
+    def __init__(self, inputs: int, config: NetworkConfig) -> None:
+        width, *inner = config.hidden_sizes
+        blocks = [HiddenLayers(width, replace(config, hidden_sizes=(x, width))) for x in inner]
+        initialize(first := nn.Linear(inputs, width), config, gain=1.0)
+        super().__init__([first, *blocks])
+        self.activation, self.width = config.activation, width
+
+    def forward(self, features: Tensor) -> Tensor:
+        first, *blocks = self
+        features = first(features)
+        for block in blocks:
+            features = features + block(features)
+        return functional.layer_norm(features, (self.width,))
 
 
 def full_precision(device: str) -> AbstractContextManager[Any]:

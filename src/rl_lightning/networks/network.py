@@ -12,7 +12,7 @@ from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.networks.attention import AttentionMemory, Windows
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Encoder, output_width
-from rl_lightning.networks.layers import BYTES_PER_WEIGHT, HiddenLayers, OutputLayer
+from rl_lightning.networks.layers import BYTES_PER_WEIGHT, HiddenLayers, OutputLayer, ResidualLayers
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.fields import Field
 
@@ -120,7 +120,8 @@ class Network(nn.Module):
         """With `choose_from`, there are `outputs` for each row of that key's table."""
         super().__init__()
         self.encoder = Encoder(fields, config)
-        self.hidden = HiddenLayers(self.encoder.width + action_inputs, config)
+        layers = ResidualLayers if config.residual else HiddenLayers
+        self.hidden = layers(self.encoder.width + action_inputs, config)
         self.memory: Memory | AttentionMemory | None = None
         self.feature_size, self.memory_size = self.hidden.width, 0
         if config.memory == "attention":

@@ -1,5 +1,6 @@
 """A library's batch behind one convention. Its arrays or tensors pass through uncopied."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from rl_lightning.envs.batched.proxy import Proxy
 from rl_lightning.envs.batched.vec_env import VecEnvBatch
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import exit_fault, layers
+from rl_lightning.envs.reuse import put_back
 from rl_lightning.envs.source import SEED_LIMIT
 from rl_lightning.spaces.values import UnfitValue
 
@@ -96,6 +98,7 @@ class Simulator:
         self.starts_whole = self.attribute("starts_whole") is not False
         """Whether the first episode after a reset is a whole one, as far as is known."""
         self.has_finite_horizon = libraries.has_finite_horizon(env)
+        self._first_counters = self.counters()
 
     def _takes_choices_as_column(self) -> bool:
         """Isaac Lab declares Discrete actions, but its own buffer for them is [envs, 1]."""
@@ -219,7 +222,9 @@ class Simulator:
         return frame.numpy(force=True) if hasattr(frame, "detach") else frame
 
     def close(self) -> None:
-        if hasattr(self.env, "close"):
+        restore = functools.partial(self.set_counters, self._first_counters)
+        is_kept = self.device is not None and put_back([*layers(self.env), self.unwrapped], restore)
+        if not is_kept and hasattr(self.env, "close"):
             self.env.close()
 
 

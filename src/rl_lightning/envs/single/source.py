@@ -6,7 +6,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import FrameStackObservation, OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import (
+    FrameStackObservation,
+    OrderEnforcing,
+    PassiveEnvChecker,
+    RecordEpisodeStatistics,
+    TimeLimit,
+)
 
 from rl_lightning.actors import LearningActor
 from rl_lightning.envs.compiled.interface import CompiledEnv
@@ -106,7 +112,12 @@ def time_limit(env: gymnasium.Env) -> int | None:
     return min(limits, default=None)
 
 
+_PASSING_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics)
+
+
 def _frame_stack(env: gymnasium.Env) -> int:
+    """Of a stack that no wrapper changes afterwards."""
+    env = next(layer for layer in layers(env) if type(layer) not in _PASSING_WRAPPERS)
     is_stack = isinstance(env, FrameStackObservation) and env.padding_type == "reset"
     return env.stack_size if is_stack else 1  # type: ignore[attr-defined]
 

@@ -100,6 +100,14 @@ class Collector(Clock):
         self.seconds += time.perf_counter() - began
         return rollout
 
+    def restart_episodes_of(self, steps: int) -> None:
+        """Restart all episodes if one has lasted so long, unless a time limit comes first.
+
+        An env with no time limit may not be meant to be reset, and is left alone.
+        """
+        if steps < (self._info.max_episode_steps or 0) and self.episodes.longest_running() >= steps:
+            self.rank_envs.restart()
+
     def _roll(self, steps: int, random_share: np.ndarray | None) -> Rollout:
         envs = self.rank_envs
         if (batch := envs.batch()) is not self._rolled_in:

@@ -46,6 +46,10 @@ class EpisodeStats:
         self._add_up()
         return self._running
 
+    def longest_running(self) -> int:
+        """The length of the longest episode in progress."""
+        return int(self.running[:, 1].max())
+
     def start_episodes(self, *, are_whole: bool) -> None:
         self.running.zero_()
         self._starts_whole, self._is_first = are_whole, None

@@ -71,6 +71,11 @@ class RankEnvs:
                 self.restarted = self.restore(state) is not None
         return self._batch
 
+    def restart(self) -> None:
+        """Abandon the episodes in progress, and start new ones."""
+        self._start_episodes()
+        self.restarted = True
+
     def _start_episodes(self) -> None:
         batch, rows, actions = self.batch(), self._info.rows, self._layout.actions
         self.observations = batch.reset(self._clock.rng.integers(SEED_LIMIT, size=rows).tolist())

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.validation import SettingError
+from rl_lightning.experience.augmentation import RandomShifts, images_to_shift
 from rl_lightning.experience.iterations import Clock, IterationDataset
 from rl_lightning.experience.logged.steps import LoggedSteps, Split
 from rl_lightning.experience.transitions import Inputs
@@ -58,6 +60,8 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         super().__init__(clock, 1, total_steps)
         self.steps, self.parts, self.inputs = steps, parts, inputs
         self.batch_size, self._gamma = batch_size, gamma
+        images = images_to_shift(inputs.policy.config, inputs.fields)
+        self._shifts = RandomShifts(images, DeviceRng(clock.rng, inputs.policy.device))
         self._checksum = steps.checksum()
         self._batches_at_once = max(1, _BYTES_AT_ONCE // (batch_size * steps.bytes_per_observation))
 
@@ -78,6 +82,13 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         for done in range(0, updates, self._batches_at_once):
             began = time.perf_counter()
             batches = self._draw(min(self._batches_at_once, updates - done))
+            if self._shifts.is_on:
+                batches = [
+                    replace(
+                        x, inputs=self._shifts(x.inputs), next_inputs=self._shifts(x.next_inputs)
+                    )
+                    for x in batches
+                ]
             clock.seconds += time.perf_counter() - began
             yield from batches
 

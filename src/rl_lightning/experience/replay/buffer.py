@@ -179,6 +179,11 @@ class ReplayBuffer:
         return {"filled": filled, "cursors": cursors, "columns": columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = {key: state["columns"][f"observation/{key}"] for key in self.frames}
+        if any(saved[key].ndim > frames.ndim for key, frames in self.frames.items()):
+            # Format 2 kept whole stacks where a time limit was outside the stack's wrapper.
+            self.frame_stack = 1
+            self.frames = {k: self._column(str(x.dtype), *x.shape[1:]) for k, x in saved.items()}
         self.index.filled.fill_(state["filled"])
         self.index.cursors.copy_(torch.from_numpy(state["cursors"]))
         for name, column in self._columns().items():

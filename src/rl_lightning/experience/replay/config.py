@@ -1,5 +1,8 @@
 """The `replay` group of settings."""
 
+from dataclasses import replace
+from typing import Literal, Self
+
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.validation import (
     Count,
@@ -7,6 +10,7 @@ from rl_lightning.core.validation import (
     FixedOnOrOff,
     Fraction,
     NonNegativeInt,
+    Positive,
     PositiveFraction,
     SettingError,
     check_memory,
@@ -22,8 +26,12 @@ class ReplayConfig:
     """Transitions kept by each training process."""
     batch_size: Count = 256
     """Transitions in an update."""
+    batch_per_env: Positive | None = None
+    """Raise `batch_size` to this many transitions for each env, where that is more."""
     warmup_steps: NonNegativeInt = 1_000
     """Env steps of uniformly random actions before learning starts."""
+    early_episode_steps: Count | None = None
+    """In a run's first half, restart episodes of this many steps or a tenth of the env's so far."""
     steps: Count = 1
     """Steps per env per iteration."""
     updates: Count = 1
@@ -39,7 +47,9 @@ class ReplayConfig:
     hindsight: FixedOnOrOff[PositiveFraction | None] = None
     """The share of each batch that gets a goal reached later in its episode; 0.8 is usual."""
     noise_steps: Fixed[Count | None] = None
-    """Box actions: explore with pink noise, correlated over up to this many steps."""
+    """Box actions: explore with noise that lasts for up to this many steps."""
+    noise: Fixed[Literal["pink", "held"]] = "pink"
+    """With `noise_steps`: noise that drifts, or draws that are each repeated for a random time."""
     sequence_length: Count = 16
     """With memory: consecutive steps that are learned from together."""
     burn_in: NonNegativeInt = 8
@@ -48,6 +58,14 @@ class ReplayConfig:
     def __post_init__(self) -> None:
         if min(self._n_steps_ends) < 1:
             raise SettingError("n_steps", "should start and end at 1 or more")
+        if self.noise != "pink" and self.noise_steps is None:
+            raise SettingError("noise", "needs noise_steps, the longest that it lasts")
+
+    def for_envs(self, envs: int) -> Self:
+        """With the batch size that this many envs give."""
+        return replace(
+            self, batch_size=max(self.batch_size, round((self.batch_per_env or 0) * envs))
+        )
 
     @property
     def _n_steps_ends(self) -> tuple[float, float]:

@@ -1,8 +1,7 @@
 """Off-policy batches: collect, store, sample."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from rl_lightning.core.devices import widest_float
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import Schedule, value_at
+from rl_lightning.experience.augmentation import RandomShifts
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.iterations import Graphed, IterationDataset
@@ -20,37 +20,19 @@ from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import ACHIEVED, DESIRED, Hindsight
+from rl_lightning.experience.replay.noise import NOISES
 from rl_lightning.experience.replay.priorities import Priorities
 from rl_lightning.experience.replay.sampling import (
     Demonstrations,
     SequenceBatches,
     TransitionBatches,
 )
+from rl_lightning.experience.symmetry import Symmetry
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.functional.by_device import running_totals, sample_uniformly
 from rl_lightning.networks.normalization import ReturnUnit, RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
-
-
-class PinkNoise:
-    """Standard normal noise with a spectrum near 1/f (Eberhard et al., 2023).
-
-    It is a sum of Ornstein-Uhlenbeck processes, with time constants from 1 to `longest` steps. So
-    it needs no episode length, and its whole state is a few numbers.
-    """
-
-    def __init__(self, longest: int, shape: tuple[int, int], rng: DeviceRng) -> None:
-        times = np.geomspace(longest, 1, math.ceil(math.log(longest, 4)) + 1)
-        self._kept = torch.from_numpy(np.exp(-1 / times)[:, None, None]).float().to(rng.device)
-        self._renewed, self._rng = (1 - self._kept.square()).sqrt(), rng
-        self.state = rng.normal(len(times), *shape)
-
-    def __call__(self, steps: int) -> Tensor:
-        """[steps, envs, actions]"""
-        states = self._renewed * self._rng.normal(steps, *self.state.shape)
-        for state in states:
-            self.state = state.addcmul_(self._kept, self.state)
-        return states.sum(1) / math.sqrt(len(self.state))
+from rl_lightning.spaces.fields import Field
 
 
 def stored_state_size(policy: Policy[Any]) -> int:
@@ -86,7 +68,10 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         hindsight: Hindsight | None = None,
         demonstrations: Demonstrations | None = None,
         unit: RewardUnit | None = None,
+        symmetry: Symmetry | None = None,
+        images: Sequence[Field] = (),
     ) -> None:
+        """`images` are those that batches get shifted."""
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
         self._inputs, self._config, self._epsilon = inputs, config, epsilon
@@ -114,8 +99,11 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         )
         self._noise = None
         if config.noise_steps is not None:
-            self._noise = PinkNoise(config.noise_steps, (envs, width), collector.device_rng)
+            self._noise = NOISES[config.noise](
+                config.noise_steps, (envs, width), collector.device_rng
+            )
             collector.draw_noise = self._noise
+        self._symmetry, self._shifts = symmetry, RandomShifts(images, self._rng)
         self._batches = (SequenceBatches if inputs.policy.memory_size else TransitionBatches)(
             self.buffer,
             inputs,
@@ -126,6 +114,8 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
             demonstrations=demonstrations,
             unit=unit,
             limits=limits,
+            symmetry=symmetry,
+            shifts=self._shifts,
         )
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self.on_collected: Callable[[int], None] = lambda steps_before: None
@@ -141,6 +131,7 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         return self._config.updates
 
     def use_graphs(self, graphed: Graphed) -> None:
+        self._shifts.use_graphs(graphed)
         if self.collector.is_on_device_of_policy:
             self.collector.use_graphs(graphed)
 
@@ -159,6 +150,7 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
             self._has_begun = True
             self._warn_if_all_warm_up()
         self._update_priorities()
+        self._restart_long_episodes()
         config, before = self._config, self.collector.env_steps
         due = range(before, before + self.iteration_steps, self.collector.stride)
         epsilons = np.array([self.epsilon_at(step) for step in due])
@@ -168,6 +160,16 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         if is_warm and not self.buffer.is_empty:
             for done in range(0, config.updates, self._batches_at_once):
                 yield from self._sample(min(self._batches_at_once, config.updates - done))
+
+    def _restart_long_episodes(self) -> None:
+        """Keep one mishap, such as a robot on its back, from filling a young replay buffer.
+
+        Limits are steered by whole episodes, so those are left alone.
+        """
+        collector, least = self.collector, self._config.early_episode_steps
+        if least is None or collector.limits or 2 * collector.env_steps >= self.total_steps:
+            return
+        collector.restart_episodes_of(max(least, collector.env_steps // collector.stride // 10))
 
     def _warn_if_all_warm_up(self) -> None:
         last = (
@@ -194,6 +196,9 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         if self._inputs.are_normalized:
             seen = {key: rows[:-1] for key, rows in rollout.observations.items()}
             self._inputs.observe(seen, rollout.valid)
+            if self._symmetry is not None:
+                flat = {key: rows.flatten(0, 1) for key, rows in seen.items()}
+                self._inputs.observe(self._symmetry.observations(flat), rollout.valid)
             if self._hindsight is not None:  # the networks will be given these as goals too
                 self._inputs.observe({DESIRED: seen[ACHIEVED]}, rollout.valid)
 

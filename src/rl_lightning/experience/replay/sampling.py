@@ -1,7 +1,7 @@
 """From indices of the replay buffer to batches on the policy's device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.experience.replay.hindsight import Hindsight
+from rl_lightning.experience.symmetry import Symmetry
 from rl_lightning.experience.transitions import Inputs, Transitions
 from rl_lightning.functional.by_device import set_rows_first
 from rl_lightning.networks.normalization import RewardUnit, Tensors
@@ -122,7 +123,10 @@ class TransitionBatches:
         demonstrations: Demonstrations | None = None,
         unit: RewardUnit | None = None,
         limits: Limits | None = None,
+        symmetry: Symmetry | None = None,
+        shifts: Callable[[Tensors], Tensors] = lambda inputs: inputs,
     ) -> None:
+        self._symmetry, self._shifts = symmetry, shifts
         self._buffer, self._inputs, self._config, self._gamma = buffer, inputs, config, gamma
         self._rng, self._hindsight, self._demonstrations = rng, hindsight, demonstrations
         self._unit, self._limits, self._device = unit, limits, inputs.policy.device
@@ -159,7 +163,10 @@ class TransitionBatches:
                 n_steps=n_steps,
                 rng=rng,
             )
-        now, following = self._inputs(drawn.observations), self._inputs(drawn.next_observations)
+        if self._symmetry is not None:
+            drawn = self._symmetry.every_other(drawn)
+        now = self._shifts(self._inputs(drawn.observations))
+        following = self._shifts(self._inputs(drawn.next_observations))
         rest = self._columns(drawn.actions, drawn.rewards, drawn.discounts, weights)
         parts = [[now], [following], [rest]]
         if batches > 1:
@@ -221,17 +228,27 @@ class SequenceBatches(TransitionBatches):
         rewards, discounts, reached = buffer.n_step(acted, self._gamma, self._n_steps)
         next_rows = rows + count * buffer.steps_between(acted, reached)
         places = to_tensors({"starts": starts, "rows": rows, "next_rows": next_rows}, self._device)
-        inputs, self._count = self._inputs(buffer.read(sequences.flatten())), count
+        seen, actions = buffer.read(sequences.flatten()), buffer.actions[acted]
+        memory, self._count = buffer.memories[sequences[0]], count
+        if self._symmetry is not None:
+            # Every other sequence, whose memory then starts blank, as none was stored for it.
+            chosen = torch.arange(count, device=buffer.device) % 2 == 1
+            actions = self._symmetry.actions_where(
+                chosen[self._owners], buffer.read(acted), actions
+            )
+            seen = self._symmetry.where(chosen.repeat(len(sequences)), seen)
+            memory = memory * ~chosen[:, None]
+        inputs = self._shifts(self._inputs(seen))
         late = {key: each[config.burn_in * count :] for key, each in inputs.items()}
         yield ReplayBatch(
             inputs={key: each[places["rows"]] for key, each in late.items()},
             next_inputs={key: each[places["next_rows"]] for key, each in late.items()},
             sequences=inputs,
             places=places,
-            memory=buffer.memories[sequences[0]].to(self._device),
+            memory=memory.to(self._device),
             burn_in=config.burn_in,
             multipliers=self._multipliers,
-            **self._columns(buffer.actions[acted], rewards, discounts, weights[self._owners]),
+            **self._columns(actions, rewards, discounts, weights[self._owners]),
         )
 
     def errors_by_index(self, errors: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """The `rollout` and `streams` groups of settings."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, Self
 
 from rl_lightning.core.validation import (
     Count,
     Fixed,
     Fraction,
     NonNegativeInt,
+    Positive,
     Real,
     SettingError,
     group,
@@ -24,6 +26,8 @@ class RolloutConfig:
     """Passes over the rollout."""
     minibatch_size: Count | None = 256
     """Most samples in an update; null for all of them. An uneven split is spread evenly."""
+    minibatch_per_env: Positive | None = None
+    """Raise `minibatch_size` to this many samples for each env, where that is more."""
     window: Fixed[Count | None] = None
     """Learn from the last this many samples, each with the log-probability it was collected at."""
     updates: Count | None = None
@@ -40,6 +44,13 @@ class RolloutConfig:
     """Divide rewards by the running spread of their discounted sum, and clip them to ±10."""
     sequence_length: Fixed[Count] = 16
     """With memory: steps that gradients flow back through. It should divide `steps`."""
+
+    def for_envs(self, envs: int) -> Self:
+        """With the minibatch size that this many envs give."""
+        if self.minibatch_size is None or self.minibatch_per_env is None:
+            return self
+        size = max(self.minibatch_size, round(self.minibatch_per_env * envs))
+        return replace(self, minibatch_size=size)
 
     def length_for(self, network: NetworkConfig) -> int:
         """Of a sequence. One as long as the window can hold the state that it starts from."""

@@ -1,8 +1,9 @@
 """Fresh on-policy minibatches: collect, compute returns, shuffle."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import Schedule, value_at
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.source import EnvInfo
+from rl_lightning.experience.augmentation import RandomShifts
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout, rollout_of_team
 from rl_lightning.experience.iterations import Graphed, IterationDataset
@@ -25,7 +27,9 @@ from rl_lightning.experience.rollouts.minibatches import (
     repeated,
 )
 from rl_lightning.experience.rollouts.returns import Returns
+from rl_lightning.experience.symmetry import Symmetry
 from rl_lightning.networks.config import NetworkConfig
+from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.teams import Place
 
 _BYTES_BESIDE_OBSERVATION = 100
@@ -60,17 +64,23 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         config: RolloutConfig,
         total_steps: int,
         inference: Callable[[], AbstractContextManager[None]],
+        *,
+        symmetry: Symmetry | None = None,
+        images: Sequence[Field] = (),
     ) -> None:
         """`returns` are by team, or under "" for a single policy.
 
-        `inference` runs the networks as `training_step` does, but without gradients.
+        `inference` runs the networks as `training_step` does, but without gradients. `images` are
+        those that minibatches get shifted.
         """
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
+        self._envs = envs = collector.num_envs * (1 if symmetry is None else 2)
+        config, first = config.for_envs(envs), next(iter(returns.values()))
         self._returns, self._config, self._inference = returns, config, inference
-        envs, first = collector.num_envs, next(iter(returns.values()))
         self._length = config.length_for(first.policy.config)
         self._rng = DeviceRng(collector.rng, first.policy.device)
+        self._symmetry, self._shifts = symmetry, RandomShifts(images, self._rng)
         self._places = {
             team: Place.of(team, collector.layout.actions, each.policy.masked)
             for team, each in returns.items()
@@ -102,6 +112,7 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         self._skipping = True
 
     def use_graphs(self, graphed: Graphed) -> None:
+        self._shifts.use_graphs(graphed)
         if self.collector.is_on_device_of_policy:
             self.collector.use_graphs(graphed)
             for each in self._returns.values():
@@ -110,6 +121,8 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
     def iteration(self) -> Iterator[RolloutBatch]:
         config, self._skipping = self._config, False
         rollout = self.collector.collect(config.steps, self._random_share())  # act and step
+        if self._symmetry is not None:
+            rollout = self._symmetry.beside(rollout)
         samples = self._compute_returns(rollout)
         epochs = config.updates or config.epochs
         for epoch in range(1, epochs + 1):
@@ -146,7 +159,9 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         for team, samples in by_team.items():
             shares = self._shares(self._rng.permutation(len(samples) // length), self._most[team])
             batches += minibatches(samples, *shares, length, is_last, team)
-        return batches
+        if not self._shifts.is_on:
+            return batches
+        return [replace(batch, inputs=self._shifts(batch.inputs)) for batch in batches]
 
     def _shares(self, order: Tensor, most: int) -> tuple[Tensor, list[int]]:
         """The sequences of a pass, and how many of them each minibatch takes."""
@@ -162,7 +177,10 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         return order, [size + 1] * larger + [size] * (batches - larger)
 
     def _prepared(self, samples: Samples, rollout: Rollout, team: str) -> Samples:
-        envs = self.collector.num_envs
+        envs = self._envs
+        if self._symmetry is not None:  # a mirrored action was as likely as the one that was taken
+            log_probs = samples.columns["log_probs"].view(-1, 2, envs // 2)[:, :1]
+            samples.columns["log_probs"] = log_probs.repeat(1, 2, 1).flatten()
         if (rows := rollout.valid_rows()) is None:
             samples = samples.by_sequence(envs, self._length)
         else:

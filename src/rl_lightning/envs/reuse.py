@@ -1,0 +1,54 @@
+"""Reusing tensor simulators from one run to the next, as each may take minutes to build."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class _Built:
+    settings: Hashable
+    env: Any
+    restore: Callable[[], None] | None = None
+    """While nobody uses it: makes it as new."""
+
+
+_pools: list[list[_Built]] = []
+
+
+@contextmanager
+def reusing_simulators() -> Iterator[None]:
+    """Meanwhile, a tensor simulator that is closed stays open for the next with its settings."""
+    _pools.append([])
+    try:
+        yield
+    finally:
+        for built in _pools.pop():
+            if built.restore is not None and hasattr(built.env, "close"):
+                built.env.close()
+
+
+def is_reusing() -> bool:
+    return bool(_pools)
+
+
+def take_or_build(settings: Hashable, build: Callable[[], Any]) -> Any:
+    """An idle simulator with these settings, or else a new env."""
+    for built in _pools[-1]:
+        if built.restore is not None and built.settings == settings:
+            built.restore()
+            built.restore = None
+            return built.env
+    _pools[-1].append(built := _Built(settings, build()))
+    return built.env
+
+
+def put_back(layers: Iterable[Any], restore: Callable[[], None]) -> bool:
+    """Keep a simulator open, if one of its layers came from `take_or_build`."""
+    identities = set(map(id, layers))
+    for built in _pools[-1] if _pools else ():
+        if id(built.env) in identities:
+            built.restore = restore
+            return True
+    return False
