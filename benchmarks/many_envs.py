@@ -20,7 +20,7 @@ import torch
 from benchmarks.locomotion import LAYERS
 
 ENVS, EPISODES, POINTS = 256, 16, 10
-SAC_UPDATES = 4
+SAC_UPDATES = 8
 """For each step of the pool, as in sac/locomotion.yaml."""
 
 Curve = list[tuple[int, int]]
@@ -99,7 +99,7 @@ def _rsl_rl_config(algorithm: str) -> dict[str, Any]:
         actor = {"distribution_cfg": {"class_name": "SquashedGaussianDistribution"}}
         actor["network_cfg"] = blocks | {"num_blocks": 1, "expansion": 1}
         critic = {"class_name": "QMLPModel"}
-        critic["network_cfg"] = blocks | {"num_blocks": 2, "expansion": 2}
+        critic["network_cfg"] = blocks | {"num_blocks": 1, "expansion": 2}
     return {
         "num_steps_per_env": steps,
         "save_interval": 10**9,

@@ -52,7 +52,7 @@ def walkers() -> Rows:
 
 
 def cheetah_at_10_000(seed: int) -> dict[str, float]:
-    """The greedy policy's return, and the largest share of an episode that it spends on its back."""
+    """The greedy return, and the largest share of an episode that is spent on its back."""
 
     class Stop(lightning.Callback):
         def on_report(self, trainer: Any, algorithm: Any, metrics: Any) -> None:

@@ -63,6 +63,7 @@ def page(name):
             "docs/from-stable-baselines3.md",
             "docs/recipes.md",
             "docs/results.md",
+            "docs/robots.md",
             "docs/scaling.md",
             "docs/tracking.md",
         ),

@@ -8,7 +8,7 @@ model:
       num_envs: 256
     total_steps: 100_000
     gamma: 0.98
-    temperature: 0.01
+    temperature: 0.1
     entropy_per_entry: -0.5
     actor_every: 2
     tau: 0.01
@@ -17,19 +17,20 @@ model:
       batch_size: 256
       batch_per_env: 1
       warmup_steps: 10_000
+      early_episode_steps: 100
       steps: 1
-      updates: 4
-      n_steps: 3
+      updates: 8
+      n_steps: {start: 1, end: 3, fraction: 0.4}
       noise: held
       noise_steps: 16
     network:
       residual: true
       hidden_sizes: [128, 128]
-      critic_hidden_sizes: [128, 256, 256]
+      critic_hidden_sizes: [128, 256]
       layer_norm: true
       batch_norm: true
       weight_norm: true
-      atoms: 101
+      atoms: 51
     optimizer:
       lr: {start: 1.0e-3, end: 1.0e-4}
     evaluation:

@@ -2,6 +2,7 @@
 
 import gymnasium
 import pytest
+import torch
 
 from benchmarks.recipes import RefuseIllegal
 from rl_lightning import InputError, load_policy
@@ -36,6 +37,7 @@ def fit_briefly(name, *overrides, trust_code=False):
         ("recipes/dqn.yaml", OFF_POLICY, None),
         ("recipes/portfolio.yaml", ON_POLICY, None),
         ("ppo/cue_recall.yaml", ON_POLICY, None),
+        ("pixels.yaml", OFF_POLICY, None),
         ("rainbow.yaml", OFF_POLICY, None),
         ("her.yaml", OFF_POLICY, None),
         pytest.param(
@@ -57,6 +59,26 @@ def test_trains_and_saves_a_policy_that_acts(name, overrides, needs):
     if needs:
         pytest.importorskip(needs)
     fit_briefly(name, *overrides)
+
+
+@pytest.mark.parametrize("name", ["ppo/locomotion.yaml", "sac/locomotion.yaml"])
+@pytest.mark.parametrize("envs", [64, pytest.param(16_384, marks=pytest.mark.slow)])
+def test_the_configs_for_many_envs_need_only_an_env_and_a_budget(name, envs):
+    sizes = [f"--model.env.num_envs={envs}", f"--model.total_steps={max(10_200, 2 * envs)}"]
+    config = load_config(["--config", name, *sizes, "--model.evaluation.every=null"])
+    assert torch.load(train(config, quiet=True).checkpoint)["global_step"] > 0
+
+
+def test_a_student_on_a_tensor_simulator_reads_no_privileged_key():
+    short = ["--model.env.num_envs=4", "--model.total_steps=96", "--model.evaluation.every=null"]
+    of_teacher = [
+        "--model.env.id=examples.blind_point_mass:BlindPointMass-v0",
+        "--model.network.observation_keys=[privileged]",
+    ]
+    teacher = train(load_config(["--config=ppo/locomotion.yaml", *short, *of_teacher]), quiet=True)
+    taught = f"--model.teacher.checkpoint={teacher.checkpoint}"
+    student = train(load_config(["--config=ppo/student.yaml", *short, taught]), quiet=True)
+    assert [field.key for field in load_policy(student.checkpoint).fields] == ["policy"]
 
 
 def test_the_student_finds_its_teacher_and_then_needs_it_no_more():

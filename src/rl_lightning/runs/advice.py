@@ -121,7 +121,9 @@ def has_learned(history: History, is_tuning: bool) -> bool:
 def updates_too_large(run: Evidence) -> str | None:
     sizes, kl = run.history.values(WEIGHT_SIZE), run.history.values("policy/kl")
     growth = sizes[-1] / max(sizes[0], 1e-30) if len(sizes) else 1.0
-    if len(kl) and (worst := np.quantile(kl, 0.9)) > run.threshold(0.5, 0.1):
+    # A teacher moves the policy far on purpose, and a mirror image counts as a move.
+    is_measure = not (run.settings.get("teacher.checkpoint") or run.settings.get("symmetry"))
+    if is_measure and len(kl) and (worst := np.quantile(kl, 0.9)) > run.threshold(0.5, 0.1):
         sign = f"the policy moved by a KL divergence of {worst:.2g} at a time, where 0.02 is usual"
     elif growth > run.threshold(25, 8):
         sign = f"the weights grew to {growth:,.0f} times their size"
