@@ -7,7 +7,7 @@ model:
     env:
       id: CartPole-v1
     total_steps: 30_000
-    gamma: 0.99
+    gamma: 0.997  # at 0.99, a drift that takes 400 steps to leave the track costs nothing
     # With fewer random actions a good policy never falls, and all actions come to look alike.
     epsilon: {kind: exponential, start: 0.9, end: 0.15, steps: 1_000}
     tau: 0.05

@@ -20,9 +20,6 @@ model:
       early_episode_steps: 100
       steps: 1
       updates: 8
-      n_steps: {start: 1, end: 3, fraction: 0.4}
-      noise: held
-      noise_steps: 16
     network:
       residual: true
       hidden_sizes: [128, 128]
