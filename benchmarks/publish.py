@@ -14,7 +14,7 @@ from pathlib import Path
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 COMMANDS = {
     **{x: f"untuned FOLDER --studies {x}" for x in ("known", "applied", "held_out", "units")},
-    **{x: f"{x} FOLDER" for x in ("reach", "multi_agent", "targets")},
+    **{x: f"{x} FOLDER" for x in ("reach", "limits", "multi_agent", "targets")},
     **{
         x: x for x in ("recipes", "logged_data", "fine_tuning", "speed", "fast_paths", "simulators")
     },

@@ -40,6 +40,8 @@ def test_every_shipped_config_builds(name, tmp_path):
     options = ["--config", name, "--model.total_steps", "7"]
     if name == "ppo/repeat_previous.yaml":  # no extra brings POPGym
         options += ["--model.env.id", "examples.cue_recall:CueRecall-v0"]
+    if name == "ppo/student.yaml":  # its teacher has to be trained first
+        options += ["--model.teacher", "null"]
     if name in ("bc.yaml", "iql.yaml"):  # these have no data of their own
         record(lambda observation: 0, "CartPole-v1", episodes=20, output=tmp_path / "logs.npz")
         options += ["--model.data.source", str(tmp_path / "logs.npz")]

@@ -60,6 +60,16 @@ def test_a_sweeps_score_is_the_final_return_until_the_run_trains_on():
     assert "measured in different ways" in comparison.warnings[-1]
 
 
+def test_greedy_scores_are_not_ranked_against_those_of_training():
+    runs = [make_run(10, 0), make_run(10, 1)]
+    for run, trained in zip(runs, (4.0, 6.0), strict=True):
+        run.curves["rollout/episode_return"] = Curve(np.array([1000]), np.array([trained]))
+    del runs[1].curves["eval/mean_return"]
+    [comparison] = compare(runs)
+    assert comparison.groups[0].returns.tolist() == [4, 6]
+    assert "Scores are of training episodes" in comparison.warnings[-1]
+
+
 def test_groups_are_ranked_by_the_metric_that_was_asked_for_or_that_the_runs_chose():
     def ranking(metric=None, **params):
         runs = [

@@ -1,8 +1,10 @@
 """`model.limits`: the multipliers, and what it means to be best within the limits."""
 
 import functools
+from pathlib import Path
 from types import SimpleNamespace
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,7 @@ from rl_lightning.runs.curves import History
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.sweep import Sweep, run_sweep
 from tests import toys
-from tests.algorithms.running import fit, small, toy
+from tests.algorithms.running import fit, small, toy, variant
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")
 
@@ -177,3 +179,22 @@ def test_under_limits_sac_ends_greedy_and_with_a_slow_actor():
     assert last["schedule/actor_learning_rate"] < last["schedule/learning_rate"] / 10
     assert model.dataset.collector.noise_scale == 0
     assert last["loss/cost"] > 0
+
+
+def test_a_sac_run_of_format_2_resumes_with_its_optimizer_and_gains_cost_critics():
+    path = Path(__file__).with_name("format-2-sac-limits.ckpt")
+    (saved,) = torch.load(path)["optimizer_states"][0]["state"].values()
+
+    class Moments(lightning.Callback):
+        def on_train_start(self, trainer, algorithm):
+            state = trainer.optimizers[0].state_dict()["state"]
+            self.loaded = torch.cat([each["exp_avg"] for each in state.values()])
+
+    model = variant("sac-limits")
+    watch = fit(model, moments := Moments(), ckpt_path=path)
+    before, added = moments.loaded.tensor_split([len(saved["exp_avg"])])
+    assert torch.equal(before, saved["exp_avg"])
+    assert len(added)
+    assert not added.any()
+    assert watch.steps == [96, 128]
+    assert watch.curve("loss/cost")

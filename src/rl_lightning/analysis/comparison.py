@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -158,6 +158,8 @@ def _warnings(
     if stretched := [run.name for run in runs if _schedule_was_stretched(run)]:
         yield f"A resume changed the budget, and so the schedules, of {_some(stretched)}."
     measures = sorted({str(run.last_measure(metric)) for run in runs})
+    if len(measures) == 1 and measures[0].startswith("rollout/"):
+        yield "Scores are of training episodes, as not every run ended with an evaluation."
     if len(measures) > 1:
         title = "returns" if metric == MEAN_RETURN else f"values of {metric_title(metric)}"
         yield f"Final {title} were measured in different ways: {', '.join(measures)}."
@@ -168,6 +170,19 @@ def _schedule_was_stretched(run: Run) -> bool:
     schedules = [key.removesuffix("kind") for key in run.params if key.endswith(".kind")]
     follows_budget = any(run.params.get(f"{key}steps") == "None" for key in schedules)
     return follows_budget and any(each.key == "total_steps" for each in resume_changes(run.tags))
+
+
+def _measured_alike(runs: list[Run], metric: str) -> list[Run]:
+    """If some run has only training episodes, which explore, all are ranked by those."""
+    names = curve_names(metric)
+    has_no_other = any(run.last_measure(metric) == names.training for run in runs)
+    if not (has_no_other and all(names.training in run.curves for run in runs)):
+        return runs
+    others = set(names) - {names.training}
+    return [
+        replace(run, curves={name: x for name, x in run.curves.items() if name not in others})
+        for run in runs
+    ]
 
 
 def _compare_on(
@@ -181,6 +196,7 @@ def _compare_on(
     for run in runs:
         reason = _left_out_because(run, metric)
         (left_out[reason] if reason else finished).append(run)
+    finished = _measured_alike(finished, metric)
     seeds: dict[tuple[tuple[str, str], ...], dict[str, Run]] = defaultdict(dict)
     for run, settings in zip(finished, group_settings(finished), strict=True):
         by_seed, seed = seeds[tuple(settings.items())], run.seed or run.id

@@ -119,7 +119,7 @@ def _frame_stack(env: gymnasium.Env) -> int:
     """Of a stack that no wrapper changes afterwards."""
     env = next(layer for layer in layers(env) if type(layer) not in _PASSING_WRAPPERS)
     is_stack = isinstance(env, FrameStackObservation) and env.padding_type == "reset"
-    return env.stack_size if is_stack else 1  # type: ignore[attr-defined]
+    return env.stack_size if is_stack else 1
 
 
 def find_compiled(
