@@ -7,7 +7,7 @@ model:
     env:
       id: CartPole-v1
     total_steps: 30_000
-    gamma: 0.997  # at 0.99, a drift that takes 400 steps to leave the track costs nothing
+    gamma: 0.995  # at 0.99 a slow drift off the track costs next to nothing, and 0.997 can diverge
     # With fewer random actions a good policy never falls, and all actions come to look alike.
     epsilon: {kind: exponential, start: 0.9, end: 0.15, steps: 1_000}
     tau: 0.05
@@ -20,6 +20,7 @@ model:
       updates: 1
       # The target follows in 200 updates, so one-step returns reach the end of the track too late.
       n_steps: 8
+      prioritized: true  # a good policy seldom reaches the track's end, so those steps are rare
     network:
       hidden_sizes: [256, 256, 256]
       activation: relu

@@ -131,8 +131,6 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
         "replay.n_steps": 3,
     }
     if algorithm is SAC:
-        # A policy at the edge of falling needs steady critics, and steps that end at zero.
-        settings |= {"network.layer_norm": "critic", "optimizer.lr": _fading(1e-3)}
         settings |= {"temperature": 0.1} | (_lasting_noise(seen) if seen.is_sparse else {})
     return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
 
