@@ -7,9 +7,10 @@ model:
     env:
       id: CartPole-v1
     total_steps: 30_000
-    gamma: 0.995  # at 0.99 a slow drift off the track costs next to nothing, and 0.997 can diverge
-    # With fewer random actions a good policy never falls, and all actions come to look alike.
-    epsilon: {kind: exponential, start: 0.9, end: 0.15, steps: 1_000}
+    gamma: 0.99
+    # With few random actions a good policy never falls. All actions then look alike, and the
+    # greedy one drifts off the track.
+    epsilon: {kind: exponential, start: 0.9, end: 0.5, steps: 1_000}
     tau: 0.05
     target_every: 10
     replay:
@@ -20,7 +21,6 @@ model:
       updates: 1
       # The target follows in 200 updates, so one-step returns reach the end of the track too late.
       n_steps: 8
-      prioritized: true  # a good policy seldom reaches the track's end, so those steps are rare
     network:
       hidden_sizes: [256, 256, 256]
       activation: relu
