@@ -40,8 +40,10 @@ def take_or_build(settings: Hashable, build: Callable[[], Any]) -> Any:
             built.restore()
             built.restore = None
             return built.env
-    _pools[-1].append(built := _Built(settings, build()))
-    return built.env
+    env = build()
+    if hasattr(getattr(env, "unwrapped", env), "num_envs"):  # a single env is never kept
+        _pools[-1].append(_Built(settings, env))
+    return env
 
 
 def put_back(layers: Iterable[Any], restore: Callable[[], None]) -> bool:
