@@ -22,6 +22,7 @@ COMMANDS = {
         x: f"robots FOLDER --studies {x}"
         for x in ("many_envs", "symmetry", "pixels", "walkers", "gait")
     },
+    **{x: f"plants FOLDER --studies {x}" for x in ("control", "lateness", "attach")},
     "table": "results FOLDER",
     "compiled": "results FOLDER --compile",
     "teacher": "recipes teacher --seeds 20 --first_seed 100",

@@ -42,6 +42,8 @@ def test_every_shipped_config_builds(name, tmp_path):
         options += ["--model.env.id", "examples.cue_recall:CueRecall-v0"]
     if name == "ppo/student.yaml":  # its teacher has to be trained first
         options += ["--model.teacher", "null"]
+    if name == "plant.yaml":  # a default controller would be let loose on the user's plant
+        options += ["--model.controller.player", "examples.two_tanks.PI"]
     if name in ("bc.yaml", "iql.yaml"):  # these have no data of their own
         record(lambda observation: 0, "CartPole-v1", episodes=20, output=tmp_path / "logs.npz")
         options += ["--model.data.source", str(tmp_path / "logs.npz")]

@@ -210,3 +210,40 @@ def mirror_everything(observations, actions):
     """For `Everything` with Box actions, which is not symmetric, so only shapes count."""
     flipped = {"image": observations["image"].flip(2), "position": -observations["position"]}
     return flipped | {"secret": 2 - observations["secret"]}, -actions
+
+
+class Integrator:
+    """A controller with a state, for Pendulum."""
+
+    def __init__(self):
+        self.total = 0.0
+
+    def __call__(self, observation):
+        self.total += float(observation[2])
+        return -float(observation[1]) - 0.1 * self.total
+
+
+class Jobs(gymnasium.Env):
+    """One job pays 1 in 1 s, and the other 2 in 10 s. Any other `lengths` may be given."""
+
+    observation_space = gymnasium.spaces.Box(-1.0, 1.0, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, lengths=(1.0, 10.0)):
+        self.lengths = lengths
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        info = {} if self.lengths[action] is None else {"seconds": self.lengths[action]}
+        return np.ones(1, np.float32), 1.0 + action, False, self.steps == 25, info
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]

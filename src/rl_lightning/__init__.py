@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from rl_lightning.envs.compiled.interface import CompiledEnv as CompiledEnv
     from rl_lightning.envs.compiled.parity import check_compiled as check_compiled
     from rl_lightning.envs.config import EnvConfig as EnvConfig
+    from rl_lightning.envs.config import FmuConfig as FmuConfig
     from rl_lightning.envs.config import Lessons as Lessons
     from rl_lightning.evaluation.config import EvaluationConfig as EvaluationConfig
     from rl_lightning.evaluation.estimation import estimate as estimate
@@ -46,7 +47,9 @@ if TYPE_CHECKING:
     from rl_lightning.experience.rollouts.config import RolloutConfig as RolloutConfig
     from rl_lightning.networks.config import NetworkConfig as NetworkConfig
     from rl_lightning.networks.policy import Policy as Policy
+    from rl_lightning.runs.attaching import attach as attach
     from rl_lightning.runs.tracking.store import open_store as open_store
+    from rl_lightning.spaces.controller import ControllerConfig as ControllerConfig
 
 _MODULE_OF = {
     "A2C": "algorithms.a2c",
@@ -65,11 +68,13 @@ _MODULE_OF = {
     "CompiledEnv": "envs.compiled.interface",
     "Component": "core.components",
     "ColumnsConfig": "experience.logged.config",
+    "ControllerConfig": "spaces.controller",
     "DataConfig": "experience.logged.config",
     "DemonstrationsConfig": "experience.logged.config",
     "ImitationConfig": "experience.logged.config",
     "EnvConfig": "envs.config",
     "EvaluationConfig": "evaluation.config",
+    "FmuConfig": "envs.config",
     "InputError": "core.errors",
     "KLConfig": "algorithms.objectives.kl",
     "Lessons": "envs.config",
@@ -83,6 +88,7 @@ _MODULE_OF = {
     "RuntimeConfig": "engine.config",
     "Schedule": "core.schedules",
     "TeacherConfig": "algorithms.objectives.distillation",
+    "attach": "runs.attaching",
     "check_compiled": "envs.compiled.parity",
     "load_config": "config.command_line",
     "load_policy": "checkpoints.loading",

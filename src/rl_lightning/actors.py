@@ -13,9 +13,9 @@ from rl_lightning.core.components import check_call
 from rl_lightning.core.errors import InputError
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field, select
+from rl_lightning.spaces.fields import MASK, Arrays, Field, select
 from rl_lightning.spaces.layout import ORIGINAL, Original
-from rl_lightning.spaces.values import constant, library_of
+from rl_lightning.spaces.values import library_of
 
 
 class BatchDraws(NamedTuple):
@@ -51,6 +51,8 @@ class Actor(ABC):
     """Whether it also acts on tensors. It does so when its state is one."""
     keeps_states = True
     """Whether learning needs the state that it acted from at each step."""
+    corrects = True
+    """Beside a controller: whether it chooses a correction, and not the whole action."""
 
     def initial_state(self, rows: int) -> np.ndarray:
         """The state at the start of an episode."""
@@ -96,37 +98,6 @@ class LearningActor(Actor):
         return zlib.crc32(
             b"".join(x.numpy(force=True).tobytes() for x in self.state_dict().values())
         )
-
-
-class _RateLimited(Actor):
-    """Holds another to `max_change`. Its state ends with the last values, less those at rest."""
-
-    def __init__(self, actor: Actor) -> None:
-        self._actor, self.actions = actor, actor.actions
-        self.memory_size = actor.memory_size + actor.actions.continuous_size
-        self._rest = actor.actions.rest(1)
-
-    def initial_state(self, rows: int) -> np.ndarray:
-        return np.hstack([self._actor.initial_state(rows), 0 * self.actions.rest(rows)])
-
-    def noise(self, generators: Generators) -> Noise | None:
-        return self._actor.noise(generators)
-
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        actor, actions, library = self._actor, self.actions, library_of(state)
-        rest = constant(self._rest, state)
-        memory, previous = state[:, : actor.memory_size], state[:, actor.memory_size :] + rest
-        chosen, memory = actor.act(observations | {PREVIOUS: previous}, memory, noise)
-        values = actions.limited(actor.values(chosen), previous)
-        moved = library.asarray(values[:, len(actions.sizes) :] - rest, dtype=state.dtype)
-        return values, library.hstack([memory, moved])
-
-    def values(self, chosen: np.ndarray) -> np.ndarray:
-        return chosen
-
-
-def rate_limited(actor: Actor) -> Actor:
-    return actor if actor.actions.max_change is None else _RateLimited(actor)
 
 
 class SideBySide(Actor):
@@ -188,7 +159,7 @@ class FunctionActor(Actor):
     It chooses elements of the action space, so it needs `actions` only to step a batch.
     """
 
-    reads_original = True
+    reads_original, corrects = True, False
 
     def __init__(
         self,

@@ -148,6 +148,8 @@ LIMITED = {
 MIRRORED = {"symmetry": "tests.toys.mirror_everything"}
 CAMERA = {"augment": "shift", "shared": True, "observation_keys": ["image", "position"]}
 RESIDUAL = {"residual": True, "hidden_sizes": [8, 16], "critic_hidden_sizes": None}
+CONTROLLED = {"env": {"id": "Pendulum-v1"}, "controller": {"player": "tests.toys.Integrator"}}
+TIMED = toy(toys.Jobs) | {"duration": "seconds"}
 # Between them, these use every option that has state.
 VARIANTS = {
     "ppo": (PPO, {"optimizer": DECAY}),
@@ -232,6 +234,11 @@ VARIANTS = {
             "actor_every": 2,
         },
     ),
+    "sac-controller-smooth": (
+        SAC,
+        CONTROLLED | {"env": {"kwargs": {"max_episode_steps": 21}, "max_action_change": 0.5}},
+    ),
+    "dqn-durations": (DQN, {"env": TIMED, "replay": PRIORITIZED}),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
 }

@@ -23,6 +23,7 @@ from rl_lightning.functional.losses import policy_gradient_loss, value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
+from rl_lightning.spaces.controller import ControllerConfig
 
 _ROLLOUT = RolloutConfig(steps=16, epochs=1, minibatch_size=None, scale_rewards=True)
 
@@ -38,6 +39,7 @@ class A2C(OnPolicy):
         entropy_weight: Weight of the entropy bonus.
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
         limits: By key of `info`, the most that the mean of its sum over an episode may be.
+        controller: A controller of your own, to which the policy learns a bounded correction.
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
     """
 
@@ -55,6 +57,7 @@ class A2C(OnPolicy):
         streams: dict[str, RewardStream] = {},  # noqa: B006
         limits: Fixed[CostLimits] = {},  # noqa: B006
         data: FixedOnOrOff[ImitationConfig | None] = None,
+        controller: Fixed[ControllerConfig | None] = None,
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = UNIT_FREE_NETWORK,
         optimizer: OptimizerConfig = FALLING_RATE,
@@ -66,7 +69,9 @@ class A2C(OnPolicy):
             if reuses:
                 problem = "reuses samples, which A2C cannot correct; PPO can"
                 raise SettingError(f"rollout.{key}", problem)
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
+        super().__init__(
+            env, total_steps, gamma, optimizer, evaluation, runtime, limits, controller
+        )
         self.build(network, rollout, streams, data)
         self.schedules["entropy_weight"] = entropy_weight
         self.value_weight = value_weight

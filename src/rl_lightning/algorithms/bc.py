@@ -49,7 +49,7 @@ class BC(Offline):
         runtime: RuntimeConfig = OFFLINE_RUNTIME,
     ) -> None:
         refuse_critic_settings("BC", network, optimizer)
-        refuse_changed("network", network, ["shared", "initial_action"], "is for PPO and A2C")
+        refuse_changed("network", network, ["initial_action"], "is for PPO and A2C")
         super().__init__(data, env, total_steps, 1.0, optimizer, evaluation, runtime)
         self.policy = self.make_policy(network, self.head_class)
         self.read_data(Inputs(self.policy, self.policy.fields), transitions=False)

@@ -22,6 +22,7 @@ from rl_lightning.envs.config import TASK_BACKENDS
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.augmentation import images_to_shift
 from rl_lightning.experience.logged.config import DemonstrationsConfig
+from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
 from rl_lightning.experience.replay.config import ReplayConfig
@@ -75,6 +76,9 @@ class OffPolicy(Algorithm[ReplayBatch]):
     ) -> None:
         """Make the policy, and any critics."""
         self._check_settings(network, replay)
+        self.refuse_with_controller(
+            {"data": data, "symmetry": symmetry, "replay.hindsight": replay.hindsight}
+        )
         if data is not None and network.memory is not None:
             problem = "cannot be combined with network.memory; start from BC with --init_from"
             raise SettingError("data", problem)
@@ -100,9 +104,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
         size = partial(ReplayBuffer.bytes_per_step, inputs.shapes, self.policy.actions.width)
         replay.check_size(size(stack, stored_state_size(self.policy)), size())
         self._reward_clip = clip = self.env.reward_clip or info.reward_clip
-        self.demonstrations = (
-            None if data is None else Demonstrations(data, self.policy, inputs.fields, clip)
-        )
+        self.demonstrations = None
+        if data is not None:
+            logs = open_logs(data, self.env.duration)
+            self.demonstrations = Demonstrations(data, logs, self.policy, inputs.fields, clip)
 
     def _check_settings(self, network: NetworkConfig, replay: ReplayConfig) -> None:
         refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")

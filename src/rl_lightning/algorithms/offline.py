@@ -57,7 +57,7 @@ class Offline(Algorithm[LoggedBatch]):
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
     ) -> None:
-        self.data, self._logs = data, open_logs(data)
+        self.data, self._logs = data, open_logs(data, getattr(env, "duration", None))
         super().__init__(cast(Any, env), total_steps, gamma, optimizer, evaluation, runtime)
         for key in ("schedules", "lessons", "randomize", "training_wrappers"):
             refuse_changed("env", self.env, [key], "needs training envs; this learns from data")
@@ -69,7 +69,7 @@ class Offline(Algorithm[LoggedBatch]):
 
     @property
     def has_env(self) -> bool:
-        return self.env.id is not None or self.env.factory is not None
+        return self.env.is_given
 
     def inspect_source(self) -> EnvInfo:
         if self.has_env:

@@ -19,7 +19,6 @@ from rl_lightning.algorithms.building import (
 )
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
-from rl_lightning.checkpoints.transfer import spread_for
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
@@ -37,7 +36,7 @@ from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.encoders import in_eval_mode
-from rl_lightning.networks.heads import StochasticHead
+from rl_lightning.networks.heads import StochasticHead, spread_for
 from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.networks.team_policies import TeamPolicies
@@ -119,7 +118,11 @@ class OnPolicy(Algorithm[RolloutBatch]):
         if not (head := head or self.head_class).has_distribution:
             raise InputError(f"{head.__name__} gives no distribution; subclass StochasticHead")
         info, self.rollout = self.env_info, rollout
-        check_sizes(rollout.for_envs(info.rows), info, network)
+        envs = self._envs_per_rollout = info.rows * (1 if symmetry is None else 2)
+        check_sizes(rollout.for_envs(envs), info, network, envs)
+        self.refuse_with_controller(
+            {"data": data, "symmetry": symmetry, "network.initial_action": network.initial_action}
+        )
         self.refuse_with_teams({"symmetry": symmetry, "network.augment": network.augment})
         if info.teams:
             return self._build_teams(network, streams, head, has_data=data is not None)
@@ -134,10 +137,6 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self._images = images_to_shift(network, [*self.policy.fields, *self.critic.fields])
         if symmetry is not None:
             self._symmetry = Symmetry(symmetry, info, self.policy.actions)
-            if (rollout.window or math.inf) < (samples := 2 * rollout.steps * info.rows):
-                raise SettingError(
-                    "rollout.window", f"is less than a mirrored rollout of {samples}"
-                )
         actions = self.policy.actions
         has_bounds = actions.continuous_size and actions.is_bounded and not actions.simplex
         self._keeps_means_inside = bool(self.limits and has_bounds)
@@ -293,7 +292,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
                 own.streams,
                 self._objectives(),
                 self.rollout,
-                envs=collector.num_envs * (1 if self._symmetry is None else 2),
+                envs=self._envs_per_rollout,
                 record=lambda values: metrics.record(_also_by_team(values, team)),
                 unit=own.reward_unit,
             )

@@ -36,6 +36,7 @@ from rl_lightning.functional.losses import (
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.settings.arguments import validated
+from rl_lightning.spaces.controller import ControllerConfig
 
 _LARGEST_LOG_RATIO = 20.0  # a ratio that overflows would make every weight NaN
 
@@ -55,6 +56,7 @@ class PPO(OnPolicy):
         streams: Named rewards, each with a value head. Empty for the environment's one reward.
         limits: By key of `info`, the most that the mean of its sum over an episode may be.
         teacher: A trained policy that supervises this one.
+        controller: A controller of your own, to which the policy learns a bounded correction.
         data: Demonstrations, for a cloning term or a stream with `source: imitation`.
         symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
@@ -77,6 +79,7 @@ class PPO(OnPolicy):
         teacher: TeacherConfig | None = None,
         data: FixedOnOrOff[ImitationConfig | None] = None,
         symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
+        controller: Fixed[ControllerConfig | None] = None,
         rollout: RolloutConfig = RolloutConfig(epochs=10, normalize_returns=True),
         network: NetworkConfig = UNIT_FREE_NETWORK,
         optimizer: OptimizerConfig = FALLING_RATE,
@@ -85,11 +88,14 @@ class PPO(OnPolicy):
     ) -> None:
         if dual_clip is not None and dual_clip <= 1:
             raise SettingError("dual_clip", f"should be greater than 1, not {dual_clip}")
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
+        super().__init__(
+            env, total_steps, gamma, optimizer, evaluation, runtime, limits, controller
+        )
         self.build(network, rollout, streams, data, symmetry=symmetry)
         self.schedules |= {"clip_range": clip_range, "entropy_weight": entropy_weight}
         self.dual_clip, self.value_clip, self.value_weight = dual_clip, value_clip, value_weight
         self.refuse_with_teams({"kl": kl.is_on, "teacher": teacher})
+        self.refuse_with_controller({"teacher": teacher})
         self.kl = kl
         if kl.is_on:
             self.objectives["kl"] = KLPenalty(kl)

@@ -76,7 +76,7 @@ class PQN(Algorithm[RolloutBatch]):
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         info = self.env_info
-        check_sizes(rollout, info, network)
+        check_sizes(rollout, info, network, info.rows)
         self.policy = self.make_policy(network, self.head_class)
         self._images = images_to_shift(network, self.policy.fields)
         self.streams = RewardStreams({}, gamma, rollout.scale_rewards, info)

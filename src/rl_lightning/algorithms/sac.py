@@ -35,6 +35,7 @@ from rl_lightning.networks.heads import SquashedHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import validated
+from rl_lightning.spaces.controller import ControllerConfig
 
 _MOST_VALUES_TRIED = 8
 _SHARE_OF_MOST_ENTROPY = 0.2
@@ -56,6 +57,7 @@ class SAC(ContinuousControl):
         actor_every: Critic updates for each update of the actor.
         tau: The share of the critics' weights that their targets take on at each update.
         limits: By key of `info`, the most that the mean of its sum over an episode may be.
+        controller: A controller of your own, to which the policy learns a bounded correction.
         data: Demonstrations to replay, as a share of each batch.
         symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
@@ -80,6 +82,7 @@ class SAC(ContinuousControl):
         limits: Fixed[CostLimits] = {},  # noqa: B006
         data: DemonstrationsConfig | None = None,
         symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
+        controller: Fixed[ControllerConfig | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
         optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
@@ -92,7 +95,9 @@ class SAC(ContinuousControl):
         ]:
             if is_set and not learn_temperature:
                 raise SettingError(key, "contradicts learn_temperature: false")
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime, limits)
+        super().__init__(
+            env, total_steps, gamma, optimizer, evaluation, runtime, limits, controller
+        )
         self.build(network, replay, self.head_class, data, symmetry)
         self.target_critics, self.tau = frozen_copy(self.critics), tau
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), learn_temperature)

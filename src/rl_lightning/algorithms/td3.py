@@ -8,6 +8,7 @@ from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
     Count,
+    Fixed,
     FixedOnOrOff,
     Fraction,
     NonNegative,
@@ -26,6 +27,7 @@ from rl_lightning.networks.heads import DeterministicHead
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import validated
+from rl_lightning.spaces.controller import ControllerConfig
 
 
 class TD3(ContinuousControl):
@@ -42,6 +44,7 @@ class TD3(ContinuousControl):
         target_noise_clip: The largest size of that noise.
         actor_every: Critic updates for each update of the actor and the targets.
         tau: The share of the online weights that the targets take on at each of their updates.
+        controller: A controller of your own, to which the policy learns a bounded correction.
         data: Demonstrations to replay, as a share of each batch.
         symmetry: The dotted path of `f(observations, actions)`, which mirrors a batch of both.
     """
@@ -65,13 +68,16 @@ class TD3(ContinuousControl):
         tau: PositiveFraction = 0.01,
         data: DemonstrationsConfig | None = None,
         symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
+        controller: Fixed[ControllerConfig | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
         optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
         evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
-        super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
+        super().__init__(
+            env, total_steps, gamma, optimizer, evaluation, runtime, controller=controller
+        )
         self.build(network, replay, self.head_class, data, symmetry)
         self.target_actor = frozen_copy(self.policy.network)
         self.target_critics = frozen_copy(self.critics)

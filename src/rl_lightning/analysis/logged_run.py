@@ -50,6 +50,7 @@ _IN_TRAINING = {MEAN_RETURN: "episode_return", "mean_length": "episode_length"}
 _READ_ON_REQUEST = (
     "mean_action_change",
     "std_return",
+    "worst_tenth",
     "mean_length",
     "episode_length",
     "episodes",

@@ -26,7 +26,15 @@ from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.config_checks import check_trainer_for_sweep
 
 _OF_THE_RACE = ("name", "cluster", "cluster_gpus")
-_DESCRIBE_THE_TASK = ("env", "total_steps", "evaluation", "streams", "limits", "network")
+_DESCRIBE_THE_TASK = (
+    "env",
+    "total_steps",
+    "evaluation",
+    "streams",
+    "limits",
+    "network",
+    "controller",
+)
 _COPIES = 8
 _SHARE_OF_FIRST_ROUND, _SHARE_OF_A_FINALIST = 0.3, 0.2
 _MOST_ENTRANTS, _LEAST_ROUND, _SHARE_TO_SPARE = 5, 4_000, 0.1
@@ -84,7 +92,7 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
     arguments = {key: given[key] for key in _DESCRIBE_THE_TASK if key in given}
     task = {**of_entrants(config), "model": {"class_path": "PPO", "init_args": arguments}}
     if isinstance(env := arguments.get("env"), dict) and "num_envs" not in env:
-        most = env.get("max_open")
+        most = env.get("max_open") or env.get("step_seconds")
         task = merge(task, {"model.env.num_envs": 1 if most else _COPIES})
     check_trainer_for_sweep(trainer := resolve(task)["trainer"], "auto.yaml")
     for key in ("max_epochs", "max_steps"):
@@ -93,6 +101,9 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
                 "differs between auto.yaml's entrants; use model.total_steps or trainer.max_time"
             )
             raise SettingError(f"trainer.{key}", problem)
+    if isinstance(env, dict) and env.get("duration") and "gamma" not in given:
+        problem = "is required with env.duration, as auto.yaml chooses a discount by the step"
+        raise SettingError("model.gamma", problem)
     return make_plan(task).algorithm
 
 
@@ -115,7 +126,7 @@ def _demonstrate(task: Algorithm, episodes: int, length: int, path: Path) -> Pat
     """Record the first baseline that is a rule, if the environment allows."""
     players = task.evaluation.baselines or ()
     rules = [each for each in players if not isinstance(each, str) and each.function]
-    if rules and not path.exists():
+    if rules and not (path.exists() or task.env.controller):
         with contextlib.suppress(InputError):  # a batch or a game
             record(
                 function_of(rules[0]),

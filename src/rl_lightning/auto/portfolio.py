@@ -25,6 +25,7 @@ Settings = dict[str, Any]
 _USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
 _MOST_ROWS_WITH_REPLAY = 64
 _LEAST_SPREAD = 0.03
+_WHY_REPLAY = "replay learns from few steps"
 _OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
 
 
@@ -80,12 +81,12 @@ def _is_many_robots(info: EnvInfo) -> bool:
     return is_batch and is_plain and not info.actions.sizes
 
 
+def _warm_up(total_steps: int, most: int) -> Settings:
+    return {"replay.warmup_steps": min(total_steps // 20, most)}
+
+
 def _locomotion(seen: Survey) -> tuple[Candidate, Candidate]:
     """The two configs for many envs. Their own settings size them."""
-
-    def replay_for(total_steps: int) -> Settings:
-        return {"replay.warmup_steps": min(total_steps // 20, 10_000)}
-
     horizon = min(seen.length, _USUAL_HORIZON)
     ppo = Candidate(
         "ppo",
@@ -96,9 +97,9 @@ def _locomotion(seen: Survey) -> tuple[Candidate, Candidate]:
     )
     sac = Candidate(
         "sac",
-        "replay learns from few steps",
+        _WHY_REPLAY,
         "sac/locomotion.yaml",
-        replay_for,
+        lambda total_steps: _warm_up(total_steps, 10_000),
         {"gamma": discount_for(min(horizon, _USUAL_HORIZON / 2))},
     )
     return ppo, sac
@@ -122,8 +123,7 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
         return {
             "replay.updates": math.ceil(steps * info.rows * updates / total_steps),
             "replay.capacity": min(max(total_steps, 2_000), 1_000_000),
-            "replay.warmup_steps": min(total_steps // 20, 5_000),
-        }
+        } | _warm_up(total_steps, 5_000)
 
     settings: Settings = {
         "gamma": discount_for(min(seen.length, _USUAL_HORIZON)),
@@ -132,7 +132,14 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     }
     if algorithm is SAC:
         settings |= {"temperature": 0.1} | (_lasting_noise(seen) if seen.is_sparse else {})
-    return Candidate(name, "replay learns from few steps", f"{name}.yaml", sized, settings)
+    if _must_keep_balance(info, seen):  # a last policy that still moves a lot soon falls
+        settings |= {"network.layer_norm": "critic", "optimizer.lr": _fading(1e-3)}
+    return Candidate(name, _WHY_REPLAY, f"{name}.yaml", sized, settings)
+
+
+def _must_keep_balance(info: EnvInfo, seen: Survey) -> bool:
+    """Standing still is then a trap. Looking further ahead deepens it, yet leads early on."""
+    return seen.pays_to_last and seen.length > _LONG_EPISODE and not info.actions.sizes
 
 
 def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
@@ -207,9 +214,10 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     if seen.cost_of_lasting:
         yield _lasting(ppo, seen.cost_of_lasting)
     special = ppo
-    if seen.safe_spread and not seen.is_sparse:
+    is_free = info.actions.controller is None  # else it starts at the controller's action
+    if seen.safe_spread and not seen.is_sparse and is_free:
         special = _cautious(special, info, seen, seen.safe_spread)
-    if seen.is_mostly_outside and info.actions.max_change is None:
+    if seen.is_mostly_outside and info.actions.max_change is None and is_free:
         special = _paired(special, info, seen)
     # The middle of a range is where the others start, and it may be ruinous too.
     is_off_centre = np.abs(seen.constant[len(info.actions.sizes) :]).max(initial=0) > 0.5
@@ -221,7 +229,8 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
     yield first
     if special is not ppo and not is_urgent:
         yield special
-    if seen.length > _LONG_EPISODE and not is_wide:
+    is_trapped = first is replay and _must_keep_balance(info, seen)
+    if seen.length > _LONG_EPISODE and not (is_wide or is_trapped):
         yield _far_sighted(first, info, seen)
     if seen.typical_reward:
         why = "a few rewards dwarf the rest, so they are clipped"

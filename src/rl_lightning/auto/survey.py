@@ -54,6 +54,8 @@ class Survey:
     """That the quickest step took."""
     cost_of_lasting: float | None = None
     """If it pays to fail early, as every step costs: the most that one usually does."""
+    pays_to_last: bool = False
+    """Whether random play soon fails, while a fixed action is paid for most steps that it lasts."""
 
 
 class _Jittered(ConstantActor):
@@ -101,12 +103,17 @@ def _last_of_each(steps: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([row[~np.isnan(row)][-1:] for row in np.stack(steps, axis=1)])
 
 
+def _ends_early(random: Score, length: int) -> bool:
+    """Whether most episodes end before the time limit, and not with a reported success."""
+    if random.has_success or SUCCESS_RATE in random.metrics:
+        return False
+    return bool(np.median(random.lengths) < length and random.capped <= len(random.lengths) / 2)
+
+
 def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
     """A goal ends episodes too, but chance seldom finds it, or the steps near it are cheap."""
     rewards = steps.rewards
-    if random.has_success or SUCCESS_RATE in random.metrics or not rewards.max() <= 0:
-        return None
-    if not np.median(random.lengths) < length or random.capped > len(random.lengths) / 2:
+    if not (_ends_early(random, length) and rewards.max() <= 0):
         return None
     usual = np.median(rewards)
     is_a_failure = np.median(steps.last_rewards) < usual - np.median(abs(rewards - usual)) * _WORSE
@@ -200,4 +207,5 @@ def survey(
             typical_reward=_typical_reward(np.r_[ours, theirs]),
             seconds=steps.seconds,
             cost_of_lasting=_cost_of_lasting(random, of_random, length) if is_single else None,
+            pays_to_last=_ends_early(random, length) and bool(np.median(theirs) > 0),
         )

@@ -21,7 +21,8 @@ from rl_lightning.networks.policy import Policy
 from rl_lightning.networks.team_policies import TeamPolicies
 from rl_lightning.settings.encoding import SettingsEncoder, decode, references_in, refuse_missing
 from rl_lightning.settings.history import saved_group
-from rl_lightning.spaces.actions import Part
+from rl_lightning.spaces.actions import Part, with_controller
+from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
@@ -35,6 +36,8 @@ def _describe_head(kind: type[Head]) -> Any:
 def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
     """A Dict space's keys, which make up the path, may be of any type."""
     described = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
+    if described.pop("controller", None):
+        described["controller"] = encoder.setting(entry.controller, ControllerConfig)  # type: ignore[union-attr]
     return described | {"key": str(entry.key), "path": tuple(map(encoder.value, entry.path))}
 
 
@@ -53,14 +56,14 @@ def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
 
 
 def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
-    """To compare with others. A key of an unusual type stays text in the paths."""
+    """To compare with others. A key of an unusual type stays text, and no controller is built."""
     saved = checkpoint[SECTION]["policy"]
     fields, parts = (
         (
             (EntityField if each["kind"] == "entities" else Field)(**each)
             for each in saved["fields"]
         ),
-        (Part(**each) for each in saved["actions"]),
+        (Part(**each | {"controller": None}) for each in saved["actions"]),
     )
     return Spaces(tuple(fields), tuple(parts), saved["masked"])
 
@@ -72,7 +75,8 @@ def _restored(
     spaces = saved_spaces(checkpoint)
     saved = {key: description[key] for key in ("network", "head")}
     saved["keys"] = [[list(each.path) for each in kind] for kind in (spaces.fields, spaces.parts)]
-    fix = "give it again with load_from_checkpoint(PATH, network=...), whose result has a .policy"
+    saved["controller"] = description["actions"][0].get("controller")
+    fix = "give it again to the algorithm's load_from_checkpoint, whose result has a .policy"
     refuse_missing(saved, blobs, name, fix)
     if not trust_code:
         _refuse_imports(
@@ -81,13 +85,16 @@ def _restored(
     values = decode(saved, blobs)
     config, head = saved_group(NetworkConfig, values["network"]), values["head"]
     own_head = [] if isinstance(head, str) else [Component(**head)]
+    controller = values["controller"] and saved_group(ControllerConfig, values["controller"])
     if not trust_code:
-        _refuse_imports(name, [each.name for each in (*config.own_parts, *own_head)])
+        named = *config.own_parts, *own_head, *([controller.player] if controller else [])
+        _refuse_imports(name, [each.name for each in named])
 
     def with_paths(entries: Sequence[Any], paths: list[list[Any]]) -> list[Any]:
         return [replace(each, path=tuple(path)) for each, path in zip(entries, paths, strict=True)]
 
     fields, parts = map(with_paths, (spaces.fields, spaces.parts), values["keys"])
+    parts = list(with_controller(parts, controller))
     return fields, parts, config, own_head[0].resolve(Head) if own_head else HEADS[head]
 
 
@@ -166,7 +173,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Po
 
     Args:
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.
-        trust_code: Import any encoder, memory or head that someone else's file names.
+        trust_code: Import any encoder, memory, head or controller that someone else's file names.
     """
     policy = policy_in(read_checkpoint(path), path, trust_code=trust_code)
     vars(policy)["loaded_from"] = Path(path).expanduser().absolute()  # `evaluate` finds its env

@@ -1,7 +1,7 @@
 """Laying new settings over saved ones: on resume, for `init_from`, to evaluate and to load.
 
-Mappings merge key by key. A new id or factory takes the place of the saved one, whichever of the
-two that was, and another class takes none of the saved arguments. Only what stays in force has to
+Mappings merge key by key. A new id, factory or FMU takes the place of the saved one, whichever of
+them that was, and another class takes none of the saved arguments. Only what stays in force has to
 be in the checkpoint, and to be trusted.
 """
 
@@ -12,7 +12,7 @@ from rl_lightning.checkpoints.saved_settings import StoredValues
 from rl_lightning.checkpoints.trust import check_trusted, is_own
 from rl_lightning.core.validation import as_plain
 from rl_lightning.settings.encoding import decode, refuse_missing
-from rl_lightning.settings.merge import CLASS_KEYS, KWARGS
+from rl_lightning.settings.merge import CLASS_KEYS, ENV_KEYS, KWARGS, names_an_env
 
 _ENV_KWARGS = (("env", "kwargs"), ("evaluation", "env_kwargs"))
 
@@ -53,8 +53,8 @@ def _split(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The saved settings that `given` leaves in force, and `given` as it applies to them."""
     kept, changes = dict(saved), dict(given)
-    if path[-1:] == ("env",) and (given.get("id") or given.get("factory")):
-        changes = {"id": None, "factory": None} | changes
+    if path[-1:] == ("env",) and names_an_env(given):
+        changes = {key: None for key in ENV_KEYS if key in saved} | changes
     if "class_path" in saved and not set(path) & set(KWARGS):
         if as_plain(given.get("class_path", saved["class_path"])) != as_plain(saved["class_path"]):
             return {}, changes

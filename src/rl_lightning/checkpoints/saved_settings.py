@@ -1,6 +1,7 @@
 """An algorithm's settings in a checkpoint: writing them, and whether a run may resume from them."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def saved_init_args(checkpoint: Mapping[str, Any], parameters: Parameters) -> di
 def environment_name(checkpoint: Mapping[str, Any]) -> str | None:
     """For labels. It imports nothing, and needs none of the kwargs."""
     env = checkpoint["hyper_parameters"].get("env") or {}
+    if fmu := env.get("fmu"):
+        return Path(fmu["path"]).stem
     factory = env.get("factory")
     if factory is not None and factory.startswith(PREFIX):
         factory = factory.partition("'")[2].partition("'")[0]

@@ -16,9 +16,8 @@ from rl_lightning.checkpoints.loading import (
     split_by_team,
 )
 from rl_lightning.core.errors import InputError
-from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.freezing import reset_targets, targets_in
-from rl_lightning.networks.heads import HEADS, bounded_log_std
+from rl_lightning.networks.heads import HEADS, bounded_log_std, spread_for
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import TO_TAKE_WEIGHTS, Misfit
@@ -64,13 +63,6 @@ def _output_kind(policy: Mapping[str, Any]) -> _OutputKind:
     if isinstance(own := network["head"], Mapping):
         return _OutputKind(own["class_path"], "standard", quantiles)
     return _OutputKind(head["class_path"] if isinstance(head, Mapping) else head, own, quantiles)
-
-
-def spread_for(log_std: Tensor, initial_std: float) -> Tensor:
-    """The free parameter of a stochastic head with this log standard deviation, or the nearest."""
-    low, high = LOG_STD_BOUNDS
-    at_zero = log_std.new_tensor((math.log(initial_std) - low) / (high - low))
-    return torch.logit((log_std - low) / (high - low), eps=1e-4) - torch.logit(at_zero)
 
 
 def _under(weights: Mapping[str, Tensor], prefix: str) -> Weights:

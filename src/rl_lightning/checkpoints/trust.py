@@ -69,7 +69,8 @@ def _names_code(key: str, value: str) -> bool:
         is_file = "/" in value or value.endswith(".ckpt")
         return value not in ("random", "constant") and not is_file
     names_module = last in ("id", "env") and ":" in value
-    is_path = last in ("class_path", "factory", "function", "symmetry")
+    is_path = last in ("class_path", "factory", "function", "symmetry", "controller", "player")
+    is_path |= parent.endswith("env.fmu") and last in ("path", "reward")  # an FMU is a program
     return is_shorthand or names_module or is_path
 
 
@@ -91,7 +92,9 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, str) and _names_code(key, value):
         package = value.partition(":")[0].partition(".")[0]
         is_called = ".agents." in key or "evaluation.baselines" in key
-        is_called |= key.endswith((".factory", ".symmetry"))
+        is_called |= (
+            key.endswith((".factory", ".symmetry")) or ".fmu." in key or ".controller" in key
+        )
         is_known = package in KNOWN_PACKAGES and not is_called
         is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning

@@ -15,10 +15,10 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.diagnosis.findings import ALGORITHMS, USUAL_SECONDS, USUAL_STEPS, diagnose
 from rl_lightning.diagnosis.report import describe, starting_config
-from rl_lightning.envs.config import EnvConfig
+from rl_lightning.envs.config import EnvConfig, beside_controller
 from rl_lightning.runs.training import resolve
 from rl_lightning.settings.encoding import decode, encode_config
-from rl_lightning.settings.merge import merge
+from rl_lightning.settings.merge import merge, names_an_env
 from rl_lightning.settings.syntax import dump_yaml
 
 _DESCRIPTION = """\
@@ -68,13 +68,15 @@ def _given(words: list[str]) -> dict[str, Any]:
 
 
 def _env(config: Mapping[str, Any]) -> EnvConfig:
-    settings = config.get("model", {}).get("init_args", {}).get("env")
-    if not isinstance(settings, dict) or not (settings.get("id") or settings.get("factory")):
+    arguments = config.get("model", {}).get("init_args", {})
+    settings = arguments.get("env")
+    if not isinstance(settings, dict) or not names_an_env(settings):
         raise InputError("name an environment, as in: rl-lightning check CartPole-v1")
     try:
-        return EnvConfig(**decode(settings, {}))
+        env = EnvConfig(**decode(settings, {}))
     except SettingError as error:
         raise SettingError(f"model.env.{error.key}", error.problem) from None
+    return beside_controller(env, decode(arguments.get("controller"), {}))
 
 
 def _auto_command(config: Mapping[str, Any]) -> str:
@@ -82,7 +84,9 @@ def _auto_command(config: Mapping[str, Any]) -> str:
     arguments, words = encode_config(decode(config, {}))["model"]["init_args"], []
     settings = {f"env.{key}": value for key, value in arguments["env"].items()}
     settings |= {
-        key: arguments[key] for key in ("total_steps", "streams", "limits") if key in arguments
+        key: arguments[key]
+        for key in ("total_steps", "streams", "limits", "controller")
+        if key in arguments
     }
     network = arguments.get("network", {})
     settings |= {

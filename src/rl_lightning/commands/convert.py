@@ -13,6 +13,7 @@ from rl_lightning.core.ownership import check_replaceable, note_written
 from rl_lightning.core.startup import importing
 from rl_lightning.envs.config import TASK_BACKENDS
 from rl_lightning.settings.encoding import decode
+from rl_lightning.settings.merge import names_an_env
 
 if TYPE_CHECKING:
     from rl_lightning.conversion.archive import Agent
@@ -59,7 +60,7 @@ def _env(options: argparse.Namespace) -> dict[str, Any]:
     given = {"kwargs": options.env_kwargs, "backend": options.backend, "num_envs": options.num_envs}
     words += [f"--model.env.{key}={value}" for key, value in given.items() if value]
     env = load_config(words).get("model", {}).get("init_args", {}).get("env")
-    if not (isinstance(env, dict) and (env.get("id") or env.get("factory"))):
+    if not (isinstance(env, dict) and names_an_env(env)):
         raise InputError("the agent does not name its environment; add --env ID, or --config FILE")
     return decode(env, {})
 

@@ -177,6 +177,11 @@ def main(argv: list[str]) -> int:
             own_about["agents"] = json.dumps(agents)
             numbers = ", ".join(f"{number} for {name}" for number, name in enumerate(agents))
             own_notes["Agents"] = [f"observation.agent_id is {numbers}"]
+        if (controller := policy.actions.controller) is not None:
+            own_notes["Control"] = [
+                f"give the action of {controller.player.name} as controller_action; "
+                "the result is the sum, and is that action alone for an observation that is refused"
+            ]
         if suffix == ".c":
             return _write_c(policy, output, own_notes)
         rows = _write_onnx(policy, output, own_notes, own_about)

@@ -7,6 +7,7 @@ from typing import Any
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.encoding import decode
+from rl_lightning.settings.merge import ENV_KEYS
 from rl_lightning.settings.syntax import parse_value
 
 
@@ -27,17 +28,19 @@ def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> arg
     """The options. Their `env_settings` are what `--config`, `--model.env.KEY` and `--env` give."""
     words, of_env, rest = iter(argv), [], []
     for word in words:
-        if word.startswith("--model.env"):
+        if word.startswith(("--model.env", "--model.controller")):
             of_env += [word] if "=" in word else [word, *itertools.islice(words, 1)]
         else:
             rest.append(word)
     options = parser.parse_args(rest)
     config = load_config(["--config", options.config, *of_env] if options.config else of_env)
-    settings = decode(config.get("model", {}).get("init_args", {}).get("env", {}), {})
-    settings = {"id": settings} if isinstance(settings, str) else settings
+    arguments = config.get("model", {}).get("init_args", {})
+    settings, controller = (decode(arguments.get(key), {}) for key in ("env", "controller"))
+    settings = {"id": settings} if isinstance(settings, str) else settings or {}
     # Those of training would change what is scored.
     settings = {k: x for k, x in settings.items() if k not in ("training_wrappers", "randomize")}
-    options.env_settings = settings | ({"id": options.env, "factory": None} if options.env else {})
+    settings |= dict.fromkeys(ENV_KEYS) | {"id": options.env} if options.env else {}
+    options.env_settings = settings | ({"controller": controller} if controller else {})
     return options
 
 

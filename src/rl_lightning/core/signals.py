@@ -13,6 +13,16 @@ STOP_SIGNALS = [
 ]
 
 
+class Halted(BaseException):
+    """Ends acting at once, on request. It is no `Exception`, which would count as a failure."""
+
+
+class StopRequest:
+    """Whether a signal has asked this process to stop. A plain flag, as a handler sets it."""
+
+    is_made = False
+
+
 @contextlib.contextmanager
 def handling(
     numbers: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]

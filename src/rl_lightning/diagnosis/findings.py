@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.utils.env_checker import check_env
 
 from rl_lightning.core.components import import_object
@@ -30,7 +31,9 @@ from rl_lightning.envs.multi_agent.tuples import HINT, count_agents
 from rl_lightning.envs.single.adapter import checked_reset
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo, Source
 from rl_lightning.experience.source_choice import check_second_copy, describe_copy, first_copy
+from rl_lightning.gate import Gate
 from rl_lightning.spaces.actions import Actions
+from rl_lightning.spaces.layout import ORIGINAL, Original
 
 USUAL_STEPS, USUAL_SECONDS = 2_000, 15
 _SEEDING_STEPS, _SEEDING_STEPS_OF_A_BATCH = 500, 100
@@ -105,6 +108,8 @@ def run_trials(
 
 
 def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed: int) -> None:
+    if trials.env.step_seconds is not None:  # a plant repeats no episode, and no checker stops it
+        return
     trials.diverges_at = first_divergence(source, info, min(steps, _SEEDING_STEPS), seed)
     with closing(source.maker()()) as instance:
         complaints = _gymnasium_complaints(_Gated(instance, info.actions))
@@ -126,26 +131,25 @@ def _try_single(trials: Trials, source: Source, info: EnvInfo, steps: int, seed:
 
 
 class _Gated(gymnasium.Wrapper):
-    """Holds a checker, which draws from the declared space, to the bounds and the rate limit."""
+    """Holds a checker, which draws from the declared space, to the bounds and the gate."""
 
     def __init__(self, env: gymnasium.Env, actions: Actions) -> None:
         super().__init__(env)
-        self._actions, self._previous = actions, actions.rest(1)
+        self._actions = actions
         if isinstance(env.action_space, gymnasium.spaces.Box):
             low, high = actions.parts[0].cast(actions.transform[2:])
             self.action_space = gymnasium.spaces.Box(low, high, dtype=low.dtype.type)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._previous = self._actions.rest(1)
-        return self.env.reset(seed=seed, options=options)
+        self._gate = Gate(self._actions, 1)
+        self._latest: tuple[Any, ...] = self.env.reset(seed=seed, options=options)
+        return self._latest
 
     def step(self, action: Any) -> Any:
-        actions = self._actions
-        values = actions.pack(action, clip=True)[None]
-        if actions.max_change is not None:
-            values = actions.limited(values, self._previous)
-            self._previous = values[:, len(actions.sizes) :]
-        return self.env.step(actions.unpack(values[0]))
+        shown = self._gate.show({ORIGINAL: np.array([Original(self._latest[0], {})])})
+        values = self._gate.send(self._actions.pack(action, clip=True)[None], shown, corrects=False)
+        self._latest = self.env.step(self._actions.unpack(values[0]))
+        return self._latest
 
 
 def _gymnasium_complaints(env: gymnasium.Env) -> list[str]:

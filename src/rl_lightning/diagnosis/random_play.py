@@ -242,7 +242,7 @@ def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) 
         refuses_masks=config.action_masks and bool(info.actions.sizes),
         keeps_original=True,
     )
-    return LocalEnvs(make, layout, range(count), config.info_metrics)
+    return LocalEnvs(make, layout, range(count), config.reported_keys)
 
 
 def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, dict[str, str]]:

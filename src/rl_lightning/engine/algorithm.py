@@ -32,7 +32,7 @@ from rl_lightning.checkpoints.saved_settings import (
 from rl_lightning.checkpoints.trust import sign
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import flatten, qualified_name
+from rl_lightning.core.validation import SettingError, flatten, qualified_name
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.engine.learner import Batch
 from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
@@ -56,13 +56,14 @@ from rl_lightning.engine.trainer_setup import (
     torch_settings,
 )
 from rl_lightning.engine.updaters import Fit
-from rl_lightning.envs.config import EnvLike, as_env_config
+from rl_lightning.envs.config import EnvLike, as_env_config, beside_controller
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.placement import simulators_on
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import describe_path
+from rl_lightning.experience.collect.real_time import RealTimeCollector
 from rl_lightning.experience.iterations import IterationDataset, WholeEpochs
 from rl_lightning.experience.limits import Limits
 from rl_lightning.fast.acting import is_small
@@ -74,6 +75,7 @@ from rl_lightning.networks.normalization import RewardUnit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
+from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.observations import describe_readings
@@ -117,6 +119,7 @@ class Algorithm(Stepping[Batch]):
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
         limits: Mapping[str, float] | None = None,
+        controller: ControllerConfig | None = None,
     ) -> None:
         super().__init__(optimizer, total_steps)
         self.env = as_env_config(env, self.default_num_envs)
@@ -125,6 +128,10 @@ class Algorithm(Stepping[Batch]):
         self.limits = Limits(limits) if limits else None
         self.evaluation, self.runtime = with_limits(evaluation, limits), runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
+        self.env = beside_controller(self.env, controller)
+        self.warms_up_with_policy |= controller is not None
+        if gamma == "auto" and self.env.duration is not None:
+            raise SettingError("gamma", "should be a number, for one unit of env.duration's time")
         network = arguments_of(self).values.get("network")
         self.env_info = self.inspect_source().choosing_from(getattr(network, "choose_from", None))
         horizon = min((self.env_info.max_episode_steps or math.inf) / 5, _LONGEST_AUTO_HORIZON)
@@ -170,7 +177,7 @@ class Algorithm(Stepping[Batch]):
         """This rank's training environments, which are closed when the fit ends."""
         policy, info, trainer = self.policy, self.env_info, self.trainer
         say_how_env_is_used(info, policy)
-        collector = Collector(
+        collector = (Collector if self.env.step_seconds is None else RealTimeCollector)(
             policy,
             self.env,
             info,
@@ -200,11 +207,18 @@ class Algorithm(Stepping[Batch]):
 
     def env_layout(self) -> Layout:
         info = self.env_info
-        reading = self.policy.fields, self.policy.actions, info.mask_source, info.reward_size
-        costs = self.limits.keys if self.limits else ()
-        return Layout(
-            *reading, costs, refuses_masks=self.env.action_masks and bool(info.actions.sizes)
+        return replace(
+            info.layout(self.policy.fields, self.policy.actions),
+            info_rewards=self.limits.keys if self.limits else (),
+            refuses_masks=self.env.action_masks and bool(info.actions.sizes),
+            duration=self.env.duration,
         )
+
+    def refuse_with_controller(self, settings: Mapping[str, Any]) -> None:
+        """Refuse any of these that is set, by its key, if the policy corrects a controller."""
+        for key, value in settings.items():
+            if value is not None and self.env.controller is not None:
+                raise SettingError(key, "cannot be combined with controller")
 
     # What callbacks may read
 

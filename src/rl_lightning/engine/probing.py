@@ -20,6 +20,7 @@ from rl_lightning.envs.placement import DEVICE, device_for, local_rank
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.evaluator import Evaluator
+from rl_lightning.evaluation.score import WORST_TENTH
 from rl_lightning.experience.source_choice import describe_source, inspect_env
 from rl_lightning.networks.policy import Policy
 
@@ -45,6 +46,10 @@ def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
             problem = "change the spaces, which the policy needs everywhere; use env.wrappers"
             raise SettingError("env.training_wrappers", problem)
     _check_metric_names(env, evaluation, info)
+    if env.duration is not None and not (env.duration in info.info_keys or info.is_attached):
+        known = [*map(str, info.info_keys)]
+        hint = suggestion(env.duration, known) if known else "it is empty"
+        raise SettingError("env.duration", f"the first step's info has no {env.duration}; {hint}")
     if reason := info.not_compiled_because:
         return without_compiled(env, info, reason)
     return info
@@ -66,7 +71,7 @@ def _check_metric_names(env: EnvConfig, evaluation: EvaluationConfig, info: EnvI
     reported = [] if info.source is None else info.source.metric_names(info)
     reported += [COST + key for key in evaluation.limits]
     known = {
-        "eval": ["mean_return", "std_return", "mean_length", *reported],
+        "eval": ["mean_return", "std_return", "mean_length", WORST_TENTH, *reported],
         "rollout": ["episode_return", "episode_length", *reported],
     }
     wanted = {"evaluation.metric": f"eval/{evaluation.metric}"}
@@ -96,7 +101,7 @@ def check_costs(
     machine, which only the policy moves.
     """
     missing = [key for key in evaluation.limits if key not in info.info_keys]
-    if not missing:
+    if not missing or info.is_attached:  # which checks its first step
         return
     env.require("for evaluation.limits")
     config = replace(evaluation, limits=dict.fromkeys(missing, 0.0), env_kwargs={}, episodes=1)

@@ -15,6 +15,7 @@ from rl_lightning.actors import Actor
 from rl_lightning.core.distributed import gather, notify
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.schedules import crossings
+from rl_lightning.core.signals import Halted
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.monitoring import EpochMetrics, Publisher
 from rl_lightning.engine.resume import RankState
@@ -180,8 +181,11 @@ class Reporter:
             ):
                 self._is_due = False
                 clock.make_room()
-                with averaged_weights(module):
-                    metrics |= self.evaluations.score(episodes)
+                try:
+                    with averaged_weights(module):
+                        metrics |= self.evaluations.score(episodes)
+                except Halted:
+                    clock.is_halted = True
                 target = math.inf if config.stop_at is None else config.stop_at
                 is_within = metrics.get(f"eval/{EXCESS}", 0.0) <= 0
                 self.reached_target = (
@@ -190,7 +194,7 @@ class Reporter:
             clock.follow_metrics(metrics)
             self._warn_of_missing(metrics)
         finally:  # a failed evaluation does not cost the epoch its other metrics
-            module.trainer.should_stop |= is_last or self.reached_target
+            module.trainer.should_stop |= is_last or self.reached_target or clock.is_halted
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
 
@@ -208,7 +212,7 @@ class Reporter:
         """An evaluation waits if it would cut every episode short, or cannot be afforded yet."""
         config, cap = self._config, evaluations.evaluator.cap
         is_last = clock.env_steps >= self._total_steps
-        if not (is_last or (self._is_due and clock.can_make_room(cap))):
+        if clock.is_halted or not (is_last or (self._is_due and clock.can_make_room(cap))):
             return 0
         length = metrics.get("rollout/episode_length", cap)
         if (budget := evaluations.budget) is not None:

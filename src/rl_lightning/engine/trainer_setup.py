@@ -148,6 +148,8 @@ class FirstCallback(Callback):
             checkpoint["current_model_state"] = self._trained_weights
 
     def on_exception(self, trainer: Any, algorithm: Any, exception: BaseException) -> None:
+        if (dataset := algorithm.rank_state.dataset) is not None:
+            dataset.clock.stop_acting()  # before anything is saved or sent, which takes long
         self.teardown(trainer, algorithm, "fit")
 
     def teardown(self, trainer: Any, algorithm: Any, stage: str) -> None:

@@ -22,12 +22,20 @@ from rl_lightning.core.validation import (
     Real,
     SettingError,
     as_plain,
+    fields_of,
     group,
 )
+from rl_lightning.settings.merge import ENV_KEYS, names_an_env
+from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.observations import Reading
 
 TASK_BACKENDS = ("mjlab", "playground", "isaaclab")
-_TAKEN_NAMES = ("episode_return", "episode_length", "mean_return", "std_return", "mean_length")
+SOLVER_FAILED = "solver_failed"
+"""The key of an FMU's `info` that is 1 at a step which its solver could not take."""
+_TAKEN_NAMES = (
+    *("episode_return", "episode_length"),
+    *("mean_return", "std_return", "mean_length", "worst_tenth"),
+)
 
 
 def is_metric_name(key: str) -> bool:
@@ -152,6 +160,42 @@ class Lessons:
             raise SettingError("threshold", f"should be one number or {len(self.values) - 1}")
 
 
+_Ranges: TypeAlias = Annotated[dict[str, Real | tuple[Real, Real]], Removable]
+
+
+@group
+class FmuConfig:
+    """A co-simulation FMU as the environment."""
+
+    path: str | Path
+    """The `.fmu` file."""
+    step: Positive
+    """The model's time from one action to the next."""
+    stop: Positive
+    """The model's time at which an episode ends."""
+    reward: str | Callable[..., Any]
+    """A function, or its dotted path. It gets `outputs`, `inputs`, `references`, `time` by name."""
+    inputs: tuple[str, ...] | dict[str, tuple[Real, Real]] | None = None
+    """The variables to act on, or by name their `[low, high]`. Null: all inputs not in `start`."""
+    outputs: tuple[str, ...] | None = None
+    """The variables to observe. Null: all outputs."""
+    start: _Ranges = dataclasses.field(default_factory=dict)
+    """By variable, its value as an episode starts, or `[low, high]` to draw that from."""
+    references: _Ranges = dataclasses.field(default_factory=dict)
+    """By output, the value that it should hold, or `[low, high]` to draw from for each episode."""
+    substeps: Count = 1
+    """Calls of the FMU's solver in each step, for one that diverges on long steps."""
+
+    def __post_init__(self) -> None:
+        if self.stop < self.step:
+            raise SettingError("stop", f"is less than one step of {self.step:g}")
+        for key in ("inputs", "start", "references"):
+            entries = getattr(self, key)
+            for name, ends in entries.items() if isinstance(entries, dict) else ():
+                if isinstance(ends, tuple) and ends[0] > ends[1]:
+                    raise SettingError(f"{key}.{name}", f"should be [low, high], not {list(ends)}")
+
+
 @group
 class EnvConfig:
     """Which environment to train on, and how to step it."""
@@ -160,6 +204,8 @@ class EnvConfig:
     """A Gymnasium id, or `my_module:MyEnv-v0` to import a module first."""
     factory: Fixed[str | Callable[..., Any] | None] = None
     """Instead of `id`: a function or class, or its dotted path, that returns an env or a batch."""
+    fmu: Fixed[FmuConfig | None] = None
+    """Instead of `id`: a model from Modelica, Simulink or the like."""
     backend: Fixed[Literal["gymnasium", "vector", "envpool", "mjlab", "playground", "isaaclab"]] = (
         "gymnasium"
     )
@@ -190,6 +236,10 @@ class EnvConfig:
     """Narrow Box actions to ± this, or to `[low, high]`. SAC, TD3 and TQC need finite bounds."""
     max_action_change: Fixed[Positive | tuple[Positive, ...] | None] = None
     """The most that a Box action may move in a step, in its own units; or a list by entry."""
+    step_seconds: FixedOnOrOff[Positive | None] = None
+    """Run the env in real time, at this period. Acting then never waits for learning."""
+    duration: Fixed[str | None] = None
+    """The key of `info` with each step's length. `gamma` is then for one unit of that time."""
     action_masks: Fixed[bool] = True
     """Use the environment's action masks, if it has any."""
     reward_clip: Positive | None = None
@@ -204,8 +254,12 @@ class EnvConfig:
     """By the name of an attribute of the training envs, the lessons that it goes through."""
 
     def __post_init__(self) -> None:
-        if self.id is not None and self.factory is not None:
-            raise SettingError("factory", "contradicts id; set one of them to null")
+        if len(given := [key for key in ENV_KEYS if getattr(self, key) is not None]) > 1:
+            raise SettingError(given[1], f"contradicts {given[0]}; set one of them to null")
+        if self.fmu is not None and self.backend != "gymnasium":
+            raise SettingError("backend", "is for an id, and not for an FMU")
+        if self.step_seconds is not None:
+            self._as_one_machine()
         if self.workers > self.num_envs:
             raise SettingError("workers", f"is more than num_envs, {self.num_envs}")
         if self.workers and self.compiled is True:
@@ -227,15 +281,40 @@ class EnvConfig:
             if not is_metric_name(key) or key in _TAKEN_NAMES:
                 raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")
 
-    def require(self, purpose: str) -> None:
+    def _as_one_machine(self) -> None:
+        """Two copies that ran at once would both command the same plant."""
+        for key, wanted in {"num_envs": 1, "workers": 0}.items():
+            if getattr(self, key) != wanted:
+                raise SettingError(key, f"should be {wanted}, as step_seconds runs one plant")
+        if self.max_open not in (None, 1):
+            raise SettingError("max_open", "should be 1, as step_seconds runs one plant")
+        object.__setattr__(self, "max_open", 1)
+
+    @property
+    def controller(self) -> ControllerConfig | None:
+        """That every action in it is bounded by. `beside_controller` adds one."""
+        return None
+
+    @property
+    def is_given(self) -> bool:
         """A run that learns from a dataset may have no environment."""
-        if self.id is None and self.factory is None:
+        return names_an_env(vars(self))
+
+    @property
+    def reported_keys(self) -> tuple[str, ...]:
+        """The keys of `info` that are logged at each episode's end."""
+        return (*self.info_metrics, SOLVER_FAILED) if self.fmu else self.info_metrics
+
+    def require(self, purpose: str) -> None:
+        if not self.is_given:
             raise InputError(f"there is no env {purpose}; set env.id or env.factory")
 
     @property
     def name(self) -> str:
         if self.id is not None:
             return self.id.rpartition(":")[2]
+        if self.fmu is not None:
+            return Path(self.fmu.path).stem
         if isinstance(self.factory, str):
             module, _, name = self.factory.rpartition(".")
         else:
@@ -250,6 +329,25 @@ class EnvConfig:
         )
 
 
+@group
+class _ControlledEnv(EnvConfig):
+    controller: ControllerConfig | None = None
+
+
+def env_settings(config: EnvConfig) -> dict[str, Any]:
+    """Its values, by the keys of the `env` group."""
+    return {key: getattr(config, key) for key in fields_of(EnvConfig)}
+
+
+def beside_controller(config: EnvConfig, controller: Any) -> EnvConfig:
+    """The env with `model.controller`, which then reaches whatever opens it."""
+    if controller is None:
+        return EnvConfig(**env_settings(config)) if config.controller else config
+    if config.workers:
+        raise SettingError("controller", "cannot be combined with env.workers")
+    return _ControlledEnv(**env_settings(config), controller=controller)
+
+
 def _env_id(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("should be an id, or a function that makes a new environment at each call")
@@ -261,7 +359,7 @@ EnvLike: TypeAlias = EnvConfig | Annotated[str, BeforeValidator(_env_id)] | Call
 
 def as_env_config(env: EnvLike, num_envs: int) -> EnvConfig:
     if isinstance(env, EnvConfig):
-        return env
+        return beside_controller(env, None)
     if isinstance(env, str):
         return EnvConfig(id=env, num_envs=num_envs)
     return EnvConfig(factory=env, num_envs=num_envs)

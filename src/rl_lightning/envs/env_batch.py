@@ -2,15 +2,18 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_lightning.actors import Generators
+from rl_lightning.core.signals import Halted
 from rl_lightning.envs.episode_metrics import Columns, Report, as_columns
 from rl_lightning.envs.make import layers
+from rl_lightning.gate import Gate
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.layout import Layout
 
@@ -42,6 +45,9 @@ class Step(NamedTuple):
 class Playable(ABC):
     """What `play` needs. The arrays that it returns are the caller's to keep."""
 
+    is_real_time = False
+    """Whether it is one plant, which keeps running on the last action that it was sent."""
+
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
 
@@ -67,6 +73,19 @@ class Playable(ABC):
     def goes_on(self, step: Step) -> Any:
         """The rows whose actor keeps its state after this step, which has just been taken."""
         return ~(step.terminated | step.truncated)
+
+    @contextmanager
+    def handing_back(self, gate: Gate) -> Iterator[None]:
+        """After any error or stop in here, leave a plant on its controller's action, or at rest."""
+        try:
+            yield
+        except BaseException:
+            for values in gate.way_back() if self.is_real_time else ():
+                with suppress(Exception, Halted):  # a failed sensor must not stop the actuator
+                    rows: Any = self.due(np.ones(1, bool))
+                    if not (np.size(rows) and self.goes_on(self.step_rows(rows, values)).all()):
+                        break
+            raise
 
     def own(self, array: np.ndarray) -> Any:
         """An array as the kind that its steps hold. Call it after `reset`."""
@@ -145,6 +164,8 @@ class EpisodeResult:
     ended: bool
     """False if it was cut at the cap."""
     report: Report
+    responses: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
+    """By the name of a variable that has a reference: rows of time, value and reference."""
 
 
 class EpisodeBatch(Playable):

@@ -12,6 +12,12 @@ SUCCESS_KEY, SUCCESS_RATE = "is_success", "success_rate"
 COST = "cost/"
 """Before a key of `info`: the name of its sum over an episode."""
 ACTION_CHANGE, EXCESS = "mean_action_change", "limit_excess"
+OVERSHOOT, SETTLING_TIME, STEADY_ERROR = OF_A_RESPONSE = (
+    "overshoot",
+    "settling_time",
+    "steady_error",
+)
+"""Each is followed by a slash, and the name of a variable that has a reference."""
 
 Report = dict[str, float]
 """One episode's numbers, by the name that they are logged under."""

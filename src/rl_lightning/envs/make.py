@@ -25,6 +25,7 @@ from rl_lightning.core.components import (
 from rl_lightning.core.errors import InputError, RunError, first_line, import_extra, install_hint
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig
+from rl_lightning.envs.fmu import make_fmu
 from rl_lightning.envs.placement import DEVICE, device_for, names_a_device, placed
 from rl_lightning.envs.reuse import is_reusing, take_or_build
 
@@ -68,7 +69,12 @@ def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
     """
     kwargs = config.kwargs | extra_kwargs
     create: Callable[[], Any]
-    if config.id is None:
+    if config.fmu is not None:
+        if kwargs:
+            problem = f"an FMU takes no {next(iter(kwargs))}; env.fmu.start sets its variables"
+            raise SettingError("env.kwargs", problem)
+        create = functools.partial(make_fmu, config.fmu)
+    elif config.id is None:
         if (named := config.factory) is None:
             raise SettingError("env.id", "is required, or env.factory")
         factory = import_object(named) if isinstance(named, str) else named

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
@@ -23,12 +25,13 @@ from rl_lightning.spaces.actions import (
     Actions,
     allows_simplex,
     describe_actions,
+    with_controller,
     with_max_change,
     within_bounds,
 )
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import USUAL_ROOM, EntityField
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Field
+from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Field
 from rl_lightning.spaces.layout import Layout, MaskSource
 from rl_lightning.spaces.observations import describe_observations
 
@@ -84,6 +87,10 @@ class EnvInfo:
     """Whether the action range is our reading of the simulator, which takes any other too."""
     reward_clip: float | None = None
     """What the simulator would have clipped its rewards to, had it not been asked for scores."""
+    is_attached: bool = False
+    """Whether a simulator owns the loop, so that no step could be tried to learn its `info`."""
+    controller_state: Any = dataclasses.field(default=None, compare=False)
+    """What a controller would save, after one step."""
     teams: "dict[str, TeamInfo]" = dataclasses.field(default_factory=dict)
     """With several policies, what each one's agents are like. The spaces above join all theirs."""
 
@@ -105,13 +112,15 @@ class EnvInfo:
         return Spaces(self.fields, self.actions.parts, self.mask_source is not None)
 
     def layout(self, fields: Sequence[Field], actions: Actions) -> Layout:
-        return Layout(tuple(fields), actions, self.mask_source, self.reward_size)
+        reading = tuple(fields), actions, self.mask_source, self.reward_size
+        return Layout(*reading, keeps_original=actions.controller is not None)
 
     def layout_for(self, actor: Actor) -> Layout:
         fields = actor.fields
         if (key := actor.actions.choose_from) and not fields:  # chance picks among those there are
             fields = self.choosing_from(key).select_fields([key])
-        return replace(self.layout(fields, actor.actions), keeps_original=actor.reads_original)
+        layout = self.layout(fields, actor.actions)
+        return replace(layout, keeps_original=layout.keeps_original or actor.reads_original)
 
     def as_trained(self, trained: Spaces, keep_reading: Container[str] = ()) -> "EnvInfo":
         """As weights that were trained for these spaces expect it."""
@@ -225,13 +234,18 @@ def describe_spaces(
     room = room_for_entities(config, action_space)
     fields, unsupported = describe_observations(observation_space, config.read_as, room)
     parts = within_bounds(describe_actions(action_space), config.action_bounds)
-    actions = Actions(with_max_change(parts, config.max_action_change))
-    if actions.max_change is not None:
-        if any(field.key == PREVIOUS for field in fields):
-            problem = f"adds the observation key {PREVIOUS}, so rename the environment's own"
-            raise SettingError("env.max_action_change", problem)
-        shape = (actions.continuous_size,)
-        fields += (Field(PREVIOUS, (PREVIOUS,), "vector", shape, "float32", origin="action"),)
+    parts = with_controller(with_max_change(parts, config.max_action_change), config.controller)
+    actions = Actions(parts)
+    for key, setting, is_on in [
+        (PREVIOUS, "env.max_action_change", actions.max_change),
+        (CONTROLLER, "controller", actions.controller),
+    ]:
+        if is_on and any(field.key == key for field in fields):
+            problem = f"adds the observation key {key}, so rename the environment's own"
+            raise SettingError(setting, problem)
+        if is_on:
+            shape = (actions.continuous_size,)
+            fields += (Field(key, (key,), "vector", shape, "float32", origin="action"),)
     if not (config.action_masks and actions.sizes):
         mask_source = None
     if mask_source is not None:
@@ -264,7 +278,12 @@ def step_at_rest(
         return about, step(actions.resting(masks, rows))
     except (AssertionError, ValueError) as error:
         may_be_weights = actions.continuous_size > 1 and allows_simplex(actions.parts)
-        if isinstance(error, InputError) or actions.max_change or not may_be_weights:
+        if (
+            isinstance(error, InputError)
+            or actions.max_change
+            or actions.controller
+            or not may_be_weights
+        ):
             raise
     weights = Actions(actions.parts, simplex=True)
     return replace(about, actions=weights), step(weights.resting(masks, rows))
@@ -276,6 +295,10 @@ class Source(ABC):
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
         self._tables = dict(table_checksums(config, "env"))  # before episodes can write to them
+        if config.fmu is not None:
+            self._tables["env.fmu.path"] = zlib.crc32(
+                Path(config.fmu.path).expanduser().read_bytes()
+            )
 
     @staticmethod
     @abstractmethod
@@ -341,7 +364,7 @@ class Source(ABC):
 
     def metric_names(self, info: EnvInfo) -> list[str]:
         """The names that the reports of its episodes may have."""
-        return list(metric_names(self.config.info_metrics))
+        return list(metric_names(self.config.reported_keys))
 
     def outside_files(self) -> dict[str, int]:
         """By the setting that names it, a checksum of each file or table that shapes episodes."""

@@ -12,16 +12,17 @@ from rl_lightning.envs.config import PlayerConfig, Removable, is_metric_name
 
 _CAP_WITHOUT_TIME_LIMIT = 10_000
 DEFAULT_BASELINES = ("random", "constant")
+NAMED_PLAYERS = (*DEFAULT_BASELINES, "controller")
 
 
-Baseline: TypeAlias = Literal["random", "constant"] | PlayerConfig
+Baseline: TypeAlias = Literal["random", "constant", "controller"] | PlayerConfig
 
 
 def _as_players(given: Any) -> Any:
     """One alone will do for a list."""
     players = given if isinstance(given, list | tuple | None) else [given]
     for each in players or ():
-        if isinstance(each, str) and each.isidentifier() and each not in DEFAULT_BASELINES:
+        if isinstance(each, str) and each.isidentifier() and each not in NAMED_PLAYERS:
             raise ValueError("should list random, constant, .ckpt files or functions' dotted paths")
     return players
 
@@ -50,9 +51,13 @@ class EvaluationConfig:
     max_episode_steps: Count | None = None
     """Cut episodes here. Null: the environment's own time limit, or else 10,000 steps."""
     metric: str = "mean_return"
-    """The name under `eval/` that ranks policies, such as `success_rate`. Higher is better."""
+    """The name under `eval/` that ranks policies, such as `worst_tenth`. Higher is better."""
     limits: CostLimits = dataclasses.field(default_factory=dict)
     """As `model.limits`, and over those, but only to rank and judge policies by."""
+    references: Annotated[dict[str, Real | str], Removable] = dataclasses.field(
+        default_factory=dict
+    )
+    """By a variable, its setpoint. Each is a key of `info`, or an entry such as `observation.0`."""
     max_share: Positive | None = None
     """The most to play, as a share of training. Null: no bound, or 0.2 of a tensor simulator's."""
     stop_at: Real | None = None

@@ -45,7 +45,9 @@ class ConstantActor(Actor):
 
 
 def doing_nothing(actions: Actions) -> np.ndarray:
-    """The raw action whose values are nearest to zero."""
+    """The raw action whose values are nearest to zero, or beside a controller no correction."""
+    if actions.controller is not None:
+        return np.zeros(actions.width)
     scale, shift = actions.transform[:2]
     return (actions.at_rest - shift) / np.where(scale == 0, 1, scale)
 

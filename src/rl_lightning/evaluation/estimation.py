@@ -103,6 +103,7 @@ def _episodes(policy: Policy[Any], steps: LoggedSteps, chosen: np.ndarray, most:
         rewards=torch.from_numpy(steps.rewards[rows]),
         terminated=steps.terminated[rows],
         ends=lengths.cumsum() - 1,
+        durations=steps.durations[rows] if len(steps.durations) else np.ones(len(rows)),
     )
 
 
@@ -144,7 +145,9 @@ def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Est
     value, error, least, most = fitted_value(episodes, gamma, chances)
     uncovered = share_not_covered(episodes, policy.actions.mask_size)
     firsts = steps.first_rows(np.arange(len(lengths)))
-    discounts = gamma ** (np.arange(len(steps)) - np.repeat(firsts, lengths))
+    durations = steps.durations.astype(float) if len(steps.durations) else np.ones(len(steps))
+    began = durations.cumsum() - durations
+    discounts = gamma ** (began - np.repeat(began[firsts], lengths))
     return Estimation(
         value=value,
         interval=Interval(
@@ -181,7 +184,10 @@ def estimate(
     if not 0 <= gamma <= 1:
         raise SettingError("gamma", f"should be from 0 to 1, not {gamma}")
     with globals_preserved():
-        result = estimate_from(policy, open_logs(_source(data, settings.get("data"))), gamma)
+        duration = (settings.get("env") or {}).get("duration")
+        result = estimate_from(
+            policy, open_logs(_source(data, settings.get("data")), duration), gamma
+        )
     for warning in result.warnings:
         warnings.warn(warning, stacklevel=2)
     return result

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_lightning.actors import Actor, Generators, Noise, SideBySide
+from rl_lightning.actors import Actor, FunctionActor, Generators, Noise, SideBySide
 from rl_lightning.core.randomness import globals_preserved, seed_globals
+from rl_lightning.core.validation import SettingError, as_plain
 from rl_lightning.envs.batched.source import sized_to_play
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult
@@ -20,10 +21,12 @@ from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
+from rl_lightning.evaluation.responses import Responses, references_of
 from rl_lightning.evaluation.score import Score
 from rl_lightning.experience.source_choice import describe_source
 from rl_lightning.networks.policy import Policy, PolicyActor
-from rl_lightning.spaces.description import TO_SCORE, Misfit
+from rl_lightning.spaces.controller import ControllerConfig
+from rl_lightning.spaces.description import TO_PLAY, TO_SCORE, Misfit
 from rl_lightning.spaces.fields import Arrays, Field
 from rl_lightning.spaces.layout import Layout
 
@@ -58,6 +61,25 @@ class _InEnvSpaces(PolicyActor):
         return values.clip(*self.actions.transform[2:])
 
 
+def _is_same(one: ControllerConfig | None, other: ControllerConfig | None) -> bool:
+    """By their names, as one may have been read from a checkpoint."""
+    return one is other or as_plain(one) == as_plain(other)
+
+
+class _WithItsOwnGate(FunctionActor):
+    """A policy that was trained beside another controller than the env's, or beside none."""
+
+    def __init__(self, policy: Policy[Any], info: EnvInfo, *, sample: bool, name: str) -> None:
+        own = tuple(field for field in policy.fields if field.origin == "action")
+        policy.spaces.check_fit(replace(info.spaces, fields=info.fields + own), TO_PLAY, name)
+        super().__init__(lambda seen: policy.act(seen, not sample), info.actions, name=name)
+        self._policy = policy
+
+    def initial_state(self, rows: int) -> np.ndarray:
+        self._policy.reset()
+        return super().initial_state(rows)
+
+
 class Evaluator:
     """Plays one episode for each seed, and leaves the global generators as it found them.
 
@@ -74,6 +96,9 @@ class Evaluator:
         self.env, self._episodes, self.limits = env, max(config.episodes, rows), config.limits
         with globals_preserved():
             self.info = describe_source(sized_to_play(env, self._episodes), config.env_kwargs)
+        self._references = references_of(env, config)
+        if self._references and not isinstance(self.info.source, SingleSource):
+            raise SettingError("evaluation.references", "is for a single Gymnasium env")
         self.cap = config.episode_cap(self.info.max_episode_steps)
         self.reports_success = self.info.reports_success
         self.copies = min(copies or env.max_open or _MOST_COPIES, _MOST_COPIES)
@@ -106,6 +131,9 @@ class Evaluator:
         kind: type[PolicyActor] = PolicyActor,
     ) -> Actor:
         """Refuses a policy whose spaces do not fit the environment's."""
+        if not _is_same(policy.actions.controller, self.info.actions.controller):
+            self.plays_alone = True
+            return _WithItsOwnGate(policy, self.info, sample=sample, name=name)
         actor = kind(policy, sample=sample)
         own = tuple(field for field in policy.fields if field.origin == "action")
         offered = replace(self.info.with_bounds_of(policy.spaces), fields=self.info.fields + own)
@@ -125,8 +153,11 @@ class Evaluator:
     ) -> Score:
         seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
         episodes: list[EpisodeResult] = []
+        responses = [Responses(self._references, self.env)] if self._references else []
+        observers, layout = [*observers, *responses], self.info.layout_for(actor)
         layout = replace(
-            self.info.layout_for(actor),
+            layout,
+            keeps_original=layout.keeps_original or any(x.reads_original for x in observers),
             info_rewards=tuple(self.limits),
             keeps_tensors=actor.takes_tensors and all(each.takes_tensors for each in observers),
         )
@@ -149,7 +180,9 @@ class Evaluator:
                     self.plays_alone = True
                     if len(together) > 1:
                         continue
-                for episode in scores.episodes:
+                for episode in (
+                    responses[0].added_to(scores.episodes) if responses else scores.episodes
+                ):
                     episodes.append(episode)
                     if on_episode is not None:
                         on_episode()

@@ -37,6 +37,8 @@ class Episodes:
     terminated: np.ndarray
     ends: np.ndarray
     """The last row of each episode."""
+    durations: np.ndarray
+    """The length of each step, in the units of time that γ is for."""
 
     @property
     def lengths(self) -> np.ndarray:
@@ -102,8 +104,10 @@ def _bounds(logs: Episodes, gamma: float, steps: int) -> np.ndarray:
     signed = logs.rewards.double().numpy()[:, None] * [-1, 1]
     going_on = signed[~logs.terminated].max(0, initial=-np.inf)
     bounds = [signed.max(0)]
+    extremes = gamma ** np.array([[logs.durations.min()], [logs.durations.max()]], float)
     for _ in range(steps - 1):
-        bounds.append(np.maximum(bounds[0], going_on + gamma * bounds[-1] if gamma else -np.inf))
+        later = (extremes * bounds[-1]).max(0)
+        bounds.append(np.maximum(bounds[0], going_on + later if gamma else -np.inf))
     return np.array(bounds) * [-1, 1]
 
 
@@ -133,7 +137,7 @@ def _values_at_starts(
     is_known[logs.ends] = logs.terminated[logs.ends] & (logs.lengths != logs.time_limit)
     known = torch.from_numpy(np.flatnonzero(is_known))
     following = (known + 1).clamp(max=len(logs.rewards) - 1)
-    discounts = gamma * torch.from_numpy(goes_on)[known]
+    discounts = torch.from_numpy(gamma**logs.durations * goes_on).float()[known]
     starts = torch.from_numpy(logs.ends - logs.lengths + 1)
 
     def regress(solver: Tensor, features: Tensor, targets: Tensor, rows: Any) -> Tensor:
@@ -159,15 +163,15 @@ def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> 
     Chance is the delta method's: each row's residual, by its pull on the value. The fit's own
     error shows in what the bounds had to cut off, and in how a fit with few features differs.
     """
-    steps = max(chances)
-    if gamma < 1:
-        steps = min(steps, math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, max(gamma, 1e-9))))
+    steps, of_step = max(chances), gamma ** float(logs.durations.mean())
+    if of_step < 1:
+        steps = min(steps, math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, max(of_step, 1e-9))))
     bounds = _bounds(logs, gamma, steps)
     least, most = ([*chances.values()] @ bounds[np.minimum([*chances], steps) - 1]).tolist()
 
     def fitted(features: int, pulls: Tensor) -> Tensor:
         values = _values_at_starts(logs, gamma, bounds, features, pulls)
-        terms = [x * _at_horizon(values, min(h, steps), gamma) for h, x in chances.items()]
+        terms = [x * _at_horizon(values, min(h, steps), of_step) for h, x in chances.items()]
         return torch.stack(terms).sum(0)
 
     with torch.enable_grad():

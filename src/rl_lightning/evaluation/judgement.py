@@ -17,6 +17,7 @@ from rl_lightning.evaluation.constant import MOST_ROUNDS
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.playing import Move, Observer
+from rl_lightning.evaluation.responses import describe_responses
 from rl_lightning.evaluation.score import (
     RETURN,
     Margin,
@@ -88,7 +89,15 @@ class Judgement:
             failed = (f"{name} raised {cause}" for name, cause in self.failures.items())
             played = itertools.starmap(describe_margin, margins.items())
             lines["Baselines"] = "\n".join([*played, *failed])
+        if responses := describe_responses(self.responders):
+            lines["Response"] = responses
         return lines
+
+    @property
+    def responders(self) -> dict[str, Score]:
+        """The policy, and those baselines that are meant to follow a reference."""
+        rivals = {k: x for k, x in self.baselines.items() if x and k not in DEFAULT_BASELINES}
+        return {"policy": self.best} | rivals
 
     def describe(self, score: Score) -> str:
         metrics = score.metrics
@@ -130,7 +139,9 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
 def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline]:
     """An env with `max_open` may be a machine, which nothing random should move unasked."""
     default: Any = DEFAULT_BASELINES if env.max_open is None else ()
-    return with_names(default if config.baselines is None else config.baselines)
+    players = default if config.baselines is None else config.baselines
+    adds_controller = env.controller is not None and "controller" not in players
+    return with_names(("controller", *players) if adds_controller else players)
 
 
 def steps_to_judge(trained_steps: int, *, was_compiled: bool) -> int:

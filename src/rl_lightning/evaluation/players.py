@@ -1,4 +1,4 @@
-"""A player is a policy, a checkpoint, a function, `random` or `constant`. Each is an actor."""
+"""A player is a policy, a checkpoint, a function, `random`, `constant` or `controller`."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from rl_lightning.core.randomness import (
 from rl_lightning.envs.config import PlayerConfig
 from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.evaluation.config import Baseline
-from rl_lightning.evaluation.constant import best_constant
+from rl_lightning.evaluation.constant import ConstantActor, best_constant, doing_nothing
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.score import RETURN
 from rl_lightning.networks.policy import Policy
@@ -146,6 +146,10 @@ def actor_of(
 ) -> Actor:
     """`actions` are a policy's, whose simplex `random` and `constant` then keep to as well."""
     actions, name = actions or evaluator.info.actions, player_name(player)
+    if player == "controller":
+        if actions.controller is None:
+            raise InputError("the player controller needs model.controller")
+        return ConstantActor(actions, doing_nothing(actions))
     if player == "constant":
         return best_constant(evaluator, actions, metric, searched_steps)
     if isinstance(player, str) or player == PlayerConfig():

@@ -7,10 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from rl_lightning.actors import Actor, rate_limited
+from rl_lightning.actors import Actor
 from rl_lightning.core.randomness import global_fingerprint, seed_globals
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Playable, Step
 from rl_lightning.envs.episode_metrics import ACTION_CHANGE, COST
+from rl_lightning.gate import Gate
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays, select
 from rl_lightning.spaces.values import as_numbers
@@ -33,6 +34,8 @@ class Move(NamedTuple):
 class Observer(Generic[Envs]):
     takes_tensors = False
     """Set where it can watch a tensor simulator's steps without their coming to the host."""
+    reads_original = False
+    """Set where it needs each observation and `info` as the environment gave them."""
 
     def on_start(self, envs: Envs, seeds: Sequence[int], observations: Arrays) -> None: ...
 
@@ -53,26 +56,30 @@ def play(
 
     A row's noise follows from its seed alone, unless all rows draw from `shared_noise`.
     """
-    actor, count = rate_limited(actor), len(envs.row_seeds(seeds))
+    count = len(envs.row_seeds(seeds))
     state, moves = actor.initial_state(count), np.zeros(count, int)
     observations = envs.reset(seeds)
-    state = envs.own(state)
+    state, gate = envs.own(state), Gate(actor.actions, count, envs.own)
     generators = [shared_noise] * count if shared_noise else envs.generators(seeds)
     for observer in observers:
         observer.on_start(envs, seeds, observations)
-    while isinstance(rows := envs.due(moves < cap), slice) or len(rows):
-        of_rows: Any = generators
-        noise = actor.noise(of_rows if isinstance(rows, slice) else [of_rows[x] for x in rows])
-        chosen, state[rows] = actor.act(select(observations, rows), state[rows], noise)
-        values, began = actor.values(chosen), time.perf_counter()
-        step = envs.step_rows(rows, values)
-        move = Move(observations, values, step, time.perf_counter() - began, rows)
-        for observer in observers:
-            observer.on_move(envs, move)
-        observations = step.observations
-        moves[rows] += 1
-        if actor.memory_size:
-            state = state * envs.goes_on(step)[:, None]
+    with envs.handing_back(gate):
+        while isinstance(rows := envs.due(moves < cap), slice) or len(rows):
+            of_rows: Any = generators
+            noise = actor.noise(of_rows if isinstance(rows, slice) else [of_rows[x] for x in rows])
+            shown = gate.show(select(observations, rows), rows)
+            _, values, state[rows] = gate.act(actor, shown, state[rows], noise, rows)
+            began = time.perf_counter()
+            step = envs.step_rows(rows, values)
+            move = Move(observations, values, step, time.perf_counter() - began, rows)
+            for observer in observers:
+                observer.on_move(envs, move)
+            observations = step.observations
+            moves[rows] += 1
+            if actor.memory_size:
+                state = state * envs.goes_on(step)[:, None]
+            if not gate.is_open:
+                gate.start_episodes(~envs.goes_on(step))
     for observer in observers:
         observer.on_end(envs)
 

@@ -98,7 +98,7 @@ def record(
         layout = replace(info.layout_for(actor), keeps_original=True)
         envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
         cap, scores = limits.episode_cap(info.max_episode_steps), Scores(actor.actions)
-        recorder = _Recorder(plain.observation_space, info)
+        recorder = _Recorder(plain.observation_space, info, config.duration)
 
         def episodes_played() -> Iterator[RecordedEpisode]:
             for number in range(seed, seed + limits.episodes):
@@ -146,6 +146,7 @@ class _EpsilonActor(Actor):
         own = getattr(other, "actions", info.actions)
         self._other, self._epsilon, self._random = other, epsilon, RandomActor(own)
         self.actions, self.memory_size = info.actions.also_limited_like(own), other.memory_size
+        self.reads_original, self.corrects = other.reads_original, other.corrects
         self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
 
     def initial_state(self, rows: int) -> np.ndarray:
@@ -157,11 +158,10 @@ class _EpsilonActor(Actor):
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         assert noise is not None
         actor, (rng,) = self._other, noise.draws
-        seen = {k: x for k, x in observations.items() if k != ORIGINAL or actor.reads_original}
-        chosen, state = actor.act(seen, state, actor.noise([rng]))
+        chosen, state = actor.act(observations, state, actor.noise([rng]))
         if rng.random() < self._epsilon:
             actor = self._random
-            chosen, _ = actor.act(seen, state, actor.noise([rng]))
+            chosen, _ = actor.act(observations, state, actor.noise([rng]))
         return self.actions.pack(actor.env_actions(chosen)[0])[None], state
 
     def values(self, chosen: np.ndarray) -> np.ndarray:
@@ -171,19 +171,25 @@ class _EpsilonActor(Actor):
 class _Recorder(Observer[EpisodeBatch]):
     """Keeps an episode of one row, with its observations as the environment gave them."""
 
-    def __init__(self, space: gymnasium.Space[Any], info: EnvInfo) -> None:
-        self._space, self._info = space, info
+    def __init__(self, space: gymnasium.Space[Any], info: EnvInfo, duration: str | None) -> None:
+        self._space, self._info, self._duration = space, info, duration
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         (self._seed,) = seeds
         self.moves: list[Move] = []
         self._observations: list[Any] = []
         self._masks: list[np.ndarray] = []
+        self._durations: list[float] = []
         self._see(observations)
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         self.moves.append(move._replace(observations={}, step=move.step._replace(observations={})))
         self._see(move.step.observations)
+        if (key := self._duration) is not None:
+            length = move.step.observations[ORIGINAL][0].info.get(key)
+            if length is None or not float(length) >= 0:
+                raise SettingError("env.duration", f"a step's info has {length} as its {key}")
+            self._durations.append(float(length))
 
     def _see(self, observations: Arrays) -> None:
         # A copy, as a function may change what it is given.
@@ -212,4 +218,5 @@ class _Recorder(Observer[EpisodeBatch]):
             bool(last.terminated[0]),
             bool(last.truncated[0] or not last.terminated[0]),
             np.array(self._masks) if self._masks else None,
+            {self._duration: np.array(self._durations)} if self._duration else {},
         )

@@ -9,9 +9,9 @@ import numpy as np
 
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.env_batch import EpisodeResult
-from rl_lightning.envs.episode_metrics import COST, EXCESS, SUCCESS_RATE, by_name
+from rl_lightning.envs.episode_metrics import COST, EXCESS, OF_A_RESPONSE, SUCCESS_RATE, by_name
 
-RETURN = "mean_return"
+RETURN, WORST_TENTH = "mean_return", "worst_tenth"
 Verdict = Literal["better", "unclear", "worse"]
 
 _MUCH_SOONER, _CLEARLY = 0.75, 0.05
@@ -38,6 +38,22 @@ def interval_of_mean(values: np.ndarray) -> Interval:
         return Interval(-math.inf, math.inf)
     mean, margin = values.mean(), stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count)
     return Interval(float(mean - margin), float(mean + margin))
+
+
+def worst_tenth(returns: np.ndarray) -> float:
+    """The mean of the lowest tenth, and of one return at least."""
+    return float(np.sort(returns)[: math.ceil(len(returns) / 10)].mean())
+
+
+def _shares_of_worst_tenth(returns: np.ndarray) -> np.ndarray:
+    """A value for each episode, whose mean is `worst_tenth` and whose spread gives its interval.
+
+    They are the shortfalls below a quantile (Rockafellar and Uryasev, 2000). That is the next
+    return above the tenth, as a tail of one episode would otherwise show no spread.
+    """
+    count = math.ceil(len(returns) / 10)
+    quantile = np.sort(returns)[min(count, len(returns) - 1)]
+    return quantile + np.minimum(returns - quantile, 0) * len(returns) / count
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,12 @@ class Score:
             RETURN: self.mean_return,
             "std_return": float(self.returns.std()),
             "mean_length": float(self.lengths.mean()),
-        } | {name: float(np.mean(values)) for name, values in reported.items()}
+            WORST_TENTH: worst_tenth(self.returns),
+        }
+        for name, values in reported.items():
+            # An episode that starts near its reference can overshoot by any multiple of that.
+            is_response = name.partition("/")[0] in OF_A_RESPONSE and "/" in name
+            metrics[name] = float(np.median(values) if is_response else np.mean(values))
         return metrics | ({EXCESS: self.excess} if self.limits else {})
 
     @property
@@ -103,6 +124,8 @@ class Score:
         """A metric's value in each episode, or NaN where it has none."""
         if metric in (RETURN, "mean_length"):
             return self.returns if metric == RETURN else self.lengths.astype(float)
+        if metric == WORST_TENTH:
+            return _shares_of_worst_tenth(self.returns)
         missing = 0.0 if metric == SUCCESS_RATE else np.nan
         return np.array([episode.report.get(metric, missing) for episode in self.episodes])
 

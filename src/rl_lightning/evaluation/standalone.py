@@ -1,7 +1,6 @@
 """`evaluate`: a player, the environment that it is scored on, and the result."""
 
 import copy
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -16,12 +15,18 @@ from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
-from rl_lightning.core.validation import SettingError, fields_of
-from rl_lightning.envs.config import TASK_BACKENDS, EnvConfig, PlayerConfig
+from rl_lightning.core.validation import SettingError
+from rl_lightning.envs.config import (
+    TASK_BACKENDS,
+    EnvConfig,
+    PlayerConfig,
+    beside_controller,
+    env_settings,
+)
 from rl_lightning.envs.episode_metrics import SUCCESS_RATE
 from rl_lightning.envs.make import kwargs_for_other_id
 from rl_lightning.evaluation.config import (
-    DEFAULT_BASELINES,
+    NAMED_PLAYERS,
     Baseline,
     EvaluationConfig,
     with_limits,
@@ -30,6 +35,7 @@ from rl_lightning.evaluation.constant import ROWS_TO_SEARCH
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, as_players, player_name, with_names
 from rl_lightning.evaluation.score import (
+    WORST_TENTH,
     Interval,
     Margin,
     Score,
@@ -39,6 +45,7 @@ from rl_lightning.evaluation.score import (
 )
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.history import saved_group
+from rl_lightning.settings.merge import names_an_env
 
 _WORST_SEEDS = 5
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".zip", ".onnx", ".yaml")
@@ -139,7 +146,7 @@ def assess(
         worst_seeds=[seeds[x] for x in from_worst[:_WORST_SEEDS]]
         if evaluator.replays_seeds
         else [],
-        worst_tenth=float(returns[from_worst[: math.ceil(len(returns) / 10)]].mean()),
+        worst_tenth=metrics[WORST_TENTH],
         baselines=margins,
         verdict=verdict_of(margins),
         max_episode_steps=score.cap,
@@ -202,26 +209,33 @@ def prepare(
     """The player, where to play it and how, from the arguments of `evaluate`."""
     settings_given = {}
     if isinstance(env, EnvChanges):
-        settings_given, env = env.settings, env.settings.get("id") or env.settings.get("factory")
+        settings_given, env = (
+            dict(env.settings),
+            env.settings.get("id") or env.settings.get("factory"),
+        )
         env = import_object(env) if env and not settings_given.get("id") else env
+    controller = settings_given.pop(
+        "controller", getattr(env, "controller", None) if isinstance(env, EnvConfig) else None
+    )
+    has_env = env is not None or names_an_env(settings_given)
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")
     kwargs = dict(env_kwargs or {})
     given = {"env": env_changes(env) | settings_given, "evaluation": {"env_kwargs": kwargs}}
-    player, settings, file = read_player(subject, needs_file=env is None, trust_code=trust_code)
+    player, settings, file = read_player(subject, needs_file=not has_env, trust_code=trust_code)
     saved_env, evaluation = (
         {k: v for k, v in (settings.get(group) or {}).items() if k not in _OF_TRAINING}
         for group in ("env", "evaluation")
     )
     old_id = saved_env.get("id")
-    if env is None and not (old_id or saved_env.get("factory")):
+    if not (has_env or names_an_env(saved_env)):
         if file is None:
             who = "this policy" if isinstance(player, Policy) else player_name(player)
             raise InputError(f"{who} does not know its environment: pass env, or --env ID")
         fix = "so give one, or estimate its value from logs with --data"
         raise InputError(f"{file.name} was trained without an environment, {fix}")
     is_other_id = isinstance(env, str) and old_id is not None
-    if env is not None and not is_other_id:  # the kwargs were meant for another environment
+    if has_env and not is_other_id:  # the kwargs were meant for another environment
         saved_env["kwargs"], evaluation["env_kwargs"] = {}, {}
     # A kwarg that evaluation replaces anyway need not be in the file.
     replaced = evaluation.get("env_kwargs", {}) | kwargs
@@ -238,7 +252,9 @@ def prepare(
         kept = kwargs_for_other_id(played.kwargs, str(old_id), env)
         played = replace(played, kwargs=kept | settings_given.get("kwargs", {}) | kwargs)
         config = replace(config, env_kwargs=kwargs)
-    return player, played, config
+    if controller is None and isinstance(player, Policy):
+        controller = player.actions.controller
+    return player, beside_controller(played, controller), config
 
 
 def _is_path(subject: Any) -> bool:
@@ -246,7 +262,7 @@ def _is_path(subject: Any) -> bool:
     if not isinstance(subject, str):
         return isinstance(subject, os.PathLike)
     is_dotted = "." in subject and all(part.isidentifier() for part in subject.split("."))
-    is_name = subject in DEFAULT_BASELINES or (is_dotted and not subject.endswith(_SUFFIXES))
+    is_name = subject in NAMED_PLAYERS or (is_dotted and not subject.endswith(_SUFFIXES))
     return not is_name or Path(subject).is_file()
 
 
@@ -260,11 +276,10 @@ def read_player(
     elif isinstance(subject, Policy):
         policy, path = subject, getattr(subject, "loaded_from", None)
     elif isinstance(getattr(subject, "policy", None), Policy):
-        env = {key: getattr(subject.env, key) for key in fields_of(EnvConfig)}
-        live = {"env": env, "evaluation": vars(subject.evaluation)}
+        live = {"env": env_settings(subject.env), "evaluation": vars(subject.evaluation)}
         return subject.policy, subject.settings | live, None
     elif isinstance(subject, str) or callable(subject):
-        is_word = subject in DEFAULT_BASELINES
+        is_word = subject in NAMED_PLAYERS
         return cast(Baseline, subject) if is_word else PlayerConfig(function=subject), {}, None
     else:
         players = "a checkpoint's path, a policy, a function, random or constant"
@@ -288,7 +303,7 @@ def env_changes(env: Any) -> dict[str, Any]:
     if env is None:
         return {}
     if isinstance(env, EnvConfig | Mapping):
-        return dict(vars(env if isinstance(env, EnvConfig) else EnvConfig(**env)))
+        return env_settings(env if isinstance(env, EnvConfig) else EnvConfig(**env))
     if isinstance(env, str):
         return {"id": env, "factory": None}
     whole = {"id": None, "backend": "gymnasium", "wrappers": (), "workers": 0}

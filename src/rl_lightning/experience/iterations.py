@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.signals import Halted
 from rl_lightning.envs.handle import TrainingEnvs
 
 Batch = TypeVar("Batch")
@@ -33,6 +34,16 @@ class Clock:
         self.seconds = 0.0
         """Spent on making batches."""
         self.rng = np.random.default_rng([seed, rank])
+        self.is_halted = False
+        """Whether acting was stopped on request, which ends the epoch and the run."""
+
+    @property
+    def is_behind(self) -> bool:
+        """In real time: whether so much has been played that this iteration's updates must go."""
+        return False
+
+    def stop_acting(self) -> None:
+        """In real time: hand the plant back, until the next iteration."""
 
     @property
     def envs(self) -> TrainingEnvs:
@@ -122,7 +133,11 @@ class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
             if self.clock.env_steps >= self.total_steps:
                 return
             self.on_cycle_start(index == 0)
-            yield from self.iteration()
+            try:
+                yield from self.iteration()
+            except Halted:
+                self.clock.is_halted = True
+                return
 
 
 class WholeEpochs(IterableDataset[Iterator[Batch]]):

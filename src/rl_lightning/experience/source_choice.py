@@ -5,7 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from rl_lightning.checkpoints.format import to_plain
 from rl_lightning.checkpoints.loading import load_policy
+from rl_lightning.core.errors import RunError
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.envs.attributes import for_training, with_kwargs
 from rl_lightning.envs.batched.source import BatchedSource
@@ -13,12 +15,13 @@ from rl_lightning.envs.config import AgentsConfig, EnvConfig, PlayerConfig
 from rl_lightning.envs.curriculum import check_settable
 from rl_lightning.envs.make import creator, wrapped
 from rl_lightning.envs.multi_agent.source import MultiAgentSource
+from rl_lightning.envs.single.attached import AttachedSource
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import EnvInfo, Source
 from rl_lightning.networks.policy import PolicyActor
 
 # The first that accepts is chosen. Many batches are also a `gymnasium.Env`.
-_SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, SingleSource)
+_SOURCES: tuple[type[Source], ...] = (MultiAgentSource, BatchedSource, AttachedSource, SingleSource)
 _BYTES_OF_COMPILED_ENV, _BYTES_OF_PYTHON_ENV = 200, 2_000
 _EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv, an EnvPool pool or a PettingZoo env"
 
@@ -33,8 +36,7 @@ def first_copy(config: EnvConfig, *, may_keep: bool = False) -> Iterator[tuple[S
         _kind_of(copy)  # before a wrapper stumbles over it
         copy = wrapped(copy, config.wrappers)
         source = (MultiAgentSource if config.agents.from_tuples else _kind_of(copy))(config)
-        if config.agents != AgentsConfig() and not isinstance(source, MultiAgentSource):
-            raise SettingError("env.agents", "is for a PettingZoo environment")
+        _refuse_what_it_lacks(source)
         copy = source.adopt(copy)
         yield source, copy
         if may_keep:
@@ -43,6 +45,20 @@ def first_copy(config: EnvConfig, *, may_keep: bool = False) -> Iterator[tuple[S
     finally:
         if hasattr(copy, "close"):
             copy.close()
+
+
+def _refuse_what_it_lacks(source: Source) -> None:
+    config, is_game = source.config, isinstance(source, MultiAgentSource)
+    if config.agents != AgentsConfig() and not is_game:
+        raise SettingError("env.agents", "is for a PettingZoo environment")
+    if config.duration is not None and is_game:
+        raise SettingError("env.duration", "is not for a PettingZoo environment")
+    for key, value in {
+        "controller": config.controller,
+        "env.step_seconds": config.step_seconds,
+    }.items():
+        if value is not None and not isinstance(source, SingleSource):
+            raise SettingError(key, "is for a single Gymnasium env, not a batch or a game")
 
 
 def _kind_of(made: Any) -> type[Source]:
@@ -59,7 +75,13 @@ def _load_actor(config: PlayerConfig) -> PolicyActor:
 
 
 def describe_copy(source: Source, copy: Any) -> EnvInfo:
-    return replace(source.describe(copy, _load_actor), source=source)
+    info = replace(source.describe(copy, _load_actor), source=source)
+    try:
+        to_plain(info.controller_state)
+    except RunError:
+        reason = "the controller holds objects, and has no state_dict and load_state_dict methods"
+        return replace(info, inexact_because=info.inexact_because or reason)
+    return info
 
 
 def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:

@@ -15,7 +15,7 @@ from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import PREVIOUS, Field, given_fields
+from rl_lightning.spaces.fields import PREVIOUS, Field, given_fields, select
 from rl_lightning.spaces.nesting import KeyPath, assemble, pick
 from rl_lightning.spaces.values import constant
 
@@ -28,7 +28,6 @@ _ROUNDING = 1e-5  # of an action's range
 
 def _refuse_unsupported(info: EnvInfo, actions: Actions) -> None:
     unsupported = {
-        "a policy for each team": info.teams,
         "action masks": info.mask_source,
         "entities": any(field.kind == "entities" for field in info.fields),
         "an agent's identity or a game's state": any(
@@ -104,7 +103,15 @@ class Symmetry:
             memories=None,
             **{
                 name: twice(getattr(rollout, name))
-                for name in ("rewards", "terminated", "truncated", "ended", "valid", "lacks_final")
+                for name in (
+                    "rewards",
+                    "terminated",
+                    "truncated",
+                    "ended",
+                    "valid",
+                    "lacks_final",
+                    "durations",
+                )
             },
         )
 
@@ -118,13 +125,15 @@ class Symmetry:
         return _where(chosen, self(observations, actions)[1], actions)
 
     def every_other(self, drawn: Transitions) -> Transitions:
-        """Mirror half of some transitions, which are in a random order."""
-        chosen = torch.arange(len(drawn.actions), device=drawn.actions.device) % 2 == 1
-        return drawn._replace(
-            observations=self.where(chosen, drawn.observations),
-            actions=self.actions_where(chosen, drawn.observations, drawn.actions),
-            next_observations=self.where(chosen, drawn.next_observations),
-        )
+        """Mirror, in place, half of some transitions that are in a random order."""
+        half = slice(1, None, 2)
+        seen, actions = self(select(drawn.observations, half), drawn.actions[half])
+        following = self.observations(select(drawn.next_observations, half))
+        drawn.actions[half] = actions
+        for key in seen:
+            drawn.observations[key][half] = seen[key]
+            drawn.next_observations[key][half] = following[key]
+        return drawn
 
     def _apply(self, observations: Tensors, values: Tensor) -> tuple[Tensors, Tensor]:
         """Call the function on copies, which it may change in place."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rl_lightning.core.errors import RunError, first_line
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.entities import EntityField
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Field, given_fields
+from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Field, given_fields
 from rl_lightning.spaces.nesting import KeyPath
 
 if TYPE_CHECKING:
@@ -40,9 +40,23 @@ def _name(root: str, path: KeyPath) -> str:
     return ".".join(map(str, (root, *path)))
 
 
+def _input_fields(policy: Policy[Any]) -> tuple[Field, ...]:
+    """An export cannot run a controller, so it is given that one's action."""
+    added = (x for x in policy.fields if x.origin == "action" and x.key == CONTROLLER)
+    return *given_fields(policy.fields), *added
+
+
 def observation_ports(policy: Policy[Any]) -> list[Port]:
-    given = given_fields(policy.fields)
-    ports = [Port(_name("observation", f.path), f.key, f.shape, f.dtype) for f in given]
+    """Those of the observation, the controller's action, and the mask."""
+    ports = [
+        Port(
+            f.key if f.key == CONTROLLER and f.origin == "action" else _name("observation", f.path),
+            f.key,
+            f.shape,
+            f.dtype,
+        )
+        for f in _input_fields(policy)
+    ]
     return ports + [Port(MASK, MASK, (policy.actions.mask_size,), "bool")] * policy.masked
 
 
@@ -84,7 +98,7 @@ class Greedy(nn.Module):
 
     def accepts(self, inputs: list[Tensor]) -> Tensor:
         """[batch, 1]: whether `Policy.act` would take each row. Any input may be floats."""
-        fields, policy = given_fields(self.policy.fields), self.policy
+        fields, policy = _input_fields(self.policy), self.policy
         checks = [_is_readable(field, x.float()) for field, x in zip(fields, inputs, strict=False)]
         if policy.masked:
             masks = inputs[len(fields)]
@@ -96,7 +110,7 @@ class Greedy(nn.Module):
         return functools.reduce(torch.add, faults) < 0.5
 
     def act(self, inputs: list[Tensor], accepted: Tensor) -> list[Tensor]:
-        """A row that is not accepted keeps its memory, and moves to rest as fast as it may."""
+        """A row that is not accepted keeps its memory, and moves to the controller's or to rest."""
         policy, actions, size = self.policy, self.policy.actions, self.policy.memory_size
         observations = dict(zip(self._keys, inputs, strict=False))
         for field in given_fields(policy.fields):
@@ -108,12 +122,17 @@ class Greedy(nn.Module):
         if actions.max_change is not None:
             moved = inputs[-1][:, size:]
             observations[PREVIOUS] = torch.where(moved.abs() <= _LARGEST, moved, 0.0) + rest
+        fallback = torch.tensor(actions.resting(None).tolist())
+        if actions.controller is not None:
+            given, (low, high) = observations[CONTROLLER], policy.transform[2:]
+            is_finite = (~(given.abs() <= _LARGEST)).float().sum(1, keepdim=True) < 0.5
+            fallback = torch.minimum(torch.maximum(given, low), high).where(is_finite, fallback)
+            observations[CONTROLLER] = fallback
         raw, memory = policy(observations, inputs[-1][:, :size] if size else None)
-        values = actions.values(raw, policy.transform)
-        values = values.where(accepted, torch.tensor(actions.resting(None).tolist()))
+        values = actions.gated(actions.values(raw, policy.transform), observations, corrects=True)
+        values = values.where(accepted, actions.gated(fallback, observations, corrects=False))
         state = [] if memory is None else [memory.where(accepted, inputs[-1][:, :size])]
         if actions.max_change is not None:
-            values = actions.limited(values, observations[PREVIOUS])
             state.append(values[:, len(actions.sizes) :] - rest)
         return [*policy.in_parts(values).values(), *([torch.cat(state, 1)] if state else [])]
 

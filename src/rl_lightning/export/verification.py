@@ -18,7 +18,7 @@ from rl_lightning.networks.network import Context
 from rl_lightning.networks.policy import Policy, to_tensors
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.entities import EntityField
-from rl_lightning.spaces.fields import MASK, PREVIOUS, Arrays, Field
+from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Arrays, Field
 
 TOLERANCE = 1e-4
 _BATCH_SIZES, _STEPS = (1, 63), 4
@@ -65,6 +65,9 @@ def _sample_vectors(
 def sample_observations(policy: Policy[Any], size: int, rng: np.random.Generator) -> Arrays:
     """A batch like those the policy was trained on, made without its environment."""
     batch = {f.key: _sample_field(policy, f, size, rng).astype(f.dtype) for f in policy.fields}
+    if policy.actions.controller is not None:
+        raw = rng.uniform(-1.1, 1.1, batch[CONTROLLER].shape)
+        batch[CONTROLLER] = policy.actions.values(raw).astype(np.float32)
     if policy.masked:
         draws = [rng.random((size, values)) for values in policy.actions.sizes]
         legal = [(draw > 0.5) | (draw == draw.max(1, keepdims=True)) for draw in draws]
@@ -104,8 +107,7 @@ def _errors(
     actions, observations = policy.actions, to_tensors(batch, policy.device)
     raw, next_memory = policy(observations, memory)
     expected, size = actions.values(raw.numpy(force=True)), policy.memory_size
-    if actions.max_change is not None:
-        expected = actions.limited(expected, batch[PREVIOUS])
+    expected = actions.gated(expected, batch, corrects=True)
     values, rounding = np.empty_like(expected), np.zeros(actions.width)
     for port, part in zip(action_ports(policy), actions.parts, strict=True):
         values[:, actions.columns[part.key]] = got[port.name].reshape(len(raw), -1)

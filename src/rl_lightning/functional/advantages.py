@@ -21,7 +21,7 @@ def generalized_advantages(
     gae_lambda: float,
     horizon: int | None = None,
 ) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016), with one γ a stream.
+    """Generalised advantage estimation (Schulman et al., 2016), with a γ by stream, or by step.
 
         δ = r + γ (1 − terminated) V(s') − V(s)
         A = δ + γ λ (1 − ended) A'
@@ -30,8 +30,8 @@ def generalized_advantages(
     A `horizon` of n keeps the first n terms of the sum; with λ = 1, A + V is the n-step target.
     """
     shapes = {each.shape for each in (rewards, values, next_values, terminated, ended)}
-    if len(shapes) != 1 or rewards.shape[2:] != gamma.shape:
-        raise ValueError(f"expected one shape [steps, envs, {len(gamma)}], got {shapes}")
+    if len(shapes) != 1 or gamma.shape not in (rewards.shape[2:], rewards.shape):
+        raise ValueError(f"expected one shape [steps, envs, {gamma.shape[-1]}], got {shapes}")
     device = rewards.device
     rewards, values, next_values, terminated, ended, gamma = arrays_if_on_host(
         rewards, values, next_values, terminated, ended, gamma

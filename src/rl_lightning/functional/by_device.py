@@ -80,14 +80,15 @@ def _discounted_sums(terms: ndarray, decay: ndarray) -> ndarray:
 def running_totals(terms: Tensor, ended: Tensor, gamma: Tensor, carried: Tensor) -> Tensor:
     """Rₜ = γ Rₜ₋₁ + termₜ, restarting after an end. Updates `carried`, and has its type.
 
-    `ended` has a flag for each stream, or one for all.
+    `ended` has a flag for each stream, or one for all. `gamma` is by stream, or like `terms`.
     """
+    gamma = gamma if gamma.ndim == 3 else gamma.view(1, 1, -1)
     if is_on_host(terms):
         arrays = terms.numpy(), ended.numpy(), gamma.numpy(), carried.numpy()
         return torch.from_numpy(_running_totals(*arrays))
     goes_on = ~ended
-    terms = torch.cat([terms[:1] + gamma * carried, terms[1:]]).to(carried.dtype)
-    decay = (gamma * goes_on).roll(1, 0)
+    terms = torch.cat([terms[:1] + gamma[:1] * carried, terms[1:]]).to(carried.dtype)
+    decay = gamma * goes_on.roll(1, 0)
     totals = discounted_sums(terms.flip(0), decay.flip(0)).flip(0)
     carried.copy_(totals[-1] * goes_on[-1])
     return totals
@@ -99,8 +100,9 @@ def _running_totals(terms: ndarray, ended: ndarray, gamma: ndarray, carried: nda
     totals = np.empty(terms.shape, carried.dtype)
     for step in range(steps):
         for env in range(envs):
+            discounts = gamma[min(step, gamma.shape[0] - 1), min(env, gamma.shape[1] - 1)]
             for stream in range(streams):
-                total = gamma[stream] * carried[env, stream] + terms[step, env, stream]
+                total = discounts[stream] * carried[env, stream] + terms[step, env, stream]
                 totals[step, env, stream] = total
                 carried[env, stream] = 0.0 if ended[step, env, stream % ended.shape[2]] else total
     return totals
@@ -196,6 +198,7 @@ def n_step_returns(
     rewards: Tensor,
     terminated: Tensor,
     continues: Tensor,
+    durations: Tensor,
     stride: int,
     gamma: float,
     n_steps: int,
@@ -203,18 +206,25 @@ def n_step_returns(
     """Σ γᵏ rₖ for each column of `rewards`, the discount that remains, and the index reached.
 
     A step's successor is `stride` further on, around the end. A sum stops after n steps, at a
-    termination, or before an index at which `continues` is false.
+    termination, or before an index at which `continues` is false. Unless `durations` is empty,
+    each step discounts by γ to its length.
     """
     if is_on_host(indices):
         arrays = indices.numpy(), rewards.numpy(), terminated.numpy(), continues.numpy()
-        sums, discounts, reached = _n_step_returns(*arrays, stride, gamma, n_steps)
+        sums, discounts, reached = _n_step_returns(
+            *arrays, durations.numpy(), stride, gamma, n_steps
+        )
         return torch.from_numpy(sums), torch.from_numpy(discounts), torch.from_numpy(reached)
-    total, discount = rewards[indices], gamma * ~terminated[indices]
+
+    def discounts_at(indices: Tensor) -> Tensor:
+        return (gamma ** durations[indices] if len(durations) else gamma) * ~terminated[indices]
+
+    total, discount = rewards[indices], discounts_at(indices)
     indices, going = (indices + stride) % len(rewards), discount > 0
     for _ in range(n_steps - 1):
         going = going & continues[indices] & (discount > 0)
         total = total + (going * discount)[:, None] * rewards[indices]
-        discount = (discount * gamma * ~terminated[indices]).where(going, discount)
+        discount = (discount * discounts_at(indices)).where(going, discount)
         indices = (indices + stride * going) % len(rewards)
     return total, discount, indices
 
@@ -225,6 +235,7 @@ def _n_step_returns(
     rewards: ndarray,
     terminated: ndarray,
     continues: ndarray,
+    durations: ndarray,
     stride: int,
     gamma: float,
     n_steps: int,
@@ -236,7 +247,8 @@ def _n_step_returns(
         for _ in range(n_steps):
             for column in range(rewards.shape[1]):
                 sums[i, column] += discount * rewards[at, column]
-            discount = 0.0 if terminated[at] else discount * gamma
+            of_step = gamma ** np.float64(durations[at]) if len(durations) else gamma
+            discount = 0.0 if terminated[at] else discount * of_step
             at = (at + stride) % len(rewards)
             if discount == 0 or not continues[at]:
                 break

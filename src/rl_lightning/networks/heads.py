@@ -22,11 +22,20 @@ from rl_lightning.networks.distributions import (
 )
 from rl_lightning.spaces.actions import Actions
 
+_NARROW_STD = 0.15
+
 
 def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
     """A sigmoid between the bounds, since a clamp has no gradient to bring a value back."""
     low, high = LOG_STD_BOUNDS
     return low + (high - low) * torch.sigmoid(free + math.log((at_zero - low) / (high - at_zero)))
+
+
+def spread_for(log_std: Tensor, initial_std: float) -> Tensor:
+    """The free parameter of a stochastic head with this log standard deviation, or the nearest."""
+    low, high = LOG_STD_BOUNDS
+    at_zero = log_std.new_tensor((math.log(initial_std) - low) / (high - low))
+    return torch.logit((log_std - low) / (high - low), eps=1e-4) - torch.logit(at_zero)
 
 
 class Head(nn.Module, ABC):
@@ -58,6 +67,12 @@ class Head(nn.Module, ABC):
     def values(self, outputs: Tensor) -> Tensor:
         """Begins with a score for each value of each choice, if greedy actions follow from any."""
         return outputs
+
+    @torch.no_grad()
+    def start_at_zero(self, output: nn.Linear) -> None:
+        """Set the output layer so that every greedy continuous action is 0."""
+        output.weight.zero_()
+        output.bias.zero_()
 
     def kernel_output(self, weights: Tensor) -> Tensor:
         """The output layer's weight or bias, as the kernel is to read it."""
@@ -156,6 +171,13 @@ class SquashedHead(Head):
     @property
     def output_size(self) -> int:
         return self.actions.mask_size + 2 * self.actions.continuous_size
+
+    @torch.no_grad()
+    def start_at_zero(self, output: nn.Linear) -> None:
+        """Samples then stay near 0 too."""
+        super().start_at_zero(output)
+        spread = spread_for(torch.tensor(math.log(_NARROW_STD)), 1.0)
+        output.bias[-self.actions.continuous_size :] = spread
 
     def choices(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
         return Categorical(outputs[:, : self.actions.mask_size], self.actions.sizes, mask)

@@ -14,12 +14,12 @@ from rl_lightning.actors import (
     Generators,
     LearningActor,
     Noise,
-    rate_limited,
     uniform_draws,
 )
 from rl_lightning.core.devices import to_tensor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
+from rl_lightning.gate import Gate
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.distributions import Distribution, draw_noise, to_noise, uniform_actions
@@ -31,7 +31,8 @@ from rl_lightning.spaces.actions import Actions, Part
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays, Field, given_fields
-from rl_lightning.spaces.values import UnfitValue, as_numbers
+from rl_lightning.spaces.layout import ORIGINAL, Original
+from rl_lightning.spaces.values import UnfitValue, as_numbers, rows_in
 
 _BATCH = ("act_batch",)
 
@@ -148,14 +149,16 @@ class Policy(nn.Module, Generic[HeadType]):
             )
         size //= self.actions.mask_size if chosen else 1
         self.network = Network(fields, config, size, output_gain=gain, choose_from=chosen)
+        if self.actions.controller is not None:  # the correction starts at none
+            self.head.start_at_zero(self.network.output)
         self.memory_size = self.network.memory_size
         transform = torch.from_numpy(self.actions.transform).float()
         self.register_buffer("transform", transform, persistent=False)
         self._observes_mask = any(field.key == MASK for field in fields)
         takes_mask = bool(self.actions.sizes) and not self._observes_mask
         self._arguments = _Arguments(given_fields(fields), self.actions, masked, takes_mask)
-        self._memories: dict[Hashable, np.ndarray] = {}
-        """Of `act` by agent, and of `act_batch`."""
+        self._memories: dict[Hashable, tuple[np.ndarray, Gate]] = {}
+        """Of `act` by agent, and of `act_batch`: the hidden state, and the gate with its own."""
 
     @property
     def device(self) -> torch.device:
@@ -222,14 +225,17 @@ class Policy(nn.Module, Generic[HeadType]):
             self._memories.clear()
         if agent is not None:
             self._memories.pop(agent, None)
-        if rows is not None and (memory := self._memories.get(_BATCH)) is not None:
-            index = as_numbers(rows, "rows")
+        if rows is not None and _BATCH in self._memories:
+            (memory, gate), index = self._memories[_BATCH], as_numbers(rows, "rows")
+            starts = np.zeros(len(memory), bool)
             try:
-                memory[index if index.size else []] = 0
+                starts[index if index.size else []] = True
             except IndexError as error:
                 raise InputError(
                     f"rows should pick from a batch of {len(memory)}: {error}"
                 ) from None
+            memory[starts] = 0
+            gate.start_episodes(starts)
 
     def act(
         self,
@@ -247,6 +253,8 @@ class Policy(nn.Module, Generic[HeadType]):
         """
         given = self._arguments.sized_for(observation, action_mask, is_batch=False)
         arrays = given.read_one(observation, action_mask, agent)
+        if self.actions.controller is not None:
+            arrays[ORIGINAL] = np.array([Original(observation, {})])
         return self.actions.unpack(self._act(arrays, given.actions, deterministic, agent)[0])
 
     def act_batch(
@@ -264,24 +272,26 @@ class Policy(nn.Module, Generic[HeadType]):
         """
         given = self._arguments.sized_for(observations, action_mask, is_batch=True)
         arrays = given.read_batch(observations, action_mask, agents)
+        if self.actions.controller is not None:
+            rows = range(len(next(iter(arrays.values()))))
+            arrays[ORIGINAL] = np.array([Original(rows_in(observations, x), {}) for x in rows])
         return self.actions.unpack_batch(self._act(arrays, given.actions, deterministic, _BATCH))
 
     def _act(
         self, arrays: Arrays, actions: Actions, deterministic: bool, owner: Hashable
     ) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
-        own, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
-        own.actions = actions
-        actor = rate_limited(own)
-        memory = self._memories[owner] if owner in self._memories else actor.initial_state(rows)
+        actor, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        actor.actions = actions
+        memory, gate = self._memories.get(owner) or (actor.initial_state(rows), Gate(actions, rows))
         if len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
             )
-        raw, memory = actor.act(arrays, memory, own.global_noise(rows))
-        if actor.memory_size:
-            self._memories[owner] = memory
-        return actor.values(raw)
+        _, values, memory = gate.act(actor, gate.show(arrays), memory, actor.global_noise(rows))
+        if actor.memory_size or not gate.is_open:
+            self._memories[owner] = memory, gate
+        return values
 
     def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "Policy[HeadType]":
         """A new policy on the CPU, with this one's weights unless others are given."""

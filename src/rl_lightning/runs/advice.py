@@ -4,6 +4,7 @@ Each rule has a strict threshold, which healthy runs do not reach. Most have a l
 counts only where the policy failed to beat its baselines. `benchmarks/advice.py` has their cases.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rl_lightning.core.output import format_return
 from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.episode_metrics import COST
+from rl_lightning.envs.episode_metrics import COST, STEADY_ERROR
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
 from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, WITHIN_LIMITS, History
@@ -65,6 +66,20 @@ def over_the_limits(run: Evidence) -> str | None:
         what = "The limits were never met"
     fix = _TO_MEET_A_LIMIT if run.algorithm.limits else "Train under them, with model.limits."
     return f"{what}: the best policy is over by {best.excess:.0%}. {fix}"
+
+
+def steady_error_grew(run: Evidence) -> str | None:
+    """A better return can hide it, as a squared error hardly counts a small offset."""
+    (_, own), *rivals = run.judgement.responders.items()
+    for (player, theirs), name in itertools.product(rivals, own.episodes[0].responses):
+        metric = f"{STEADY_ERROR}/{name}"
+        ours, other = own.metrics[metric], theirs.metrics[metric]
+        if ours > 2 * other and margin_over(own, theirs, metric).interval.low > 0:
+            return (
+                f"The steady error of {name} is {ours:.3g}, against {player}'s {other:.3g}. If "
+                "that matters, pay for the error's size and not for its square."
+            )
+    return None
 
 
 def over_limits_in_training(algorithm: Algorithm[Any], latest: Mapping[str, float]) -> list[str]:
@@ -203,7 +218,7 @@ def discount_too_short(run: Evidence) -> str | None:
     gamma, length = run.algorithm.gamma, run.judgement.best.lengths.mean()
     horizon = 1 / max(1 - gamma, 1e-9)
     is_short = horizon * run.threshold(25, 4) < length and (run.lags or horizon < 20)
-    if not is_short or run.settings.get("gamma") == "auto":
+    if not is_short or run.settings.get("gamma") == "auto" or run.algorithm.env.duration:
         return None
     digits = min(max(math.ceil(math.log10(length)), 2), 4)
     return (
@@ -295,4 +310,5 @@ def advise(run: Evidence) -> list[str]:
     advice = sentences((over_the_limits,)) + (sentences(ROOT_CAUSES)[:1] or sentences(SIGNS))
     margins = run.judgement.margins.values()
     is_behind = any(each.verdict != "better" for each in margins)
-    return advice or ([_without_a_cause(run)] if is_behind else [])
+    advice = advice or ([_without_a_cause(run)] if is_behind else [])
+    return advice + sentences((steady_error_grew,))

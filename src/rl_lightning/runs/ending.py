@@ -8,7 +8,7 @@ from pathlib import Path
 from rl_lightning.checkpoints.trust import trust_flag
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.tables import printable
-from rl_lightning.envs.episode_metrics import COST, EXCESS, SUCCESS_RATE
+from rl_lightning.envs.episode_metrics import COST, EXCESS, OF_A_RESPONSE, SUCCESS_RATE
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN
 from rl_lightning.runs.folder import CONFIG, LAST, TRACEBACK
@@ -61,5 +61,6 @@ def scores_to_log(judgement: Judgement) -> dict[str, float]:
         prefix + metric: value
         for prefix, score in scores.items()
         for metric, value in score.metrics.items()
-        if metric in (judgement.metric, RETURN, SUCCESS_RATE, EXCESS) or metric.startswith(COST)
+        if metric in (judgement.metric, RETURN, SUCCESS_RATE, EXCESS)
+        or metric.startswith((COST, *OF_A_RESPONSE))
     }

@@ -14,6 +14,7 @@ from rl_lightning.core.errors import InputError
 
 ROOT = Path("mlruns")
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.ckpt", "best.ckpt", "metrics.jsonl"
+RESPONSES = "responses.png"
 TRACEBACK = "traceback.txt"
 
 

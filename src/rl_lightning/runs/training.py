@@ -20,6 +20,7 @@ from rl_lightning.config.assembly import build_trainer, listed, trainer_argument
 from rl_lightning.core.distributed import AnotherRankFailed
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import only_warnings_from, tolerating_lost_output
+from rl_lightning.core.signals import Halted
 from rl_lightning.evaluation.score import RETURN, Interval, Margin, Verdict
 from rl_lightning.runs.callbacks.judging import Judge
 from rl_lightning.runs.callbacks.progress import Progress
@@ -145,9 +146,12 @@ def _fit(plan: Plan, trainer: Trainer, record: RunRecord, stop: StopOnSignal, ju
     try:
         path = plan.origin.path if plan.origin else None
         trainer.fit(plan.algorithm, ckpt_path=path, weights_only=True)
-        status = "FINISHED"
+        dataset = getattr(plan.algorithm, "dataset", None)
+        status = "KILLED" if dataset is not None and dataset.clock.is_halted else "FINISHED"
         if record.logger:
             judge.log_to(record.logger)
+    except Halted:  # outside an epoch, as in a video's episode
+        status = "KILLED"
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
     except Exception as error:
@@ -214,7 +218,7 @@ def train(
         stopped_by=stop.received,
         rank=trainer.global_rank,
         metric=metric,
-        has_env=bool(algorithm.env.id or algorithm.env.factory),
+        has_env=algorithm.env.is_given,
         evaluation=checkpoints.ranking.latest,
         reached_target=hasattr(algorithm, "reporter") and algorithm.reporter.reached_target,
         verdict=judgement.verdict if judgement else None,

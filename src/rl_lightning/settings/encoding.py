@@ -272,7 +272,7 @@ def missing(
     found = {
         key: name
         for key, name in _strings(saved, "")
-        if f".{key}".endswith((".env.factory", ".class_path"))
+        if f".{key}".endswith((".env.factory", ".fmu.reward", ".class_path"))
         and not name.startswith(PREFIX)
         and _is_out_of_reach(name, in_any_script)
     }

@@ -24,6 +24,7 @@ _ALWAYS_CHOSEN = (
     "total_steps",
     "env.id",
     "env.factory",
+    "env.fmu",
     "env.backend",
     "env.kwargs",
     "data.source",

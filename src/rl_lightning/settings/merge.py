@@ -8,6 +8,8 @@ from rl_lightning.settings.syntax import MAX_DEPTH, TOO_DEEP
 
 CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 # Arguments for someone else's code: a new mapping replaces the old one, or none could be removed.
+ENV_KEYS = ("id", "factory", "fmu")
+"""Of the `env` group. Each names an environment, and so replaces the others."""
 KWARGS = ("kwargs", "env_kwargs")
 
 
@@ -71,8 +73,8 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
     elif path and path[-1] in KWARGS:
         return dict(new)
     merged = dict(old) if isinstance(old, Mapping) else {}
-    if path == ("model", "init_args", "env") and (new.get("id") or new.get("factory")):
-        for key in {"id", "factory"} & merged.keys() - new.keys():  # a later env replaces it
+    if path == ("model", "init_args", "env") and names_an_env(new):
+        for key in set(ENV_KEYS) & merged.keys() - new.keys():  # a later env replaces it
             merged[key] = None
     is_model = path == ("model",)
     old_class = merged.get("class_path")
@@ -86,6 +88,11 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
             else:
                 merged[key] = _merge(merged.get(key), value, (*path, key))
     return merged
+
+
+def names_an_env(env: Mapping[str, Any]) -> bool:
+    """Whether these settings of the `env` group say which environment it is."""
+    return any(env.get(key) not in (None, "") for key in ENV_KEYS)
 
 
 def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
+from rl_lightning.spaces.controller import ControllerConfig
+from rl_lightning.spaces.fields import CONTROLLER, PREVIOUS
 from rl_lightning.spaces.nesting import (
     KeyPath,
     assemble,
@@ -140,6 +142,8 @@ class Part:
     """The most that each entry may move in a step; empty for any amount."""
     choose_from: str = field(default="", compare=False)
     """The observation key whose entities its values stand for, if any."""
+    controller: ControllerConfig | None = field(default=None, compare=False)
+    """What a policy's values are a correction to, if anything."""
 
     @functools.cached_property
     def is_integer(self) -> bool:
@@ -223,6 +227,17 @@ def with_max_change(parts: Sequence[Part], most: float | Sequence[float] | None)
     ]
 
 
+def with_controller(parts: Sequence[Part], controller: ControllerConfig | None) -> Sequence[Part]:
+    """Each part as a correction to this controller's."""
+    if controller is None:
+        return parts
+    if any(part.is_integer for part in parts):
+        raise SettingError("controller", "is for Box actions of floats, and these are discrete")
+    if not Actions(parts).is_bounded:
+        raise SettingError("controller", "needs actions with finite bounds; set env.action_bounds")
+    return [replace(part, controller=controller) for part in parts]
+
+
 def allows_simplex(parts: Sequence[Part]) -> bool:
     boxes = [part for part in parts if not part.sizes]
     fits = (not box.is_integer and max(box.low) <= 0 and min(box.high) >= 1 for box in boxes)
@@ -242,6 +257,9 @@ class Actions(MaskLayout):
         """For each continuous column."""
         if simplex and changes:
             raise SettingError("env.max_action_change", "cannot be combined with a simplex head")
+        self.controller = parts[0].controller
+        if simplex and self.controller:
+            raise SettingError("controller", "cannot be combined with a simplex head")
         ordered = sorted(parts, key=lambda part: not part.sizes)
         sizes = tuple(size for part in ordered for size in part.sizes)
         super().__init__(sizes, [part.path for part in parts if part.sizes])
@@ -310,6 +328,21 @@ class Actions(MaskLayout):
             library.maximum(values[:, first:], previous - most), previous + most
         )
         return library.concatenate([values[:, :first], moved], 1) if first else moved
+
+    def gated(self, values: Any, shown: Mapping[str, Any], *, corrects: bool) -> Any:
+        """The values to send: within the controller's band, the bounds, and then the rate limit.
+
+        If an actor `corrects`, the whole range of its values spans the band.
+        """
+        if self.controller is not None:
+            library, base = library_of(values), shown[CONTROLLER]
+            half_range, middle, low, high = constant(self.transform, values)
+            share = 2 * self.controller.authority
+            correction = share * (values - middle) if corrects else values - base
+            reach = share * half_range
+            values = base + library.minimum(library.maximum(correction, -reach), reach)
+            values = library.minimum(library.maximum(values, low), high)
+        return values if self.max_change is None else self.limited(values, shown[PREVIOUS])
 
     def also_limited_like(self, other: "Actions") -> "Actions":
         """With the other's `max_change` for each key, wherever that is less."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ MASK = "action_mask"
 """Masks travel among the observations under this key, so whatever stores those stores them too."""
 PREVIOUS = "previous_action"
 """With `env.max_action_change`: the key of the Box values that were sent last."""
+CONTROLLER = "controller_action"
+"""With `controller`: the key of the values that it asks for."""
 _FEW_ENTRIES = 128
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 
@@ -43,7 +45,7 @@ class Field:
     box_dtype: str = dataclasses.field(default="", compare=False)
     """Box: the type that its space declares, which has to hold each value."""
     origin: Literal["observation", "agent", "state", "action"] = "observation"
-    """It may also be an agent's identity, the global state of a game, or the previous action."""
+    """It may also be an agent's identity, the global state of a game, or an action."""
     agents: tuple[str, ...] = ()
     """Identity: the agent that each value stands for."""
 
@@ -191,10 +193,10 @@ def concatenate(batches: Sequence[Arrays]) -> Arrays:
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 
-def select(batch: Arrays, index: Any) -> Arrays:
+def select(batch: Mapping[str, Any], index: Any) -> dict[str, Any]:
     return {key: array[index] for key, array in batch.items()}
 
 
 def given_fields(fields: Iterable[Field]) -> tuple[Field, ...]:
-    """Those that an environment gives, unlike the previous action, which whoever acts adds."""
+    """Those that an environment gives, unlike the actions that a `Gate` adds."""
     return tuple(field for field in fields if field.origin != "action")

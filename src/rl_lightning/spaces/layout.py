@@ -1,6 +1,7 @@
 """What to read from one step of an environment: observation, mask and rewards."""
 
 import copy
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ MaskSource = Literal["info", "observation", "method"]
 
 
 _METHOD = "action_masks"
+NO_DURATION = -(2.0**100)
+"""Stands for a length that a step did not report."""
 
 ORIGINAL = "(original)"
 """Like a mask, an `Original` travels among the observations, as one more key."""
@@ -75,13 +78,21 @@ class Layout:
     """Whether each observation is also wanted as the environment gave it, under `ORIGINAL`."""
     keeps_tensors: bool = False
     """Whether a tensor simulator's values stay tensors, on its device."""
+    duration: str | None = None
+    """The entry of `info` with a step's length. It comes as the last column of the rewards."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", given_fields(self.fields))
 
     @property
     def reward_columns(self) -> int:
-        return self.reward_size + len(self.info_rewards)
+        return self.reward_size + len(self.info_columns)
+
+    @functools.cached_property
+    def info_columns(self) -> list[tuple[str, float]]:
+        """The key of each column that follows the reward, and its value where a step lacks it."""
+        durations = [] if self.duration is None else [(self.duration, NO_DURATION)]
+        return [(key, 0.0) for key in self.info_rewards] + durations
 
     def read_observation(
         self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
@@ -107,8 +118,9 @@ class Layout:
     def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
         """One step's reward columns. Raises `UnfitValue`."""
         rewards = _floats(reward, self.reward_size, "the reward")
-        for key in self.info_rewards:
-            rewards += _floats(info.get(key, 0.0), 1, f"the reward info[{key!r}]")
+        for key, missing in self.info_columns:
+            where = f"{'the duration' if key == self.duration else 'the reward'} info[{key!r}]"
+            rewards += _floats(info.get(key, missing), 1, where)
         return rewards
 
 

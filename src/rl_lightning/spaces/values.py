@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,3 +96,12 @@ def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
     if not is_finite(array):
         raise UnfitValue("NaN or infinity in the reward", first_row(~np.isfinite(array)))
     return array.reshape(rows, -1)
+
+
+def rows_in(nested: Any, rows: Any) -> Any:
+    """Some rows of a batch of observations, in the same nesting."""
+    if isinstance(nested, Mapping):
+        return {key: rows_in(each, rows) for key, each in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(rows_in(each, rows) for each in nested)
+    return as_numbers(nested, "the observation")[rows]

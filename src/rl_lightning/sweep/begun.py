@@ -21,7 +21,7 @@ _MODEL = "model.init_args."
 _OF_THE_TASK = (
     *(
         _MODEL + key
-        for key in ("total_steps", "env.id", "env.factory", "env.kwargs", "data.source")
+        for key in ("total_steps", "env.id", "env.factory", "env.fmu", "env.kwargs", "data.source")
     ),
     *("model.class_path", "init_from", "freeze", "trainer.max_"),
 )

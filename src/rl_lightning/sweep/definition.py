@@ -173,7 +173,9 @@ class Sweep:
                 raise InputError(f"cannot sweep {key}; keys start with model. or trainer.")
             if key.endswith("evaluation.metric"):
                 raise InputError(f"cannot sweep {key}, as it is what the runs are compared by")
-            if self.search and re.fullmatch(r"model\.(init_args\.)?env(\.id|\.factory)?", key):
+            if self.search and re.fullmatch(
+                r"model\.(init_args\.)?env(\.id|\.factory|\.fmu\.path)?", key
+            ):
                 raise InputError(f"cannot search {key}, as envs' scores do not compare; use a grid")
             if isinstance(values, Range) and self.grid:
                 raise InputError(f"{key}: a grid takes a list of values; a search takes a range")

@@ -30,7 +30,7 @@ def _code_of(path: Path) -> str:
 
 
 def _module_of(env: EnvConfig) -> str | None:
-    maker: Any = env.factory
+    maker: Any = env.fmu.reward if env.fmu else env.factory
     if env.id is not None and env.backend in ("gymnasium", "vector"):
         spec = find_spec(env.id)
         maker = spec.entry_point or spec.vector_entry_point

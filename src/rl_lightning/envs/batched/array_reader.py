@@ -8,7 +8,7 @@ import numpy as np
 from rl_lightning.envs.batched.simulator import info_entry, is_per_env
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Field
-from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch
+from rl_lightning.spaces.values import UnfitValue, as_numbers, read_reward_batch, rows_in
 
 ALL_ROWS = slice(None)
 
@@ -86,11 +86,3 @@ class ArrayReader:
         if value is None or is_given is None:
             return numbers
         return self.library.where(self.flags(is_given), numbers, missing)
-
-
-def rows_in(nested: Any, rows: Any) -> Any:
-    if isinstance(nested, Mapping):
-        return {key: rows_in(each, rows) for key, each in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(rows_in(each, rows) for each in nested)
-    return as_numbers(nested, "the final observation")[rows]

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError, diverged
 from rl_lightning.envs.batched import access
-from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader, rows_in
+from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader
 from rl_lightning.envs.batched.reset_check import ResetCheck
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, is_per_env
 from rl_lightning.envs.batched.tensor_reader import TaskLog, TensorReader
@@ -20,7 +20,7 @@ from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metri
 from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
 from rl_lightning.spaces.layout import Layout, Original, raw_mask
-from rl_lightning.spaces.values import UnfitValue, read_reward_batch
+from rl_lightning.spaces.values import UnfitValue, read_reward_batch, rows_in
 
 
 class _Unchecked(NamedTuple):
@@ -214,8 +214,8 @@ class BatchedEnvs(EnvBatch):
         layout, library, rewards = self.layout, read.library, read.rewards(given.rewards)
         if (count := rewards.shape[1]) != layout.reward_size:
             raise UnfitValue(f"{count} numbers instead of {layout.reward_size} in the reward")
-        for key in layout.info_rewards:
-            last, now = (read.info(info, key, 0.0) for info in (given.final_info, given.info))
+        for key, missing in layout.info_columns:
+            last, now = (read.info(info, key, missing) for info in (given.final_info, given.info))
             rewards = library.hstack([rewards, read.rewards(library.where(ended, last, now))])
         return rewards if valid is None else library.where(valid[:, None], rewards, 0.0)
 

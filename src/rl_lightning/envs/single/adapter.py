@@ -18,6 +18,7 @@ from rl_lightning.envs.env_batch import (
 )
 from rl_lightning.envs.episode_metrics import Report, read_report
 from rl_lightning.envs.make import EnvMaker, env_fault, exit_fault, open_copies
+from rl_lightning.envs.single.real_time import RealTime
 from rl_lightning.envs.single.state import env_state, set_env_state
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import SCALARS, Layout
@@ -85,7 +86,7 @@ class EnvAdapter:
         self.info: dict[str, Any] = {}
         """Of the last step or reset."""
         self._steps = self._episode_steps = 0
-        self._is_plain_reward = layout.reward_size == 1 and not layout.info_rewards
+        self._is_plain_reward = layout.reward_columns == 1
 
     def reset(self, seed: int | None = None) -> Arrays:
         self._episode_steps = 0
@@ -147,6 +148,7 @@ class LocalEnvs(EnvBatch):
         self._info_metrics = info_metrics
         self._reports: list[Report] = []
         self._envs = open_adapters(make, layout, [f"env {index}" for index in indices])
+        self.is_real_time = isinstance(self._envs[0].env, RealTime)
         if len({id(adapter.env.unwrapped) for adapter in self._envs}) < len(indices):
             self.close()
             raise InputError("env.factory: should make a new environment on each call")
@@ -210,6 +212,7 @@ class SingleEpisodes(EpisodeBatch):
     ) -> None:
         super().__init__(len(envs), render_mode)
         self._envs, self._info_metrics = envs, info_metrics
+        self.is_real_time = isinstance(envs[0].env, RealTime)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._latest = [env.reset(seed) for env, seed in zip(self._envs, seeds, strict=False)]

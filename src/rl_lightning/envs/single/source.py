@@ -27,6 +27,7 @@ from rl_lightning.envs.single.adapter import (
     checked_step,
     open_adapters,
 )
+from rl_lightning.envs.single.real_time import RealTime
 from rl_lightning.envs.single.state import why_inexact
 from rl_lightning.envs.source import (
     GOAL_METHODS,
@@ -37,8 +38,9 @@ from rl_lightning.envs.source import (
     step_at_rest,
 )
 from rl_lightning.envs.workers import with_workers
-from rl_lightning.spaces.fields import MASK, Field
-from rl_lightning.spaces.layout import Layout, find_mask, refuse_late_mask
+from rl_lightning.gate import Gate
+from rl_lightning.spaces.fields import CONTROLLER, MASK, Field, stack
+from rl_lightning.spaces.layout import ORIGINAL, Layout, Original, find_mask, refuse_late_mask
 from rl_lightning.spaces.values import as_numbers
 
 
@@ -46,6 +48,10 @@ class SingleSource(Source):
     @staticmethod
     def accepts(made: Any) -> bool:
         return isinstance(made, gymnasium.Env)
+
+    def adopt(self, made: Any) -> Any:
+        period = self.config.step_seconds
+        return made if period is None else RealTime(made, period)
 
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
         return describe_env(copy, self.config)
@@ -58,7 +64,7 @@ class SingleSource(Source):
             from rl_lightning.envs.compiled.compiled_envs import CompiledEnvs
 
             return CompiledEnvs(info.compiled, info.fields[0], count, info.max_episode_steps)
-        make = functools.partial(LocalEnvs, self.maker(), layout, info_metrics=config.info_metrics)
+        make = functools.partial(LocalEnvs, self.maker(), layout, info_metrics=config.reported_keys)
         return with_workers(make, layout, range(rank * count, (rank + 1) * count), config.workers)
 
     def open_episodes(
@@ -66,7 +72,7 @@ class SingleSource(Source):
     ) -> SingleEpisodes:
         make, size = self.maker(render_mode), min(episodes, copies)
         envs = open_adapters(make, layout, [f"evaluation env {index}" for index in range(size)])
-        return SingleEpisodes(envs, self.config.info_metrics, render_mode)
+        return SingleEpisodes(envs, self.config.reported_keys, render_mode)
 
     def plain_env(self, copy: gymnasium.Env) -> gymnasium.Env:
         return copy
@@ -82,13 +88,20 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
     """One Gymnasium environment. Resets it and takes one step."""
     spaces = env.observation_space, env.action_space
     describe_spaces(*spaces, config)  # refuses spaces before the environment runs
-    about = describe_spaces(*spaces, config, find_mask(env, *checked_reset(env, 0)))
+    first = Original(*checked_reset(env, 0))
+    about = describe_spaces(*spaces, config, find_mask(env, first.observation, first.info))
     actions, masks = about.actions, None
     if about.mask_source is not None:
         masks = EnvAdapter(env, about.layout((), actions), config.name).reset(0)[MASK][None]
-    about, (_, reward, _, _, info) = step_at_rest(
-        about, masks, 1, lambda values: checked_step(env, actions.unpack(values[0]))
-    )
+    gate = Gate(actions, 1)
+
+    def step(values: np.ndarray) -> tuple[Any, ...]:
+        if actions.controller is not None:  # its action takes the place of rest
+            shown = gate.show(stack([{ORIGINAL: first}]))  # type: ignore[dict-item]
+            values = gate.send(shown[CONTROLLER], shown, corrects=False)
+        return checked_step(env, actions.unpack(values[0]))
+
+    about, (_, reward, _, _, info) = step_at_rest(about, masks, 1, step)
     if config.action_masks and actions.sizes and masks is None:
         refuse_late_mask(info)
     rewards = as_numbers(reward, "the reward")
@@ -104,6 +117,7 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
         compiled=compiled,
         not_compiled_because=reason,
         inexact_because=None if compiled else why_inexact(env),
+        controller_state=gate.state_dict(),
     )
 
 
@@ -112,7 +126,13 @@ def time_limit(env: gymnasium.Env) -> int | None:
     return min(limits, default=None)
 
 
-_PASSING_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics)
+_PASSING_WRAPPERS = (
+    TimeLimit,
+    OrderEnforcing,
+    PassiveEnvChecker,
+    RecordEpisodeStatistics,
+    RealTime,
+)
 
 
 def _frame_stack(env: gymnasium.Env) -> int:
@@ -135,6 +155,8 @@ def find_compiled(
         return None, "env.compiled is false"
     if config.workers:
         return None, "env.workers is set"
+    if config.controller is not None:
+        return None, "the controller needs the Python version"
     for setting in (
         "info_metrics",
         "schedules",
@@ -142,6 +164,8 @@ def find_compiled(
         "randomize",
         "training_wrappers",
         "max_action_change",
+        "step_seconds",
+        "duration",
     ):
         if getattr(config, setting):
             return None, f"env.{setting} needs the Python version"

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from rl_lightning.envs.make import layers
+from rl_lightning.envs.single.real_time import RealTime
 
 # Gymnasium's own classes have no state hook. These attributes are all that changes in them.
 _GAME_STATE = (
@@ -43,6 +44,8 @@ def _known_attributes(layer: gymnasium.Env) -> tuple[str, ...] | None:
 
 def why_inexact(env: gymnasium.Env) -> str | None:
     """What keeps this environment from resuming exactly, if anything does."""
+    if isinstance(env, RealTime):
+        return "the env runs in real time"
     for layer in reversed(list(layers(env))):
         if not has_state_hook(layer) and _known_attributes(layer) is None:
             return f"{type(layer).__name__} has no state_dict and load_state_dict methods"

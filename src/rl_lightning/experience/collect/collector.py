@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +25,10 @@ from rl_lightning.experience.collect.rank_envs import RankEnvs
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.iterations import Clock, Graphed, Mean
 from rl_lightning.experience.limits import Limits
+from rl_lightning.gate import Gate
 from rl_lightning.networks.distributions import draw_noise
 from rl_lightning.networks.policy import Policy, PolicyActor
-from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.layout import NO_DURATION, Layout
 
 _MOST_IDLE_STEPS = 100_000
 
@@ -60,7 +62,8 @@ class Collector(Clock):
         self.episodes = EpisodeStats(info, self.device, limits.keys if limits else ())
         self.curriculum = Curriculum(config, total_steps)
         self._reward_clip = config.reward_clip or info.reward_clip
-        self._rolled_in: EnvBatch | None = None
+        self._rolled_in: tuple[EnvBatch, Gate] | None = None
+        self._outlives_fit = False
         self.rank_envs = RankEnvs(
             self,
             info,
@@ -94,6 +97,8 @@ class Collector(Clock):
             raise RunError(f"no agent has acted for {_MOST_IDLE_STEPS:,} steps")
         rollout.restarted, envs.restarted = envs.restarted, False
         self._count(rollout)
+        if self.layout.duration is not None:
+            self._split_off_durations(rollout)
         self.episodes.add(rollout)
         if self._reward_clip is not None or self.limits:
             self._prepare_rewards(rollout)
@@ -103,15 +108,19 @@ class Collector(Clock):
     def restart_episodes_of(self, steps: int) -> None:
         """Restart all episodes if one has lasted so long, unless a time limit comes first.
 
-        An env with no time limit may not be meant to be reset, and is left alone.
+        An env with no time limit may not be meant to be reset, and is left alone. So is one whose
+        controller keeps it from mishaps.
         """
+        if self.layout.actions.controller is not None:
+            return
         if steps < (self._info.max_episode_steps or 0) and self.episodes.longest_running() >= steps:
             self.rank_envs.restart()
 
     def _roll(self, steps: int, random_share: np.ndarray | None) -> Rollout:
         envs = self.rank_envs
-        if (batch := envs.batch()) is not self._rolled_in:
-            self._rolled_in, self._roll_in_batch = batch, make_roll(batch, self.actor)
+        if (batch := envs.batch(), envs.gate) != self._rolled_in:
+            self._rolled_in = batch, envs.gate
+            self._roll_in_batch = make_roll(batch, self.actor, envs.gate)
         noise = self._noise(steps, random_share, batch)
         self.actor.refresh()
         rollout = self._roll_in_batch(envs.observations, envs.memory, noise)
@@ -125,15 +134,21 @@ class Collector(Clock):
             draws = draw_noise(shape, self.layout.actions, rng)
         else:
             draws = self.draw_noise(steps)
+        is_on_device, explores = self._info.stays_on_device, None
+        if random_share is not None and random_share.any():
+            chances = rng.uniform(*shape) if is_on_device else rng.host.random(shape)
+            explores = (
+                chances < (batch.own(random_share) if is_on_device else random_share)[:, None]
+            )
         if self.noise_scale != 1:
-            draws = self.noise_scale * draws
-        is_on_device = self._info.stays_on_device
-        drawn = draws if is_on_device else draws.numpy()
-        if random_share is None or not random_share.any():
-            return Noise(drawn)
-        if is_on_device:
-            return Noise(drawn, rng.uniform(*shape) < batch.own(random_share)[:, None])
-        return Noise(drawn, rng.host.random(shape) < random_share[:, None])
+            scaled = self.noise_scale * draws
+            # Random actions are made from the same draws, and have to stay uniform.
+            draws = (
+                scaled
+                if explores is None
+                else draws.where(torch.as_tensor(explores)[..., None], scaled)
+            )
+        return Noise(draws if is_on_device else draws.numpy(), explores)
 
     @property
     def is_on_device_of_policy(self) -> bool:
@@ -151,6 +166,14 @@ class Collector(Clock):
         if rollout.valid is None:
             rollout.valid, rollout.valid_count = rollout.ended | True, rollout.ended.numel()
         self.env_steps += sum(gather(rollout.valid_count))
+
+    def _split_off_durations(self, rollout: Rollout) -> None:
+        durations = rollout.durations = rollout.rewards[..., -1].contiguous()
+        rollout.rewards = rollout.rewards[..., :-1].contiguous()
+        if (least := float(durations.min())) < 0:
+            key = self.layout.duration
+            what = f"has no {key}" if least == NO_DURATION else f"has a negative {key}, {least:g}"
+            raise RunError(f"env.duration: by step {self.env_steps:,}, a step's info {what}")
 
     def _prepare_rewards(self, rollout: Rollout) -> None:
         """Clip them for learning, and steer the cost limits by them."""
@@ -202,5 +225,24 @@ class Collector(Clock):
         self.rank_envs.apply_curriculum()
         return self.rank_envs.restore(state)
 
+    def outlive_fit(self) -> Callable[[bool], None]:
+        """Stay open. Returns a function that acts greedily until it is halted, and then closes.
+
+        That takes whether to start new episodes first.
+        """
+
+        def keep_acting(restarts: bool) -> None:
+            self._outlives_fit, self.noise_scale = False, 0.0
+            with closing(self):
+                if restarts:
+                    self.rank_envs.restart()
+                while True:
+                    self._roll(1, None)
+
+        self._outlives_fit = True
+        return keep_acting
+
     def close(self) -> None:
-        self.rank_envs.close()
+        if not self._outlives_fit:
+            self.stop_acting()
+            self.rank_envs.close()

@@ -19,6 +19,7 @@ from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.rollout import Rollout, stepwise_rollout
 from rl_lightning.fast.acting import CompiledActor, HostActor, why_not_compiled
 from rl_lightning.fast.kernels import PackedPolicy, act
+from rl_lightning.gate import Gate
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
@@ -62,7 +63,8 @@ def _came_first(actions: ndarray, observations: ndarray) -> bool:
 
 
 class FusedRollout:
-    def __init__(self, envs: CompiledEnvs, actor: CompiledActor) -> None:
+    def __init__(self, envs: CompiledEnvs, actor: CompiledActor, gate: Gate) -> None:
+        self._gate = gate
         self._envs, self._actor, self._layout = envs, actor, actor.actions
         policy, rows, flags = numba.typeof(actor.packed), types.float32[:, ::1], types.boolean
         acting = types.none(policy, rows, flags[:, ::1], rows, flags[::1], rows)
@@ -81,7 +83,7 @@ class FusedRollout:
 
     def __call__(self, first: Arrays, state: ndarray, drawn: Noise) -> Rollout:
         if not self._actor.runs_in_kernel:  # a hook may appear in the middle of a fit
-            return stepwise_rollout(self._envs, self._actor, first, state, drawn)
+            return stepwise_rollout(self._envs, self._actor, self._gate, first, state, drawn)
         noise, at_random = drawn
         at_random = np.zeros(noise.shape[:2], bool) if at_random is None else at_random
         envs, out = self._envs, self._envs.blank_arrays(len(noise))
@@ -151,8 +153,8 @@ def make_actor(policy: Policy[Any], info: EnvInfo) -> PolicyActor:
     return (HostActor if _acts_in_torch(policy, info) else CompiledActor)(policy)
 
 
-def make_roll(envs: EnvBatch, actor: PolicyActor) -> Roll:
+def make_roll(envs: EnvBatch, actor: PolicyActor, gate: Gate) -> Roll:
     is_compiled = isinstance(envs, CompiledEnvs) and isinstance(actor, CompiledActor)
     if is_compiled and _has_plain_actions(actor.actions):
-        return FusedRollout(cast(CompiledEnvs, envs), cast(CompiledActor, actor))
-    return functools.partial(stepwise_rollout, envs, actor)
+        return FusedRollout(cast(CompiledEnvs, envs), cast(CompiledActor, actor), gate)
+    return functools.partial(stepwise_rollout, envs, actor, gate)

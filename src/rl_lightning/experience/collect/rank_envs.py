@@ -15,7 +15,7 @@ from rl_lightning.envs.source import SEED_LIMIT, EnvInfo
 from rl_lightning.experience.collect.episode_stats import EpisodeStats
 from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.iterations import Clock
-from rl_lightning.spaces.fields import PREVIOUS
+from rl_lightning.gate import Gate, without_originals
 from rl_lightning.spaces.layout import Layout
 from rl_lightning.spaces.values import as_numbers
 
@@ -42,6 +42,7 @@ class RankEnvs:
         self.observations: dict[str, Any] = {}
         self.memory: Any = None
         """The actor's state."""
+        self.gate = Gate(layout.actions, info.rows)
         self.restarted = False
         """Whether episodes were abandoned since the last rollout."""
         self._is_crowded = info.source.spare_copies(info, world_size) == 0
@@ -78,9 +79,9 @@ class RankEnvs:
 
     def _start_episodes(self) -> None:
         batch, rows, actions = self.batch(), self._info.rows, self._layout.actions
-        self.observations = batch.reset(self._clock.rng.integers(SEED_LIMIT, size=rows).tolist())
-        if actions.max_change is not None:
-            self.observations = self.observations | {PREVIOUS: batch.own(actions.rest(rows))}
+        first = batch.reset(self._clock.rng.integers(SEED_LIMIT, size=rows).tolist())
+        self.gate = Gate(actions, rows, batch.own)
+        self.observations = without_originals(self.gate.show(first))
         self.memory = batch.own(self._learner.initial_state(rows))
         self._stats.start_episodes(are_whole=batch.starts_whole)
         self._has_ended: Any = False
@@ -140,6 +141,8 @@ class RankEnvs:
                 "memory": as_numbers(self.memory, "the memory").copy(),
                 **self._stats.snapshot(),
             }
+            if self._layout.actions.controller is not None:
+                episodes["controllers"] = self.gate.state_dict()
         return {"episodes": episodes, "batch": batch.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
@@ -154,6 +157,8 @@ class RankEnvs:
         self.apply_curriculum(again=True)  # an environment's own state may hold older values
         self.observations = {key: batch.own(x) for key, x in episodes["observations"].items()}
         self.memory = batch.own(episodes["memory"].copy())
+        if self._layout.actions.controller is not None:
+            self.gate.load_state_dict(episodes["controllers"])
         self._stats.restore(episodes["totals"], episodes["is_first"])
         return None
 

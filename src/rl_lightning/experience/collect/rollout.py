@@ -12,11 +12,11 @@ from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import diverged
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.functional.by_device import rows_that_are_set, rows_that_may_be_set
+from rl_lightning.gate import Gate, without_originals
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.spaces.actions import Actions
-from rl_lightning.spaces.fields import PREVIOUS, Arrays
+from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.teams import TEAM, Place
-from rl_lightning.spaces.values import constant, is_finite, library_of
+from rl_lightning.spaces.values import is_finite
 
 
 @dataclass
@@ -48,6 +48,8 @@ class Rollout:
     """True at a time limit whose final observation is not known. The one acted on stands in."""
     memories: Tensor | None = None
     """From a policy with memory: its state before each step."""
+    durations: Tensor | None = None
+    """With `env.duration`: the length of each step."""
     restarted: bool = False
     """Whether the episodes of the rollout before were abandoned, and these are new ones."""
 
@@ -56,6 +58,10 @@ class Rollout:
         if self.valid is None:
             return None
         return rows_that_are_set(self.valid.flatten(), self.valid_count)
+
+    def discounts(self, gamma: Tensor) -> Tensor:
+        """γ to each step's length, [steps, envs, streams]. Where steps are alike, just `gamma`."""
+        return gamma if self.durations is None else gamma ** self.durations[..., None]
 
     def to(self, device: torch.device) -> "Rollout":
         def moved(value: Any) -> Any:
@@ -90,30 +96,29 @@ def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
 
 
 def stepwise_rollout(
-    envs: EnvBatch, actor: Actor, first: Arrays, state: Any, noise: Noise
+    envs: EnvBatch, actor: Actor, gate: Gate, first: Arrays, state: Any, noise: Noise
 ) -> Rollout:
     """Act and step, once for each row of `noise`. `state` is updated in place.
 
     A host env's steps are arrays until they are stacked. On a device, this waits only at its end.
     """
     actions, is_on_host = actor.actions, isinstance(state, np.ndarray)
+    is_gated = not gate.is_open or envs.is_real_time
     observations, states, chosen, steps = first, [state + 0], [], []
     explores = [None] * len(noise.draws) if noise.explores is None else noise.explores
-    for step_noise in map(Noise, noise.draws, explores):
-        raw, memory = actor.act(observations, states[-1], step_noise)
-        if is_on_host and actions.continuous_size and not is_finite(raw):
-            raise diverged()  # before it can reach equipment
-        if actions.max_change is None:
-            step = envs.step(actor.values(raw))
-        else:
-            values = actions.limited(actor.values(raw), observations[PREVIOUS])
-            step = _showing_previous(envs.step(values), values, actions)
-        if actor.memory_size:
-            memory = memory * ~_starts_anew(step)[:, None]
-            states[-1:] = [states[-1], memory] if actor.keeps_states else [memory]
-        observations = step.observations
-        chosen.append(raw)
-        steps.append(step)
+    with envs.handing_back(gate):
+        for step_noise in map(Noise, noise.draws, explores):
+            raw, values, memory = gate.act(actor, observations, states[-1], step_noise)
+            if is_on_host and actions.continuous_size and not is_finite(raw):
+                raise diverged()  # before it can reach equipment
+            step = envs.step(values)
+            step = _through(gate, step) if is_gated else step
+            if actor.memory_size:
+                memory = memory * ~_starts_anew(step)[:, None]
+                states[-1:] = [states[-1], memory] if actor.keeps_states else [memory]
+            observations = step.observations
+            chosen.append(raw)
+            steps.append(step)
     valid_count = envs.settle()
     state[:] = states[-1]
     rollout = _stacked(first, chosen, steps)
@@ -129,17 +134,15 @@ def _starts_anew(step: Step) -> Any:
     return ended if step.valid is None else ended | ~step.valid
 
 
-def _showing_previous(step: Step, values: Any, actions: Actions) -> Step:
-    """The policy's own action is what it learns from, and the bound is part of its environment."""
-    library, finals = library_of(values), step.final_observations
-    sent = library.asarray(values[:, len(actions.sizes) :], dtype=library.float32)
-    previous = library.where(_starts_anew(step)[:, None], constant(actions.rest(1), sent), sent)
-    if finals is not None:
+def _through(gate: Gate, step: Step) -> Step:
+    """The policy's own action is what it learns from, and the gate is part of its environment."""
+    if (finals := step.final_observations) is not None:
         ended = step.terminated | step.truncated
-        finals = finals | {PREVIOUS: sent[ended] if library is np else sent}
-    return step._replace(
-        observations=step.observations | {PREVIOUS: previous}, final_observations=finals
-    )
+        rows = ended if isinstance(ended, np.ndarray) else slice(None)
+        finals = without_originals(gate.show(finals, rows))
+    gate.start_episodes(_starts_anew(step))
+    observations = without_originals(gate.show(step.observations))
+    return step._replace(observations=observations, final_observations=finals)
 
 
 def _stack(rows: Sequence[Any], dtype: Any = None) -> Tensor:

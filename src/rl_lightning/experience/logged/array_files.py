@@ -13,7 +13,15 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rl_lightning.core.errors import InputError, import_extra
-from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, NEXT_MASKS, Chunk, Log
+from rl_lightning.experience.logged.log import (
+    DONES,
+    DURATIONS,
+    FLAGS,
+    MASKS,
+    NEXT_MASKS,
+    Chunk,
+    Log,
+)
 
 _ARRAYS = (
     *("observations", "actions", "rewards", "next_observations"),
@@ -56,7 +64,7 @@ def _read_header(file: IO[bytes]) -> _Header:
 class ArrayLog(Log):
     """A file of named arrays with a row for each step."""
 
-    def __init__(self, source: str, path: Path) -> None:
+    def __init__(self, source: str, path: Path, duration: str | None = None) -> None:
         self.source, self.name, self._path = source, path.stem, path
         self.arrays = self._list_arrays()
         self._members: dict[str, str] = {}
@@ -67,10 +75,13 @@ class ArrayLog(Log):
                 root = usual
             if root in _ARRAYS:
                 self._members.setdefault(root + dot + key, given)
+        if duration and (named := [x for x in (duration, DURATIONS) if x in self.arrays]):
+            self._members[DURATIONS] = named[0]
         read = set(self._members.values())
         self.ignored = tuple({x.partition("/")[0]: None for x in self.arrays if x not in read})
         self.headers = {column: self._header(given) for column, given in self._members.items()}
-        self.columns = sorted(self._members, key=lambda c: (_ARRAYS.index(c.partition(".")[0]), c))
+        order = (*_ARRAYS, DURATIONS)
+        self.columns = sorted(self._members, key=lambda c: (order.index(c.partition(".")[0]), c))
         self.steps = self.most_episodes = self._common_length()
 
     @abstractmethod
@@ -224,10 +235,10 @@ class Hdf5Log(ArrayLog):
             yield from _in_pieces(file[array], size)
 
 
-def open_file(source: str, path: Path) -> ArrayLog:
+def open_file(source: str, path: Path, duration: str | None = None) -> ArrayLog:
     if path.suffix.lower() in (".hdf5", ".h5"):
-        return Hdf5Log(source, path)
+        return Hdf5Log(source, path, duration)
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if {name.removesuffix(".npy") for name in archive.namelist()} >= TrajectoriesLog.NAMES:
-            return TrajectoriesLog(source, path)
-    return NpzLog(source, path)
+            return TrajectoriesLog(source, path, duration)
+    return NpzLog(source, path, duration)

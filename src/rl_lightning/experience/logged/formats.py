@@ -15,6 +15,7 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.experience.logged.array_files import open_file
 from rl_lightning.experience.logged.config import ColumnsConfig, SourceConfig
 from rl_lightning.experience.logged.log import (
+    DURATIONS,
     FLAGS,
     MASKS,
     NEXT_MASKS,
@@ -38,9 +39,9 @@ def minari_storage() -> Any:
 
 
 class MinariLog(Log):
-    def __init__(self, source: str, folder: Path) -> None:
+    def __init__(self, source: str, folder: Path, duration: str | None = None) -> None:
         """`folder` holds the metadata."""
-        self.source = source
+        self.source, self._duration = source, duration
         self.name = (folder.resolve().parent if folder.resolve().name == "data" else folder).name
         with self._reading():
             metadata = minari_storage().read_raw_metadata(folder)
@@ -88,6 +89,8 @@ class MinariLog(Log):
             longer[MASKS] = masks
         columns = flatten_columns("actions", episode["actions"])
         columns |= {name: episode[name] for name in ("rewards", *FLAGS)}
+        if isinstance(lengths := (episode["infos"] or {}).get(self._duration), np.ndarray):
+            columns[DURATIONS] = lengths[-steps:]  # a first info is the reset's
         for name, rows in (longer | columns).items():
             if len(rows) != steps + (name in longer):
                 raise self.error(
@@ -106,17 +109,22 @@ def is_minari_id(text: str) -> bool:
     return re.fullmatch(r"([\w-]{2,}/)*[\w-]+-v\d+", text) is not None
 
 
-def open_logs(config: SourceConfig) -> list[Log]:
+def open_logs(config: SourceConfig, duration: str | None = None) -> list[Log]:
+    """`duration` names the array, column or entry of `info` that has each step's length."""
     if config.columns and not any(map(is_table, config.sources)):
         raise SettingError("data.columns", "is for a CSV or Parquet file")
-    return [open_log(source, config.columns) for source in config.sources]
+    logs = [open_log(source, config.columns, duration) for source in config.sources]
+    for log in logs:
+        if duration is not None and DURATIONS not in log.columns:
+            raise log.error(f"it has no {duration}, which env.duration names")
+    return logs
 
 
 def is_table(source: str) -> bool:
     return Path(source).suffix.lower() in TABLE_SUFFIXES
 
 
-def open_log(source: str, columns: ColumnsConfig | None = None) -> Log:
+def open_log(source: str, columns: ColumnsConfig | None = None, duration: str | None = None) -> Log:
     path = Path(source).expanduser()
     if is_table(source) and path.exists():
         from rl_lightning.experience.logged.table_files import TableLog  # it imports pandas
@@ -124,12 +132,12 @@ def open_log(source: str, columns: ColumnsConfig | None = None) -> Log:
         if columns is None:
             example = "{observations: [A, B], actions: [C], reward: D}"
             raise SettingError("data.columns", f"is required for {source}, as in {example}")
-        return TableLog(source, path, columns)
-    log: Log | None = open_file(source, path) if path.is_file() else None
+        return TableLog(source, path, columns, duration)
+    log: Log | None = open_file(source, path, duration) if path.is_file() else None
     stored = [minari_root() / source / "data"] if is_minari_id(source) else []
     for folder in (path / "data", path, *stored):
         if log is None and (folder / METADATA).is_file():
-            log = MinariLog(source, folder)
+            log = MinariLog(source, folder, duration)
     if log is None:
         problem = f"there is no file or folder {source}"
         if path.is_dir():

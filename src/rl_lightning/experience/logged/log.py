@@ -13,7 +13,7 @@ from rl_lightning.spaces.nesting import KeyPath
 
 MASKS, NEXT_MASKS = "action_masks", "next_action_masks"
 FLAGS = ("terminations", "truncations")
-DONES = "dones"
+DONES, DURATIONS = "dones", "durations"
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
 

@@ -13,7 +13,15 @@ from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, check_memory
 from rl_lightning.experience.logged.formats import open_log
-from rl_lightning.experience.logged.log import DONES, FLAGS, MASKS, Chunk, Log, column_name
+from rl_lightning.experience.logged.log import (
+    DONES,
+    DURATIONS,
+    FLAGS,
+    MASKS,
+    Chunk,
+    Log,
+    column_name,
+)
 from rl_lightning.experience.logged.steps import LoggedSteps, is_time_limit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions, Part
@@ -107,6 +115,11 @@ class CheckedChunk:
         with self._column("rewards", None if size is None else (size,)) as values:
             return _finite(values).reshape(self.rows, -1).sum(1)
 
+    def durations(self) -> np.ndarray:
+        with self._column(DURATIONS, (1,)) as values:
+            _refuse(values, _finite(values) < 0, "which is a negative length")
+            return values[:, 0]
+
     def end_flags(self) -> tuple[np.ndarray, np.ndarray]:
         """Terminated and truncated. `dones` stands for whatever ends the other flags leave open."""
         terminated, truncated, done = map(self._flags, (*FLAGS, DONES))
@@ -152,6 +165,8 @@ def read_steps(
     """
     if policy.actions.max_change is not None:
         raise SettingError("env.max_action_change", "cannot be combined with logged steps")
+    if policy.actions.controller is not None:
+        raise SettingError("controller", "cannot be combined with logged steps")
     logs = [open_log(each) if isinstance(each, str) else each for each in sources]
     for log in logs:
         if log.ignored:
@@ -298,6 +313,8 @@ class _Reader:
         self._ended = np.empty(steps, bool)
         self._rewards = np.empty(steps * self._has_rewards, np.float32)
         self._terminated = np.empty(steps * self._has_rewards, bool)
+        is_timed = self._has_rewards and DURATIONS in logs[0].columns
+        self._durations = np.empty(steps * is_timed, np.float32)
         # Pages that are never written take no memory, and `finish` gives them back.
         ends = sum(log.most_episodes for log in logs)
         self._ends = np.empty(ends, np.int32 if steps < 2**31 else np.int64)
@@ -345,6 +362,8 @@ class _Reader:
             self._rewards[rows], self._terminated[rows] = chunk.rewards(1), terminated
         elif "rewards" in chunk:
             chunk.rewards(None)
+        if len(self._durations):
+            self._durations[rows] = chunk.durations()
 
         last_rows = np.flatnonzero(ended)
         episodes = slice(self._episodes, self._episodes + len(last_rows))
@@ -372,4 +391,5 @@ class _Reader:
             self._ends,
             self._finals,
             knows_episodes,
+            self._durations,
         )

@@ -45,6 +45,8 @@ class LoggedSteps:
     finals: Arrays
     """The next observation of each end. Empty unless transitions were asked for."""
     knows_episodes: bool
+    durations: np.ndarray
+    """The length of each step, or empty."""
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -77,6 +79,7 @@ class LoggedSteps:
             torch.from_numpy(self.rewards[:, None]),
             torch.from_numpy(self.terminated),
             torch.from_numpy(self._continues),
+            torch.from_numpy(self.durations),
             stride=1,
             gamma=gamma,
             n_steps=n_steps,
@@ -112,6 +115,7 @@ class LoggedSteps:
             self.rewards,
             self.terminated,
             self.ended,
+            self.durations,
         ]
         checksum = 0
         for array in arrays:

@@ -15,7 +15,7 @@ import pandas as pd
 from rl_lightning.core.validation import suggestion
 from rl_lightning.experience.logged.array_files import LoadedLog
 from rl_lightning.experience.logged.config import ColumnsConfig
-from rl_lightning.experience.logged.log import FLAGS, PARQUET_SUFFIXES
+from rl_lightning.experience.logged.log import DURATIONS, FLAGS, PARQUET_SUFFIXES
 from rl_lightning.experience.logged.table_cells import (
     BadCell,
     as_number,
@@ -56,9 +56,12 @@ def _are_numbers(cells: Iterable[str]) -> bool:
 class TableLog(LoadedLog):
     """Its rows are put in order, by episode and then by time."""
 
-    def __init__(self, source: str, path: Path, columns: ColumnsConfig) -> None:
+    def __init__(
+        self, source: str, path: Path, columns: ColumnsConfig, duration: str | None = None
+    ) -> None:
+        self._duration = duration
         self.source, self._meaning, self._delimiter = source, columns, ","
-        singles = columns.reward, columns.episode, columns.terminated, columns.time
+        singles = columns.reward, columns.episode, columns.terminated, columns.time, duration
         self._wanted = [*columns.observations, *columns.actions, *filter(None, singles)]
         read = self._read_parquet if path.suffix.lower() in PARQUET_SUFFIXES else self._read_csv
         try:
@@ -68,7 +71,7 @@ class TableLog(LoadedLog):
         except BadCell as error:
             raise self.error(str(error)) from None
         self._table = self._table[[]]
-        super().__init__(source, path)
+        super().__init__(source, path, duration)
 
     def _read_csv(self, path: Path) -> pd.DataFrame:
         try:
@@ -155,12 +158,13 @@ class TableLog(LoadedLog):
             times = self._column(meaning.time).iloc[order]
             order = order[order_in_time(times, episodes[order], self._table, self._delimiter)]
         self._table, episodes = self._table.iloc[order], episodes[order]
+        optional = {"rewards": meaning.reward, DURATIONS: self._duration}
         return {
             "observations": self._numbers(*meaning.observations),
             "actions": self._numbers(*meaning.actions),
             FLAGS[0]: self._numbers(meaning.terminated) if meaning.terminated else 0 * episodes,
             FLAGS[1]: np.diff(episodes, append=-1) != 0,
-        } | ({"rewards": self._numbers(meaning.reward)} if meaning.reward else {})
+        } | {array: self._numbers(name) for array, name in optional.items() if name}
 
     def _episodes(self) -> np.ndarray:
         """The number of each row's episode."""
@@ -177,7 +181,11 @@ class TableLog(LoadedLog):
 
     def _given(self, column: str) -> str:
         meaning = self._meaning
-        names = {"rewards": [meaning.reward], FLAGS[0]: [meaning.terminated]}
+        names = {
+            "rewards": [meaning.reward],
+            FLAGS[0]: [meaning.terminated],
+            DURATIONS: [self._duration],
+        }
         names["observations"] = names["next_observations"] = list(meaning.observations)
         names["actions"] = list(meaning.actions)
         return f"column {' or '.join(map(str, names[column]))}" if column in names else column

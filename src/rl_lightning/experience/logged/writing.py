@@ -34,6 +34,8 @@ class RecordedEpisode:
     terminated: bool
     truncated: bool
     masks: np.ndarray | None
+    durations: dict[str, np.ndarray]
+    """Empty, or the length of each step under the key of `env.duration`."""
 
     def flags(self) -> dict[str, np.ndarray]:
         is_last = np.arange(len(self.rewards)) == len(self.rewards) - 1
@@ -92,7 +94,7 @@ def _write_npz(episodes: Iterable[RecordedEpisode], path: Path) -> None:
                 arrays |= {name: rows[:-1], f"next_{name}": rows[1:]}
             if episode.masks is not None:
                 arrays |= {MASKS: episode.masks[:-1], NEXT_MASKS: episode.masks[1:]}
-            for name, rows in (arrays | episode.flags()).items():
+            for name, rows in (arrays | episode.flags() | episode.durations).items():
                 if isinstance(rows, np.ndarray):
                     columns[name].append(rows)
         joined: dict[str, Any] = {name: np.concatenate(rows) for name, rows in columns.items()}
@@ -122,7 +124,8 @@ def _write_minari(
             observations=episode.observations,
             actions=episode.actions,
             rewards=episode.rewards,
-            infos={} if episode.masks is None else {MASK: episode.masks.astype(np.int8)},
+            infos={key: np.r_[0.0, lengths] for key, lengths in episode.durations.items()}
+            | ({} if episode.masks is None else {MASK: episode.masks.astype(np.int8)}),
             **episode.flags(),
         )
         for episode in episodes

@@ -21,9 +21,9 @@ from rl_lightning.functional.by_device import (
     write_rows,
 )
 from rl_lightning.networks.normalization import Tensors
-from rl_lightning.spaces.fields import MASK, PREVIOUS
+from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS
 
-_NEVER_STACKED = (MASK, PREVIOUS)
+_NEVER_STACKED = (MASK, PREVIOUS, CONTROLLER)
 
 
 class ReplayBuffer:
@@ -40,6 +40,7 @@ class ReplayBuffer:
         keeps_terminal: bool = False,
         memory_size: int = 0,
         costs: int = 0,
+        has_durations: bool = False,
         device: torch.device = torch.device("cpu"),
     ) -> None:
         """With `keeps_terminal`, an episode that terminates keeps its last observation too."""
@@ -54,11 +55,13 @@ class ReplayBuffer:
         """The state that the policy acted from."""
         self.rewards = self._column("float32", 1 + costs)
         """The reward, then each cost."""
+        self.durations = self._column("float32")[: None if has_durations else 0]
+        """The length of each step, or empty."""
         self.terminated, self.is_transition = self._column("bool"), self._column("bool")
         self.ages = self._column("int32")
         cursors = torch.arange(envs, device=device)
         self.index = BufferIndex(cursors, self.ages, self.is_transition, cursors.new_zeros(1))
-        self._without_spare = self.rewards[:-1], self.terminated, self.is_transition
+        self._without_spare = self.rewards[:-1], self.terminated, self.is_transition, self.durations
         self._episodes_were_cut = self._has_transitions = False
 
     def _column(self, dtype: str, *shape: int) -> Tensor:
@@ -113,6 +116,8 @@ class ReplayBuffer:
         )
         if rollout.memories is not None:
             write_rows(acted, (self.memories, rollout.memories))
+        if rollout.durations is not None:
+            write_rows(acted, (self.durations, rollout.durations))
         if rollout.lacks_final is not None:  # nobody saw where such a step led
             unknown = acted.where(rollout.lacks_final.view(-1), self.size)
             self.is_transition.index_fill_(0, unknown, False)
@@ -161,7 +166,11 @@ class ReplayBuffer:
 
     def _columns(self) -> Tensors:
         frames = {f"observation/{key}": frames for key, frames in self.frames.items()}
-        optional = {"memories": self.memories, "costs": self.rewards[:, 1:]}
+        optional = {
+            "memories": self.memories,
+            "costs": self.rewards[:, 1:],
+            "durations": self.durations,
+        }
         return frames | {
             **{name: column for name, column in optional.items() if column.numel()},
             "actions": self.actions,

@@ -91,6 +91,7 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
             keeps_terminal=hindsight is not None,
             memory_size=memory_size,
             costs=len(limits.keys) if limits else 0,
+            has_durations=collector.layout.duration is not None,
             device=device,
         )
         self._rng = DeviceRng(collector.rng, device)
@@ -157,7 +158,7 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         self._store(self.collector.collect(config.steps, epsilons))  # act and step
         self.on_collected(before)
         is_warm = self.collector.env_steps >= self._empty_at + config.warmup_steps
-        if is_warm and not self.buffer.is_empty:
+        if is_warm and not (self.buffer.is_empty or self.collector.is_behind):
             for done in range(0, config.updates, self._batches_at_once):
                 yield from self._sample(min(self._batches_at_once, config.updates - done))
 
@@ -188,7 +189,8 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         acted, finals = self.buffer.add(rollout)
         if isinstance(self._unit, ReturnUnit):  # a value reaches beyond a time limit
             rewards, ends = rollout.rewards[..., :1], rollout.terminated[..., None]
-            self._unit.observe(running_totals(rewards, ends, self._gamma, self._returns))
+            discounts = rollout.discounts(self._gamma)
+            self._unit.observe(running_totals(rewards, ends, discounts, self._returns))
         if self._priorities is not None:
             self._priorities.add(acted, finals)
         if self._hindsight is not None:

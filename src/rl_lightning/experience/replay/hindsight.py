@@ -198,10 +198,12 @@ class Hindsight:
         goals[rows] = stored.frames[ACHIEVED][stored.later(indices[rows], ahead)]
 
         rewards[rows], discounts[rows], reached[rows], going = 0, 1, indices[rows], rows
+        durations = buffer.durations.numpy()
         for _ in range(n_steps):
             step_rewards, terminated = self._outcomes(stored, reached[going], goals[going])
             rewards[going] += discounts[going] * step_rewards
-            discounts[going] *= gamma * ~terminated
+            lengths = durations[reached[going]].astype(float) if len(durations) else 1
+            discounts[going] *= gamma**lengths * ~terminated
             reached[going] = stored.later(reached[going], 1)
             going = going[~terminated & stored.is_transition[reached[going]]]
         now, following = buffer.read(sampled), buffer.read(n_step[2])

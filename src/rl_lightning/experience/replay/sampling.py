@@ -12,8 +12,7 @@ from rl_lightning.core.randomness import DeviceRng
 from rl_lightning.core.schedules import value_at
 from rl_lightning.experience.limits import Limits
 from rl_lightning.experience.logged.config import DemonstrationsConfig
-from rl_lightning.experience.logged.formats import open_logs
-from rl_lightning.experience.logged.log import MASKS
+from rl_lightning.experience.logged.log import MASKS, Log
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.replay.buffer import ReplayBuffer
@@ -35,12 +34,12 @@ class Demonstrations:
     def __init__(
         self,
         config: DemonstrationsConfig,
+        logs: Sequence[Log],
         policy: Policy[Any],
         fields: Sequence[Field],
         reward_clip: float | None,
     ) -> None:
         """`fields` are those that the replay stores."""
-        logs = open_logs(config)
         for log in logs:
             if policy.masked and log.mask_columns is None:
                 raise log.error(f"it has no array {MASKS}, so targets would value illegal actions")

@@ -35,9 +35,9 @@ from rl_lightning.spaces.teams import Place
 _BYTES_BESIDE_OBSERVATION = 100
 
 
-def check_sizes(config: RolloutConfig, info: EnvInfo, network: NetworkConfig) -> None:
-    """Refuses sizes that contradict each other, or that no memory could hold."""
-    envs, sample_bytes = info.rows, info.observation_bytes + _BYTES_BESIDE_OBSERVATION
+def check_sizes(config: RolloutConfig, info: EnvInfo, network: NetworkConfig, envs: int) -> None:
+    """Refuse sizes that contradict each other or fit no memory. `envs` counts mirrored ones too."""
+    sample_bytes = info.observation_bytes + _BYTES_BESIDE_OBSERVATION
     check_memory("rollout.steps", config.steps * envs * sample_bytes)
     check_memory("rollout.window", (config.window or 0) * sample_bytes)
     if network.window and (info.has_invalid_rows or info.teams):
@@ -75,8 +75,9 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         """
         super().__init__(collector, config.steps, total_steps)
         self.collector = collector
-        self._envs = envs = collector.num_envs * (1 if symmetry is None else 2)
-        config, first = config.for_envs(envs), next(iter(returns.values()))
+        first = next(iter(returns.values()))
+        self._envs = envs = first.envs
+        config = config.for_envs(envs)
         self._returns, self._config, self._inference = returns, config, inference
         self._length = config.length_for(first.policy.config)
         self._rng = DeviceRng(collector.rng, first.policy.device)
@@ -124,6 +125,8 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         if self._symmetry is not None:
             rollout = self._symmetry.beside(rollout)
         samples = self._compute_returns(rollout)
+        if self.collector.is_behind:
+            return
         epochs = config.updates or config.epochs
         for epoch in range(1, epochs + 1):
             self.current_pass = self._minibatches(samples, is_last=epoch == epochs)

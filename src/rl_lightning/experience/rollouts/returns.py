@@ -62,7 +62,7 @@ class Returns:
         record: Callable[[dict[str, Any]], None],
         unit: RewardUnit | None = None,
     ) -> None:
-        self.policy, self.critic, self.streams = policy, critic, streams
+        self.policy, self.critic, self.streams, self.envs = policy, critic, streams, envs
         self._objectives, self._config, self._record, self._unit = objectives, config, record, unit
         self._length, self._device = config.length_for(policy.config), policy.device
         self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
@@ -210,7 +210,8 @@ class Returns:
         terminated, ended = streams.ends(rollout)
         units = streams.units(rewards, self._unit)
         scaled = rewards if units is None else rewards / units
-        scaled = streams.scale(scaled, ended, self._discounted_sums, valid)
+        discounts = rollout.discounts(streams.gammas)
+        scaled = streams.scale(scaled, ended, discounts, self._discounted_sums, valid)
         if valid is not None:  # a stream that termination does not end bootstraps across these
             ended = torch.cat([ended[:-1] | ~valid[1:, :, None], ended[-1:]])
         advantages = generalized_advantages(
@@ -219,7 +220,7 @@ class Returns:
             next_values=next_values.view_as(rewards),
             terminated=terminated,
             ended=ended,
-            gamma=streams.gammas,
+            gamma=discounts,
             gae_lambda=self._config.gae_lambda,
             horizon=self._config.n_steps,
         ).view_as(values)

@@ -79,7 +79,7 @@ class RewardStreams(nn.Module):
         if stream.source in ("curiosity", "imitation"):
             return 0  # overwritten with the objective's reward
         if stream.source == "info":
-            if (key := stream.key or name) not in info.info_keys:
+            if (key := stream.key or name) not in info.info_keys and not info.is_attached:
                 lacks = f"the first step's info has no {key}"
                 for near in difflib.get_close_matches(key, map(str, info.info_keys), 1, 0.8):
                     raise SettingError(f"streams.{name}.key", f"{lacks}; did you mean {near}?")
@@ -155,7 +155,12 @@ class RewardStreams(nn.Module):
         return penalized(joined, advantages[..., self.costs], self.limits.multipliers)
 
     def scale(
-        self, rewards: Tensor, ended: Tensor, carried: Tensor, valid: Tensor | None
+        self,
+        rewards: Tensor,
+        ended: Tensor,
+        discounts: Tensor,
+        carried: Tensor,
+        valid: Tensor | None,
     ) -> Tensor:
         """Divide the streams that ask for it by the deviation of their discounted sums.
 
@@ -163,7 +168,7 @@ class RewardStreams(nn.Module):
         """
         if not self._scales_any:
             return rewards
-        self.spread.update(running_totals(rewards, ended, self.gammas, carried), valid)
+        self.spread.update(running_totals(rewards, ended, discounts, carried), valid)
         # Without the floor, rewards that are large and nearly constant would all be clipped alike.
         spread = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
         return (rewards / spread).clamp(-CLIP, CLIP).where(self._is_scaled > 0, rewards)

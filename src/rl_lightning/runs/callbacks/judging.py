@@ -12,7 +12,8 @@ from rl_lightning.algorithms.offline import Offline
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.loading import policy_weights
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.signals import Halted
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.engine.reporting import TrainingEvaluator
@@ -32,18 +33,15 @@ from rl_lightning.runs.callbacks.saving import RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
 from rl_lightning.runs.curves import History
 from rl_lightning.runs.ending import scores_to_log
-from rl_lightning.runs.folder import BEST
+from rl_lightning.runs.folder import BEST, RESPONSES
 from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.runs.response_plot import draw_responses
 from rl_lightning.runs.tracking.logger import RunLogger
 
 log = logging.getLogger(__name__)
 
 _HISTORY_KEY, _STEPS_KEY = "history", "evaluation_steps"
 _ESTIMATED = ("value", "logged_value", "uncovered")
-
-
-class _Stopped(BaseException):
-    """Not an `Exception`, which would count as the failure of one baseline."""
 
 
 class Judge(Callback):
@@ -166,7 +164,7 @@ class Judge(Callback):
                 first_seed=evaluations.first_fresh_seed,
                 training_return=self.history.mean("rollout/episode_return", 0.9),
             )
-        except _Stopped:
+        except Halted:
             return False
         except Exception as error:  # the run itself is whole, and saved
             cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
@@ -180,7 +178,20 @@ class Judge(Callback):
             which = "as many" if evaluator.info.is_wide else "the same"
             self.findings["Last"] = f"{judgement.describe(judgement.last)} on {which} episodes"
         self.advice = advise(Evidence(algorithm, self.history, judgement))
+        if judgement.best.episodes[0].responses:
+            self._draw_responses(judgement)
         return picked is not None and judgement.best is judgement.last
+
+    def _draw_responses(self, judgement: Judgement) -> None:
+        path = self._record.path / RESPONSES
+        try:
+            draw_responses(judgement.responders, path)
+        except RunError as error:
+            log.warning(f"The responses were not drawn: {error}")
+            return
+        self.findings["Plot"] = str(path)
+        if self._record.logger:
+            self._record.logger.upload(path)
 
     def _plan(self, evaluations: TrainingEvaluator) -> VerdictPlan | None:
         algorithm, config, evaluator = (
@@ -203,7 +214,7 @@ class Judge(Callback):
 
     def _stop_if_asked(self) -> None:
         if self._stop.received:
-            raise _Stopped
+            raise Halted
 
     def _picked(self) -> Policy[Any] | None:
         """The policy in best.ckpt, unless it is the last one."""

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.signals import STOP_SIGNALS, handling
+from rl_lightning.core.signals import STOP_SIGNALS, StopRequest, handling
 from rl_lightning.engine.lightning_internals import drop_minimum_duration
 
 _SECONDS_TO_EXIT = 10  # under NCCL, tearing down can wait for ever on a rank that has gone
@@ -58,6 +58,8 @@ class StopOnSignal(Callback):
 
     def __exit__(self, *exception: object) -> None:
         self._installed.close()
+        if self.received is not None:
+            StopRequest.is_made = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training = True
@@ -73,7 +75,7 @@ class StopOnSignal(Callback):
             raise SystemExit(128 + number)
         self._interrupted |= number == signal.SIGINT
         if self.received is None:
-            self.received = signal.Signals(number)
+            self.received, StopRequest.is_made = signal.Signals(number), True
             again = "; press Ctrl-C again to quit at once" if self._interrupted else ""
             if not self._quiet:
                 with contextlib.suppress(OSError):  # `print` is not safe in a signal handler

@@ -1,0 +1,132 @@
+"""What stands between an actor and an environment: the controller, and the rate limit."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.actors import Actor
+from rl_lightning.core.errors import RunError
+from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
+from rl_lightning.spaces.controller import Rule
+from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Arrays
+from rl_lightning.spaces.layout import ORIGINAL
+from rl_lightning.spaces.values import constant, library_of
+
+_ALL_ROWS = slice(None)
+
+
+class Gate:
+    """Keeps the actions of a batch of rows within the controller's band and the rate limit.
+
+    Each observation goes through `show` once, and the action that is chosen on it through `send`.
+    """
+
+    def __init__(self, actions: Actions, rows: int, own: Callable[..., Any] = np.asarray) -> None:
+        """`own` turns an array into the kind that the steps hold."""
+        self.actions = actions
+        self.is_open = actions.max_change is None and actions.controller is None
+        """Whether every action passes as it is."""
+        self._rules: list[Rule | None] = [None] * rows
+        self._is_starting = np.ones(rows, bool)
+        self._previous: Any = None if actions.max_change is None else own(actions.rest(rows))
+        self._shown: Arrays = {}
+
+    def start_episodes(self, starts: Any) -> None:
+        """Reset the rows whose flag is set."""
+        if self.actions.max_change is not None:
+            rest = constant(self.actions.rest(1), starts)
+            self._previous = library_of(starts).where(starts[:, None], rest, self._previous)
+        if self.actions.controller is not None:
+            self._is_starting |= starts
+
+    def show(self, observations: Arrays, rows: Any = _ALL_ROWS) -> Arrays:
+        """Add the previous action and the controller's to the observations of these rows."""
+        self._shown = shown = observations if self.is_open else dict(observations)
+        if self.actions.max_change is not None:
+            shown[PREVIOUS] = self._previous[rows]
+        if self.actions.controller is not None:
+            numbers = np.arange(len(self._rules))[rows]
+            seen = (each.observation for each in observations[ORIGINAL])
+            shown[CONTROLLER] = np.array([*map(self._ask_controller, numbers, seen)], np.float32)
+        return shown
+
+    def send(self, values: Any, shown: Arrays, rows: Any = _ALL_ROWS, *, corrects: bool) -> Any:
+        """The values to step with. If the actor `corrects`, its own add to the controller's."""
+        if self.is_open:
+            return values
+        values = self.actions.gated(values, shown, corrects=corrects)
+        if self.actions.max_change is not None:
+            library = library_of(values)
+            self._previous = self._previous + 0  # what has been shown stays as it is
+            sent = values[:, len(self.actions.sizes) :]
+            self._previous[rows] = library.asarray(sent, dtype=library.float32)
+        return values
+
+    def act(
+        self, actor: Actor, shown: Arrays, state: Any, noise: Any, rows: Any = _ALL_ROWS
+    ) -> tuple[Any, Any, Any]:
+        """Let an actor choose. Returns its choice, the values to step with, and its next state."""
+        seen = shown if actor.reads_original else without_originals(shown)
+        chosen, state = actor.act(seen, state, noise)
+        return chosen, self.send(actor.values(chosen), shown, rows, corrects=actor.corrects), state
+
+    def way_back(self) -> Iterator[np.ndarray]:
+        """Values that lead one row to the controller's last action, or else to rest."""
+        actions, shown = self.actions, self._shown
+        goal = shown.get(CONTROLLER, actions.resting(shown.get(MASK)))
+        if actions.max_change is not None and PREVIOUS in shown:
+            # Back to the previous values first, as the last ones may or may not have been applied.
+            values = np.hstack([goal[:, : len(actions.sizes)], shown[PREVIOUS]])
+            while not np.array_equal(values, goal):
+                yield values
+                values = actions.limited(goal, values[:, len(actions.sizes) :])
+        yield goal
+
+    def _ask_controller(self, row: int, observation: Any) -> np.ndarray:
+        controller, rule = self.actions.controller, self._rules[row]
+        assert controller is not None
+        if rule is None or (self._is_starting[row] and not hasattr(rule, "reset")):
+            rule = self._rules[row] = controller.new_rule()
+        try:
+            if self._is_starting[row] and hasattr(rule, "reset"):
+                rule.reset()
+            self._is_starting[row] = False
+            action = rule(copy.deepcopy(observation))
+            return self.actions.pack(action, clip=True)
+        except ActionOutsideSpace:
+            problem = f"gave {action!r:.80}, which is no action of this environment"
+            raise RunError(f"the controller {controller.player.name} {problem}") from None
+        except Exception as error:
+            error.add_note(f"raised by the controller {controller.player.name}")
+            raise
+
+    def state_dict(self) -> list[Any]:
+        """The state of each row's controller: its own `state_dict()`, or else its attributes."""
+        return copy.deepcopy([_state_of(rule) for rule in self._rules])
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        """For rows that have been shown an observation."""
+        for rule, state in zip(self._rules, copy.deepcopy(states), strict=True):
+            if hasattr(rule, "load_state_dict"):
+                rule.load_state_dict(state)  # type: ignore[union-attr]
+            elif state:
+                vars(_owner_of(rule)).update(state)
+
+
+def without_originals(observations: Arrays) -> Arrays:
+    if ORIGINAL not in observations:
+        return observations
+    return {key: rows for key, rows in observations.items() if key != ORIGINAL}
+
+
+def _owner_of(rule: Any) -> Any:
+    return getattr(rule, "__self__", rule)
+
+
+def _state_of(rule: Any) -> Any:
+    if hasattr(rule, "state_dict"):
+        return rule.state_dict()
+    attributes = getattr(_owner_of(rule), "__dict__", {})
+    return {name: value for name, value in attributes.items() if not callable(value)}
