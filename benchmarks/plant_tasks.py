@@ -1,5 +1,7 @@
 """Four plants, each of which ends its observation with its errors, and a PI controller for any."""
 
+import functools
+import importlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -26,28 +28,31 @@ class PI:
         return action
 
 
+def _pcgym() -> Any:
+    warnings.filterwarnings("ignore", module="casadi|do_mpc")
+    return importlib.import_module("pcgym")
+
+
 class Reactor(gymnasium.Env):
-    """One of pcgym's models with its own reward, and two random setpoints an episode."""
+    """A model of pcgym, with two random setpoints an episode. It pays minus the error's size."""
 
     action_space = gymnasium.spaces.Box(-1.0, 1.0, (1,))
     steps = 60
 
     def __init__(
         self,
-        model: str,
+        model: Any,
         output: str,
         setpoints: tuple[float, float],
         start: list[float],
         inputs: tuple[list[float], list[float]],
         seconds: float,
     ) -> None:
-        with warnings.catch_warnings(action="ignore"):
-            import pcgym
         self._setpoints, self._width = setpoints, setpoints[1] - setpoints[0]
         x0, (low, high) = np.array([*start, setpoints[0]]), map(np.array, inputs)
-        self._env = pcgym.make_env(
+        self._env = _pcgym().make_env(
             {
-                "model": model,
+                "model" if isinstance(model, str) else "custom_model": model,
                 "N": self.steps + 1,
                 "tsim": seconds * (self.steps + 1),
                 "SP": {output: [setpoints[0]] * (self.steps + 1)},
@@ -56,7 +61,6 @@ class Reactor(gymnasium.Env):
                 "a_space": {"low": low, "high": high},
                 "normalise_a": True,
                 "normalise_o": False,
-                "r_scale": {output: self._width**-2},
             }
         )
         self._output, self._index = output, self._env.model.info()["states"].index(output)
@@ -67,11 +71,14 @@ class Reactor(gymnasium.Env):
         first, second = self.np_random.uniform(*self._setpoints, 2)
         half = self.steps // 2
         self._env.SP[self._output] = [first] * (half + 1) + [second] * half
-        return self._observation(self._env.reset()[0]), {}
+        state, engine = self._env.reset()[0], self._env.int_eng
+        engine.discretise_model = functools.cache(engine.discretise_model)  # else built each step
+        return self._observation(state), {}
 
     def step(self, action: np.ndarray) -> Any:
-        state, reward, *_ = self._env.step(np.asarray(action, float))
-        return self._observation(state), float(reward), False, False, {}
+        state = self._env.step(np.asarray(action, float))[0]
+        error = self._env.SP[self._output][self._env.t] - state[self._index]
+        return self._observation(state), -abs(error) / self._width, False, False, {}
 
     def _observation(self, state: np.ndarray) -> np.ndarray:
         """With the setpoint that the next step is paid by."""
@@ -88,8 +95,15 @@ def cstr() -> gymnasium.Env:
 
 def cstr_series() -> gymnasium.Env:
     """The concentration that leaves two tanks with a recycle, by the heating of both."""
+
+    class Series(_pcgym().model_classes.cstr_series_recycle):
+        """pcgym 0.1.8 cannot make this model by its name, or unpack CasADi's vectors in it."""
+
+        def __call__(self, x: Any, u: Any) -> Any:
+            return super().__call__([x[i] for i in range(4)], [u[i] for i in range(4)])
+
     inputs = [2e-5, 1e-5, 305, 305], [2e-5, 1e-5, 345, 345]
-    env = Reactor("cstr_series_recycle", "C2", (30, 60), [66, 316, 43, 321], inputs, 10)
+    env = Reactor(Series(), "C2", (30, 60), [66, 316, 43, 321], inputs, 10)
     return gymnasium.wrappers.TimeLimit(env, env.steps)
 
 

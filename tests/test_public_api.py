@@ -89,5 +89,6 @@ def test_the_classes_that_a_checkpoint_may_name_keep_their_modules():
         *("algorithms.objectives.distillation", "algorithms.objectives.kl"),
         *("core.components", "core.schedules", "envs.compiled.interface"),
         *("engine.config", "envs.config", "evaluation.config", "networks.config"),
+        "spaces.controller",
         *("experience.logged.config", "experience.replay.config", "experience.rollouts.config"),
     }

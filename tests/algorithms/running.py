@@ -238,7 +238,7 @@ VARIANTS = {
         SAC,
         CONTROLLED | {"env": {"kwargs": {"max_episode_steps": 21}, "max_action_change": 0.5}},
     ),
-    "dqn-durations": (DQN, {"env": TIMED, "replay": PRIORITIZED}),
+    "dqn-durations": (DQN, {"env": TIMED, "replay": PRIORITIZED, "network": LIMITED["network"]}),
     "sac": (SAC, {"replay": PRIORITIZED}),
     "td3": (TD3, {"env": toy(toys.Everything, actions="box"), "replay": PRIORITIZED}),
 }

@@ -138,3 +138,8 @@ def test_a_small_budget_says_what_a_larger_one_would_try(tmp_path):
     assert untried == "ppo; a new run races them from about 30,000 steps"
     (tmp_path / "survey.json").unlink()
     assert [x.name for x in plan("Pendulum-v1", tmp_path, steps=30_000).entrants] == ["sac", "ppo"]
+
+
+def test_a_body_that_has_to_keep_its_balance_is_not_raced_against_standing_still(tmp_path):
+    (entrant,) = plan("InvertedPendulum-v5", tmp_path, steps=30_000).entrants
+    assert entrant.config["model"]["init_args"]["gamma"] == 0.995

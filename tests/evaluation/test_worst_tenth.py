@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_lightning import load_config, load_policy, train
+from rl_lightning import load_config, load_policy, open_store, train
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.envs.env_batch import EpisodeResult
 from rl_lightning.evaluation.score import Score, margin_over
@@ -69,6 +69,8 @@ def test_it_ranks_a_sweep_and_a_comparison(folder_with_store):
     grid = {"model.env.kwargs.always": [1, 0]}
     summary = run_sweep(Sweep(config=load_config(BY_RISK), grid=grid, seeds=1))
     assert summary.metric == "worst_tenth"
-    by_risk, by_mean = (compare(find_runs(), metric=x)[0].groups[0] for x in (None, "mean_return"))
+    by_risk, by_mean = (
+        compare(find_runs(open_store()), metric=x)[0].groups[0] for x in (None, "mean_return")
+    )
     assert by_risk.runs[0].params["env.kwargs.always"] == "0"
     assert by_mean.runs[0].params["env.kwargs.always"] == "1"

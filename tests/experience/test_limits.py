@@ -18,7 +18,7 @@ from rl_lightning.runs.curves import History
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.sweep import Sweep, run_sweep
 from tests import toys
-from tests.algorithms.running import fit, small, toy, variant
+from tests.algorithms.running import LIMITED, fit, small, toy, variant
 
 pytestmark = pytest.mark.usefixtures("folder_with_store")
 
@@ -198,3 +198,12 @@ def test_a_sac_run_of_format_2_resumes_with_its_optimizer_and_gains_cost_critics
     assert not added.any()
     assert watch.steps == [96, 128]
     assert watch.curve("loss/cost")
+
+
+def test_random_actions_stay_uniform_while_the_noise_fades():
+    model = small(
+        SAC, **LIMITED, total_steps=1_000, replay={"capacity": 2_000, "warmup_steps": 1_000}
+    )
+    fit(model)
+    assert model.dataset.collector.noise_scale == 0
+    assert model.dataset.buffer.actions[800:1_000].std() == pytest.approx(3**-0.5, rel=0.15)

@@ -10,7 +10,7 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.export.c_source import to_c, verify_c
 from rl_lightning.export.graph import to_onnx
 from rl_lightning.export.verification import verify
-from tests.algorithms.running import GRU, PPO, SMOOTH, trained
+from tests.algorithms.running import CONTROLLED, GRU, PPO, SMOOTH, trained
 from tests.export.test_graph import CASES, LOPSIDED, MORE_CASES, VECTOR, make_policy
 
 HEADER = Path("policy.h")
@@ -104,3 +104,12 @@ def test_an_input_that_python_refuses_gives_a_status_and_rest(flags, tmp_path):
     remembered = memory.tolist()
     for observation in [(1, np.nan), (1, -np.inf), (3, 0), (-1, 0), (0.5, 0), (np.nan, 0)]:
         assert (step(*observation), action.tolist(), memory.tolist()) == (1, [2], remembered)
+
+
+@pytest.mark.slow
+def test_beside_a_controller_with_a_rate_limit_it_gives_the_sum():
+    env = {"id": "Pendulum-v1", "max_action_change": 0.5}
+    policy = trained(PPO, **CONTROLLED | {"env": env}).policy
+    source = to_c(policy, HEADER)
+    assert "observation[3]: controller_action" in source.layout
+    assert verify_c(policy, source, HEADER) <= 1e-4

@@ -23,6 +23,7 @@ Settings = dict[str, Any]
 """By dotted key, under `model`."""
 
 _USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
+_HORIZON_TO_BALANCE = 200
 _MOST_ROWS_WITH_REPLAY = 64
 _LEAST_SPREAD = 0.03
 _WHY_REPLAY = "replay learns from few steps"
@@ -132,13 +133,21 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
     }
     if algorithm is SAC:
         settings |= {"temperature": 0.1} | (_lasting_noise(seen) if seen.is_sparse else {})
-    if _must_keep_balance(info, seen):  # a last policy that still moves a lot soon falls
-        settings |= {"network.layer_norm": "critic", "optimizer.lr": _fading(1e-3)}
+    if _must_keep_balance(info, seen):
+        settings |= {
+            "gamma": discount_for(_HORIZON_TO_BALANCE),
+            "replay.n_steps": 6,
+            "network.layer_norm": "critic",
+            "optimizer.lr": _fading(1e-3),  # a last policy that still changes fast soon falls
+        }
     return Candidate(name, _WHY_REPLAY, f"{name}.yaml", sized, settings)
 
 
 def _must_keep_balance(info: EnvInfo, seen: Survey) -> bool:
-    """Standing still is then a trap. Looking further ahead deepens it, yet leads early on."""
+    """Such a task has two traps: a short horizon dives forward, and a long one stands still.
+
+    Standing also leads early on, so a race would choose it.
+    """
     return seen.pays_to_last and seen.length > _LONG_EPISODE and not info.actions.sizes
 
 

@@ -135,7 +135,8 @@ class _WeightTransfer:
         if old.equal(new) or actions.choose_from:
             return
         count = actions.continuous_size
-        is_linear = _output_kind(self.ours).head == "stochastic" and not actions.simplex
+        is_linear = _output_kind(self.ours).head == "stochastic"
+        is_linear &= not (actions.simplex or actions.controller)
         if not (is_linear and count and old[:, :-count].equal(new[:, :-count])):
             self.report.warnings.append(
                 "The action bounds differ from the parent's, and its actions now span the new ones."

@@ -62,7 +62,12 @@ def address_of(function: Any, signature: Any) -> Any:
     if signature.args not in function.overloads:
         function.compile(signature)
     result = function.overloads[signature.args]
-    if result.signature.return_type != signature.return_type:
+    returned = result.signature.return_type
+    if isinstance(
+        returned, numba.types.BaseTuple
+    ):  # its `False` is a literal if Python called first
+        returned = numba.types.Tuple([numba.types.unliteral(each) for each in returned])
+    if returned != signature.return_type:
         raise InputError(
             f"{function.__name__} should return {signature.return_type}, "
             f"not {result.signature.return_type}"

@@ -122,7 +122,7 @@ class Greedy(nn.Module):
         if actions.max_change is not None:
             moved = inputs[-1][:, size:]
             observations[PREVIOUS] = torch.where(moved.abs() <= _LARGEST, moved, 0.0) + rest
-        fallback = torch.tensor(actions.resting(None).tolist())
+        fallback = torch.tensor(actions.resting(None).tolist()).expand(accepted.shape[0], -1)
         if actions.controller is not None:
             given, (low, high) = observations[CONTROLLER], policy.transform[2:]
             is_finite = (~(given.abs() <= _LARGEST)).float().sum(1, keepdim=True) < 0.5

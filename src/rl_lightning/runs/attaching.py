@@ -86,7 +86,7 @@ class _Hooks(Callback):
         self.keep_acting = collector.outlive_fit()
 
 
-class Agent:
+class AttachedAgent:
     """What `attach` gives. The run trains in a thread of its own, between the calls of `act`."""
 
     def __init__(
@@ -196,7 +196,7 @@ def attach(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
     trust_code: bool = False,
-) -> Iterator[Agent]:
+) -> Iterator[AttachedAgent]:
     """Train on a simulator that owns the loop. Leaving the block early saves the run, to resume.
 
     Args:
@@ -220,7 +220,7 @@ def attach(
     def run(hooks: Callback) -> Outcome:
         return train(whole, callbacks=[hooks, *callbacks], quiet=quiet, trust_code=trust_code)
 
-    agent = Agent(observation_space, action_space, run)
+    agent = AttachedAgent(observation_space, action_space, run)
     try:
         agent._open()
         yield agent

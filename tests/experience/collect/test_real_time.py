@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rl_lightning import PPO, SAC, InputError, RunError, evaluate, train
-from rl_lightning.envs.single import real_time
+from rl_lightning.envs.single import pacing
 from tests.algorithms.running import GRU, fit, small, toy
 from tests.fitting import curve, saved_step, stored_runs
 
@@ -75,8 +75,8 @@ def test_steps_keep_the_beat_and_a_late_one_is_not_made_up_for(monkeypatch):
     clock = SimpleNamespace(now=100.0)
     clock.perf_counter = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(real_time, "time", clock)
-    env, began = real_time.RealTime(Valve(), 1.0), []
+    monkeypatch.setattr(pacing, "time", clock)
+    env, began = pacing.RealTime(Valve(), 1.0), []
     env.reset()
     for work in (0.25, 1.0625, 0.5, 2.5, 0.25, 0):
         env.step([0.0])

@@ -43,14 +43,18 @@ def test_the_advantage_is_the_weighted_sum_of_the_streams():
 def test_scaling_divides_by_the_spread_and_keeps_each_sign():
     streams = small(A2C, gamma=0, rollout={"scale_rewards": True}).streams
     rewards = torch.tensor([100.0, 300, 500, -100]).reshape(4, 1, 1)
-    scaled = streams.scale(rewards, rewards.isnan(), torch.zeros(1, 1), None)
+    scaled = streams.scale(rewards, rewards.isnan(), streams.gammas, torch.zeros(1, 1), None)
     np.testing.assert_allclose(scaled, rewards / rewards.std(correction=0), rtol=1e-6)
 
 
 def test_scaling_keeps_large_rewards_apart():
     streams = small(A2C, gamma=0, rollout={"scale_rewards": True}).streams
     rewards = torch.tensor([100.0, 101]).reshape(2, 1, 1)
-    low, high = streams.scale(rewards, rewards.isnan(), torch.zeros(1, 1), None).ravel().tolist()
+    low, high = (
+        streams.scale(rewards, rewards.isnan(), streams.gammas, torch.zeros(1, 1), None)
+        .ravel()
+        .tolist()
+    )
     assert high / low == pytest.approx(1.01)
 
 

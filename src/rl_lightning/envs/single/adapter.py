@@ -18,7 +18,7 @@ from rl_lightning.envs.env_batch import (
 )
 from rl_lightning.envs.episode_metrics import Report, read_report
 from rl_lightning.envs.make import EnvMaker, env_fault, exit_fault, open_copies
-from rl_lightning.envs.single.real_time import RealTime
+from rl_lightning.envs.single.pacing import RealTime
 from rl_lightning.envs.single.state import env_state, set_env_state
 from rl_lightning.spaces.fields import Arrays, stack
 from rl_lightning.spaces.layout import SCALARS, Layout

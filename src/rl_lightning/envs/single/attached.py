@@ -12,7 +12,7 @@ import gymnasium
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.signals import Halted
 from rl_lightning.core.validation import suggestion
-from rl_lightning.envs.single.real_time import RealTime
+from rl_lightning.envs.single.pacing import RealTime
 from rl_lightning.envs.single.source import SingleSource
 from rl_lightning.envs.source import ActorLoader, EnvInfo, describe_spaces
 from rl_lightning.spaces.fields import MASK

@@ -27,7 +27,7 @@ from rl_lightning.envs.single.adapter import (
     checked_step,
     open_adapters,
 )
-from rl_lightning.envs.single.real_time import RealTime
+from rl_lightning.envs.single.pacing import RealTime
 from rl_lightning.envs.single.state import why_inexact
 from rl_lightning.envs.source import (
     GOAL_METHODS,

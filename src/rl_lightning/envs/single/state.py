@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from rl_lightning.envs.make import layers
-from rl_lightning.envs.single.real_time import RealTime
+from rl_lightning.envs.single.pacing import RealTime
 
 # Gymnasium's own classes have no state hook. These attributes are all that changes in them.
 _GAME_STATE = (

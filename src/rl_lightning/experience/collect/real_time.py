@@ -12,7 +12,7 @@ from rl_lightning.actors import Noise
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.signals import Halted
 from rl_lightning.core.threads import Worker
-from rl_lightning.envs.single.real_time import LATE_SHARE
+from rl_lightning.envs.single.pacing import LATE_SHARE
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.paths import make_actor
