@@ -23,5 +23,5 @@ model:
       critic_hidden_sizes: [128, 128]
       layer_norm: true
     evaluation:
-      every: 2_000
-      max_share: 0.3
+      every: 4_000
+      max_share: 0.5

@@ -1,5 +1,8 @@
 """`model.controller`. The plant runs the controller too, and raises at a larger correction."""
 
+import dataclasses
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -143,7 +146,7 @@ def test_the_rate_limit_always_holds_and_the_band_wherever_both_can(steps):
 
 class Opaque:
     def __init__(self):
-        self.solver = object()
+        self.inner_loop = toys.Integrator()
 
     def __call__(self, observation):
         return 0.0
@@ -153,6 +156,24 @@ def test_a_state_that_no_checkpoint_holds_restarts_episodes_and_loses_nothing():
     model = small(SAC, controller={"player": Opaque})
     fit(model, save_to="a.ckpt")
     assert "controller holds objects" in model.env_info.inexact_because
+
+
+def test_the_state_of_a_class_with_slots_is_restored():
+    @dataclasses.dataclass(slots=True)
+    class Ramp:
+        level: float = 0.0
+
+        def __call__(self, observation):
+            self.level += 0.25
+            return self.level
+
+    parts = with_controller(describe_actions(Box(0, 1, (1,))), ControllerConfig(player=Ramp))
+    one, other = (Gate(Actions(parts), 1) for _ in range(2))
+    seen = {ORIGINAL: np.array([Original(None, {})])}
+    for gate in (one, one, other):
+        gate.show(seen)
+    other.load_state_dict(one.state_dict())
+    assert other.show(seen)["controller_action"] == 0.75
 
 
 def with_a_state(observation): ...
@@ -178,6 +199,7 @@ UNBOUNDED = {
         (SAC, {"data": "logs.npz"}, "data: cannot be combined with controller"),
         (SAC, {"controller": "tests.toys.Missing"}, "controller.player: .*has no Missing"),
         (SAC, {"controller": with_a_state}, "keeps a state"),
+        (SAC, {"controller": lambda seen, n=itertools.count(): next(n) / 99}, "keeps a state"),
         (SAC, {"controller": lambda observation, info: 0}, "is given only an observation"),
     ],
 )

@@ -9,7 +9,7 @@ import numpy as np
 from rl_lightning.actors import Actor
 from rl_lightning.core.errors import RunError
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
-from rl_lightning.spaces.controller import Rule
+from rl_lightning.spaces.controller import Rule, is_plain_function
 from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Arrays
 from rl_lightning.spaces.layout import ORIGINAL
 from rl_lightning.spaces.values import constant, library_of
@@ -92,9 +92,13 @@ class Gate:
         try:
             if self._is_starting[row] and hasattr(rule, "reset"):
                 rule.reset()
+            values = self.actions.pack(action := rule(copy.deepcopy(observation)), clip=True)
+            if self._is_starting[row] and is_plain_function(rule):
+                again = self.actions.pack(rule(copy.deepcopy(observation)), clip=True)
+                if not np.array_equal(values, again):
+                    raise controller.hidden_state_error()
             self._is_starting[row] = False
-            action = rule(copy.deepcopy(observation))
-            return self.actions.pack(action, clip=True)
+            return values
         except ActionOutsideSpace:
             problem = f"gave {action!r:.80}, which is no action of this environment"
             raise RunError(f"the controller {controller.player.name} {problem}") from None
@@ -111,8 +115,9 @@ class Gate:
         for rule, state in zip(self._rules, copy.deepcopy(states), strict=True):
             if hasattr(rule, "load_state_dict"):
                 rule.load_state_dict(state)  # type: ignore[union-attr]
-            elif state:
-                vars(_owner_of(rule)).update(state)
+            else:
+                for name, value in state.items():
+                    object.__setattr__(_owner_of(rule), name, value)
 
 
 def without_originals(observations: Arrays) -> Arrays:
@@ -128,5 +133,8 @@ def _owner_of(rule: Any) -> Any:
 def _state_of(rule: Any) -> Any:
     if hasattr(rule, "state_dict"):
         return rule.state_dict()
-    attributes = getattr(_owner_of(rule), "__dict__", {})
-    return {name: value for name, value in attributes.items() if not callable(value)}
+    if is_plain_function(rule):
+        return {}
+    state: Any = object.__getstate__(_owner_of(rule))  # a pair, where it has slots
+    parts = filter(None, state if isinstance(state, tuple) else [state])
+    return {k: x for part in parts for k, x in part.items() if not is_plain_function(x)}

@@ -63,7 +63,7 @@ class EvaluationConfig:
     stop_at: Real | None = None
     """End the run at the first evaluation whose `metric` reaches this, within any limits."""
     baselines: Annotated[tuple[Baseline, ...] | None, BeforeValidator(_as_players)] = None
-    """Players to beat in the verdict. Null: `random` and `constant`, or none with `max_open`."""
+    """Whom to beat. Null: `random` and `constant`, unless there is `max_open` or a controller."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metric", self.metric.removeprefix("eval/"))

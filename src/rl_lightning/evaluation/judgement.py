@@ -137,8 +137,11 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
 
 
 def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline]:
-    """An env with `max_open` may be a machine, which nothing random should move unasked."""
-    default: Any = DEFAULT_BASELINES if env.max_open is None else ()
+    """The players to beat, by name. A controller always is one, and by default the only one.
+
+    An env with `max_open` may be a machine, which nothing random should move unasked.
+    """
+    default: Any = DEFAULT_BASELINES if env.max_open is None and env.controller is None else ()
     players = default if config.baselines is None else config.baselines
     adds_controller = env.controller is not None and "controller" not in players
     return with_names(("controller", *players) if adds_controller else players)

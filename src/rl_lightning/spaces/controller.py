@@ -16,6 +16,11 @@ Rule = Callable[[Any], Any]
 _PLAYER = "controller.player"
 
 
+def is_plain_function(value: Any) -> bool:
+    """Whether it is callable, and yet has no place for a state."""
+    return inspect.isfunction(value) or inspect.isbuiltin(value) or type(value) is functools.partial
+
+
 @group
 class ControllerConfig:
     """Your own controller, such as a PID. The policy learns a bounded correction to its action."""
@@ -36,15 +41,21 @@ class ControllerConfig:
             named = self.player.resolve(None)
             if isinstance(named, type):
                 rule: Any = self.player.build(None)
-            elif inspect.isfunction(named) and hasattr(named, "reset"):
-                raise InputError(f"{name} keeps a state, of which each env needs its own: a class")
+            elif is_plain_function(named):
+                rule = functools.partial(named, **self.player.init_args)
+            elif self.player.init_args:
+                raise InputError(f"{name} is built already, so it takes no init_args")
             else:
                 rule = copy.deepcopy(named)
-                if self.player.init_args:
-                    rule = functools.partial(rule, **self.player.init_args)
             if not callable(rule):
                 raise InputError(f"{name} needs a method __call__(self, observation)")
             check_call(f"{name} is given only an observation", rule, None)
         except InputError as error:
             raise SettingError(_PLAYER, str(error)) from None
+        if is_plain_function(named) and hasattr(named, "reset"):
+            raise self.hidden_state_error()
         return rule
+
+    def hidden_state_error(self) -> SettingError:
+        """A function's state would be shared by all envs, and neither reset nor saved."""
+        return SettingError(_PLAYER, f"{self.player.name} keeps a state, so make it a class")
