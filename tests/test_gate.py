@@ -124,6 +124,7 @@ def test_each_row_of_a_batch_has_a_controller_that_resets_alone():
     assert third[0] - second[0] == pytest.approx(second[0] - first[0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_auto_races_beside_it():
     outcome = run("auto", env={"factory": Guarded}, total_steps=1_500)
     assert "controller" in outcome.baselines

@@ -173,3 +173,13 @@ def test_so_does_an_error_in_evaluation():
 def test_a_second_copy_of_the_plant_is_refused(changes):
     with pytest.raises(InputError, match="step_seconds runs one plant"):
         small(SAC, env=PLANT | changes)
+
+
+@pytest.mark.slow
+def test_auto_keeps_to_the_one_plant():
+    env = {"factory": Valve, "step_seconds": 0.001, "max_action_change": 0.5}
+    settings = {"env": env, "total_steps": 600, "controller": hold}
+    settings["evaluation"] = {"metric": "worst_tenth"}
+    outcome = train({"model": {"class_path": "auto", "init_args": settings}}, quiet=True)
+    assert outcome.baselines["controller"].score == pytest.approx(-36 * 0.25)
+    assert 0.5 <= min(Valve.sent) <= max(Valve.sent) <= 0.95 + 1e-6
