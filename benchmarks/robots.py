@@ -25,7 +25,6 @@ from benchmarks.harness import kept, print_table, train
 from benchmarks.reach import FIRST_EPISODE, on
 from rl_lightning import evaluate, load_config
 
-FIRST_SEED = 800
 Rows = Iterator[tuple[list[str], Callable[[int], Any], Callable[[list[Any]], list[str]]]]
 """A row's first cells, what it measures for a seed, and its other cells from those scores."""
 
@@ -143,33 +142,45 @@ def many() -> Rows:
         mean = np.mean(curves, 0)[:, 1]
         return [f"{mean[tenths - 1]:,.0f}" for tenths in (1, 2, 4, 7, 10)]
 
-    for task in ("HalfCheetah-v5", "Ant-v5"):
-        for title, measure, learner, steps in [
-            ("rsl_rl's PPO", many_envs.rsl_rl, "PPO", 2_000_000),
-            ("`ppo/locomotion.yaml`", many_envs.ours, "ppo/locomotion.yaml", 2_000_000),
-            ("rsl_rl's SAC", many_envs.rsl_rl, "SAC", 400_000),
-            ("`sac/locomotion.yaml`", many_envs.ours, "sac/locomotion.yaml", 400_000),
-        ]:
+    ppo = [
+        ("rsl_rl's PPO", many_envs.rsl_rl, "PPO", 2_000_000),
+        ("`ppo/locomotion.yaml`", many_envs.ours, "ppo/locomotion.yaml", 2_000_000),
+    ]
+    sac = [
+        ("rsl_rl's SAC", many_envs.rsl_rl, "SAC", 400_000),
+        ("`sac/locomotion.yaml`", many_envs.ours, "sac/locomotion.yaml", 400_000),
+    ]
+    for task, learners in {
+        "HalfCheetah-v5": ppo + sac,
+        "Ant-v5": ppo + sac,
+        "Walker2d-v5": sac,
+    }.items():
+        for title, measure, learner, steps in learners:
             yield [task, title, f"{steps:,}"], partial(measure, learner, task, steps), cells
 
 
 BY_SEED = ["By seed", "Mean", "Worst"]
+TENTHS = ["At 10%", "20%", "40%", "70%", "100%"]
 STUDIES = {
-    "many_envs": (many, ["Task", "Learner", "Steps", "At 10%", "20%", "40%", "70%", "100%"], 1),
-    "symmetry": (symmetry, ["Task", "Config", "Goal", "Steps", "Mirrored", "Ratio (worst)"], 3),
-    "pixels": (pixels, ["Input", "Config", *BY_SEED], 3),
-    "walkers": (walkers, ["Task", *BY_SEED], 3),
-    "gait": (gait, ["Task", "Upright", "Mean return", "Worst"], 20),
+    "many_envs": (many, ["Task", "Learner", "Steps", *TENTHS], range(800, 801)),
+    "symmetry": (
+        symmetry,
+        ["Task", "Config", "Goal", "Steps", "Mirrored", "Ratio (worst)"],
+        range(800, 803),
+    ),
+    "pixels": (pixels, ["Input", "Config", *BY_SEED], range(800, 801)),
+    "walkers": (walkers, ["Task", *BY_SEED], range(808, 811)),
+    "gait": (gait, ["Task", "Upright", "Mean return", "Worst"], range(800, 820)),
 }
-"""Each one's rows, its header, and its number of seeds."""
+"""Each one's rows, its header, and its seeds."""
 
 
 def table(study: str, seeds: Sequence[int] | None, only: str) -> Iterator[list[str]]:
-    rows, _, count = STUDIES[study]
+    rows, _, fresh = STUDIES[study]
     for first, measure, cells in rows():
         name = "".join(filter(str.isalnum, "".join(first)))
         if only in name:
-            chosen = seeds or range(FIRST_SEED, FIRST_SEED + count)
+            chosen = seeds or fresh
             yield first + cells([kept(f"{study}-{name}-{x}", partial(measure, x)) for x in chosen])
 
 

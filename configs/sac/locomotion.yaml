@@ -8,7 +8,7 @@ model:
       num_envs: 256
     total_steps: 100_000
     gamma: 0.98
-    temperature: 0.1
+    temperature: 0.01
     entropy_per_entry: -0.5
     actor_every: 2
     tau: 0.01
@@ -29,7 +29,9 @@ model:
       weight_norm: true
       atoms: 51
     optimizer:
-      lr: {start: 1.0e-3, end: 1.0e-4}
+      # With so few updates, an actor as quick as its critics climbs their errors.
+      lr: {start: 3.0e-4, end: 1.0e-4}
+      critic_lr: {start: 1.0e-3, end: 1.0e-4}
     evaluation:
       every: 100_000
     runtime:

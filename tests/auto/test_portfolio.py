@@ -142,4 +142,4 @@ def test_a_small_budget_says_what_a_larger_one_would_try(tmp_path):
 
 def test_a_body_that_has_to_keep_its_balance_is_not_raced_against_standing_still(tmp_path):
     (entrant,) = plan("InvertedPendulum-v5", tmp_path, steps=30_000).entrants
-    assert entrant.config["model"]["init_args"]["gamma"] == 0.995
+    assert entrant.config["model"]["init_args"]["gamma"] == pytest.approx(1 - 1 / 140, abs=1e-4)

@@ -23,7 +23,7 @@ Settings = dict[str, Any]
 """By dotted key, under `model`."""
 
 _USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
-_HORIZON_TO_BALANCE = 200
+_HORIZON_TO_BALANCE = 140
 _MOST_ROWS_WITH_REPLAY = 64
 _LEAST_SPREAD = 0.03
 _WHY_REPLAY = "replay learns from few steps"
