@@ -49,7 +49,7 @@ class Reactor(gymnasium.Env):
         seconds: float,
     ) -> None:
         self._setpoints, self._width = setpoints, setpoints[1] - setpoints[0]
-        x0, (low, high) = np.array([*start, setpoints[0]]), map(np.array, inputs)
+        x0, (low, high) = np.array([*start, setpoints[0]], float), np.array(inputs, float)
         self._env = _pcgym().make_env(
             {
                 "model" if isinstance(model, str) else "custom_model": model,

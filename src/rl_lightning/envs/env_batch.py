@@ -74,17 +74,21 @@ class Playable(ABC):
         """The rows whose actor keeps its state after this step, which has just been taken."""
         return ~(step.terminated | step.truncated)
 
+    def hand_back(self, gate: Gate) -> None:
+        """Leave a plant whose episode is under way on its controller's action, or at rest."""
+        for values in gate.way_back() if self.is_real_time else ():
+            with suppress(Exception, Halted):  # a failed sensor must not stop the actuator
+                rows: Any = self.due(np.ones(1, bool))
+                if not (len(rows) and self.goes_on(self.step_rows(rows, values)).all()):
+                    return
+
     @contextmanager
     def handing_back(self, gate: Gate) -> Iterator[None]:
-        """After any error or stop in here, leave a plant on its controller's action, or at rest."""
+        """Hand a plant back after any error or stop in here."""
         try:
             yield
         except BaseException:
-            for values in gate.way_back() if self.is_real_time else ():
-                with suppress(Exception, Halted):  # a failed sensor must not stop the actuator
-                    rows: Any = self.due(np.ones(1, bool))
-                    if not (np.size(rows) and self.goes_on(self.step_rows(rows, values)).all()):
-                        break
+            self.hand_back(gate)
             raise
 
     def own(self, array: np.ndarray) -> Any:

@@ -180,9 +180,9 @@ class Evaluator:
                     self.plays_alone = True
                     if len(together) > 1:
                         continue
-                for episode in (
-                    responses[0].added_to(scores.episodes) if responses else scores.episodes
-                ):
+                for each in responses:
+                    scores.episodes = list(each.added_to(scores.episodes))
+                for episode in scores.episodes:
                     episodes.append(episode)
                     if on_episode is not None:
                         on_episode()

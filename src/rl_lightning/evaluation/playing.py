@@ -82,6 +82,9 @@ def play(
                 gate.start_episodes(~envs.goes_on(step))
     for observer in observers:
         observer.on_end(envs)
+    if envs.is_real_time and len(running := np.arange(count)[envs.due(np.ones(count, bool))]):
+        gate.show(select(observations, running), running)  # the cap has cut its episode
+        envs.hand_back(gate)
 
 
 def play_episodes(

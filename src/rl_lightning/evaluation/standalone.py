@@ -94,7 +94,7 @@ class Evaluation:
 
 
 class EnvChanges(NamedTuple):
-    """In place of an env: keys of the `env` group, to lay over those that a player knows."""
+    """In place of an env: keys of the `env` group, and `controller`, to lay over a player's."""
 
     settings: dict[str, Any]
 
@@ -207,16 +207,12 @@ def prepare(
     subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
 ) -> tuple[Policy[Any] | Baseline, EnvConfig, EvaluationConfig]:
     """The player, where to play it and how, from the arguments of `evaluate`."""
-    settings_given = {}
+    settings_given, controller = {}, env.controller if isinstance(env, EnvConfig) else None
     if isinstance(env, EnvChanges):
-        settings_given, env = (
-            dict(env.settings),
-            env.settings.get("id") or env.settings.get("factory"),
-        )
+        settings_given = dict(env.settings)
+        controller = settings_given.pop("controller", None)
+        env = settings_given.get("id") or settings_given.get("factory")
         env = import_object(env) if env and not settings_given.get("id") else env
-    controller = settings_given.pop(
-        "controller", getattr(env, "controller", None) if isinstance(env, EnvConfig) else None
-    )
     has_env = env is not None or names_an_env(settings_given)
     if not isinstance(env_kwargs, Mapping | None):
         raise SettingError("env_kwargs", f"should be a mapping, not {env_kwargs!r:.60}")

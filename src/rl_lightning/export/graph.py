@@ -50,10 +50,7 @@ def observation_ports(policy: Policy[Any]) -> list[Port]:
     """Those of the observation, the controller's action, and the mask."""
     ports = [
         Port(
-            f.key if f.key == CONTROLLER and f.origin == "action" else _name("observation", f.path),
-            f.key,
-            f.shape,
-            f.dtype,
+            f.key if f.origin == "action" else _name("observation", f.path), f.key, f.shape, f.dtype
         )
         for f in _input_fields(policy)
     ]

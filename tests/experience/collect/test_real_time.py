@@ -169,6 +169,11 @@ def test_so_does_an_error_in_evaluation():
     assert Valve.sent[-2:] == [1.0, 0.0]
 
 
+def test_so_does_an_episode_that_is_cut_at_the_cap():
+    assert evaluate(lambda observation: 1.0, PLANT, 1, max_episode_steps=3).mean_length == 3
+    assert Valve.sent[-4:] == [1.0, 1.0, 1.0, 0.0]
+
+
 @pytest.mark.parametrize("changes", [{"num_envs": 2}, {"max_open": 2}])
 def test_a_second_copy_of_the_plant_is_refused(changes):
     with pytest.raises(InputError, match="step_seconds runs one plant"):

@@ -137,17 +137,14 @@ class Collector(Clock):
         is_on_device, explores = self._info.stays_on_device, None
         if random_share is not None and random_share.any():
             chances = rng.uniform(*shape) if is_on_device else rng.host.random(shape)
-            explores = (
-                chances < (batch.own(random_share) if is_on_device else random_share)[:, None]
-            )
+            shares = batch.own(random_share) if is_on_device else random_share
+            explores = chances < shares[:, None]
         if self.noise_scale != 1:
-            scaled = self.noise_scale * draws
             # Random actions are made from the same draws, and have to stay uniform.
-            draws = (
-                scaled
-                if explores is None
-                else draws.where(torch.as_tensor(explores)[..., None], scaled)
+            is_random = torch.as_tensor(
+                False if explores is None else explores, device=draws.device
             )
+            draws = draws.where(is_random[..., None], self.noise_scale * draws)
         return Noise(draws if is_on_device else draws.numpy(), explores)
 
     @property
