@@ -66,6 +66,10 @@ class Actor(ABC):
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         """An action for each row, raw unless `values` says otherwise, and the next state."""
 
+    def fingerprint(self) -> Hashable | None:
+        """Return a value that tells it from other actors, or None if it may act at random."""
+        return None
+
     def values(self, chosen: np.ndarray) -> np.ndarray:
         """What `act` chose, as a batch of environments takes it."""
         return self.actions.values(chosen)

@@ -2,29 +2,10 @@
 
 import contextlib
 import gc
-import importlib
 import sys
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
 
-_SIGNAL = "scipy.signal"
-
-
-class _UnloadedSignal(ModuleType):
-    """Lightning imports torchmetrics, which loads a third of SciPy only to look for `hamming`."""
-
-    hamming = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__path__":  # `inspect` asks these of every module
-            raise AttributeError(name)
-        self.withdraw()
-        return getattr(importlib.import_module(_SIGNAL), name)
-
-    def withdraw(self) -> None:
-        if sys.modules.get(_SIGNAL) is self:
-            del sys.modules[_SIGNAL]
+from rl_lightning.core.import_internals import deferring_unused_imports
 
 
 @contextlib.contextmanager
@@ -37,10 +18,9 @@ def importing(module: str) -> Iterator[None]:
         yield
         return
     gc.disable()
-    sys.modules.setdefault(_SIGNAL, stand_in := _UnloadedSignal(_SIGNAL))
     try:
-        yield
+        with deferring_unused_imports() if module == "lightning" else contextlib.nullcontext():
+            yield
     finally:
-        stand_in.withdraw()
         gc.freeze()
         gc.enable()

@@ -318,7 +318,7 @@ class Algorithm(Stepping[Batch]):
         self.dataset.on_cycle_start = self._start_iteration
         if self.limits:
             self.limits.updates_per_iteration = self.dataset.updates_per_iteration
-        steps = min(self.runtime.epoch_steps, config.every or self.runtime.epoch_steps)
+        steps = min(self.runtime.epoch_steps, config.interval or self.runtime.epoch_steps)
         if self.env_info.is_wide and self.env_info.device != "cpu":
             # A GPU makes an iteration in less time than the end of an epoch takes.
             longest = self.total_steps // _FEWEST_EPOCHS

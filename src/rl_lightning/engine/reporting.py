@@ -23,15 +23,14 @@ from rl_lightning.engine.trainer_setup import averaged_weights
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.episode_metrics import EXCESS, SUCCESS_KEY, SUCCESS_RATE
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.evaluation.budget import CallBudget
+from rl_lightning.evaluation.budget import CallBudget, can_afford
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.evaluation.constant import ROWS_TO_SEARCH
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.players import actor_of, with_names
 from rl_lightning.evaluation.score import Score
 from rl_lightning.experience.iterations import Clock
-from rl_lightning.fast.acting import CompiledActor, why_not_compiled
-from rl_lightning.networks.policy import Policy, PolicyActor
+from rl_lightning.networks.policy import Policy
 
 _FIRST_SEED = 2**30  # far from the small seeds that people score with afterwards
 _REHEARSED_STEPS = 2
@@ -87,11 +86,14 @@ class TrainingEvaluator:
     def steps(self) -> int:
         return self.evaluator.simulated_steps + self.steps_elsewhere
 
+    def cost(self, episode_length: float) -> float:
+        """Return the env steps of one evaluation. All ranks must call this together."""
+        plays_one = all(gather(self.evaluator.determinism.holds))
+        return episode_length * (1 if plays_one else len(self._seeds))
+
     def _actor(self) -> Actor:
         """With the weights as they are now."""
-        needs_torch = self.evaluator.info.stays_on_device or why_not_compiled(self._policy)
-        kind = PolicyActor if needs_torch else CompiledActor
-        return self.evaluator.actor_for(self._policy, sample=self._samples, kind=kind)
+        return self.evaluator.quickest_actor(self._policy, sample=self._samples)
 
     def _own_seeds(self, episodes: int) -> range:
         """Consecutive ones, since a batch seeds its envs by counting up from the first."""
@@ -102,6 +104,8 @@ class TrainingEvaluator:
         """Meet now whatever would fail at the first evaluation."""
         metric, evaluator = self._metric, self.evaluator
         seeds = (self._own_seeds(len(self._seeds)) or self._seeds)[: evaluator.copies]
+        first_steps = evaluator.run(self._actor(), seeds, cap=_REHEARSED_STEPS)
+        evaluator.look_for_determinism(seeds)
         for name, player in with_names(self._baselines or ()).items():
             if not isinstance(player, str):
                 try:
@@ -111,7 +115,7 @@ class TrainingEvaluator:
                 except Exception as error:
                     error.add_note(f"raised by the baseline {name}")
                     raise
-        if metric in evaluator.run(self._actor(), seeds, cap=_REHEARSED_STEPS).metrics:
+        if metric in first_steps.metrics:
             return
         if metric not in evaluator.run(self._actor(), self._seeds).metrics:
             key = SUCCESS_KEY if metric == SUCCESS_RATE else metric
@@ -156,6 +160,7 @@ class Reporter:
         """Whether an evaluation has reached `evaluation.stop_at`."""
         self._is_due = self._said_budget = False
         self._awaited = _awaited_metrics(env)
+        self._lesson_metrics = [each.metric for each in env.lessons.values()]
         self.start(0)
 
     def start(self, env_steps: int) -> None:
@@ -174,7 +179,7 @@ class Reporter:
         state.elapsed += metrics["time/collect"] + metrics["time/update"]
         metrics["time/elapsed"] = state.elapsed
         is_last = steps >= self._total_steps
-        self._is_due |= crossings(self._steps_before, steps, config.every or 1) > 0
+        self._is_due |= crossings(self._steps_before, steps, config.interval or 1) > 0
         try:
             if self.evaluations and (
                 episodes := self._episodes_due(clock, self.evaluations, metrics)
@@ -184,6 +189,7 @@ class Reporter:
                 try:
                     with averaged_weights(module):
                         metrics |= self.evaluations.score(episodes)
+                    state.evaluated_steps += self.evaluations.cost(metrics["eval/mean_length"])
                 except Halted:
                     clock.is_halted = True
                 target = math.inf if config.stop_at is None else config.stop_at
@@ -231,10 +237,28 @@ class Reporter:
                 )
             return 0
         if config.max_share is None:
-            return config.episodes
+            if is_last or not self._is_too_costly(clock, evaluations, length):
+                return config.episodes
+            self._is_due = False
+            return 0
         allowed = _SHARE_BEFORE_VERDICT * config.max_share * clock.env_steps
         left = allowed - gather(evaluations.steps)[0]
         return min(max(int(left // length), is_last), config.episodes)
+
+    def _is_too_costly(self, clock: Clock, evaluations: TrainingEvaluator, length: float) -> bool:
+        """Return whether `every: auto` skips this evaluation.
+
+        It never skips the first, nor one that something other than best.ckpt waits for.
+        """
+        spent, trainer = self._state.evaluated_steps, self._module.trainer
+        if self._config.every != "auto" or not spent:
+            return False
+        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+        watched = [*self._lesson_metrics, *(getattr(each, "monitor", "") for each in watchers)]
+        if self._config.stop_at is not None or any(str(x).startswith("eval/") for x in watched):
+            return False
+        cost = evaluations.cost(length)
+        return not gather(can_afford(spent + cost, clock.env_steps, trainer.global_step))[0]
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

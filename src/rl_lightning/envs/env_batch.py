@@ -199,6 +199,14 @@ class EpisodeBatch(Playable):
         """How many moves a row needs for an episode of at most `cap` steps."""
         return cap
 
+    def has_used_seeds(self, seeds: Sequence[int]) -> bool:
+        """Return whether the episodes just played on these seeds may have depended on them."""
+        return True
+
+    def are_in_one_state(self) -> bool:
+        """Return whether all copies are known to be in the same state."""
+        return False
+
     def must_play_again(self) -> bool:
         """Whether the episodes just played turned out not to be whole. The next ones will be."""
         return False

@@ -1,4 +1,4 @@
-"""How often a run on a wide tensor simulator can afford to evaluate."""
+"""How often a run can afford to evaluate. Costs are counted and not timed, so runs repeat."""
 
 import math
 
@@ -9,6 +9,15 @@ from rl_lightning.evaluation.judgement import baselines_of, fewest_rounds
 
 _SHARE = 0.2
 _LONGEST_TO_MEAN = 3
+_AUTO_SHARE, _STEPS_FOR_AN_UPDATE = 0.15, 20
+
+
+def can_afford(evaluated_steps: float, trained_steps: int, updates: int) -> bool:
+    """Return whether so much evaluation is within the share that `every: auto` allows.
+
+    An update of a small network takes about as long as 20 steps of a simple env.
+    """
+    return evaluated_steps <= _AUTO_SHARE * (trained_steps + _STEPS_FOR_AN_UPDATE * updates)
 
 
 class CallBudget:

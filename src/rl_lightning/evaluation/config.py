@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 from rl_lightning.core.validation import Count, Positive, Real, SettingError, group
 from rl_lightning.envs.config import PlayerConfig, Removable, is_metric_name
 
-_CAP_WITHOUT_TIME_LIMIT = 10_000
+_CAP_WITHOUT_TIME_LIMIT = _AUTO_INTERVAL = 10_000
 DEFAULT_BASELINES = ("random", "constant")
 NAMED_PLAYERS = (*DEFAULT_BASELINES, "controller")
 
@@ -40,8 +40,8 @@ CostLimits: TypeAlias = Annotated[dict[str, Real], Removable, AfterValidator(_wi
 class EvaluationConfig:
     """How the policy is scored during and after training."""
 
-    every: Count | None = 10_000
-    """Env steps between evaluations, and there is one at the end; null for none."""
+    every: Count | Literal["auto"] | None = "auto"
+    """Env steps between evaluations, or null for none. `auto`: 10,000, or more if costly."""
     episodes: Count = 10
     """Episodes in an evaluation."""
     deterministic: bool = True
@@ -71,6 +71,11 @@ class EvaluationConfig:
             raise SettingError("stop_at", "needs evaluations, but evaluation.every is null")
         if self.baselines and self.every is None:
             raise SettingError("baselines", "needs evaluations, but evaluation.every is null")
+
+    @property
+    def interval(self) -> int | None:
+        """The fewest env steps between two evaluations, or None if there are none."""
+        return _AUTO_INTERVAL if self.every == "auto" else self.every
 
     def episode_cap(self, time_limit: int | None) -> int:
         return self.max_episode_steps or time_limit or _CAP_WITHOUT_TIME_LIMIT

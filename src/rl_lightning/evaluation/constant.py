@@ -33,6 +33,9 @@ class ConstantActor(Actor):
     def noise(self, generators: Generators) -> None:
         return None
 
+    def fingerprint(self) -> bytes:
+        return (self.raw + 0.0).tobytes()
+
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
         raw = library_of(state).tile(
             constant(self.raw, state), (len(state) if self.raw.ndim == 1 else 1, 1)

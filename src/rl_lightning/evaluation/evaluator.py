@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from rl_lightning.evaluation.playing import Observer, Scores, play_episodes
 from rl_lightning.evaluation.responses import Responses, references_of
 from rl_lightning.evaluation.score import Score
 from rl_lightning.experience.source_choice import describe_source
+from rl_lightning.fast.acting import CompiledActor, why_not_compiled
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.description import TO_PLAY, TO_SCORE, Misfit
@@ -31,6 +32,7 @@ from rl_lightning.spaces.fields import Arrays, Field
 from rl_lightning.spaces.layout import Layout
 
 _MOST_COPIES, _TURNS = 16, 4
+_REPEATS, _REPEATED_STEPS = 9, 2_000
 
 
 class _InEnvSpaces(PolicyActor):
@@ -80,6 +82,30 @@ class _WithItsOwnGate(FunctionActor):
         return super().initial_state(rows)
 
 
+class Determinism:
+    """The evidence that every seed gives an env the same episode, so that one will do for all.
+
+    An env may hide a source of randomness, so its first episodes have to repeat as well.
+    """
+
+    def __init__(self) -> None:
+        self.holds = False
+        self._episodes: dict[Hashable, EpisodeResult] = {}
+        self._repeats: list[int] = []
+
+    def note(self, key: Hashable, episode: EpisodeResult) -> None:
+        """Keep an episode, under a key that stands for its actor and how it was played."""
+        if key in self._episodes:
+            self.holds &= episode == self._episodes[key]
+            self._repeats.append(episode.length)
+        self._episodes[key] = episode
+
+    def known_episode(self, key: Hashable) -> EpisodeResult | None:
+        """Return the episode that playing again would give, if that is certain enough."""
+        is_proven = len(self._repeats) >= _REPEATS or sum(self._repeats) >= _REPEATED_STEPS
+        return self._episodes.get(key) if self.holds and is_proven else None
+
+
 class Evaluator:
     """Plays one episode for each seed, and leaves the global generators as it found them.
 
@@ -109,6 +135,7 @@ class Evaluator:
         self.simulated_steps = 0
         """With those that a batch's other envs had to take meanwhile."""
         self.replays_seeds = True
+        self.determinism = Determinism()
         self.before_episodes: Callable[[], None] = lambda: None
         self._envs: EpisodeBatch | None = None
         self._use: tuple[Any, ...] = ()
@@ -141,6 +168,23 @@ class Evaluator:
         actor.actions = actor.actions.also_limited_like(self.info.actions)
         return _InEnvSpaces(actor, self.info) if Misfit.INFERRED in misfits else actor
 
+    def quickest_actor(self, policy: Policy[Any], *, sample: bool) -> Actor:
+        """Return an actor in numba if that can run the policy, and else one in torch."""
+        needs_torch = self.info.stays_on_device or why_not_compiled(policy)
+        kind = PolicyActor if needs_torch else CompiledActor
+        return self.actor_for(policy, sample=sample, kind=kind)
+
+    def look_for_determinism(self, seeds: Sequence[int]) -> None:
+        """Check whether the copies are equal, after one actor has played these seeds in them."""
+        envs = self._envs
+        self.determinism.holds = (
+            envs is not None
+            and not self.plays_alone
+            and self.env.controller is None
+            and not envs.has_used_seeds(seeds)
+            and envs.are_in_one_state()
+        )
+
     def run(
         self,
         actor: Actor,
@@ -153,6 +197,9 @@ class Evaluator:
     ) -> Score:
         seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
         episodes: list[EpisodeResult] = []
+        determinism = self.determinism
+        fingerprint = actor.fingerprint() if determinism.holds else None
+        key = fingerprint, cap, *observers  # a new observer has to see the episode once
         responses = [Responses(self._references, self.env)] if self._references else []
         observers, layout = [*observers, *responses], self.info.layout_for(actor)
         layout = replace(
@@ -164,9 +211,13 @@ class Evaluator:
         with globals_preserved(), torch.no_grad(), dependencies_named(), ExitStack() as closer:
             closer.callback(self.close)
             while waiting := seeds[len(episodes) :]:
+                if known := determinism.known_episode(key):
+                    episodes += [known] * len(waiting)
+                    break
                 self.before_episodes()
                 envs = self._opened(layout, render_mode, waiting[0])
-                together = waiting[: 1 if self.plays_alone else envs.size]
+                may_repeat = determinism.holds and fingerprint is not None
+                together = waiting[: 1 if self.plays_alone or may_repeat else envs.size]
                 scores = Scores(actor.actions, layout.info_rewards, bool(self.info.teams))
                 drew = play_episodes(envs, actor, together, cap, [scores, *observers])
                 played = sum(episode.length for episode in scores.episodes)
@@ -186,6 +237,10 @@ class Evaluator:
                     episodes.append(episode)
                     if on_episode is not None:
                         on_episode()
+                if determinism.holds and (drew or envs.has_used_seeds(together)):
+                    determinism.holds = False
+                elif may_repeat:
+                    determinism.note(key, episodes[-1])
             if self.env.max_open is None:
                 closer.pop_all()
         return Score(seeds, episodes, cap, self.reports_success, self.limits)

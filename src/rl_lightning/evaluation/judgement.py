@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from rl_lightning.actors import Actor
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
@@ -26,6 +27,7 @@ from rl_lightning.evaluation.score import (
     describe_interval,
     describe_margin,
     describe_verdict,
+    is_settled,
     margins_over,
     rank,
     verdict_of,
@@ -36,7 +38,7 @@ from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import as_numbers, constant
 
 _SHARE_OF_TRAINING, _SHARE_OF_COMPILED_TRAINING, _LEAST_STEPS = 0.05, 0.015, 10_000
-_MOST_EPISODES = 100
+_FEWEST_TO_STOP, _MOST_EPISODES = 40, 100
 _NEAR_A_BOUND = 0.01
 
 
@@ -203,6 +205,42 @@ def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
     return turns * math.ceil(count / rows)
 
 
+def _play_until_settled(
+    evaluator: Evaluator,
+    config: EvaluationConfig,
+    policies: Sequence[Actor],
+    baselines: Sequence[Actor],
+    seeds: Sequence[int],
+    observers: Sequence[Observer[EpisodeBatch]],
+) -> list[Any]:
+    """Return each player's score, or a baseline's error, on as many seeds as the verdict needs.
+
+    The episodes double until the better policy is clearly apart from every other player. A limit,
+    another metric than the return and a team's own return need all that they can get.
+    """
+    info, players = evaluator.info, [*policies, *baselines]
+    may_stop = baselines and config.metric == RETURN and not (config.limits or info.teams)
+    count = max(config.episodes, _FEWEST_TO_STOP) if may_stop and not info.is_wide else len(seeds)
+    scores: list[Any] = evaluator.run_each(
+        players, seeds[:count], observers, may_fail_from=len(policies)
+    )
+    while more := seeds[count : 2 * count]:
+        if any(isinstance(each, Exception) for each in scores):
+            break
+        best = max(scores[: len(policies)], key=lambda score: score.mean_return).returns
+        rivals = [x.returns for x in scores[: len(policies)] if (x.returns != best).any()]
+        rivals += [x.returns for x in scores[len(policies) :]]
+        if all(is_settled(best, each) for each in rivals):
+            break
+        added = evaluator.run_each(players, more, observers, may_fail_from=len(policies))
+        scores = [
+            new if isinstance(new, Exception) else Score.joined([old, new])
+            for old, new in zip(scores, added, strict=True)
+        ]
+        count *= 2
+    return scores
+
+
 def judge(
     evaluator: Evaluator,
     config: EvaluationConfig,
@@ -217,7 +255,7 @@ def judge(
     metric, samples = config.metric, not config.deterministic
     seeds = range(first_seed, first_seed + plan.episodes)
     policies = [last] if picked is None or not plan.plays_picked else [last, picked]
-    own = [evaluator.actor_for(each, sample=samples) for each in policies]
+    own = [evaluator.quickest_actor(each, sample=samples) for each in policies]
     actions, players = own[0].actions, baselines_of(evaluator.env, config)
     bounds = _TimeAtBounds(actions, plan.episodes)
 
@@ -227,16 +265,15 @@ def judge(
             actors[name] = actor_of(player, evaluator, actions, metric, plan.searched)
         except Exception as error:  # an env may fail on actions that no policy of the run took
             failures[name] = error
-    scores: list[Any] = evaluator.run_each(
-        [*own, *actors.values()], seeds, [bounds], may_fail_from=len(own)
-    )
+    observers = [bounds] if actions.continuous_size else []
+    scores = _play_until_settled(evaluator, config, own, list(actors.values()), seeds, observers)
     played = dict(zip(actors, scores[len(own) :], strict=True))
     failures |= {name: each for name, each in played.items() if isinstance(each, Exception)}
     of_last, baselines = scores[0], {x: None if x in failures else played[x] for x in players}
     best = max(reversed(scores[: len(own)]), key=lambda score: rank(score.metrics, metric))
     sampled = None
     if plan.may_sample and not samples and training_return > of_last.interval()[1]:
-        sampled = evaluator.run(evaluator.actor_for(last, sample=True), seeds)
+        sampled = evaluator.run(evaluator.quickest_actor(last, sample=True), of_last.seeds)
     causes = {
         name: f"{type(x).__name__}: {' '.join(str(x).split()):.200}" for name, x in failures.items()
     }

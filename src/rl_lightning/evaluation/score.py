@@ -16,6 +16,7 @@ Verdict = Literal["better", "unclear", "worse"]
 
 _MUCH_SOONER, _CLEARLY = 0.75, 0.05
 _ROUNDING = 1e-9
+_CONFIDENCE_TO_STOP = 0.999
 
 
 class Interval(NamedTuple):
@@ -30,13 +31,14 @@ class Interval(NamedTuple):
         return hash(tuple(self))
 
 
-def interval_of_mean(values: np.ndarray) -> Interval:
-    """Student's 95% interval. One value alone bounds nothing."""
+def interval_of_mean(values: np.ndarray, confidence: float = 0.95) -> Interval:
+    """Return Student's interval. One value alone bounds nothing."""
     from scipy.special import stdtrit
 
     if (count := len(values)) < 2:
         return Interval(-math.inf, math.inf)
-    mean, margin = values.mean(), stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count)
+    quantile = stdtrit(count - 1, (1 + confidence) / 2)
+    mean, margin = values.mean(), quantile * values.std(ddof=1) / math.sqrt(count)
     return Interval(float(mean - margin), float(mean + margin))
 
 
@@ -182,6 +184,19 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
     over = ours.excess > 0, theirs.excess > 0
     by_ending = metric == RETURN and interval[0] > 0 and _only_ends_sooner(ours, theirs)
     return Margin(metric, float(other.mean()), float(differences.mean()), interval, over, by_ending)
+
+
+def is_settled(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Return whether paired returns differ so clearly that no more episodes need be played.
+
+    Early looks ask for so much confidence that the last can keep its 95% (Haybittle and Peto).
+    Student's interval is blind to a rare disaster, so the lead has to survive one more episode,
+    in which the leader gets the lowest return of all and the other the highest.
+    """
+    differences = ours - theirs
+    disaster = -np.sign(differences.mean()) * np.ptp([ours, theirs])
+    low, high = interval_of_mean(np.append(differences, disaster), _CONFIDENCE_TO_STOP)
+    return low > 0 or high < 0
 
 
 def _only_ends_sooner(ours: Score, theirs: Score) -> bool:

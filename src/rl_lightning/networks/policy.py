@@ -343,6 +343,9 @@ class PolicyActor(LearningActor):
         uniform = uniform_draws(generators, self.actions.noise_size, np.float32)
         return Noise(to_noise(torch.from_numpy(uniform), self.actions))
 
+    def fingerprint(self) -> Hashable | None:
+        return None if self.samples else self.checksum()
+
     def global_noise(self, rows: int) -> Noise | None:
         """From torch's global generator."""
         size = self.actions.noise_size

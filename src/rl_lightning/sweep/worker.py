@@ -48,6 +48,8 @@ class _Reporter(Callback):
     def __init__(self, ask: Ask, job: Job) -> None:
         self._ask, self._job, self.pruned = ask, job, False
         self._latest: float | None = None
+        self.monitor = curve_names(job.metric).evaluation
+        """As for Lightning's monitors, this keeps evaluations regular, so that runs compare."""
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.algorithm = pl_module

@@ -18,6 +18,7 @@ from rl_lightning.envs.env_batch import (
 )
 from rl_lightning.envs.episode_metrics import Report, read_report
 from rl_lightning.envs.make import EnvMaker, env_fault, exit_fault, open_copies
+from rl_lightning.envs.single.determinism import are_in_one_state, has_used_np_random
 from rl_lightning.envs.single.pacing import RealTime
 from rl_lightning.envs.single.state import env_state, set_env_state
 from rl_lightning.spaces.fields import Arrays, stack
@@ -237,6 +238,12 @@ class SingleEpisodes(EpisodeBatch):
         reports = (read_report(env.info, self._info_metrics) for env in self._envs)
         ended = (~self._running).tolist()
         return list(map(EpisodeResult, totals.tolist(), lengths.tolist(), ended, reports))
+
+    def has_used_seeds(self, seeds: Sequence[int]) -> bool:
+        return any(map(has_used_np_random, (each.env for each in self._envs), seeds))
+
+    def are_in_one_state(self) -> bool:
+        return self.size > 1 and are_in_one_state([each.env for each in self._envs])
 
     def render(self) -> Any:
         return self._envs[0].env.render()

@@ -1,0 +1,105 @@
+"""Putting off three large modules that Lightning imports, and that most runs never use.
+
+Each gets a stand-in with the few names that are taken from it at start-up. Any other use loads
+the real module, so a library that changes costs time and nothing else.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_SIGNAL, _PLOTS, _COMPILER = "scipy.signal", "torchmetrics.utilities.plot", "torch._dynamo"
+
+
+class _StandIn(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # `inspect` asks these of every module
+            raise AttributeError(name)
+        return getattr(_load(self.__name__), name)
+
+
+class _SubmoduleImporter(MetaPathFinder, Loader):
+    """Imports a submodule of a stand-in, once the real package has loaded in its usual order."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_deferred = isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn)
+        return ModuleSpec(name, self) if is_deferred else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        _load(module.__name__.rpartition(".")[0])
+        importlib.import_module(module.__name__)
+
+
+def _withdraw(module: str) -> None:
+    if isinstance(sys.modules.get(module), _StandIn):
+        del sys.modules[module]
+
+
+def _load(module: str) -> Any:
+    _withdraw(module)
+    return importlib.import_module(module)
+
+
+def _is_compiler_loaded() -> bool:
+    return not isinstance(sys.modules.get(_COMPILER), _StandIn)
+
+
+def _plot_function(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(_load(_PLOTS), name)(*args, **kwargs)
+
+
+class _CompiledModuleCheck(type):
+    """Answers `isinstance` for the real class, of which nothing is an instance until it loads."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return _is_compiler_loaded() and isinstance(value, _load(_COMPILER).OptimizedModule)
+
+
+def _disable(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Keep the compiler out of a function, from whenever it is loaded."""
+    if function is None:
+        return lambda function: _disable(function, *args, **kwargs)
+    disabled = functools.cache(lambda: _load(_COMPILER).disable(function, *args, **kwargs))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled() if _is_compiler_loaded() else function)(*args, **kwargs)
+
+    return call
+
+
+def _stand_in(module: str, **names: Any) -> None:
+    stand_in = _StandIn(module)
+    vars(stand_in).update(names, __path__=[], __spec__=ModuleSpec(module, None))
+    sys.modules.setdefault(module, stand_in)
+
+
+@contextlib.contextmanager
+def deferring_unused_imports() -> Iterator[None]:
+    """Import Lightning in here, without SciPy's signals, Matplotlib and torch's compiler."""
+    sys.meta_path.insert(0, _SubmoduleImporter())
+    _stand_in(_SIGNAL, hamming=None)
+    plots = ("plot_single_or_multi_val", "plot_confusion_matrix", "plot_curve")
+    types = dict.fromkeys(("_AX_TYPE", "_CMAP_TYPE", "_PLOT_OUT_TYPE"), object)
+    _stand_in(_PLOTS, **types, **{name: _plot_function(name) for name in plots})
+    import torch  # noqa: F401  # it has to find its own modules as they are
+
+    # This one stays, as every optimizer's step asks for it.
+    _stand_in(
+        _COMPILER,
+        OptimizedModule=_CompiledModuleCheck("OptimizedModule", (), {}),
+        disable=_disable,
+        graph_break=lambda: None,
+    )
+    try:
+        yield
+    finally:
+        _withdraw(_SIGNAL)
+        _withdraw(_PLOTS)
