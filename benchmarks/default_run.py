@@ -1,13 +1,15 @@
-"""Seconds of a whole process that trains `ppo.yaml` on the lunar lander, against Stable-Baselines3.
+"""Seconds and memory of a whole process that trains `ppo.yaml` on the lunar lander.
 
-Both make the same updates on one core. Ours also logs and saves, and unless it is told not to,
-plays almost as many steps again to evaluate and to give a verdict.
+The peer is Stable-Baselines3, which makes the same updates. Ours also logs and saves, and unless
+it is told not to, evaluates and gives a verdict.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -31,42 +33,51 @@ PPO("MlpPolicy", envs, lambda left: 1e-3 * left, 128, 256, 10, seed=seed, device
 """
 
 
-def seconds(name: str, seed: int, steps: int, folder: Path) -> float:
+def measure(name: str, seed: int, steps: int, folder: Path) -> tuple[float, float]:
+    """Return the seconds and the peak megabytes of one run."""
     words = ["-c", PEER, str(seed), str(steps)]
     if name != "sb3":
         words = ["-m", "rl_lightning", "fit", "--config=ppo.yaml", f"--model.env.id={ENV}"]
         words += [f"--seed_everything={seed}", f"--model.total_steps={steps}"]
-        words += ["--model.evaluation.every=null"] * (name == "unwatched")
+        words += ["--model.evaluation.every=null"] if name == "unwatched" else []
     began = time.perf_counter()
-    subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - began
+    process = subprocess.Popen([sys.executable, *words], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{TITLES[name]} failed")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
-def compare(rounds: int, folder: Path) -> None:
-    times: dict[str, list[float]] = {name: [] for name in TITLES}
-    for name in times:  # a first launch fills the caches, and makes the store
-        seconds(name, 0, 1_024, folder)
-    for seed in range(rounds):
-        for name, own in times.items():
-            own.append(seconds(name, seed, STEPS, folder))
-    rows = [
-        [
-            TITLES[name],
-            ", ".join(f"{x:.1f}" for x in own),
-            f"{median(times['sb3']) / median(own):.2f}",
+def compare(rounds: int, folder: Path) -> Iterator[list[str]]:
+    for name in TITLES:  # a first launch fills the caches, and makes the store
+        measure(name, 0, 1_024, folder)
+    runs = [{name: measure(name, seed, STEPS, folder) for name in TITLES} for seed in range(rounds)]
+    peer = median(each["sb3"][0] for each in runs)
+    for name, title in TITLES.items():
+        times, megabytes = zip(*(each[name] for each in runs), strict=True)
+        yield [
+            title,
+            str(len(os.sched_getaffinity(0))),
+            ", ".join(f"{x:.1f}" for x in times),
+            f"{peer / median(times):.2f}",
+            f"{max(megabytes):.0f}",
         ]
-        for name, own in times.items()
-    ]
-    harness.print_table(["Library", "Seconds by seed", "× SB3"], rows)
+
+
+def rows(rounds: int, folder: Path) -> Iterator[list[str]]:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    yield from compare(rounds, folder)
+    harness.pin_to_one_core()
+    yield from compare(rounds, folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=harness.positive, default=3, help="one seed each")
     rounds = parser.parse_args().rounds
-    harness.pin_to_one_core()
     with harness.scratch_folder() as folder:
-        compare(rounds, folder)
+        header = ["Library", "Cores", "Seconds by seed", "× SB3", "Peak MB"]
+        harness.print_table(header, rows(rounds, folder))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,11 @@ def pin_to_one_core() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def share_checkout() -> None:
+    """Let the processes that this one starts import the benchmarks and the tests' envs."""
+    os.environ["PYTHONPATH"] = str(ROOT)
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A working folder for the contenders, whose mlruns/ takes all that they log."""

@@ -29,7 +29,8 @@ COMMANDS = {
     "advice": "advice --seeds 3 --first_seed 100",
     "estimates": "estimates --seeds 1",
     "startup": "startup --rounds 1",
-    "default_run": "default_run",
+    **{x: x for x in ("default_run", "interfaces")},
+    "evaluation": "evaluation --first_seed 1000",
 }
 
 

@@ -25,7 +25,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
 
 
 def _upgrade_rank(rank: Any) -> None:
-    parts = _completed(rank, compiles=False, evaluated_steps=0.0)
+    parts = _completed(rank, compiles=False, evaluation_costs=[])
     dataset, collector = _completed(parts["dataset"]), _completed(parts["collector"])
     if "ring" in dataset:
         _completed(parts["dataset"], returns=0.0)

@@ -7,19 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.auto.planning import described_task
 from rl_lightning.config.command_line import load_config
 from rl_lightning.config.sections import AUTO, is_auto
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.startup import importing
 from rl_lightning.core.validation import SettingError, flatten
-from rl_lightning.diagnosis.findings import ALGORITHMS, USUAL_SECONDS, USUAL_STEPS, diagnose
-from rl_lightning.diagnosis.report import describe, starting_config
 from rl_lightning.envs.config import EnvConfig, beside_controller
-from rl_lightning.runs.training import resolve
 from rl_lightning.settings.encoding import decode, encode_config
 from rl_lightning.settings.merge import merge, names_an_env
 from rl_lightning.settings.syntax import dump_yaml
+
+with importing("lightning"):
+    from rl_lightning.auto.planning import described_task
+    from rl_lightning.diagnosis.findings import ALGORITHMS, USUAL_SECONDS, USUAL_STEPS, diagnose
+    from rl_lightning.diagnosis.report import describe, starting_config
+    from rl_lightning.runs.training import resolve
 
 _DESCRIPTION = """\
 Run Gymnasium's checker and a short random run on an environment, and report what training would

@@ -34,6 +34,11 @@ def vector_kernel(function: Function) -> Function:
     return _compile(function, fastmath=_REORDER)
 
 
+@kernel
+def load_numba() -> None:
+    """Do nothing. The first call of any kernel makes numba load its tables, which takes a while."""
+
+
 def with_signature(function: Any, *argument_types: Any) -> Any:
     """Compile a kernel that takes other kernels as arguments, typed as `FunctionType`.
 

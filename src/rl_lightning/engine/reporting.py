@@ -189,7 +189,9 @@ class Reporter:
                 try:
                     with averaged_weights(module):
                         metrics |= self.evaluations.score(episodes)
-                    state.evaluated_steps += self.evaluations.cost(metrics["eval/mean_length"])
+                    state.evaluation_costs.append(
+                        self.evaluations.cost(metrics["eval/mean_length"])
+                    )
                 except Halted:
                     clock.is_halted = True
                 target = math.inf if config.stop_at is None else config.stop_at
@@ -237,7 +239,7 @@ class Reporter:
                 )
             return 0
         if config.max_share is None:
-            if is_last or not self._is_too_costly(clock, evaluations, length):
+            if is_last or not self._is_too_costly(clock):
                 return config.episodes
             self._is_due = False
             return 0
@@ -245,20 +247,21 @@ class Reporter:
         left = allowed - gather(evaluations.steps)[0]
         return min(max(int(left // length), is_last), config.episodes)
 
-    def _is_too_costly(self, clock: Clock, evaluations: TrainingEvaluator, length: float) -> bool:
+    def _is_too_costly(self, clock: Clock) -> bool:
         """Return whether `every: auto` skips this evaluation.
 
         It never skips the first, nor one that something other than best.ckpt waits for.
         """
-        spent, trainer = self._state.evaluated_steps, self._module.trainer
-        if self._config.every != "auto" or not spent:
+        costs, trainer = self._state.evaluation_costs, self._module.trainer
+        if self._config.every != "auto" or not costs:
             return False
         watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
         watched = [*self._lesson_metrics, *(getattr(each, "monitor", "") for each in watchers)]
         if self._config.stop_at is not None or any(str(x).startswith("eval/") for x in watched):
             return False
-        cost = evaluations.cost(length)
-        return not gather(can_afford(spent + cost, clock.env_steps, trainer.global_step))[0]
+        return not gather(can_afford(sum(costs) + costs[-1], clock.env_steps, trainer.global_step))[
+            0
+        ]
 
     def _record_pace(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0

@@ -26,8 +26,8 @@ class RankState:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.elapsed = 0.0
-        self.evaluated_steps = 0.0
-        """What the evaluations so far have cost, over all ranks."""
+        self.evaluation_costs: list[float] = []
+        """The env steps of each evaluation so far, over all ranks."""
         self.is_resumable = False
         """Whether an epoch has ended with finite weights, and the next has not begun."""
         self.compiles: bool | None = None
@@ -51,7 +51,7 @@ class RankState:
             )
         self._saved = saved = from_plain(ranks[rank])
         self.seed, self.elapsed = saved["seed"], saved["elapsed"]
-        self.compiles, self.evaluated_steps = saved["compiles"], saved["evaluated_steps"]
+        self.compiles, self.evaluation_costs = saved["compiles"], saved["evaluation_costs"]
 
     def begin(self, rank: int, world_size: int) -> None:
         """`seed_everything` gives all ranks one stream, so this parts them."""
@@ -74,7 +74,7 @@ class RankState:
         return {
             "seed": self.seed,
             "elapsed": self.elapsed,
-            "evaluated_steps": self.evaluated_steps,
+            "evaluation_costs": self.evaluation_costs,
             "compiles": self.compiles,
             "env_steps": self.env_steps,
             "collector": self.dataset.clock.snapshot(),

@@ -206,7 +206,8 @@ class Evaluator:
             layout,
             keeps_original=layout.keeps_original or any(x.reads_original for x in observers),
             info_rewards=tuple(self.limits),
-            keeps_tensors=actor.takes_tensors and all(each.takes_tensors for each in observers),
+            keeps_tensors=self.info.stays_on_device
+            and all(each.takes_tensors for each in (actor, *observers)),
         )
         with globals_preserved(), torch.no_grad(), dependencies_named(), ExitStack() as closer:
             closer.callback(self.close)

@@ -24,6 +24,7 @@ from rl_lightning.evaluation.playing import Move, Observer, Scores, play_episode
 from rl_lightning.evaluation.standalone import left_open, prepare
 from rl_lightning.experience.logged.writing import RecordedEpisode, destination_for
 from rl_lightning.experience.source_choice import describe_copy, first_copy
+from rl_lightning.fast.acting import CompiledActor, why_not_compiled
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.actions import ActionOutsideSpace
 from rl_lightning.spaces.description import TO_PLAY
@@ -121,7 +122,8 @@ def _as_actor(player: Any, info: EnvInfo, deterministic: bool) -> Actor:
         if not deterministic:
             raise SettingError("deterministic", "is for a trained policy; epsilon suits a function")
         return _Demonstrator(function_of(player), offered=())
-    actor = _SamplingGlobally(player, sample=not deterministic)
+    is_quick = deterministic and why_not_compiled(player) is None
+    actor = (CompiledActor if is_quick else _SamplingGlobally)(player, sample=not deterministic)
     actor.fit_to(info.spaces).check_fit(info.spaces, TO_PLAY, "the policy")
     return actor
 

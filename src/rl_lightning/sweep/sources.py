@@ -18,6 +18,8 @@ from rl_lightning.sweep.definition import digest
 
 _STARTS_A_SWEEP = re.compile(r"^if __name__ ==|\b(run_sweep|Sweep)\(")
 _FILES = ("init_from", "model.init_args.data.source")
+_OURS = Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 def _code_of(path: Path) -> str:
@@ -40,9 +42,8 @@ def _module_of(env: EnvConfig) -> str | None:
 
 
 def _is_installed(path: Path) -> bool:
-    ours, python = Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve()
     is_a_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return is_a_package or path.is_relative_to(ours) or path.is_relative_to(python)
+    return is_a_package or path.is_relative_to(_OURS) or path.is_relative_to(_STANDARD_LIBRARY)
 
 
 def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict[str, str]:

@@ -2,13 +2,13 @@
 
 import importlib
 
+from rl_lightning.core.jit import load_numba
 from rl_lightning.core.startup import importing
 from rl_lightning.runs.tracking.mlflow_internals import import_database_store
 
-with importing("rl_lightning.sweep.worker"):
-    import torch
-
+with importing("lightning"):
     importlib.import_module("rl_lightning.sweep.config_checks")
     importlib.import_module("rl_lightning.sweep.worker")
+    importlib.import_module("scipy.special")
     import_database_store()
-    torch.optim.SGD([torch.zeros(1)])  # a process's first optimizer imports torch's compiler
+    load_numba()

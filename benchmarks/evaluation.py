@@ -1,0 +1,99 @@
+"""What evaluating less costs: the quality of best.ckpt, and the truth of the verdict.
+
+python -m benchmarks.evaluation [best] [verdicts] [--seeds N]
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.reach import FIRST_EPISODE
+from rl_lightning import evaluate, load_config
+from rl_lightning.evaluation.score import interval_of_mean, is_settled
+
+RUNS = [
+    ("ppo.yaml", "LunarLander-v3", 100_000),
+    ("ppo.yaml", "Hopper-v5", 100_000),
+    ("a2c.yaml", "CartPole-v1", 100_000),
+    ("dqn.yaml", "CartPole-v1", 50_000),
+]
+EPISODES, TRIALS = 100, 10_000
+Draw = Callable[[np.random.Generator], np.ndarray]
+
+
+def normal(mean: float) -> Draw:
+    return lambda rng: rng.normal(mean, 1, EPISODES)
+
+
+def disasters(chance: float, loss: float) -> Draw:
+    return lambda rng: np.where(rng.random(EPISODES) < chance, -loss, 1.0)
+
+
+PAIRS = {
+    "Equal, and normal": (normal(0), normal(0)),
+    "Equal, and 1 or −1": (disasters(0.5, 1), disasters(0.5, 1)),
+    "Ahead by 0.4 deviations": (normal(0.4), normal(0)),
+    "Ahead by 3 deviations": (normal(3), normal(0)),
+    "Behind, by a disaster in 1 episode of 10": (disasters(0.1, 100), lambda _: np.zeros(EPISODES)),
+    "Behind, by a disaster in 1 episode of 25": (
+        disasters(0.04, 100),
+        lambda _: np.zeros(EPISODES),
+    ),
+}
+
+
+def best(seeds: range) -> Iterator[list[str]]:
+    """Both cadences train the same weights, so they differ only in which ones they keep."""
+    for config, env, steps in RUNS:
+        row = [f"`{config}`, {env}"]
+        for every in (10_000, "auto"):
+            played, returns = [], []
+            for seed in seeds:
+                words = [f"--config={config}", f"--model.env.id={env}", f"--seed_everything={seed}"]
+                words += [f"--model.total_steps={steps}", f"--model.evaluation.every={every}"]
+                outcome = harness.train(load_config(words))
+                played.append(outcome.evaluation_steps)
+                returns.append(
+                    evaluate(outcome.best_checkpoint, None, 30, FIRST_EPISODE).mean_return
+                )
+            row += [f"{np.mean(played):,.0f}", ", ".join(f"{x:,.0f}" for x in returns)]
+        yield row
+
+
+def verdicts(seeds: range) -> Iterator[list[str]]:
+    rng = np.random.default_rng(seeds[0])
+    for title, draws in PAIRS.items():
+        trials = []
+        for _ in range(TRIALS):
+            ours, theirs = (draw(rng) for draw in draws)
+            count = next((n for n in (40, 80) if is_settled(ours[:n], theirs[:n])), EPISODES)
+            leads = (interval_of_mean((ours - theirs)[:n]).low > 0 for n in (EPISODES, count))
+            trials.append((*leads, count))
+        fixed, sequential, played = np.mean(trials, 0)
+        yield [title, f"{fixed:.1%}", f"{sequential:.1%}", f"{played:.0f}"]
+
+
+STUDIES = {
+    "best": (
+        best,
+        ["Run", "Steps, at 10,000", "best.ckpt by seed", "Steps, `auto`", "best.ckpt by seed"],
+    ),
+    "verdicts": (
+        verdicts,
+        ["The policy is", "`better` on 100", "`better` when it may stop", "Episodes"],
+    ),
+}
+
+
+def main() -> None:
+    names, seeds = harness.chosen_studies(list(STUDIES), __doc__)
+    with harness.scratch_folder() as folder, contextlib.chdir(folder):
+        for name in names:
+            rows, header = STUDIES[name]
+            harness.print_table(header, rows(seeds))
+
+
+if __name__ == "__main__":
+    main()
