@@ -140,7 +140,7 @@ def many() -> Rows:
     def cells(curves: list[many_envs.Curve]) -> list[str]:
         """A curve has a point for each tenth of its budget."""
         mean = np.mean(curves, 0)[:, 1]
-        return [f"{mean[tenths - 1]:,.0f}" for tenths in (1, 2, 4, 7, 10)]
+        return [f"{mean[tenths - 1]:,.0f}" for tenths in (1, 10)]
 
     ppo = [
         ("rsl_rl's PPO", many_envs.rsl_rl, "PPO", 2_000_000),
@@ -160,7 +160,7 @@ def many() -> Rows:
 
 
 BY_SEED = ["By seed", "Mean", "Worst"]
-TENTHS = ["At 10%", "20%", "40%", "70%", "100%"]
+TENTHS = ["After a tenth", "At the end"]
 STUDIES = {
     "many_envs": (many, ["Task", "Learner", "Steps", *TENTHS], range(800, 801)),
     "symmetry": (

@@ -20,8 +20,8 @@ if __name__ == "__main__":
         fit(variant(name, **settings), max_epochs=2, save_to=folder / f"{name}.ckpt", **DDP)
         resumed = variant(name, seed=99, **settings)
         fit(resumed, ckpt_path=folder / f"{name}.ckpt", **DDP)
-        batch = watch.batches[-1]
-        seen = [*batch.inputs.values(), batch.actions]  # some toys always show the same
+        # Some toys always show the same, and only the exploring actions tell the ranks apart.
+        seen = [x for batch in watch.batches for x in (*batch.inputs.values(), batch.actions)]
         results[name] = {
             "whole": whole.state_dict(),
             "resumed": resumed.state_dict(),

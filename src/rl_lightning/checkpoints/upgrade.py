@@ -14,6 +14,8 @@ FORMAT_VERSION = 3
 def upgrade(checkpoint: dict[str, Any]) -> None:
     """In place. The parts that a signature covers stay as they are."""
     section = checkpoint[SECTION]
+    for rank in section["ranks"]:
+        _completed(rank, evaluation_costs=[])
     if section["format"] >= FORMAT_VERSION:
         return
     added = {"has_parent": False, "frozen_parts": [], "computed_weights": {}, "outside_files": {}}
@@ -25,7 +27,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
 
 
 def _upgrade_rank(rank: Any) -> None:
-    parts = _completed(rank, compiles=False, evaluation_costs=[])
+    parts = _completed(rank, compiles=False)
     dataset, collector = _completed(parts["dataset"]), _completed(parts["collector"])
     if "ring" in dataset:
         _completed(parts["dataset"], returns=0.0)

@@ -1,7 +1,7 @@
 """Numba compilation with an on-disk cache wherever one can be written."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 
@@ -68,10 +68,9 @@ def address_of(function: Any, signature: Any) -> Any:
         function.compile(signature)
     result = function.overloads[signature.args]
     returned = result.signature.return_type
-    if isinstance(
-        returned, numba.types.BaseTuple
-    ):  # its `False` is a literal if Python called first
-        returned = numba.types.Tuple([numba.types.unliteral(each) for each in returned])
+    if isinstance(returned, numba.types.BaseAnonymousTuple):
+        # Its `False` is a literal if Python called first.
+        returned = numba.types.Tuple([numba.types.unliteral(each) for each in cast(Any, returned)])
     if returned != signature.return_type:
         raise InputError(
             f"{function.__name__} should return {signature.return_type}, "

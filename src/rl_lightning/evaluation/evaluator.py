@@ -207,7 +207,8 @@ class Evaluator:
             keeps_original=layout.keeps_original or any(x.reads_original for x in observers),
             info_rewards=tuple(self.limits),
             keeps_tensors=self.info.stays_on_device
-            and all(each.takes_tensors for each in (actor, *observers)),
+            and actor.takes_tensors
+            and all(each.takes_tensors for each in observers),
         )
         with globals_preserved(), torch.no_grad(), dependencies_named(), ExitStack() as closer:
             closer.callback(self.close)

@@ -141,10 +141,12 @@ class Collector(Clock):
             explores = chances < shares[:, None]
         if self.noise_scale != 1:
             # Random actions are made from the same draws, and have to stay uniform.
-            is_random = torch.as_tensor(
-                False if explores is None else explores, device=draws.device
+            scaled = self.noise_scale * draws
+            draws = (
+                scaled
+                if explores is None
+                else draws.where(torch.as_tensor(explores)[..., None], scaled)
             )
-            draws = draws.where(is_random[..., None], self.noise_scale * draws)
         return Noise(draws if is_on_device else draws.numpy(), explores)
 
     @property
