@@ -9,7 +9,7 @@ from rl_lightning.core.startup import importing
 with importing("lightning"):
     import lightning, torch
 """
-DEFERRED = {"scipy.signal", "scipy.stats", "matplotlib", "sympy", "torch._dynamo.utils"}
+DEFERRED = {"scipy.signal", "scipy.stats", "matplotlib", "pandas", "sympy", "torch._dynamo.utils"}
 
 
 def run(code):
@@ -25,6 +25,11 @@ assert not (loaded := {DEFERRED} & sys.modules.keys()), loaded
 from scipy.signal.windows import hann
 import scipy.signal
 assert list(scipy.signal.convolve([1, 1], [1, 1])) == [1, 2, 1] and hann(3)[1] == 1
+
+import mlflow, pandas
+table = pandas.DataFrame(dict(a=[1.0]))
+assert mlflow.models.infer_signature(table).inputs.input_names() == ["a"]
+assert mlflow.data.from_pandas(table).df is table
 
 import torchmetrics
 figure, axes = torchmetrics.MeanMetric().plot(torch.tensor(1.0))

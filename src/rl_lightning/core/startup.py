@@ -5,7 +5,7 @@ import gc
 import sys
 from collections.abc import Iterator
 
-from rl_lightning.core.import_internals import deferring_unused_imports
+from rl_lightning.core.import_internals import deferring_imports_of
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def importing(module: str) -> Iterator[None]:
         return
     gc.disable()
     try:
-        with deferring_unused_imports() if module == "lightning" else contextlib.nullcontext():
+        with deferring_imports_of(module):
             yield
     finally:
         gc.freeze()
