@@ -31,7 +31,7 @@ Generators = Sequence[np.random.Generator] | BatchDraws
 
 
 class Noise(NamedTuple):
-    """What makes an actor's choice random. It is drawn apart from acting, so actors act alike."""
+    """The random numbers behind an actor's choice. They are drawn apart, so actors act alike."""
 
     draws: Any
     """A row for each row of the batch. Their meaning is the actor's."""
@@ -55,50 +55,52 @@ class Actor(ABC):
     """Beside a controller: whether it chooses a correction, and not the whole action."""
 
     def initial_state(self, rows: int) -> np.ndarray:
-        """The state at the start of an episode."""
+        """Return the state at the start of an episode."""
         return np.zeros((rows, self.memory_size), np.float32)
 
     @abstractmethod
     def noise(self, generators: Generators) -> Noise | None:
-        """For one step."""
+        """Draw the noise for one step, or return None if it needs none."""
 
     @abstractmethod
     def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
-        """An action for each row, raw unless `values` says otherwise, and the next state."""
+        """Return an action for each row, raw unless `values` says otherwise, and the next state."""
 
     def fingerprint(self) -> Hashable | None:
         """Return a value that tells it from other actors, or None if it may act at random."""
         return None
 
     def values(self, chosen: np.ndarray) -> np.ndarray:
-        """What `act` chose, as a batch of environments takes it."""
+        """Turn what `act` chose into the values that a batch of environments takes."""
         return self.actions.values(chosen)
 
     def env_actions(self, chosen: np.ndarray) -> list[Any]:
-        """The same as elements of the action space."""
+        """Turn what `act` chose into elements of the action space."""
         return [self.actions.unpack(row) for row in self.values(chosen)]
 
 
 class LearningActor(Actor):
-    """One with weights, of which self-play keeps past copies."""
+    """An actor with weights, of which self-play keeps past copies."""
 
     @abstractmethod
     def playing(self, agent: Hashable) -> "LearningActor":
-        """The one that reads and acts in this agent's own spaces."""
+        """Return the actor that reads and acts in this agent's own spaces."""
 
     @property
     @abstractmethod
     def spaces(self) -> Spaces:
-        """That it was trained for."""
+        """The observations and actions that it was trained for."""
 
     @abstractmethod
     def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "LearningActor":
-        """With this one's weights unless others are given."""
+        """Return a copy that does not learn, with this one's weights unless others are given."""
 
     @abstractmethod
-    def state_dict(self) -> Mapping[str, Any]: ...
+    def state_dict(self) -> Mapping[str, Any]:
+        """Return its weights."""
 
     def checksum(self) -> int:
+        """Return a checksum of its weights."""
         return zlib.crc32(
             b"".join(x.numpy(force=True).tobytes() for x in self.state_dict().values())
         )
@@ -133,7 +135,7 @@ class SideBySide(Actor):
 
 
 def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> Any:
-    """[rows, size], from [0, 1)."""
+    """Draw [rows, size] numbers from [0, 1)."""
     if isinstance(generators, BatchDraws):
         return generators.rng.uniform(generators.rows, size)
     runs = itertools.groupby(generators)
@@ -141,7 +143,7 @@ def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) ->
 
 
 class RandomActor(Actor):
-    """Uniform over the legal choices and the bounds."""
+    """Acts uniformly at random, over the legal choices and within the bounds."""
 
     takes_tensors = True
 
@@ -158,7 +160,7 @@ class RandomActor(Actor):
 
 
 class FunctionActor(Actor):
-    """`function(observation)`, which also gets `agent`, `info` and `rng` if it names them.
+    """Acts by `function(observation)`, which also gets `agent`, `info` and `rng` if it names them.
 
     It chooses elements of the action space, so it needs `actions` only to step a batch.
     """

@@ -53,7 +53,10 @@ class Gate:
         return shown
 
     def send(self, values: Any, shown: Arrays, rows: Any = _ALL_ROWS, *, corrects: bool) -> Any:
-        """The values to step with. If the actor `corrects`, its own add to the controller's."""
+        """Return the values to step with.
+
+        If the actor `corrects`, its own add to the controller's.
+        """
         if self.is_open:
             return values
         values = self.actions.gated(values, shown, corrects=corrects)
@@ -73,7 +76,7 @@ class Gate:
         return chosen, self.send(actor.values(chosen), shown, rows, corrects=actor.corrects), state
 
     def way_back(self) -> Iterator[np.ndarray]:
-        """Values that lead one row to the controller's last action, or else to rest."""
+        """Yield values that lead one row to the controller's last action, or else to rest."""
         actions, shown = self.actions, self._shown
         goal = shown.get(CONTROLLER, actions.resting(shown.get(MASK)))
         if actions.max_change is not None and PREVIOUS in shown:
@@ -107,11 +110,11 @@ class Gate:
             raise
 
     def state_dict(self) -> list[Any]:
-        """The state of each row's controller: its own `state_dict()`, or else its attributes."""
+        """Return each row's controller state: its own `state_dict()`, or else its attributes."""
         return copy.deepcopy([_state_of(rule) for rule in self._rules])
 
     def load_state_dict(self, states: list[Any]) -> None:
-        """For rows that have been shown an observation."""
+        """Restore each row's controller. The rows must have been shown an observation."""
         for rule, state in zip(self._rules, copy.deepcopy(states), strict=True):
             if hasattr(rule, "load_state_dict"):
                 rule.load_state_dict(state)  # type: ignore[union-attr]
@@ -121,6 +124,7 @@ class Gate:
 
 
 def without_originals(observations: Arrays) -> Arrays:
+    """Return the observations without the copy that is kept for functions to read."""
     if ORIGINAL not in observations:
         return observations
     return {key: rows for key, rows in observations.items() if key != ORIGINAL}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl_lightning import PPO, SAC, InputError, load_policy
-from rl_lightning.functional.losses import lower_of_two, quantile_losses, truncated_quantiles
+from rl_lightning.functional.losses import min_q, quantile_losses, truncated_quantiles
 from tests import toys
 from tests.algorithms.running import GRU, PRIVILEGED, SEQUENCES, fit, small, toy
 
@@ -52,7 +52,7 @@ def test_the_actors_loss_does_not_move_the_critics_memory():
 
 def test_many_critics_are_as_pessimistic_as_a_random_pair():
     torch.manual_seed(0)
-    lows = [float(lower_of_two(torch.tensor([[0.0], [1.0], [2.0]]))) for _ in range(300)]
+    lows = [float(min_q(torch.tensor([[0.0], [1.0], [2.0]]))) for _ in range(300)]
     assert set(lows) == {0, 1}
     assert np.mean(lows) == pytest.approx(1 / 3, abs=0.08)
 

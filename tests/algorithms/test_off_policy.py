@@ -97,7 +97,7 @@ def test_dueling_values_average_to_the_states_value():
 def test_each_term_moves_only_its_own_network(algorithm, bf16):
     model = small(algorithm)
     batch = fit(model, keep_batches=True).batches[-1]
-    model.actor_rests = False
+    model.delays_actor = False
     with torch.autocast("cpu", enabled=bf16):
         _, terms = model.loss(batch)
 

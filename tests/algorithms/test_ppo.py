@@ -20,7 +20,7 @@ class FirstRatios(lightning.Callback):
             with trainer.precision_plugin.train_step_context():
                 log_probs = model.predict(batch).distribution.log_prob(batch.actions)
             self.errors.append((log_probs - batch.log_probs).abs().max().item())
-        self.is_first = batch.ends_cycle
+        self.is_first = batch.ends_iteration
 
 
 HEADS = {

@@ -93,7 +93,7 @@ def test_a_mixed_action_is_learned(algorithm):
 def test_the_entropy_target_counts_only_legal_choices():
     model = small(SAC, env=toy(toys.Masked), evaluation={"every": 64, "deterministic": False})
     batch = fit(model, keep_batches=True).batches[0]
-    assert model._entropy_wanted(batch.inputs).item() == pytest.approx(0.2 * math.log(2))
+    assert model._target_entropy(batch.inputs).item() == pytest.approx(0.2 * math.log(2))
 
 
 @pytest.mark.parametrize(("limit", "gamma"), [(20, 0.9), (200, 0.975), (5000, 0.99)])

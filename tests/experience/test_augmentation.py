@@ -54,7 +54,7 @@ def test_the_critics_alone_train_a_shared_encoder(algorithm):
     model = small(algorithm, env=toy(toys.Everything, actions="box"), network=CAMERA)
     batch = fit(model, keep_batches=True).batches[-1]
     assert not any(isinstance(each, torch.nn.Conv2d) for each in model.critics.modules())
-    model.actor_rests = False
+    model.delays_actor = False
     _, metrics = model.loss(batch)
     weight = next(model.policy.network.encoder.parameters())
     by_loss = [

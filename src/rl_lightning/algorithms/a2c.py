@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
+from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
@@ -29,10 +29,10 @@ _ROLLOUT = RolloutConfig(steps=16, epochs=1, minibatch_size=None, scale_rewards=
 
 
 class A2C(OnPolicy):
-    """One policy-gradient step on each short rollout.
+    """Advantage actor-critic: one policy-gradient step on each short rollout.
 
     Args:
-        env: The `env` group, or for 8 copies just a Gymnasium id or a function that makes one.
+        env: The `env` group, or for 16 copies just a Gymnasium id or a function that makes one.
         total_steps: The budget, in env steps over all envs and ranks.
         gamma: The discount.
         value_weight: Weight of the value loss.
@@ -60,7 +60,7 @@ class A2C(OnPolicy):
         controller: Fixed[ControllerConfig | None] = None,
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = UNIT_FREE_NETWORK,
-        optimizer: OptimizerConfig = FALLING_RATE,
+        optimizer: OptimizerConfig = DECAYING_LR,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import refuse_changed, refuse_critic_settings
+from rl_lightning.algorithms.building import refuse_critic_settings, refuse_non_default
 from rl_lightning.algorithms.defaults import UNIT_FREE_NETWORK
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
 from rl_lightning.core.schedules import Schedule
@@ -24,7 +24,9 @@ from rl_lightning.settings.arguments import validated
 
 
 class BC(Offline):
-    """Maximises the likelihood of the logged actions. The policy is PPO's, so PPO can carry on.
+    """Behaviour cloning, which maximises the likelihood of logged actions.
+
+    The policy is PPO's, so PPO can carry on from it.
 
     Args:
         data: The `data` group, or just its source.
@@ -49,7 +51,7 @@ class BC(Offline):
         runtime: RuntimeConfig = OFFLINE_RUNTIME,
     ) -> None:
         refuse_critic_settings("BC", network, optimizer)
-        refuse_changed("network", network, ["initial_action"], "is for PPO and A2C")
+        refuse_non_default("network", network, ["initial_action"], "is for PPO and A2C")
         super().__init__(data, env, total_steps, 1.0, optimizer, evaluation, runtime)
         self.policy = self.make_policy(network, self.head_class)
         self.read_data(Inputs(self.policy, self.policy.fields), transitions=False)

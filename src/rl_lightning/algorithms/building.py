@@ -12,7 +12,7 @@ from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import CriticDesign
+from rl_lightning.networks.critics import CriticSpec
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
@@ -20,7 +20,7 @@ OF_POLICY_GRADIENTS = ("initial_action", "initial_std")
 """Keys of `network`."""
 
 
-def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:
+def refuse_non_default(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:
     """Refuse any of these keys of a group that is not at the group's default."""
     standard = type(settings)()
     for key in keys:
@@ -29,24 +29,29 @@ def refuse_changed(name: str, settings: Any, keys: Sequence[str], problem: str) 
 
 
 def refuse_q_critic_settings(network: NetworkConfig) -> None:
-    refuse_changed("network", network, ("batch_norm", "weight_norm"), "is for SAC, TD3 and TQC")
-    refuse_changed("network", network, ("atoms",), "is for SAC and TD3")
+    """Refuse the keys of `network` that only Q critics have."""
+    refuse_non_default("network", network, ("batch_norm", "weight_norm"), "is for SAC, TD3 and TQC")
+    refuse_non_default("network", network, ("atoms",), "is for SAC and TD3")
 
 
 def refuse_critic_settings(
     who: str, network: NetworkConfig, optimizer: OptimizerConfig = OptimizerConfig()
 ) -> None:
+    """Refuse the keys for a critic, in an algorithm that has only one network."""
     refuse_q_critic_settings(network)
     problem = f"needs an actor and a critic; {who} has one network"
-    refuse_changed("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
+    refuse_non_default("optimizer", optimizer, ("critic_lr", "critic_clip", "actor_clip"), problem)
     keys = "critic_observation_keys", "critic_hidden_sizes", "critics", "shared"
-    refuse_changed("network", network, keys, problem)
+    refuse_non_default("network", network, keys, problem)
     if network.layer_norm == "critic":
         raise SettingError("network.layer_norm", f"critic {problem}, so use true")
 
 
-def divide(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, CriticDesign]:
-    """The actor's settings and the critic's. Each has the encoders of its own keys only."""
+def split_actor_critic(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, CriticSpec]:
+    """Split `network` into the actor's settings and the critic's.
+
+    Each gets the encoders of its own keys only.
+    """
     actor_fields = critic_fields = info.select_fields(network.observation_keys)
     if network.critic_observation_keys is not None:
         try:
@@ -65,16 +70,17 @@ def divide(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkConfig, Critic
         return replace(network, encoders={k: e for k, e in network.encoders.items() if k in keys})
 
     actor = replace(for_fields(actor_fields), batch_norm=False)
-    return actor, CriticDesign(critic_fields, for_fields(critic_fields))
+    return actor, CriticSpec(critic_fields, for_fields(critic_fields))
 
 
 def collected(info: EnvInfo, wanted: Sequence[Field]) -> tuple[Field, ...]:
-    """Each wanted field once, in the environment's order."""
+    """Return each wanted field once, in the environment's order."""
     keys = {field.key for field in wanted}
     return tuple(field for field in info.fields if field.key in keys)
 
 
 def why_not_one_choice(info: EnvInfo) -> str | None:
+    """Return why the actions are not a single Discrete one, or None if they are."""
     if info.actions.continuous_size:
         return "it needs a Discrete action; SAC and TD3 take Box actions, and PPO and A2C any"
     if len(info.actions.sizes) > 1:
@@ -83,12 +89,13 @@ def why_not_one_choice(info: EnvInfo) -> str | None:
 
 
 def check_epsilon(epsilon: float | Schedule) -> None:
+    """Refuse a schedule of ε that leaves the range of a probability."""
     if isinstance(epsilon, Schedule) and max(epsilon.start, epsilon.end) > 1:
         raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
 
 
-def start_from(policy: Policy[Any], values: Sequence[float]) -> None:
-    """Make these the means of the Gaussian, as far as the output layer's bias decides them."""
+def set_initial_action(policy: Policy[Any], values: Sequence[float]) -> None:
+    """Set the output layer's bias so that the Gaussian's means start at these actions."""
     actions, key = policy.actions, "network.initial_action"
     if actions.simplex or len(values) != actions.continuous_size:
         wanted = 0 if actions.simplex else actions.continuous_size

@@ -11,6 +11,6 @@ UNIT_FREE_NETWORK = NetworkConfig(normalize_observations=True, unit_free=True)
 VALUE_NETWORK = replace(
     UNIT_FREE_NETWORK, hidden_sizes=(128, 128), activation="relu", initialization="torch"
 )
-FALLING_RATE = OptimizerConfig(lr=Schedule(start=1e-3, end=0.0))
-ACTOR_CRITIC_RATE = OptimizerConfig(lr=Schedule(start=1e-3, end=1e-4))
+DECAYING_LR = OptimizerConfig(lr=Schedule(start=1e-3, end=0.0))
+ACTOR_CRITIC_LR = OptimizerConfig(lr=Schedule(start=1e-3, end=1e-4))
 ACTOR_CRITIC_REPLAY = ReplayConfig(batch_size=128, steps=8, updates=8)

@@ -10,7 +10,7 @@ from rl_lightning.algorithms.building import (
     refuse_critic_settings,
     why_not_one_choice,
 )
-from rl_lightning.algorithms.defaults import FALLING_RATE, VALUE_NETWORK
+from rl_lightning.algorithms.defaults import DECAYING_LR, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.schedules import Schedule, crossings
 from rl_lightning.core.validation import Count, FixedOnOrOff, Fraction, Positive, PositiveFraction
@@ -32,7 +32,7 @@ from rl_lightning.settings.arguments import validated
 
 
 class DQN(OffPolicy):
-    """Q-learning on replayed transitions, against a target network.
+    """Deep Q-learning on a replay buffer, with a target network.
 
     Args:
         env: A Gymnasium id, a function that makes an environment, or the `env` group.
@@ -67,7 +67,7 @@ class DQN(OffPolicy):
         symmetry: FixedOnOrOff[SymmetryFunction | None] = None,
         replay: ReplayConfig = ReplayConfig(batch_size=128, steps=32, updates=8, n_steps=3),
         network: NetworkConfig = VALUE_NETWORK,
-        optimizer: OptimizerConfig = FALLING_RATE,
+        optimizer: OptimizerConfig = DECAYING_LR,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
@@ -88,7 +88,7 @@ class DQN(OffPolicy):
         return {"actor": self.policy.parameters()}
 
     def next_actions(self, batch: ReplayBatch, online: Outputs, target: Tensor) -> Tensor:
-        """[batch, 1]: the best legal ones, by the online network or by the target's outputs."""
+        """Return the best legal next actions, [batch, 1]. Double DQN asks the online network."""
         values = self.policy.head.values(online.next() if self.uses_double else target)
         return hide_illegal(values, self.policy.mask_of(batch.next_inputs)).argmax(1, True)
 
@@ -103,6 +103,6 @@ class DQN(OffPolicy):
         return loss, {"loss/value": loss, "value/mean_q": q.detach().mean()}
 
     def on_collected(self, steps_before: int) -> None:
-        """The target updates that fall among these steps, which saw the same weights."""
+        """Make the target updates that fell due during the collection, all at once."""
         if updates := crossings(steps_before, self.env_steps, self.target_every):
             move_towards(self.target, self.policy.network, 1 - (1 - self.tau) ** updates)

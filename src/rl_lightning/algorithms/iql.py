@@ -9,9 +9,9 @@ from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.building import (
     collected,
-    divide,
-    refuse_changed,
+    refuse_non_default,
     refuse_q_critic_settings,
+    split_actor_critic,
 )
 from rl_lightning.algorithms.defaults import VALUE_NETWORK
 from rl_lightning.algorithms.offline import OFFLINE_RUNTIME, Offline
@@ -40,7 +40,10 @@ from rl_lightning.settings.arguments import validated
 
 
 class IQL(Offline):
-    """Learns the value of the better logged actions, and clones those. It never values any other.
+    """Implicit Q-learning, for offline RL.
+
+    It learns the value of the better logged actions, and clones those. It never values an action
+    that was not logged.
 
     Args:
         data: The `data` group, or just its source.
@@ -49,7 +52,7 @@ class IQL(Offline):
         gamma: The discount.
         expectile: Of Q that V learns: 0.5 is the logged policy's value, and 1 its best action's.
         inverse_temperature: β in the cloning weight exp(β A); 0 is plain cloning.
-        normalize_advantages: Divide A by its spread in the batch, so that β suits any reward.
+        normalize_advantages: Divide A by its root mean square in the batch, so that β suits any reward.
         scale_rewards: Divide rewards by their root mean square. Logged values are scaled back.
         tau: The share of the critics' weights that their targets take on at each update.
     """
@@ -79,11 +82,11 @@ class IQL(Offline):
     ) -> None:
         if expectile == 1:
             raise SettingError("expectile", "should be below 1, or nothing holds the value down")
-        refuse_changed("network", network, ["memory"], "is for BC, PPO and A2C")
-        refuse_changed("network", network, ["shared", "initial_action"], "is for PPO and A2C")
+        refuse_non_default("network", network, ["memory"], "is for BC, PPO and A2C")
+        refuse_non_default("network", network, ["shared", "initial_action"], "is for PPO and A2C")
         refuse_q_critic_settings(network)
         super().__init__(data, env, total_steps, gamma, optimizer, evaluation, runtime)
-        actor, critic = divide(network, self.env_info)
+        actor, critic = split_actor_critic(network, self.env_info)
         self.policy = self.make_policy(actor, self.head_class)
         width = self.policy.actions.noise_size
         self.critics = nn.ModuleList(critic.network(1, width) for _ in range(2))

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from rl_lightning.algorithms.building import (
     OF_POLICY_GRADIENTS,
     collected,
-    divide,
-    refuse_changed,
     refuse_critic_settings,
+    refuse_non_default,
+    split_actor_critic,
 )
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.validation import SettingError, check_memory
@@ -33,14 +33,14 @@ from rl_lightning.experience.symmetry import Symmetry, SymmetryFunction
 from rl_lightning.experience.transitions import Inputs
 from rl_lightning.functional.losses import (
     lower_distribution,
-    lower_of_two,
+    min_q,
     project,
     quantile_losses,
     td_loss,
     td_target,
 )
 from rl_lightning.networks.config import NetworkConfig
-from rl_lightning.networks.critics import CriticDesign, QCritics
+from rl_lightning.networks.critics import CriticSpec, QCritics
 from rl_lightning.networks.encoders import ENCODED
 from rl_lightning.networks.freezing import frozen_copy, move_towards
 from rl_lightning.networks.heads import Head
@@ -110,15 +110,15 @@ class OffPolicy(Algorithm[ReplayBatch]):
             self.demonstrations = Demonstrations(data, logs, self.policy, inputs.fields, clip)
 
     def _check_settings(self, network: NetworkConfig, replay: ReplayConfig) -> None:
-        refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
+        refuse_non_default("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
         if not self.supports_memory:
             problem = f"needs a loss that reads sequences, which {type(self).__name__} lacks"
-            refuse_changed("network", network, ("memory",), problem)
+            refuse_non_default("network", network, ("memory",), problem)
         if self.has_quantiles:
-            refuse_changed("network", network, ("atoms",), "is for SAC and TD3")
+            refuse_non_default("network", network, ("atoms",), "is for SAC and TD3")
             check_memory("network.quantiles", 16 * replay.batch_size * network.quantiles**2)
         else:
-            refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
+            refuse_non_default("network", network, ("quantiles",), "is for QRDQN and TQC")
         if replay.noise_steps is not None and self.env_info.actions.sizes:
             raise SettingError("replay.noise_steps", "is for Box actions: SAC, TD3 and TQC")
 
@@ -164,7 +164,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
         return dataset
 
     def on_collected(self, steps_before: int) -> None:
-        """Called between an iteration's collection and its updates."""
+        """Run between an iteration's collection and its updates. It does nothing by default."""
 
     def bellman_loss(
         self,
@@ -173,7 +173,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
         batch: ReplayBatch,
         huber_delta: float | None = None,
     ) -> Tensor:
-        """Fit `values`, [batch] or [critics, batch], to their targets. Errors set priorities."""
+        """Return the TD loss of `values`, [batch] or [critics, batch].
+
+        The errors set the replay priorities.
+        """
         targets = td_target(batch.rewards, batch.discounts, next_values)
         if self.replay.prioritized:
             self.feedback["td_errors"] = (values - targets).abs().view(-1, len(targets)).mean(0)
@@ -182,7 +185,10 @@ class OffPolicy(Algorithm[ReplayBatch]):
     def quantile_loss(
         self, quantiles: Tensor, next_values: Tensor, batch: ReplayBatch, huber_delta: float | None
     ) -> Tensor:
-        """The same for distributions, which add a last axis. The losses set priorities."""
+        """Return the quantile regression loss, for values that have a last axis of quantiles.
+
+        The losses set the replay priorities.
+        """
         targets = td_target(batch.rewards[:, None], batch.discounts[:, None], next_values)
         losses = quantile_losses(quantiles, targets, huber_delta)
         return self._weighted(losses.view(-1, len(targets)).mean(0), batch)
@@ -194,7 +200,7 @@ class OffPolicy(Algorithm[ReplayBatch]):
 
 
 class ContinuousControl(OffPolicy):
-    """An actor that climbs Q critics.
+    """The base of SAC, TD3 and TQC: an actor that maximises the values of Q critics.
 
     With memory, the critics share one recurrent network and read its output beside the action, so
     what they remember does not depend on the action that is being valued.
@@ -204,7 +210,7 @@ class ContinuousControl(OffPolicy):
     """A subclass makes it."""
     takes_choices = False
     """Set where the loss also serves discrete actions."""
-    actor_every, actor_rests = 1, False
+    actor_every, delays_actor = 1, False
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -215,7 +221,7 @@ class ContinuousControl(OffPolicy):
         return super().unfit_for(info)
 
     def inspect_source(self) -> EnvInfo:
-        """A task that is made by name scales its actions for a range of about ±1."""
+        """Describe the env, and bound an unbounded task's actions at ±1, for which it scales them."""
         info = super().inspect_source()
         if self.env.backend not in TASK_BACKENDS or info.actions.is_bounded:
             return info
@@ -223,19 +229,19 @@ class ContinuousControl(OffPolicy):
 
     def _build_networks(self, network: NetworkConfig, head: type[Head]) -> Inputs:
         # Critics that share the encoders still read any privileged keys.
-        actor, critic = divide(replace(network, shared=False), self.env_info)
+        actor, critic = split_actor_critic(replace(network, shared=False), self.env_info)
         self.policy = self.make_policy(replace(actor, shared=network.shared), head)
         if network.atoms is not None:
             self.reward_unit = ReturnUnit()
-        self._critic_design = self._after_shared_encoder(critic) if network.shared else critic
-        self.critics = QCritics(self.policy, self._critic_design, self.has_quantiles)
+        self._critic_spec = self._after_shared_encoder(critic) if network.shared else critic
+        self.critics = QCritics(self.policy, self._critic_spec, self.has_quantiles)
         self.critic_normalizer = critic.normalizer(self.policy)
         self.critic_memory = memory = critic.memory()
         self.target_memory = None if memory is None else frozen_copy(memory)
         fields = collected(self.env_info, [*self.policy.fields, *critic.fields])
         return Inputs(self.policy, fields, self.critic_normalizer)
 
-    def _after_shared_encoder(self, critic: CriticDesign) -> CriticDesign:
+    def _after_shared_encoder(self, critic: CriticSpec) -> CriticSpec:
         """Critics that read the policy's encoders' output, beside any keys of their own."""
         if critic.config.memory is not None:
             raise SettingError("network.shared", "cannot be combined with network.memory here")
@@ -245,7 +251,7 @@ class ContinuousControl(OffPolicy):
             x.key: critic.config.encoders[x.key] for x in own if x.key in critic.config.encoders
         }
         config = replace(critic.config, encoder=None, joint_encoder=None, encoders=encoders)
-        return CriticDesign([encoded, *own], config)
+        return CriticSpec([encoded, *own], config)
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         memory = [] if self.critic_memory is None else self.critic_memory.parameters()
@@ -254,7 +260,7 @@ class ContinuousControl(OffPolicy):
         return {"actor": actor, "critic": [*self.critics.parameters(), *memory, *shared]}
 
     def encoded(self, batch: ReplayBatch) -> ReplayBatch:
-        """With `network.shared`, adds the encoders' output, so that they run once an update."""
+        """Add a shared encoder's output to the batch, so that the encoder runs once an update."""
         if not self.policy.config.shared:
             return batch
         encoder = self.policy.network.encoder
@@ -264,20 +270,20 @@ class ContinuousControl(OffPolicy):
         return replace(batch, inputs=inputs, next_inputs=next_inputs)
 
     def before_update(self, batch: ReplayBatch) -> None:
-        self.actor_rests = self.actor_every > 1 and (self.global_step + 1) % self.actor_every != 0
+        self.delays_actor = self.actor_every > 1 and (self.global_step + 1) % self.actor_every != 0
 
     def resting_roles(self) -> tuple[str, ...]:
-        return ("actor",) if self.actor_rests else ()
+        return ("actor",) if self.delays_actor else ()
 
     def report_epoch(self) -> None:
-        """DDP hands out rank 0's batch statistics before each update, so not after the last."""
+        """Share rank 0's batch statistics, which DDP does only before an update, and report."""
         if self.critics.has_batch_norm and self.trainer.world_size > 1:
             for buffer in (*self.critics.buffers(), *self.target_critics.buffers()):
                 buffer.copy_(gather(buffer.cpu())[0])
         super().report_epoch()
 
     def critic_history(self, batch: ReplayBatch) -> Tensor | None:
-        """What the critics remember at each observation, if they have memory."""
+        """Return the recurrent critics' summary of the episode so far, or None without one."""
         return None if self.critic_memory is None else batch.through(self.critic_memory).now()
 
     @torch.no_grad()
@@ -286,13 +292,16 @@ class ContinuousControl(OffPolicy):
 
     @torch.no_grad()
     def target_q(self, batch: ReplayBatch, next_actions: Tensor) -> Tensor:
-        """Each target critic's estimate at the next observation."""
+        """Return each target critic's estimate at the next observation."""
         return self.target_critics(batch.next_inputs, next_actions, self._next_history(batch))
 
     def q_and_target_q(
         self, batch: ReplayBatch, next_actions: Tensor, history: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """With BatchNorm, both steps share a batch and so its statistics (Bhatt et al., 2024)."""
+        """Return Q(s, a) and the target critics' Q(s', a').
+
+        With BatchNorm, both share a batch and so its statistics (Bhatt et al., 2024).
+        """
         if not self.critics.has_batch_norm:
             next_q = self.target_q(batch, next_actions)
             return self.critics(batch.inputs, batch.actions, history), next_q
@@ -307,9 +316,12 @@ class ContinuousControl(OffPolicy):
     def critic_loss(
         self, q: Tensor, next_q: Tensor, bonus: Tensor | None, batch: ReplayBatch
     ) -> Tensor:
-        """Towards the lower of two targets. `bonus` is for the entropy at the next observation."""
+        """Return the critics' loss against the lower of two targets.
+
+        `bonus` is the entropy term at the next observation.
+        """
         if not self.critics.has_atoms:
-            lower = lower_of_two(next_q)
+            lower = min_q(next_q)
             return self.bellman_loss(q, lower if bonus is None else lower + bonus, batch)
         support = self.critics.support
         next_values = support if bonus is None else support + bonus[:, None]
@@ -318,11 +330,14 @@ class ContinuousControl(OffPolicy):
         return self._weighted(-(labels * q.log_softmax(-1)).sum(-1).mean(0), batch)
 
     def constrain_weights(self) -> None:
+        """Scale the weights back to unit length, if `network.weight_norm` is set."""
         if self.policy.config.weight_norm:
             memory = [] if self.critic_memory is None else [self.critic_memory]
-            normalize_weights(self.critics, *memory, *[self.policy] * (not self.actor_rests))
+            actor = [] if self.delays_actor else [self.policy]
+            normalize_weights(self.critics, *memory, *actor)
 
     def update_target_critics(self, tau: float) -> None:
+        """Make the Polyak update of the target critics."""
         move_towards(self.target_critics, self.critics, tau)
         if self.target_memory is not None and self.critic_memory is not None:
             move_towards(self.target_memory, self.critic_memory, tau)

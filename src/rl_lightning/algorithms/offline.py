@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.building import refuse_changed
+from rl_lightning.algorithms.building import refuse_non_default
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.randomness import globals_preserved
 from rl_lightning.core.validation import SettingError, check_memory
@@ -43,6 +45,8 @@ class _NoEnv(EnvConfig):
 
 
 class Offline(Algorithm[LoggedBatch]):
+    """The base of BC and IQL, which learn from logged steps alone."""
+
     policy: Policy[StochasticHead]
     dataset: LoggedDataset
     head_class = StochasticHead
@@ -60,15 +64,18 @@ class Offline(Algorithm[LoggedBatch]):
         self.data, self._logs = data, open_logs(data, getattr(env, "duration", None))
         super().__init__(cast(Any, env), total_steps, gamma, optimizer, evaluation, runtime)
         for key in ("schedules", "lessons", "randomize", "training_wrappers"):
-            refuse_changed("env", self.env, [key], "needs training envs; this learns from data")
+            refuse_non_default("env", self.env, [key], "needs training envs; this learns from data")
         if not self.has_env:
             unused = [key for key in vars(evaluation) if key != "every"]
-            refuse_changed("evaluation", evaluation, unused, "needs an env to evaluate on")
-            refuse_changed("env", self.env, ("kwargs", "wrappers"), "needs env.id or env.factory")
+            refuse_non_default("evaluation", evaluation, unused, "needs an env to evaluate on")
+            refuse_non_default(
+                "env", self.env, ("kwargs", "wrappers"), "needs env.id or env.factory"
+            )
             self.evaluation = dataclasses.replace(evaluation, every=None)
 
     @property
     def has_env(self) -> bool:
+        """Whether there is an env to evaluate on."""
         return self.env.is_given
 
     def inspect_source(self) -> EnvInfo:
@@ -120,11 +127,18 @@ class Offline(Algorithm[LoggedBatch]):
             notify(f"There is no env, so nothing is evaluated. Actions: {spaces}.", logging.INFO)
         if self.policy.masked and not all(log.mask_columns for log in self._logs):
             notify("Where the data has no action_masks, training takes every action as legal.")
-        data = self._steps, self._parts, self.inputs
-        arguments = clock, *data, self.data.batch_size, self.total_steps, self._gamma
+        make: Callable[..., LoggedDataset] = LoggedDataset
         if self.policy.memory_size:
-            return SequenceDataset(*arguments, length=self.data.sequence_length)
-        return LoggedDataset(*arguments)
+            make = partial(SequenceDataset, length=self.data.sequence_length)
+        return make(
+            clock,
+            self._steps,
+            self._parts,
+            self.inputs,
+            self.data.batch_size,
+            self.total_steps,
+            self._gamma,
+        )
 
     def _fit_normalizers(self) -> None:
         """Once, on the training steps. Statistics that came with loaded weights are kept."""
@@ -138,12 +152,12 @@ class Offline(Algorithm[LoggedBatch]):
                 moments.update(stored[rows][~self._parts.is_held_out[rows]][rank::ranks])
 
     def estimate(self) -> Estimation:
-        """Of the policy as it is now, on this run's data."""
+        """Estimate the present policy's value from this run's data."""
         with globals_preserved():
             return estimate_from(self.policy, self._logs, self._gamma or GAMMA)
 
     def held_out_loss(self, batch: LoggedBatch, counted: np.ndarray) -> Tensor:
-        """The mean over the rows that count. Only sequences have rows that do not."""
+        """Return the mean loss over the rows that are `counted`, which leaves out padding."""
         return self.loss(batch)[0]
 
     @torch.no_grad()

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
     collected,
-    divide,
-    refuse_changed,
+    refuse_non_default,
     refuse_q_critic_settings,
-    start_from,
+    set_initial_action,
+    split_actor_critic,
 )
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.imitation import imitation_objectives
@@ -36,7 +36,7 @@ from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.critics import ValueCritic
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.encoders import in_eval_mode
-from rl_lightning.networks.heads import StochasticHead, spread_for
+from rl_lightning.networks.heads import StochasticHead, free_std_for
 from rl_lightning.networks.normalization import RewardUnit, Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.networks.team_policies import TeamPolicies
@@ -50,7 +50,10 @@ _LAST_STD_SHARE = 0.04  # of the first standard deviation, under limits
 
 @contextmanager
 def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iterator[None]:
-    """The precision of `training_step`. In any other, the first ratio would not be 1."""
+    """Run the networks without gradients, in the precision of `training_step`.
+
+    In any other precision, the first probability ratio would not be 1.
+    """
     policy = algorithm.policy
     has_modes = policy.has_own_parts or any(critic.config.own_parts for critic in critics)
     with (
@@ -66,7 +69,7 @@ def _also_by_team(metrics: dict[str, Any], team: str) -> dict[str, Any]:
 
 
 class Team(nn.Module):
-    """What one of several policies learns with."""
+    """One team's policy, critic and reward streams, in a game with a policy for each team."""
 
     policy: Policy[StochasticHead]
 
@@ -106,13 +109,13 @@ class OnPolicy(Algorithm[RolloutBatch]):
         symmetry: SymmetryFunction | None = None,
     ) -> None:
         """Make the policy and the critic."""
-        refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
-        refuse_changed("network", network, ("critics",), "is for SAC, TD3 and TQC")
+        refuse_non_default("network", network, ("quantiles",), "is for QRDQN and TQC")
+        refuse_non_default("network", network, ("critics",), "is for SAC, TD3 and TQC")
         refuse_q_critic_settings(network)
         if network.shared:
             problem = "contradicts shared, which leaves the critic no layers"
             own = "critic_hidden_sizes", "critic_observation_keys"
-            refuse_changed("network", network, own, problem)
+            refuse_non_default("network", network, own, problem)
             if network.layer_norm == "critic":
                 raise SettingError("network.layer_norm", problem)
         if not (head := head or self.head_class).has_distribution:
@@ -126,10 +129,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.refuse_with_teams({"symmetry": symmetry, "network.augment": network.augment})
         if info.teams:
             return self._build_teams(network, streams, head, has_data=data is not None)
-        actor, critic = divide(network, info)
+        actor, critic = split_actor_critic(network, info)
         self.policy = self.make_policy(actor, head)
         if network.initial_action is not None:
-            start_from(self.policy, network.initial_action)
+            set_initial_action(self.policy, network.initial_action)
         self.streams = RewardStreams(streams, self.gamma, rollout.scale_rewards, info, self.limits)
         if self.streams.info_keys:
             self.rule_out_compiled("the compiled version has no info for the streams to read")
@@ -167,7 +170,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         )
         teams = {}
         for name, (_, info) in self.env_info.teams.items():
-            actor, critic = divide(network, info)
+            actor, critic = split_actor_critic(network, info)
             policy = self.make_policy(actor, head, info)
             own = RewardStreams(streams, self.gamma, self.rollout.scale_rewards, self.env_info)
             teams[name] = Team(
@@ -180,8 +183,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.roles_may_rest, self.graphs_to_build = True, len(teams)
 
     def refuse_with_teams(self, settings: Mapping[str, Any]) -> None:
-        for key in filter(settings.get, settings if self.env_info.teams else ()):
-            what = "curiosity and imitation " * (key == "streams")
+        """Refuse any of these settings that is on, if each team has its own policy."""
+        key = next(filter(settings.get, settings), None)
+        if key and self.env_info.teams:
+            what = "curiosity and imitation " if key == "streams" else ""
             raise SettingError(key, f"{what}cannot be combined with a policy for each team")
 
     def _learners(self) -> Mapping[str, Any]:
@@ -210,6 +215,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         return last, () if batch.ends_pass else occasional
 
     def predict(self, batch: RolloutBatch) -> Prediction:
+        """Run the actor and the critic on a minibatch."""
         own = self.teams[batch.team] if batch.team else self
         outputs, features, _ = own.policy.network(batch.inputs, batch.context("policy"))
         values, _ = own.critic(batch.inputs, features, batch.context("critic"))
@@ -219,7 +225,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def total_loss(
         self, actor_loss: Tensor, critic_loss: Tensor, prediction: Prediction, batch: RolloutBatch
     ) -> tuple[Tensor, Tensors]:
-        """actor + value weight × critic − entropy weight × entropy + each objective that is on"""
+        """Return actor loss + value weight × critic loss − entropy weight × entropy, and metrics.
+
+        Each objective that is on adds its own term.
+        """
         loss = actor_loss.add(critic_loss, alpha=self.value_weight)
         metrics = {"loss/policy": actor_loss, "loss/value": critic_loss}
         rewards_entropy = self.schedules["entropy_weight"] != 0
@@ -228,7 +237,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         if rewards_entropy:
             loss = loss - self.now["entropy_weight"] * metrics["policy/entropy"]
         if self._keeps_means_inside:
-            loss = loss + self._beyond_bounds(prediction.distribution)
+            loss = loss + self._bound_loss(prediction.distribution)
         for name, objective in self.objectives.items():
             term, its_metrics = objective(prediction, batch.columns)
             if name == "cloning":
@@ -236,8 +245,11 @@ class OnPolicy(Algorithm[RolloutBatch]):
             loss, metrics = loss + term, metrics | its_metrics
         return loss, metrics
 
-    def _beyond_bounds(self, distribution: Distribution) -> Tensor:
-        """A mean that ran past a bound before the multiplier rose would get no gradient back."""
+    def _bound_loss(self, distribution: Distribution) -> Tensor:
+        """Penalise Gaussian means that lie outside the action bounds.
+
+        A mean that ran past a bound before the multiplier rose would get no gradient back.
+        """
         actions = self.policy.actions
         means = distribution.parameters()[:, actions.mask_size : actions.noise_size]
         return (means.abs() - 1).relu().square().sum(1).mean()
@@ -248,9 +260,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
             initial = self.policy.config.initial_std
             share = _LAST_STD_SHARE ** settled_share(self.env_steps, self.total_steps)
             widest = max(math.log(initial * share), _NARROWEST_LOG_STD)
-            spread.data.clamp_(max=float(spread_for(torch.tensor(widest, device="cpu"), initial)))
+            spread.data.clamp_(max=float(free_std_for(torch.tensor(widest, device="cpu"), initial)))
 
     def inference(self) -> AbstractContextManager[None]:
+        """Return a context that runs the policy and its critics without gradients."""
         return inference(self, *(each.critic for each in self._learners().values()))
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:

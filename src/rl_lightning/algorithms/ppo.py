@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
+from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.objectives.distillation import Distillation, TeacherConfig
 from rl_lightning.algorithms.objectives.kl import KLConfig, KLPenalty
 from rl_lightning.algorithms.on_policy import OnPolicy
@@ -42,7 +42,7 @@ _LARGEST_LOG_RATIO = 20.0  # a ratio that overflows would make every weight NaN
 
 
 class PPO(OnPolicy):
-    """Several passes over each rollout, with a clipped objective that keeps the steps small.
+    """Proximal policy optimisation: several passes over each rollout, with a clipped objective.
 
     Args:
         env: The `env` group, or for 8 copies just a Gymnasium id or a function that makes one.
@@ -82,7 +82,7 @@ class PPO(OnPolicy):
         controller: Fixed[ControllerConfig | None] = None,
         rollout: RolloutConfig = RolloutConfig(epochs=10, normalize_returns=True),
         network: NetworkConfig = UNIT_FREE_NETWORK,
-        optimizer: OptimizerConfig = FALLING_RATE,
+        optimizer: OptimizerConfig = DECAYING_LR,
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
@@ -118,7 +118,7 @@ class PPO(OnPolicy):
         super().on_train_start()
 
     def actor_loss(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        """The clipped surrogate. `ratio` is π(a|s) over its value when the action was taken."""
+        """Return the clipped surrogate loss. `ratio` is π(a|s) / π_old(a|s)."""
         return clipped_surrogate_loss(ratio, advantages, self.now["clip_range"], self.dual_clip)
 
     def loss(self, batch: RolloutBatch) -> tuple[Tensor, Tensors]:
@@ -134,18 +134,18 @@ class PPO(OnPolicy):
         return loss, metrics
 
     def after_update(self, batch: RolloutBatch) -> None:
-        """After a pass, stop early if the policy has moved too far; after the last, adapt."""
+        """Stop a rollout's passes early if the KL is too large, and adapt to it after the last."""
         may_stop = batch.ends_pass and self.kl.stop_at is not None
-        if not (may_stop or (batch.ends_cycle and self.kl.is_on)):
+        if not (may_stop or (batch.ends_iteration and self.kl.is_on)):
             return
         kl = self._kl_from_old_policy()
-        if batch.ends_cycle or kl > (self.kl.stop_at or torch.inf):
+        if batch.ends_iteration or kl > (self.kl.stop_at or torch.inf):
             self.dataset.skip_remaining_passes()
             self._kl_penalty.adapt(kl)
             self.reporter.metrics.record({"policy/exact_kl": kl})
 
     def _kl_from_old_policy(self) -> float:
-        """Measured after the pass's last update, and the same on every rank."""
+        """Measure the KL after the pass's last update. It is the same on every rank."""
         with self.inference():
             divergences = [
                 KLPenalty.divergence(self.predict(batch).distribution, batch.columns)

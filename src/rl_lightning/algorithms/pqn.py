@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from rl_lightning.algorithms.building import (
     OF_POLICY_GRADIENTS,
     check_epsilon,
-    refuse_changed,
     refuse_critic_settings,
+    refuse_non_default,
     why_not_one_choice,
 )
-from rl_lightning.algorithms.defaults import FALLING_RATE, UNIT_FREE_NETWORK
+from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import inference
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fraction
@@ -45,7 +45,7 @@ class PQN(Algorithm[RolloutBatch]):
     Q(λ)'s target is the λ-return of V(s) = max Q(s, ·), so `rollout.gae_lambda` is its λ.
 
     Args:
-        env: The `env` group, or for 16 copies just a Gymnasium id or a function that makes one.
+        env: The `env` group, or for 32 copies just a Gymnasium id or a function that makes one.
         total_steps: The budget, in env steps over all envs and ranks.
         gamma: The discount.
         epsilon: The chance of a random action.
@@ -64,15 +64,15 @@ class PQN(Algorithm[RolloutBatch]):
         epsilon: Fraction | Schedule = Schedule(start=1.0, end=0.05, fraction=0.2),
         rollout: RolloutConfig = _ROLLOUT,
         network: NetworkConfig = _NETWORK,
-        optimizer: OptimizerConfig = FALLING_RATE,
+        optimizer: OptimizerConfig = DECAYING_LR,
         evaluation: EvaluationConfig = EvaluationConfig(every=50_000),
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=10_000),
     ) -> None:
         refuse_critic_settings(type(self).__name__, network, optimizer)
-        refuse_changed("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
-        refuse_changed("network", network, ("quantiles",), "is for QRDQN and TQC")
+        refuse_non_default("network", network, OF_POLICY_GRADIENTS, "is for PPO and A2C")
+        refuse_non_default("network", network, ("quantiles",), "is for QRDQN and TQC")
         unused = "normalize_advantages", "normalize_returns"
-        refuse_changed("rollout", rollout, unused, "is for PPO and A2C")
+        refuse_non_default("rollout", rollout, unused, "is for PPO and A2C")
         check_epsilon(epsilon)
         super().__init__(env, total_steps, gamma, optimizer, evaluation, runtime)
         info = self.env_info

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.defaults import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
 from rl_lightning.algorithms.objectives.cost_critics import CostCritics
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.validation import (
@@ -40,11 +40,15 @@ from rl_lightning.spaces.controller import ControllerConfig
 _MOST_VALUES_TRIED = 8
 _SHARE_OF_MOST_ENTROPY = 0.2
 _NOISY_SHARE = 0.2  # of the phase in which a policy under limits settles
-_LAST_PACE = 0.05  # under limits: the actor's last learning rate, as a share of the critics'
+_LAST_ACTOR_LR_SHARE = (
+    0.05  # under limits: the actor's last learning rate, as a share of the critics'
+)
 
 
 class SAC(ContinuousControl):
-    """A policy that maximises return plus entropy: a squashed Gaussian, choices, or both.
+    """Soft actor-critic: a policy that maximises return plus entropy.
+
+    It takes continuous actions, discrete ones, or both.
 
     Args:
         env: A Gymnasium id, a function that makes an environment, or the `env` group.
@@ -85,7 +89,7 @@ class SAC(ContinuousControl):
         controller: Fixed[ControllerConfig | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
-        optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
+        optimizer: OptimizerConfig = ACTOR_CRITIC_LR,
         evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
@@ -107,7 +111,7 @@ class SAC(ContinuousControl):
         self.actor_every = actor_every
         self.cost_critics = None
         if self.limits:
-            self.cost_critics = CostCritics(self.policy, self._critic_design, len(limits))
+            self.cost_critics = CostCritics(self.policy, self._critic_spec, len(limits))
         if actor_every > 1:
             self.roles_may_rest, self.graphs_to_build = True, 2
 
@@ -115,7 +119,7 @@ class SAC(ContinuousControl):
         return super().parameters_by_role() | {"other": [self.log_temperature]}
 
     def scheduled_values(self) -> dict[str, float]:
-        """Under limits the actor slows, or it would circle the limit, behind its critics."""
+        """Slow the actor under cost limits, or it would oscillate about them, behind its critics."""
         values = super().scheduled_values()
         if self.limits:
             values["actor_learning_rate"] = self.limits.pace * values["learning_rate"]
@@ -126,15 +130,20 @@ class SAC(ContinuousControl):
             settled = settled_share(self.env_steps, self.total_steps)
             # The noise goes first, while the actor is still quick enough to make up for it.
             self.dataset.collector.noise_scale = max(1 - settled / _NOISY_SHARE, 0)
-            self.limits.pace = _LAST_PACE ** max((settled - _NOISY_SHARE) / (1 - _NOISY_SHARE), 0)
+            self.limits.pace = _LAST_ACTOR_LR_SHARE ** max(
+                (settled - _NOISY_SHARE) / (1 - _NOISY_SHARE), 0
+            )
         super().on_cycle_start()
 
     def actor_value(self, q: Tensor) -> Tensor:
-        """What the actor climbs: the lower of two critics, or the mean of more."""
+        """Return the value that the actor maximises: the lower of two critics, or the mean of more."""
         return q.amin(0) if len(q) <= 2 else q.mean(0)
 
     def _sample(self, outputs: Tensor, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities. That of choices is its mean, with no gradient."""
+        """Sample actions, with their log-probabilities.
+
+        For discrete ones that is minus the entropy.
+        """
         head = self.policy.head
         if not head.actions.sizes:
             return head.sample_with_log_prob(outputs, noise)
@@ -170,7 +179,7 @@ class SAC(ContinuousControl):
             losses.append((among.exp() * (self.log_temperature.detach().exp() * among - q)).sum(1))
         return torch.stack(losses).sum(0)
 
-    def _entropy_wanted(self, inputs: Tensors) -> Tensor | float:
+    def _target_entropy(self, inputs: Tensors) -> Tensor | float:
         if not self._follows_masks:
             return self.target_entropy
         sizes, mask = self.policy.actions.sizes, self.policy.mask_of(inputs)
@@ -200,7 +209,7 @@ class SAC(ContinuousControl):
                 return values
             return self.cost_critics.penalize(values, batch, actions, history)
 
-        if not self.actor_rests:
+        if not self.delays_actor:
             outputs, inputs = actor.now(), batch.inputs
             actions, log_probs = self._sample(outputs, inputs, noise)
             terms = [temperature * log_probs - value_of(actions)] if layout.continuous_size else []
@@ -211,7 +220,7 @@ class SAC(ContinuousControl):
 
         entropy = -log_probs.detach().mean()
         if self.log_temperature.requires_grad:
-            loss = loss + self.log_temperature * (entropy - self._entropy_wanted(inputs))
+            loss = loss + self.log_temperature * (entropy - self._target_entropy(inputs))
         return loss, metrics | {"policy/entropy": entropy, "policy/temperature": temperature}
 
     def update_targets(self) -> None:

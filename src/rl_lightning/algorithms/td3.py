@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import ACTOR_CRITIC_RATE, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.defaults import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
@@ -31,7 +31,7 @@ from rl_lightning.spaces.controller import ControllerConfig
 
 
 class TD3(ContinuousControl):
-    """A deterministic policy, trained against the lower of two critics.
+    """Twin delayed DDPG: a deterministic policy, trained against the lower of two critics.
 
     Noise is measured with the action bounds at ±1.
 
@@ -71,7 +71,7 @@ class TD3(ContinuousControl):
         controller: Fixed[ControllerConfig | None] = None,
         replay: ReplayConfig = ACTOR_CRITIC_REPLAY,
         network: NetworkConfig = VALUE_NETWORK,
-        optimizer: OptimizerConfig = ACTOR_CRITIC_RATE,
+        optimizer: OptimizerConfig = ACTOR_CRITIC_LR,
         evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
@@ -84,7 +84,7 @@ class TD3(ContinuousControl):
         self.schedules["exploration_noise"] = exploration_noise
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         self.actor_every, self.tau = actor_every, tau
-        self.actor_rests = True
+        self.delays_actor = True
 
     def on_cycle_start(self) -> None:
         super().on_cycle_start()
@@ -103,16 +103,16 @@ class TD3(ContinuousControl):
             "loss/value": critic_loss,
             "value/mean_q": self.critics.values(q.detach()).mean(),
         }
-        if self.actor_rests:
+        if self.delays_actor:
             return critic_loss, metrics
 
         actions = act(batch.through(self.policy.network).now(), None, None)
-        climbed = 1 if len(q) <= 2 else len(q)  # the first of two critics, or the mean of more
-        actor_loss = -self.critics.frozen(batch.inputs, actions, history, climbed).mean()
+        used_critics = 1 if len(q) <= 2 else len(q)  # the first of two critics, or the mean of more
+        actor_loss = -self.critics.frozen(batch.inputs, actions, history, used_critics).mean()
         return critic_loss + actor_loss, metrics | {"loss/policy": actor_loss}
 
     def update_targets(self) -> None:
         self.constrain_weights()
-        if not self.actor_rests:
+        if not self.delays_actor:
             self.update_target_critics(self.tau)
             move_towards(self.target_actor, self.policy.network, self.tau)

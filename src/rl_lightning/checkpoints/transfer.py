@@ -17,7 +17,7 @@ from rl_lightning.checkpoints.loading import (
 )
 from rl_lightning.core.errors import InputError
 from rl_lightning.networks.freezing import reset_targets, targets_in
-from rl_lightning.networks.heads import HEADS, bounded_log_std, spread_for
+from rl_lightning.networks.heads import HEADS, bounded_log_std, free_std_for
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import TO_TAKE_WEIGHTS, Misfit
@@ -158,7 +158,7 @@ class _WeightTransfer:
             spread = self.saved[_SPREAD]
             if old != new or (self._action_scale != 1).any():
                 log_std = bounded_log_std(spread, math.log(old)) + self._action_scale.log()
-                spread = spread_for(log_std, new)
+                spread = free_std_for(log_std, new)
             self.weights[_SPREAD] = spread
             self.report.taken.append("action spread")
         elif _SPREAD in self.weights:

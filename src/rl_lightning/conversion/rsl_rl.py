@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rl_lightning.algorithms.ppo import PPO
 from rl_lightning.algorithms.sac import SAC
-from rl_lightning.checkpoints.transfer import spread_for
+from rl_lightning.checkpoints.transfer import free_std_for
 from rl_lightning.conversion.weights import Layer
 from rl_lightning.core.errors import InputError
 from rl_lightning.engine.algorithm import Algorithm
@@ -266,7 +266,7 @@ def as_algorithm(run: SavedRun, env: Mapping[str, Any], activation: str) -> Algo
         last = last.mapped(1 / scale, -shift / scale)
         std, log_std = actor.entry("std"), actor.entry("log_std")
         if (log_std := log_std if std is None else std.log()) is not None:
-            policy.head.spread.copy_(spread_for(log_std - scale.log(), policy.config.initial_std))
+            policy.head.spread.copy_(free_std_for(log_std - scale.log(), policy.config.initial_std))
     moments = policy.normalizer.by_key()
     _fill(policy.network, actor, [*hidden, last], seen, moments, count)
     if critic is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.checkpoints.transfer import spread_for
+from rl_lightning.checkpoints.transfer import free_std_for
 from rl_lightning.conversion.archive import Agent
 from rl_lightning.conversion.matching import has_channels_last, is_picture, kind_of
 from rl_lightning.core.errors import InputError
@@ -106,7 +106,7 @@ def action_layer(agent: Agent, layer: Layer, policy: Policy[Any]) -> Layer:
 
 def action_spread(agent: Agent, policy: Policy[Any]) -> Tensor:
     log_std = agent.weights["log_std"] - policy.transform[0].log()
-    return spread_for(log_std, policy.config.initial_std)
+    return free_std_for(log_std, policy.config.initial_std)
 
 
 def _copy(agent: Agent, ours: Sequence[nn.Module], theirs: Sequence[Layer]) -> None:

@@ -86,7 +86,10 @@ _HOW_TO_GIVE = "pass it to load_from_checkpoint, as in env={'kwargs': {NAME: VAL
 
 
 class Algorithm(Stepping[Batch]):
-    """A subclass builds `policy` and its other networks, and defines `loss`."""
+    """The base of every algorithm.
+
+    A subclass builds `policy` and its other networks, and defines `loss`.
+    """
 
     policy: Policy[Any]
     default_num_envs = 1
@@ -153,11 +156,12 @@ class Algorithm(Stepping[Batch]):
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
-        """Why this algorithm cannot serve an environment, and which can."""
+        """Return why this algorithm cannot serve an environment, and which can."""
         return None
 
     @classmethod
     def why_not(cls, info: EnvInfo) -> str | None:
+        """Return why this algorithm cannot train on an environment, or None if it can."""
         if info.teams and not cls.trains_teams:
             agent = list(info.teams.values())[-1].agents[0]
             return (
@@ -167,14 +171,15 @@ class Algorithm(Stepping[Batch]):
         return cls.unfit_for(info)
 
     @abstractmethod
-    def make_dataset(self) -> IterationDataset[Batch]: ...
+    def make_dataset(self) -> IterationDataset[Batch]:
+        """Build the dataset whose iterations collect experience and yield batches."""
 
     def inspect_source(self) -> EnvInfo:
         """Describe what the experience will come from."""
         return probe(self.env, self.evaluation)
 
     def open_collector(self) -> Collector:
-        """This rank's training environments, which are closed when the fit ends."""
+        """Open this rank's training environments, which are closed when the fit ends."""
         policy, info, trainer = self.policy, self.env_info, self.trainer
         say_how_env_is_used(info, policy)
         collector = (Collector if self.env.step_seconds is None else RealTimeCollector)(
@@ -191,21 +196,23 @@ class Algorithm(Stepping[Batch]):
         return self._resources.enter_context(closing(collector))
 
     def _make_evaluator(self) -> TrainingEvaluator:
-        about = self.env, self.env_info, self.evaluation
-        return TrainingEvaluator(self.policy, *about, self.rank_state.seed, self.trainer)
+        return TrainingEvaluator(self.policy, self.env, self.env_info, self.evaluation, self.rank_state.seed, self.trainer)
 
     def rule_out_compiled(self, reason: str) -> None:
+        """Use the Python environment and not its numba version, for this reason."""
         self.env_info = without_compiled(self.env, self.env_info, reason)
 
     def make_policy(
         self, network: NetworkConfig, head: type[HeadType], info: EnvInfo | None = None
     ) -> Policy[HeadType]:
+        """Build a policy for the environment's spaces, with this kind of head."""
         info = info or self.env_info
         fields = info.select_fields(network.observation_keys)
         self.reward_unit = RewardUnit() if network.unit_free else None
         return Policy(fields, info.actions.parts, network, head, info.mask_source is not None)
 
     def env_layout(self) -> Layout:
+        """Return what training reads from each step of the environment."""
         info = self.env_info
         return replace(
             info.layout(self.policy.fields, self.policy.actions),
@@ -224,6 +231,7 @@ class Algorithm(Stepping[Batch]):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """All of its settings, as plain data."""
         return saved_arguments(arguments_of(self)).settings
 
     @property
@@ -233,12 +241,13 @@ class Algorithm(Stepping[Batch]):
 
     @property
     def class_path(self) -> str:
+        """The name by which a config refers to its class."""
         cls = type(self)
         return f"rl_lightning.{cls.__name__}" if self.is_built_in else qualified_name(cls)
 
     @property
     def env_steps(self) -> int:
-        """Over all envs and ranks."""
+        """The env steps so far, over all envs and ranks."""
         return self.rank_state.env_steps
 
     @property
@@ -248,13 +257,14 @@ class Algorithm(Stepping[Batch]):
 
     @property
     def envs(self) -> TrainingEnvs:
-        """During a fit: `call`, `get_attr` and `set_attr` reach this rank's training envs."""
+        """This rank's training envs during a fit, with `call`, `get_attr` and `set_attr`."""
         if self.rank_state.dataset is None:
             raise InputError("the training envs are open only during a fit, from on_train_start")
         return self.dataset.clock.envs
 
     @property
     def collection_path(self) -> str:
+        """How experience is collected, in words."""
         return describe_path(self.policy, self.env_info)
 
     # The start of a fit
@@ -285,7 +295,7 @@ class Algorithm(Stepping[Batch]):
         self.env_info = on_run_device(self.env, self.env_info)
 
     def train_dataloader(self) -> Iterable[Any]:
-        """No DataLoader, whose workers would act with stale weights."""
+        """Return the dataset itself, as a DataLoader's workers would act with stale weights."""
         trainer, state = self.trainer, self.rank_state
         if state.dataset is None:
             self._open_fit()
@@ -353,17 +363,20 @@ class Algorithm(Stepping[Batch]):
         self.on_cycle_start()
 
     def on_cycle_start(self) -> None:
-        """Called before each collection."""
+        """Update the scheduled values in `self.now`. It runs before each iteration's collection."""
         now = self.follow_schedules()
         self.reporter.metrics.record({f"schedule/{key}": value for key, value in now.items()})
         self.now.update(self.updater.scheduled(now))
 
     def epoch_metrics(self) -> dict[str, float]:
-        """More to log, measured after an epoch's last update."""
+        """Return more to log, measured after an epoch's last update."""
         return {}
 
     def report_epoch(self) -> None:
-        """Lightning's hook would come after the callbacks', so `FirstCallback` calls this."""
+        """Check, evaluate and log at an epoch's end.
+
+        `FirstCallback` calls this, as Lightning's own hook would come after the callbacks'.
+        """
         self.updater.end_epoch()
         self.reporter.finish_epoch(self.dataset.clock, self.epoch_metrics, self.value_unit)
 
@@ -391,7 +404,7 @@ class Algorithm(Stepping[Batch]):
     # Checkpoints
 
     def without_replay(self) -> AbstractContextManager[None]:
-        """Checkpoints saved in here leave out the replay buffer's contents."""
+        """Return a context in which checkpoints leave out the replay buffer's contents."""
         return self.rank_state.without_replay()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -436,19 +449,20 @@ class Algorithm(Stepping[Batch]):
             notify(f"{key} changes from {old} to {new}.", logging.INFO)
         self.warms_up_with_policy |= checkpoint[SECTION]["has_parent"]
         if frozen := checkpoint[SECTION]["frozen_parts"]:
-            self.hold_still(frozen)
+            self.freeze_parts(frozen)
         self._resources.close()
         self.rank_state.load(checkpoint[SECTION]["ranks"], trainer.global_rank, trainer.world_size)
 
     def outside_files(self) -> dict[str, int]:
-        """By the setting that names it, a checksum of what training reads from each file."""
+        """Return a checksum of each file that training reads, by the setting that names it."""
         return {} if self.env_info.source is None else self.env_info.source.outside_files()
 
     def changes_on_resume(self, checkpoint: Mapping[str, Any]) -> Changes:
+        """Return the settings that differ from a checkpoint's, and refuse any that may not."""
         return check_resume(checkpoint, self.class_path, arguments_of(self), self.outside_files())
 
     def arranged_for(self, checkpoint: Mapping[str, Any], *, resumes: bool = False) -> Self:
-        """Itself, or a new algorithm if these weights read the spaces in another way or order.
+        """Return itself, or a new algorithm if these weights read the spaces in another way or order.
 
         One that `resumes` also keeps the defaults that the run began with.
         """
@@ -466,7 +480,7 @@ class Algorithm(Stepping[Batch]):
         arguments_of(other).given = arguments.given
         return other
 
-    def hold_still(self, frozen_parts: Sequence[str]) -> None:
+    def freeze_parts(self, frozen_parts: Sequence[str]) -> None:
         """Freeze parts of the policy's network for the whole of a run."""
         self.rank_state.frozen_parts = tuple(frozen_parts)
         for policy, part in itertools.product(self.policy.each(), frozen_parts):
@@ -485,7 +499,10 @@ class Algorithm(Stepping[Batch]):
         trust_code: bool = False,
         **given: Any,
     ) -> Self:
-        """The algorithm with a checkpoint's settings and weights. Nothing is ever unpickled."""
+        """Rebuild the algorithm with a checkpoint's settings and weights.
+
+        Nothing is ever unpickled.
+        """
         checkpoint, name = read_anywhere(checkpoint_path, map_location)
         file = SettingsFile(checkpoint, name, trust_code, _HOW_TO_GIVE)
         algorithm = cls(**restored_init_args(cls, file, hparams_file, given))

@@ -32,7 +32,7 @@ class OptimizerConfig:
     lr: Positive | Schedule = 3e-4
     """The learning rate."""
     critic_lr: FixedOnOrOff[Positive | Schedule | None] = None
-    """A rate of the critic's own; null for `lr`."""
+    """The critic's own learning rate; null for `lr`."""
     actor_clip: Positive | None = None
     """Clip the norm of the actor's gradient alone."""
     critic_clip: Positive | None = None
@@ -54,6 +54,7 @@ class OptimizerConfig:
                 raise SettingError("kwargs" if self.kwargs else "name", str(error)) from None
 
     def optimizer_class(self) -> type[Optimizer]:
+        """Return the class that `name` stands for."""
         cls = (
             import_object(self.name) if "." in self.name else getattr(torch.optim, self.name, None)
         )

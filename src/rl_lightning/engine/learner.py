@@ -14,6 +14,8 @@ Batch = TypeVar("Batch")
 
 
 class Learner(LightningModule, ABC, Generic[Batch]):
+    """The part of an algorithm that defines an update: its loss, and the hooks around it."""
+
     graphs_to_build = 1
     """How many kinds of update there are, which `runtime.compile: auto` weighs."""
     roles_may_rest = False
@@ -29,36 +31,37 @@ class Learner(LightningModule, ABC, Generic[Batch]):
 
     @property
     def is_built_in(self) -> bool:
+        """Whether it is one of this package's algorithms, and not a subclass of a user's."""
         return type(self).__module__.startswith("rl_lightning.algorithms.")
 
     @abstractmethod
     def loss(self, batch: Batch) -> tuple[Tensor, Tensors]:
-        """The sum to minimise, and scalars to log."""
+        """Return the loss to minimise, and a dict of scalar tensors to log."""
 
     def to_log(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """This update's metrics, under each name that they have."""
+        """Return this update's metrics, under each name that they have."""
         return metrics
 
     def for_graph(self, batch: Batch) -> tuple[Batch, tuple[str, ...]]:
-        """Lets updates that differ only in what they log share a graph.
+        """Let updates that differ only in what they log share a graph.
 
         Returns the batch that stands for this one, and the metrics that this one does not have.
         """
         return batch, ()
 
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
-        """Of the "actor" and the "critic". Any weight left out is trained as "other"."""
+        """Return the weights of the "actor" and the "critic". The rest are trained as "other"."""
         return {}
 
     def before_update(self, batch: Batch) -> None:
-        """Plain Python, also where the update is compiled."""
+        """Run before each loss, as plain Python even where the update is compiled."""
 
     def resting_roles(self) -> tuple[str, ...]:
-        """The roles that this optimizer step must not move."""
+        """Return the roles that this optimizer step must not move."""
         return ()
 
     def update_targets(self) -> None:
-        """Called after each optimizer step."""
+        """Move the target networks. It runs after each optimizer step."""
 
     def after_update(self, batch: Batch) -> None:
-        """Plain Python, also where the update is compiled."""
+        """Run after each update, as plain Python even where the update is compiled."""

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Timer
 
 
 def lift_default_epoch_limit(trainer: Trainer) -> None:
-    """Without `max_epochs`, Lightning stops at 1,000 epochs, and decides so before any hook."""
+    """Remove Lightning's default limit of 1,000 epochs, which it sets before any hook."""
     if trainer.max_epochs is None:
         trainer.fit_loop.max_epochs = -1
 
@@ -19,16 +19,17 @@ def drop_minimum_duration(trainer: Trainer) -> None:
 
 
 def starts_ranks_by_multiprocessing(trainer: Trainer) -> bool:
+    """Return whether the strategy spawns or forks its ranks."""
     return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
 
 
 def logging_step(trainer: Trainer) -> int:
-    """The step at which Lightning and its callbacks log."""
+    """Return the step at which Lightning and its callbacks log."""
     return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
 
 
 def update_counter(trainer: Trainer) -> Any:
-    """What `global_step` reads, as `completed`. Without it, Lightning makes every update."""
+    """Return the counter behind `global_step`, or None if Lightning keeps it elsewhere."""
     with contextlib.suppress(AttributeError):
         progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
         return progress.optimizer.step.total
@@ -36,7 +37,7 @@ def update_counter(trainer: Trainer) -> Any:
 
 
 def step_schedulers_after_short_epoch(trainer: Trainer) -> None:
-    """Lightning steps them after the last batch, which it misses if there are fewer than stated."""
+    """Step the schedulers after an epoch with fewer batches than stated, which Lightning misses."""
     loop = trainer.fit_loop.epoch_loop
     with contextlib.suppress(AttributeError):
         if loop.batch_progress.current.ready and not loop._num_ready_batches_reached():
@@ -45,7 +46,7 @@ def step_schedulers_after_short_epoch(trainer: Trainer) -> None:
 
 
 def acts_within_epochs(callback: Any) -> bool:
-    """Whether a `ModelCheckpoint` or a `Timer` is set to act after a batch."""
+    """Return whether a `ModelCheckpoint` or a `Timer` is set to act after a batch."""
     with contextlib.suppress(AttributeError):
         if isinstance(callback, Timer):
             return callback._interval == "step"

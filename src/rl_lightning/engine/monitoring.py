@@ -38,13 +38,15 @@ class EpochMetrics:
             self._values[name].append(value.detach() if torch.is_tensor(value) else value)
 
     def record_all(self, name: str, values: np.ndarray) -> None:
+        """Keep many values of one metric."""
         self._values[name].extend(values.tolist())
 
     def record_means(self, means: Mapping[str, Mean]) -> None:
+        """Keep metrics that are means already, with their weights."""
         self._means |= means
 
     def take_means(self) -> dict[str, float]:
-        """All ranks must call this together."""
+        """Return each metric's mean, and start afresh. All ranks must call this together."""
         ours, self._means = self._means, {}
         for name, kept in self._values.items():
             values = _as_array(kept)
@@ -77,7 +79,10 @@ def _family(name: str) -> str:
 
 
 class Publisher:
-    """`callback_metrics` holds this epoch's metrics alone, so that no monitor reads a stale one."""
+    """Hands an epoch's metrics to loggers, monitors and callbacks.
+
+    `callback_metrics` holds this epoch's alone, so that no monitor reads a stale one.
+    """
 
     def __init__(self, evaluates: bool) -> None:
         self._latest: dict[str, torch.Tensor] = {}
@@ -85,7 +90,7 @@ class Publisher:
         self._strict: list[Any] = []
 
     def publish(self, module: LightningModule, metrics: dict[str, float], steps: int) -> None:
-        """`self.log` would count optimizer steps, and costs half a millisecond a key."""
+        """Log metrics at this env step. `self.log` would count optimizer steps, and is slow."""
         trainer: Any = module.trainer
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=steps)
@@ -126,7 +131,7 @@ class Publisher:
                 warnings.filterwarnings("ignore", subject)
 
     def finish(self, module: LightningModule) -> None:
-        """After a fit, `callback_metrics` has the latest value of every metric."""
+        """Leave the latest value of every metric in `callback_metrics`, at the end of a fit."""
         module.trainer.callback_metrics.update(self._latest)
         for monitor in self._strict:
             monitor.strict = True
@@ -139,6 +144,7 @@ class EnvStepLogger:
         vars(self).update(_logger=logger, _trainer=trainer)
 
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        """Log at the present env step, unless the caller chose a step of its own."""
         is_lightnings = step in (None, logging_step(self._trainer))
         self._logger.log_metrics(
             metrics, self._trainer.lightning_module.env_steps if is_lightnings else step

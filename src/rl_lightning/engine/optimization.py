@@ -53,12 +53,14 @@ class FlatParameters:
                 self.spans[role] = slice(start, end)
 
     def parameter_over(self, span: slice) -> nn.Parameter:
+        """Return one parameter whose weights and gradients are a span of the flat tensors."""
         parameter = nn.Parameter(self.weights[span])
         self._views.append((parameter, self.gradients[span]))
         return parameter
 
     def join(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        """One parameter over all of these, if they lie one after another in the flat tensors."""
+        """Return one parameter over all of these, if they lie one after another in the flat tensors.
+        """
         if not self._homes:
             return None
         start = end = self.starts.get(parameters[0], 0)
@@ -69,7 +71,7 @@ class FlatParameters:
         return self.parameter_over(slice(start, end))
 
     def laid_out(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor for each parameter, as a new flat one with the same padding."""
+        """Join one tensor for each parameter into a new flat one, with the same padding."""
         parts = []
         for tensor in tensors:
             parts.append(tensor.flatten())
@@ -84,13 +86,14 @@ class FlatParameters:
                 parameter.data = home.copy_(parameter.data)
 
     def zero_gradients(self) -> None:
+        """Zero all gradients, and make each a view of the flat tensor again."""
         self.gradients.zero_()
         for parameter, view in self._views:
             if parameter.grad is not view:
                 parameter.grad = view
 
     def gather_gradients(self) -> None:
-        """Backward adds into the views, unless DDP or a callback has replaced one."""
+        """Copy any gradient that DDP or a callback has replaced back into the flat tensor."""
         for parameter, view in self._views:
             if parameter.grad is not view:
                 if parameter.grad is not None:
@@ -120,7 +123,7 @@ def _trained_by_role(module: nn.Module, roles: Roles) -> dict[str, list[nn.Param
 
 
 class Optimization:
-    """The optimizer, its rates and the clipping of its gradients."""
+    """The optimizer, its learning rates and the clipping of its gradients."""
 
     def __init__(
         self,
@@ -154,7 +157,7 @@ class Optimization:
         self._lr_is_scheduled = isinstance(config.lr, Schedule)
 
     def views_of(self, groups: list[Tensor]) -> dict[Tensor, Tensor]:
-        """Each parameter's place in tensors that stand for the groups' flat weights."""
+        """Return each parameter's place in tensors that stand for the groups' flat weights."""
         views: dict[Tensor, Tensor] = {}
         for flat, (role, span) in zip(groups, self.group_spans.items(), strict=True):
             for weight in self.roles.get(role, self.flat.parameters):
@@ -232,6 +235,7 @@ class Optimization:
         saved["param_groups"] = by_role + added
 
     def zero_gradients(self) -> None:
+        """Clear the gradients of all weights."""
         self.flat.zero_gradients()
         for weight in self.unfrozen:
             weight.grad = None
@@ -243,13 +247,14 @@ class Optimization:
 
     @contextmanager
     def holding_frozen(self) -> Iterator[None]:
-        """Around a step, keep momentum from moving the weights that were frozen during the fit."""
+        """Keep a step's momentum from moving the weights that were frozen during the fit."""
         frozen = [(each, each.clone()) for each in self.flat.parameters if not each.requires_grad]
         yield
         for weight, value in frozen:
             weight.data.copy_(value)
 
     def clip(self, limit: float | None, by_value: bool) -> Tensor:
+        """Clip the gradients, by role and all together, and return their norm."""
         others = [weight.grad for weight in self.unfrozen if weight.grad is not None]
         return clip_gradients([self.flat.gradients, *others], self.role_clips, limit, by_value)
 

@@ -37,6 +37,7 @@ def _seeded_by_rank() -> Iterator[None]:
 
 
 def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
+    """Inspect the environment, and refuse settings that do not fit it."""
     with _seeded_by_rank():
         info = inspect_env(env, also_evaluated=evaluation.every is not None)
         # A mistake there should not wait for the fit, unless finding it takes a long build.
@@ -56,7 +57,7 @@ def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
 
 
 def on_run_device(env: EnvConfig, info: EnvInfo) -> EnvInfo:
-    """A simulator is first built before there is a Trainer, so it may have to move."""
+    """Rebuild a simulator on the run's device, as it is first built before there is a Trainer."""
     if info.device is None or info.source is None or not takes_a_device(env):
         return info
     if torch.device(device_for(env.kwargs.get(DEVICE))) == torch.device(info.device):
@@ -123,7 +124,7 @@ def check_costs(
 
 
 def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
-    """The description of the Python environment, where its numba version cannot be used."""
+    """Return the description of the Python environment, where its numba version cannot be used."""
     if env.compiled is True:
         raise SettingError("env.compiled", f"is true, but {reason}")
     if info.compiled is None:
@@ -135,6 +136,7 @@ def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
 
 
 def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
+    """Tell the user about seats, images and devices that they may not expect."""
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)
     if info.source is not None and not policy.has_own_parts:

@@ -84,6 +84,7 @@ class TrainingEvaluator:
 
     @property
     def steps(self) -> int:
+        """The env steps that it has played, over all ranks and resumes."""
         return self.evaluator.simulated_steps + self.steps_elsewhere
 
     def cost(self, episode_length: float) -> float:
@@ -101,7 +102,7 @@ class TrainingEvaluator:
         return self._seeds[:episodes][self._rank * share :][:share]
 
     def rehearse(self) -> None:
-        """Meet now whatever would fail at the first evaluation."""
+        """Play a few steps, to meet now whatever would fail at the first evaluation."""
         metric, evaluator = self._metric, self.evaluator
         seeds = (self._own_seeds(len(self._seeds)) or self._seeds)[: evaluator.copies]
         first_steps = evaluator.run(self._actor(), seeds, cap=_REHEARSED_STEPS)
@@ -123,6 +124,7 @@ class TrainingEvaluator:
             raise SettingError("evaluation.metric", problem)
 
     def score(self, episodes: int | None = None) -> dict[str, float]:
+        """Evaluate the policy, and return the metrics. All ranks must call this together."""
         began, before = time.perf_counter(), self.evaluator.simulated_steps
         own = self.evaluator.run(self._actor(), self._own_seeds(episodes or len(self._seeds)))
         score = Score.joined(gather(own))
@@ -139,10 +141,13 @@ class TrainingEvaluator:
         return {f"eval/{name}": mean for name, mean in metrics.items()} | {"time/evaluate": seconds}
 
     def close(self) -> None:
+        """Close the evaluation envs."""
         self.evaluator.close()
 
 
 class Reporter:
+    """Ends each epoch: it checks the weights, evaluates when that is due, and logs."""
+
     def __init__(
         self,
         module: LightningModule,
@@ -164,13 +169,15 @@ class Reporter:
         self.start(0)
 
     def start(self, env_steps: int) -> None:
+        """Start timing an epoch that begins at this step."""
         self._began, self._steps_before = time.perf_counter(), env_steps
 
     def finish_epoch(
         self, clock: Clock, measure_more: Callable[[], dict[str, float]], value_unit: float
     ) -> None:
+        """Check, evaluate and publish, and stop the Trainer if the run is over."""
         module, state, config, steps = self._module, self._state, self._config, clock.env_steps
-        self._record_pace(clock)
+        self._record_speed(clock)
         self.metrics.record(measure_more())
         metrics = self.metrics.take_means()
         metrics |= {name: value_unit * metrics[name] for name in _OF_VALUES if name in metrics}
@@ -207,7 +214,7 @@ class Reporter:
         self.start(steps)
 
     def evaluate_now(self, clock: Clock) -> None:
-        """Outside an epoch. All ranks must call this together."""
+        """Evaluate and publish outside an epoch. All ranks must call this together."""
         assert self.evaluations is not None
         clock.make_room()
         with averaged_weights(self._module):
@@ -263,7 +270,7 @@ class Reporter:
             0
         ]
 
-    def _record_pace(self, clock: Clock) -> None:
+    def _record_speed(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0
         self.metrics.record_means(clock.take_metrics())
         self.metrics.record(

@@ -39,11 +39,13 @@ class RankState:
 
     @property
     def env_steps(self) -> int:
+        """The env steps so far, over all envs and ranks."""
         if self.dataset is not None:
             return self.dataset.clock.env_steps
         return 0 if self._saved is None else self._saved["env_steps"]
 
     def load(self, ranks: list[Any], rank: int, world_size: int) -> None:
+        """Take this rank's part of a checkpoint."""
         if len(ranks) != world_size:
             raise InputError(
                 f"trainer.devices and trainer.num_nodes cannot change on resume: the checkpoint "
@@ -54,11 +56,12 @@ class RankState:
         self.compiles, self.evaluation_costs = saved["compiles"], saved["evaluation_costs"]
 
     def begin(self, rank: int, world_size: int) -> None:
-        """`seed_everything` gives all ranks one stream, so this parts them."""
+        """Give each rank its own global random stream, as `seed_everything` gives all the same."""
         if world_size > 1:
             seed_globals(int(np.random.SeedSequence([self.seed, rank, 1]).generate_state(1)[0]))
 
     def attach(self, dataset: IterationDataset[Any]) -> None:
+        """Follow a fit's dataset, and restore any saved state into it."""
         self.dataset, saved, self._saved = dataset, self._saved, None
         if saved is None:
             return
@@ -84,6 +87,7 @@ class RankState:
 
     @contextmanager
     def without_replay(self) -> Iterator[None]:
+        """Leave the replay buffer's contents out of the snapshots that are taken in here."""
         self._saves_replay = False
         try:
             yield
@@ -91,7 +95,7 @@ class RankState:
             self._saves_replay = True
 
     def snapshots(self) -> list[Any]:
-        """All ranks must call this together. Only rank 0, which writes, gets the others' too."""
+        """Gather every rank's state on rank 0, which writes. All ranks must call this together."""
         return gather_on_first(to_plain(self._capture(self._saves_replay)))
 
     def capture(self) -> None:
@@ -100,7 +104,7 @@ class RankState:
 
 
 def read_anywhere(source: Any, map_location: Any) -> tuple[dict[str, Any], object]:
-    """From a path, a URL or an open file, with a name for messages."""
+    """Read a checkpoint from a path, a URL or an open file. Also returns a name for messages."""
     if map_location is None and not torch.cuda.is_available():
         map_location = "cpu"
     if hasattr(source, "read"):
@@ -114,7 +118,7 @@ def read_anywhere(source: Any, map_location: Any) -> tuple[dict[str, Any], objec
 def restored_init_args(
     cls: type, file: SettingsFile, hparams_file: Any, given: dict[str, Any]
 ) -> dict[str, Any]:
-    """Keyword arguments for the constructor. A group given as a dict changes only its own keys."""
+    """Return a checkpoint's constructor arguments, with the given ones laid over them."""
     if hparams_file is not None:
         is_csv = str(hparams_file).lower().endswith(".csv")
         read = load_hparams_from_tags_csv if is_csv else load_hparams_from_yaml

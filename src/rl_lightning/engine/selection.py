@@ -49,8 +49,8 @@ def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | Non
     return None
 
 
-def who_needs_lightnings_step(algorithm: LightningModule, base: type) -> str | None:
-    """What relies on Lightning's own backward pass and optimizer step, if anything does."""
+def why_lightning_must_step(algorithm: LightningModule, base: type) -> str | None:
+    """Return what relies on Lightning's own backward pass and optimizer step, if anything does."""
     trainer: Any = algorithm.trainer
     plugin = trainer.precision_plugin
     reasons = [
@@ -76,7 +76,7 @@ def _ignores_batches(callback: Callback) -> bool:
 
 
 def who_counts_batches(trainer: Any) -> str | None:
-    """What needs a Lightning batch to be one update, if anything does."""
+    """Return what needs a Lightning batch to be one update, if anything does."""
     limit = trainer.limit_train_batches
     reasons = [
         trainer.max_steps != -1 and "max_steps",
@@ -91,6 +91,8 @@ def who_counts_batches(trainer: Any) -> str | None:
 
 
 class UpdatePath(NamedTuple):
+    """The way that a fit makes its updates, and the reason in words."""
+
     make: Callable[[Fit], Updater]
     takes_whole_epochs: bool
     description: str
@@ -132,8 +134,11 @@ def choose_updater(
     updates: int,
     is_small: bool,
 ) -> UpdatePath:
-    """`began_compiled` is None for a new run, and `is_small` says so of the policy."""
-    observer = who_needs_lightnings_step(learner, Stepping)
+    """Choose between a graph, eager updates and Lightning's own step.
+
+    `began_compiled` is None for a new run, and `is_small` says so of the policy.
+    """
+    observer = why_lightning_must_step(learner, Stepping)
     by_epoch = observer is None and who_counts_batches(learner.trainer) is None
     is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
     reason = None if wanted else "runtime.compile is false"

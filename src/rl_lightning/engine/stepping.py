@@ -15,6 +15,8 @@ from rl_lightning.engine.updaters import Updater
 
 
 class Stepping(Learner[Batch]):
+    """A learner with an optimizer and schedules. Lightning's hooks lead to its updater."""
+
     # These two exist from the start of a fit.
     optimization: Optimization
     updater: Updater
@@ -28,7 +30,8 @@ class Stepping(Learner[Batch]):
 
     @property
     @abstractmethod
-    def env_steps(self) -> int: ...
+    def env_steps(self) -> int:
+        """The env steps so far, which schedules follow."""
 
     # The optimizer and its rates
 
@@ -57,7 +60,7 @@ class Stepping(Learner[Batch]):
         self.optimization.optimizer = self.trainer.optimizers[0]
 
     def scheduled_values(self) -> dict[str, float]:
-        """The learning rates and other scheduled values for this iteration."""
+        """Return the learning rates and other scheduled values for this iteration."""
         steps = self.env_steps, self.total_steps
         return {key: value_at(schedule, *steps) for key, schedule in self.schedules.items()}
 
@@ -69,7 +72,7 @@ class Stepping(Learner[Batch]):
     # Lightning's hooks for one update, in the order of their calls
 
     def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
-        """The dataset has moved it already, along with the rest of its iteration."""
+        """Return the batch as it is, since the dataset has moved it already."""
         return batch
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:

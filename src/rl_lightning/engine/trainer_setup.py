@@ -34,6 +34,7 @@ _AT_IMPORT = torch.get_num_threads()
 
 
 def check_callbacks(trainer: Any, module: LightningModule) -> None:
+    """Refuse the Lightning callbacks that cannot work with an RL algorithm."""
     for callback in trainer.callbacks:
         for kind, reason in _REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
@@ -43,6 +44,7 @@ def check_callbacks(trainer: Any, module: LightningModule) -> None:
 
 
 def check_epochs(trainer: Any, epochs: int) -> None:
+    """Refuse weight averaging that would end after the run does."""
     averages = any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks)
     if averages and (trainer.max_epochs or 0) > epochs:
         raise InputError(
@@ -52,6 +54,7 @@ def check_epochs(trainer: Any, epochs: int) -> None:
 
 
 def check_trainer(trainer: Trainer) -> None:
+    """Refuse a precision, strategy or limit that cannot work."""
     if trainer.precision not in _PRECISIONS:
         raise InputError(
             f"trainer.precision {trainer.precision} cannot work, as weights and running statistics "
@@ -80,7 +83,7 @@ def _user_chose() -> bool:
 
 
 def settle_matmul_precision() -> str:
-    """Torch has two ways to set it. Once mjlab has used the newer, the older refuses to answer."""
+    """Return torch's matmul precision, even after mjlab has set it in torch's newer way."""
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:
@@ -93,7 +96,7 @@ def settle_matmul_precision() -> str:
 def torch_settings(
     runtime: RuntimeConfig, small_networks: bool, device: torch.device
 ) -> Iterator[None]:
-    """They hold for a whole process, so the next fit must find them as this one did."""
+    """Set torch's threads and matmul precision for a fit, and restore them afterwards."""
     threads, precision = torch.get_num_threads(), settle_matmul_precision()
     is_default_on_gpu = device.type == "cuda" and precision == "highest"
     with ExitStack() as restore:
@@ -108,14 +111,17 @@ def torch_settings(
 
 
 class FirstCallback(Callback):
-    """Lightning calls callbacks before the module, but they should see the epoch's report."""
+    """Reports each epoch before other callbacks run, as Lightning calls the module last."""
 
     def __init__(self) -> None:
         self._patches = ExitStack()
         self._trained_weights: dict[str, Any] | None = None
 
     def install(self, trainer: Any, has_own_validation: bool) -> None:
-        """Pruning stays ahead, so that the policy which is scored is the one which is saved."""
+        """Put this callback first.
+
+        Only pruning stays ahead, so the policy scored is the one saved.
+        """
         others = [each for each in trainer.callbacks if not isinstance(each, FirstCallback)]
         pruning = [each for each in others if isinstance(each, ModelPruning)]
         trainer.callbacks = [*pruning, self, *(each for each in others if each not in pruning)]
@@ -124,6 +130,7 @@ class FirstCallback(Callback):
             trainer.limit_val_batches = 0
 
     def keep_until_teardown(self, context: AbstractContextManager[None]) -> None:
+        """Enter a context, and leave it when the fit is torn down."""
         self._patches.enter_context(context)
 
     def on_train_start(self, trainer: Any, algorithm: Any) -> None:
@@ -143,7 +150,7 @@ class FirstCallback(Callback):
             self._trained_weights = {key: x.clone() for key, x in algorithm.state_dict().items()}
 
     def restore_trained_weights(self, checkpoint: dict[str, Any]) -> None:
-        """In a checkpoint saved after the fit, so that a resume carries on from them."""
+        """Put the unaveraged weights into a checkpoint saved after the fit, for a resume."""
         if self._trained_weights is not None and "current_model_state" in checkpoint:
             checkpoint["current_model_state"] = self._trained_weights
 
@@ -163,7 +170,7 @@ def _averagers(trainer: Any) -> list[WeightAveraging]:
 
 @contextmanager
 def averaged_weights(algorithm: Any) -> Iterator[None]:
-    """With `WeightAveraging`, checkpoints hold the average, so that is what evaluation scores."""
+    """Swap in the weights of any `WeightAveraging`, which are those that checkpoints hold."""
     trainer = algorithm.trainer
     with ExitStack() as stack:
         for callback in _averagers(trainer):

@@ -33,7 +33,7 @@ class Fit(NamedTuple):
 
 
 class Updater:
-    """The algorithm's Lightning hooks lead here. With this one, Lightning makes each update."""
+    """Turns batches into updates. This base class leaves each step to Lightning."""
 
     def __init__(self, fit: Fit, *, compiles_loss: bool = False) -> None:
         self.learner, self.optimization, self.dataset, self.metrics = fit
@@ -41,12 +41,12 @@ class Updater:
         self._is_distributed = self.learner.trainer.world_size > 1
 
     def start(self, resources: ExitStack) -> None:
-        """The weights are loaded and in their final place."""
+        """Prepare for a fit, once the weights are loaded and in their final place."""
         if self._compiled_loss is None:  # DDP or a user may want each weight's own gradient
             resources.enter_context(fast_cpu_path(self.learner, lambda weights: None))
 
     def start_epoch(self) -> None:
-        """Callbacks have had their turn, and may have changed the networks."""
+        """Take up any changes that callbacks have made to the networks."""
         self.optimization.flat.reclaim_weights()
         self.optimization.adopt_unfrozen()
         if self.optimization.unfrozen and self._is_distributed:
@@ -58,13 +58,14 @@ class Updater:
         """Hand the reporter any metrics that it does not have yet."""
 
     def scheduled(self, values: dict[str, float]) -> dict[str, Any]:
-        """This iteration's scheduled values, as the loss is to read them."""
+        """Return this iteration's scheduled values, as the loss is to read them."""
         if self._compiled_loss is None:
             return values
         # The loss would be compiled again for each new float.
         return {key: torch.tensor(x, device=self.learner.device) for key, x in values.items()}
 
     def loss(self, batch: Any) -> Tensor:
+        """Compute the loss, record its metrics, and pass its feedback to the dataset."""
         learner = self.learner
         loss, metrics = (self._compiled_loss or learner.loss)(batch)
         self.metrics.record({"loss/total": loss, **learner.to_log(metrics)})
@@ -74,6 +75,7 @@ class Updater:
         return loss
 
     def clip(self, limit: float | None, by_value: bool) -> None:
+        """Drop the gradients of resting roles, clip the rest, and record their norm."""
         for role in self.learner.resting_roles():
             self.optimization.skip_step(role)
         norm = self.optimization.clip(limit, by_value)
@@ -82,15 +84,18 @@ class Updater:
     # Lightning's hooks, in the order of their calls
 
     def before_batch(self, batch: Any) -> None:
+        """Run the algorithm's `before_update`."""
         self.optimization.flat.reclaim_weights()
         self.learner.before_update(batch)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+        """Step the optimizer, and then the target networks."""
         with self.optimization.holding_frozen():
             optimizer.step(closure=closure)
         self.learner.update_targets()
 
     def training_step(self, batch: Any) -> Tensor:
+        """Return the loss for Lightning to differentiate."""
         loss = self.loss(batch)
         if self._is_distributed:  # DDP waits for a gradient of every weight, used or not
             weights = self.optimization.flat.parameters
@@ -98,12 +103,15 @@ class Updater:
         return loss
 
     def zero_gradients(self) -> None:
+        """Clear the gradients."""
         self.optimization.zero_gradients()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Compute the gradients."""
         loss.backward(*args, **kwargs)
 
     def after_batch(self, batch: Any) -> None:
+        """Run the algorithm's `after_update`."""
         self.learner.after_update(batch)
 
 
@@ -125,6 +133,7 @@ class DirectUpdater(Updater):
         resources.enter_context(fast_cpu_path(self.learner, self.optimization.flat.join))
 
     def update(self, batch: Any) -> Tensor:
+        """Make one whole update: loss, backward, clipping, step and targets."""
         optimization = self.optimization
         with self._precision():
             loss = self.loss(batch)

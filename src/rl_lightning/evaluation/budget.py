@@ -21,7 +21,9 @@ def can_afford(evaluated_steps: float, trained_steps: int, updates: int) -> bool
 
 
 class CallBudget:
-    """A GPU steps ten envs hardly faster than thousands, so what evaluation costs is its calls.
+    """The evaluation budget on a wide simulator, which is counted in calls and not in steps.
+
+    A GPU steps ten envs hardly faster than thousands.
 
     A *round* is one episode in every env. Steps are counted over all ranks.
     """
@@ -36,7 +38,7 @@ class CallBudget:
         self._at_the_end = self._of_evaluation + fewest_rounds(evaluator, config) + searches
 
     def rounds_left(self, spent: int, trained: int, mean_length: float) -> float:
-        """After `spent` steps of evaluation, and `trained` of training."""
+        """Return the rounds left, after `spent` steps of evaluation and `trained` of training."""
         evaluator = self._evaluator
         length = evaluator.cap
         if evaluator.info.max_episode_steps is None:
@@ -45,6 +47,6 @@ class CallBudget:
         return calls / evaluator.calls_for(length)
 
     def allows(self, spent: int, trained: int, total_steps: int, mean_length: float) -> bool:
-        """One more evaluation, with enough set aside for the last one and the verdict."""
+        """Return whether one more evaluation leaves enough for the last one and the verdict."""
         set_aside = self._at_the_end * trained / total_steps
         return self.rounds_left(spent, trained, mean_length) >= self._of_evaluation + set_aside

@@ -53,7 +53,7 @@ def _offscreen() -> Iterator[None]:
 
 @_offscreen()
 def frame_rate(env: EnvConfig, evaluation: EvaluationConfig) -> float:
-    """The environment's frames a second. Refuses an environment that cannot be recorded."""
+    """Return the env's frames a second, or refuse an env that cannot be recorded."""
     env.require("to record the policy in")
     import_extra("imageio_ffmpeg", "video")
     cannot = f'{env.name} cannot be recorded: it needs "rgb_array" in metadata["render_modes"]'

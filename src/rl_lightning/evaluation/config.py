@@ -78,9 +78,10 @@ class EvaluationConfig:
         return _AUTO_INTERVAL if self.every == "auto" else self.every
 
     def episode_cap(self, time_limit: int | None) -> int:
+        """Return the step at which an evaluation's episodes are cut."""
         return self.max_episode_steps or time_limit or _CAP_WITHOUT_TIME_LIMIT
 
 
 def with_limits(config: EvaluationConfig, trained: Mapping[str, float] | None) -> EvaluationConfig:
-    """A policy is judged by the limits that it is trained under."""
+    """Add the cost limits that a policy is trained under to those that it is judged by."""
     return dataclasses.replace(config, limits={**trained, **config.limits}) if trained else config

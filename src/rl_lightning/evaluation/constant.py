@@ -23,7 +23,7 @@ _STEPS = 0.5 ** np.arange(1, 11)
 
 
 class ConstantActor(Actor):
-    """One raw action, or one for each row. For a choice that is illegal, the first legal one."""
+    """Always takes the same action, or the first legal one where that is illegal."""
 
     takes_tensors = True
 
@@ -48,7 +48,8 @@ class ConstantActor(Actor):
 
 
 def doing_nothing(actions: Actions) -> np.ndarray:
-    """The raw action whose values are nearest to zero, or beside a controller no correction."""
+    """Return the raw action whose values are nearest to zero, or beside a controller no correction.
+    """
     if actions.controller is not None:
         return np.zeros(actions.width)
     scale, shift = actions.transform[:2]
@@ -143,7 +144,7 @@ def _search_side_by_side(
 
 
 def best_constant(evaluator: Evaluator, actions: Actions, metric: str, steps: int) -> ConstantActor:
-    """The search plays about this many steps, or calls of a wide simulator. With none, it rests."""
+    """Search for the best fixed action, in about so many steps or calls of a wide simulator."""
     if not steps:
         return ConstantActor(actions, doing_nothing(actions))
     if evaluator.info.is_wide:

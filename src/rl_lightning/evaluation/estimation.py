@@ -54,7 +54,7 @@ class Estimation:
     """Why `value` should not be trusted, if it should not."""
 
     def findings(self) -> dict[str, str]:
-        """Labelled lines for a person."""
+        """Return the result as labelled lines for a person."""
         doubt = ", which is not to be trusted" * bool(self.warnings)
         return {
             "Estimate": f"{format_return(self.value)} ({describe_interval(self.interval)}){doubt}",
@@ -128,6 +128,7 @@ def _doubts(logs: Episodes, actions: Actions, uncovered: float) -> Iterator[str]
 
 
 def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Estimation:
+    """Estimate a policy's value from open logs, by fitted Q evaluation."""
     if policy.memory_size:
         raise InputError("an estimate cannot follow network.memory, as it values single steps")
     if any(field.kind in ("image", "entities") for field in policy.fields):
@@ -168,7 +169,9 @@ def estimate(
     gamma: float | None = None,
     trust_code: bool = False,
 ) -> Estimation:
-    """Value a policy from logged steps, by fitted Q evaluation. It warns if they do not cover it.
+    """Estimate a policy's value from logged steps, by fitted Q evaluation.
+
+    It warns if the logs do not cover the policy.
 
     Args:
         checkpoint: A checkpoint, a policy, or an algorithm.

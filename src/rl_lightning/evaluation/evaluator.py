@@ -143,10 +143,11 @@ class Evaluator:
 
     @property
     def opponents(self) -> list[str]:
+        """The names of the other players, in a game between rivals."""
         return [] if self.info.source is None else self.info.source.opponents()
 
     def calls_for(self, length: int) -> int:
-        """Of a batch, to play episodes of this length."""
+        """Return how many calls of the simulator it takes to play episodes of this length."""
         return length if self._envs is None else self._envs.moves_for(length)
 
     def actor_for(
@@ -157,7 +158,7 @@ class Evaluator:
         name: str = "the policy",
         kind: type[PolicyActor] = PolicyActor,
     ) -> Actor:
-        """Refuses a policy whose spaces do not fit the environment's."""
+        """Return an actor for a policy, or refuse one whose spaces do not fit the env's."""
         if not _is_same(policy.actions.controller, self.info.actions.controller):
             self.plays_alone = True
             return _WithItsOwnGate(policy, self.info, sample=sample, name=name)
@@ -195,6 +196,7 @@ class Evaluator:
         cap: int | None = None,
         render_mode: str | None = None,
     ) -> Score:
+        """Play one episode for each seed, and return their score."""
         seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
         episodes: list[EpisodeResult] = []
         determinism = self.determinism
@@ -315,6 +317,7 @@ class Evaluator:
         return envs
 
     def close(self) -> None:
+        """Close its environments. The next run opens them again."""
         self._close_envs()
         if self.info.source is not None:
             self.info.source.close()

@@ -42,6 +42,7 @@ class Episodes:
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of steps in each episode."""
         return np.diff(self.ends, prepend=-1)
 
     @property
@@ -53,6 +54,8 @@ class Episodes:
 
 
 class FittedValue(NamedTuple):
+    """An estimate of a policy's value, with its standard error and its bounds."""
+
     value: float
     standard_error: float
     """For the chance in the logs, and the fit's own error."""
@@ -62,7 +65,7 @@ class FittedValue(NamedTuple):
 
 
 def horizons(lengths: np.ndarray, terminated: np.ndarray) -> dict[int, float]:
-    """The chance that an episode is cut at each length, unless it terminates first.
+    """Return the chance that an episode is cut at each length, unless it terminates first.
 
     It is Kaplan and Meier's estimate, so that a policy has as long as the logged episodes had.
     """
@@ -158,7 +161,7 @@ def _values_at_starts(
 
 
 def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> FittedValue:
-    """The mean value of the episodes' starts, over the `horizons` in `chances`.
+    """Return the mean value of the episodes' starts, over the `horizons` in `chances`.
 
     Chance is the delta method's: each row's residual, by its pull on the value. The fit's own
     error shows in what the bounds had to cut off, and in how a fit with few features differs.
@@ -186,7 +189,7 @@ def fitted_value(logs: Episodes, gamma: float, chances: Mapping[int, float]) -> 
 
 
 def share_not_covered(logs: Episodes, choices: int) -> float:
-    """Of the logged states, those near which nothing like the policy's action was logged."""
+    """Return the share of logged states near which nothing like the policy's action was logged."""
     rows = torch.linspace(0, len(logs.states) - 1, min(_QUERIES, len(logs.states))).long()
     count = min(max(_NEIGHBOURS, 8 * choices), len(logs.states))
     distances = torch.cdist(logs.states[rows], logs.states)

@@ -44,7 +44,7 @@ def _attributes_among(keys: Collection[str], env: EnvConfig) -> set[str]:
 def score_grid(
     player: Any, env: EnvConfig, config: EvaluationConfig, points: Sequence[Point], seed: int
 ) -> Scored:
-    """Every point is played on the same seeds."""
+    """Evaluate a player at each point of a grid, on the same seeds."""
     attributes, scored = _attributes_among(points[0], env), []
     for point in tqdm(points, unit="point", leave=False, disable=None, delay=1):
         kwargs = {key: value for key, value in point.items() if key not in attributes}
@@ -55,6 +55,7 @@ def score_grid(
 
 
 def grid_rows(scored: Scored) -> Rows:
+    """Return a table with a row for each point."""
     rows = []
     for point, result in scored:
         interval = describe_interval(result.interval)
@@ -73,7 +74,7 @@ def grid_rows(scored: Scored) -> Rows:
 
 
 def draw_grid(scored: Scored, path: Path) -> None:
-    """The first key runs along the axis, and each setting of the others has a line."""
+    """Plot the scores. The first key runs along the axis, and the others make the lines."""
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
 
     first, *others = scored[0][0]

@@ -44,6 +44,8 @@ _NEAR_A_BOUND = 0.01
 
 @dataclass(frozen=True)
 class Judgement:
+    """The scores behind a run's verdict: of its best and last policies, and of its baselines."""
+
     metric: str
     last: Score
     best: Score
@@ -63,17 +65,19 @@ class Judgement:
 
     @cached_property
     def margins(self) -> dict[str, Margin]:
+        """How the best policy fared against each baseline that could be played."""
         played = {name: score for name, score in self.baselines.items() if score is not None}
         return margins_over(self.best, played, self.metric)
 
     @property
     def verdict(self) -> Verdict | None:
+        """`better`, `unclear` or `worse`, or None without baselines."""
         verdict, is_whole = verdict_of(self.margins), all(self.baselines.values())
         is_in_doubt = not is_whole or (verdict == "better" and not self.has_learned)
         return "unclear" if is_in_doubt and verdict != "worse" else verdict
 
     def findings(self) -> dict[str, str]:
-        """Labelled lines for a person."""
+        """Return the verdict and the scores as labelled lines for a person."""
         lines, names = {}, {} if self.has_searched else {"constant": "doing nothing"}
         margins = {names.get(name, name): each for name, each in self.margins.items()}
         if not self.has_learned and self.verdict != "worse":
@@ -102,6 +106,7 @@ class Judgement:
         return {"policy": self.best} | rivals
 
     def describe(self, score: Score) -> str:
+        """Put a score and its interval into words."""
         metrics = score.metrics
         names = [name for name in dict.fromkeys([self.metric, RETURN]) if name in metrics]
         return " and ".join(
@@ -139,7 +144,7 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
 
 
 def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline]:
-    """The players to beat, by name. A controller always is one, and by default the only one.
+    """Return the players to beat, by name. A controller always is one, and by default the only one.
 
     An env with `max_open` may be a machine, which nothing random should move unasked.
     """
@@ -150,12 +155,14 @@ def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline
 
 
 def steps_to_judge(trained_steps: int, *, was_compiled: bool) -> int:
-    """Episodes are played in Python, which a compiled environment's training far outruns."""
+    """Return the steps that a verdict may play, which are fewer after a compiled env."""
     share = _SHARE_OF_COMPILED_TRAINING if was_compiled else _SHARE_OF_TRAINING
     return int(max(share * trained_steps, min(trained_steps, _LEAST_STEPS)))
 
 
 class VerdictPlan(NamedTuple):
+    """How much a verdict plays."""
+
     episodes: int
     """For each player."""
     searched: int
@@ -171,7 +178,7 @@ def plan_by_steps(
     episode_lengths: tuple[float, float],
     most_steps: float = math.inf,
 ) -> VerdictPlan | None:
-    """To play about `steps`. `episode_lengths` are the policy's, and those of an untrained one.
+    """Plan a verdict of about `steps`, given the episode lengths after and before training.
 
     To stay within `most_steps`, it leaves out the search for a constant, then episodes and the
     picked policy, and at last gives None.
@@ -189,7 +196,7 @@ def plan_by_steps(
 
 
 def plan_by_rounds(evaluator: Evaluator, config: EvaluationConfig, rounds: float) -> VerdictPlan:
-    """For a wide simulator, in which a round is an episode in every env."""
+    """Plan a verdict on a wide simulator, in which a round is an episode in every env."""
     players = 2 + len(baselines_of(evaluator.env, config))
     count = max(config.episodes, 2, min(evaluator.info.rows // players, _MOST_EPISODES))
     spare = rounds - fewest_rounds(evaluator, config)
@@ -198,7 +205,7 @@ def plan_by_rounds(evaluator: Evaluator, config: EvaluationConfig, rounds: float
 
 
 def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
-    """That a verdict takes in a wide simulator, without a search for the constant."""
+    """Return the rounds that a verdict takes on a wide simulator, with no search."""
     baselines, rows = baselines_of(evaluator.env, config), evaluator.info.rows
     count = max(config.episodes, 2)
     turns = math.ceil((2 + len(baselines)) / max(rows // count, 1))
@@ -251,7 +258,10 @@ def judge(
     first_seed: int,
     training_return: float,
 ) -> Judgement:
-    """`picked` is the policy with the best evaluation, unless that is the last."""
+    """Play the last policy, the picked one and the baselines on the same fresh episodes.
+
+    `picked` is the policy with the best evaluation, unless that is the last.
+    """
     metric, samples = config.metric, not config.deterministic
     seeds = range(first_seed, first_seed + plan.episodes)
     policies = [last] if picked is None or not plan.plays_picked else [last, picked]
@@ -277,5 +287,4 @@ def judge(
     causes = {
         name: f"{type(x).__name__}: {' '.join(str(x).split()):.200}" for name, x in failures.items()
     }
-    about = bounds.share, evaluator.opponents, sampled, causes, plan.searched > 0
-    return Judgement(metric, of_last, best, baselines, *about)
+    return Judgement(metric, last=of_last, best=best, baselines=baselines, share_at_bound=bounds.share, opponents=evaluator.opponents, sampled=sampled, failures=causes, has_searched=plan.searched > 0)

@@ -94,13 +94,13 @@ class _TeamsRule(Rule):
 
 
 def policy_of(player: Any) -> Policy[Any] | None:
-    """Of a policy or an algorithm."""
+    """Return the policy of a policy or an algorithm, and None for any other player."""
     policy = getattr(player, "policy", player)
     return policy if isinstance(policy, Policy) else None
 
 
 def as_players(given: Any, *, sample: bool, trust_code: bool) -> tuple[Any, ...]:
-    """One or a list, as settings take them. The options apply to the checkpoints among them."""
+    """Turn one player or a list into settings. The options apply to the checkpoints among them."""
 
     def as_player(one: Any) -> Any:
         is_word = isinstance(one, str) and one.isidentifier()
@@ -114,11 +114,12 @@ def as_players(given: Any, *, sample: bool, trust_code: bool) -> tuple[Any, ...]
 
 
 def player_name(player: Baseline) -> str:
+    """Return a player's name, as a verdict shows it."""
     return player if isinstance(player, str) else player.name.removeprefix("__main__.")
 
 
 def with_names(players: Sequence[Baseline]) -> dict[str, Baseline]:
-    """Two of one name, such as lambdas, are numbered."""
+    """Return the players by name. Two of one name, such as lambdas, are numbered."""
     named: dict[str, Baseline] = {}
     for player in players:
         numbered = (f"{player_name(player)} {number}" for number in itertools.count(2))
@@ -128,7 +129,7 @@ def with_names(players: Sequence[Baseline]) -> dict[str, Baseline]:
 
 
 def function_of(player: PlayerConfig) -> Any:
-    """A class stands for a controller with a state, and is built without arguments."""
+    """Import a player's function. A class has a state, and is built without arguments."""
     named: Any = player.function
     function = import_object(named) if isinstance(named, str) else named
     if isinstance(function, type):
@@ -144,7 +145,7 @@ def actor_of(
     metric: str = RETURN,
     searched_steps: int = SEARCHED_STEPS,
 ) -> Actor:
-    """`actions` are a policy's, whose simplex `random` and `constant` then keep to as well."""
+    """Build the actor for a player. `random` and `constant` keep to any simplex of `actions`."""
     actions, name = actions or evaluator.info.actions, player_name(player)
     if player == "controller":
         if actions.controller is None:

@@ -20,6 +20,8 @@ Envs = TypeVar("Envs", bound=Playable, contravariant=True)
 
 
 class Move(NamedTuple):
+    """One step of `play`, as an observer sees it."""
+
     observations: Arrays
     """Of all rows, before the step."""
     values: np.ndarray
@@ -32,16 +34,21 @@ class Move(NamedTuple):
 
 
 class Observer(Generic[Envs]):
+    """Watches `play`, to make a score, a video, a dataset or a check of it."""
+
     takes_tensors = False
     """Set where it can watch a tensor simulator's steps without their coming to the host."""
     reads_original = False
     """Set where it needs each observation and `info` as the environment gave them."""
 
-    def on_start(self, envs: Envs, seeds: Sequence[int], observations: Arrays) -> None: ...
+    def on_start(self, envs: Envs, seeds: Sequence[int], observations: Arrays) -> None:
+        """Take the first observations, just after the reset."""
 
-    def on_move(self, envs: Envs, move: Move) -> None: ...
+    def on_move(self, envs: Envs, move: Move) -> None:
+        """Take one step."""
 
-    def on_end(self, envs: Envs) -> None: ...
+    def on_end(self, envs: Envs) -> None:
+        """Finish, once no row is left to act."""
 
 
 def play(
@@ -94,7 +101,7 @@ def play_episodes(
     cap: int,
     observers: Sequence[Observer[EpisodeBatch]],
 ) -> bool:
-    """An episode for each seed, all at once. Returns whether a global generator was drawn from."""
+    """Play an episode for each seed, at once. Returns whether a global generator was drawn from."""
     seed_globals(envs.row_seeds(seeds)[0] % 2**32)
     before = global_fingerprint()
     play(envs, actor, seeds, envs.moves_for(cap), observers)
@@ -102,7 +109,10 @@ def play_episodes(
 
 
 class Scores(Observer[EpisodeBatch]):
-    """`costs` name the last columns of the rewards. An episode of several rows has their mean."""
+    """Sums each episode's return, length and costs.
+
+    `costs` name the last columns of the rewards, and an episode of several rows has their mean.
+    """
 
     takes_tensors = True
 

@@ -26,7 +26,7 @@ _OF_OBSERVATION = "observation."
 
 
 def references_of(env: EnvConfig, config: EvaluationConfig) -> References:
-    """Those that are given, or else an FMU's own."""
+    """Return the setpoints that are given, or else an FMU's own."""
     own = {name: reference_key(name) for name in env.fmu.references} if env.fmu else {}
     return config.references or own
 
@@ -109,7 +109,7 @@ class Responses(Observer[EpisodeBatch]):
             yield value
 
     def added_to(self, episodes: Sequence[EpisodeResult]) -> Iterator[EpisodeResult]:
-        """The episodes, with their responses and the metrics of those."""
+        """Return the episodes, with their responses and the metrics of those."""
         for episode, samples in zip(episodes, self._samples, strict=True):
             table = np.array(samples)
             table[0] = np.where(np.isnan(table[0]), table[1], table[0])  # a reset may tell less
@@ -126,7 +126,7 @@ class Responses(Observer[EpisodeBatch]):
 
 
 def describe_responses(scores: Mapping[str, Score]) -> str:
-    """A line for each variable and player, with the medians over the episodes."""
+    """Return a line for each variable and player, with the medians over the episodes."""
     lines, formats = [], {OVERSHOOT: ".1%", SETTLING_TIME: ".4g", STEADY_ERROR: ".3g"}
     for name in next(iter(scores.values())).episodes[0].responses:
         for player, score in scores.items():

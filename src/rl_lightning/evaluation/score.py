@@ -20,6 +20,8 @@ _CONFIDENCE_TO_STOP = 0.999
 
 
 class Interval(NamedTuple):
+    """A confidence interval."""
+
     low: float
     high: float
 
@@ -43,7 +45,7 @@ def interval_of_mean(values: np.ndarray, confidence: float = 0.95) -> Interval:
 
 
 def worst_tenth(returns: np.ndarray) -> float:
-    """The mean of the lowest tenth, and of one return at least."""
+    """Return the mean of the lowest tenth, and of one return at least."""
     return float(np.sort(returns)[: math.ceil(len(returns) / 10)].mean())
 
 
@@ -60,6 +62,8 @@ def _shares_of_worst_tenth(returns: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Score:
+    """The episodes that one player played, and their statistics."""
+
     seeds: Sequence[int]
     episodes: Sequence[EpisodeResult]
     cap: int
@@ -68,16 +72,18 @@ class Score:
     limits: Mapping[str, float] = field(default_factory=dict)
 
     def split(self, count: int) -> "list[Score]":
-        """Into scores of so many episodes each."""
+        """Split it into scores of `count` episodes each."""
         parts = (slice(at, at + count) for at in range(0, len(self.seeds), count))
         return [replace(self, seeds=self.seeds[x], episodes=self.episodes[x]) for x in parts]
 
     @property
     def returns(self) -> np.ndarray:
+        """The return of each episode."""
         return np.array([episode.total for episode in self.episodes])
 
     @property
     def lengths(self) -> np.ndarray:
+        """The length of each episode."""
         return np.array([episode.length for episode in self.episodes])
 
     @property
@@ -87,6 +93,7 @@ class Score:
 
     @property
     def mean_return(self) -> float:
+        """The mean return of the episodes."""
         return float(self.returns.mean())
 
     @property
@@ -112,9 +119,11 @@ class Score:
         return max(over, default=0.0)
 
     def cost(self, key: str) -> float:
+        """Return the mean of one cost's sum over an episode."""
         return float(self.each(COST + key).mean())
 
     def describe_costs(self) -> list[str]:
+        """Return a line for each cost, which says whether it is within its limit."""
         return [
             f"{key} is {format_return(self.cost(key))} "
             f"({describe_interval(self.interval(COST + key))}), "
@@ -123,7 +132,7 @@ class Score:
         ]
 
     def each(self, metric: str) -> np.ndarray:
-        """A metric's value in each episode, or NaN where it has none."""
+        """Return a metric's value in each episode, or NaN where it has none."""
         if metric in (RETURN, "mean_length"):
             return self.returns if metric == RETURN else self.lengths.astype(float)
         if metric == WORST_TENTH:
@@ -132,11 +141,13 @@ class Score:
         return np.array([episode.report.get(metric, missing) for episode in self.episodes])
 
     def interval(self, metric: str = RETURN) -> Interval:
+        """Return the 95% interval of a metric's mean."""
         values = self.each(metric)
         return interval_of_mean(values[np.isfinite(values)])
 
     @classmethod
     def joined(cls, scores: Sequence[Self]) -> Self:
+        """Join several scores of one player into one."""
         return cls(
             [seed for score in scores for seed in score.seeds],
             [episode for score in scores for episode in score.episodes],
@@ -164,16 +175,22 @@ class Margin:
 
     @property
     def verdict(self) -> Verdict:
+        """`better`, `unclear` or `worse`. Keeping within the limits counts before any score."""
         (low, high), (is_over, is_other_over) = self.interval, self.over_limits
+        if is_over and is_other_over:
+            return "unclear"
         if is_over or is_other_over:
-            return "worse" if not is_other_over else "unclear" if is_over else "better"
-        return (
-            "better" if low > 0 and not self.wins_by_ending else "worse" if high < 0 else "unclear"
-        )
+            return "worse" if is_over else "better"
+        if low > 0 and not self.wins_by_ending:
+            return "better"
+        return "worse" if high < 0 else "unclear"
 
 
 def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
-    """A success rate often ties in every episode, and then the return decides."""
+    """Compare two players on the same episodes.
+
+    Where the metric always ties, the return decides.
+    """
     own, other = ours.each(metric), theirs.each(metric)
     is_paired = np.isfinite(own) & np.isfinite(other)
     own, other = own[is_paired], other[is_paired]
@@ -208,7 +225,7 @@ def _only_ends_sooner(ours: Score, theirs: Score) -> bool:
 
 
 def margins_over(ours: Score, baselines: Mapping[str, Score], metric: str) -> dict[str, Margin]:
-    """By the baseline's name. Rival teams play episodes of their own, and each has to beat it."""
+    """Compare a player with each baseline. Each rival team has to beat it on its own episodes."""
     teams = {name.split("/")[1]: name for name in ours.metrics if name.startswith("team/")}
     if metric != RETURN or not any(np.isnan(ours.each(name)).any() for name in teams.values()):
         return {name: margin_over(ours, theirs, metric) for name, theirs in baselines.items()}
@@ -220,30 +237,31 @@ def margins_over(ours: Score, baselines: Mapping[str, Score], metric: str) -> di
 
 
 def limits_first(excess: float, *scores: float) -> tuple[float, ...]:
-    """A key to sort by. Higher is better: nearer to the limits, then by each score in turn."""
+    """Return a key to sort by. Higher is better: nearer to the limits, then by each score."""
     return -max(excess, 0.0), *scores
 
 
 def rank(metrics: Mapping[str, float], metric: str) -> tuple[float, ...]:
-    """A `metric` such as the success rate often ties, and then the return decides."""
+    """Return a key to sort evaluations by: the limits, then `metric`, then the return."""
     scores = (metrics.get(name, -math.inf) for name in (metric, RETURN))
     return limits_first(metrics.get(EXCESS, 0.0), *scores)
 
 
 def verdict_of(margins: Mapping[str, Margin]) -> Verdict | None:
-    """Better than every baseline, worse than one, or else unclear. None without baselines."""
+    """Return `better` than every baseline, `worse` than one, or `unclear`. None without any."""
     verdicts = {margin.verdict for margin in margins.values()}
     order: tuple[Verdict, ...] = ("worse", "unclear", "better")
     return next((each for each in order if each in verdicts), None)
 
 
 def describe_interval(interval: Interval) -> str:
+    """Put a 95% interval into words."""
     low, high = map(format_return, interval)
     return f"95%: {low} to {high}" if math.isfinite(interval[0]) else "no interval from one episode"
 
 
 def describe_verdict(margins: Mapping[str, Margin]) -> str:
-    """In a few words, which begin with the verdict itself."""
+    """Put the verdict into a few words, which begin with the verdict itself."""
     verdict = verdict_of(margins)
     if verdict == "unclear" and all(each.over_limits[0] for each in margins.values()):
         return "unclear, as no player is within the limits"
@@ -254,6 +272,7 @@ def describe_verdict(margins: Mapping[str, Margin]) -> str:
 
 
 def describe_margin(name: str, margin: Margin) -> str:
+    """Put the comparison with one baseline into words."""
     metric = "" if margin.metric == RETURN else f" {margin.metric}"
     over = ", over a limit" * margin.over_limits[1]
     difference = "+" * (margin.difference > 0) + format_return(margin.difference)

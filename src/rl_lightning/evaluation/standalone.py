@@ -94,7 +94,7 @@ class Evaluation:
 
 
 class EnvChanges(NamedTuple):
-    """In place of an env: keys of the `env` group, and `controller`, to lay over a player's."""
+    """Keys of the `env` group, and `controller`, to lay over those that a player has."""
 
     settings: dict[str, Any]
 
@@ -199,14 +199,14 @@ def evaluate(
 
 
 def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
-    """None changes nothing."""
+    """Return the settings with these changes, of which None changes nothing."""
     return replace(config, **{key: value for key, value in changes.items() if value is not None})
 
 
 def prepare(
     subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
 ) -> tuple[Policy[Any] | Baseline, EnvConfig, EvaluationConfig]:
-    """The player, where to play it and how, from the arguments of `evaluate`."""
+    """Return the player, where to play it and how, from the arguments of `evaluate`."""
     settings_given, controller = {}, env.controller if isinstance(env, EnvConfig) else None
     if isinstance(env, EnvChanges):
         settings_given = dict(env.settings)
@@ -265,7 +265,7 @@ def _is_path(subject: Any) -> bool:
 def read_player(
     subject: Any, *, needs_file: bool, trust_code: bool
 ) -> tuple[Policy[Any] | Baseline, Mapping[str, Any], SettingsFile | None]:
-    """The player, the settings that it was trained with as far as known, and their file."""
+    """Return the player, the settings that it was trained with as far as known, and their file."""
     path: Any
     if _is_path(subject):
         policy, path = load_policy(subject, trust_code=trust_code), subject
@@ -287,7 +287,7 @@ def read_player(
 
 
 def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -> EnvConfig:
-    """With other opponents than those of the run's evaluations, if any are given."""
+    """Return the env with other opponents than the run's own, if any are given."""
     if opponents is None:
         return env
     players = as_players(opponents, sample=sample, trust_code=trust_code)
@@ -295,7 +295,7 @@ def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -
 
 
 def env_changes(env: Any) -> dict[str, Any]:
-    """The keys of the `env` group that this argument of `evaluate` sets."""
+    """Return the keys of the `env` group that this argument of `evaluate` sets."""
     if env is None:
         return {}
     if isinstance(env, EnvConfig | Mapping):
@@ -327,6 +327,7 @@ class _Lent:
 
 @contextmanager
 def left_open(env: Any) -> Iterator[None]:
+    """Keep an env that the caller opened from being closed in here."""
     if not _is_open(env):
         yield
         return

@@ -16,7 +16,7 @@ _LARGEST_SHIFT = 4 / 84  # of a side
 
 
 def images_to_shift(config: NetworkConfig, fields: Sequence[Field]) -> list[Field]:
-    """The images that `network.augment` applies to. It is refused where there are none."""
+    """Return the images that `network.augment` applies to. It is refused where there are none."""
     if config.augment is None:
         return []
     if not (images := [field for field in fields if field.kind == "image"]):
@@ -45,6 +45,7 @@ class RandomShifts:
         self._shift: Callable[[Tensors, Tensor], Tensors] = self._shift_all
 
     def use_graphs(self, graphed: Graphed) -> None:
+        """Run the shifts as a CUDA graph."""
         if self.is_on:
             self._shift = graphed(self._shift_all, "shifting images")
 

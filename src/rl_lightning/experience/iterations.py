@@ -20,6 +20,8 @@ Graphed = Callable[[Callable[..., Any], str], Callable[..., Any]]
 
 
 class Mean(NamedTuple):
+    """A mean, with the number of values behind it."""
+
     value: float
     weight: float
 
@@ -39,45 +41,50 @@ class Clock:
 
     @property
     def is_behind(self) -> bool:
-        """In real time: whether so much has been played that this iteration's updates must go."""
+        """Whether acting in real time is so far ahead that this iteration's updates must go."""
         return False
 
     def stop_acting(self) -> None:
-        """In real time: hand the plant back, until the next iteration."""
+        """Hand a plant that runs in real time back to its controller, until the next iteration."""
 
     @property
     def envs(self) -> TrainingEnvs:
+        """The training envs, for callbacks."""
         raise InputError("there are no training envs, as this algorithm learns from data alone")
 
     def take_metrics(self) -> dict[str, Mean]:
-        """By name, what to log for the time since the last call."""
+        """Return what to log for the time since the last call."""
         return {}
 
     def follow_metrics(self, metrics: Mapping[str, float]) -> None:
-        """Takes what an epoch logs, which is the same on every rank."""
+        """Take an epoch's metrics, which are the same on every rank, for a curriculum."""
 
     def snapshot(self) -> dict[str, Any]:
+        """Return its state, for a checkpoint."""
         return {"rng": self.rng.bit_generator.state}
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Returns the reason if episodes could not carry on, and were started afresh."""
+        """Restore a snapshot. Returns the reason if episodes had to start afresh."""
         self.rng.bit_generator.state = state["rng"]
         return None
 
     def can_make_room(self, longest_episode: int) -> bool:
-        """Whether episodes have had their chance to end, where making room restarts them."""
+        """Return whether episodes have had their chance to end, where making room restarts them."""
         return True
 
     def make_room(self) -> None:
         """Close any environments until they are next needed, if `env.max_open` allows no other."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close any environments."""
 
 
 class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
-    """Lightning prefetches from an iterable with no length, which would make rollouts stale.
+    """The training loop, as a dataset whose epochs are a whole number of iterations.
 
-    So this has one, as an upper bound. Nothing may be left to do after an iteration's last batch,
+    Lightning prefetches from an iterable with no length, which would make rollouts stale.
+
+    Its length is an upper bound. Nothing may be left to do after an iteration's last batch,
     since Lightning stops reading there.
     """
 
@@ -90,38 +97,44 @@ class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
     @property
     @abstractmethod
     def updates_per_iteration(self) -> int:
-        """At most."""
+        """The most updates that one iteration makes."""
 
     @abstractmethod
-    def iteration(self) -> Iterator[Batch]: ...
+    def iteration(self) -> Iterator[Batch]:
+        """Collect any new experience, and yield a batch for each update."""
 
     @abstractmethod
-    def snapshot(self, with_replay: bool) -> dict[str, Any]: ...
+    def snapshot(self, with_replay: bool) -> dict[str, Any]:
+        """Return its state for a checkpoint, with or without the replay buffer's contents."""
 
     @abstractmethod
-    def restore(self, state: dict[str, Any], episodes_continue: bool) -> None: ...
+    def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+        """Restore a snapshot. `episodes_continue` says whether the envs were restored too."""
 
     def take_feedback(self, feedback: dict[str, Any]) -> None:
-        """What the loss found out about the last batch."""
+        """Take what the loss found out about the last batch, such as its TD errors."""
 
     def use_graphs(self, graphed: Graphed) -> None:
         """Run as graphs whatever else than the update repeats on a device with fixed shapes."""
 
     def recurs(self, batch: Batch) -> bool:
-        """Whether batches of this shape come so often that a graph should be built for them."""
+        """Return whether batches of this shape come so often that a graph should be built for them.
+        """
         return True
 
     @property
     def planned_updates(self) -> int:
+        """The most updates that the whole run makes."""
         return math.ceil(self.total_steps / self.iteration_steps) * self.updates_per_iteration
 
     @property
     def epochs_left(self) -> int:
+        """The epochs until the budget is spent."""
         steps = self.total_steps - self.clock.env_steps
         return math.ceil(steps / (self.iteration_steps * self.iterations_per_epoch))
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
-        """About `steps` env steps an epoch, and a whole number of accumulated updates."""
+        """Make an epoch about `steps` env steps, and a whole number of accumulated updates."""
         multiple = accumulate // math.gcd(accumulate, self.updates_per_iteration)
         self.iterations_per_epoch = max(1, steps // self.iteration_steps // multiple) * multiple
 

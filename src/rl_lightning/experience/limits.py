@@ -22,7 +22,7 @@ _SETTLES_FROM = 0.3  # of the run
 
 
 def settled_share(env_steps: int, total_steps: int) -> float:
-    """How far a run under limits is through the phase in which its policy settles, from 0 to 1.
+    """Return how far a run under limits is through the phase in which its policy settles, from 0 to 1.
 
     Limits are steered by training episodes, so those have to end up like greedy ones.
     """
@@ -30,13 +30,13 @@ def settled_share(env_steps: int, total_steps: int) -> float:
 
 
 def penalized(gain: Tensor, costs: Tensor, multipliers: Tensor) -> Tensor:
-    """(gain − Σ λ cost) / (1 + Σ λ), for values or advantages, with costs in their units."""
+    """Return the Lagrangian (gain − Σ λ cost) / (1 + Σ λ), of values or of advantages."""
     multipliers = multipliers.to(gain.dtype)
     return (gain - costs.to(gain.dtype) @ multipliers) / (1 + multipliers.sum())
 
 
 class Limits:
-    """PID control of each multiplier (Stooke et al., 2020), which depends on no units.
+    """A Lagrange multiplier for each cost constraint, under PID control (Stooke et al., 2020).
 
     The error is relative to the limit, and what is controlled is the multiplier's logarithm. A
     multiplier of 1 makes a step's typical cost weigh as much as a step's typical reward.
@@ -56,6 +56,7 @@ class Limits:
         """The episodes that the means are of, and the updates since those last changed."""
 
     def move_to(self, device: torch.device) -> None:
+        """Move its state to a device."""
         nn.ModuleList(self._units).to(device)
         self._limits, self._control, self._counts = (
             each.to(widest_float(device)).to(device)
@@ -64,6 +65,7 @@ class Limits:
 
     @property
     def multipliers(self) -> Tensor:
+        """The Lagrange multiplier of each cost."""
         return self._control[0]
 
     @property
@@ -73,7 +75,7 @@ class Limits:
         return sizes[1:] / sizes[0]
 
     def update(self, rewards: Tensor, costs: Tensor, episodes: Tensor, totals: Tensor) -> None:
-        """Takes a rollout's steps, and the number and summed costs of the episodes that it ended.
+        """Adjust the multipliers to a rollout's steps, and to the episodes that it ended.
 
         All ranks must call this together. Without an episode, the multipliers stay.
         """
@@ -104,10 +106,12 @@ class Limits:
         self._counts.copy_(torch.cat([averaged, updates * ~has_news]))
 
     def metrics(self) -> dict[str, float]:
+        """Return the multipliers, by the names that they are logged as."""
         multipliers = zip(self.keys, self.multipliers.tolist(), strict=True)
         return {f"limit/{key}/multiplier": each for key, each in multipliers}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return its state, for a checkpoint."""
         units = nn.ModuleList(self._units).state_dict()
         return {
             "units": {key: value.numpy(force=True).copy() for key, value in units.items()},
@@ -116,6 +120,7 @@ class Limits:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the state that `state_dict` gave."""
         units = {key: torch.tensor(value) for key, value in state["units"].items()}
         nn.ModuleList(self._units).load_state_dict(units)
         self._control.copy_(torch.tensor(state["control"]))

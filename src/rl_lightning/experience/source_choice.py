@@ -28,7 +28,10 @@ _EXPECTED = "a gymnasium.Env, a gymnasium.vector.VectorEnv, an EnvPool pool or a
 
 @contextmanager
 def first_copy(config: EnvConfig, *, may_keep: bool = False) -> Iterator[tuple[Source, Any]]:
-    """The source, and one open copy with its wrappers. If it `may_keep` that, close it later."""
+    """Open one copy of the env with its wrappers, and yield its source and the copy.
+
+    If the source `may_keep` the copy, close the source later.
+    """
     if config.id is not None:  # the id's batch would be allocated before it could be described
         check_memory("env.num_envs", config.num_envs * _BYTES_OF_COMPILED_ENV)
     copy = creator(config)()
@@ -75,6 +78,7 @@ def _load_actor(config: PlayerConfig) -> PolicyActor:
 
 
 def describe_copy(source: Source, copy: Any) -> EnvInfo:
+    """Inspect an open copy: its spaces, its limits and whether it can be saved."""
     info = replace(source.describe(copy, _load_actor), source=source)
     try:
         to_plain(info.controller_state)
@@ -100,11 +104,13 @@ def inspect_env(config: EnvConfig, *, also_evaluated: bool = False) -> EnvInfo:
 
 
 def describe_source(config: EnvConfig, extra_kwargs: dict[str, Any]) -> EnvInfo:
+    """Open a copy with these extra arguments, and inspect it."""
     with first_copy(with_kwargs(config, extra_kwargs), may_keep=True) as (source, copy):
         return describe_copy(source, copy)
 
 
 def check_second_copy(source: Source, first: Any) -> None:
+    """Refuse an env of which two copies cannot be open at once."""
     with closing(source.maker()()) as second:
         source.check_apart(first, second)
         try:

@@ -71,12 +71,11 @@ class Symmetry:
         some = next(iter(observations.values()))
         if not len(some):
             return observations
-        return self(observations, torch.zeros(len(some), self._actions.width, device=some.device))[
-            0
-        ]
+        no_actions = torch.zeros(len(some), self._actions.width, device=some.device)
+        return self(observations, no_actions)[0]
 
     def beside(self, rollout: Rollout) -> Rollout:
-        """The rollout with twice the envs, of which the second half mirrors the first."""
+        """Return the rollout with twice the envs, of which the second half mirrors the first."""
         steps, envs = rollout.ended.shape
         actions = torch.cat([rollout.actions, rollout.actions[-1:]])  # the last is dropped again
         flat = {key: rows.flatten(0, 1) for key, rows in rollout.observations.items()}

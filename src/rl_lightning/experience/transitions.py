@@ -13,6 +13,8 @@ Shapes = Mapping[str, tuple[tuple[int, ...], str]]
 
 
 class Transitions(NamedTuple):
+    """A batch of n-step transitions, with raw observations."""
+
     observations: Tensors
     actions: Tensor
     rewards: Tensor
@@ -37,10 +39,12 @@ class Inputs:
         self._normalizers = [each for each in (policy.normalizer, *others) if each.keys]
 
     def with_fields(self, fields: Sequence[Field]) -> "Inputs":
+        """Return the same normalisers for other observation keys."""
         return Inputs(self.policy, fields, *self._others)
 
     @property
     def are_normalized(self) -> bool:
+        """Whether any key is normalised."""
         return bool(self._normalizers)
 
     def observe(self, observations: Tensors, mask: Tensor | None = None) -> None:

@@ -18,12 +18,13 @@ _SMALL = 300_000
 
 
 def is_small(policy: Policy[Any]) -> bool:
+    """Return whether a policy is so small that overhead costs more than its arithmetic."""
     has_images = any(field.kind == "image" for field in policy.fields)
     return not has_images and sum(weight.numel() for weight in policy.parameters()) <= _SMALL
 
 
 def why_not_compiled(policy: Policy[Any]) -> str | None:
-    """What keeps `CompiledActor` from running this policy, if anything does."""
+    """Return what keeps `CompiledActor` from running this policy, if anything does."""
     if len(policy.each()) > 1:
         return "each team has a policy"
     config = policy.config
@@ -46,7 +47,7 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
 
 
 class HostActor(PolicyActor):
-    """A small policy on a GPU acts from a CPU copy, which saves two transfers a step."""
+    """Acts from a CPU copy of a small policy on a GPU, which saves two transfers a step."""
 
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__(policy)

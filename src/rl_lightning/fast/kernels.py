@@ -27,7 +27,7 @@ def _polynomial(c: tuple[float32, ...], s: float32) -> float32:
 
 @vector_kernel
 def activate(values: ndarray, activation: int) -> None:
-    """In place, on a vector. NaN stays NaN."""
+    """Apply the activation to a vector, in place. NaN stays NaN."""
     if activation == _RELU:
         for i in range(len(values)):
             values[i] = float32(0) if values[i] < float32(0) else values[i]
@@ -40,6 +40,7 @@ def activate(values: ndarray, activation: int) -> None:
 
 @vector_kernel
 def add_bias_and_activate(rows: ndarray, bias: ndarray, activation: int) -> None:
+    """Finish a linear layer in place: add its bias, and apply the activation."""
     for row in range(len(rows)):
         for unit in range(len(bias)):
             rows[row, unit] += bias[unit]
@@ -64,6 +65,8 @@ def through_activation(gradient: ndarray, activated: ndarray, activation: int) -
 
 
 class PackedPolicy(NamedTuple):
+    """An MLP policy as the plain arrays and numbers that a kernel can take."""
+
     weights: ndarray
     """Each layer's weight matrix, then its bias, then any LayerNorm's weight and bias."""
     widths: ndarray

@@ -24,7 +24,10 @@ Join = Callable[[Sequence[Tensor]], Tensor | None]
 
 
 class FastMLP:
-    """Shares memory with the weights, so make it once they are in their final place."""
+    """Runs an MLP's forward and backward passes in NumPy and numba.
+
+    It shares memory with the weights, so make it once they are in their final place.
+    """
 
     def __init__(self, network: Network, join: Join) -> None:
         self.activation = ACTIVATIONS.index(network.hidden.activation)
@@ -59,7 +62,7 @@ class FastMLP:
         return _Node.apply(self, inputs, *self.weights)
 
     def forward(self, inputs: Tensor) -> list[ndarray]:
-        """The input, then each layer's output."""
+        """Return the input, then each layer's output."""
         layers, arrays = [inputs.detach().numpy()], self._arrays
         for index in range(0, len(arrays), 2):
             layers.append(np.dot(layers[-1], arrays[index].T))
@@ -68,12 +71,12 @@ class FastMLP:
         return layers
 
     def views_of(self, flat: Any) -> list[Any]:
-        """Each weight's part of an array or tensor that is laid out like the joined one."""
+        """Return each weight's part of an array or tensor that is laid out like the joined one."""
         places = zip(self._offsets, self._arrays, strict=True)
         return [flat[at : at + like.size].reshape(like.shape) for at, like in places]
 
     def blank_gradients(self, wanted: Sequence[bool]) -> tuple[list[Any], list[Any]]:
-        """Arrays to fill for each weight, and the arrays that hold them, for autograd."""
+        """Allocate an array for each wanted gradient. Also returns the arrays that hold them."""
         if len(wanted) > 1:
             pairs = zip(self._arrays, wanted, strict=True)
             arrays = [np.empty_like(array) if is_wanted else None for array, is_wanted in pairs]
@@ -85,7 +88,7 @@ class FastMLP:
     def backward(
         self, layers: list[ndarray], gradient: ndarray, of_features: Tensor | None, out: list[Any]
     ) -> ndarray:
-        """Fill `out`. Returns the gradient of the first layer's output, before its activation."""
+        """Fill `out` with the weights' gradients, and return that of the first layer's sums."""
         last = len(layers) - 2
         for layer in range(last, -1, -1):
             activation = LINEAR if layer == last else self.activation
@@ -154,6 +157,7 @@ def _differentiable_gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> li
 
 
 def use_fast_mlps(module: nn.Module, on: bool, join: Join = lambda weights: None) -> None:
+    """Turn `FastMLP` on or off for each plain MLP in a module."""
     for network in module.modules():
         if isinstance(network, Network):
             applies = on and is_plain_mlp(network) and len(network.hidden) > 0

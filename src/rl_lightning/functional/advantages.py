@@ -21,7 +21,7 @@ def generalized_advantages(
     gae_lambda: float,
     horizon: int | None = None,
 ) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016), with a γ by stream, or by step.
+    """Compute advantages by GAE (Schulman et al., 2016). γ is by reward stream, or by step.
 
         δ = r + γ (1 − terminated) V(s') − V(s)
         A = δ + γ λ (1 − ended) A'
@@ -48,12 +48,15 @@ def generalized_advantages(
 
 
 def discount_for(horizon: float) -> float:
-    """The γ whose weights sum to this many steps, or to 10 if that is more."""
+    """Return the γ whose effective horizon, 1 / (1 − γ), is this many steps, and at least 10."""
     return round(1 - 1 / max(horizon, 10), 4)
 
 
 def explained_variance(errors: Tensor, targets: Tensor) -> Tensor:
-    """1 − Var(target − V) / Var(target) of each column; not finite where targets do not vary."""
+    """Return 1 − Var(target − V) / Var(target) for each column.
+
+    It is not finite where the targets do not vary.
+    """
     unexplained, total = (
         ((each - each.sum(0) / len(each)) ** 2).sum(0)
         for each in arrays_if_on_host(errors, targets)

@@ -17,24 +17,24 @@ from rl_lightning.core.randomness import DeviceRng
 
 
 def rows_that_may_be_set(flags: Tensor) -> Tensor:
-    """Indices into a vector: of the flags that are set, or where finding those would wait, all."""
+    """Return the indices of the set flags, or on a GPU, where that would wait, all indices."""
     if is_on_host(flags):
         return torch.from_numpy(flags.numpy().nonzero()[0])
     return torch.arange(len(flags), device=flags.device)
 
 
 def rows_that_are_set(flags: Tensor, count: int) -> Tensor:
-    """The same exactly, given how many they are."""
+    """Return the indices of the set flags, given how many they are."""
     return rows_that_may_be_set(flags) if is_on_host(flags) else set_rows_first(flags)[:count]
 
 
 def set_rows_first(flags: Tensor) -> Tensor:
-    """Every index into a vector, with those of the set flags first and in their order."""
+    """Return every index into a vector, with those of the set flags first and in their order."""
     return (~flags).to(torch.uint8).argsort(stable=True)
 
 
 def write_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
-    """For each (target, rows): the rows, which are [steps, envs, ...] or flat, go to `indices`."""
+    """Write rows into each target at `indices`. The rows are [steps, envs, ...] or flat."""
     if not is_on_host(indices):
         for target, rows in pairs:
             target.index_copy_(0, indices, rows.reshape(len(indices), *target.shape[1:]))
@@ -46,7 +46,7 @@ def write_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
 
 
 def arrays_if_on_host(*tensors: Tensor) -> tuple[Any, ...]:
-    """For formulas that both libraries can run: on a few numbers, NumPy takes a third as long."""
+    """Return NumPy views of CPU tensors, on which small formulas take a third as long."""
     return tuple([each.numpy() for each in tensors]) if is_on_host(tensors[0]) else tensors
 
 
@@ -54,7 +54,10 @@ def arrays_if_on_host(*tensors: Tensor) -> tuple[Any, ...]:
 
 
 def discounted_sums(terms: Any, decay: Any) -> Tensor:
-    """Sₜ = termₜ + decayₜ Sₜ₊₁, from the last step back. Takes what `arrays_if_on_host` gives."""
+    """Compute Sₜ = termₜ + decayₜ Sₜ₊₁, from the last step back.
+
+    It takes what `arrays_if_on_host` gives.
+    """
     if isinstance(terms, ndarray):
         return torch.from_numpy(_discounted_sums(terms, decay))
     reach = 1
@@ -78,7 +81,7 @@ def _discounted_sums(terms: ndarray, decay: ndarray) -> ndarray:
 
 
 def running_totals(terms: Tensor, ended: Tensor, gamma: Tensor, carried: Tensor) -> Tensor:
-    """Rₜ = γ Rₜ₋₁ + termₜ, restarting after an end. Updates `carried`, and has its type.
+    """Compute Rₜ = γ Rₜ₋₁ + termₜ, restarting after each end, and update `carried`.
 
     `ended` has a flag for each stream, or one for all. `gamma` is by stream, or like `terms`.
     """
@@ -151,13 +154,15 @@ def assign_indices(
     ages.index_copy_(0, reached.where(valid, spare).flatten(), (age.int() * ~ended).flatten())
     cursors.copy_(reached[-1])
     is_transition.index_fill_(0, acted.flatten(), True)
-    is_transition.index_fill_(0, torch.cat([finals, not_yet_usable(index, frame_stack)]), False)
+    is_transition.index_fill_(
+        0, torch.cat([finals, unsampleable_indices(index, frame_stack)]), False
+    )
     filled.copy_(filled.maximum(torch.maximum(reached.max(), (finals % spare).max()) + 1))
     return torch.cat([acted.flatten(), cursors]), finals
 
 
-def not_yet_usable(index: BufferIndex, frame_stack: int) -> Tensor:
-    """The waiting observations, and the oldest ones, whose earlier frames those overwrite."""
+def unsampleable_indices(index: BufferIndex, frame_stack: int) -> Tensor:
+    """Return the newest indices, and the oldest ones, whose frames those overwrite."""
     cursors = index.cursors
     rows = torch.arange(frame_stack, device=cursors.device)[:, None]
     return ((cursors + len(cursors) * rows) % (len(index.ages) - 1)).flatten()
@@ -203,7 +208,7 @@ def n_step_returns(
     gamma: float,
     n_steps: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Σ γᵏ rₖ for each column of `rewards`, the discount that remains, and the index reached.
+    """Return Σ γᵏ rₖ for each column of `rewards`, the discount left, and the index reached.
 
     A step's successor is `stride` further on, around the end. A sum stops after n steps, at a
     termination, or before an index at which `continues` is false. Unless `durations` is empty,
@@ -257,7 +262,7 @@ def _n_step_returns(
 
 
 def sample_uniformly(index: BufferIndex, count: int, rng: DeviceRng) -> Tensor:
-    """The indices of so many transitions, with replacement."""
+    """Return the indices of so many transitions, with replacement."""
     if is_on_host(index.ages):
         usable, filled = index.is_transition.numpy(), index.filled.item()
         drawn = (rng.host.random(count) * filled).astype(np.int64)  # quicker than `integers`

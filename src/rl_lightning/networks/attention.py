@@ -15,19 +15,21 @@ _HEADS = 4
 _HIDDEN = -1e9  # as a bias; finite, so that no row of a softmax is all −∞
 _BYTES_OF_A_LAYER = 30_000  # as Python objects, however narrow it is
 _STEPS_AT_ONCE = 64
-_PACE_OF_DISTANCE = 10.0  # a bias has to reach several units, where Adam moves it by its rate
+_DISTANCE_GAIN = 10.0  # a bias has to reach several units, where Adam moves it by its rate
 
 
 class Attention(nn.Module):
+    """Multi-head scaled dot-product attention, with an additive bias."""
+
     def __init__(self, width: int, setting: str) -> None:
         super().__init__()
         check_memory(setting, BYTES_PER_WEIGHT * 8 * width**2)
         self.heads = math.gcd(width, _HEADS)
         self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
 
-    def forward(self, askers: Tensor, sources: Tensor, bias: Tensor) -> Tensor:
-        """[batch, askers, width]. `bias` broadcasts to [batch, heads, askers, sources]."""
-        parts = self.query(askers), self.key(sources), self.value(sources)
+    def forward(self, queries: Tensor, sources: Tensor, bias: Tensor) -> Tensor:
+        """Return [batch, queries, width]. `bias` broadcasts to [batch, heads, queries, sources]."""
+        parts = self.query(queries), self.key(sources), self.value(sources)
         query, key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
         return torch.cat(attended.unbind(1), 2)
@@ -37,7 +39,7 @@ def _two_layers(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
 
 
-class _Round(nn.Module):
+class _EntityBlock(nn.Module):
     """A transformer block. In a graph, edges bias all heads, and half see only neighbours."""
 
     def __init__(self, width: int, edge_width: int) -> None:
@@ -60,7 +62,7 @@ class _Round(nn.Module):
 
 
 class EntityEncoder(nn.Module):
-    """Reads a set, in which order and padding mean nothing (Lee et al., 2019).
+    """A transformer over a set of entities, blind to their order and padding (Lee et al., 2019).
 
     One more token stands for the other keys and the count, so that a set may be empty.
     """
@@ -74,16 +76,17 @@ class EntityEncoder(nn.Module):
         )
         self.embed = _two_layers(field.width + context + 2 * edge_width, size)
         self.summary = nn.Linear(context + 1, size)
-        self.rounds = nn.ModuleList(_Round(size, edge_width) for _ in range(config.entity_layers))
+        self.rounds = nn.ModuleList(
+            _EntityBlock(size, edge_width) for _ in range(config.entity_layers)
+        )
         self.width = 2 * size
 
     def forward(self, tables: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        """What describes the whole set, and [batch, room, size] for each entity."""
+        """Return the features of the whole set, and [batch, capacity, size] for its entities."""
         (flags, features, edges), room, padding = self.field.split(tables), tables.shape[1], 0
         if type(tables) is Tensor and tables.is_cpu and not torch.compiler.is_compiling():
-            used = (
-                int(flags.any(0).nonzero().numpy().max(initial=0)) + 1
-            )  # the rest costs only time
+            # The padding after the last entity would only cost time.
+            used = int(flags.any(0).nonzero().numpy().max(initial=0)) + 1
             flags, features, edges = flags[:, :used], features[:, :used], edges[:, :used, :used]
             padding = room - used
         inputs, pairs = [features, context[:, None].expand(-1, flags.shape[1], -1)], None
@@ -103,7 +106,7 @@ class EntityEncoder(nn.Module):
 
 
 class Windows:
-    """The state after each sample of `steps × sequences`, made only for the rows asked for."""
+    """The hidden state after each sample of `steps × sequences`, made only on request."""
 
     def __init__(self, slots: Tensor, window: int) -> None:
         self._slots, self._window = slots, window
@@ -118,7 +121,7 @@ class Windows:
         return slots[steps, index % sequences].flatten(1)
 
     def delayed(self, steps: int) -> Tensor:
-        """For each sample, the slot of so many steps before, which is at least the window.
+        """Return, for each sample, the slot of `steps` before, which is at least the window.
 
         A sequence of that many samples then holds the state that it starts from, one slot each.
         """
@@ -127,7 +130,7 @@ class Windows:
 
 
 class AttentionMemory(nn.Module):
-    """Attends to this step and those before it, by what they held and how long ago they were.
+    """Attention over the last steps of an episode, with a learned bias for their distance.
 
     The state has a slot for each past step: its features, and its number in the episode, which is
     0 before the first. No gradient reaches a slot that was carried in (Dai et al., 2019).
@@ -144,13 +147,13 @@ class AttentionMemory(nn.Module):
         # Heads start out reaching back by different amounts (Press et al., 2022).
         slopes = 4.0 ** -torch.arange(self.attention.heads)
         self.of_distance = nn.Parameter(
-            -slopes[:, None] * torch.arange(self.window + 1) / _PACE_OF_DISTANCE
+            -slopes[:, None] * torch.arange(self.window + 1) / _DISTANCE_GAIN
         )
 
     def forward(
         self, features: Tensor, state: Tensor, starts: Tensor | None, resumed: None = None
     ) -> tuple[Tensor, Tensor | Windows]:
-        """Nothing is `resumed`, as rollouts with invalid rows are refused."""
+        """Return the outputs and the next states. Rollouts with invalid rows are refused."""
         past = state.unflatten(1, (-1, self.width + 1))[:, -self.window :]
         new, numbers = self.embed(features).float(), past[:, -1:, -1] + 1
         if starts is None:
@@ -183,6 +186,6 @@ class AttentionMemory(nn.Module):
         places = torch.arange(slots.shape[1], device=slots.device)
         distances = places[self.window :, None] - places
         is_hidden = (distances < 0) | (distances >= slots[:, self.window :, -1:])
-        bias = _PACE_OF_DISTANCE * self.of_distance[:, distances.clamp(0, self.window)]
+        bias = _DISTANCE_GAIN * self.of_distance[:, distances.clamp(0, self.window)]
         bias = bias + _HIDDEN * is_hidden[:, None]
         return self.attention(slots[:, self.window :, :-1], slots[..., :-1], bias)

@@ -41,7 +41,7 @@ class NetworkConfig:
     initialization: Fixed[Literal["orthogonal", "torch"]] = "orthogonal"
     """Orthogonal weights with a small last layer, or torch's defaults."""
     normalize_observations: Fixed[bool] = False
-    """Standardise Box vectors by their running mean and spread, and clip them."""
+    """Standardise Box vectors by their running mean and standard deviation, and clip them."""
     observation_clip: Fixed[Positive | None] = 10.0
     """Where standardised observations are clipped; null for nowhere."""
     unit_free: Fixed[Annotated[bool, Formerly(False)]] = False
@@ -63,7 +63,7 @@ class NetworkConfig:
     entity_size: Fixed[Count] = 32
     """Width of each entity in the attention encoder."""
     entity_layers: Fixed[Count] = 2
-    """Rounds in which entities attend to each other."""
+    """Transformer layers in which entities attend to each other."""
     choose_from: Fixed[str | None] = None
     """The observation key whose entities a Discrete action picks from."""
     head: Fixed[Literal["standard", "simplex", "dueling"] | _OwnClass] = "standard"
@@ -79,9 +79,9 @@ class NetworkConfig:
     initial_std: Fixed[Positive] = 1.0
     """PPO, A2C: the Gaussian's standard deviation at the start, with the bounds at ±1."""
     memory: Fixed[Literal["lstm", "gru", "attention"] | _OwnClass | None] = None
-    """After the hidden layers: `lstm`, `gru`, `attention` over past steps, or your own cell."""
+    """For a recurrent policy: `lstm`, `gru`, `attention` over past steps, or your own cell."""
     memory_size: Fixed[Count] = 64
-    """Width of the memory."""
+    """Width of the recurrent or attention layer."""
     memory_window: Fixed[Count] = 16
     """How many past steps `attention` sees."""
     shared: Fixed[bool] = False
@@ -104,7 +104,7 @@ class NetworkConfig:
 
     @property
     def window(self) -> int:
-        """Of a memory that holds nothing but its last steps; else 0."""
+        """How many past steps an attention memory holds, or 0 for any other kind."""
         return self.memory_window * (self.memory == "attention")
 
     @property

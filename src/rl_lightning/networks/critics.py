@@ -31,13 +31,14 @@ _LAST_ATOM = 5.0  # in units of `ReturnUnit`
 
 
 @dataclass(frozen=True)
-class CriticDesign:
+class CriticSpec:
     """What a critic reads and how it is built, either of which may differ from the actor."""
 
     fields: Sequence[Field]
     config: NetworkConfig
 
     def network(self, outputs: int, action_inputs: int = 0, **changes: Any) -> Network:
+        """Build one critic's network, with any `changes` to its settings."""
         if action_inputs and self.config.choose_from is not None:
             raise SettingError("network.choose_from", "is for PPO, A2C, DQN, QRDQN, PQN and BC")
         config = self.config
@@ -54,7 +55,7 @@ class CriticDesign:
             raise SettingError("network.critic_hidden_sizes", error.problem) from None
 
     def memory(self) -> Network | None:
-        """For Q critics: a summary of the episode so far, after one hidden layer."""
+        """Build the recurrent network that Q critics share, or return None without one."""
         config = self.config
         if config.memory is None:
             return None
@@ -68,7 +69,7 @@ class CriticDesign:
         )
 
     def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
-        """For the keys that the policy does not see. It follows the policy's own."""
+        """Build a normaliser for the observation keys that only the critic sees."""
         return normalizer_for([f for f in self.fields if f not in policy.fields], self.config)
 
 
@@ -78,11 +79,9 @@ class ValueCritic(nn.Module):
     Those are the returns' own units until `update_units` is called.
     """
 
-    def __init__(
-        self, policy: Policy[Any], streams: int, design: CriticDesign | None = None
-    ) -> None:
+    def __init__(self, policy: Policy[Any], streams: int, design: CriticSpec | None = None) -> None:
         super().__init__()
-        design = design or CriticDesign(policy.fields, policy.config)
+        design = design or CriticSpec(policy.fields, policy.config)
         self.returns = RunningMoments((streams,))
         self.fields, self.normalizer = design.fields, design.normalizer(policy)
         self.config = config = design.config
@@ -97,18 +96,22 @@ class ValueCritic(nn.Module):
     def forward(
         self, inputs: Tensors, policy_features: Tensor, context: Context | None = None
     ) -> tuple[Tensor, Any]:
-        """The values, and the critic's own memory after each sample."""
+        """Return the values, and the critic's own hidden state after each sample."""
         if isinstance(self.body, nn.Linear):
             return self.body(policy_features), None
         values, _, states = self.body(inputs, context)
         return values, states
 
     def unnormalize(self, values: Tensor) -> Tensor:
+        """Turn the network's outputs into returns."""
         return values * self.returns.std + self.returns.mean
 
     @torch.no_grad()
     def update_units(self, returns: Tensor) -> None:
-        """Change units without changing any prediction: PopArt (van Hasselt et al., 2016)."""
+        """Update the return statistics, and keep every prediction as it is.
+
+        This is PopArt (van Hasselt et al., 2016).
+        """
         last = self.body if isinstance(self.body, nn.Linear) else self.body.output
         weight, bias = last.weight * self.returns.std[:, None], self.unnormalize(last.bias)
         self.returns.update(returns)
@@ -142,9 +145,9 @@ class QCritics(nn.ModuleList):
     """The return that each atom stands for."""
 
     def __init__(
-        self, policy: Policy[Any], design: CriticDesign | None = None, has_quantiles: bool = False
+        self, policy: Policy[Any], design: CriticSpec | None = None, has_quantiles: bool = False
     ) -> None:
-        design = design or CriticDesign(policy.fields, policy.config)
+        design = design or CriticSpec(policy.fields, policy.config)
         config = design.config
         outputs = config.quantiles if has_quantiles else config.atoms or 1
         width = (config.critic_hidden_sizes or config.hidden_sizes or (1,))[-1]
@@ -169,7 +172,7 @@ class QCritics(nn.ModuleList):
         history: Tensor | None = None,
         count: int | None = None,
     ) -> Tensor:
-        """[critics, batch] or [critics, batch, outputs], of all or of the first `count`."""
+        """Return [critics, batch] or [critics, batch, outputs], of all or of the first `count`."""
         if self._sizes:
             actions = torch.cat(
                 [*_one_hot(actions, self._sizes), actions[:, len(self._sizes) :]], 1
@@ -182,13 +185,13 @@ class QCritics(nn.ModuleList):
         return q.squeeze(2) if self._is_scalar else q
 
     def values(self, outputs: Tensor) -> Tensor:
-        """The mean over any atoms. Other outputs are returns already."""
+        """Return Q values, which for a categorical critic are the means over its atoms."""
         return (outputs.softmax(-1) * self.support).sum(-1) if self.has_atoms else outputs
 
     def frozen(
         self, inputs: Tensors, actions: Tensor, history: Tensor | None, count: int | None = None
     ) -> Tensor:
-        """Their `values`, with gradients for the actions alone."""
+        """Return Q values with gradients for the actions alone."""
         history = None if history is None else history.detach()
         if ENCODED in inputs:
             inputs = inputs | {ENCODED: inputs[ENCODED].detach()}
@@ -205,7 +208,7 @@ def _one_hot(raw: Tensor, sizes: Sequence[int]) -> list[Tensor]:
 
 
 def action_features(raw: Tensor, policy: Policy) -> Tensor:
-    """[batch, noise_size]: each choice one-hot, then each value as the environment would get it.
+    """Encode raw actions for a critic: choices one-hot, and values as the env would get them.
 
     So a sampled value beyond a bound looks like the bound itself, which is what a log holds.
     """

@@ -18,7 +18,7 @@ _block_without_user_code: ContextVar[object | None] = ContextVar("block", defaul
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether all of it is of our classes or torch's, with no method replaced."""
+    """Return whether all of it is of our classes or torch's, with no method replaced."""
     return all(
         type(part).__module__.startswith(("rl_lightning.", "torch.nn.modules."))
         and not type(part).__module__.startswith("rl_lightning.examples.")
@@ -29,7 +29,7 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def is_plain_mlp(network: Network, *, with_layer_norm: bool = False) -> bool:
-    """Whether, after its encoder, it is only linear layers and an activation that kernels have."""
+    """Return whether all after its encoder is linear layers, with tanh or ReLU."""
     hidden, output = network.hidden, network.output
     if type(hidden) is not HiddenLayers or type(output) is not OutputLayer or network.memory:
         return False
@@ -48,7 +48,7 @@ def is_plain_mlp(network: Network, *, with_layer_norm: bool = False) -> bool:
 
 
 class Fingerprint:
-    """Holds while some modules have no hooks, and the parts and weights that they had at first."""
+    """A record of some modules' parts and weights, to notice when a user changes them."""
 
     def __init__(self, *roots: nn.Module) -> None:
         self._modules = [module for root in roots for module in root.modules()]
@@ -66,6 +66,7 @@ class Fingerprint:
         )
 
     def holds(self) -> bool:
+        """Return whether the modules have no hooks, and are still made of the same parts."""
         block = _block_without_user_code.get()
         if block is None or block is not self._checked_in:
             is_hooked = has_hooks(self._modules, self._weights)
@@ -76,7 +77,7 @@ class Fingerprint:
 
 @contextmanager
 def no_user_code() -> Iterator[None]:
-    """Nobody can change a network in here, so each fingerprint is checked only once."""
+    """Mark a block in which no network can change, so each fingerprint is checked only once."""
     token = _block_without_user_code.set(object())
     try:
         yield
@@ -85,7 +86,7 @@ def no_user_code() -> Iterator[None]:
 
 
 def computed_weights(module: nn.Module) -> dict[str, Tensor]:
-    """The present value of each weight that is pruned or parametrised, under its plain name."""
+    """Return the present value of each weight that is pruned or parametrised, under its plain name."""
     weights: dict[str, Tensor] = {}
     for prefix, part in module.named_modules():
         names = list(getattr(part, "parametrizations", ()))

@@ -20,7 +20,7 @@ _ILLEGAL = -1e9  # finite, so that a probability of 0 times its logarithm is 0
 
 
 def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
-    """From [0, 1): Gumbel noise for each discrete value, then normal noise for each continuous."""
+    """Turn uniform draws into Gumbel noise for discrete values, then normal noise for the rest."""
     noise = uniform.clamp(min=_LEAST_DRAW)
     if not actions.mask_size:
         return torch.special.ndtri(noise)
@@ -34,7 +34,7 @@ def to_noise(uniform: Tensor, actions: Actions) -> Tensor:
 def draw_noise(
     shape: tuple[int, ...], actions: Actions, source: torch.device | DeviceRng
 ) -> Tensor:
-    """The same noise, from a rank's own numbers or from a device's global generator.
+    """Draw noise as `to_noise` makes it, from a rank's generator or a device's global one.
 
     A graph can hold the second.
     """
@@ -57,40 +57,45 @@ def _gumbel_(uniform: Tensor) -> Tensor:
 
 
 def hide_illegal(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Mask logits or Q values, so that an action whose `mask` is false is never chosen."""
     return scores if mask is None else torch.where(mask, scores, _ILLEGAL)
 
 
 def best_choices(scores: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    groups = (
-        scores.split(list(sizes), 1) if len(sizes) > 1 else [scores]
-    )  # of any number of entities
+    """Return the index of the highest score in each discrete part of the action."""
+    # A single choice may be among any number of entities, whatever its size in training.
+    groups = scores.split(list(sizes), 1) if len(sizes) > 1 else [scores]
     return torch.stack([group.argmax(1) for group in groups], 1).float()
 
 
 def uniform_actions(noise: Tensor, mask: Tensor | None, actions: Actions) -> Tensor:
-    """Uniform over the legal choices, or over the bounds."""
+    """Turn noise into actions that are uniform over the legal choices and the bounds."""
     gumbel, normal = noise.tensor_split([actions.mask_size], 1)
     choices = [best_choices(hide_illegal(gumbel, mask), actions.sizes)] if actions.sizes else []
     return torch.cat([*choices, torch.erf(normal / math.sqrt(2))], 1)
 
 
 class Distribution(Protocol):
+    """A distribution over raw actions, for each sample of a batch."""
+
     def sample(self, noise: Tensor | None) -> Tensor:
-        """The most likely action when `noise` is None."""
+        """Turn noise into actions. Without noise, return the most likely action."""
 
-    def log_prob(self, actions: Tensor) -> Tensor: ...
+    def log_prob(self, actions: Tensor) -> Tensor:
+        """Return the log-probability of each whole action."""
 
-    def entropy(self) -> Tensor: ...
+    def entropy(self) -> Tensor:
+        """Return each sample's entropy, summed over the parts of the action."""
 
     def parameters(self) -> Tensor:
-        """One row a sample, to store for `kl_from`."""
+        """Return one row for each sample, to store for `kl_from`."""
 
     def kl_from(self, parameters: Tensor) -> Tensor:
-        """The exact KL(other ‖ self), given the other's `parameters()`."""
+        """Return the exact KL(other ‖ self), given the other's `parameters()`."""
 
 
-class Categorical:
-    """Independent choices, whose logits lie side by side."""
+class Categorical(Distribution):
+    """Independent discrete choices, whose logits lie side by side."""
 
     def __init__(self, logits: Tensor, sizes: tuple[int, ...], mask: Tensor | None = None) -> None:
         logits, self.sizes = hide_illegal(logits, mask), sizes
@@ -121,7 +126,7 @@ class Categorical:
         return (parameters.exp() * (parameters - self.log_probs)).sum(1)
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """Independent normal values. `log_std` may be one row for the whole batch."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
@@ -134,6 +139,7 @@ class Gaussian:
         return self.log_prob_of_noise((actions - self.mean) / self.log_std.exp())
 
     def log_prob_of_noise(self, noise: Tensor) -> Tensor:
+        """Return the log-probability of the actions that `sample` makes of this noise."""
         return (-0.5 * noise.square() - (self.log_std + _HALF_LOG_TWO_PI)).sum(1)
 
     def entropy(self) -> Tensor:
@@ -148,7 +154,7 @@ class Gaussian:
         return (0.5 * ((2 * log_ratio).expm1() + distance.square()) - log_ratio).sum(1)
 
 
-class Mixed:
+class Mixed(Distribution):
     """Discrete choices and continuous values, independent of each other."""
 
     def __init__(self, discrete: Categorical, continuous: Gaussian) -> None:

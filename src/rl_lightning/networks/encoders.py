@@ -26,7 +26,7 @@ _ROWS_AT_ONCE, _NUMBERS_AT_ONCE_ON_A_DEVICE = 512, 2**27
 
 
 def image_encoder(shape: tuple[int, ...], features: int) -> nn.Sequential:
-    """The CNN of Mnih et al. (2015), or a lighter one for images too small for its strides."""
+    """Build the CNN of Mnih et al. (2015), or a lighter one for small images."""
     channels, *sides = shape
     if min(sides) >= _SMALLEST_ATARI_SIDE:
         convolutions = [
@@ -89,6 +89,7 @@ class FieldEncoder(nn.Module):
 
     @property
     def width(self) -> int:
+        """The number of features that it gives."""
         return math.prod(self.shape)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class FieldEncoder(nn.Module):
 
 
 def output_width(module: nn.Module, name: str, *batch_of_two: Any) -> int:
-    """Of a module of the user's."""
+    """Return how many features a user's module gives, by running it on a batch of two."""
     with torch.no_grad(), in_eval_mode(module):
         features = module(*batch_of_two)
     if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
@@ -158,7 +159,7 @@ class Encoder(nn.ModuleList):
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
     def with_entities(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        """Also each entity's features, by key. The keys that hold none are their context."""
+        """Return the features, and by key those of each entity. Other keys are their context."""
         first, encoders = inputs[self.keys[0]], dict(zip(self.keys, self, strict=True))
         plain = [
             x(inputs[key]).flatten(1) for key, x in encoders.items() if key not in self.set_keys

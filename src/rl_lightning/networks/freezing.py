@@ -14,7 +14,7 @@ _FOLLOWS = "_target_of"
 
 
 def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Gradients reach the arguments, but not the module's own weights."""
+    """Call a module so that gradients reach its arguments, but not its own weights."""
     if torch.compiler.is_compiling():  # which cannot follow a change of `requires_grad`
         detached = {name: weight.detach() for name, weight in module.named_parameters()}
         return torch.func.functional_call(module, detached, args, kwargs, tie_weights=False)
@@ -29,14 +29,14 @@ def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def frozen_copy(module: Module) -> Module:
-    """A target network of `module`. Batch statistics in it follow its own inputs."""
+    """Make a target network of `module`. Its batch statistics follow its own inputs."""
     target = copy.deepcopy(module).requires_grad_(False)
     vars(target)[_FOLLOWS] = module  # not as a submodule, or its weights would be saved twice
     return target
 
 
 def targets_in(algorithm: nn.Module) -> dict[str, nn.Module]:
-    """By the name of each `frozen_copy`, the network of the algorithm that it was made of."""
+    """Return the source of each target network in an algorithm, by the target's name."""
     parts = dict(algorithm.named_modules())
     followed = {name: vars(part).get(_FOLLOWS) for name, part in parts.items()}
     return {name: source for name, source in followed.items() if source in parts.values()}
@@ -50,7 +50,7 @@ def reset_targets(algorithm: nn.Module) -> None:
 
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
-    """The Polyak update: target ← (1 − share) target + share source."""
+    """Make the Polyak update: target ← (1 − share) target + share source."""
     targets, sources = dict(target.named_parameters()), dict(source.named_parameters())
     if targets.keys() == sources.keys():
         followed: list[Tensor] = [sources[name] for name in targets]

@@ -26,13 +26,16 @@ _NARROW_STD = 0.15
 
 
 def bounded_log_std(free: Tensor, at_zero: float = 0.0) -> Tensor:
-    """A sigmoid between the bounds, since a clamp has no gradient to bring a value back."""
+    """Map a free parameter to a log standard deviation within the bounds.
+
+    It is a sigmoid, since a clamp has no gradient to bring a value back.
+    """
     low, high = LOG_STD_BOUNDS
     return low + (high - low) * torch.sigmoid(free + math.log((at_zero - low) / (high - at_zero)))
 
 
-def spread_for(log_std: Tensor, initial_std: float) -> Tensor:
-    """The free parameter of a stochastic head with this log standard deviation, or the nearest."""
+def free_std_for(log_std: Tensor, initial_std: float) -> Tensor:
+    """Invert `bounded_log_std`: return the free parameter for this log standard deviation."""
     low, high = LOG_STD_BOUNDS
     at_zero = log_std.new_tensor((math.log(initial_std) - low) / (high - low))
     return torch.logit((log_std - low) / (high - low), eps=1e-4) - torch.logit(at_zero)
@@ -54,18 +57,19 @@ class Head(nn.Module, ABC):
 
     @property
     def output_size(self) -> int:
+        """How many outputs the network's last layer needs."""
         return self.actions.noise_size
 
     @abstractmethod
     def act(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Raw actions; the greedy ones when `noise` is None.
+        """Return raw actions, which are the greedy ones when `noise` is None.
 
         `noise` has Gumbel noise for each value of each choice, then normal noise for each
         continuous entry.
         """
 
     def values(self, outputs: Tensor) -> Tensor:
-        """Begins with a score for each value of each choice, if greedy actions follow from any."""
+        """Return the logits or Q values of the discrete actions, as the first columns."""
         return outputs
 
     @torch.no_grad()
@@ -75,16 +79,16 @@ class Head(nn.Module, ABC):
         output.bias.zero_()
 
     def kernel_output(self, weights: Tensor) -> Tensor:
-        """The output layer's weight or bias, as the kernel is to read it."""
+        """Return the output layer's weight or bias, as the kernel is to read it."""
         return weights
 
     def kernel_std(self) -> Tensor | None:
-        """The spread of continuous actions, if it does not depend on the outputs."""
+        """Return the standard deviation of continuous actions, if it is the same in every state."""
         return None
 
 
 class StochasticHead(Head):
-    """Logits, then the means of a Gaussian whose learned spread is the same in every state."""
+    """Logits, then the means of a Gaussian whose standard deviation is the same in every state."""
 
     variants, has_distribution, kernel = ("standard", "simplex"), True, "stochastic"
 
@@ -94,12 +98,14 @@ class StochasticHead(Head):
             self.spread = nn.Parameter(torch.zeros(actions.continuous_size))
 
     def log_std(self) -> Tensor:
+        """Return the learned log standard deviation of each continuous action."""
         return bounded_log_std(self.spread, math.log(self.config.initial_std))
 
     def kernel_std(self) -> Tensor:
         return self.log_std().exp()
 
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
+        """Return the distribution over actions that these outputs stand for."""
         sizes, logits = self.actions.sizes, self.actions.mask_size
         if not self.actions.continuous_size:
             return Categorical(outputs, sizes, mask)
@@ -145,14 +151,14 @@ class QuantileHead(Head):
         return self.scalar.output_size * self.config.quantiles
 
     def kernel_output(self, weights: Tensor) -> Tensor:
-        """That of a `QHead` with the same values."""
+        """Return the weights of a `QHead` with the same values."""
         return weights.unflatten(0, (-1, self.config.quantiles)).mean(1)
 
     def _rows(self, outputs: Tensor) -> Tensor:
         return outputs.unflatten(1, (-1, self.config.quantiles))
 
     def quantiles_of(self, outputs: Tensor, choices: Tensor) -> Tensor:
-        """[batch, quantiles], for choices of shape [batch, 1]."""
+        """Return [batch, quantiles] for the chosen actions, which are [batch, 1]."""
         index = choices[..., None].expand(-1, 1, self.config.quantiles)
         return self.scalar.values(self._rows(outputs)).gather(1, index).squeeze(1)
 
@@ -164,7 +170,7 @@ class QuantileHead(Head):
 
 
 class SquashedHead(Head):
-    """Logits, then the tanh of a Gaussian whose mean and spread both depend on the state."""
+    """Logits, then the tanh of a Gaussian whose mean and deviation both depend on the state."""
 
     kernel = "squashed"
 
@@ -174,17 +180,18 @@ class SquashedHead(Head):
 
     @torch.no_grad()
     def start_at_zero(self, output: nn.Linear) -> None:
-        """Samples then stay near 0 too."""
+        """Start with greedy actions of 0, and with samples near 0."""
         super().start_at_zero(output)
-        spread = spread_for(torch.tensor(math.log(_NARROW_STD)), 1.0)
+        spread = free_std_for(torch.tensor(math.log(_NARROW_STD)), 1.0)
         output.bias[-self.actions.continuous_size :] = spread
 
     def choices(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
+        """Return the distribution over the discrete parts of the action."""
         return Categorical(outputs[:, : self.actions.mask_size], self.actions.sizes, mask)
 
     def _gaussian(self, outputs: Tensor) -> Gaussian:
-        mean, spread = self._continuous(outputs).chunk(2, 1)
-        return Gaussian(mean, bounded_log_std(spread))
+        mean, free_std = self._continuous(outputs).chunk(2, 1)
+        return Gaussian(mean, bounded_log_std(free_std))
 
     def _continuous(self, columns: Tensor) -> Tensor:
         return columns[:, self.actions.mask_size :] if self.actions.sizes else columns
@@ -200,7 +207,7 @@ class SquashedHead(Head):
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
     def sample_with_log_prob(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the continuous entries alone."""
+        """Sample the continuous actions by reparametrisation, with their log-probability."""
         gaussian, noise = self._gaussian(outputs), self._continuous(noise)
         unsquashed = gaussian.sample(noise)
         # log(1 − tanh² u), in a form that stays finite when tanh saturates
@@ -209,7 +216,7 @@ class SquashedHead(Head):
 
 
 class DeterministicHead(Head):
-    """tanh of the outputs. Sampling adds Gaussian noise of spread `noise_std`."""
+    """The tanh of the outputs. Sampling adds Gaussian noise with a deviation of `noise_std`."""
 
     kernel = "deterministic"
     noise_std: Tensor

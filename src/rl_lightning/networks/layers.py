@@ -17,6 +17,7 @@ BYTES_PER_WEIGHT = 32  # the weight, its gradient and Adam's two moments, in act
 
 
 def initialize(module: nn.Module, config: NetworkConfig, gain: float = math.sqrt(2)) -> None:
+    """Give a module orthogonal weights and zero biases, if the settings ask for them."""
     if config.initialization == "orthogonal":
         for layer in module.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -26,7 +27,7 @@ def initialize(module: nn.Module, config: NetworkConfig, gain: float = math.sqrt
 
 
 class OutputLayer(nn.Linear):
-    """Float32 under any precision: three digits are too few for a value or a narrow Gaussian."""
+    """A last layer that stays in float32, as three digits are too few for a value."""
 
     def __init__(self, inputs: int, outputs: int, config: NetworkConfig, gain: float) -> None:
         super().__init__(inputs, outputs)
@@ -53,7 +54,10 @@ class NormalizedLinear(nn.Linear):
 
 @torch.no_grad()
 def normalize_weights(*modules: nn.Module) -> None:
-    """Weights that a norm follows can grow to no effect but a lower rate (Lyle et al., 2024)."""
+    """Scale each unit's weights to length 1, in the layers that a norm follows.
+
+    Such weights can grow with no effect but a lower learning rate (Lyle et al., 2024).
+    """
     for module in modules:
         for layer in module.modules():
             if isinstance(layer, NormalizedLinear) and layer.weight.requires_grad:
@@ -102,6 +106,6 @@ class ResidualLayers(nn.ModuleList):
 
 
 def full_precision(device: str) -> AbstractContextManager[Any]:
-    """Float32, also within a run in mixed precision."""
+    """Return a context that computes in float32, also within a run in mixed precision."""
     is_mixed = torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_mixed else nullcontext()

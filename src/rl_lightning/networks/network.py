@@ -18,7 +18,10 @@ from rl_lightning.spaces.fields import Field
 
 
 class Context(NamedTuple):
-    """Makes a flat batch of `steps × sequences` samples, in that order, into sequences."""
+    """The hidden state and episode starts that make a flat batch into sequences.
+
+    The batch has `steps × sequences` samples, in that order.
+    """
 
     state: Tensor
     """[sequences, state size], before the first step."""
@@ -44,7 +47,7 @@ _CELLS = {"lstm": _LSTMCell, "gru": nn.GRUCell}
 
 
 class Memory(nn.Module):
-    """Runs `cell(inputs, state)`, which gives the next state, along sequences.
+    """A recurrent layer, which runs `cell(inputs, state)` along sequences.
 
     A state is zeros at an episode's start, and its first `width` entries are the output.
     """
@@ -73,7 +76,7 @@ class Memory(nn.Module):
     def forward(
         self, features: Tensor, state: Tensor, starts: Tensor | None, resumed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Takes a `Context`'s parts. Gives the output of each sample, and the state after it."""
+        """Return each sample's output and the state after it, given the parts of a `Context`."""
         if starts is None:
             state = self._step(features, state)
             return state[:, : self.width], state
@@ -86,7 +89,7 @@ class Memory(nn.Module):
 
 
 class Pointer(nn.Module):
-    """Each entity's features in the light of the whole observation (Vinyals et al., 2015)."""
+    """Features for choosing an entity, given the whole observation (Vinyals et al., 2015)."""
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
@@ -97,6 +100,8 @@ class Pointer(nn.Module):
 
 
 class Activations(NamedTuple):
+    """What a network computes for a batch."""
+
     outputs: Tensor
     features: Tensor
     """What the last layer read."""
@@ -165,6 +170,7 @@ class Network(nn.Module):
     def outputs_from(
         self, features: Tensor, inputs: Tensors, entities: Tensors | None = None
     ) -> Tensor:
+        """Apply the last layer to the features, or with `choose_from`, to each entity."""
         if not self.choose_from:
             return self.output(features)
         entities = entities or self.encoder.with_entities(inputs)[1]

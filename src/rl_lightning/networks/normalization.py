@@ -55,7 +55,7 @@ class RunningMoments(nn.Module):
 
     @property
     def has_samples(self) -> bool:
-        """Once it has, asking no longer waits for the device."""
+        """Whether it has seen any. From then on, asking no longer waits for the device."""
         self._has_samples = self._has_samples or bool(self.count)
         return self._has_samples
 
@@ -182,7 +182,7 @@ def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, 
 
 
 class RewardUnit(RunningMoments):
-    """The root mean square of the rewards so far, but for zeros, so that a rare one counts as 1."""
+    """The scale of rewards: the root mean square of those so far that were not zero."""
 
     def __init__(self) -> None:
         super().__init__((), unit_free=True)
@@ -190,15 +190,19 @@ class RewardUnit(RunningMoments):
 
     @property
     def size(self) -> Tensor:
+        """The reward that counts as 1."""
         return self.mean.hypot(self.std)
 
     def observe(self, rewards: Tensor) -> None:
-        """All ranks must call this together."""
+        """Update the scale with these rewards. All ranks must call this together."""
         self.update(rewards, rewards != 0)
 
 
 class ReturnUnit(RewardUnit):
-    """A third of the largest return so far, so that atoms on ±5 leave room for better ones."""
+    """The scale of returns for a categorical critic: a third of the largest so far.
+
+    So atoms on ±5 leave room for better ones.
+    """
 
     peak: Tensor
 
@@ -211,7 +215,7 @@ class ReturnUnit(RewardUnit):
         return (self.peak / 3).where(self.peak > 0, 1.0)
 
     def observe(self, rewards: Tensor) -> None:
-        """Takes rewards, or discounted sums of them."""
+        """Update the scale with rewards, or with discounted sums of them."""
         self.peak.clamp_(min=each_ranks(rewards.abs().max().float()).max().to(self.peak.device))
 
 
@@ -265,6 +269,7 @@ class ObservationNormalizer(nn.Module):
 
     @property
     def has_samples(self) -> bool:
+        """Whether there are statistics for every key."""
         return all(each.has_samples for each in self.by_key().values())
 
     @property
@@ -273,11 +278,13 @@ class ObservationNormalizer(nn.Module):
         return self._is_unit_free and not self.has_samples
 
     def by_key(self) -> dict[str, RunningMoments]:
+        """Return the running moments of each normalised key."""
         return dict(zip(self.keys, self.moments, strict=True))  # type: ignore[arg-type]
 
     def update(
         self, observations: Mapping[str, np.ndarray | Tensor], mask: Tensor | None = None
     ) -> None:
+        """Merge these observations, or the rows that `mask` marks, into the statistics."""
         for key, moments in self.by_key().items():
             if key in observations:
                 moments.update(observations[key], mask)
@@ -291,6 +298,7 @@ class ObservationNormalizer(nn.Module):
 
 
 def normalizer_for(fields: Sequence[Field], config: NetworkConfig) -> ObservationNormalizer:
+    """Build the normaliser that the settings ask for, which may do nothing."""
     vectors = [field for field in fields if field.kind in ("vector", "entities")]
     normalized = vectors if config.normalize_observations else []
     return ObservationNormalizer(normalized, config.unit_free, clip=config.observation_clip)

@@ -51,7 +51,7 @@ class _Arguments:
         if not (tables := [field for field in self.fields if isinstance(field, EntityField)]):
             return self
         try:
-            rooms = {field.key: field.room_for(observation, is_batch) for field in tables}
+            rooms = {field.key: field.capacity_for(observation, is_batch) for field in tables}
         except UnfitValue as error:
             raise InputError(f"the policy was given {error.what}") from None
         if mask is None and self.needs_mask and isinstance(observation, Mapping):
@@ -107,16 +107,22 @@ class _Arguments:
 
 
 def split_rows(tensors: Tensors, sizes: list[int]) -> list[Tensors]:
+    """Split a batch of observations into batches of these sizes."""
     pieces = (tensor.split_with_sizes(sizes) for tensor in tensors.values())
     return [dict(zip(tensors, piece, strict=True)) for piece in zip(*pieces, strict=True)]
 
 
 def to_tensors(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
+    """Move a dict of arrays or tensors to a device."""
     return {key: to_tensor(rows, device) for key, rows in arrays.items()}
 
 
 class Policy(nn.Module, Generic[HeadType]):
-    """From an environment's raw observations to actions that it accepts."""
+    """A trained policy, which turns an environment's observations into actions that it accepts.
+
+    `load_policy` returns one. It is a plain `nn.Module`, and includes the observation normaliser,
+    any hidden state, and the action bounds.
+    """
 
     transform: Tensor
     has_inferred_spaces = False
@@ -157,27 +163,29 @@ class Policy(nn.Module, Generic[HeadType]):
         self._observes_mask = any(field.key == MASK for field in fields)
         takes_mask = bool(self.actions.sizes) and not self._observes_mask
         self._arguments = _Arguments(given_fields(fields), self.actions, masked, takes_mask)
-        self._memories: dict[Hashable, tuple[np.ndarray, Gate]] = {}
+        self._hidden_states: dict[Hashable, tuple[np.ndarray, Gate]] = {}
         """Of `act` by agent, and of `act_batch`: the hidden state, and the gate with its own."""
 
     @property
     def device(self) -> torch.device:
+        """The device that its weights are on."""
         return self.transform.device
 
     @property
     def spaces(self) -> Spaces:
+        """The observations and actions that it was made for."""
         return Spaces(self.fields, self.actions.parts, self.masked, self.has_inferred_spaces)
 
     def each(self) -> "list[Policy[Any]]":
-        """Itself, or where there are several, the policy of each team."""
+        """Return a list of itself, or where there are teams, of each team's policy."""
         return [self]
 
     def playing(self, agent: Hashable) -> "Policy[Any]":
-        """Itself, or where there are several, the policy of this agent's team."""
+        """Return itself, or where there are teams, the policy of this agent's team."""
         return self
 
     def mask_of(self, observations: Tensors) -> Tensor | None:
-        """With `env.action_masks` off, a key of this name is an input like any other."""
+        """Return which discrete actions are legal in these observations, or None for all."""
         return self.actions.legal(
             None if self._observes_mask else observations.get(MASK), observations
         )
@@ -185,23 +193,23 @@ class Policy(nn.Module, Generic[HeadType]):
     def distribution(
         self: "Policy[StochasticHead]", outputs: Tensor, observations: Tensors
     ) -> Distribution:
-        """Over the actions that are legal in these observations, from the network's outputs."""
+        """Return the distribution over the legal actions, from the network's outputs."""
         return self.head.distribution(outputs, self.mask_of(observations))
 
     def acting(self) -> AbstractContextManager[None]:
-        """Eval mode, which only a module of the user's could tell from the other."""
+        """Return a context with eval mode, which matters only to a user's own modules."""
         return in_eval_mode(self) if self.has_own_parts else nullcontext()
 
     def forward(
         self, observations: Tensors, memory: Tensor | None = None, noise: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Raw actions, greedy without `noise`, and the next memory for a batch of observations."""
+        """Return raw actions, greedy without `noise`, and the next hidden state."""
         context = None if memory is None else Context(memory)
         outputs, _, memory = self.network(self.normalizer(observations), context)
         return self.head.act(outputs, self.mask_of(observations), noise), memory
 
     def in_parts(self, values: Tensor) -> Tensors:
-        """Each part of a batch of `Actions.values`, in the environment's own shape and type."""
+        """Split a batch of `Actions.values` into parts of the env's own shapes and types."""
         tensors = {}
         for part in self.actions.parts:
             entries = values[:, self.actions.columns[part.key]]
@@ -214,7 +222,7 @@ class Policy(nn.Module, Generic[HeadType]):
         return tensors
 
     def reset(self, rows: Any = None, *, agent: Hashable = None) -> None:
-        """Call at the start of an episode. Clears all memory, or only a part of it.
+        """Clear the hidden state, or a part of it. Call this at the start of an episode.
 
         Args:
             rows: Rows of `act_batch`, as indices or as one flag a row, such as
@@ -222,11 +230,11 @@ class Policy(nn.Module, Generic[HeadType]):
             agent: An agent that `act` was given.
         """
         if rows is None and agent is None:
-            self._memories.clear()
+            self._hidden_states.clear()
         if agent is not None:
-            self._memories.pop(agent, None)
-        if rows is not None and _BATCH in self._memories:
-            (memory, gate), index = self._memories[_BATCH], as_numbers(rows, "rows")
+            self._hidden_states.pop(agent, None)
+        if rows is not None and _BATCH in self._hidden_states:
+            (memory, gate), index = self._hidden_states[_BATCH], as_numbers(rows, "rows")
             starts = np.zeros(len(memory), bool)
             try:
                 starts[index if index.size else []] = True
@@ -245,7 +253,7 @@ class Policy(nn.Module, Generic[HeadType]):
         *,
         agent: Hashable = None,
     ) -> Any:
-        """The action for one observation, ready for `env.step`.
+        """Return the action for one observation, ready for `env.step`.
 
         Sampling draws from torch's global generator. A mask inside the observation is used
         unless `action_mask` is given. Each `agent` has a memory of its own, and a policy
@@ -265,7 +273,7 @@ class Policy(nn.Module, Generic[HeadType]):
         *,
         agents: Sequence[Hashable] | None = None,
     ) -> Any:
-        """Like `act`, with a leading batch axis on each array, as in a Gymnasium vector env.
+        """Return the actions for a batch of observations, as a Gymnasium vector env gives them.
 
         Each row has a memory of its own, which `reset(rows)` clears. `agents` names each row's
         agent, for a policy trained with `env.agents.identity`.
@@ -283,18 +291,21 @@ class Policy(nn.Module, Generic[HeadType]):
         """The environment's values for a checked batch, with the memory of `owner`."""
         actor, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
         actor.actions = actions
-        memory, gate = self._memories.get(owner) or (actor.initial_state(rows), Gate(actions, rows))
+        memory, gate = self._hidden_states.get(owner) or (
+            actor.initial_state(rows),
+            Gate(actions, rows),
+        )
         if len(memory) != rows:
             raise InputError(
                 f"the policy remembers a batch of {len(memory)} rows, not {rows}; reset() it first"
             )
         _, values, memory = gate.act(actor, gate.show(arrays), memory, actor.global_noise(rows))
         if actor.memory_size or not gate.is_open:
-            self._memories[owner] = memory, gate
+            self._hidden_states[owner] = memory, gate
         return values
 
     def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "Policy[HeadType]":
-        """A new policy on the CPU, with this one's weights unless others are given."""
+        """Return a new policy on the CPU, with this one's weights unless others are given."""
         with torch.random.fork_rng(devices=[]):
             copy = Policy(self.fields, self.actions.parts, self.config, self.head_kind, self.masked)
         if weights is None:  # pruning or a parametrisation leaves keys that the copy has not
@@ -330,7 +341,7 @@ class PolicyActor(LearningActor):
         return self.policy.spaces
 
     def fit_to(self, offered: Spaces) -> Spaces:
-        """Take as many entities as these spaces hold. Returns the policy's spaces, resized so."""
+        """Resize to as many entities as these spaces hold, and return the policy's new spaces."""
         spaces = self.policy.spaces.resized_like(offered)
         self.fields, self.actions = spaces.fields, Actions(spaces.parts, self.actions.simplex)
         return spaces
@@ -347,7 +358,7 @@ class PolicyActor(LearningActor):
         return None if self.samples else self.checksum()
 
     def global_noise(self, rows: int) -> Noise | None:
-        """From torch's global generator."""
+        """Draw one step's noise from torch's global generator."""
         size = self.actions.noise_size
         return Noise(to_noise(torch.rand(rows, size), self.actions)) if self.samples else None
 
@@ -372,7 +383,7 @@ class PolicyActor(LearningActor):
         draws: Tensor | None,
         explores: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Raw actions and the next memory, on the policy's device."""
+        """Return raw actions and the next hidden state, on the policy's device."""
         with self.policy.acting():
             raw, memory = self.policy(observations, memory, draws)
         if explores is not None:

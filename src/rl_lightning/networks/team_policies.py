@@ -15,7 +15,10 @@ from rl_lightning.spaces.teams import TEAM, Place, joined_spaces
 
 
 class TeamPolicies(Policy[Any]):
-    """`act` goes to the policy of its `agent`. `forward` takes the joined rows of a batch."""
+    """A policy for each team, which together act as one.
+
+    `act` goes to the policy of its `agent`, and `forward` takes the joined rows of a batch.
+    """
 
     def __init__(
         self, members: Mapping[str, Policy[Any]], agents: Mapping[str, Sequence[Hashable]]
@@ -87,7 +90,7 @@ class TeamPolicies(Policy[Any]):
         *,
         agents: Sequence[Hashable] | None = None,
     ) -> Any:
-        """For the agents of one team."""
+        """Return the actions of a batch, whose agents are all of one team."""
         member, *others = set(map(self.playing, agents or [None]))
         if others:
             raise InputError("act_batch takes the agents of one team at a time")

@@ -133,4 +133,4 @@ def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str], *, has_parent: 
         fix = "; freeze: hidden holds its hidden layers still" if frozen == ["encoder"] else ""
         raise SettingError("freeze", f"this policy has no weights in its {frozen[0]} part{fix}")
     algorithm.warms_up_with_policy |= has_parent
-    algorithm.hold_still(frozen)
+    algorithm.freeze_parts(frozen)

@@ -59,7 +59,7 @@ class EntityField(Field):
         theirs = (other.width, other.edge_width) if isinstance(other, EntityField) else None
         return (self.width, self.edge_width) == theirs
 
-    def room_for(self, observation: Any, is_batch: bool) -> int:
+    def capacity_for(self, observation: Any, is_batch: bool) -> int:
         values = self._pick(observation)
         if self._is_packed(values):
             return values.shape[1]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rl_lightning import DQN, InputError
-from rl_lightning.engine.graphs.tracing import take_apart
+from rl_lightning.engine.graphs.tracing import flatten_tensors
 from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import GRU, fit, small, toy
@@ -55,7 +55,7 @@ def test_scheduled_n_steps_grow_in_batches_of_one_shape(network):
     reach = [int((x.next_inputs["observation"] - x.inputs["observation"]).max()) for x in batches]
     assert (reach[0], reach[-1]) == (1, 3)
     assert reach == sorted(reach)
-    assert len({take_apart(batch, []) for batch in batches}) == 1
+    assert len({flatten_tensors(batch, []) for batch in batches}) == 1
 
 
 def test_a_schedule_of_n_steps_that_ends_at_nothing_is_refused():

@@ -17,7 +17,7 @@ LAST = FOLDER / "last.ckpt"
 
 
 @contextlib.contextmanager
-def room_for(size):
+def capacity_for(size):
     """The system refuses to write more than this to a file, as a disk that fills up does."""
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -35,7 +35,7 @@ def test_a_save_that_runs_out_of_room_keeps_the_previous_checkpoint(tmp_path, ro
     path, saver = tmp_path / "last.ckpt", AtomicCheckpointIO()
     saver.save_checkpoint({"version": 1}, path)
     message = f"cannot write .*last.ckpt: {os.strerror(errno.EFBIG)}"
-    with pytest.raises(RunError, match=message), room_for(room):
+    with pytest.raises(RunError, match=message), capacity_for(room):
         saver.save_checkpoint({"version": torch.zeros(100_000)}, path)
     assert saved(path) == {"version": 1}
     assert list(tmp_path.iterdir()) == [path]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rl_lightning.experience.limits import penalized
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.functional.losses import td_loss, td_target
-from rl_lightning.networks.critics import CriticDesign, QCritics
+from rl_lightning.networks.critics import CriticSpec, QCritics
 from rl_lightning.networks.freezing import frozen_copy
 from rl_lightning.networks.policy import Policy
 
@@ -21,7 +21,7 @@ class CostCritics(nn.Module):
     the actor would circle the limit.
     """
 
-    def __init__(self, policy: Policy[Any], design: CriticDesign, costs: int) -> None:
+    def __init__(self, policy: Policy[Any], design: CriticSpec, costs: int) -> None:
         super().__init__()
         plain = replace(
             design.config, critics=costs, atoms=None, batch_norm=False, weight_norm=False
@@ -37,7 +37,7 @@ class CostCritics(nn.Module):
         history: Tensor | None,
         next_history: Tensor | None,
     ) -> Tensor:
-        """The TD error of each cost's value."""
+        """Return the TD loss of the cost critics."""
         assert batch.costs is not None
         with torch.no_grad():
             next_values = self.target(batch.next_inputs, next_actions, next_history)
@@ -47,7 +47,7 @@ class CostCritics(nn.Module):
     def penalize(
         self, values: Tensor, batch: ReplayBatch, actions: Tensor, history: Tensor | None
     ) -> Tensor:
-        """The values of these actions, less their costs' at today's multipliers."""
+        """Return the values of these actions, less each cost's value times its multiplier."""
         assert batch.multipliers is not None
         costs = self.online.frozen(batch.inputs, actions, history)
         return penalized(values, costs.T, batch.multipliers)

@@ -16,7 +16,10 @@ _NETWORK = NetworkConfig(hidden_sizes=(64, 64), activation="relu")
 
 
 class Curiosity(Novelty):
-    """A predictor learns a fixed random network. Its error is largest where it has seen least."""
+    """An intrinsic reward: the error of a predictor that learns a fixed random network.
+
+    The error is largest in the states that it has seen least.
+    """
 
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()

@@ -35,6 +35,8 @@ class TeacherConfig:
 
 
 class Distillation(Objective):
+    """A loss that pulls the policy's actions or features towards a frozen teacher's."""
+
     def __init__(self, config: TeacherConfig, student: Policy[Any], info: EnvInfo) -> None:
         super().__init__()
         self.config = config

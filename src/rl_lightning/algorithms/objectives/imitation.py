@@ -40,13 +40,13 @@ class _Demonstrated(Objective):
         return columns | to_tensors({self._name: self._steps.actions[rows]}, policy.device)
 
     def demonstrated(self, stored: Tensors) -> tuple[Tensors, Tensor]:
-        """A minibatch's demonstrations: their normalised observations and raw actions."""
+        """Return a minibatch's demonstrations: their normalised observations and raw actions."""
         inputs = {key: stored[f"{self._name}/{key}"] for key in self._steps.stored}
         return inputs, stored[self._name]
 
 
 class Cloning(_Demonstrated):
-    """−log π(a | s) on demonstrations. The algorithm weights it, by a schedule."""
+    """The behaviour cloning loss, −log π(a | s), on demonstrations."""
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
         (inputs, actions), policy = self.demonstrated(stored), self.policy
@@ -85,7 +85,10 @@ class Discriminator(_Demonstrated, Imitation):
 def imitation_objectives(
     data: ImitationConfig | None, policy: Policy[Any], has_stream: bool
 ) -> dict[str, Objective]:
-    """`has_stream` says whether any reward stream has `source: imitation`."""
+    """Build the cloning loss and the GAIL discriminator, as far as `data` asks for them.
+
+    `has_stream` says whether any reward stream has `source: imitation`.
+    """
     if data is None:
         if has_stream:
             raise SettingError("data.source", "is required by a stream with source: imitation")

@@ -38,11 +38,12 @@ class KLConfig:
 
     @property
     def is_on(self) -> bool:
+        """Whether anything uses the KL divergence."""
         return self.weight > 0 or self.stop_at is not None or self.lr_target is not None
 
 
 class KLPenalty(Objective):
-    """weight × KL(old ‖ new) (Schulman et al., 2017, section 4)."""
+    """The penalty weight × KL(old ‖ new) (Schulman et al., 2017, section 4)."""
 
     weight: Tensor
     lr_factor: Tensor
@@ -60,6 +61,7 @@ class KLPenalty(Objective):
 
     @staticmethod
     def divergence(distribution: Distribution, stored: Tensors) -> Tensor:
+        """Return the mean of the exact KL(old ‖ new) over a minibatch."""
         return distribution.kl_from(stored["old_distribution"]).mean()
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
@@ -69,7 +71,7 @@ class KLPenalty(Objective):
         return penalty, {"loss/kl_penalty": penalty, "policy/kl_weight": self.weight.clone()}
 
     def adapt(self, kl: float) -> None:
-        """Follow the KL that an iteration ended with."""
+        """Adjust the weight and the learning rate to the KL that an iteration ended with."""
         if (target := self.config.lr_target) is not None:
             # The KL grows with the square of a step, so this root goes half of the way.
             factor = (target / max(kl, 1e-12)) ** 0.25

@@ -34,6 +34,7 @@ _SCRATCH = "building-rl-lightning-"
 
 
 def cache_folder() -> Path:
+    """Return the folder in which built graphs are kept."""
     if chosen := os.environ.get("RL_LIGHTNING_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return (
@@ -43,6 +44,7 @@ def cache_folder() -> Path:
 
 
 def why_no_compiler() -> str | None:
+    """Return a message if there is no C++ compiler, and else None."""
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if shutil.which(compiler := os.environ.get("CXX", usual)) is None:
         return f"there is no C++ compiler, {compiler}"
@@ -50,6 +52,7 @@ def why_no_compiler() -> str | None:
 
 
 def why_cannot_build() -> str | None:
+    """Return why graphs cannot be built on this machine, or None if they can."""
     if reason := why_no_compiler():
         return reason
     try:
@@ -99,7 +102,10 @@ def _scratch_parent() -> Path:
 
 
 class BuildCache:
-    """One run builds a graph while others wait for it. A package appears whole or not at all."""
+    """Builds graphs and keeps them on disk.
+
+    One run builds a graph while others wait for it, and a package appears whole or not at all.
+    """
 
     def __init__(self) -> None:
         self._loaded: dict[str, Run] = {}
@@ -108,6 +114,7 @@ class BuildCache:
         self._scratch = Path()
 
     def get(self, graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Run:
+        """Return the built version of a graph, and build it first if the cache has none."""
         described = [(list(x.shape), str(x.dtype).removeprefix("torch.")) for x in inputs]
         job = {"code": graph.code, "inputs": described, "threads": torch.get_num_threads()}
         key = hashlib.sha256(json.dumps([job, _machine()]).encode()).hexdigest()[:32]

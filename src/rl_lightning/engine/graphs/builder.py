@@ -48,6 +48,7 @@ def _read_jobs(jobs: SimpleQueue[str]) -> None:
 
 
 def main() -> None:
+    """Build each graph that arrives on standard input, until that ends."""
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     jobs: SimpleQueue[str] = SimpleQueue()

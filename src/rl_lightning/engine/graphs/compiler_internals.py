@@ -18,7 +18,7 @@ Run = Callable[[list[Tensor]], list[Tensor]]
 
 
 def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """On tensors without values, so nothing changes, and reading a value is an error."""
+    """Trace a function on tensors without values, so reading a value is an error."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with sdpa_kernel(SDPBackend.MATH):  # the fused kernels count as random, even with no dropout
@@ -26,13 +26,14 @@ def trace_operations(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
 
 
 def stored(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """In memory, where the compiler would otherwise be free to work it out again at each use."""
+    """Make the compiler keep a tensor in memory, and not work it out again at each use."""
     from torch._inductor.inductor_prims import force_stride_order
 
     return force_stride_order(tensor, strides)
 
 
 def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int) -> None:
+    """Compile a module ahead of time, into a package at `path`."""
     from torch._inductor import aoti_compile_and_package, list_options
 
     options: dict[str, Any] = {
@@ -50,7 +51,7 @@ def build_package(module: nn.Module, inputs: Sequence[Tensor], path: Path, threa
 
 
 def load_package(path: Path) -> Run:
-    """Torch's own loader would import the whole compiler.
+    """Load a built package, without torch's own loader, which would import the whole compiler.
 
     This one unpacks into TMPDIR, and a run seldom ends in a way that lets it tidy up.
     """

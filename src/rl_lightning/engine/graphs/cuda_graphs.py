@@ -19,7 +19,7 @@ _TOLERANCE, _NEGLIGIBLE = 0.25, 1e-5
 
 
 class CaptureError(RunError):
-    """CUDA is left unusable, so eager steps cannot take over."""
+    """A failed capture that leaves CUDA unusable, so eager steps cannot take over."""
 
 
 class CudaGraphs:
@@ -33,7 +33,11 @@ class CudaGraphs:
     def build(
         self, graph: fx.GraphModule, batch: Sequence[Tensor], state: Sequence[Tensor], name: str
     ) -> Run:
-        """`state` is used where it lies, and left as it is. Raises if no graph does the same."""
+        """Capture a graph, and check it against eager steps.
+
+        `state` is used where it lies, and is left as it is. It raises if no graph gives the same
+        results.
+        """
         slots = [tensor.clone() for tensor in batch]
         trial = _Trial(state, self._rounding_errors)
         expected = trial.of(lambda: graph(*slots, *state))
@@ -63,6 +67,7 @@ class CudaGraphs:
         return run
 
     def capture(self, work: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+        """Record some work as a CUDA graph, and return the function that replays it."""
         self._pool = pool = self._pool or _Pool()
         _warm_up(work, pool.stream)
         captured = torch.cuda.CUDAGraph()
@@ -112,6 +117,7 @@ class _Pool:
 
 
 def fuse(graph: fx.GraphModule) -> Callable[..., Any]:
+    """Fuse a graph's operations with torch's compiler."""
     return torch.compile(graph, fullgraph=True, dynamic=False)
 
 

@@ -57,11 +57,12 @@ _DIRECTIONS: dict[type, Callable[[Tensor, State, Group], Tensor]] = {
 
 
 def can_trace(cls: type, options: Group) -> bool:
+    """Return whether a graph can step this optimizer with these options."""
     return cls in _DIRECTIONS and not options.get("dampening") and not options.get("differentiable")
 
 
 def state_of(optimizer: Optimizer, group: Group) -> State:
-    """The state of a group's one flat parameter, started as torch would start it."""
+    """Return the state of a group's one flat parameter, started as torch would start it."""
     (weights,), cls = group["params"], type(optimizer)
     is_adam = cls in (Adam, AdamW)
     wanted = {

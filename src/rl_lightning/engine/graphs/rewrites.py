@@ -32,7 +32,7 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 def blas_leaves_lanes_idle() -> bool:
-    """Torch's BLAS is Intel's, and uses only half of the width of AMD's AVX-512."""
+    """Return whether this is AMD's AVX-512, of whose width torch's BLAS uses only half."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -59,6 +59,8 @@ def _in_registers(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Rewrites(TorchFunctionMode):
+    """Replaces matrix products and tanh by forms from which the compiler makes quicker code."""
+
     def __init__(self, *, replaces_blas: bool) -> None:
         super().__init__()
         self._left_in_registers = _MOST_IN_REGISTERS * replaces_blas

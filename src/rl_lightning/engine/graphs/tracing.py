@@ -28,22 +28,25 @@ _DRAWS: dict[Any, Callable[[Tensor], Any]] = {
 }
 
 
-def take_apart(value: Any, tensors: list[Tensor]) -> Hashable:
-    """Append the tensors in dataclasses, dicts and tuples. Equal results can share a graph."""
+def flatten_tensors(value: Any, tensors: list[Tensor]) -> Hashable:
+    """Collect the tensors in a nested value, and return its structure.
+
+    Values of equal structure can share a graph.
+    """
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.dtype
     if isinstance(value, dict):
-        return *value, *[take_apart(item, tensors) for item in value.values()]
+        return *value, *[flatten_tensors(item, tensors) for item in value.values()]
     if isinstance(value, tuple | list):
-        return tuple([take_apart(item, tensors) for item in value])
+        return tuple([flatten_tensors(item, tensors) for item in value])
     if hasattr(value, "__dataclass_fields__"):
-        return take_apart(vars(value), tensors)
+        return flatten_tensors(vars(value), tensors)
     return value
 
 
 def with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    """A copy that holds other tensors, given in the order of `take_apart`."""
+    """Return a copy that holds other tensors, given in the order of `flatten_tensors`."""
     if isinstance(value, Tensor):
         return next(tensors)
     if isinstance(value, dict):
@@ -117,7 +120,7 @@ class Lifted:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """To be called as `graph(*batch tensors at batch_places, *state)`."""
+    """A traced graph, which is called as `graph(*batch tensors at batch_places, *state)`."""
 
     graph: fx.GraphModule
     batch_places: list[int]
@@ -127,10 +130,11 @@ class Traced:
     """To call before the graph: they fill the noise in `state`."""
 
     def used(self, batch: list[Tensor]) -> list[Tensor]:
+        """Return those tensors of a batch that the graph reads."""
         return [batch[place].contiguous() for place in self.batch_places]
 
     def inputs(self, batch: list[Tensor]) -> list[Tensor]:
-        """For one call, with fresh noise."""
+        """Return the arguments for one call, with fresh noise."""
         for draw in self.draws:
             draw()
         return self.used(batch) + self.state
@@ -138,7 +142,7 @@ class Traced:
 
 @dataclasses.dataclass(frozen=True)
 class TracedUpdate(Traced):
-    """Its graph returns the metrics, then any feedback."""
+    """A traced update, whose graph returns the metrics and then any feedback."""
 
     metric_names: list[str]
     feedback_names: list[str]
@@ -194,7 +198,10 @@ def trace_update(
     scheduled: Tensor,
     clipping: Clipping,
 ) -> TracedUpdate:
-    """`scheduled` holds each parameter group's rate, then the values of `learner.now`."""
+    """Trace loss, backward, clipping, optimizer step and target update as one graph.
+
+    `scheduled` holds each parameter group's rate, then the values of `learner.now`.
+    """
     update = _Update(learner, optimization, clipping)
     optimizer, groups = optimization.optimizer, optimization.optimizer.param_groups
     names: dict[Tensor, str] = {weight: name for name, weight in update.named_parameters()}
@@ -208,8 +215,8 @@ def trace_update(
     }
     in_batch: list[Tensor] = []
     state: list[Tensor] = []
-    take_apart(batch, in_batch)
-    take_apart(own, state)
+    flatten_tensors(batch, in_batch)
+    flatten_tensors(own, state)
 
     def run(*tensors: Tensor) -> list[Tensor]:
         traced_batch, traced = with_tensors((batch, own), iter(tensors))
@@ -243,18 +250,18 @@ class _Call(nn.Module):
 def trace_call(
     owner: nn.Module, function: Callable[..., Any], arguments: Any, device: torch.device
 ) -> tuple[Traced, Any]:
-    """A function without gradients, which may use the weights and buffers of `owner`.
+    """Trace a function without gradients, which may use the weights and buffers of `owner`.
 
     The second result is a pattern of what it returns, for `with_tensors`.
     """
     call, given, results = _Call(owner, function), list[Tensor](), list[Any]()
     own = {name: x.detach() for name, x in (*call.named_parameters(), *call.named_buffers())}
-    take_apart(arguments, given)
+    flatten_tensors(arguments, given)
 
     def run(*tensors: Tensor) -> list[Tensor]:
         traced_arguments, traced = with_tensors((arguments, own), iter(tensors))
         results.append(torch.func.functional_call(call, traced, traced_arguments))
-        take_apart(results[0], outputs := list[Tensor]())
+        flatten_tensors(results[0], outputs := list[Tensor]())
         return outputs
 
     copies = [x.clone(memory_format=torch.contiguous_format) for x in given]

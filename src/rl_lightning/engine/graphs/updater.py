@@ -21,7 +21,7 @@ from rl_lightning.engine.graphs.tracing import (
     NotTraceableError,
     Traced,
     TracedUpdate,
-    take_apart,
+    flatten_tensors,
     trace_call,
     trace_update,
     with_tensors,
@@ -80,7 +80,7 @@ def _attributes(module: nn.Module, *kinds: type) -> list[Any]:
 
 
 class TracedUpdater(DirectUpdater):
-    """There is a graph for each kind of batch and set of resting roles, made when first needed.
+    """Makes each update as one graph, of which there is one for each kind of batch.
 
     Graphs work on the optimizer's own state, so an update that none can honour is made eagerly.
     """
@@ -129,7 +129,7 @@ class TracedUpdater(DirectUpdater):
         self._applies = applies
 
     def before_batch(self, batch: Any) -> None:
-        """A callback has just had its turn."""
+        """Go back to eager updates if a callback has changed what the graphs assume."""
         if self._is_watched and self._applies and self._assumed:
             self.optimization.flat.reclaim_weights()
             self._stand_aside_unless(self._assumed.hold())
@@ -167,7 +167,7 @@ class TracedUpdater(DirectUpdater):
         self._send_scheduled()
         tensors: list[Tensor] = []
         stand_in, left_out = self.learner.for_graph(batch)
-        kind = take_apart(stand_in, tensors), self.learner.resting_roles()
+        kind = flatten_tensors(stand_in, tensors), self.learner.resting_roles()
         if (ready := self._graphs.get(kind)) is None:
             if kind not in self._graphs:
                 began = time.perf_counter()
@@ -195,6 +195,7 @@ class TracedUpdater(DirectUpdater):
         return None
 
     def runnable(self, traced: Traced, batch: list[Tensor], name: str = "the update") -> Run:
+        """Build a trace for the CPU, or capture it on a GPU."""
         if not self.captures:
             return self._cache.get(traced.graph, [*batch, *traced.state])
         with torch.no_grad(), full_precision(self.learner.device.type):  # the trace has its casts
@@ -202,10 +203,11 @@ class TracedUpdater(DirectUpdater):
 
     @property
     def captures(self) -> bool:
+        """Whether its graphs are CUDA graphs."""
         return self._scheduled.is_cuda
 
     def graphed(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """It runs eagerly for each new kind of arguments, and as a graph from the second time."""
+        """Wrap a function so that it runs as a graph, from the second call with like arguments."""
         seen: set[Hashable] = set()
         graphs: dict[Hashable, tuple[Traced, Run, Any] | None] = {}
         self._other_graphs.append(graphs)
@@ -218,7 +220,7 @@ class TracedUpdater(DirectUpdater):
             return None
 
         def call(*arguments: Any) -> Any:
-            kind = take_apart(arguments, tensors := list[Tensor]())
+            kind = flatten_tensors(arguments, tensors := list[Tensor]())
             if self._applies and kind in seen and not (kind in graphs or None in graphs.values()):
                 began = time.perf_counter()
                 graphs[kind] = prepare(arguments, tensors)

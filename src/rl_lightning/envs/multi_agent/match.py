@@ -49,7 +49,7 @@ class Match:
         self._advances: dict[Agent, np.ndarray] = {}
         """What a seat earned before its first move, which that move's transition will hold."""
         self._moved: set[Agent] = set()
-        self._memories: dict[Agent, np.ndarray] = {}
+        self._hidden_states: dict[Agent, np.ndarray] = {}
         self._game_steps = 0
 
     def start(
@@ -78,7 +78,7 @@ class Match:
         return [agent for agent in self.game.due if agent not in self.players]
 
     def request(self, agent: Agent) -> Request:
-        return Request(self.game.due[agent], self.rng, self._memories)
+        return Request(self.game.due[agent], self.rng, self._hidden_states)
 
     def step(self, moves: Moves) -> None:
         """Takes a move for every agent that is due."""
@@ -104,7 +104,7 @@ class Match:
             agent = turn.agent
             if agent in self.players:
                 if turn.is_last:
-                    self._memories.pop(agent, None)
+                    self._hidden_states.pop(agent, None)
                 continue
             if turn.is_last and agent not in self._moved:
                 continue

@@ -106,7 +106,7 @@ class Collector(Clock):
         return rollout
 
     def restart_episodes_of(self, steps: int) -> None:
-        """Restart all episodes if one has lasted so long, unless a time limit comes first.
+        """Restart all episodes if one has lasted `steps`, unless a time limit comes first.
 
         An env with no time limit may not be meant to be reset, and is left alone. So is one whose
         controller keeps it from mishaps.
@@ -155,6 +155,7 @@ class Collector(Clock):
         return self._info.stays_on_device and self.device == self.actor.policy.device
 
     def use_graphs(self, graphed: Graphed) -> None:
+        """Act through a CUDA graph."""
         self.actor.graph = graphed(self.actor.choose, "acting")
 
     def _count(self, rollout: Rollout) -> None:
@@ -225,7 +226,7 @@ class Collector(Clock):
         return self.rank_envs.restore(state)
 
     def outlive_fit(self) -> Callable[[bool], None]:
-        """Stay open. Returns a function that acts greedily until it is halted, and then closes.
+        """Stay open after the fit, and return a function that acts greedily until it is halted.
 
         That takes whether to start new episodes first.
         """

@@ -32,7 +32,7 @@ class EpisodeStats:
         """Which envs are in the episode that a reset began, if that may be a part of one."""
 
     def follow_streams(self, columns: Mapping[str, int]) -> None:
-        """Also sum these columns of the rewards, by the stream's name."""
+        """Keep a return for each of these columns of the rewards, by the stream's name."""
         self._summed |= {f"stream/{name}/episode_return": at for name, at in columns.items()}
         width, dtype = 2 + len(self._summed), widest_float(self._device)
         self._running = torch.zeros(self._info.rows, width, dtype=dtype, device=self._device)
@@ -42,33 +42,39 @@ class EpisodeStats:
 
     @property
     def running(self) -> Tensor:
-        """Of each episode in progress: its return, length and costs, and each stream's return."""
+        """The return, length, costs and stream returns of each episode in progress."""
         self._add_up()
         return self._running
 
     def longest_running(self) -> int:
-        """The length of the longest episode in progress."""
+        """Return the length of the longest episode in progress."""
         return int(self.running[:, 1].max())
 
     def start_episodes(self, *, are_whole: bool) -> None:
+        """Zero the running sums, for episodes that have just been reset."""
         self.running.zero_()
         self._starts_whole, self._is_first = are_whole, None
         if self._info.device is not None and (self._info.max_episode_steps or not are_whole):
             self._is_first = torch.ones(self._info.rows, dtype=torch.bool, device=self._device)
 
     def restore(self, totals: np.ndarray, is_first: np.ndarray | None) -> None:
+        """Restore the running sums from a snapshot."""
         self.running[:, : totals.shape[1]] = (
             torch.tensor(totals).to(self._running.dtype).to(self._device)
         )
         self._is_first = None if is_first is None else torch.tensor(is_first).to(self._device)
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the running sums, for a checkpoint."""
         totals = self.running.numpy(force=True).copy()
         is_first = None if self._is_first is None else self._is_first.numpy(force=True).copy()
         return {"totals": totals, "is_first": is_first}
 
     def add(self, rollout: Rollout) -> None:
-        """The sums wait until they are needed, as some algorithms collect one step at a time."""
+        """Take a rollout.
+
+        It is summed only when needed, as some algorithms collect single steps.
+        """
         self._unread.append((rollout.rewards, rollout.terminated, rollout.ended, rollout.valid))
         if len(self._unread) * rollout.ended.numel() > _MOST_UNREAD_ROWS:
             self._add_up()
@@ -99,15 +105,17 @@ class EpisodeStats:
         return is_first & ~terminated & (lengths < (self._info.max_episode_steps or 0))
 
     def latest_costs(self) -> tuple[Tensor, Tensor]:
-        """How many episodes the last `add` ended, and the sum of each of their costs."""
+        """Return how many episodes the last `add` ended, and the sum of each of their costs."""
         self._add_up()
         return self._latest[0], self._latest[self._costs]
 
     def add_reports(self, reports: Sequence[Columns]) -> None:
+        """Keep the numbers that finished episodes reported in their `info`."""
         self._reports += reports
 
     def take_metrics(self) -> dict[str, Mean]:
-        """Under the names that they are logged by, over the episodes since the last call."""
+        """Return the means over the episodes since the last call, by the names they are logged as.
+        """
         self._add_up()
         (count, *sums), self._sums = self._sums.tolist(), torch.zeros_like(self._sums)
         reported, self._reports = joined(self._reports, self.has_success), []

@@ -63,6 +63,8 @@ def _came_first(actions: ndarray, observations: ndarray) -> bool:
 
 
 class FusedRollout:
+    """Collects a whole rollout in one numba kernel, which runs both policy and env."""
+
     def __init__(self, envs: CompiledEnvs, actor: CompiledActor, gate: Gate) -> None:
         self._gate = gate
         self._envs, self._actor, self._layout = envs, actor, actor.actions
@@ -122,6 +124,7 @@ def _has_plain_actions(actions: Actions) -> bool:
 
 
 def why_not_fused(policy: Policy[Any], info: EnvInfo) -> str | None:
+    """Return why a rollout cannot be one kernel, or None if it can."""
     return (
         info.not_compiled_because
         or why_not_compiled(policy)
@@ -138,6 +141,7 @@ def _acts_in_torch(policy: Policy[Any], info: EnvInfo) -> bool:
 
 
 def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
+    """Say in words how rollouts are collected, and why."""
     reason = why_not_fused(policy, info)
     if reason is None:
         return "fused collector: compiled environment and policy in one kernel"
@@ -148,12 +152,14 @@ def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
 
 
 def make_actor(policy: Policy[Any], info: EnvInfo) -> PolicyActor:
+    """Return the quickest actor that can run this policy in these envs."""
     if info.stays_on_device and info.device != "cpu":
         return PolicyActor(policy)
     return (HostActor if _acts_in_torch(policy, info) else CompiledActor)(policy)
 
 
 def make_roll(envs: EnvBatch, actor: PolicyActor, gate: Gate) -> Roll:
+    """Return the quickest function that collects a rollout with this actor."""
     is_compiled = isinstance(envs, CompiledEnvs) and isinstance(actor, CompiledActor)
     if is_compiled and _has_plain_actions(actor.actions):
         return FusedRollout(cast(CompiledEnvs, envs), cast(CompiledActor, actor), gate)

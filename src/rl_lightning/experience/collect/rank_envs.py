@@ -21,7 +21,7 @@ from rl_lightning.spaces.values import as_numbers
 
 
 class RankEnvs:
-    """The batch, and each row's place in its episode, as arrays or tensors like the batch's own."""
+    """One rank's training envs, with each row's latest observation and hidden state."""
 
     def __init__(
         self,
@@ -53,10 +53,11 @@ class RankEnvs:
 
     @property
     def if_open(self) -> EnvBatch | None:
+        """The batch of envs, or None while it is closed."""
         return self._batch
 
     def batch(self) -> EnvBatch:
-        """Opens it if need be."""
+        """Return the batch of envs, and open it if need be."""
         if self._batch is None:
             self._batch = self._source.open(self._info, self._layout, self._rank, self._learner)
             self._curriculum.check_attributes(self._batch)
@@ -88,6 +89,7 @@ class RankEnvs:
         self._steps_played = 0
 
     def carry_on_from(self, rollout: Rollout) -> None:
+        """Keep a rollout's last observations as the start of the next."""
         is_array = isinstance(self.memory, np.ndarray)
         self.observations = {
             key: rows.numpy()[-1].copy() if is_array else rows[-1].clone()
@@ -98,6 +100,7 @@ class RankEnvs:
             self._steps_played += len(rollout.ended)
 
     def apply_curriculum(self, *, again: bool = False) -> None:
+        """Set the envs' scheduled attributes for the present step."""
         steps = self._clock.env_steps
         self._curriculum.apply(self.batch(), self.handle.num_envs, steps, again=again)
 
@@ -118,18 +121,21 @@ class RankEnvs:
         return self._spare.call_one(name, args)
 
     def can_make_room(self, longest_episode: int) -> bool:
+        """Return whether closing the envs for an evaluation would spare their episodes enough."""
         if not self._is_crowded or self._info.inexact_because is None:
             return True
         have_ended = self._steps_played > 0 and bool(self._has_ended.all())
         return all(gather(have_ended or self._steps_played >= longest_episode))
 
     def make_room(self) -> None:
+        """Save and close the envs, if `env.max_open` leaves no copy for an evaluation."""
         if self._is_crowded and self._batch is not None:
             self._stats.add_reports(self._batch.take_columns())
             self._set_aside = self.snapshot()
             self.close()
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the envs' state, with the episodes in progress if they can be saved."""
         if self._set_aside is not None:
             return self._set_aside
         batch, episodes = self.batch(), None
@@ -146,7 +152,7 @@ class RankEnvs:
         return {"episodes": episodes, "batch": batch.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> str | None:
-        """Returns the reason if episodes could not carry on, and were started afresh."""
+        """Restore a snapshot. Returns the reason if episodes had to start afresh."""
         batch, episodes = self.batch(), state["episodes"]
         if state["batch"] is not None:
             batch.load_state_dict(state["batch"])
@@ -163,6 +169,7 @@ class RankEnvs:
         return None
 
     def close(self) -> None:
+        """Close the envs."""
         batches, self._batch, self._spare = (self._batch, self._spare), None, None
         for batch in filter(None, batches):
             batch.close()

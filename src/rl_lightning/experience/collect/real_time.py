@@ -68,7 +68,7 @@ def _responsive_interpreter() -> Iterator[None]:
 
 
 class RealTimeCollector(Collector):
-    """Acts without pause from its first `collect`, until it is halted or makes room."""
+    """A collector whose thread acts without pause, until it is halted or makes room."""
 
     actor: _Follower
 
@@ -119,7 +119,7 @@ class RealTimeCollector(Collector):
         return self._rolled_in is not None
 
     def restart_episodes_of(self, steps: int) -> None:
-        """A plant is not reset for the learner's sake."""
+        """Do nothing, as a plant is not reset for the learner's sake."""
 
     def stop_acting(self) -> None:
         if self._worker is not None:

@@ -21,7 +21,10 @@ from rl_lightning.spaces.values import is_finite
 
 @dataclass
 class Rollout:
-    """Tensors of [steps, envs, ...], on the simulator's device. A *row* is `step × envs + env`."""
+    """Collected steps, as tensors of [steps, envs, ...] on the simulator's device.
+
+    A *row* is `step × envs + env`.
+    """
 
     observations: Tensors
     """One step longer than the rest. After an episode's end comes the next one's first."""
@@ -54,16 +57,18 @@ class Rollout:
     """Whether the episodes of the rollout before were abandoned, and these are new ones."""
 
     def valid_rows(self) -> Tensor | None:
-        """Their indices, or None for all."""
+        """Return the indices of the rows that are transitions, or None if all are."""
         if self.valid is None:
             return None
         return rows_that_are_set(self.valid.flatten(), self.valid_count)
 
     def discounts(self, gamma: Tensor) -> Tensor:
-        """γ to each step's length, [steps, envs, streams]. Where steps are alike, just `gamma`."""
+        """Return γ to each step's length, [steps, envs, streams], or just `gamma` if all are alike.
+        """
         return gamma if self.durations is None else gamma ** self.durations[..., None]
 
     def to(self, device: torch.device) -> "Rollout":
+        """Return the rollout on another device."""
         def moved(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: each.to(device) for key, each in value.items()}
@@ -75,7 +80,7 @@ class Rollout:
 
 
 def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
-    """In that team's own spaces. The rows of the others are invalid."""
+    """Return a rollout in one team's own spaces, with the other teams' rows invalid."""
     is_own = rollout.observations[TEAM][:-1] == index
     valid = is_own if rollout.valid is None else is_own & rollout.valid
     is_own_final = valid.flatten()[rollout.final_rows]

@@ -136,6 +136,8 @@ class ArrayLog(Log):
 
 
 class NpzLog(ArrayLog):
+    """An `.npz` file, whose arrays are read a chunk at a time."""
+
     @contextmanager
     def _opened(self) -> Iterator[zipfile.ZipFile]:
         try:
@@ -171,7 +173,7 @@ class NpzLog(ArrayLog):
 
 
 class LoadedLog(ArrayLog):
-    """One whose arrays are worked out from the file, and so are all in memory."""
+    """A log whose arrays are worked out from the file, and so are all in memory."""
 
     _loaded: dict[str, np.ndarray]
 
@@ -186,7 +188,7 @@ class LoadedLog(ArrayLog):
 
 
 class TrajectoriesLog(LoadedLog, NpzLog):
-    """As the `imitation` library saves episodes: each has one more observation than steps."""
+    """Episodes as the `imitation` library saves them, with one more observation than steps."""
 
     NAMES = frozenset({"obs", "acts", "indices", "terminal"})
 
@@ -209,7 +211,7 @@ def _in_pieces(rows: Any, size: int) -> Iterator[np.ndarray]:
 
 
 class Hdf5Log(ArrayLog):
-    """As D4RL's files are."""
+    """An HDF5 file of arrays, as D4RL's are."""
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -236,6 +238,7 @@ class Hdf5Log(ArrayLog):
 
 
 def open_file(source: str, path: Path, duration: str | None = None) -> ArrayLog:
+    """Open a file of arrays, in the format that its suffix and contents show."""
     if path.suffix.lower() in (".hdf5", ".h5"):
         return Hdf5Log(source, path, duration)
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:

@@ -52,6 +52,7 @@ class SourceConfig:
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
+        """Read a bare path, or a list of paths, as the `source`."""
         return {"source": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
     def __post_init__(self) -> None:
@@ -60,6 +61,7 @@ class SourceConfig:
 
     @property
     def sources(self) -> list[str]:
+        """The sources, as a list of strings."""
         given = self.source if isinstance(self.source, tuple) else [self.source]
         return [str(each) for each in given]
 

@@ -19,13 +19,15 @@ from rl_lightning.networks.network import Context
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import split_rows, to_tensors
 
-_MOST_UPDATES_A_CYCLE = 20
+_MOST_UPDATES_AN_ITERATION = 20
 _BYTES_AT_ONCE = 2**19
 _MOST_MEASURED_STEPS = 1024
 
 
 @dataclass(frozen=True)
 class LoggedBatch:
+    """A batch of logged steps, on the policy's device."""
+
     inputs: Tensors
     """Normalised observations."""
     next_inputs: Tensors
@@ -35,17 +37,19 @@ class LoggedBatch:
 
     @property
     def actions(self) -> Tensor:
+        """The logged actions, raw."""
         return self.columns["actions"]
 
     @property
     def context(self) -> Context | None:
+        """The hidden state and episode starts, for a recurrent policy."""
         if "memory" not in self.columns:
             return None
         return Context(self.columns["memory"], self.columns["starts"])
 
 
 class LoggedDataset(IterationDataset[LoggedBatch]):
-    """Uniformly drawn steps. With a `gamma`, as transitions."""
+    """Batches of uniformly sampled steps. With a `gamma`, they are whole transitions."""
 
     def __init__(
         self,
@@ -70,8 +74,8 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         return self.iteration_steps
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
-        """Schedules move once an iteration, so an iteration is at most a hundredth of the run."""
-        most = max(1, min(_MOST_UPDATES_A_CYCLE, self.total_steps // 100))
+        """Also keep an iteration to a hundredth of the run, as schedules move once in each."""
+        most = max(1, min(_MOST_UPDATES_AN_ITERATION, self.total_steps // 100))
         self.iteration_steps = max(count for count in range(1, most + 1) if steps % count == 0)
         super().size_epochs(steps, accumulate)
 
@@ -106,6 +110,7 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         return [LoggedBatch(*piece) for piece in zip(*pieces, strict=True)]
 
     def batch_of(self, rows: np.ndarray) -> LoggedBatch:
+        """Read these rows as a batch."""
         device = self.inputs.policy.device
         if self._gamma is None:
             taken = to_tensors({"actions": self.steps.actions[rows]}, device)
@@ -115,7 +120,7 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         return LoggedBatch(self.inputs(now), self.inputs(following), to_tensors(columns, device))
 
     def held_out(self) -> Iterator[tuple[LoggedBatch, np.ndarray]]:
-        """The same batches at each call, and which of their rows count."""
+        """Yield the same held-out batches at each call, and which of their rows count."""
         rows, size = self.parts.measured_rows, self.batch_size * self._batches_at_once
         for first in range(0, len(rows), size):
             some = rows[first : first + size]
@@ -136,7 +141,7 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
 
 
 class SequenceDataset(LoggedDataset):
-    """Each column of a batch plays through one random episode after another, like an env.
+    """Batches for a recurrent policy, whose columns each play one episode after another.
 
     The memory that an update ends with is where the next begins, so a cue from far earlier in
     the episode is still there, as it will be when the policy acts.
@@ -174,7 +179,7 @@ class SequenceDataset(LoggedDataset):
         return LoggedBatch(batch.inputs, {}, batch.columns | context)
 
     def held_out(self) -> Iterator[tuple[LoggedBatch, np.ndarray]]:
-        """Episodes side by side. The reader should give back each batch's memory as feedback."""
+        """Yield held-out episodes side by side. Give each batch's hidden state back as feedback."""
         if not len(episodes := self.parts.held_out_episodes[: self.batch_size]):
             return
         firsts, lasts = self.steps.first_rows(episodes), self.steps.ends[episodes]

@@ -30,15 +30,18 @@ METADATA = "metadata.json"
 
 
 def minari_root() -> Path:
-    """Where Minari keeps datasets by id. Its own function for this would create the folder."""
+    """Return where Minari keeps datasets. Its own function would create the folder."""
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
 
 
 def minari_storage() -> Any:
+    """Import Minari's storage class, or name the extra that has it."""
     return import_extra("minari.dataset.minari_storage", "minari").MinariStorage
 
 
 class MinariLog(Log):
+    """A Minari dataset on this machine."""
+
     def __init__(self, source: str, folder: Path, duration: str | None = None) -> None:
         """`folder` holds the metadata."""
         self.source, self._duration = source, duration
@@ -106,11 +109,12 @@ class MinariLog(Log):
 
 
 def is_minari_id(text: str) -> bool:
+    """Return whether a text looks like `namespace/name-v0`."""
     return re.fullmatch(r"([\w-]{2,}/)*[\w-]+-v\d+", text) is not None
 
 
 def open_logs(config: SourceConfig, duration: str | None = None) -> list[Log]:
-    """`duration` names the array, column or entry of `info` that has each step's length."""
+    """Open each source. `duration` names the array, column or `info` key of a step's length."""
     if config.columns and not any(map(is_table, config.sources)):
         raise SettingError("data.columns", "is for a CSV or Parquet file")
     logs = [open_log(source, config.columns, duration) for source in config.sources]
@@ -121,10 +125,12 @@ def open_logs(config: SourceConfig, duration: str | None = None) -> list[Log]:
 
 
 def is_table(source: str) -> bool:
+    """Return whether a source is a CSV or Parquet file, by its suffix."""
     return Path(source).suffix.lower() in TABLE_SUFFIXES
 
 
 def open_log(source: str, columns: ColumnsConfig | None = None, duration: str | None = None) -> Log:
+    """Open one source, in whichever format it is."""
     path = Path(source).expanduser()
     if is_table(source) and path.exists():
         from rl_lightning.experience.logged.table_files import TableLog  # it imports pandas

@@ -16,7 +16,7 @@ _FEW_CATEGORIES, _MOST_CATEGORIES = 10, 10_000
 
 
 def spaces_of(logs: Sequence[Log]) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
-    """Those that a log stores, or else the smallest that hold the data."""
+    """Return the spaces that a log stores, or else the smallest that hold the data."""
     for log in logs:
         if stored := log.spaces():
             return stored
@@ -106,7 +106,7 @@ def _actions(column: _Column) -> spaces.Space[Any]:
 
 
 def describe_action_ranges(actions: Actions) -> str:
-    """For a run to say what it took the action space to be."""
+    """Say in words what the action space was taken to be."""
     return "; ".join(
         f"{part.key} is {'a choice' if part.sizes else 'continuous'} {describe_bounds(part)}"
         for part in actions.parts

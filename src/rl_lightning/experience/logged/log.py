@@ -19,17 +19,20 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
 
 
 class Chunk(NamedTuple):
+    """Some consecutive rows of a log."""
+
     first: int
     """The number of its first row."""
     columns: Arrays
 
 
 def column_name(array: str, path: KeyPath) -> str:
-    """A key of a Dict or Tuple space has a column of its own, as in `observations.position`."""
+    """Name the column for a key of a Dict or Tuple space, as in `observations.position`."""
     return ".".join([array, *map(str, path)])
 
 
 def flatten_columns(name: str, tree: Any) -> dict[str, Any]:
+    """Turn nested arrays into columns with dotted names."""
     if isinstance(tree, Mapping | tuple):
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
         return {
@@ -39,6 +42,8 @@ def flatten_columns(name: str, tree: Any) -> dict[str, Any]:
 
 
 class Log(ABC):
+    """A source of logged steps, which is read a chunk at a time."""
+
     source: str
     """As the user gave it."""
     name: str
@@ -50,26 +55,30 @@ class Log(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """Every column, in order and unchecked."""
+        """Yield all rows in order, with every column, unchecked."""
 
     def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]] | None:
-        """Of observations and of actions, if the format stores them."""
+        """Return the observation and action spaces, if the format stores them."""
         return None
 
     def unread_numbers(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The ignored arrays that have one number for each step, with their names."""
+        """Yield the ignored arrays that have one number for each step, with their names."""
         return iter(())
 
     def place(self, row: int) -> str:
+        """Name a row as the user would look it up."""
         return f"row {row}"
 
     def lacks(self, array: str) -> str:
+        """Say that an array is missing, in the format's own terms."""
         return f"it has no array {array}"
 
     def error(self, problem: str) -> InputError:
+        """Make an error that names this source."""
         return InputError(f"{self.source}: {problem}")
 
     def error_at(self, column: str, row: int | None, what: str) -> InputError:
+        """Make an error that names this source, a column and a row."""
         place = "" if row is None else f", {self.place(row)}"
         return self.error(f"{column}{place}: {what}")
 

@@ -47,6 +47,8 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 class CheckedChunk:
+    """Reads the columns of one chunk, and names the row and column of any fault."""
+
     def __init__(self, log: Log, chunk: Chunk) -> None:
         self._log, (self._first, self._columns) = log, chunk
         self.rows = len(next(iter(self._columns.values())))
@@ -70,6 +72,7 @@ class CheckedChunk:
             raise self._log.error_at(name, row, what) from None
 
     def observations(self, array: str, fields: Sequence[Field]) -> Arrays:
+        """Read these fields of the observations, or of the next ones."""
         arrays = {}
         for field in fields:
             with self._column(column_name(array, field.path)) as values:
@@ -77,7 +80,7 @@ class CheckedChunk:
         return arrays
 
     def masks(self, column: str | None, actions: Actions, needed: np.ndarray | bool) -> Arrays:
-        """Without the column, and in rows where no action is `needed`, every choice is legal."""
+        """Read the action masks. Without the column, or where none is `needed`, all are legal."""
         if column not in self._columns:
             return {MASK: np.ones((self.rows, actions.mask_size), bool)}
         assert column is not None
@@ -90,7 +93,7 @@ class CheckedChunk:
     def actions(
         self, actions: Actions, masks: np.ndarray | None, *, any_box: bool = False
     ) -> np.ndarray:
-        """Raw actions, [rows, width]: the inverse of `Actions.values`."""
+        """Read the actions as raw ones, [rows, width]: the inverse of `Actions.values`."""
         raw = np.empty((self.rows, actions.width), np.float32)
         offsets = np.cumsum((0, *actions.sizes))
         for part in actions.parts:
@@ -112,16 +115,18 @@ class CheckedChunk:
         return raw
 
     def rewards(self, size: int | None) -> np.ndarray:
+        """Read the rewards, and sum a vector reward."""
         with self._column("rewards", None if size is None else (size,)) as values:
             return _finite(values).reshape(self.rows, -1).sum(1)
 
     def durations(self) -> np.ndarray:
+        """Read the length of each step."""
         with self._column(DURATIONS, (1,)) as values:
             _refuse(values, _finite(values) < 0, "which is a negative length")
             return values[:, 0]
 
     def end_flags(self) -> tuple[np.ndarray, np.ndarray]:
-        """Terminated and truncated. `dones` stands for whatever ends the other flags leave open."""
+        """Read terminated and truncated. `dones` stands for the ends that those leave open."""
         terminated, truncated, done = map(self._flags, (*FLAGS, DONES))
         if FLAGS[0] not in self._columns:
             return done & ~truncated, truncated
@@ -158,7 +163,7 @@ def read_steps(
     fields: Sequence[Field] | None = None,
     to_estimate: bool = False,
 ) -> LoggedSteps:
-    """Every array is checked. Only with `transitions` are rewards and next observations needed.
+    """Read and check logs for a policy. Only `transitions` need rewards and next observations.
 
     `fields` are the policy's unless they are given. Steps `to_estimate` a value from have rewards
     too, and may have continuous actions that the policy cannot take.

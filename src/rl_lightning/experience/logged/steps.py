@@ -19,13 +19,15 @@ _CPU = torch.device("cpu")
 
 
 def is_time_limit(lengths: np.ndarray) -> bool:
-    """Whether so many episodes have the greatest length that a limit may have ended them."""
+    """Return whether so many episodes have the greatest length that a limit may have ended them."""
     return bool((lengths == lengths.max()).sum() >= max(2, 0.05 * len(lengths)))
 
 
 @dataclass(frozen=True)
 class LoggedSteps:
-    """A step's next observation is in the next row, or in `finals` if the step is an end.
+    """Logged steps in memory.
+
+    A step's next observation is in the next row, or in `finals` if the step is an end.
 
     An end is a termination, a truncation, or any step whose next observation is not in the next
     row. So shuffled transitions are episodes of one step.
@@ -57,23 +59,27 @@ class LoggedSteps:
 
     @property
     def bytes_per_observation(self) -> int:
+        """The size of one observation, as a policy reads it."""
         return sum(array.nbytes for array in self.observations(np.zeros(1, int)).values())
 
     def _widened(self, arrays: Arrays) -> Arrays:
         return {key: rows.astype(self.dtypes[key], copy=False) for key, rows in arrays.items()}
 
     def observations(self, rows: np.ndarray) -> Arrays:
+        """Return the observations in these rows."""
         return self._widened({key: array.take(rows, 0) for key, array in self.stored.items()})
 
     def clip_rewards(self, limit: float | None) -> None:
+        """Clip the rewards to ±`limit`, in place."""
         if limit is not None:
             self.rewards.clip(-limit, limit, out=self.rewards)
 
     def first_rows(self, episodes: np.ndarray) -> np.ndarray:
+        """Return the first row of each of these episodes."""
         return np.where(episodes > 0, self.ends[episodes - 1].astype(np.int64) + 1, 0)
 
     def transitions(self, rows: np.ndarray, gamma: float, n_steps: int = 1) -> Transitions:
-        """Σ γᵏ rₖ up to n steps or the episode's end, and where that leads."""
+        """Return the n-step transitions that start in these rows."""
         rewards, discounts, reached = n_step_returns(
             torch.from_numpy(rows),
             torch.from_numpy(self.rewards[:, None]),
@@ -104,6 +110,7 @@ class LoggedSteps:
         return ~np.roll(self.ended, 1)
 
     def checksum(self, *, with_masks: bool = True) -> int:
+        """Return a checksum of the data, by which a resume notices a change."""
         arrays: Sequence[np.ndarray] = [
             *(
                 x
@@ -123,13 +130,14 @@ class LoggedSteps:
         return checksum
 
     def describe(self) -> str:
+        """Say how many steps and episodes there are."""
         if not self.knows_episodes:
             return f"{len(self):,} steps"
         return f"{len(self):,} steps in {len(self.ends):,} episode{'s' * (len(self.ends) > 1)}"
 
 
 class Split:
-    """Neighbouring steps are alike, so whole episodes are held out, or else stretches of rows.
+    """Which steps are held out: whole episodes, or else stretches of rows, as neighbours are alike.
 
     The choice does not depend on a run's seed, so that runs on the same data can be compared.
     """
@@ -154,12 +162,14 @@ class Split:
         """Enough of the held-out rows to measure a loss at each epoch."""
 
     def training_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Sample rows that are not held out."""
         rows = rng.integers(len(self._steps), size=count)
         while len(redraw := np.flatnonzero(self.is_held_out[rows])):
             rows[redraw] = rng.integers(len(self._steps), size=len(redraw))
         return rows
 
     def training_episodes(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Sample episodes that are not held out."""
         ends = self._steps.ends
         episodes = rng.integers(len(ends), size=count)
         while len(redraw := np.flatnonzero(self.is_held_out[ends[episodes]])):

@@ -21,11 +21,11 @@ _CHANGE_MONTHS = (3, 4, 9, 10, 11)
 
 
 class BadCell(ValueError):
-    """Its text names the row and the column."""
+    """A cell that cannot be read. Its text names the row and the column."""
 
 
 def refuse(cells: pd.Series, is_wrong: Any, why: str) -> None:
-    """The index of `cells` has the numbers of the rows."""
+    """Raise `BadCell` for the first wrong cell, if there is one. The index has the row numbers."""
     if np.any(is_wrong):
         row = cells.index[np.asarray(is_wrong)].min()
         is_empty = np.ndim(cells[row]) == 0 and (pd.isna(cells[row]) or cells[row] == "")
@@ -34,7 +34,7 @@ def refuse(cells: pd.Series, is_wrong: Any, why: str) -> None:
 
 
 def as_number(text: str) -> float:
-    """Or NaN. Python's own reading is exact, so a table gives the same run as its arrays."""
+    """Read a number, or return NaN. Python's reading is exact, so a table equals its arrays."""
     try:
         return float(text)
     except (TypeError, ValueError):
@@ -90,7 +90,7 @@ def _numbers_or_nan(cells: pd.Series, table: pd.DataFrame, delimiter: str) -> np
 
 
 def read_numbers(cells: pd.Series, table: pd.DataFrame, delimiter: str) -> np.ndarray:
-    """[rows, entries], where each cell holds one number or a list of them."""
+    """Read a column as [rows, entries], where each cell holds one number or a list of them."""
     first = cells.iloc[0]
     if isinstance(first, list | np.ndarray) or str(first).startswith(("[", "(")):
         lists = [*map(_entries, cells)]
@@ -136,7 +136,7 @@ def _date_readings(text: pd.Series) -> list[np.ndarray]:
 def order_in_time(
     cells: pd.Series, episodes: np.ndarray, table: pd.DataFrame, delimiter: str
 ) -> np.ndarray:
-    """The order of rows that are already grouped by episode."""
+    """Return the order of rows that are already grouped by episode."""
     text = cells.astype(str)
     is_number = np.isfinite(as_number(re.sub("[., ']", "", _plain(text[:1]).iloc[0])))
     if cells.dtype.kind in "ium" and cells.notna().all():  # a float would round nanoseconds

@@ -54,7 +54,7 @@ def _are_numbers(cells: Iterable[str]) -> bool:
 
 
 class TableLog(LoadedLog):
-    """Its rows are put in order, by episode and then by time."""
+    """A CSV or Parquet file, whose rows are put in order by episode and then by time."""
 
     def __init__(
         self, source: str, path: Path, columns: ColumnsConfig, duration: str | None = None

@@ -25,7 +25,7 @@ from rl_lightning.spaces.fields import MASK
 
 @dataclass(frozen=True)
 class RecordedEpisode:
-    """Observations and masks have one more row than there are steps."""
+    """One played episode. Its observations and masks have one more row than it has steps."""
 
     seed: int
     observations: Any
@@ -38,16 +38,20 @@ class RecordedEpisode:
     """Empty, or the length of each step under the key of `env.duration`."""
 
     def flags(self) -> dict[str, np.ndarray]:
+        """Return the terminations and truncations, with a row for each step."""
         is_last = np.arange(len(self.rewards)) == len(self.rewards) - 1
         return {"terminations": is_last & self.terminated, "truncations": is_last & self.truncated}
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The file or Minari dataset that a recording goes to."""
+
     source: str
     path: Path
 
     def write(self, episodes: Iterable[RecordedEpisode], env: gymnasium.Env) -> None:
+        """Write the episodes. Nothing appears until all are written."""
         if self.path.suffix == ".npz":
             _write_npz(episodes, self.path)
             return
@@ -69,7 +73,7 @@ def _slug(name: str) -> str:
 
 
 def destination_for(output: str | os.PathLike[str] | None, env_name: str) -> Destination:
-    """Refuses, before anything is played, what could not be written."""
+    """Choose where to record, and refuse a place that could not be written."""
     if output is None:
         ids = (f"{_slug(env_name)}/recorded-v{number}" for number in itertools.count())
         output = next(each for each in ids if not (minari_root() / each).exists())

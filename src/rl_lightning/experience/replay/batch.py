@@ -11,6 +11,8 @@ from rl_lightning.networks.normalization import Tensors
 
 @dataclass(frozen=True)
 class ReplayBatch:
+    """A batch of transitions from the replay buffer, as an off-policy loss receives it."""
+
     inputs: Tensors
     """Normalised observations."""
     actions: Tensor
@@ -35,24 +37,26 @@ class ReplayBatch:
     """Under limits: today's weight of each cost."""
 
     def through(self, network: Network) -> "Outputs":
+        """Run a network on this batch. Ask the result for `now()` or `next()`."""
         return Outputs(self, network)
 
 
 class Outputs:
-    """A network's outputs for a batch. With memory, it has seen the steps before each one."""
+    """A network's outputs for a batch. A recurrent one has seen the steps before each."""
 
     def __init__(self, batch: ReplayBatch, network: Network) -> None:
         self._batch, self._network = batch, network
         self._unrolled = _unroll(batch, network) if network.memory_size else None
 
     def now(self) -> Tensor:
+        """Return the outputs at the observations that were acted on."""
         if self._unrolled is None:
             return self._network(self._batch.inputs).outputs
         return self._unrolled.index_select(0, self._batch.places["rows"])
 
     @torch.no_grad()
     def next(self) -> Tensor:
-        """At the observations that the transitions reached, without gradients."""
+        """Return the outputs at the observations that were reached, without gradients."""
         if self._unrolled is None:
             return self._network(self._batch.next_inputs).outputs
         return self._unrolled.index_select(0, self._batch.places["next_rows"])

@@ -74,7 +74,7 @@ class ReplayBuffer:
     def bytes_per_step(
         shapes: Shapes, action_width: int, frame_stack: int = 1, memory_size: int = 0
     ) -> int:
-        """With the defaults, that is also the size of an observation's row in a batch."""
+        """Return the bytes that a step takes. With the defaults, that is a batch's row too."""
         frames = {key: 1 if key in _NEVER_STACKED else frame_stack for key in shapes}
         return 4 * (action_width + memory_size) + 10 + sum(
             math.prod(shape) * np.dtype(dtype).itemsize // frames[key]
@@ -83,7 +83,7 @@ class ReplayBuffer:
 
     @property
     def is_empty(self) -> bool:
-        """A device is asked only until it has a transition."""
+        """Whether it holds no transition. A GPU is asked only until it has one."""
         if is_on_host(self.is_transition):
             flags = self.is_transition.numpy()
             return not flags[flags.argmax()]  # which stops at the first
@@ -134,7 +134,7 @@ class ReplayBuffer:
             write_rows(indices, (frames, newest))
 
     def read(self, indices: Tensor) -> Tensors:
-        """The observations at these indices."""
+        """Return the observations at these indices."""
         if self.frame_stack == 1:
             return {key: frames.index_select(0, indices) for key, frames in self.frames.items()}
         back = torch.arange(self.frame_stack - 1, -1, -1, device=self.device)
@@ -147,19 +147,23 @@ class ReplayBuffer:
         }
 
     def later(self, indices: Tensor, steps: Tensor | int) -> Tensor:
+        """Return the indices so many steps later in the same env."""
         return (indices + self.envs * steps) % self.size
 
     def steps_between(self, indices: Tensor, later: Tensor) -> Tensor:
+        """Return how many steps later the second indices are than the first."""
         return (later - indices) % self.size // self.envs
 
     def steps_to_newest(self, indices: Tensor) -> Tensor:
+        """Return how many steps each index is before its env's newest observation."""
         return self.steps_between(indices, self.index.cursors[indices % self.envs])
 
     def n_step(self, indices: Tensor, gamma: float, n: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The rewards and discounts of `Transitions`, and the indices reached."""
+        """Return the rewards and discounts of `Transitions`, and the indices reached."""
         return n_step_returns(indices, *self._without_spare, self.envs, gamma, n)
 
     def transitions(self, indices: Tensor, gamma: float, n_steps: int) -> Transitions:
+        """Return the n-step transitions that start at these indices."""
         rewards, discounts, reached = self.n_step(indices, gamma, n_steps)
         actions = self.actions.index_select(0, indices)
         return Transitions(self.read(indices), actions, rewards, discounts, self.read(reached))
@@ -181,13 +185,14 @@ class ReplayBuffer:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """On the host these are views, not copies."""
+        """Return its contents, which on the host are views and not copies."""
         filled = int(self.index.filled)
         columns = {name: x[:filled].numpy(force=True) for name, x in self._columns().items()}
         cursors = self.index.cursors.numpy(force=True)
         return {"filled": filled, "cursors": cursors, "columns": columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the contents that `state_dict` gave."""
         saved = {key: state["columns"][f"observation/{key}"] for key in self.frames}
         if any(saved[key].ndim > frames.ndim for key, frames in self.frames.items()):
             # Format 2 kept whole stacks where a time limit was outside the stack's wrapper.

@@ -20,7 +20,7 @@ from rl_lightning.core.validation import (
 
 @group
 class ReplayConfig:
-    """Each iteration collects `steps` from every env, then makes `updates`."""
+    """The replay buffer. Each iteration collects `steps` from every env, then makes `updates`."""
 
     capacity: Fixed[Count] = 100_000
     """Transitions kept by each training process."""
@@ -62,7 +62,7 @@ class ReplayConfig:
             raise SettingError("noise", "needs noise_steps, the longest that it lasts")
 
     def for_envs(self, envs: int) -> Self:
-        """With the batch size that this many envs give."""
+        """Return these settings with the batch size that so many envs give."""
         return replace(
             self, batch_size=max(self.batch_size, round((self.batch_per_env or 0) * envs))
         )
@@ -74,16 +74,20 @@ class ReplayConfig:
 
     @property
     def most_n_steps(self) -> int:
+        """The largest n that the n-step returns reach in a run."""
         return round(max(self._n_steps_ends))
 
     def n_steps_at(self, step: int, total_steps: int) -> int:
+        """Return the n of the n-step returns at this env step."""
         return round(value_at(self.n_steps, step, total_steps))
 
     def check_size(self, bytes_per_step: int, bytes_per_row: int) -> None:
+        """Refuse a buffer or a batch that would not fit in memory."""
         check_memory("replay.capacity", self.capacity * (bytes_per_step + 32 * self.prioritized))
         check_memory("replay.batch_size", 2 * self.batch_size * bytes_per_row)
 
     def check_fits(self, envs: int, frame_stack: int, memory: bool) -> None:
+        """Refuse a capacity or a batch that is too small for these envs."""
         least = envs * (2 * self.steps + frame_stack + 2)
         if self.capacity < least:
             raise SettingError(

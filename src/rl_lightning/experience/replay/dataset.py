@@ -36,7 +36,7 @@ from rl_lightning.spaces.fields import Field
 
 
 def stored_state_size(policy: Policy[Any]) -> int:
-    """A burn-in that is as long as its window gives attention the very state that it had."""
+    """Return the size of the hidden state to store. Attention needs none, given its burn-in."""
     return 0 if policy.config.window else policy.memory_size
 
 
@@ -137,13 +137,16 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
             self.collector.use_graphs(graphed)
 
     def epsilon_at(self, step: int) -> float:
-        """The chance of a random action. Its schedule counts from step 0, warm-up included."""
+        """Return the chance of a random action.
+
+        Its schedule counts from step 0, warm-up included.
+        """
         if step < self._config.warmup_steps:
             return self._warm_up_epsilon
         return value_at(self._epsilon, step, self.total_steps)
 
     def take_feedback(self, feedback: Tensors) -> None:
-        """The last batch's TD errors. They are read later, so an update waits for no device."""
+        """Keep the last batch's TD errors. They are read later, so an update waits for no GPU."""
         self._last_errors = feedback["td_errors"].detach()
 
     def iteration(self) -> Iterator[ReplayBatch]:

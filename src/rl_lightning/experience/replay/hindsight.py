@@ -25,7 +25,7 @@ _CHECKED_REWARDS = 256
 
 
 def goal_fields(info: EnvInfo, name: str, seen: Sequence[Field]) -> list[Field]:
-    """The two goals. Refuses an environment, or a policy, that hindsight cannot work with."""
+    """Return the achieved and desired goals, or refuse an env that hindsight cannot use."""
     fields = {field.key: field for field in info.fields}
     lacks = [f"the observation key {key}" for key in (ACHIEVED, DESIRED) if key not in fields]
     if "compute_reward" not in info.goal_methods:
@@ -47,7 +47,7 @@ def goal_fields(info: EnvInfo, name: str, seen: Sequence[Field]) -> list[Field]:
 
 
 class GoalMethod:
-    """`compute_reward` or `compute_terminated`, for many pairs of goals.
+    """Calls `compute_reward` or `compute_terminated` for many pairs of goals.
 
     Many take only one pair, and some of those return nonsense for a batch. So it is given whole
     batches only once it has answered one as it answers pair by pair.
@@ -68,7 +68,8 @@ class GoalMethod:
         return answers
 
     def is_abstract(self, goals: ndarray) -> bool:
-        """Whether the environment only inherits it from a class that does not implement it."""
+        """Return whether the environment only inherits it from a class that does not implement it.
+        """
         try:
             self(goals, goals)
         except RunError as error:
@@ -185,7 +186,7 @@ class Hindsight:
         n_steps: int,
         rng: np.random.Generator,
     ) -> Transitions:
-        """A share of them aim at a goal that was reached later in the same episode."""
+        """Return transitions, a share of which aim at a goal reached later in their episode."""
         stored, indices, n_step = (
             _Stored(buffer),
             sampled.numpy(),

@@ -31,7 +31,7 @@ class PinkNoise:
 
 
 class HeldNoise:
-    """Each env repeats a draw for n ≤ `longest` steps, with a chance in proportion to 1/n².
+    """Noise that each env repeats for n ≤ `longest` steps, with a chance in proportion to 1/n².
 
     That is how FlashSAC explores (Kim et al., 2026).
     """

@@ -49,6 +49,7 @@ class Demonstrations:
         self.steps.clip_rewards(reward_clip)
 
     def rows_in_batch(self, batch_size: int, env_steps: int, total_steps: int) -> int:
+        """Return how many rows of a batch are demonstrations at this step."""
         return min(round(batch_size * value_at(self.share, env_steps, total_steps)), batch_size - 1)
 
     def appended_to(
@@ -62,7 +63,7 @@ class Demonstrations:
         n_steps: int,
         rng: np.random.Generator,
     ) -> tuple[Transitions, Tensor]:
-        """`own` holds several batches. Each is followed by `rows` demonstrations of weight 1."""
+        """Append `rows` demonstrations of weight 1 to each of the batches in `own`."""
         drawn = rng.integers(len(self.steps), size=batches * rows)
         demonstrated = self.steps.transitions(drawn, gamma, n_steps)
 
@@ -77,6 +78,8 @@ class Demonstrations:
 
 
 class Sequences(NamedTuple):
+    """Where the sequences of a recurrent batch lie in the replay buffer."""
+
     indices: Tensor
     """[steps, sequences]: the burn-in, the steps to learn from, and the n that targets reach."""
     starts: Tensor
@@ -95,7 +98,7 @@ def sequences_from(
     transitions: int,
     rng: DeviceRng,
 ) -> Sequences:
-    """A sequence from each first index. It runs on into the env's next episodes."""
+    """Return a sequence from each first index. It runs on into the env's next episodes."""
     offsets = torch.arange(-burn_in, length + n_steps, device=firsts.device)[:, None]
     indices, newer = buffer.later(firsts, offsets), buffer.steps_to_newest(firsts)
     older = buffer.size // buffer.envs - buffer.frame_stack - newer
@@ -108,7 +111,7 @@ def sequences_from(
 
 
 class TransitionBatches:
-    """Each index is one transition. Several batches are read at once, which costs less."""
+    """Reads batches of single transitions, several at once, which costs less."""
 
     def __init__(
         self,
@@ -141,6 +144,7 @@ class TransitionBatches:
 
     @property
     def batches_at_once(self) -> int:
+        """How many batches are read together."""
         row = ReplayBuffer.bytes_per_step(self._inputs.shapes, self._inputs.policy.actions.width)
         most = _BYTES_AT_ONCE if self._device.type == "cpu" else _BYTES_AT_ONCE_ON_A_DEVICE
         return max(1, most // (self._config.batch_size * row))
@@ -176,7 +180,7 @@ class TransitionBatches:
             )
 
     def errors_by_index(self, errors: Tensor) -> Tensor:
-        """From the error of each transition in the last batch."""
+        """Return the TD error of each index that was sampled for the last batch."""
         return errors[: len(errors) - self._demonstrated]
 
     def _columns(
@@ -205,7 +209,7 @@ class TransitionBatches:
 
 
 class SequenceBatches(TransitionBatches):
-    """Each index is the first step of a sequence."""
+    """Reads batches of sequences, for a recurrent policy. Each index is a first step."""
 
     batches_at_once = 1
 
@@ -251,6 +255,6 @@ class SequenceBatches(TransitionBatches):
         )
 
     def errors_by_index(self, errors: Tensor) -> Tensor:
-        """The mean over each sequence."""
+        """Return the mean TD error of each sequence."""
         is_own = self._owners == torch.arange(self._count, device=errors.device)[:, None]
         return (is_own * errors).sum(1) / is_own.sum(1)

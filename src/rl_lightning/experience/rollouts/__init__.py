@@ -1,1 +1,1 @@
-"""Fresh on-policy samples: annotated, then cut into minibatches."""
+"""Fresh on-policy samples: their returns are computed, and they are cut into minibatches."""

@@ -39,21 +39,21 @@ class RolloutConfig:
     normalize_advantages: bool = True
     """Standardise advantages over the rollout or window."""
     normalize_returns: Fixed[bool] = False
-    """The critic predicts standardised returns, by their running mean and spread."""
+    """The critic predicts standardised returns, by their running mean and deviation."""
     scale_rewards: Fixed[bool] = False
-    """Divide rewards by the running spread of their discounted sum, and clip them to ±10."""
+    """Divide rewards by the running deviation of their discounted sum, and clip to ±10."""
     sequence_length: Fixed[Count] = 16
     """With memory: steps that gradients flow back through. It should divide `steps`."""
 
     def for_envs(self, envs: int) -> Self:
-        """With the minibatch size that this many envs give."""
+        """Return these settings with the minibatch size that so many envs give."""
         if self.minibatch_size is None or self.minibatch_per_env is None:
             return self
         size = max(self.minibatch_size, round(self.minibatch_per_env * envs))
         return replace(self, minibatch_size=size)
 
     def length_for(self, network: NetworkConfig) -> int:
-        """Of a sequence. One as long as the window can hold the state that it starts from."""
+        """Return the length of a training sequence, which is at least any attention window."""
         if network.memory is None:
             return 1
         return max(min(self.sequence_length, self.steps), network.window)

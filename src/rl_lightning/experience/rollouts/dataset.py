@@ -106,10 +106,11 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         return (self._config.updates or self._config.epochs * batches) * len(self._returns)
 
     def recurs(self, batch: RolloutBatch) -> bool:
-        """While a window fills, minibatches have sizes that never come again."""
+        """Return False for the sizes of minibatch that come only while a window fills."""
         return len(batch.actions) // self._length in self._usual_sizes
 
     def skip_remaining_passes(self) -> None:
+        """End this iteration after the present pass, as the KL stop does."""
         self._skipping = True
 
     def use_graphs(self, graphed: Graphed) -> None:

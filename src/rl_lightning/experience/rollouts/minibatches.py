@@ -1,4 +1,4 @@
-"""Annotated samples, and minibatches of them.
+"""Samples with their returns, and minibatches of them.
 
 A sequence is `length` consecutive steps of one env; without memory it is a single step.
 """
@@ -16,6 +16,8 @@ from rl_lightning.networks.policy import split_rows
 
 @dataclass(frozen=True)
 class Samples:
+    """A rollout's steps with their advantages and targets, as flat tensors."""
+
     inputs: Tensors
     """Normalised observations."""
     columns: Tensors
@@ -24,19 +26,20 @@ class Samples:
         return len(self.columns["actions"])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        """Apply a function to each of its tensors."""
         return Samples(
             {key: change(rows) for key, rows in self.inputs.items()},
             {key: change(rows) for key, rows in self.columns.items()},
         )
 
     def by_sequence(self, envs: int, length: int) -> "Samples":
-        """From the order `steps × envs` to one sequence after another, the oldest first."""
+        """Reorder from `steps × envs` to one sequence after another, the oldest first."""
         if length == 1:
             return self
         return self.map(lambda x: x.unflatten(0, (-1, length, envs)).transpose(1, 2).flatten(0, 2))
 
     def packed(self, rows: Tensor, envs: int, length: int) -> "Samples":
-        """These rows alone, from the order `steps × envs`, as one sequence after another.
+        """Keep only these rows of `steps × envs`, and lay them out as one sequence after another.
 
         A sequence runs on from one env's rows to the next's, and the last is filled with the first
         rows. `joins` marks the rows that do not follow the one before them.
@@ -51,7 +54,7 @@ class Samples:
         return samples
 
     def followed_by(self, newer: "Samples", keep: int) -> "Samples":
-        """The last `keep` samples of the two."""
+        """Append newer samples, and keep the last `keep`."""
 
         def join(old: Tensors, new: Tensors) -> Tensors:
             return {key: torch.cat([old[key], rows])[-keep:] for key, rows in new.items()}
@@ -61,45 +64,49 @@ class Samples:
 
 @dataclass(frozen=True)
 class RolloutBatch:
+    """A minibatch of fresh samples, as an on-policy loss receives it."""
+
     inputs: Tensors
     columns: Tensors
     """The properties below, and whatever the objectives stored."""
     length: int
     ends_pass: bool
-    ends_cycle: bool
+    ends_iteration: bool
     team: str = ""
     """With a policy for each team, whose samples these are."""
 
     @property
     def actions(self) -> Tensor:
+        """The raw actions that were taken."""
         return self.columns["actions"]
 
     @property
     def log_probs(self) -> Tensor:
-        """Under the policy that collected the actions."""
+        """The actions' log-probabilities under the policy that collected them."""
         return self.columns["log_probs"]
 
     @property
     def advantages(self) -> Tensor:
-        """Joined by the streams' weights as they were at collection."""
+        """The advantages, summed over the streams by their weights at collection."""
         return self.columns["advantages"]
 
     @property
     def stream_advantages(self) -> Tensor:
-        """[batch, streams]: not yet weighted or standardised, and in the critic's units."""
+        """The advantages of each stream, [batch, streams], not yet weighted or standardised."""
         return self.targets - self.values
 
     @property
     def values(self) -> Tensor:
-        """[batch, streams], at the time of collection, in the critic's units."""
+        """The critic's values at collection, [batch, streams], in its own units."""
         return self.columns["values"]
 
     @property
     def targets(self) -> Tensor:
+        """The returns that the critic is to learn, [batch, streams], in its own units."""
         return self.columns["targets"]
 
     def context(self, network: str) -> Context | None:
-        """Each sequence's stored starting state, if the "policy" or "critic" has memory."""
+        """Return each sequence's stored first hidden state, for the "policy" or the "critic"."""
         if (past := self.columns.get(f"{network}_past")) is not None:
             state = past.unflatten(0, (self.length, -1)).transpose(0, 1).flatten(1)
             return Context(state, self.columns["starts"].view(self.length, -1))
@@ -113,7 +120,7 @@ class RolloutBatch:
 
 
 def repeated(indices: Tensor, size: int) -> Tensor:
-    """The first `size` of them, starting again from the first if there are too few."""
+    """Return the first `size` indices, starting again from the first if there are too few."""
     return indices.repeat(-(-size // len(indices)))[:size]
 
 
@@ -125,7 +132,7 @@ def minibatches(
     is_last_pass: bool,
     team: str = "",
 ) -> list[RolloutBatch]:
-    """Batches of so many of these sequences each, in the order `steps × sequences`."""
+    """Cut these sequences into batches of `counts` each, in the order `steps × sequences`."""
     if length == len(counts) == 1 and counts[0] == len(samples):  # any order will do
         return [RolloutBatch(samples.inputs, samples.columns, length, True, is_last_pass, team)]
     order, sizes = sequences, [count * length for count in counts]

@@ -23,10 +23,12 @@ class Experience:
     """States that networks carry from one rollout to the next, by name. Checkpointed."""
 
     def context(self, name: str, memory_size: int) -> Context | None:
+        """Return the hidden state that this network carried over, with the episode starts."""
         return carried_context(self.memories, name, memory_size, self.starts)
 
 
 def carried_context(memories: Tensors, name: str, size: int, starts: Tensor) -> Context | None:
+    """Return a network's carried hidden state with the episode starts, or None without one."""
     if not size:
         return None
     blank = starts.new_zeros((starts.shape[1], size)).float()
@@ -54,11 +56,11 @@ class Objective(nn.Module):
     """Of the demonstrations that it reads."""
 
     def annotate(self, experience: Experience) -> Tensors:
-        """Tensors with a row a sample, which come back to `forward` in each minibatch."""
+        """Return extra columns to store, with a row for each sample. `forward` gets them back."""
         return {}
 
     def forward(self, prediction: Prediction, stored: Tensors) -> tuple[Tensor, Tensors]:
-        """The weighted term of the loss, and metrics to log."""
+        """Return the weighted term of the loss, and metrics to log."""
         raise NotImplementedError
 
 
@@ -66,6 +68,7 @@ class Novelty(Objective):
     """An objective that also gives the rewards of the curiosity stream."""
 
     def rewards(self, next_inputs: Tensors) -> Tensor:
+        """Return an intrinsic reward for each next observation."""
         raise NotImplementedError
 
 
@@ -73,5 +76,5 @@ class Imitation(Objective):
     """An objective that also gives the rewards of the imitation stream."""
 
     def rewards(self, inputs: Tensors, actions: Tensor) -> Tensor:
-        """One number a sample, from its normalised observation and its raw action."""
+        """Return a reward for each normalised observation and raw action."""
         raise NotImplementedError

@@ -78,11 +78,15 @@ class Returns:
         self._graph: Callable[..., Any] | None = None
 
     def use_graphs(self, graphed: Graphed) -> None:
+        """Compute returns through a CUDA graph, where nothing needs the host."""
         if not (is_distributed() or any(each.uses_host for each in self._objectives)):
             self._graph = graphed(self._compute, "computing returns")
 
     def compute(self, rollout: Rollout) -> Samples:
-        """A sample for each row, valid or not. Call without gradients."""
+        """Compute values, advantages and targets for each row, valid or not.
+
+        Call without gradients.
+        """
         if rollout.restarted:
             self._carried.starting.fill_(True)
             self._discounted_sums.zero_()
@@ -246,6 +250,7 @@ class Returns:
         return columns, metrics
 
     def snapshot(self) -> dict[str, Any]:
+        """Return what it carries between rollouts, for a checkpoint."""
         starting, memories = self._carried
         return {
             "memories": {name: state.to("cpu", copy=True) for name, state in memories.items()},
@@ -254,13 +259,14 @@ class Returns:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Restore a snapshot."""
         memories = {name: each.to(self._device) for name, each in state["memories"].items()}
         self._carried = _Carried(torch.tensor(state["starting"]).to(self._device), memories)
         self._discounted_sums.copy_(torch.tensor(state["discounted_sums"]))
 
 
 def next_valid_rows(valid: Tensor) -> Tensor:
-    """For each row of a flat rollout, that of its env's next valid observation or else its last."""
+    """Return, for each row, that of its env's next valid observation, or else its last."""
     steps, envs = valid.shape
     later = torch.arange(1, steps + 1, device=valid.device)[:, None]
     is_usable = torch.cat([valid[1:], valid[:1] | True])

@@ -96,21 +96,26 @@ class RewardStreams(nn.Module):
 
     @property
     def has_curiosity(self) -> bool:
+        """Whether a stream is paid by curiosity."""
         return "curiosity" in self._sources
 
     @property
     def has_imitation(self) -> bool:
+        """Whether a stream is paid by GAIL's discriminator."""
         return "imitation" in self._sources
 
     @property
     def columns_by_name(self) -> dict[str, int]:
-        """Of the environment's own streams, if there are several rewards."""
+        """The reward column of each of the env's own streams, if there are several."""
         streams = zip(self.names, self._of_env, self._columns, strict=True)
         own = {name: column for name, is_own, column in streams if is_own}
         return own if len(self.names[: self.costs.start]) > 1 else {}
 
     def rewards(self, rollout: Rollout, intrinsic: Mapping[str, Tensor]) -> Tensor:
-        """[steps, envs, streams]. `intrinsic` has, by source, a reward for each valid row."""
+        """Return [steps, envs, streams].
+
+        `intrinsic` has, by source, a reward for each valid row.
+        """
         given, rows = rollout.rewards, rollout.valid_rows() if intrinsic else None
         if not intrinsic and self._columns == list(range(given.shape[2])):
             return given
@@ -123,7 +128,7 @@ class RewardStreams(nn.Module):
         return torch.stack(columns, 2)
 
     def ends(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """For each stream, where its return terminates, and where it ends in any way."""
+        """Return where each stream's return terminates, and where it ends in any way."""
         terminated, ended = rollout.terminated.unsqueeze(2), rollout.ended.unsqueeze(2)
         if self._all_episodic and len(self.names) == 1:
             return terminated, ended
@@ -148,7 +153,7 @@ class RewardStreams(nn.Module):
         return units
 
     def join(self, advantages: Tensor) -> Tensor:
-        """Σ weightₖ Aₖ over the last axis, less any costs."""
+        """Return Σ weightₖ Aₖ over the last axis, less any costs."""
         joined = advantages @ self.weights
         if self.limits is None:
             return joined
