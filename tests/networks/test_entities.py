@@ -114,7 +114,7 @@ def test_order_and_padding_carry_no_meaning(picker, order, room):
             if field.edge_width
             else nodes
         )
-        table = torch.from_numpy(field.with_room(room).read({"items": items}))
+        table = torch.from_numpy(field.with_capacity(room).read({"items": items}))
         inputs = picker.policy.normalizer({"clock": torch.ones(1, 1), "items": table[None]})
         return picker.policy.network(inputs).outputs[0, :4], picker.critic(inputs, None)[0]
 
@@ -146,7 +146,7 @@ def test_a_policy_and_its_export_take_more_entities_than_in_training(picker):
     batch = {"clock": np.ones((8, 1), np.float32), "items": [each["items"] for each in seen]}
     assert policy.act_batch(batch).tolist() == actions
     feed = {"observation.clock": batch["clock"]}
-    feed["observation.items"] = policy.fields[1].with_room(40).read_batch(batch)
+    feed["observation.items"] = policy.fields[1].with_capacity(40).read_batch(batch)
     assert onnxruntime.InferenceSession(model).run(None, feed)[0].tolist() == actions
     assert max(actions) >= 5
     result = evaluate(picker, env_kwargs={"most": 40}, baselines=["random", "constant"], episodes=2)

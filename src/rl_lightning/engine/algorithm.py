@@ -462,7 +462,7 @@ class Algorithm(Stepping[Batch]):
         return check_resume(checkpoint, self.class_path, arguments_of(self), self.outside_files())
 
     def arranged_for(self, checkpoint: Mapping[str, Any], *, resumes: bool = False) -> Self:
-        """Return itself, or a new algorithm if these weights read the spaces in another way or order.
+        """Return itself, or a new algorithm if a checkpoint reads the spaces in another way.
 
         One that `resumes` also keeps the defaults that the run began with.
         """

@@ -59,8 +59,7 @@ class FlatParameters:
         return parameter
 
     def join(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        """Return one parameter over all of these, if they lie one after another in the flat tensors.
-        """
+        """Return one parameter over all of these, if they are adjacent in the flat tensors."""
         if not self._homes:
             return None
         start = end = self.starts.get(parameters[0], 0)

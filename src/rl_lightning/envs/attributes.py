@@ -18,11 +18,12 @@ from rl_lightning.envs.env_batch import attribute_holder, set_attribute
 
 
 def is_single(env: Any) -> bool:
+    """Return whether it is one Gymnasium env, and not a batch or a game."""
     return isinstance(env, gymnasium.Env) and not is_batch(env)
 
 
 def check_attribute(env: Any, name: str, key: str) -> None:
-    """Setting an attribute that no code reads would change nothing, without a word."""
+    """Refuse an attribute that the env lacks, as setting it would silently change nothing."""
     if not is_single(env):
         raise SettingError(key, "is for a single Gymnasium env, not a batch or a PettingZoo game")
     holder = attribute_holder(env, name)
@@ -34,7 +35,7 @@ def check_attribute(env: Any, name: str, key: str) -> None:
 
 
 class Randomized(gymnasium.Wrapper):
-    """Draws from a generator of its own, so the environment's draws stay as they were."""
+    """Domain randomisation: it draws attributes at each reset, from a generator of its own."""
 
     def __init__(self, env: gymnasium.Env, ranges: Mapping[str, Sequence[float]]) -> None:
         for name in ranges:
@@ -79,7 +80,7 @@ class Randomized(gymnasium.Wrapper):
 
 
 def for_training(config: EnvConfig) -> EnvConfig:
-    """With all that only training has among its `wrappers`."""
+    """Return the settings with the wrappers that only training has."""
     wrappers = config.wrappers + config.training_wrappers
     if config.randomize:
         wrappers += (_wrapper(Randomized, ranges=config.randomize),)
@@ -87,13 +88,13 @@ def for_training(config: EnvConfig) -> EnvConfig:
 
 
 def with_kwargs(config: EnvConfig, kwargs: Mapping[str, Any]) -> EnvConfig:
-    """A wrapper that randomises would undo them, so attributes of these names are held."""
+    """Add kwargs, and hold the attributes of their names against a wrapper that randomises."""
     holds = (_wrapper(_hold, names=list(kwargs)),) if kwargs else ()
     return replace(config, kwargs=config.kwargs | dict(kwargs), wrappers=holds + config.wrappers)
 
 
 def with_attributes(config: EnvConfig, values: Mapping[str, Any], key: str) -> EnvConfig:
-    """`key` is the setting that asks for these values."""
+    """Add a wrapper that sets and holds these attributes. `key` is the setting that asks."""
     sets = (_wrapper(_set_and_hold, values=values, key=key),) if values else ()
     return replace(config, wrappers=config.wrappers + sets)
 

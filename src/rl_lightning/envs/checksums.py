@@ -11,7 +11,7 @@ _DEEPEST, _MOST_ITEMS = 6, 2_000
 
 
 def table_checksums(value: Any, key: str, depth: int = _DEEPEST) -> Iterator[tuple[str, int]]:
-    """Each with its dotted key, and its type in brackets."""
+    """Yield a checksum of each table in a value, with its dotted key and its type."""
     if (pandas := sys.modules.get("pandas")) is None or not depth:
         return
     if isinstance(value, pandas.DataFrame | pandas.Series):

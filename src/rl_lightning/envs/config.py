@@ -39,6 +39,7 @@ _TAKEN_NAMES = (
 
 
 def is_metric_name(key: str) -> bool:
+    """Return whether a key can be part of a metric's name in MLflow."""
     return bool(re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key))
 
 
@@ -72,6 +73,7 @@ class PlayerConfig:
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
+        """Read `random`, a checkpoint's path or a function as this group's keys."""
         if isinstance(value, os.PathLike):
             return {"checkpoint": value}
         if not isinstance(value, str):
@@ -92,6 +94,7 @@ class PlayerConfig:
 
     @property
     def name(self) -> str:
+        """The player's name in messages."""
         return as_plain(self.checkpoint or self.function or "random")
 
 
@@ -142,7 +145,8 @@ class AgentsConfig:
 
 @group
 class Lessons:
-    """Values of an attribute. Each one lasts until a metric reaches a threshold."""
+    """The stages of a curriculum: values of an attribute, each until a metric passes a threshold.
+    """
 
     values: tuple[Any, ...]
     """From the first lesson to the last, which lasts to the end."""
@@ -219,7 +223,7 @@ class EnvConfig:
     randomize: Fixed[Annotated[dict[str, tuple[Real, Real]], Removable]] = dataclasses.field(
         default_factory=dict
     )
-    """By the name of an attribute of the training envs, `[low, high]` to draw from at a reset."""
+    """Domain randomisation: by attribute of the training envs, `[low, high]` to draw at a reset."""
     num_envs: Fixed[Count] = 1
     """Copies of the environment in each training process. A factory's batch has its own size."""
     max_open: Count | None = None
@@ -292,12 +296,12 @@ class EnvConfig:
 
     @property
     def controller(self) -> ControllerConfig | None:
-        """That every action in it is bounded by. `beside_controller` adds one."""
+        """The controller that bounds every action in it. `beside_controller` adds one."""
         return None
 
     @property
     def is_given(self) -> bool:
-        """A run that learns from a dataset may have no environment."""
+        """Whether it names an env. A run that learns from a dataset may have none."""
         return names_an_env(vars(self))
 
     @property
@@ -306,11 +310,13 @@ class EnvConfig:
         return (*self.info_metrics, SOLVER_FAILED) if self.fmu else self.info_metrics
 
     def require(self, purpose: str) -> None:
+        """Refuse to go on without an env, and say what one is needed for."""
         if not self.is_given:
             raise InputError(f"there is no env {purpose}; set env.id or env.factory")
 
     @property
     def name(self) -> str:
+        """A short name of the env, for folders, experiments and messages."""
         if self.id is not None:
             return self.id.rpartition(":")[2]
         if self.fmu is not None:
@@ -335,12 +341,12 @@ class _ControlledEnv(EnvConfig):
 
 
 def env_settings(config: EnvConfig) -> dict[str, Any]:
-    """Its values, by the keys of the `env` group."""
+    """Return its values, by the keys of the `env` group."""
     return {key: getattr(config, key) for key in fields_of(EnvConfig)}
 
 
 def beside_controller(config: EnvConfig, controller: Any) -> EnvConfig:
-    """The env with `model.controller`, which then reaches whatever opens it."""
+    """Return the env with `model.controller`, which then reaches whatever opens it."""
     if controller is None:
         return EnvConfig(**env_settings(config)) if config.controller else config
     if config.workers:
@@ -358,6 +364,7 @@ EnvLike: TypeAlias = EnvConfig | Annotated[str, BeforeValidator(_env_id)] | Call
 
 
 def as_env_config(env: EnvLike, num_envs: int) -> EnvConfig:
+    """Turn an id or a factory into the `env` group, with so many copies."""
     if isinstance(env, EnvConfig):
         return beside_controller(env, None)
     if isinstance(env, str):

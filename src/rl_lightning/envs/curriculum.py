@@ -14,13 +14,14 @@ from rl_lightning.envs.source import Source
 
 
 def check_settable(source: Source, copy: Any) -> None:
+    """Refuse a schedule or lessons for something that cannot be set."""
     for setting in ("schedules", "lessons"):
         for name in getattr(source.config, setting):
             refuse_unsettable(source.holder_of(copy, name), name, f"env.{setting}.{name}")
 
 
 def refuse_unsettable(holder: Any, name: str, key: str) -> None:
-    """A value would take a method's place without a word, and a read-only property takes none."""
+    """Refuse to set a read-only property, or a method, whose place a value would take."""
     found = inspect.getattr_static(type(holder), name, None)
     is_read_only = isinstance(found, property) and found.fset is None
     if is_read_only or isinstance(found, FunctionType | staticmethod | classmethod):
@@ -29,6 +30,8 @@ def refuse_unsettable(holder: Any, name: str, key: str) -> None:
 
 
 class Curriculum:
+    """Sets attributes of the training envs, by schedules and by lessons."""
+
     def __init__(self, config: EnvConfig, total_steps: int) -> None:
         self._schedules, self._lessons = config.schedules, config.lessons
         self._total_steps = total_steps
@@ -37,7 +40,7 @@ class Curriculum:
         self.applied: dict[str, Any] = {}
 
     def check_attributes(self, envs: EnvBatch) -> None:
-        """Setting an attribute that no code reads would change nothing, without a word."""
+        """Refuse an attribute that the envs lack, as setting it would silently change nothing."""
         for setting, names in (("schedules", self._schedules), ("lessons", self._lessons)):
             for name in names:
                 try:
@@ -60,12 +63,13 @@ class Curriculum:
         }
 
     def metrics(self) -> dict[str, float]:
+        """Return the present values and lessons, by the names that they are logged as."""
         numbers = {k: float(v) for k, v in self.applied.items() if isinstance(v, Real)}
         numbers |= {f"{name}_lesson": number for name, (number, _) in self._progress.items()}
         return {f"curriculum/{name}": value for name, value in numbers.items()}
 
     def advance(self, metrics: Mapping[str, float], step: int) -> None:
-        """By one lesson at most, where an epoch's metric has reached its threshold."""
+        """Move on by one lesson at most, where an epoch's metric has reached its threshold."""
         for name, lessons in self._lessons.items():
             number, began = self._progress[name]
             if number + 1 == len(lessons.values) or step - began < lessons.min_steps:
@@ -76,10 +80,11 @@ class Curriculum:
                 self._progress[name] = number + 1, step
 
     def state_dict(self) -> dict[str, tuple[int, int]]:
+        """Return each attribute's lesson, and the step at which it began."""
         return dict(self._progress)
 
     def load_state_dict(self, state: Mapping[str, tuple[int, int]]) -> None:
-        """The lessons may have changed since the state was saved."""
+        """Restore the progress. The lessons may have changed since it was saved."""
         for name in self._progress.keys() & state.keys():
             number, began = state[name]
             self._progress[name] = min(number, len(self._lessons[name].values) - 1), began

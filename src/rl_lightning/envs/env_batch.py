@@ -19,7 +19,7 @@ from rl_lightning.spaces.layout import Layout
 
 
 class Step(NamedTuple):
-    """Arrays, or from a tensor simulator whose layout `keeps_tensors`, tensors."""
+    """The result of stepping a batch: arrays, or tensors if its layout `keeps_tensors`."""
 
     observations: Arrays
     """[rows, ...]. Where an episode ended, the next one's first, unless an invalid step follows."""
@@ -43,35 +43,41 @@ class Step(NamedTuple):
 
 
 class Playable(ABC):
-    """What `play` needs. The arrays that it returns are the caller's to keep."""
+    """A batch of rows that `play` can step. The arrays that it returns are the caller's to keep."""
 
     is_real_time = False
     """Whether it is one plant, which keeps running on the last action that it was sent."""
 
     @abstractmethod
-    def reset(self, seeds: Sequence[int]) -> Arrays: ...
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        """Start an episode for each seed, and return the first observations."""
 
     @abstractmethod
     def due(self, allowed: np.ndarray) -> np.ndarray | slice:
-        """The rows that act next, given those that may. With an empty array, play is over."""
+        """Return the rows that act next, given those that may.
+
+        With an empty array, play is over.
+        """
 
     @abstractmethod
     def step_rows(self, rows: Any, values: np.ndarray) -> Step:
-        """Takes `Actions.values` for the rows that are due, and answers for all rows."""
+        """Step the rows that are due with these `Actions.values`, and answer for all rows."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the envs."""
 
     def row_seeds(self, seeds: Sequence[int]) -> Sequence[int]:
-        """A seed for each row that `reset(seeds)` gives."""
+        """Return a seed for each row that `reset(seeds)` gives."""
         return seeds
 
     def generators(self, seeds: Sequence[int]) -> Generators:
-        """For the actor's noise. Not the streams that the envs derive from the same seeds."""
+        """Return generators for the actor's noise, apart from those that the envs seed."""
         return [np.random.default_rng([seed, 1]) for seed in self.row_seeds(seeds)]
 
     def goes_on(self, step: Step) -> Any:
-        """The rows whose actor keeps its state after this step, which has just been taken."""
+        """Return the rows whose actor keeps its state after this step, which has just been taken.
+        """
         return ~(step.terminated | step.truncated)
 
     def hand_back(self, gate: Gate) -> None:
@@ -92,12 +98,12 @@ class Playable(ABC):
             raise
 
     def own(self, array: np.ndarray) -> Any:
-        """An array as the kind that its steps hold. Call it after `reset`."""
+        """Convert an array to the kind that its steps hold. Call it after `reset`."""
         return array
 
 
 class EnvBatch(Playable):
-    """For training: each row plays one episode after another. `reset` takes a seed for each."""
+    """The envs of training, in which each row plays one episode after another."""
 
     @property
     def starts_whole(self) -> bool:
@@ -106,22 +112,23 @@ class EnvBatch(Playable):
 
     @abstractmethod
     def step(self, values: np.ndarray) -> Step:
-        """Takes `Actions.values`."""
+        """Step every row with these `Actions.values`, and reset those whose episode ends."""
 
     @abstractmethod
     def snapshot(self) -> list[Any]:
-        """The episodes in progress. Asked for only where the source resumes exactly."""
+        """Return the episodes in progress. It is asked only where the source resumes exactly."""
 
     @abstractmethod
-    def restore(self, snapshots: list[Any]) -> None: ...
+    def restore(self, snapshots: list[Any]) -> None:
+        """Restore what `snapshot` gave."""
 
     @abstractmethod
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """For each env, the result of calling a method, or the value of any other attribute."""
+        """Call a method of each env, or read any other attribute."""
 
     @abstractmethod
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        """Takes a value for each env."""
+        """Set an attribute, with a value for each env."""
 
     def due(self, allowed: np.ndarray) -> np.ndarray:
         return np.arange(len(allowed) * allowed.all())
@@ -130,7 +137,7 @@ class EnvBatch(Playable):
         return self.step(values)
 
     def call_one(self, name: str, args: tuple[Any, ...]) -> Any:
-        """The result of any one env."""
+        """Return the result of any one env."""
         return self.call(name, args, {})[0]
 
     def settle(self) -> int | None:
@@ -141,28 +148,31 @@ class EnvBatch(Playable):
         return None
 
     def take_task_metrics(self) -> dict[str, float]:
-        """The means of what a simulator has logged itself since the last call."""
+        """Return the means of what a simulator has logged itself since the last call."""
         return {}
 
     def take_reports(self) -> list[Report]:
-        """The numbers of the episodes that ended since the last call, to log under `rollout/`."""
+        """Return the numbers of the episodes that ended since the last call, to log under `rollout/`.
+        """
         return []
 
     def take_columns(self) -> list[Columns]:
-        """The same as blocks of columns, which a batch of thousands of envs has quicker."""
+        """Return the same numbers as blocks of columns, which is quicker for thousands of envs."""
         return [as_columns(self.take_reports())]
 
     def state_dict(self) -> Any:
-        """What outlives episodes, such as a pool of opponents. It is always saved."""
+        """Return what outlives episodes, such as a pool of opponents. It is always saved."""
         return None
 
     def load_state_dict(self, state: Any) -> None:
-        """Called before `reset`, and only with a state that is not None."""
+        """Restore what `state_dict` gave, unless that was None. It comes before `reset`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class EpisodeResult:
+    """The return, length and reported numbers of one episode."""
+
     total: float
     length: int
     ended: bool
@@ -173,7 +183,7 @@ class EpisodeResult:
 
 
 class EpisodeBatch(Playable):
-    """For scoring: one episode for each seed of `reset`, so that short ones are not favoured.
+    """The envs of an evaluation: one episode for each seed, so short ones are not favoured.
 
     In its steps, the valid rows are those that acted, and a row keeps its last observation.
     """
@@ -192,11 +202,11 @@ class EpisodeBatch(Playable):
         self._frames: list[Any] = []
 
     def reading(self, layout: Layout) -> "EpisodeBatch | None":
-        """The same envs under another layout, where that spares opening them again."""
+        """Return the same envs under another layout, where that spares opening them again."""
         return None
 
     def moves_for(self, cap: int) -> int:
-        """How many moves a row needs for an episode of at most `cap` steps."""
+        """Return how many moves a row needs for an episode of at most `cap` steps."""
         return cap
 
     def has_used_seeds(self, seeds: Sequence[int]) -> bool:
@@ -208,16 +218,19 @@ class EpisodeBatch(Playable):
         return False
 
     def must_play_again(self) -> bool:
-        """Whether the episodes just played turned out not to be whole. The next ones will be."""
+        """Return whether the episodes just played turned out not to be whole.
+
+        The next ones will be.
+        """
         return False
 
     @abstractmethod
     def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
-        """Of each episode, given the sum of each row's rewards and the number of its steps."""
+        """Return each episode's result, given each row's sum of rewards and its number of steps."""
 
     @abstractmethod
     def render(self) -> Any:
-        """A frame of the first episode."""
+        """Return a frame of the first episode."""
 
     def draw(self) -> None:
         """Call before each step of the environment."""
@@ -225,19 +238,22 @@ class EpisodeBatch(Playable):
             self._frames.append(copy.copy(self.render()))
 
     def take_frames(self, *, is_over: bool = False) -> list[Any]:
+        """Return the frames that were drawn since the last call."""
         frames, self._frames = self._frames, []
         return frames
 
 
 def called(attribute: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an attribute if it is a method, and else return it."""
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
 def attribute_holder(env: Any, name: str) -> Any:
-    """The layer that has it. A new one belongs where the environment's own code can see it."""
+    """Return the layer that has an attribute. A new one belongs on the innermost env."""
     *wrappers, inner = layers(env)
     return next((layer for layer in wrappers if hasattr(layer, name)), inner)
 
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
+    """Set an attribute on the layer that has it."""
     setattr(attribute_holder(env, name), name, value)

@@ -26,16 +26,17 @@ Columns = dict[str, np.ndarray]
 
 
 def team_return(team: str) -> str:
+    """Return the name that a team's return is logged as."""
     return f"team/{team}/return"
 
 
 def metric_names(keys: Sequence[str]) -> dict[str, str]:
-    """The `info` key of each metric, given `env.info_metrics`."""
+    """Return the `info` key of each metric, given `env.info_metrics`."""
     return {SUCCESS_RATE: SUCCESS_KEY} | {key: key for key in keys}
 
 
 def find_entry(info: Mapping[Any, Any], key: str) -> Any:
-    """A dotted key also reaches into nested dicts. None if there is no such entry."""
+    """Return an entry of `info`, or None. A dotted key also reaches into nested dicts."""
     if key in info:
         return info[key]
     outer, _, inner = key.partition(".")
@@ -44,6 +45,7 @@ def find_entry(info: Mapping[Any, Any], key: str) -> Any:
 
 
 def as_metric(value: Any, key: str) -> float:
+    """Return an entry of `info` as one number, or refuse it."""
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
@@ -53,7 +55,7 @@ def as_metric(value: Any, key: str) -> float:
 
 
 def read_report(info: Mapping[Any, Any], keys: Sequence[str]) -> Report:
-    """From the `info` of an episode's last step. An entry that is missing or NaN is left out."""
+    """Read the metrics in an episode's last `info`. One that is missing or NaN is left out."""
     report = {}
     for name, key in metric_names(keys).items():
         value = find_entry(info, key)
@@ -63,11 +65,13 @@ def read_report(info: Mapping[Any, Any], keys: Sequence[str]) -> Report:
 
 
 def as_columns(reports: Sequence[Report]) -> Columns:
+    """Turn one report for each episode into one column for each metric."""
     names = dict.fromkeys([SUCCESS_RATE, *(name for report in reports for name in report)])
     return {name: np.array([report.get(name, np.nan) for report in reports]) for name in names}
 
 
 def as_reports(columns: Columns) -> list[Report]:
+    """Turn columns back into one report for each episode."""
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return [
         {name: value for name, value in zip(columns, row, strict=True) if math.isfinite(value)}
@@ -76,11 +80,12 @@ def as_reports(columns: Columns) -> list[Report]:
 
 
 def by_name(reports: Sequence[Report], has_success: bool = False) -> dict[str, np.ndarray]:
-    """The values that were reported, for each metric that has any."""
+    """Return the values that were reported, for each metric that has any."""
     return joined([as_columns(reports)], has_success)
 
 
 def joined(blocks: Sequence[Columns], has_success: bool = False) -> dict[str, np.ndarray]:
+    """Join blocks of columns, and keep the values that were given."""
     values = {}
     for name in dict.fromkeys(name for block in blocks for name in block):
         column = np.concatenate([block[name] for block in blocks if name in block])

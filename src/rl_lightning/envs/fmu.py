@@ -24,11 +24,12 @@ _LARGEST = float(np.finfo(np.float32).max) ** 0.5  # beyond this, a solver has d
 
 
 def reference_key(output: str) -> str:
-    """The key of `info` that holds an output's reference."""
+    """Return the key of `info` that holds an output's reference."""
     return f"{output}_reference"
 
 
 def make_fmu(config: FmuConfig) -> gymnasium.Env:
+    """Open an FMU as a Gymnasium env with a time limit."""
     env = FmuEnv(config)
     return gymnasium.wrappers.TimeLimit(env, env.episode_steps)
 
@@ -138,7 +139,7 @@ class _Model:
 
 
 class FmuEnv(gymnasium.Env):
-    """Observes the outputs, then the references, then each reference less its output.
+    """An FMU as an env. It observes the outputs, the references, and then each one's error.
 
     `info` has each output and reference by name.
     """
@@ -261,7 +262,8 @@ class FmuEnv(gymnasium.Env):
         return self._values | references | {SOLVER_FAILED: float(failed)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Few FMUs can save their state, so an episode is restored by playing it again."""
+        """Return the episode's start and actions, to play again, as few FMUs can save their state.
+        """
         return {"start": self._start, "references": self._references, "actions": self._actions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -23,11 +23,11 @@ class TrainingEnvs:
         return self._batch().call_one(name, args)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """An attribute of each environment. As in Gymnasium, one that can be called is called."""
+        """Return an attribute of each env. As in Gymnasium, one that can be called is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each environment. Any other value goes to all."""
+        """Set an attribute. A list or tuple has a value for each env, and any other goes to all."""
         each = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(each) != self.num_envs:
             raise InputError(

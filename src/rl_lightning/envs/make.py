@@ -47,11 +47,12 @@ _SIGNAL_EXIT_CODES = range(129, 160)
 
 
 def make_env(config: EnvConfig, **extra_kwargs: Any) -> gymnasium.Env:
-    """One Gymnasium environment, with its wrappers. A `Source` opens every other kind."""
+    """Make one Gymnasium env, with its wrappers. A `Source` opens every other kind."""
     return env_maker(config, **extra_kwargs)()
 
 
 def env_maker(config: EnvConfig, **extra_kwargs: Any) -> EnvMaker:
+    """Return a function that makes one Gymnasium env, with its wrappers."""
     return functools.partial(_make_single, creator(config, **extra_kwargs), config.wrappers)
 
 
@@ -63,7 +64,7 @@ def _make_single(create: Callable[[], Any], wrappers: tuple[Component, ...]) -> 
 
 
 def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
-    """Makes whatever the id or factory gives, without `env.wrappers`.
+    """Return a function that makes whatever the id or factory gives, without `env.wrappers`.
 
     It also works in a subprocess, where the id may not be registered.
     """
@@ -110,7 +111,7 @@ def _is_reusable(config: EnvConfig) -> bool:
 
 
 def takes_a_device(config: EnvConfig) -> bool:
-    """Whether it is built on the run's device."""
+    """Return whether it is built on the run's device."""
     if config.backend in TASK_BACKENDS:
         return True
     return names_a_device(placed(_constructor(config), config.kwargs).get(DEVICE))
@@ -126,7 +127,7 @@ def _constructor(config: EnvConfig) -> Callable[..., Any] | None:
 
 
 def takes_a_size(config: EnvConfig) -> bool:
-    """Whether it makes one batch of `num_envs`."""
+    """Return whether it makes one batch of `num_envs`."""
     if config.id is None:
         return False
     return config.backend != "gymnasium" or find_spec(config.id).entry_point is None
@@ -195,7 +196,7 @@ def _log_mujoco_warning(message: str) -> None:
 
 
 def wrapped(env: Any, wrappers: tuple[Component, ...]) -> Any:
-    """With `env.wrappers`. Each is a class or a function, and may give another kind of env."""
+    """Apply `env.wrappers`. Each is a class or a function, and may give another kind of env."""
     for wrapper in wrappers:
         base = VectorWrapper if isinstance(env, VectorEnv) else gymnasium.Wrapper
         is_known = wrapper.name.partition(".")[0] in KNOWN_PACKAGES
@@ -224,7 +225,7 @@ def _refuse_normalizers(env: Any) -> None:
 
 
 def open_copies(make: Callable[[], Any], count: int) -> list[Any]:
-    """All of them or, if one fails to open, none."""
+    """Open so many copies. If one fails to open, the others are closed again."""
     with ExitStack() as on_failure:
         copies = [on_failure.enter_context(closing(make())) for _ in range(count)]
         on_failure.pop_all()
@@ -232,7 +233,7 @@ def open_copies(make: Callable[[], Any], count: int) -> list[Any]:
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """The wrappers from the outside in, then the environment itself."""
+    """Yield the wrappers from the outside in, and then the env itself."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield env
         env = env.env
@@ -241,6 +242,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 @contextmanager
 def dependencies_named() -> Iterator[None]:
+    """Turn Gymnasium's error for a missing package into one that names our extra."""
     try:
         yield
     except gymnasium.error.DependencyNotInstalled as error:
@@ -248,6 +250,7 @@ def dependencies_named() -> Iterator[None]:
 
 
 def missing_dependency(error: Exception) -> InputError:
+    """Return an error that says which extra installs the missing package."""
     cause = str(error)
     for dependency, extra in _EXTRA_OF_DEPENDENCY.items():
         if dependency in cause.lower():
@@ -256,6 +259,7 @@ def missing_dependency(error: Exception) -> InputError:
 
 
 def find_spec(env_id: str) -> EnvSpec:
+    """Look an id up, after importing whatever registers it. A wrong one gets a suggestion."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -287,7 +291,7 @@ def _versions(name: str) -> list[EnvSpec]:
 
 
 def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> dict[str, Any]:
-    """Those that the new id takes, except where its own registration is what sets it apart."""
+    """Return the kwargs that another id takes, less those that its registration changes."""
     new = find_spec(new_id)
     old = gymnasium.registry.get(old_id.rpartition(":")[2])
     registered = old.kwargs if old else {}
@@ -306,13 +310,13 @@ def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> 
 
 
 def env_fault(name: str, what: str, step: int, episode_step: int | None = None) -> RunError:
-    """The error for an environment that returned `what`."""
+    """Return the error for an environment that returned `what`."""
     in_episode = "" if episode_step is None else f" (step {episode_step} of its episode)"
     return RunError(f"{name} returned {what}{',' * (',' in what)} at step {step}{in_episode}")
 
 
 def exit_fault(error: SystemExit, who: str = "the environment", where: str = "") -> BaseException:
-    """What to raise instead. Left alone, `sys.exit(0)` would end the run as if it had finished."""
+    """Return the error for an env that called `sys.exit`, which would pass for a finished run."""
     if error.code in _SIGNAL_EXIT_CODES:  # our own handler, which may interrupt any code
         return error
     return RunError(f"{who} called sys.exit({error.code!r}) {where}".strip())

@@ -17,7 +17,7 @@ _run_device: ContextVar[str | None] = ContextVar("run_device", default=None)
 
 @contextmanager
 def simulators_on(device: object | None) -> Iterator[None]:
-    """Within this, the run's device is known. None leaves it to be guessed."""
+    """Build simulators on this device, in here. None leaves the device to be guessed."""
     before = _run_device.get()
     _run_device.set(None if device is None else str(device))
     try:
@@ -27,17 +27,18 @@ def simulators_on(device: object | None) -> Iterator[None]:
 
 
 def local_rank() -> int | None:
+    """Return this process's rank on its machine, if a launcher has set one."""
     rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
     return None if rank is None else int(rank)
 
 
 def names_a_device(value: object) -> bool:
-    """An argument called `device` may also be a serial port, or the number of a camera."""
+    """Return whether it is a torch device, and not a serial port or the number of a camera."""
     return bool(re.fullmatch(r"(cpu|cuda|mps)(:\d+)?", str(value)))
 
 
 def device_for(asked: object | None) -> str:
-    """The run's device. A simulator that is asked to stay on the CPU does."""
+    """Return the device to build a simulator on: the run's, unless it asks for the CPU."""
     kind, _, index = str(asked).partition(":")
     torch, run = sys.modules["torch"], _run_device.get()  # an env worker never asks
     if kind == "cpu":
@@ -55,7 +56,7 @@ def device_for(asked: object | None) -> str:
 
 
 def placed(function: Callable[..., Any] | None, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """With the run's device, if `function` takes a torch device."""
+    """Add the run's device to the kwargs, if `function` takes a torch device."""
     given = kwargs.get(DEVICE)
     current = _default_device(function) if given is None else given
     if not names_a_device(current) or "torch" not in sys.modules:

@@ -19,7 +19,7 @@ _pools: list[list[_Built]] = []
 
 @contextmanager
 def reusing_simulators() -> Iterator[None]:
-    """Meanwhile, a tensor simulator that is closed stays open for the next with its settings."""
+    """Keep each tensor simulator that is closed in here, for the next run with its settings."""
     _pools.append([])
     try:
         yield
@@ -30,11 +30,12 @@ def reusing_simulators() -> Iterator[None]:
 
 
 def is_reusing() -> bool:
+    """Return whether simulators are being kept for reuse."""
     return bool(_pools)
 
 
 def take_or_build(settings: Hashable, build: Callable[[], Any]) -> Any:
-    """An idle simulator with these settings, or else a new env."""
+    """Return an idle simulator with these settings, or else a new env."""
     for built in _pools[-1]:
         if built.restore is not None and built.settings == settings:
             built.restore()

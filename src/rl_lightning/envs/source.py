@@ -30,7 +30,7 @@ from rl_lightning.spaces.actions import (
     within_bounds,
 )
 from rl_lightning.spaces.description import Spaces
-from rl_lightning.spaces.entities import USUAL_ROOM, EntityField
+from rl_lightning.spaces.entities import DEFAULT_CAPACITY, EntityField
 from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Field
 from rl_lightning.spaces.layout import Layout, MaskSource
 from rl_lightning.spaces.observations import describe_observations
@@ -56,6 +56,8 @@ class ObservationGroups(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvInfo:
+    """What an environment is like: its spaces, its limits, and how it can be stepped."""
+
     fields: tuple[Field, ...]
     unsupported: dict[str, str]
     actions: Actions
@@ -96,6 +98,7 @@ class EnvInfo:
 
     @property
     def reports_success(self) -> bool:
+        """Whether its `info` has `is_success`."""
         return SUCCESS_KEY in self.info_keys
 
     @property
@@ -105,17 +108,20 @@ class EnvInfo:
 
     @property
     def observation_bytes(self) -> int:
+        """The size of one observation, with all of its keys."""
         return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in self.fields)
 
     @property
     def spaces(self) -> Spaces:
+        """Its observations and actions, to compare with a policy's."""
         return Spaces(self.fields, self.actions.parts, self.mask_source is not None)
 
     def layout(self, fields: Sequence[Field], actions: Actions) -> Layout:
-        reading = tuple(fields), actions, self.mask_source, self.reward_size
-        return Layout(*reading, keeps_original=actions.controller is not None)
+        """Return what to read at each step, for these fields and actions."""
+        return Layout(tuple(fields), actions, self.mask_source, self.reward_size, keeps_original=actions.controller is not None)
 
     def layout_for(self, actor: Actor) -> Layout:
+        """Return what to read at each step, for this actor."""
         fields = actor.fields
         if (key := actor.actions.choose_from) and not fields:  # chance picks among those there are
             fields = self.choosing_from(key).select_fields([key])
@@ -123,7 +129,7 @@ class EnvInfo:
         return replace(layout, keeps_original=layout.keeps_original or actor.reads_original)
 
     def as_trained(self, trained: Spaces, keep_reading: Container[str] = ()) -> "EnvInfo":
-        """As weights that were trained for these spaces expect it."""
+        """Return the description as weights that were trained for these spaces expect it."""
         spaces, groups = (
             self.with_bounds_of(trained).arranged_like(trained, keep_reading),
             self.groups,
@@ -140,7 +146,7 @@ class EnvInfo:
         return replace(self, fields=spaces.fields, actions=Actions(spaces.parts), groups=groups)
 
     def with_bounds_of(self, trained: Spaces) -> Spaces:
-        """Its spaces, with a trained policy's action range in place of an inferred one."""
+        """Return its spaces, with a trained policy's action range in place of an inferred one."""
         ours, theirs = self.actions.parts, trained.parts
         if not (self.has_inferred_bounds and len(ours) == len(theirs) == 1):
             return self.spaces
@@ -151,7 +157,7 @@ class EnvInfo:
         )
 
     def choosing_from(self, key: str | None) -> "EnvInfo":
-        """As `network.choose_from` sees it."""
+        """Return the description in which the action picks among this key's entities."""
         if key is None:
             return self
         setting, (part, *others) = "network.choose_from", self.actions.parts
@@ -165,9 +171,9 @@ class EnvInfo:
             )
         if others or len(part.sizes) != 1:
             raise SettingError(setting, "needs one Discrete action")
-        if tables[key].form == "table" and tables[key].room != part.sizes[0]:
+        if tables[key].form == "table" and tables[key].capacity != part.sizes[0]:
             problem = (
-                f"{key} has {tables[key].room} rows, but the action has {part.sizes[0]} values"
+                f"{key} has {tables[key].capacity} rows, but the action has {part.sizes[0]} values"
             )
             raise SettingError(setting, problem)
         spaces = replace(self.spaces, parts=(replace(part, choose_from=key),)).resized_like(
@@ -176,7 +182,7 @@ class EnvInfo:
         return replace(self, fields=spaces.fields, actions=Actions(spaces.parts))
 
     def image_hints(self, read_as: Collection[str]) -> list[str]:
-        """For each key that has a camera's shape, but bounds that say nothing of brightness."""
+        """Return a hint for each key that has a camera's shape, but is read as a vector."""
         return [
             f"{field.key} has the shape of an image, {field.shape}, but its bounds make it a "
             f"vector. If it is a camera, set env.read_as to {{{field.key}: image}}."
@@ -186,7 +192,7 @@ class EnvInfo:
         ]
 
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
-        """The fields under the given keys. By default, all that a policy may read."""
+        """Return the fields under the given keys. By default, all that a policy may read."""
         keys = self.groups.actor if keys is None and self.groups else keys
         setting, known = "network.observation_keys", [field.key for field in self.fields]
 
@@ -215,13 +221,16 @@ class EnvInfo:
 
 
 class TeamInfo(NamedTuple):
+    """The agents of one team, and what the env is like for them."""
+
     agents: tuple[Hashable, ...]
     info: EnvInfo
 
 
-def room_for_entities(config: EnvConfig, action_space: gymnasium.Space[Any]) -> int:
+def entity_capacity(config: EnvConfig, action_space: gymnasium.Space[Any]) -> int:
+    """Return the most entities that an observation may hold."""
     is_choice = isinstance(action_space, gymnasium.spaces.Discrete)
-    return config.max_entities or max(USUAL_ROOM, int(action_space.n) if is_choice else 0)  # type: ignore[attr-defined]
+    return config.max_entities or max(DEFAULT_CAPACITY, int(action_space.n) if is_choice else 0)  # type: ignore[attr-defined]
 
 
 def describe_spaces(
@@ -230,9 +239,9 @@ def describe_spaces(
     config: EnvConfig,
     mask_source: MaskSource | None = None,
 ) -> EnvInfo:
-    """What the spaces alone tell. A source replaces the entries that it knows better."""
-    room = room_for_entities(config, action_space)
-    fields, unsupported = describe_observations(observation_space, config.read_as, room)
+    """Describe an env by its spaces alone. A source replaces what it knows better."""
+    capacity = entity_capacity(config, action_space)
+    fields, unsupported = describe_observations(observation_space, config.read_as, capacity)
     parts = within_bounds(describe_actions(action_space), config.action_bounds)
     parts = with_controller(with_max_change(parts, config.max_action_change), config.controller)
     actions = Actions(parts)
@@ -303,14 +312,14 @@ class Source(ABC):
     @staticmethod
     @abstractmethod
     def accepts(made: Any) -> bool:
-        """Whether an env, with its wrappers, is of this kind."""
+        """Return whether an env, with its wrappers, is of this kind."""
 
     def adopt(self, made: Any) -> Any:
-        """Takes an env with its wrappers. The result is a copy, and has a `close` method."""
+        """Turn an env with its wrappers into a copy, which has a `close` method."""
         return made
 
     def release(self, copy: Any) -> None:
-        """Takes back a copy that has been described."""
+        """Take back a copy that has been described."""
         copy.close()
 
     @property
@@ -323,38 +332,39 @@ class Source(ABC):
 
     @abstractmethod
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
-        """May reset the copy and step it."""
+        """Inspect a copy, which may reset it and step it."""
 
     @abstractmethod
     def open(
         self, info: EnvInfo, layout: Layout, rank: int = 0, learner: LearningActor | None = None
     ) -> EnvBatch:
-        """The `info.rows` rows that one process trains on. `learner` may take other seats too."""
+        """Open the rows that one process trains on. `learner` may take other seats too."""
 
     @abstractmethod
     def open_episodes(
         self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
     ) -> EpisodeBatch:
-        """To play so many episodes in, with at most `copies` copies open."""
+        """Open envs to play so many episodes in, with at most `copies` copies."""
 
     def spaces_of(self, copy: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
-        """Of one row's observations and actions, as the environment declares them."""
+        """Return one row's observation and action spaces, as the env declares them."""
         return copy.observation_space, copy.action_space
 
     def holder_of(self, copy: Any, name: str) -> Any:
-        """The layer on which this attribute of one env would be set."""
+        """Return the layer on which this attribute of one env would be set."""
         return attribute_holder(copy, name)
 
     def plain_env(self, copy: Any) -> gymnasium.Env | None:
-        """The copy, if it is the one plain environment that Gymnasium's and Minari's tools take."""
+        """Return the copy, if it is the one plain environment that Gymnasium's and Minari's tools take.
+        """
         return None
 
     def copies(self, info: EnvInfo) -> int:
-        """How many copies `open` keeps open."""
+        """Return how many copies `open` keeps open."""
         return self.config.num_envs
 
     def spare_copies(self, info: EnvInfo, world_size: int) -> int | None:
-        """How many more each training process may open; None for any number."""
+        """Return how many more each training process may open; None for any number."""
         if (limit := self.config.max_open) is None:
             return None
         if (needed := max(1, self.copies(info)) * world_size) > limit:
@@ -363,30 +373,32 @@ class Source(ABC):
         return limit // world_size - self.copies(info)
 
     def metric_names(self, info: EnvInfo) -> list[str]:
-        """The names that the reports of its episodes may have."""
+        """Return the names that the reports of its episodes may have."""
         return list(metric_names(self.config.reported_keys))
 
     def outside_files(self) -> dict[str, int]:
-        """By the setting that names it, a checksum of each file or table that shapes episodes."""
+        """Return a checksum of each file or table that shapes episodes, by its setting."""
         return dict(self._tables)
 
     def opponents(self) -> list[str]:
-        """Whom evaluation plays against, in a game between rivals."""
+        """Return whom evaluation plays against, in a game between rivals."""
         return []
 
     def describe_seats(self) -> str | None:
-        """Who plays which agent, where there are several."""
+        """Say who plays which agent, where there are several."""
         return None
 
     def describe_path(self, info: EnvInfo) -> str:
+        """Say in a word how its envs are stepped."""
         return "subprocess" if self.config.workers else "Python"
 
     def maker(self, render_mode: str | None = None) -> Callable[[], Any]:
-        """Opens further copies, also in a subprocess, which gets no more than the settings."""
+        """Return a function that opens further copies, also in a subprocess."""
         rendering = {"render_mode": render_mode} if render_mode else {}
         return _Maker(type(self)(self.config), creator(self.config, **rendering))
 
     def check_apart(self, first: Any, second: Any) -> None:
+        """Refuse a factory that gives the same env twice."""
         if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
             raise SettingError(
                 "env.factory",
@@ -395,7 +407,7 @@ class Source(ABC):
             )
 
     def second_copy_failed(self, error: Exception) -> Exception:
-        """The first copy has opened, so the likely cause is a port, a licence or a robot."""
+        """Explain why a second copy may not open: a port, a licence or a robot."""
         if self.config.max_open is not None or isinstance(error, InputError | RunError):
             return error
         cause = " ".join(f"{type(error).__name__}: {error}".split())

@@ -39,7 +39,7 @@ BatchMaker = Callable[[range], EnvBatch]
 
 
 class SharedSteps:
-    """It can be pickled only as an argument of a process that is being started."""
+    """The arrays of a step, in shared memory. Only a process that is starting can be given it."""
 
     def __init__(self, layout: Layout, rows: int, workers: int) -> None:
         entries = {field.key: (field.shape, field.dtype) for field in layout.fields}
@@ -77,6 +77,7 @@ class SharedSteps:
         self._finals = {key: pair[1] for key, pair in zip(self._keys, observed, strict=True)}
 
     def write(self, rows: slice, step: Step) -> None:
+        """Write some rows of a step."""
         for key, array in step.observations.items():
             self._observations[key][rows] = array
         self._rewards[rows] = step.rewards
@@ -87,6 +88,7 @@ class SharedSteps:
                 self._finals[key][rows][step.terminated | step.truncated] = array
 
     def read(self) -> Step:
+        """Return a copy of the whole step."""
         terminated, truncated, valid = self._flags.copy()
         ended, finals = terminated | truncated, None
         if np.count_nonzero(ended):
@@ -109,7 +111,7 @@ def _mask_signals(how: str, signals: Any) -> Any:
 
 
 def start_shielded(process: BaseProcess) -> None:
-    """A new process inherits blocked signals, so none can end it while it is still importing."""
+    """Start a process with the stop signals blocked, so that none ends it while it imports."""
     blocked = _mask_signals("SIG_BLOCK", STOP_SIGNALS)
     try:
         if blocked is not None:  # starting this helper unblocks some of them
@@ -131,10 +133,12 @@ class Channel:
         self._received = 0
 
     def send(self, message: Any = None) -> None:
+        """Send a message, or an empty one."""
         self.pipe.send_bytes(b"" if message is None else cloudpickle.dumps(message))
         self._sent[0] += 1
 
     def receive(self) -> Any:
+        """Wait for the next message, and spin briefly before sleeping."""
         arrived, received = self._arrived, self._received
         deadline = time.perf_counter() + _SECONDS_TO_SPIN
         while arrived[0] == received and time.perf_counter() < deadline:
@@ -145,7 +149,7 @@ class Channel:
 
 
 def serve(pipe: Connection, job: bytes, shared: SharedSteps, number: int, rows: slice) -> None:
-    """An empty request asks for a step, whose arrays are in `shared`; any other names a method."""
+    """Run a worker. An empty request asks for a step, and any other names a method."""
     # They reach the whole process group, and the trainer needs its workers to finish its epoch.
     for number_of_signal in STOP_SIGNALS:
         signal.signal(number_of_signal, signal.SIG_IGN)
@@ -202,6 +206,7 @@ def _exit_with_parent() -> None:
 def with_workers(
     make: BatchMaker, layout: Layout, copies: range, workers: int, rows_per_copy: int = 1
 ) -> EnvBatch:
+    """Open the copies in so many worker processes, or in this one if that is 0."""
     return SubprocessEnvs(make, layout, copies, workers, rows_per_copy) if workers else make(copies)
 
 
@@ -212,7 +217,7 @@ class _Worker(NamedTuple):
 
 
 class SubprocessEnvs(EnvBatch):
-    """This process takes the last share, if there is both a copy and a core left for it."""
+    """Envs in worker processes. This process takes the last share, if a core is left for it."""
 
     def __init__(
         self, make: BatchMaker, layout: Layout, copies: range, workers: int, rows_per_copy: int = 1

@@ -22,7 +22,7 @@ _SETTLES_FROM = 0.3  # of the run
 
 
 def settled_share(env_steps: int, total_steps: int) -> float:
-    """Return how far a run under limits is through the phase in which its policy settles, from 0 to 1.
+    """Return how far a constrained run is through its settling phase, from 0 to 1.
 
     Limits are steered by training episodes, so those have to end up like greedy ones.
     """

@@ -175,7 +175,7 @@ def _entity_axes(policy: Policy[Any]) -> dict[str, dict[int, Any]]:
     """By key, the axes whose size follows the number of entities."""
     axes: dict[str, dict[int, Any]] = {}
     for index, field in enumerate(policy.fields):
-        if isinstance(field, EntityField) and field.room > 1:
+        if isinstance(field, EntityField) and field.capacity > 1:
             room = torch.export.Dim(f"entities_{index}")
             axes[field.key] = {1: room}
             if field.edge_width:

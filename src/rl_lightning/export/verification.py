@@ -29,7 +29,7 @@ def _sample_field(policy: Policy[Any], field: Field, size: int, rng: np.random.G
     shape = (size, *field.shape)
     if isinstance(field, EntityField):
         flags, features, edges = field.split(tables := np.zeros(shape))
-        flags[:] = np.arange(field.room) < rng.integers(field.room + 1, size=(size, 1))
+        flags[:] = np.arange(field.capacity) < rng.integers(field.capacity + 1, size=(size, 1))
         features[:] = _sample_vectors(policy, field, features.shape, rng) * flags[..., None]
         if field.edge_width:
             is_edge = (rng.random(edges.shape[:-1]) < 0.3) * flags[:, None] * flags[..., None]

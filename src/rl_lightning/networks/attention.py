@@ -83,12 +83,12 @@ class EntityEncoder(nn.Module):
 
     def forward(self, tables: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features of the whole set, and [batch, capacity, size] for its entities."""
-        (flags, features, edges), room, padding = self.field.split(tables), tables.shape[1], 0
+        (flags, features, edges), capacity, padding = self.field.split(tables), tables.shape[1], 0
         if type(tables) is Tensor and tables.is_cpu and not torch.compiler.is_compiling():
             # The padding after the last entity would only cost time.
             used = int(flags.any(0).nonzero().numpy().max(initial=0)) + 1
             flags, features, edges = flags[:, :used], features[:, :used], edges[:, :used, :used]
-            padding = room - used
+            padding = capacity - used
         inputs, pairs = [features, context[:, None].expand(-1, flags.shape[1], -1)], None
         if self.field.edge_width:
             pairs = torch.cat([edges, edges.transpose(1, 2)], 3)  # from each, and to each

@@ -47,18 +47,18 @@ class _Arguments:
     takes_mask: bool
 
     def sized_for(self, observation: Any, mask: Any, is_batch: bool) -> "_Arguments":
-        """With room for the entities that are given, however many there were in training."""
+        """With capacity for the entities that are given, however many there were in training."""
         if not (tables := [field for field in self.fields if isinstance(field, EntityField)]):
             return self
         try:
-            rooms = {field.key: field.capacity_for(observation, is_batch) for field in tables}
+            capacities = {field.key: field.capacity_for(observation, is_batch) for field in tables}
         except UnfitValue as error:
             raise InputError(f"the policy was given {error.what}") from None
         if mask is None and self.needs_mask and isinstance(observation, Mapping):
             mask = observation.get(MASK)
         if self.actions.choose_from and mask is not None:
-            rooms[self.actions.choose_from] = np.shape(mask)[-1]
-        spaces = Spaces(self.fields, self.actions.parts).resized(rooms)
+            capacities[self.actions.choose_from] = np.shape(mask)[-1]
+        spaces = Spaces(self.fields, self.actions.parts).resized(capacities)
         return replace(
             self, fields=spaces.fields, actions=Actions(spaces.parts, self.actions.simplex)
         )

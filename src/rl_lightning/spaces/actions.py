@@ -40,6 +40,8 @@ _UNBOUNDED = 1e18  # environments write "no bound" as infinity or as their type'
 
 
 class ActionOutsideSpace(InputError):
+    """An action that the action space does not hold."""
+
     def __str__(self) -> str:
         return f"the policy gave {self.args[0]!r:.80}, which is outside the action space"
 
@@ -52,13 +54,13 @@ class MaskLayout:
         self._choice_starts = np.cumsum((0, *sizes[:-1]))
 
     def read_mask(self, mask: Any) -> np.ndarray:
-        """One flag for each value of each discrete choice, from a flat or a nested mask."""
+        """Read a flat or nested mask as one flag for each value of each discrete choice."""
         if type(mask) is np.ndarray and mask.shape == (self.mask_size,):
             return _flags(mask)
         return self._joined([_flags(piece).ravel() for piece in self._pieces(mask)])
 
     def read_masks(self, masks: Any, rows: int) -> np.ndarray:
-        """[rows, mask_size], from a list of masks, or from one whose arrays have a batch axis."""
+        """Read a list or a batch of masks as [rows, mask_size]."""
         if isinstance(masks, list) or (isinstance(masks, np.ndarray) and masks.dtype == object):
             pieces = [np.array([self.read_mask(mask) for mask in masks])]
         else:
@@ -85,14 +87,14 @@ class MaskLayout:
         return flags
 
     def by_choice(self, flags: Any) -> list[Any]:
-        """Masks or scores, split along their last axis."""
+        """Split masks or scores along their last axis, into one part for each choice."""
         if len(self.sizes) == 1:  # of any number of entities
             return [flags]
         starts = zip(self._choice_starts.tolist(), self.sizes, strict=False)
         return [flags[..., start : start + size] for start, size in starts]
 
     def legal_rows(self, masks: Any) -> Any:
-        """For each mask of a batch, array or tensor, whether each choice has a legal value."""
+        """Return, for each mask of a batch, whether every choice has a legal value."""
         if isinstance(masks, np.ndarray):
             return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
         choices = (choice.any(-1) for choice in self.by_choice(masks))
@@ -106,11 +108,11 @@ class MaskLayout:
         return masks
 
     def lifted_where_stuck(self, masks: Any) -> Any:
-        """For observations that nobody acts on: with no legal action, all count as legal."""
+        """Make all actions legal where none is, for observations that nobody acts on."""
         return masks | ~self.legal_rows(masks)[:, None]
 
     def has_legal_action(self, mask: np.ndarray) -> bool:
-        """Of one mask, or of every mask in a batch."""
+        """Return whether one mask, or every mask of a batch, leaves a legal action."""
         if mask.ndim == len(self.sizes) == 1:
             return bool(np.count_nonzero(mask))
         return bool(self.legal_rows(mask).all())
@@ -147,10 +149,11 @@ class Part:
 
     @functools.cached_property
     def is_integer(self) -> bool:
+        """Whether its type holds whole numbers."""
         return np.dtype(self.dtype).kind != "f"
 
     def cast(self, entries: Any) -> Any:
-        """A copy of a batch of this part's columns, arrays or tensors, in its type and shape."""
+        """Copy a batch of this part's columns into its own type and shape."""
         if self.is_integer and not self.sizes:  # a choice is whole already
             entries = entries.round()
         if isinstance(entries, np.ndarray):
@@ -160,7 +163,7 @@ class Part:
         return entries.to(dtype, copy=True).reshape(len(entries), *self.shape)
 
     def affine(self) -> list[tuple[float, float]]:
-        """The scale and shift of each entry."""
+        """Return the scale and shift of each entry."""
         if self.sizes:
             return [(1.0, low) for low in self.low]
         return [_box_affine(low, high) for low, high in zip(self.low, self.high, strict=True)]
@@ -173,6 +176,7 @@ def _box_affine(low: float, high: float) -> tuple[float, float]:
 
 
 def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
+    """Split an action space into its parts, or refuse one that no algorithm can serve."""
     parts = []
     for key, (path, leaf) in named_leaves(space, "action").items():
         if is_empty(leaf):
@@ -194,7 +198,7 @@ def describe_actions(space: spaces.Space[Any]) -> tuple[Part, ...]:
 
 
 def within_bounds(parts: Sequence[Part], bounds: float | Sequence[float] | None) -> Sequence[Part]:
-    """Each Box narrowed to `env.action_bounds`."""
+    """Return each Box narrowed to `env.action_bounds`."""
     if bounds is None:
         return parts
     low, high = bounds if isinstance(bounds, Sequence) else (-bounds, bounds)
@@ -211,7 +215,7 @@ def within_bounds(parts: Sequence[Part], bounds: float | Sequence[float] | None)
 
 
 def with_max_change(parts: Sequence[Part], most: float | Sequence[float] | None) -> Sequence[Part]:
-    """Each Box with its share of `env.max_action_change`."""
+    """Return each Box with its share of `env.max_action_change`."""
     if most is None:
         return parts
     key, boxes = "env.max_action_change", [part for part in parts if not part.sizes]
@@ -228,7 +232,7 @@ def with_max_change(parts: Sequence[Part], most: float | Sequence[float] | None)
 
 
 def with_controller(parts: Sequence[Part], controller: ControllerConfig | None) -> Sequence[Part]:
-    """Each part as a correction to this controller's."""
+    """Return each part as a correction to this controller's."""
     if controller is None:
         return parts
     if any(part.is_integer for part in parts):
@@ -239,6 +243,7 @@ def with_controller(parts: Sequence[Part], controller: ControllerConfig | None) 
 
 
 def allows_simplex(parts: Sequence[Part]) -> bool:
+    """Return whether every Box could hold weights that sum to 1."""
     boxes = [part for part in parts if not part.sizes]
     fits = (not box.is_integer and max(box.low) <= 0 and min(box.high) >= 1 for box in boxes)
     return bool(boxes) and all(fits)
@@ -284,14 +289,16 @@ class Actions(MaskLayout):
         return np.array([*zip(*affine, strict=True), part.low, part.high], np.float64)
 
     def on_simplex(self, part: Part) -> bool:
+        """Return whether this part's values sum to 1."""
         return self.simplex and not part.sizes
 
     @property
     def is_bounded(self) -> bool:
+        """Whether every entry has finite bounds."""
         return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
 
     def values(self, raw: Any, transform: Any = None) -> Any:
-        """The environment's values, [batch, width], from arrays or tensors."""
+        """Turn raw actions into the env's values, [batch, width], as arrays or tensors."""
         library = library_of(raw)
         if transform is None:
             transform = self._transform_rows if library is np else constant(self.transform, raw)
@@ -308,7 +315,8 @@ class Actions(MaskLayout):
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
     def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
-        """The mask, or None, less any rows that hold no entity, unless that would leave nothing."""
+        """Return the mask, or None, less any rows that hold no entity, unless that would leave nothing.
+        """
         if not self.choose_from:
             return mask
         legal = observations[self.choose_from][:, :, 0] > 0
@@ -317,11 +325,11 @@ class Actions(MaskLayout):
         return legal | (is_stuck if mask is None else is_stuck & mask)
 
     def rest(self, rows: int) -> np.ndarray:
-        """The `previous` of each row at an episode's start."""
+        """Return the `previous` of each row at an episode's start."""
         return np.tile(self.at_rest[len(self.sizes) :].astype(np.float32), (rows, 1))
 
     def limited(self, values: Any, previous: Any) -> Any:
-        """Values within `max_change` of the `previous` ones of the continuous columns."""
+        """Clip values to within `max_change` of the `previous` ones."""
         library, first = library_of(values), len(self.sizes)
         most = constant(np.array(self.max_change), values)
         moved = library.minimum(
@@ -330,7 +338,7 @@ class Actions(MaskLayout):
         return library.concatenate([values[:, :first], moved], 1) if first else moved
 
     def gated(self, values: Any, shown: Mapping[str, Any], *, corrects: bool) -> Any:
-        """The values to send: within the controller's band, the bounds, and then the rate limit.
+        """Return the values to send: within the controller's band, the bounds, and then the rate limit.
 
         If an actor `corrects`, the whole range of its values spans the band.
         """
@@ -345,7 +353,7 @@ class Actions(MaskLayout):
         return values if self.max_change is None else self.limited(values, shown[PREVIOUS])
 
     def also_limited_like(self, other: "Actions") -> "Actions":
-        """With the other's `max_change` for each key, wherever that is less."""
+        """Return these actions with the other's `max_change`, wherever that is less."""
         if other.max_change is None:
             return self
         theirs = {part.key: part.max_change for part in other.parts}
@@ -358,7 +366,7 @@ class Actions(MaskLayout):
         )
 
     def uniform(self, draws: Any, masks: Any) -> Any:
-        """Raw actions over the legal choices and the bounds, from `width + mask_size` draws."""
+        """Turn `width + mask_size` draws into raw actions, uniform over all that is legal."""
         raw = 2 * draws[:, : self.width] - 1
         scores = (1 + draws[:, self.width :]) * (1 if masks is None else masks)
         for column, of_choice in enumerate(self.by_choice(scores)):
@@ -366,7 +374,7 @@ class Actions(MaskLayout):
         return raw
 
     def resting(self, masks: Any, rows: int = 1) -> Any:
-        """The values that do the least, for each row: the legal ones that are nearest to zero.
+        """Return the values that do the least, for each row: the legal ones that are nearest to zero.
 
         On a simplex, those are equal weights. With masks as tensors, so is the result.
         """
@@ -383,7 +391,9 @@ class Actions(MaskLayout):
         return values
 
     def pack(self, action: Any, *, clip: bool = False) -> np.ndarray:
-        """The inverse of `unpack`. A float will do for an array of one, or a bool for a choice.
+        """Flatten an action into values.
+
+        A float will do for an array of one, or a bool for a choice.
 
         With `clip`, a Box's entries beyond the bounds are not refused.
         """
@@ -406,7 +416,7 @@ class Actions(MaskLayout):
         return values
 
     def unpack(self, values: np.ndarray) -> Any:
-        """One row of `values` as an element of the action space."""
+        """Turn one row of values into an element of the action space."""
         if self._is_one_choice:
             return int(values[0])
         if self._is_one_box:
@@ -424,11 +434,13 @@ class Actions(MaskLayout):
         return self.nest(action)
 
     def unpack_batch(self, values: Any) -> Any:
-        """`values` in the action space's nesting, with a leading batch axis on each array."""
+        """Return `values` in the action space's nesting, with a leading batch axis on each array.
+        """
         if not self.parts[0].path:
             return self.parts[0].cast(values)
         actions = {part.path: part.cast(values[:, self.columns[part.key]]) for part in self.parts}
         return self.nest(actions)
 
     def nest(self, by_path: dict[KeyPath, Any]) -> Any:
+        """Put the parts of an action into the action space's tuples and dicts."""
         return assemble(by_path, self._dicts)

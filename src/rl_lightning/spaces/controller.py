@@ -17,7 +17,7 @@ _PLAYER = "controller.player"
 
 
 def is_plain_function(value: Any) -> bool:
-    """Whether it is callable, and yet has no place for a state."""
+    """Return whether it is callable, and yet has no place for a state."""
     return inspect.isfunction(value) or inspect.isbuiltin(value) or type(value) is functools.partial
 
 
@@ -32,6 +32,7 @@ class ControllerConfig:
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
+        """Read a bare function or path as the `player`."""
         return {"player": value} if isinstance(value, str) or callable(value) else value
 
     def new_rule(self) -> Rule:
@@ -57,5 +58,5 @@ class ControllerConfig:
         return rule
 
     def hidden_state_error(self) -> SettingError:
-        """A function's state would be shared by all envs, and neither reset nor saved."""
+        """Return the error for a function with a state, which could be neither reset nor saved."""
         return SettingError(_PLAYER, f"{self.player.name} keeps a state, so make it a class")

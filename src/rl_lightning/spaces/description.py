@@ -57,7 +57,7 @@ _Keyed = TypeVar("_Keyed", Field, Part)
 
 @dataclass(frozen=True)
 class Spaces:
-    """Of an environment, an agent, a dataset or a trained policy."""
+    """The observations and actions of an environment, an agent, a dataset or a policy."""
 
     fields: tuple[Field, ...]
     parts: tuple[Part, ...]
@@ -82,26 +82,26 @@ class Spaces:
                 raise InputError(found[misfit])
         return found
 
-    def resized(self, rooms: Mapping[str, int]) -> "Spaces":
-        """With room for so many entities, by key, and a choice among as many."""
+    def resized(self, capacities: Mapping[str, int]) -> "Spaces":
+        """Return the spaces with a capacity for so many entities, by key."""
         fields = (
-            f.with_room(rooms.get(f.key, f.room)) if isinstance(f, EntityField) else f
+            f.with_capacity(capacities.get(f.key, f.capacity)) if isinstance(f, EntityField) else f
             for f in self.fields
         )
         parts = self.parts
-        if room := rooms.get(parts[0].choose_from):
-            parts = (replace(parts[0], sizes=(room,), high=(parts[0].low[0] + room - 1,)),)
+        if capacity := capacities.get(parts[0].choose_from):
+            parts = (replace(parts[0], sizes=(capacity,), high=(parts[0].low[0] + capacity - 1,)),)
         return replace(self, fields=tuple(fields), parts=parts)
 
     def resized_like(self, offered: "Spaces") -> "Spaces":
-        """A policy that chooses among entities has room for as many as there are choices."""
-        rooms = {f.key: f.room for f in offered.fields if isinstance(f, EntityField)}
+        """Return the spaces with a capacity for as many entities as the offered ones hold."""
+        capacities = {f.key: f.capacity for f in offered.fields if isinstance(f, EntityField)}
         if (key := self.parts[0].choose_from) and len(sizes := offered.parts[0].sizes) == 1:
-            rooms[key] = sizes[0]
-        return self.resized(rooms)
+            capacities[key] = sizes[0]
+        return self.resized(capacities)
 
     def arranged_like(self, trained: "Spaces", keep_reading: Container[str] = ()) -> "Spaces":
-        """These spaces as trained weights expect them: in their order, and read in their way.
+        """Return these spaces as trained weights expect them: in their order, and read in their way.
 
         The first release took any Box of three axes for an image, with its channels on the shorter
         side. A checkpoint records how it read each key, so this serves any change of the guess.
@@ -208,6 +208,7 @@ def _part_misfit(old: Part, new: Part, masked: bool) -> Misfit:
 
 
 def describe_bounds(part: Part) -> str:
+    """Put the bounds of a part of the action into words."""
     def text_of(bounds: tuple[float, ...]) -> str:
         texts = [f"{bound:.4g}" for bound in bounds]
         return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts):.80})"

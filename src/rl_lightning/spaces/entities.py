@@ -16,7 +16,7 @@ from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.nesting import KeyPath, choices, leaves, pick
 from rl_lightning.spaces.values import UnfitValue, as_numbers, is_finite
 
-USUAL_ROOM = 32
+DEFAULT_CAPACITY = 32
 
 Features = tuple[tuple[KeyPath, int, tuple[int, ...], tuple[int, ...]], ...]
 """Of each array of an entity: its path, its entries, and if discrete their sizes and starts."""
@@ -28,38 +28,45 @@ def _width(features: Features) -> int:
 
 @dataclass(frozen=True)
 class EntityField(Field):
+    """An observation key that holds a varying number of entities, as a padded table."""
+
     form: Literal["sequence", "stacked", "graph", "table"] = "sequence"
     features: Features = ()
     edge_features: Features = ()
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
+        """The most entities that it holds."""
         return self.shape[0]
 
     @property
     def width(self) -> int:
+        """The number of features of an entity."""
         return _width(self.features)
 
     @property
     def edge_width(self) -> int:
+        """The columns for each edge: its count and its features. It is 0 outside a graph."""
         return 1 + _width(self.edge_features) if self.form == "graph" else 0
 
-    def with_room(self, room: int) -> "EntityField":
-        return replace(self, shape=(room, 1 + self.width + room * self.edge_width))
+    def with_capacity(self, capacity: int) -> "EntityField":
+        """Return the same field with another capacity."""
+        return replace(self, shape=(capacity, 1 + self.width + capacity * self.edge_width))
 
     def split(self, tables: Any) -> tuple[Any, Any, Any]:
-        """Arrays or tensors of any room, as flags, features, and edges as [to, from, columns]."""
+        """Split tables of any capacity into flags, features, and edges as [to, from, columns]."""
         edges = tables[..., 1 + self.width :]
         if self.edge_width:
             edges = edges.reshape(*tables.shape[:-1], tables.shape[-2], self.edge_width)
         return tables[..., 0], tables[..., 1 : 1 + self.width], edges
 
     def fits(self, other: Field) -> bool:
-        """The room does not count, as no weight depends on it."""
+        """Compare the features alone, as no weight depends on the capacity."""
         theirs = (other.width, other.edge_width) if isinstance(other, EntityField) else None
         return (self.width, self.edge_width) == theirs
 
     def capacity_for(self, observation: Any, is_batch: bool) -> int:
+        """Return the capacity that an observation, or a batch of them, needs."""
         values = self._pick(observation)
         if self._is_packed(values):
             return values.shape[1]
@@ -69,16 +76,16 @@ class EntityField(Field):
         return self._table(self._pick(observation))
 
     def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
-        """From a value for each row, as a vector env gives them, or from tables of any room."""
+        """Read a value for each row, as a vector env gives them, or tables of any capacity."""
         values = self._pick(observations)
         if rows not in (None, len(values)):
             raise UnfitValue(f"{len(values)} rows instead of {rows} in {self._where}")
         tables = np.zeros((len(values), *self.shape), np.float32)
         if self._is_packed(values):
-            room = min(self.room, values.shape[1])
+            capacity = min(self.capacity, values.shape[1])
             self._check_count(np.flatnonzero(values[..., 0].any(0)).max(initial=0) + 1)
             for ours, theirs in zip(self.split(tables), self.split(values), strict=True):
-                places = (slice(None), *[slice(room)] * (1 + (ours.ndim == 4)))
+                places = (slice(None), *[slice(capacity)] * (1 + (ours.ndim == 4)))
                 ours[places] = self._finite(theirs[places])
             return tables
         for row, value in enumerate(values):
@@ -90,13 +97,13 @@ class EntityField(Field):
 
     def _is_packed(self, values: Any) -> bool:
         is_tables = self.form != "table" and isinstance(values, np.ndarray) and values.ndim == 3
-        return is_tables and values.shape[1:] == self.with_room(values.shape[1]).shape
+        return is_tables and values.shape[1:] == self.with_capacity(values.shape[1]).shape
 
     def _check_count(self, count: int) -> None:
-        if count > self.room:
+        if count > self.capacity:
             cap = "env.max_entities, or with network.choose_from the size of the action,"
             cap = "its space" if self.form == "table" else cap
-            raise UnfitValue(f"{count} entities in {self._where}, where {cap} allows {self.room}")
+            raise UnfitValue(f"{count} entities in {self._where}, where {cap} allows {self.capacity}")
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -170,13 +177,13 @@ def _features(space: spaces.Space[Any] | None) -> Features | None:
 
 
 def entity_field(
-    key: str, path: KeyPath, space: Any, room: int, *, is_table: bool
+    key: str, path: KeyPath, space: Any, capacity: int, *, is_table: bool
 ) -> EntityField | None:
-    """None unless the space holds entities that can be read. In a table, zeros are padding."""
+    """Return the field for a space of entities, or None. In a table, zeros are padding."""
     form: Any
     edges: Features | None = ()
     if is_table:
-        room, columns = map(int, space.shape)
+        capacity, columns = map(int, space.shape)
         form, features = "table", _features(spaces.Box(0, 1, (columns,)))
     elif isinstance(space, spaces.Sequence):
         form, features = "stacked" if space.stack else "sequence", _features(space.feature_space)
@@ -189,4 +196,4 @@ def entity_field(
     field = EntityField(
         key, path, "entities", (), "float32", form=form, features=features, edge_features=edges
     )
-    return field.with_room(room)
+    return field.with_capacity(capacity)

@@ -60,11 +60,11 @@ class Field:
         return self.shape or (1,)
 
     def fits(self, other: "Field") -> bool:
-        """Whether this can read the other's values, even if it lays them out differently."""
+        """Return whether this can read the other's values, even if it lays them out differently."""
         return (self.shape, self.sizes, self.agents) == (other.shape, other.sizes, other.agents)
 
     def read(self, observation: Any) -> np.ndarray:
-        """A checked copy of this field, since an environment may reuse its arrays."""
+        """Return a checked copy of this field, since an environment may reuse its arrays."""
         value = self._pick(observation) if self.path else observation
         # The usual cases come first, as this runs at every step of every environment.
         if type(value) is not np.ndarray:
@@ -79,7 +79,7 @@ class Field:
             raise UnfitValue(error.what) from None
 
     def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
-        """The same for arrays with a leading batch axis, of `rows` rows if that is given."""
+        """Read a batch of observations, which has to have `rows` rows if that is given."""
         array = as_numbers(self._pick(observations), self._where)
         if not array.ndim or rows not in (None, len(array)):
             expected = (rows or "batch", *self.shape)
@@ -93,7 +93,7 @@ class Field:
         return self._checked(array)
 
     def nearest(self, batch: np.ndarray) -> np.ndarray:
-        """What this field can hold of a batch from another with as many entries."""
+        """Return what this field can hold of a batch from another with as many entries."""
         batch = batch.reshape(len(batch), *self.shape)
         if self.kind == "discrete":
             batch = batch.round().clip(self._bounds[0], self._bounds[1] - 1)
@@ -109,7 +109,7 @@ class Field:
         return array.dtype.kind != "f" or float(np.vdot(array, array)) < _LARGEST_SQUARE
 
     def identify(self, agent: Any) -> np.ndarray:
-        """The value of an identity field for an agent."""
+        """Return the value of an identity field for an agent."""
         if str(agent) not in self.agents:
             raise UnfitValue(f"the agent {agent!r} instead of one of {', '.join(self.agents)}")
         return np.array(self.agents.index(str(agent)), self._dtype)
@@ -186,17 +186,20 @@ class Field:
 
 
 def stack(observations: Sequence[Arrays]) -> Arrays:
+    """Stack single observations into a batch."""
     return {key: np.array([each[key] for each in observations]) for key in observations[0]}
 
 
 def concatenate(batches: Sequence[Arrays]) -> Arrays:
+    """Join batches of observations."""
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def select(batch: Mapping[str, Any], index: Any) -> dict[str, Any]:
+    """Return some rows of a batch of observations."""
     return {key: array[index] for key, array in batch.items()}
 
 
 def given_fields(fields: Iterable[Field]) -> tuple[Field, ...]:
-    """Those that an environment gives, unlike the actions that a `Gate` adds."""
+    """Return the fields that an env gives, without the actions that a `Gate` adds."""
     return tuple(field for field in fields if field.origin != "action")

@@ -36,6 +36,7 @@ class Original:
 
 
 def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> MaskSource | None:
+    """Return where an env gives its action mask, or None if it gives none."""
     if isinstance(observation, Mapping) and MASK in observation:
         return "observation"
     if MASK in info:
@@ -44,7 +45,7 @@ def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> MaskSource
 
 
 def raw_mask(env: Any, source: MaskSource, observation: Any, info: Mapping[str, Any]) -> Any:
-    """The mask as the environment gives it."""
+    """Return the mask as the environment gives it."""
     if source == "method":
         return env.get_wrapper_attr(_METHOD)()
     holder = info if source == "info" else observation
@@ -54,7 +55,7 @@ def raw_mask(env: Any, source: MaskSource, observation: Any, info: Mapping[str, 
 
 
 def refuse_late_mask(info: Mapping[str, Any]) -> None:
-    """For the `info` of a step, where the first reset had no mask."""
+    """Refuse a mask in a step's `info`, where the first reset had none."""
     if info.get(MASK) is not None:
         raise UnfitValue(
             f"an {MASK} from step() but none from reset(), which the first action needs; "
@@ -86,6 +87,7 @@ class Layout:
 
     @property
     def reward_columns(self) -> int:
+        """The number of columns in a step's rewards, with those that come from `info`."""
         return self.reward_size + len(self.info_columns)
 
     @functools.cached_property
@@ -97,7 +99,7 @@ class Layout:
     def read_observation(
         self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
     ) -> Arrays:
-        """Checked copies of the fields, and the mask. Raises `UnfitValue`."""
+        """Return checked copies of the fields, and the mask. Raises `UnfitValue`."""
         arrays: dict[str, Any] = {}
         if self.keeps_original:
             arrays[ORIGINAL] = Original(copy.deepcopy(observation), info)
@@ -116,7 +118,7 @@ class Layout:
         return arrays
 
     def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
-        """One step's reward columns. Raises `UnfitValue`."""
+        """Return one step's reward columns. Raises `UnfitValue`."""
         rewards = _floats(reward, self.reward_size, "the reward")
         for key, missing in self.info_columns:
             where = f"{'the duration' if key == self.duration else 'the reward'} info[{key!r}]"

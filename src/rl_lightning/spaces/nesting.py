@@ -14,7 +14,7 @@ KeyPath = tuple[Hashable, ...]
 def leaves(
     space: spaces.Space[Any], path: KeyPath = ()
 ) -> Iterator[tuple[KeyPath, spaces.Space[Any]]]:
-    """An empty Tuple or Dict is a leaf."""
+    """Yield each leaf of a space with its path. An empty Tuple or Dict is a leaf."""
     if isinstance(space, spaces.Dict) and len(space):
         for name, child in space.items():
             yield from leaves(child, (*path, _plain_key(name)))
@@ -46,7 +46,7 @@ def _plain_key(name: Any) -> Hashable:
 def named_leaves(
     space: spaces.Space[Any], plain: str
 ) -> dict[str, tuple[KeyPath, spaces.Space[Any]]]:
-    """By dotted name, or under `plain` when the space is no Tuple or Dict."""
+    """Return the leaves by dotted name, or under `plain` if the space is no Tuple or Dict."""
     named: dict[str, tuple[KeyPath, spaces.Space[Any]]] = {}
     for path, leaf in leaves(space):
         key = ".".join(map(str, path)) or plain
@@ -58,6 +58,7 @@ def named_leaves(
 
 
 def is_empty(space: spaces.Space[Any]) -> bool:
+    """Return whether a space holds no numbers."""
     return (
         not len(space)
         if isinstance(space, spaces.Dict | spaces.Tuple)
@@ -66,7 +67,8 @@ def is_empty(space: spaces.Space[Any]) -> bool:
 
 
 def numbered_dicts(space: Any, path: KeyPath) -> tuple[int, ...]:
-    """The places in a path where an integer is the key of a Dict, and no index of a Tuple."""
+    """Return the places in a path where an integer is the key of a Dict, and no index of a Tuple.
+    """
     return tuple(
         depth
         for depth, name in enumerate(path)
@@ -75,13 +77,14 @@ def numbered_dicts(space: Any, path: KeyPath) -> tuple[int, ...]:
 
 
 def pick(tree: Any, path: KeyPath) -> Any:
+    """Return the leaf at a path."""
     for name in path:
         tree = tree[name]
     return tree
 
 
 def assemble(values: dict[KeyPath, Any], dicts: Container[KeyPath] = (), root: KeyPath = ()) -> Any:
-    """The nested tuples and dicts that have these leaves. Integers index tuples, but in `dicts`."""
+    """Build nested tuples and dicts from their leaves. Integers index tuples, but in `dicts`."""
     if () in values:
         return values[()]
     branches: dict[Hashable, dict[KeyPath, Any]] = {}
@@ -93,7 +96,8 @@ def assemble(values: dict[KeyPath, Any], dicts: Container[KeyPath] = (), root: K
 
 
 def choices(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """How many values each entry of a discrete space has, and its first; None for other spaces."""
+    """Return how many values each entry of a discrete space has, and its first; None for other spaces.
+    """
     sizes: Any
     starts: Any
     if isinstance(space, spaces.Discrete):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.core.validation import SettingError, suggestion
-from rl_lightning.spaces.entities import USUAL_ROOM, EntityField, entity_field
+from rl_lightning.spaces.entities import DEFAULT_CAPACITY, EntityField, entity_field
 from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.nesting import KeyPath, choices, is_empty, named_leaves
 
@@ -19,11 +19,11 @@ _SMALLEST_SIDE, _SMALLEST_GREY_SIDE = 5, 16
 
 
 def describe_observations(
-    space: spaces.Space[Any], read_as: Mapping[str, Reading] | None = None, room: int = USUAL_ROOM
+    space: spaces.Space[Any], read_as: Mapping[str, Reading] | None = None, capacity: int = DEFAULT_CAPACITY
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
-    """The fields of a space, and by key the leaves that no network can read.
+    """Return the fields of a space, and by key the leaves that no network can read.
 
-    `room` is for the entities of a Sequence or a Graph.
+    `capacity` is for the entities of a Sequence or a Graph.
     """
     fields, unsupported, read_as = [], {}, read_as or {}
     leaves = named_leaves(space, "observation")
@@ -40,7 +40,7 @@ def describe_observations(
             raise SettingError(f"{_SETTING}.{key}", f"entities needs rows and columns, not {shape}")
         if isinstance(leaf, spaces.Box | spaces.MultiBinary) and read_as.get(key) != "entities":
             fields.append(_array_field(key, path, shape, leaf, read_as.get(key)))
-        elif entities := entity_field(key, path, leaf, room, is_table=key in read_as):
+        elif entities := entity_field(key, path, leaf, capacity, is_table=key in read_as):
             fields.append(entities)
         elif discrete := choices(leaf):
             fields.append(Field(key, path, "discrete", shape, "int64", *discrete))
@@ -111,9 +111,10 @@ def _skew(height: int, width: int) -> float:
 
 
 def describe_reading(field: Field) -> str:
+    """Say in words how a field is read."""
     if isinstance(field, EntityField):
         edges = ", with edges" * (field.form == "graph")
-        return f"up to {field.room} entities of {field.width} features{edges}"
+        return f"up to {field.capacity} entities of {field.width} features{edges}"
     if field.kind == "image":
         channels, height, width = field.input_shape
         return f"a {height}×{width} image with {channels} channel{'s' * (channels > 1)}"
@@ -124,7 +125,7 @@ def describe_reading(field: Field) -> str:
 
 
 def describe_readings(fields: Sequence[Field]) -> str:
-    """One line for the start of a run. It names the setting wherever there was a choice."""
+    """Say in one line how each key is read, and name the setting where there was a choice."""
     line = ", ".join(f"{field.key} as {describe_reading(field)}" for field in fields)
     had_choice = any(
         len(field.shape) > 1 and field.kind in ("vector", "binary", "image") for field in fields

@@ -17,10 +17,12 @@ TEAM = "(team)"
 
 
 def joined_key(team: str, key: str) -> str:
+    """Return a team's key as it is named in joined rows."""
     return f"{team}/{key}"
 
 
 def joined_fields(by_team: Mapping[str, tuple[Field, ...]]) -> tuple[Field, ...]:
+    """Return every team's fields, after the one that says whose row it is."""
     marker = Field(
         TEAM, (TEAM,), "discrete", (), "int64", (len(by_team),), (0,), agents=(*by_team,)
     )
@@ -29,6 +31,7 @@ def joined_fields(by_team: Mapping[str, tuple[Field, ...]]) -> tuple[Field, ...]
 
 
 def joined_spaces(by_team: Mapping[str, Spaces]) -> Spaces:
+    """Return the spaces of rows that hold every team's keys and actions."""
     parts = (
         replace(
             part,
@@ -44,6 +47,7 @@ def joined_spaces(by_team: Mapping[str, Spaces]) -> Spaces:
 
 
 def own_fields(team: str, joined: tuple[Field, ...]) -> tuple[Field, ...]:
+    """Return one team's fields from the joined ones, under its own keys."""
     start = joined_key(team, "")
     return tuple(replace(f, key=f.key[len(start) :]) for f in joined if f.key.startswith(start))
 
@@ -60,6 +64,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, team: str, joined: Actions, masked: bool) -> "Place":
+        """Find a team's columns in the joined actions."""
         is_own = np.zeros(joined.width, bool)
         for part in joined.parts:
             is_own[joined.columns[part.key]] = part.path[0] == team
@@ -68,7 +73,7 @@ class Place(NamedTuple):
         return cls(team, np.flatnonzero(is_own).tolist(), flags.tolist(), noise.tolist())
 
     def observations(self, joined: Mapping[str, Any]) -> dict[str, Any]:
-        """Arrays or tensors, under the team's own keys."""
+        """Return the team's part of joined observations, under its own keys."""
         start = joined_key(self.team, "")
         own = {key[len(start) :]: rows for key, rows in joined.items() if key.startswith(start)}
         return own | {MASK: joined[MASK][..., self.flags]} if self.flags else own

@@ -24,12 +24,12 @@ class UnfitValue(InputError):
 
 
 def library_of(values: Any) -> Any:
-    """NumPy or torch. Env workers never import the second, and never hold a tensor."""
+    """Return NumPy or torch. Env workers never import torch, and never hold a tensor."""
     return np if isinstance(values, np.ndarray | np.generic) else sys.modules["torch"]
 
 
 def constant(array: np.ndarray, beside: Any) -> Any:
-    """A small array of settings, as the same kind as `beside`. It goes to a device only once."""
+    """Return a small array as the same kind as `beside`. It goes to a device only once."""
     if isinstance(beside, np.ndarray):
         return array
     array = array.astype(np.float32) if array.dtype == np.float64 else array
@@ -45,7 +45,7 @@ def _on_device(content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: 
 
 
 def as_numbers(value: Any, where: str) -> np.ndarray:
-    """An array of the value's own numeric type. It may share the value's memory."""
+    """Return an array of the value's own numeric type. It may share the value's memory."""
     try:
         array = np.asarray(_from_tensor(value) if hasattr(value, "detach") else value)
         if array.dtype == object:  # such as a row of a DataFrame with columns of several types
@@ -65,12 +65,16 @@ def _from_tensor(tensor: Any) -> np.ndarray:
 
 
 def is_finite(array: np.ndarray) -> bool:
+    """Return whether an array has no NaN or infinity."""
     # The sum of squares is several times quicker, but can overflow.
     return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def changed_by_cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Which of these finite entries the type cannot hold. Rounding to a float type is no change."""
+    """Return which of these finite entries the type cannot hold.
+
+    Rounding to a float type is no change.
+    """
     if dtype.kind == "f":
         return np.abs(array) > np.finfo(dtype).max
     with np.errstate(invalid="ignore"):
@@ -78,18 +82,18 @@ def changed_by_cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def has_axes(shape: Sequence[int], expected: Sequence[int]) -> bool:
-    """Whether a reshape only flattens, unflattens, or adds or drops axes of length 1."""
+    """Return whether a reshape only flattens, unflattens, or adds or drops axes of length 1."""
     one, other = ([size for size in each if size != 1] for each in (shape, expected))
     return math.prod(one) == math.prod(other) and (one == other or 1 in (len(one), len(other)))
 
 
 def first_row(flags: np.ndarray) -> int:
-    """The first row of a batch in which any flag is set."""
+    """Return the first row of a batch in which any flag is set."""
     return int(flags.reshape(len(flags), -1).any(1).argmax())
 
 
 def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
-    """A checked copy of a batch of rewards, [rows, columns]."""
+    """Return a checked copy of a batch of rewards, [rows, columns]."""
     array = as_numbers(rewards, "the reward").astype(np.float64)
     if array.shape[:1] != (rows,):
         raise UnfitValue(f"rewards of shape {array.shape} for {rows} environments")
@@ -99,7 +103,7 @@ def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
 
 
 def rows_in(nested: Any, rows: Any) -> Any:
-    """Some rows of a batch of observations, in the same nesting."""
+    """Return some rows of a batch of observations, in the same nesting."""
     if isinstance(nested, Mapping):
         return {key: rows_in(each, rows) for key, each in nested.items()}
     if isinstance(nested, tuple):

@@ -45,6 +45,7 @@ def make(
     enable_cameras: bool = False,
     **changes: Any,
 ) -> Task:
+    """Build an Isaac Lab task, and start Isaac Sim first if it is not running."""
     if (key := repr((task, num_envs, device, render_mode, changes))) in _scene:
         return _scene[key]
     for other in {each.device for each in _scene.values()} - {device}:

@@ -9,6 +9,7 @@ from rl_lightning.envs.backends.task import Task, override, quietly, task_name
 def make(
     task: str, num_envs: int, device: str, render_mode: str | None = None, **changes: Any
 ) -> Task:
+    """Build an mjlab task, with these changes to its config."""
     with quietly():
         registry = import_extra("mjlab.tasks.registry", "mjlab")
         warp = import_extra("warp", "mjlab")  # which would list each kernel that it loads

@@ -99,6 +99,7 @@ class PlaygroundBatch:
         self._state.info["steps"] = tensors_as_jax(steps * self._repeats)
 
     def render(self) -> np.ndarray:
+        """Draw the first env."""
         def of_first(leaf: Any) -> Any:  # Warp shares some among all envs
             return leaf[0] if leaf.shape[:1] == (self.num_envs,) else leaf
 
@@ -125,6 +126,7 @@ def make(
     domain_randomization: bool = False,
     **changes: Any,
 ) -> PlaygroundBatch:
+    """Build a Playground task, with these changes to its config."""
     with quietly():
         registry = import_extra("mujoco_playground", "playground").registry
         jax = import_extra("jax", "playground")

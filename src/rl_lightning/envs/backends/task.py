@@ -14,12 +14,12 @@ from rl_lightning.envs.batched.vec_env import action_box
 
 
 def quietly() -> contextlib.AbstractContextManager[Any]:
-    """These simulators print tables of their settings, which would spoil `--json`."""
+    """Hide the tables that these simulators print, which would spoil `--json`."""
     return contextlib.redirect_stdout(io.StringIO())
 
 
 def task_name(env_id: str, list_tasks: Callable[[], Collection[str]], library: str) -> str:
-    """`my_module:MyTask` imports the module first, which registers the task."""
+    """Check a task's name. `my_module:MyTask` first imports the module that registers it."""
     module, _, task = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -59,9 +59,11 @@ class Task(Proxy):
         )
 
     def reset(self, **arguments: Any) -> Any:
+        """Reset all envs, quietly."""
         with quietly():
             return self.env.reset(**arguments)
 
     def step(self, actions: Any) -> Any:
+        """Clip the actions as rsl_rl would, and step."""
         clip = self.clip_actions
         return self.env.step(actions if clip is None else actions.clamp(-clip, clip))

@@ -29,7 +29,7 @@ _STATELESS_WRAPPERS = (
 def call(
     simulator: Simulator, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[Any]:
-    """A batch that is not made of single envs is asked once, and its answer stands for each."""
+    """Call a method of each env. A batch that is not made of single envs answers once for all."""
     holder = simulator.holder_of("call")
     if holder is not None and not is_from(holder, "mani_skill"):  # whose `call` answers for all
         return list(holder.call(name, *args, **kwargs))
@@ -38,12 +38,13 @@ def call(
 
 
 def owner_of(simulator: Simulator, name: str) -> Any:
-    """The layer with this attribute, or the task under wrappers that are not Gymnasium's."""
+    """Return the layer with this attribute, or the task under wrappers that are not Gymnasium's."""
     owners = *layers(simulator.env), task_of(simulator.env)
     return next((each for each in owners if hasattr(each, name)), None)
 
 
 def set_attr(simulator: Simulator, name: str, values: Sequence[Any]) -> None:
+    """Set an attribute of each env, or of the batch if it has one for all."""
     if (holder := simulator.holder_of("set_attr")) is not None:
         holder.set_attr(name, list(values))
     elif (holder := owner_of(simulator, name)) is None:
@@ -57,7 +58,7 @@ def set_attr(simulator: Simulator, name: str, values: Sequence[Any]) -> None:
 
 
 def has_method(simulator: Simulator, name: str) -> bool:
-    """On the batch, or on the single envs that it is made of."""
+    """Return whether the batch, or the single envs that it is made of, have this method."""
     if simulator.holder_of(name) is not None:
         return True
     is_of_single_envs = isinstance(simulator.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -65,6 +66,7 @@ def has_method(simulator: Simulator, name: str) -> bool:
 
 
 def action_masks(simulator: Simulator) -> Any:
+    """Return what the batch's `action_masks` method gives."""
     holder = simulator.holder_of(_MASKS)
     return call(simulator, _MASKS, (), {}) if holder is None else getattr(holder, _MASKS)()
 
@@ -74,6 +76,7 @@ def _stateful_layers(env: Any) -> list[Any]:
 
 
 def why_batch_inexact(env: Any) -> str | None:
+    """Return what keeps a batch from resuming exactly, or None if nothing does."""
     for layer in reversed(_stateful_layers(env)):
         if has_state_hook(layer) or type(layer).__module__ in _STATELESS_WRAPPERS:
             continue
@@ -86,6 +89,7 @@ def why_batch_inexact(env: Any) -> str | None:
 
 
 def batch_state(env: Any) -> list[Any]:
+    """Return a copy of the state of each layer of a batch."""
     states: list[Any] = []
     for layer in _stateful_layers(env):
         if has_state_hook(layer):
@@ -109,6 +113,7 @@ def _placed_like(saved: Any, live: Any) -> Any:
 
 
 def set_batch_state(env: Any, states: list[Any]) -> None:
+    """Restore what `batch_state` gave."""
     for layer, state in zip(_stateful_layers(env), copy.deepcopy(states), strict=True):
         if has_state_hook(layer):
             layer.load_state_dict(_placed_like(state[0], layer.state_dict()))

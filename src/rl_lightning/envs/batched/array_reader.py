@@ -14,7 +14,7 @@ ALL_ROWS = slice(None)
 
 
 class ArrayReader:
-    """Checked copies of what a simulator returns, since it reuses its own arrays."""
+    """Makes checked copies of what a simulator returns, since it reuses its own arrays."""
 
     library: Any = np
 
@@ -22,14 +22,15 @@ class ArrayReader:
         self.size, self.actions = size, actions
 
     def own(self, array: Any) -> Any:
-        """An array that this package made, as the kind that this reader gives."""
+        """Convert an array that this package made to the kind that this reader gives."""
         return as_numbers(array, "the state")
 
     def rows_of(self, flags: Any) -> Any:
-        """An index of the rows that may have this flag set, or None if none has."""
+        """Return an index of the rows that may have this flag set, or None if none has."""
         return flags if np.count_nonzero(flags) else None
 
     def flags(self, flags: Any) -> Any:
+        """Read one end flag for each env."""
         if type(flags) is np.ndarray and flags.shape == (self.size,):
             return flags.astype(bool)
         array = as_numbers(flags, "terminated or truncated")
@@ -38,16 +39,20 @@ class ArrayReader:
         return array.astype(bool).reshape(self.size)
 
     def rewards(self, rewards: Any) -> Any:
+        """Read the rewards, as [envs, columns]."""
         return read_reward_batch(rewards, self.size)
 
     def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Any:
-        """The rows of other envs may hold anything."""
+        """Read one field of the observations, in these rows. The others may hold anything."""
         if rows is ALL_ROWS:
             return field.read_batch(observations, self.size)
         return field.read_batch(rows_in(observations, rows))
 
     def finals(self, field: Field, given: Any, rows: Any, is_needed: Any, others: Any) -> Any:
-        """Of `rows`. One that is not needed may hold anything, and then `others` stand in."""
+        """Read the final observations in `rows`.
+
+        Where one is bad but not needed, `others` stand in.
+        """
         try:
             return self.field(field, given, rows)
         except UnfitValue:
@@ -60,15 +65,17 @@ class ArrayReader:
         return finals[rows]
 
     def masks(self, masks: Any) -> Any:
+        """Read an action mask for each env."""
         if is_per_env(masks):  # with None for an env that gave none
             masks = [np.zeros(self.actions.mask_size) if each is None else each for each in masks]
         return self.actions.read_masks(masks, self.size)
 
     def check_legal(self, masks: Any) -> Any:
+        """Refuse masks that leave an env no legal action, and return them."""
         return self.actions.check_legal(masks)
 
     def numbers(self, value: Any, key: str, missing: float) -> Any:
-        """One for each env, from an entry of `info`. One number alone stands for all of them."""
+        """Read a number for each env from an entry of `info`. One alone stands for all."""
         if value is None:
             return np.full(self.size, missing)
         if getattr(value, "dtype", None) == np.dtype(object):
@@ -81,6 +88,7 @@ class ArrayReader:
         return np.broadcast_to(numbers.ravel(), self.size)
 
     def info(self, info: Mapping[str, Any], key: str, missing: float = np.nan) -> Any:
+        """Read an entry of `info`, with `missing` for the envs that did not give it."""
         value, is_given = info_entry(info, key)
         numbers = self.numbers(value, key, missing)
         if value is None or is_given is None:

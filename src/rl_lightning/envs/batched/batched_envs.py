@@ -31,7 +31,7 @@ class _Unchecked(NamedTuple):
 
 
 class BatchedEnvs(EnvBatch):
-    """A library's batch as rows. On a device, checks wait until `settle`, which reads it once."""
+    """A library's batch as an `EnvBatch`. On a GPU, checks wait for `settle`, which reads once."""
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class BatchedEnvs(EnvBatch):
         self._last_info: Mapping[str, Any] = {}
 
     def reading(self, layout: Layout) -> "BatchedEnvs":
-        """The same simulator, to be reset and read in another way."""
-        about = self._info_metrics, self._name, self._first_index
-        return BatchedEnvs(self.simulator, layout, *about, is_for_training=self._is_for_training)
+        """Return the same simulator, to be reset and read in another way."""
+        return BatchedEnvs(self.simulator, layout, self._info_metrics, self._name, self._first_index, is_for_training=self._is_for_training)
 
     @property
     def is_on_device(self) -> bool:
+        """Whether its steps hold tensors that stay on the simulator's device."""
         return self.reader is not self._on_host
 
     @property
@@ -197,7 +197,7 @@ class BatchedEnvs(EnvBatch):
     def read(
         self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Any = None
     ) -> dict[str, Any]:
-        """Only the envs that are `acting` need a legal action; by default all of them."""
+        """Read the observations and masks. Only the envs that are `acting` need a legal action."""
         arrays = {field.key: read.field(field, observations) for field in self.layout.fields}
         if (source := self.layout.mask_source) is None:
             return arrays
@@ -253,11 +253,11 @@ class BatchedEnvs(EnvBatch):
         return {name: read.info(info, key)[rows] for name, key in self._metric_keys.items()}
 
     def reports_so_far(self) -> Columns:
-        """Of each env's latest step, whether or not that ended an episode."""
+        """Return the metrics of each env's latest step, whether or not that ended an episode."""
         return self._reports(self._last_info, self.reader, ALL_ROWS)
 
     def take_latest_report(self) -> Columns | None:
-        """Of the last step, with a row for each env, if an episode may have ended in it."""
+        """Return the last step's metrics for each env, if an episode may have ended in it."""
         if not self._reported:
             return None
         ended, columns = self._reported.pop()
@@ -269,7 +269,8 @@ class BatchedEnvs(EnvBatch):
         return dense
 
     def originals(self, rows: int) -> np.ndarray:
-        """The first envs' latest observations and infos, as each alone would have given them."""
+        """Return the first envs' latest observations and infos, as each alone would have given them.
+        """
         size, observations = self.simulator.size, rows_in(self._last_observations, slice(rows))
         info = {
             key: value
@@ -285,6 +286,7 @@ class BatchedEnvs(EnvBatch):
         return np.fromiter(each, object, rows)
 
     def fault(self, error: UnfitValue) -> RunError:
+        """Make the error for a value that does not fit, naming the env and the step."""
         name = "the batch" if error.row is None else f"{self._name} {self._first_index + error.row}"
         return env_fault(name, error.what, self.steps)
 

@@ -124,7 +124,7 @@ class BatchedEpisodes(EpisodeBatch):
             self._reports[name] = library.where(is_over, latest, kept)
 
     def must_play_again(self) -> bool:
-        """Some simulators start each env's clock at a random step, to spread the resets."""
+        """Notice partial episodes, as some simulators start each env's clock at a random step."""
         simulator = self._simulator
         if self._skips_first or simulator.device is None or simulator.attribute("starts_whole"):
             return False

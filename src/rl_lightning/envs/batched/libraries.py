@@ -16,6 +16,7 @@ _POOL_RENDERING = "_render_"
 
 
 def is_pool(env: Any) -> bool:
+    """Return whether it is an EnvPool pool."""
     return is_from(env, "envpool")
 
 
@@ -24,6 +25,7 @@ def _is_ale(env: Any) -> bool:
 
 
 def as_standard_batch(env: Any) -> Any:
+    """Wrap ManiSkill's and rsl_rl's batches so that they follow Gymnasium's interface."""
     *_, inner = layers(env)
     if is_from(inner, "mani_skill"):
         return maniskill.as_batch(env)
@@ -31,7 +33,7 @@ def as_standard_batch(env: Any) -> Any:
 
 
 def as_gymnasium_space(space: Any) -> Any:
-    """mjlab has classes of its own."""
+    """Convert one of mjlab's own spaces, and leave any other as it is."""
     if not is_from(space, "mjlab"):
         return space
     if hasattr(space, "spaces"):
@@ -43,7 +45,8 @@ def as_gymnasium_space(space: Any) -> Any:
 
 
 def jax_as_tensors(nested: Any) -> Any:
-    """Tensors that share the memory of JAX's arrays, by DLPack, on any device that torch has."""
+    """Return tensors that share the memory of JAX's arrays, by DLPack, on any device that torch has.
+    """
     if (jax := sys.modules.get("jax")) is None:
         return nested
     torch = sys.modules["torch"]  # an env worker must not import it, and holds no batch
@@ -62,6 +65,7 @@ def jax_as_tensors(nested: Any) -> Any:
 
 
 def tensors_as_jax(nested: Any) -> Any:
+    """Return JAX arrays that share the memory of these tensors."""
     jax, torch = sys.modules["jax"], sys.modules["torch"]
 
     def converted(tensor: Any) -> Any:
@@ -72,17 +76,19 @@ def tensors_as_jax(nested: Any) -> Any:
 
 
 def task_of(env: Any) -> Any:
-    """The simulator's own env, under Gymnasium's wrappers and under rsl_rl's."""
+    """Return the simulator's own env, under Gymnasium's wrappers and under rsl_rl's."""
     *_, inner = layers(env)
     return getattr(inner, "unwrapped", inner)
 
 
 def has_finite_horizon(env: Any) -> bool:
-    """Whether the time limit is part of the task, as Isaac Lab's and mjlab's configs can say."""
+    """Return whether the time limit is part of the task, as Isaac Lab's and mjlab's configs can say.
+    """
     return getattr(getattr(task_of(env), "cfg", None), "is_finite_horizon", False) is True
 
 
 def check_synchronous(env: Any) -> None:
+    """Refuse an asynchronous batch, as every env has to step at each step."""
     *_, inner = layers(env)
     if (is_pool(inner) and inner.is_async) or (
         _is_ale(inner) and inner.batch_size != inner.num_envs
@@ -94,7 +100,7 @@ def check_synchronous(env: Any) -> None:
 
 
 def with_seed(env: Any, seed: int) -> Any:
-    """A pool takes its seed only when it is made, so this makes it again, under its wrappers."""
+    """Make a pool again under its wrappers, as it takes a seed only when it is made."""
     *wrappers, pool = layers(env)
     fresh = type(pool)(type(pool.spec)(pool.spec.config._replace(seed=seed, env_seed=[])))
     vars(fresh).update({k: v for k, v in vars(pool).items() if k.startswith(_POOL_RENDERING)})
@@ -105,7 +111,7 @@ def with_seed(env: Any, seed: int) -> Any:
 
 
 def unclip_rewards(env: Any) -> None:
-    """ALE clips rewards unless told not to. Then its returns are no game scores."""
+    """Turn off the reward clipping that ALE has by default, so that returns are game scores."""
     *_, inner = layers(env)
     if clips_by_default(env):
         kwargs = inner.spec.kwargs | {"reward_clipping": False}
@@ -117,11 +123,13 @@ def _without_mode(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def clips_by_default(env: Any) -> bool:
+    """Return whether it is an ALE batch that clips rewards without being asked to."""
     *_, inner = layers(env)
     return _is_ale(inner) and inner.spec is not None and "reward_clipping" not in inner.spec.kwargs
 
 
 def why_not_game_scores(env: Any) -> str | None:
+    """Return why an Atari batch's returns are not game scores, or None if they are."""
     *_, inner = layers(env)
     if _is_ale(inner) and inner.spec is None:
         return "ALE clips rewards unless it is made with reward_clipping=False"
@@ -133,7 +141,7 @@ def why_not_game_scores(env: Any) -> str | None:
 
 
 def own_time_limit(env: Any) -> int | None:
-    """In steps, where the library states one."""
+    """Return the time limit in steps, where the library states one."""
     *_, inner = layers(env)
     if is_pool(inner):
         limit = inner.config["max_episode_steps"]

@@ -25,6 +25,7 @@ class _SuccessGoesOn(gymnasium.Wrapper):
 
 
 def as_batch(env: Any) -> Any:
+    """Wrap a ManiSkill task as a batch that resets itself, and that success does not end."""
     *_, inner = layers(env)
     if not isinstance(inner, VectorEnv):  # it never resets an env
         env = inner = import_object("mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv")(env)

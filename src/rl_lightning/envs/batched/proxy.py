@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Proxy:
-    """Attributes that it lacks are the env's, to read and to set."""
+    """A wrapper that reads and sets on its env any attribute that it lacks itself."""
 
     env: Any
 

@@ -14,7 +14,10 @@ _NEARLY_ALL = 0.9
 
 
 class ResetCheck:
-    """An env that is never reset ends again at once. One that is reset a step late is not paid."""
+    """Checks how a simulator resets.
+
+    An env that is never reset ends again at once, and one that is reset a step late is not paid.
+    """
 
     def __init__(self) -> None:
         self._has_ended: Any = None
@@ -24,7 +27,7 @@ class ResetCheck:
         self._others = np.zeros(3)
 
     def count(self, ended: Any, rewards: Any) -> list[Any]:
-        """The numbers for `judge`, from arrays or tensors, from the first step after a reset on.
+        """Count what `judge` needs, in arrays or tensors, from the first step after a reset on.
 
         Takes [steps, envs] and [steps, envs, columns].
         """
@@ -39,6 +42,7 @@ class ResetCheck:
         return [*counts, 2 * ended[0].sum() // ended.shape[1]]
 
     def judge(self, counts: Sequence[int]) -> None:
+        """Stop the run if the counts show that the simulator does not reset within the step."""
         if self._may_end_at_once is None:
             self._may_end_at_once = bool(counts[6])
         self._after_end += counts[:3]

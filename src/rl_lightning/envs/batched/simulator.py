@@ -33,7 +33,7 @@ _TIME_LIMIT = ("truncation", "time_outs")
 
 
 def is_batch(made: Any) -> bool:
-    """A simulator such as Isaac Lab's is a batch, though not a `VectorEnv`."""
+    """Return whether it steps many envs at once. Isaac Lab's does, though it is no `VectorEnv`."""
     *wrappers, inner = layers(made)
     if isinstance(made, VectorEnv) or VecEnvBatch.accepts(made):
         return True
@@ -47,6 +47,8 @@ def is_batch(made: Any) -> bool:
 
 
 class SimulatorStep(NamedTuple):
+    """What a simulator's `step` returned, unchecked."""
+
     observations: Any
     rewards: Any
     terminated: Any
@@ -55,7 +57,7 @@ class SimulatorStep(NamedTuple):
 
     @property
     def final_observations(self) -> Any:
-        """Where envs reset within the step: a batch, or an object array with one for each env."""
+        """The last observations of the envs that were reset within the step, if it gave any."""
         return next((self.info[key] for key in _FINAL_OBSERVATION if key in self.info), None)
 
     @property
@@ -66,12 +68,12 @@ class SimulatorStep(NamedTuple):
 
 
 def is_per_env(entry: Any) -> bool:
-    """Whether it has an object for each env, instead of being a batch."""
+    """Return whether it has an object for each env, instead of being a batch."""
     return isinstance(entry, list) or (isinstance(entry, np.ndarray) and entry.dtype == object)
 
 
 def info_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
-    """The entry, and Gymnasium's flags for the envs that gave it. Either may be None."""
+    """Return the entry, and Gymnasium's flags for the envs that gave it. Either may be None."""
     if key in info or "." not in key:
         return info.get(key), info.get(f"_{key}")
     outer, _, name = key.rpartition(".")
@@ -79,6 +81,8 @@ def info_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
 
 
 class Simulator:
+    """A library's batch behind one convention for resetting, stepping and drawing."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
         if missing := [name for name in _NEEDED if self.holder_of(name) is None]:
@@ -108,22 +112,23 @@ class Simulator:
 
     @property
     def unwrapped(self) -> Any:
+        """The library's own object, under every wrapper."""
         *_, inner = layers(self.env)
         return inner.env if isinstance(inner, Proxy) else inner
 
     def holder_of(self, name: str) -> Any:
-        """The outermost layer that has this attribute."""
+        """Return the outermost layer that has this attribute."""
         return next(
             (each for each in layers(self.env) if getattr(each, name, None) is not None), None
         )
 
     def attribute(self, name: str) -> Any:
-        """Of the outermost layer that has it, or None."""
+        """Return an attribute of the outermost layer that has it, or None."""
         return getattr(self.holder_of(name), name, None)
 
     @property
     def mode(self) -> AutoresetMode:
-        """Tensor simulators reset within the step, and seldom say so. `ResetCheck` tests that."""
+        """How it resets. Tensor simulators do so within the step, which `ResetCheck` tests."""
         if self.declared_mode is None and self.device is None:
             raise InputError(
                 'a batch should say how it resets: set metadata["autoreset_mode"] to a '
@@ -137,15 +142,17 @@ class Simulator:
         return self.device is not None and self.mode is not AutoresetMode.DISABLED
 
     def counters(self) -> dict[str, int]:
-        """Those that mjlab's and Isaac Lab's own curricula go by."""
+        """Return the step counters that mjlab's and Isaac Lab's own curricula go by."""
         task = libraries.task_of(self.env)
         return {name: int(getattr(task, name)) for name in _COUNTERS if hasattr(task, name)}
 
     def set_counters(self, counters: Mapping[str, int]) -> None:
+        """Restore what `counters` gave."""
         for name, value in counters.items():
             setattr(libraries.task_of(self.env), name, value)
 
     def reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
+        """Reset all envs. Env i gets `seed + i`."""
         seed %= SEED_LIMIT - self.size  # env i gets seed + i
         if is_pool(self.unwrapped):
             self.env = with_seed(self.env, seed)
@@ -165,6 +172,7 @@ class Simulator:
         self.starts_whole = False
 
     def reset_rows(self, ended: np.ndarray) -> tuple[Any, Mapping[str, Any]]:
+        """Reset the envs that have ended, in a batch that does not do so itself."""
         mask = self.as_native(ended.copy())
         return self._reset(
             options={"reset_mask": tensors_as_jax(mask) if self._takes_jax else mask}
@@ -183,6 +191,7 @@ class Simulator:
         return shared if self._takes_jax else result
 
     def step(self, actions: Any) -> SimulatorStep:
+        """Step all envs, and accept the older form with `dones` too."""
         actions = actions[:, None] if self._takes_column else actions
         if self._takes_jax:
             result = jax_as_tensors(self.env.step(tensors_as_jax(actions)))
@@ -200,7 +209,7 @@ class Simulator:
         )
 
     def as_native(self, arrays: Any) -> Any:
-        """Nested arrays as the simulator takes them."""
+        """Convert nested arrays to the kind that the simulator takes."""
         if self.device is None:
             return arrays
         if isinstance(arrays, dict):
@@ -212,16 +221,18 @@ class Simulator:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
+        """The batch's `metadata`, or an empty dict."""
         return getattr(self.env, "metadata", {})
 
     def render(self) -> Any:
-        """A batch renders a frame for each env, of which this is the first, or a whole scene."""
+        """Draw the first env, or the whole scene if that is all that the batch draws."""
         frames = self.env.render()
         is_many = isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4
         frame = frames[0] if is_many else frames
         return frame.numpy(force=True) if hasattr(frame, "detach") else frame
 
     def close(self) -> None:
+        """Close it, unless it is being kept for the next run."""
         restore = functools.partial(self.set_counters, self._first_counters)
         is_kept = self.device is not None and put_back([*layers(self.env), self.unwrapped], restore)
         if not is_kept and hasattr(self.env, "close"):

@@ -40,7 +40,7 @@ _PRIVILEGED = ("critic", "privileged", "privileged_state")
 
 
 def sized_to_play(config: EnvConfig, episodes: int) -> EnvConfig:
-    """Only an id can be asked for a size. Isaac Lab's one scene keeps the size that it has."""
+    """Size a batch for so many episodes, if it can be asked. Isaac Lab's scene cannot."""
     if not takes_a_size(config) or config.backend == "isaaclab":
         return config
     return replace(config, num_envs=min(episodes, max(_FEWEST_TO_PLAY, config.num_envs)))
@@ -60,13 +60,13 @@ def _groups(simulator: Simulator) -> ObservationGroups | None:
 
 
 class BatchedSource(Source):
-    """Its copies are `Simulator`s."""
+    """The source for a batched simulator. Its copies are `Simulator`s."""
 
     accepts = staticmethod(is_batch)
     _kept: Simulator | None = None
 
     def release(self, copy: Simulator) -> None:
-        """A tensor simulator may take minutes to build, so the next `open` gets this one."""
+        """Keep a tensor simulator for the next `open`, as it may take minutes to build."""
         if copy.device is None or self.config.max_open is not None:
             return copy.close()
         self._kept, self._closer = copy, weakref.finalize(self, copy.close)

@@ -17,7 +17,7 @@ from rl_lightning.spaces.nesting import pick
 
 
 class TensorReader(ArrayReader):
-    """Copies on a device, not yet checked. What is no tensor of the right size goes by the host."""
+    """Makes unchecked copies on a device. What is no tensor of the right size goes by the host."""
 
     library = torch
 
@@ -95,6 +95,7 @@ class TaskLog:
         self._rows: dict[tuple[str, ...], list[Any]] = {}
 
     def add(self, log: Mapping[str, Any]) -> None:
+        """Keep one step's numbers."""
         tensors = {
             name: x.float().mean() if x.ndim else x for name, x in log.items() if torch.is_tensor(x)
         }
@@ -106,6 +107,7 @@ class TaskLog:
             self._rows.setdefault(tuple(numbers), []).append([*numbers.values()])
 
     def take_means(self) -> dict[str, float]:
+        """Return the mean of each number since the last call."""
         columns: dict[str, list[np.ndarray]] = {}
         for names, rows in self._rows.items():
             for name, column in zip(names, _as_array(rows).T, strict=True):

@@ -15,17 +15,18 @@ _WIDEST_RANGE = 10.0
 
 
 def action_box(size: int, clip: float | None) -> spaces.Box:
-    """A task that clips at 100 guards its physics. That is no range for a policy to fill."""
+    """Return a task's action space. A clip at 100 only guards its physics, and is no range."""
     bound = clip if clip is not None and clip <= _WIDEST_RANGE else np.inf
     return spaces.Box(-bound, bound, (size,))
 
 
 def is_from(env: Any, package: str) -> bool:
+    """Return whether an object's class, or a base of it, comes from this package."""
     return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)
 
 
 class VecEnvBatch(Proxy):
-    """It has `num_actions` or a Box of the whole batch, and no spaces of one env.
+    """Adapts a batch in rsl_rl's style, which has `num_actions` and no spaces of one env.
 
     Its `step` gives (observations, rewards, dones, extras), with any privileged observations in
     second place or in the extras. Its `reset` may lack a seed, or be missing.
@@ -44,6 +45,7 @@ class VecEnvBatch(Proxy):
 
     @staticmethod
     def accepts(env: Any) -> bool:
+        """Return whether a batch is in that style."""
         if not hasattr(env, "num_envs") or hasattr(env, "single_observation_space"):
             return False
         if hasattr(env, "num_actions"):
@@ -52,6 +54,7 @@ class VecEnvBatch(Proxy):
         return has_box and not inspect.signature(env.reset).parameters
 
     def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Seed it in whichever way it offers, and return its first observations."""
         env = self.env
         if callable(getattr(env, "seed", None)):
             env.seed(seed)
@@ -67,6 +70,7 @@ class VecEnvBatch(Proxy):
         return _grouped(*given) if isinstance(given, tuple) else _grouped(given, None)
 
     def step(self, actions: Any) -> Any:
+        """Step, and group any privileged observations with the others."""
         result = self.env.step(actions)
         if not (isinstance(result, tuple) and result and isinstance(result[-1], Mapping)):
             return result  # for the caller to refuse
@@ -80,6 +84,7 @@ class VecEnvBatch(Proxy):
         return observations, *middle, extras
 
     def close(self) -> None:
+        """Close the batch, if it can be closed."""
         # Brax's wrapper never ran the constructor that its `close` relies on.
         if hasattr(self.env, "close") and not is_from(self.env, "brax"):
             self.env.close()

@@ -25,6 +25,8 @@ FUNCTION_TYPES = tuple(types.FunctionType(signature) for signature in (_RESET, _
 
 
 class EnvStates(NamedTuple):
+    """The state of a batch of compiled envs."""
+
     states: ndarray
     ages: ndarray
     """Steps taken in the current episode."""
@@ -53,6 +55,7 @@ def step_all(
     out: StepArrays,
     t: int,
 ) -> None:
+    """Step each env, reset those that end, and write the results into row `t` of `out`."""
     for env in range(len(values)):
         state = batch.states[env]
         out.rewards[t, env], out.terminated[t, env] = step(state, values[env], rng)
@@ -66,6 +69,8 @@ def step_all(
 
 
 class CompiledEnvs(EnvBatch):
+    """A batch of envs that numba functions step."""
+
     def __init__(self, env: CompiledEnv, field: Field, count: int, time_limit: int | None) -> None:
         self._env, self.field = env, field
         self.batch = EnvStates(
@@ -89,9 +94,11 @@ class CompiledEnvs(EnvBatch):
 
     @functools.cached_property
     def step_all(self) -> Callable[..., None]:
+        """The stepping kernel, compiled for this env's functions."""
         return with_signature(step_all, *self.step_types)
 
     def blank_arrays(self, steps: int) -> StepArrays:
+        """Allocate the arrays for so many steps."""
         shape, width = (steps, len(self.batch.ages)), math.prod(self.field.shape)
         return StepArrays(
             observations=np.zeros((steps + 1, shape[1], width), np.float32),
@@ -102,6 +109,7 @@ class CompiledEnvs(EnvBatch):
         )
 
     def as_arrays(self, rows: ndarray) -> Arrays:
+        """Turn flat observations into a dict under the field's key."""
         return {self.field.key: rows.reshape(*rows.shape[:-1], *self.field.shape)}
 
     def check_finite(self, out: StepArrays) -> None:
@@ -151,7 +159,7 @@ class CompiledEnvs(EnvBatch):
         raise _no_attributes(name)
 
     def close(self) -> None:
-        """There is nothing to release."""
+        """Do nothing, as there is nothing to release."""
 
 
 def _no_attributes(name: str) -> InputError:

@@ -43,12 +43,13 @@ def _return_names(agents: tuple[Agent, ...]) -> dict[Agent, str]:
 
 
 def return_against(seating: Seating, index: int) -> str:
+    """Return the name that the return against one opponent is logged as."""
     name = PurePath(seating.opponents[index].name).name.removesuffix(".ckpt")
     return f"return_against/{index}_{_legal_name(name.rpartition('.')[2])}"
 
 
 def game_metric_names(seating: Seating) -> list[str]:
-    """All that training or evaluation may report."""
+    """Return every metric that training or evaluation may report for a game."""
     agents = tuple(seating.at_random.actors)
     names = [*_return_names(agents).values()] if len(agents) <= _MOST_AGENTS_LOGGED else []
     names += map(team_return, seating.teams)
@@ -62,7 +63,8 @@ def game_metric_names(seating: Seating) -> list[str]:
 
 
 def score(match: Match, rivals: Sequence[Agent]) -> float:
-    """1 if the policy's one seat earned more than each rival, ½ if as much as the best, else 0."""
+    """Return 1 if the policy's seat earned more than each rival, ½ for a tie with the best, or 0.
+    """
     returns = match.game.returns
     lead = returns.get(match.seats[0], 0.0) - max(returns.get(agent, 0.0) for agent in rivals)
     return float(np.sign(lead) + 1) / 2
@@ -75,7 +77,7 @@ def report_game(
     info_metrics: Sequence[str],
     teams: Mapping[str, Side],
 ) -> Report:
-    """`team` are the agents that the policy played, and `rivals` those that its opponent did."""
+    """Return a finished game's metrics. The policy played `team`, and its opponent `rivals`."""
     returns = match.game.returns
     of_seats = [read_report(info, info_metrics) for info in match.infos.values()]
     report = {name: float(np.mean(values)) for name, values in by_name(of_seats).items()}
@@ -119,7 +121,7 @@ def _opening_length(config: SelfPlayConfig, rng: np.random.Generator) -> int:
 
 
 class GameBatch(EnvBatch):
-    """Without a `learner`, the seats that it would play against itself get random moves.
+    """Copies of a game to train in. Without a `learner`, its other seats get random moves.
 
     A row's transition cannot wait for the other rows. So once a game has paid an agent after it
     finished, one seat a game gives samples, and the policy plays the rest out within its step.
@@ -257,7 +259,7 @@ class GameBatch(EnvBatch):
 
 
 class GameEpisodes(EpisodeBatch):
-    """An episode is a game. Against opponents, its seed picks the side, then the opponent."""
+    """Games to evaluate in. Against opponents, a game's seed picks the side, then the opponent."""
 
     def __init__(
         self,
@@ -307,7 +309,7 @@ class GameEpisodes(EpisodeBatch):
         match.start(seats, players, seed)
 
     def due(self, allowed: np.ndarray) -> np.ndarray:
-        """A game stops once any seat that is due may not move."""
+        """Return the seats that move next. A game stops once any that is due may not move."""
         games = ([self._row_of[match, seat] for seat in match.due_seats] for match in self._seeds)
         return np.array([row for rows in games if allowed[rows].all() for row in rows], int)
 
@@ -323,7 +325,7 @@ class GameEpisodes(EpisodeBatch):
         return Step(observations, rewards, terminated, truncated, None, acted)
 
     def results(self, totals: np.ndarray, lengths: np.ndarray) -> list[EpisodeResult]:
-        """The game's own returns count, as a seat may earn something before its first move."""
+        """Return each game's own returns, as a seat may earn something before its first move."""
         longest = lengths.reshape(-1, self._seats).max(1).tolist()
         return list(map(self._result, self._seeds, self._seeds.values(), longest))
 

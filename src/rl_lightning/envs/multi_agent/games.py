@@ -37,17 +37,18 @@ class Turn(NamedTuple):
 
     @property
     def is_last(self) -> bool:
+        """Whether the agent's episode is over."""
         return self.terminated or self.truncated
 
 
 def pettingzoo_types() -> tuple[type, ...]:
-    """Without importing it: if nothing has, then no environment is one of these."""
+    """Return PettingZoo's base classes, or none if nothing has imported it."""
     module = sys.modules.get("pettingzoo")
     return (module.ParallelEnv, module.AECEnv) if module else ()
 
 
 class Game(ABC):
-    """One copy of an environment."""
+    """One copy of a PettingZoo env, with one interface for both of its styles."""
 
     takes_turns: bool
 
@@ -64,11 +65,12 @@ class Game(ABC):
         self.agents = frozenset(env.possible_agents)
 
     def reset(self, seed: int | None) -> list[Turn]:
+        """Start a game, and return the first turns."""
         self.returns = {}
         return self._note(self._reset(seed))
 
     def step(self, actions: dict[Agent, Any]) -> list[Turn]:
-        """Takes an action for each agent that is due."""
+        """Play an action for each agent that is due, and return the turns that follow."""
         return self._note(self._step(actions))
 
     def _note(self, turns: list[Turn]) -> list[Turn]:
@@ -89,7 +91,7 @@ class Game(ABC):
         self.returns[agent] = self.returns.get(agent, 0.0) + float(reward)
 
     def explained(self, what: str) -> str:
-        """What the environment returned, with any likely cause."""
+        """Add any likely cause to a description of what the env returned."""
         return what
 
     @abstractmethod
@@ -108,6 +110,8 @@ def _respawn_fault(agent: Agent) -> UnfitValue:
 
 
 class ParallelGame(Game):
+    """A game in which all agents move at once."""
+
     takes_turns = False
 
     def _reset(self, seed: int | None) -> list[Turn]:
@@ -174,6 +178,8 @@ class ParallelGame(Game):
 
 
 class TurnByTurnGame(Game):
+    """A game in which agents move one after another, PettingZoo's AEC."""
+
     takes_turns = True
 
     def _reset(self, seed: int | None) -> list[Turn]:
@@ -205,12 +211,14 @@ class TurnByTurnGame(Game):
 
 
 def as_game(env: Any) -> Game:
+    """Wrap an env in the `Game` for its style."""
     is_parallel = isinstance(env, (TupleAgents, *pettingzoo_types()[:1]))
     return ParallelGame(env) if is_parallel else TurnByTurnGame(env)
 
 
 def holder_of(env: Any, name: str) -> Any:
-    """The outermost wrapper that has this attribute itself, or else the environment inside."""
+    """Return the outermost wrapper that has this attribute itself, or else the environment inside.
+    """
     if isinstance(env, TupleAgents):
         return attribute_holder(env.env, name)
     while name not in vars(env) and not hasattr(type(env), name):
@@ -222,27 +230,29 @@ def holder_of(env: Any, name: str) -> Any:
 
 
 def identity_field(agents: Sequence[Agent]) -> Field:
+    """Return the observation field that tells a policy which agent it plays."""
     field = Field(IDENTITY, (IDENTITY,), "discrete", (), "int64", (len(agents),), (0,))
     return replace(field, origin="agent", agents=tuple(map(str, agents)))
 
 
 def describe_view(
-    env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading], room: int
+    env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading], capacity: int
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
-    """The fields that these agents, which have one space, can be given; and those unsupported."""
+    """Return the fields that these agents, which have one space, can be given; and those unsupported.
+    """
     space = env.observation_space(agents[0])
     roots = {field.key.partition(".")[0] for field in describe_observations(space)[0]}
     state_key = "global_state" if "state" in roots else "state"
     of_state = {key: how for key, how in read_as.items() if key.partition(".")[0] == state_key}
     of_observation = {key: how for key, how in read_as.items() if key not in of_state}
-    fields, unsupported = describe_observations(space, of_observation, room)
+    fields, unsupported = describe_observations(space, of_observation, capacity)
     if identity:
         if IDENTITY in roots:
             raise InputError(f"the observation has {IDENTITY} already; drop env.agents.identity")
         fields += (identity_field(agents),)
     if (state_space := _state_space(env)) is not None:
         state_fields, _ = describe_observations(
-            spaces.Dict({state_key: state_space}), of_state, room
+            spaces.Dict({state_key: state_space}), of_state, capacity
         )
         fields += tuple(replace(field, origin="state") for field in state_fields)
     return fields, unsupported
@@ -271,13 +281,14 @@ class View:
         self._state = [field for field in layout.fields if field.origin == "state"]
 
     def read_state(self, game: Game) -> Arrays:
+        """Read the game's global state, if the layout wants it."""
         if not self._state:
             return {}
         holder = {self._state[0].path[0]: game.env.state()}
         return {field.key: field.read(holder) for field in self._state}
 
     def read(self, turn: Turn) -> Arrays:
-        """All but the state, which is the same for every agent. Raises `UnfitValue`."""
+        """Read an agent's turn, all but the global state. Raises `UnfitValue`."""
         needs_action = not turn.is_last or (not turn.terminated and self._has_moves(turn))
         arrays: dict[str, Any] = self._own.read_observation(
             turn.observation, turn.info, None, needs_action
@@ -289,23 +300,25 @@ class View:
         return arrays
 
     def read_if_fit(self, turn: Turn) -> Arrays:
-        """For an agent that has terminated, of which an environment may return anything."""
+        """Read the turn of an agent that has terminated, or return nothing if it is unfit."""
         try:
             return self.read(turn)
         except UnfitValue:
             return {}
 
     def action(self, values: np.ndarray, agent: Agent) -> Any:
+        """Turn a row of values into this agent's action."""
         return self.layout.actions.unpack(values)
 
     def rewards(self, turn: Turn) -> list[float]:
+        """Read a turn's reward columns."""
         reward, size = turn.reward, self.layout.reward_size
         if size > 1 and np.ndim(reward) == 0 and reward == 0:  # how PettingZoo clears any reward
             reward = np.zeros(size)
         return self.layout.read_rewards(reward, turn.info)
 
     def blank(self) -> Arrays:
-        """An observation that a network can take, for the row of an absent agent."""
+        """Return an observation that a network can take, for the row of an absent agent."""
         arrays: dict[str, Any] = {ORIGINAL: None} if self.layout.keeps_original else {}
         for field in self.layout.fields:
             first = np.reshape(field.starts, field.shape) if field.starts else 0
@@ -323,6 +336,8 @@ class View:
 
 
 class Side(NamedTuple):
+    """The agents of one team, and their actions."""
+
     agents: tuple[Agent, ...]
     actions: Actions | None = None
     mask_source: MaskSource | None = None

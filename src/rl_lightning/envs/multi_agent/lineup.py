@@ -37,6 +37,8 @@ _GAMES_IN_A_ROW = 32  # so that games in progress share few opponents, which act
 
 
 class Request(NamedTuple):
+    """A turn that a player is asked to move in."""
+
     turn: Turn
     rng: np.random.Generator
     memories: dict[Agent, np.ndarray]
@@ -51,7 +53,7 @@ class Player:
         self._views: dict[tuple[Actor, MaskSource | None], View] = {}
 
     def move(self, requests: Sequence[Request]) -> list[Any]:
-        """An action for each, ready for the environment."""
+        """Return an action for each request, ready for the environment."""
         alike = itertools.groupby(requests, self._actor_and_mask)
         return [action for how, some in alike for action in self._move(*how, list(some))]
 
@@ -82,7 +84,7 @@ class Player:
 def make_player(
     config: PlayerConfig, env: Any, agents: Sequence[Agent], load_actor: ActorLoader
 ) -> Player:
-    """For the given agents of an environment."""
+    """Build the player that a config names, for these agents."""
     actor: Actor
     if (function := config.function) is not None:
         named = import_object(function) if isinstance(function, str) else function
@@ -101,14 +103,14 @@ def make_player(
 
 
 def spaces_of_agent(env: Any, agent: Agent) -> Spaces:
-    """A game may bring masks at any turn, so it counts as masked."""
+    """Return an agent's spaces. A game may bring masks at any turn, so it counts as masked."""
     fields, _ = describe_observations(env.observation_space(agent))
     identity = identity_field([agent])
     return Spaces((identity, *fields), describe_actions(env.action_space(agent)), masked=True)
 
 
 def expected_score(rating: float, opponent_rating: float) -> float:
-    """Elo (1978): 1 for a win, ½ for a draw. A lead of 400 points gives odds of 10 to 1."""
+    """Return Elo's (1978) expected score. A lead of 400 points gives odds of 10 to 1."""
     return 1 / (1 + 10 ** ((opponent_rating - rating) / 400))
 
 
@@ -119,7 +121,7 @@ class _Member(Player):
 
 
 class Pool:
-    """A member keeps the rating that the policy had when it joined, as it never changes."""
+    """Past copies of the policy for self-play, each with the rating that it had when it joined."""
 
     def __init__(
         self, config: SelfPlayConfig, learner: LearningActor, agents: Sequence[Agent]
@@ -137,12 +139,14 @@ class Pool:
         del self.members[: -self._config.window]
 
     def count_moves(self, moves: int) -> None:
+        """Count the policy's moves, and add a copy of it to the pool when that is due."""
         self._moves += moves
         if self._moves >= self._config.save_every:
             self._moves %= self._config.save_every
             self._join()
 
     def draw(self, rng: np.random.Generator) -> Player:
+        """Draw the opponent for a game."""
         if not self.members:
             self._join()
         if rng.random() < self._config.newest_share:
@@ -152,15 +156,17 @@ class Pool:
         return self._queue.pop()
 
     def record(self, opponent: Player, score: float) -> None:
-        """A game against the policy itself says nothing of its strength."""
+        """Update the policy's rating. A game against itself says nothing of its strength."""
         if isinstance(opponent, _Member):
             self.rating += _POINTS_A_GAME * (score - expected_score(self.rating, opponent.rating))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the members and the ratings, for a checkpoint."""
         members = [(member.actor.state_dict(), member.rating) for member in self.members]
         return {"rating": self.rating, "moves": self._moves, "members": members}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` gave."""
         self.rating, self._moves = state["rating"], state["moves"]
         self.members = [
             _Member(self._learner.frozen_copy(weights), self._agents, rating)
@@ -170,6 +176,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class Seating:
+    """Who plays which agent of a game, in training and in evaluation."""
+
     learners: tuple[Agent, ...]
     """The agents that a policy can play."""
     fixed: tuple[Player, ...]
@@ -188,11 +196,12 @@ class Seating:
         return [team.agents for team in self.teams.values()] or [(x,) for x in self.learners]
 
     def view(self, layout: Layout) -> View:
+        """Return the reader of this layout for the policy's seats."""
         return TeamsView(layout, self.teams) if self.teams else View(layout)
 
     @property
     def rows_per_game(self) -> int:
-        """All rows of a batch move at once, so a game of turns can give it only one."""
+        """How many rows a game has in a batch. Rows move at once, so a game of turns has one."""
         return 1 if self.takes_turns or self.self_play else len(self.learners)
 
     @property
@@ -202,10 +211,12 @@ class Seating:
 
     @functools.cached_property
     def fixed_by_agent(self) -> dict[Agent, Player]:
+        """The fixed player of each agent that has one."""
         return {agent: player for player in self.fixed for agent in player.actors}
 
 
 def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Seating:
+    """Share a game's agents out between the policy, its teams and the fixed players."""
     def player_of(key: str, player: PlayerConfig, agents: Sequence[Agent]) -> Player:
         try:
             return make_player(player, game.env, agents, load_actor)

@@ -19,7 +19,7 @@ _LONGEST_WAIT = 100_000  # moves of other players in a row
 
 
 class Transition(NamedTuple):
-    """From an agent's move to its next turn, so with whatever the others' moves earned it."""
+    """What follows an agent's move, up to its next turn, with all that it earned meanwhile."""
 
     rewards: list[float]
     terminated: bool
@@ -59,7 +59,7 @@ class Match:
         seed: int | None = None,
         opening: Sequence[Player] = (),
     ) -> None:
-        """`opening` has the player of each of the first moves, whoever is due."""
+        """Start a game. `opening` has the player of each of the first moves, whoever is due."""
         self._begin(seats, players)
         with self.faults_named():
             self.game.reset(seed)
@@ -71,17 +71,20 @@ class Match:
 
     @property
     def is_over(self) -> bool:
+        """Whether no agent is left to move."""
         return not self.game.due
 
     @property
     def due_seats(self) -> list[Agent]:
+        """The policy's agents that are due to move."""
         return [agent for agent in self.game.due if agent not in self.players]
 
     def request(self, agent: Agent) -> Request:
+        """Return the request for an agent's move."""
         return Request(self.game.due[agent], self.rng, self._hidden_states)
 
     def step(self, moves: Moves) -> None:
-        """Takes a move for every agent that is due."""
+        """Play a move for every agent that is due."""
         if self.before_step is not None:
             self.before_step()
         self.steps += 1
@@ -138,6 +141,7 @@ class Match:
 
     @contextmanager
     def faults_named(self) -> Iterator[None]:
+        """Name the game and the step in any error that is raised in here."""
         try:
             yield
         except UnfitValue as error:

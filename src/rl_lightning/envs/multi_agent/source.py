@@ -34,7 +34,7 @@ from rl_lightning.envs.source import (
     Source,
     TeamInfo,
     describe_spaces,
-    room_for_entities,
+    entity_capacity,
 )
 from rl_lightning.envs.workers import with_workers
 from rl_lightning.spaces.actions import Actions
@@ -53,6 +53,8 @@ class _Trial(NamedTuple):
 
 
 class MultiAgentSource(Source):
+    """The source for a PettingZoo game."""
+
     seating: Seating
     """Known once the source has described itself."""
 
@@ -116,9 +118,9 @@ class MultiAgentSource(Source):
             find_mask(None, first.observation, first.info),
             copy.action_space(first.agent),
         )
-        room = room_for_entities(config, action_space)
+        capacity = entity_capacity(config, action_space)
         fields, unsupported = describe_view(
-            copy, agents, config.agents.identity, config.read_as, room
+            copy, agents, config.agents.identity, config.read_as, capacity
         )
         about = describe_spaces(
             spaces.Dict(), action_space, replace(config, read_as={}), mask_source
@@ -187,7 +189,7 @@ class MultiAgentSource(Source):
         return [each.name for each in self.seating.opponents]
 
     def describe_seats(self) -> str:
-        """One line on who plays, for `check` and the start of a run."""
+        """Say in one line who plays, for `check` and the start of a run."""
         seating = self.seating
         teams = {f"policy {name}": team.agents for name, team in seating.teams.items()}
         line = "The " + "; the ".join(

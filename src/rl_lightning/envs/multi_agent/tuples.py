@@ -15,13 +15,13 @@ HINT = "if each entry of its Tuples is an agent, set env.agents.from_tuples to t
 
 
 def count_agents(observation_space: Any, action_space: Any) -> int:
-    """0 unless the spaces are Tuples of one length."""
+    """Return the number of agents, which is 0 unless the spaces are Tuples of one length."""
     are_tuples = all(isinstance(each, spaces.Tuple) for each in (observation_space, action_space))
     return len(action_space) if are_tuples and len(action_space) == len(observation_space) else 0
 
 
 class TupleAgents:
-    """Has the interface of a parallel PettingZoo environment. All agents finish together."""
+    """Gives a Tuple env the interface of a parallel PettingZoo one. All agents finish together."""
 
     def __init__(self, env: Any) -> None:
         is_env = isinstance(env, gymnasium.Env)
@@ -39,9 +39,11 @@ class TupleAgents:
         self.possible_agents = self.agents = [f"agent_{index}" for index in range(count)]
 
     def observation_space(self, agent: str) -> spaces.Space[Any]:
+        """Return one agent's observation space."""
         return self.env.observation_space[self.possible_agents.index(agent)]
 
     def action_space(self, agent: str) -> spaces.Space[Any]:
+        """Return one agent's action space."""
         return self.env.action_space[self.possible_agents.index(agent)]
 
     def _by_agent(self, values: Any, what: str) -> dict[str, Any]:
@@ -53,10 +55,12 @@ class TupleAgents:
         return dict(zip(self.agents, values, strict=True))
 
     def reset(self, seed: int | None = None) -> tuple[dict[str, Any], ...]:
+        """Reset, and return the observations and infos by agent."""
         observations, info = checked_reset(self.env, seed)
         return self._by_agent(observations, "observations"), self._by_agent(info, "infos")
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        """Step, and return each result by agent."""
         observations, rewards, terminated, truncated, info = self.env.step(
             tuple(actions[agent] for agent in self.agents)
         )

@@ -37,6 +37,7 @@ def _unfit_info(method: str, info: Any) -> UnfitValue:
 
 
 def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    """Reset an env, with a clear error if it follows old Gym's interface."""
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -54,6 +55,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
 
 
 def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    """Step an env, with a clear error if it does not return Gymnasium's five values."""
     try:
         result: tuple[Any, ...] = env.step(action)
         if len(result) == 6 and isinstance(result[5], Mapping):  # as in Safety-Gymnasium
@@ -82,6 +84,8 @@ def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool,
 
 
 class EnvAdapter:
+    """One Gymnasium env that takes flat values, and gives checked arrays."""
+
     def __init__(self, env: gymnasium.Env, layout: Layout, name: str) -> None:
         self.env, self.layout, self.name = env, layout, name
         self.info: dict[str, Any] = {}
@@ -90,6 +94,7 @@ class EnvAdapter:
         self._is_plain_reward = layout.reward_columns == 1
 
     def reset(self, seed: int | None = None) -> Arrays:
+        """Reset the env, and return its first observation."""
         self._episode_steps = 0
         try:
             observation, self.info = checked_reset(self.env, seed)
@@ -124,14 +129,17 @@ class EnvAdapter:
         return RunError(f"{self.name} stopped at step {self._steps}: {error}")
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the env's state in the middle of an episode."""
         return {"env": env_state(self.env), "steps": (self._steps, self._episode_steps)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        """Restore what `snapshot` gave."""
         set_env_state(self.env, snapshot["env"])
         self._steps, self._episode_steps = snapshot["steps"]
 
 
 def open_adapters(make: EnvMaker, layout: Layout, names: Sequence[str]) -> list[EnvAdapter]:
+    """Open an env for each name."""
     envs = open_copies(make, len(names))
     return [EnvAdapter(env, layout, name) for env, name in zip(envs, names, strict=True)]
 
@@ -206,7 +214,7 @@ class LocalEnvs(EnvBatch):
 
 
 class SingleEpisodes(EpisodeBatch):
-    """Each episode has a copy to itself, so that it depends on its seed alone."""
+    """Episodes that each have a copy of the env, and so depend on their seed alone."""
 
     def __init__(
         self, envs: list[EnvAdapter], info_metrics: Sequence[str], render_mode: str | None = None

@@ -24,7 +24,7 @@ READY = object()
 
 
 class AttachedEnv(gymnasium.Env):
-    """`step` hands its action to `reply`, and waits for what comes of it in `inbox`.
+    """An env whose `step` hands its action to `reply`, and waits for the result in `inbox`.
 
     The inbox takes a first observation in a tuple, the five values of a step, or None to stop.
     """
@@ -84,7 +84,7 @@ class AttachedEnv(gymnasium.Env):
 
 
 def attached() -> AttachedEnv:
-    """The `env.factory` of a run under `attach`."""
+    """Return the env that was given to `attach`. It is the `env.factory` of such a run."""
     if (env := CURRENT.get(None)) is None:
         raise InputError("this run's env was given to attach; use attach again, or name an env")
     return env

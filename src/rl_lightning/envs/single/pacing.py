@@ -52,5 +52,5 @@ class RealTime(gymnasium.Wrapper):
             time.sleep(min(left, _LONGEST_SLEEP))
 
     def take_lateness(self) -> list[float]:
-        """In seconds, of each step since the last call. Another thread may be stepping."""
+        """Return the seconds by which each step since the last call was late. It is thread-safe."""
         return [self._lateness.popleft() for _ in range(len(self._lateness))]

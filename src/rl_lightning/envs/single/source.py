@@ -45,6 +45,8 @@ from rl_lightning.spaces.values import as_numbers
 
 
 class SingleSource(Source):
+    """The source for one Gymnasium env and its copies."""
+
     @staticmethod
     def accepts(made: Any) -> bool:
         return isinstance(made, gymnasium.Env)
@@ -85,7 +87,7 @@ class SingleSource(Source):
 
 
 def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
-    """One Gymnasium environment. Resets it and takes one step."""
+    """Inspect one Gymnasium env, by resetting it and taking one step."""
     spaces = env.observation_space, env.action_space
     describe_spaces(*spaces, config)  # refuses spaces before the environment runs
     first = Original(*checked_reset(env, 0))
@@ -122,6 +124,7 @@ def describe_env(env: gymnasium.Env, config: EnvConfig) -> EnvInfo:
 
 
 def time_limit(env: gymnasium.Env) -> int | None:
+    """Return the shortest `TimeLimit` among an env's wrappers, or None."""
     limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
     return min(limits, default=None)
 
@@ -149,7 +152,7 @@ def find_compiled(
     mask_source: str | None,
     reward: Any,
 ) -> tuple[CompiledEnv | None, str | None]:
-    """The compiled version, or None and the reason."""
+    """Return the env's numba version, or None and the reason."""
     *wrappers, inner = layers(env)
     if config.compiled is False:
         return None, "env.compiled is false"

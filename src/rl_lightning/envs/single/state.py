@@ -30,6 +30,7 @@ _STATELESS_WRAPPERS = tuple(
 
 
 def has_state_hook(layer: gymnasium.Env) -> bool:
+    """Return whether a layer has `state_dict` and `load_state_dict`."""
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
@@ -43,7 +44,7 @@ def _known_attributes(layer: gymnasium.Env) -> tuple[str, ...] | None:
 
 
 def why_inexact(env: gymnasium.Env) -> str | None:
-    """What keeps this environment from resuming exactly, if anything does."""
+    """Return what keeps this environment from resuming exactly, if anything does."""
     if isinstance(env, RealTime):
         return "the env runs in real time"
     for layer in reversed(list(layers(env))):
@@ -53,6 +54,7 @@ def why_inexact(env: gymnasium.Env) -> str | None:
 
 
 def env_state(env: Any) -> dict[str, Any]:
+    """Return a copy of the state of an env, its wrappers and its generator."""
     states = []
     for layer in layers(env):
         if has_state_hook(layer):

@@ -135,7 +135,7 @@ class TransitionBatches:
         self._demonstrated, self._n_steps = 0, config.most_n_steps
 
     def plan(self, env_steps: int, total_steps: int) -> int:
-        """How many indices each of the coming batches takes. Demonstrations fill the rest."""
+        """Return how many indices each coming batch takes. Demonstrations fill the rest."""
         size = self._config.batch_size
         self._n_steps = self._config.n_steps_at(env_steps, total_steps)
         if self._demonstrations is not None:
