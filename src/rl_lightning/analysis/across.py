@@ -14,6 +14,8 @@ SCALE = "On each environment 1 is the best run, and 0 is the worst or, if lower,
 
 
 class Overall(NamedTuple):
+    """One config's score over several environments."""
+
     label: str
     groups: tuple[Group, ...]
     """One for each environment."""
@@ -38,7 +40,7 @@ def _pooled(*samples: np.ndarray) -> np.ndarray:
 
 
 def across_environments(comparisons: Sequence[Comparison]) -> list[Overall]:
-    """The configs that ran on every environment, best first, each on equally many seeds.
+    """Return the configs that ran on every environment, best first, each on equally many seeds.
 
     A config is an algorithm with the settings that tell it from its rivals on some environment.
     """

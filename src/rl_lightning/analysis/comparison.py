@@ -46,7 +46,8 @@ class Group:
     ranked_by: str = MEAN_RETURN
 
     def finals(self, metric: str) -> np.ndarray:
-        """Each run's last value of a metric such as `success_rate`; NaN where it has none."""
+        """Return each run's last value of a metric such as `success_rate`; NaN where it has none.
+        """
         return np.array([run.final(metric) for run in self.runs])
 
     @cached_property
@@ -80,7 +81,7 @@ class Group:
         return float(np.median([run.seconds_at(run.steps) for run in self.runs]))
 
     def baselines(self, metric: str) -> dict[str, Estimate]:
-        """By name, the interquartile mean of what each scored in the verdicts of these runs."""
+        """Return the interquartile mean of what each baseline scored in these runs' verdicts."""
         scores = defaultdict(list)
         for run in self.runs:
             for name, metrics in run.baselines.items():
@@ -89,12 +90,12 @@ class Group:
         return {name: estimate(interquartile_mean, each) for name, each in scores.items()}
 
     def improvement_over(self, other: "Group") -> Estimate:
-        """The probability that a run of this group ends above a run of the other."""
+        """Return the probability that a run of this group ends above a run of the other."""
         scores = (group.finals(self.ranked_by) for group in (self, other))
         return estimate(probability_of_improvement, *scores)
 
     def steps_to(self, threshold: float, metric: str) -> np.ndarray:
-        """When each run's metric first reached the threshold; infinity if it never did."""
+        """Return when each run's metric first reached the threshold; infinity if it never did."""
         curves = [run.curves.get(metric) for run in self.runs]
         return np.array([first_crossing(*c, threshold) if c else np.inf for c in curves])
 
@@ -114,7 +115,7 @@ class Comparison:
     ranked_by: str = MEAN_RETURN
 
     def baselines(self, metric: str) -> dict[str, Estimate]:
-        """Best first. Each is from the best group that played it, whose env may be its own."""
+        """Return the baselines' scores, best first, each from the best group that played it."""
         found = {k: x for group in self.groups[::-1] for k, x in group.baselines(metric).items()}
         return dict(sorted(found.items(), key=lambda item: -item[1].value))
 
@@ -228,7 +229,7 @@ def _compare_on(
 def compare(
     runs: Sequence[Run], *, threshold: float | None = None, metric: str | None = None
 ) -> list[Comparison]:
-    """One comparison for each environment among the runs, which come oldest first.
+    """Group and rank runs, which come oldest first. Returns a comparison for each environment.
 
     Groups are ranked by `metric`, such as `success_rate`, with higher values first. By default
     that is the `evaluation.metric` of the runs if they agree on it, and else their return.

@@ -40,7 +40,7 @@ def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
 
 
 def changed_in_training(run: Run) -> dict[str, str]:
-    """The history of each setting that a resume changed, as in `0.99 then 0.9 at 5,000`."""
+    """Return the history of each setting that a resume changed, as in `0.99 then 0.9 at 5,000`."""
     changes, histories = resume_changes(run.tags), dict[str, str]()
     for step, key, old, new in changes:
         if step < run.steps:
@@ -78,7 +78,7 @@ def _ended_early(run: Run) -> bool:
 
 
 def group_settings(runs: Sequence[Run]) -> list[dict[str, str]]:
-    """For each run, the settings that are equal within its group.
+    """Return, for each run, the settings that are equal within its group.
 
     A limit on the Trainer counts only if it cut some run with those settings short.
     """
@@ -96,11 +96,12 @@ def _varying(settings: Sequence[dict[str, str]]) -> list[str]:
 
 
 def varying_beside(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> list[str]:
+    """Return the settings that vary among the groups of this one's algorithm."""
     return _varying([one for one in everyone if one.get("algorithm") == own.get("algorithm")])
 
 
 def label(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> str:
-    """The algorithm, and what sets this group apart from others of that algorithm."""
+    """Return the algorithm, and what sets this group apart from others of that algorithm."""
     keys = [key for key in varying_beside(own, everyone) if key in own and key != STAGE_TAG]
     words = [own.get("algorithm", "run").rpartition(".")[2]]
     words += [f"{key}={_short(own[key])}" for key in keys[:_SETTINGS_IN_A_LABEL]]
@@ -114,7 +115,7 @@ def _short(value: str) -> str:
 
 
 def differences(everyone: Sequence[dict[str, str]]) -> tuple[str, ...]:
-    """Keys that differ, leaving out those that one algorithm has and another lacks."""
+    """Return the keys that differ, but for those that one algorithm has and another lacks."""
     keys = {key for own in everyone for key in varying_beside(own, everyone)}
     keys |= {k for k in _varying(everyone) if len({one[k] for one in everyone if k in one}) > 1}
     return tuple(sorted(keys - {STAGE_TAG}))

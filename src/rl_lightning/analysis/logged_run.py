@@ -59,6 +59,7 @@ _READ_ON_REQUEST = (
 
 
 def unmarked(name: str) -> str:
+    """Return a run's name without the mark that a sweep may have put before it."""
     return name.removeprefix(PRUNED_MARK).removeprefix(BEST_MARK)
 
 
@@ -71,6 +72,7 @@ class CurveNames(NamedTuple):
 
 
 def curve_names(metric: str) -> CurveNames:
+    """Return the names that a metric is logged under: final, in evaluation and in training."""
     if metric == MINUS_HELD_OUT_LOSS:
         return CurveNames(f"final/{metric}", f"eval/{metric}", f"-{HELD_OUT_LOSS}")
     names = f"final/{metric}", f"eval/{metric}", f"rollout/{_IN_TRAINING.get(metric, metric)}"
@@ -78,10 +80,13 @@ def curve_names(metric: str) -> CurveNames:
 
 
 def metric_title(metric: str) -> str:
+    """Return a metric's name in words."""
     return {MEAN_RETURN: "return", SUCCESS_RATE: "success rate"}.get(metric, metric)
 
 
 class Curve(NamedTuple):
+    """A metric's values, and the env steps at which they were logged."""
+
     steps: np.ndarray
     values: np.ndarray
 
@@ -104,10 +109,12 @@ class Run:
 
     @property
     def seed(self) -> str | None:
+        """Its `seed_everything`, as MLflow stores it."""
         return self.params.get("seed")
 
     @property
     def environment(self) -> str:
+        """The name of its environment."""
         if name := self.tags.get(ENVIRONMENT_TAG):
             return name
         env_id = self.params.get("env.id", "None")
@@ -120,12 +127,13 @@ class Run:
         return self.params.get("evaluation.metric", MEAN_RETURN)
 
     def last_measure(self, metric: str) -> str | None:
-        """The curve that measured `metric` last, and of equally recent ones the most exact."""
+        """Return the curve that measured `metric` last, and of equally recent ones the most exact.
+        """
         logged = [name for name in curve_names(metric) if name in self.curves]
         return max(logged, key=lambda name: self.curves[name].steps[-1], default=None)
 
     def final(self, metric: str) -> float:
-        """The last value of a metric such as `success_rate`; NaN if the run has none."""
+        """Return the last value of a metric such as `success_rate`; NaN if the run has none."""
         name = self.last_measure(metric)
         return float(self.curves[name].values[-1]) if name else np.nan
 
@@ -136,14 +144,16 @@ class Run:
 
     @property
     def final_return(self) -> float:
+        """Its last mean return, by the most exact measure that it has."""
         return self.final(MEAN_RETURN)
 
     @property
     def steps(self) -> int:
+        """The env step of its last report."""
         return max((int(curve.steps[-1]) for curve in self.curves.values()), default=0)
 
     def seconds_at(self, steps: np.ndarray | int) -> np.ndarray:
-        """Training time at these env steps."""
+        """Return its training time at these env steps."""
         if ELAPSED not in self.curves:
             return np.full(np.shape(steps), np.nan)
         elapsed = self.curves[ELAPSED]

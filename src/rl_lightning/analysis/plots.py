@@ -23,6 +23,8 @@ _POINTS = 200
 
 
 class Band(NamedTuple):
+    """A learning curve with its confidence band."""
+
     x: np.ndarray
     middle: np.ndarray
     low: np.ndarray
@@ -30,7 +32,7 @@ class Band(NamedTuple):
 
 
 def curve_band(group: Group, metric: str, against: Literal["steps", "seconds"]) -> Band | None:
-    """The interquartile mean over a group's runs, with its bootstrap interval.
+    """Return the interquartile mean over a group's runs, with its bootstrap interval.
 
     A run that ended before the others keeps its last value.
     """
@@ -107,7 +109,7 @@ def _curves_to_draw(comparison: Comparison, groups: Sequence[Group]) -> list[str
 
 
 def plot_comparison(comparison: Comparison) -> "Figure":
-    """The best groups' curves in evaluation and in training, against env steps and wall time."""
+    """Plot the best groups' curves in evaluation and training, against env steps and time."""
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
 
     groups = comparison.groups[:_MOST_CURVES]
@@ -152,7 +154,7 @@ def _plot_across(configs: Sequence[Overall]) -> "Figure":
 
 
 def as_pdf(comparisons: Sequence[Comparison]) -> bytes:
-    """A page of scores across environments, if there are several, and one of curves for each."""
+    """Return a PDF with a page of curves for each environment, and one of scores across them."""
     from matplotlib.backends.backend_pdf import PdfPages
 
     with PdfPages(content := io.BytesIO()) as pages:

@@ -22,6 +22,7 @@ from rl_lightning.core.tables import (
 
 
 def format_estimate(estimate: Estimate, number: Callable[[float], str] = format_return) -> str:
+    """Format a value with its interval."""
     value, low, high = (None if n is None else number(n) for n in estimate)
     return f"{value}" if low is None else f"{value} ({low} to {high})"
 
@@ -136,6 +137,7 @@ def _overall(comparisons: Sequence[Comparison]) -> Callable[[Group], dict[str, f
 
 
 def as_text(comparisons: Sequence[Comparison]) -> str:
+    """Return the tables as plain text, as `compare` prints them."""
     blocks = []
     for comparison in comparisons:
         blocks += [printable(comparison.environment), *map(text_table, _tables(comparison))]
@@ -146,6 +148,7 @@ def as_text(comparisons: Sequence[Comparison]) -> str:
 
 
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
+    """Return the tables as Markdown, with a row for each run too."""
     blocks = []
     for comparison in comparisons:
         blocks.append(f"## {escape_markdown(comparison.environment)}")
@@ -168,7 +171,7 @@ def _latex_table(caption: str, rows: Rows) -> str:
 
 
 def as_latex(comparisons: Sequence[Comparison]) -> str:
-    """A table for each environment and one across them, which need no package."""
+    """Return a LaTeX table for each environment and one across them, which need no package."""
     tables = [
         _latex_table(" ".join([f"{each.environment}.", *each.warnings]), _ranking(each))
         for each in comparisons
@@ -204,7 +207,7 @@ def _numbers(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
 
 
 def as_csv(comparisons: Sequence[Comparison]) -> str:
-    """One row for each group, with a column for each setting that differs."""
+    """Return CSV with a row for each group, and a column for each setting that differs."""
     keys = sorted({key for comparison in comparisons for key in comparison.differences})
     played = [group.baselines(c.ranked_by) for c in comparisons for group in c.groups]
     blank = {f"baseline.{name}": None for each in played for name in sorted(each)}
@@ -234,6 +237,7 @@ def _json_group(comparison: Comparison, group: Group) -> dict[str, Any]:
 
 
 def as_json(comparisons: Sequence[Comparison]) -> str:
+    """Return the comparisons as JSON, as `compare --json` prints them."""
     overall = _overall(comparisons)
     records = [
         {

@@ -18,14 +18,14 @@ class Estimate(NamedTuple):
 
 
 def interquartile_mean(scores: ArrayLike) -> np.ndarray:
-    """The mean over the last axis without its lowest and highest quarter, rounded down."""
+    """Return the mean over the last axis without its lowest and highest quarter, rounded down."""
     ordered = np.sort(np.asarray(scores, dtype=np.float64), axis=-1)
     count = ordered.shape[-1]
     return ordered[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
 def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> np.ndarray:
-    """The chance that one of `scores` beats one of `others`, with a tie as half a win."""
+    """Return the chance that one of `scores` beats one of `others`, with a tie as half a win."""
     differences = np.asarray(scores)[..., :, None] - np.asarray(others)[..., None, :]
     return (np.sign(differences).mean(axis=(-2, -1)) + 1) / 2
 
@@ -33,7 +33,8 @@ def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> np.ndarr
 def bootstrap_interval(
     statistic: Callable[..., np.ndarray], *samples: ArrayLike, resamples: int = 10_000
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The percentile interval of a statistic, resampling the last axis of each sample apart."""
+    """Return the percentile interval of a statistic, resampling the last axis of each sample apart.
+    """
     generator = np.random.default_rng(0)
     drawn = []
     for sample in samples:
@@ -47,6 +48,7 @@ def bootstrap_interval(
 
 
 def estimate(statistic: Callable[..., np.ndarray], *samples: ArrayLike) -> Estimate:
+    """Return a statistic of some samples, with its bootstrap interval."""
     value = float(statistic(*samples))
     if min(np.size(sample) for sample in samples) < 2:
         return Estimate(value, None, None)
@@ -55,6 +57,6 @@ def estimate(statistic: Callable[..., np.ndarray], *samples: ArrayLike) -> Estim
 
 
 def first_crossing(steps: np.ndarray, values: np.ndarray, threshold: float) -> float:
-    """The first step whose value reaches the threshold, or infinity."""
+    """Return the first step whose value reaches the threshold, or infinity."""
     reached = steps[values >= threshold]
     return float(reached.min()) if reached.size else np.inf

@@ -46,6 +46,8 @@ _SHARE_TO_SCORE = 0.4  # of `evaluation.max_share`
 
 @dataclass(frozen=True)
 class Entrant:
+    """One config that `auto.yaml` tries, and the reason for it."""
+
     name: str
     why: str
     config: dict[str, Any]
@@ -55,6 +57,8 @@ class Entrant:
 
 @dataclass(frozen=True)
 class RacePlan:
+    """The candidates of successive halving, and the budget of each round."""
+
     entrants: Sequence[Entrant]
     rounds: Sequence[int]
     """The env steps by which each round ends. Two go on from the first, and one from the last."""
@@ -69,7 +73,7 @@ class RacePlan:
 
 
 def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """From Python it may be a factory or an `EnvConfig`, to which no key could be added."""
+    """Turn an env given as a factory or an `EnvConfig` into keys, to which more can be added."""
     env = config["model"].get("init_args", {}).get("env")
     if env is None or isinstance(env, Mapping):
         return dict(config)
@@ -79,13 +83,13 @@ def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def of_entrants(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the settings that are the race's own."""
+    """Return the config without the settings that only the parent run has."""
     run = {key: x for key, x in config.get("run", {}).items() if key not in _OF_THE_RACE}
     return {**config, "run": run}
 
 
 def described_task(config: Mapping[str, Any]) -> Algorithm:
-    """PPO takes any environment, so one that is never trained checks and describes the task."""
+    """Build a PPO that is never trained, to check and describe the task, as PPO takes any env."""
     for key in filter(config.get, ("init_from", "freeze")):
         raise SettingError(key, "cannot be combined with auto.yaml, which chooses the network")
     given = config["model"].get("init_args", {})
@@ -108,6 +112,7 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
 
 
 def seconds_allowed(config: Mapping[str, Any]) -> float:
+    """Return `trainer.max_time` in seconds, or infinity."""
     limit = config.get("trainer", {}).get("max_time")
     return math.inf if limit is None else Timer(limit).time_remaining() or 0.0
 
@@ -168,6 +173,7 @@ def _untried(candidates: Sequence[Candidate], tried: int, seen: Survey) -> str:
 
 
 def plan_race(config: Mapping[str, Any], task: Algorithm, folder: Path) -> RacePlan:
+    """Probe the env, choose the candidates, and share out the budget."""
     seconds = seconds_allowed(config)
     seen, is_timed = _surveyed(task, folder, seconds), math.isfinite(seconds)
     reach = int(min(task.total_steps, seconds / max(seen.seconds, 1e-9)))

@@ -32,6 +32,8 @@ _OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
 
 @dataclass(frozen=True)
 class Candidate:
+    """A general config with changes, which becomes a candidate once it has a budget."""
+
     name: str
     why: str
     packaged: str
@@ -43,10 +45,12 @@ class Candidate:
     """Env steps for each that it learns from."""
 
     def varied(self, suffix: str, why: str, settings: Settings) -> Self:
+        """Return a variant with these further settings, and a suffix to its name."""
         name, changed = f"{self.name}-{suffix}", self.settings | settings
         return replace(self, name=name, why=f"{self.why}; {why}", settings=changed)
 
     def config(self, total_steps: int) -> dict[str, Any]:
+        """Return its whole config for this budget."""
         config = merge({}, read_config(packaged_configs()[self.packaged]))
         for key in _OF_ITS_OWN_TASK:
             config["model"]["init_args"].pop(key, None)
@@ -251,6 +255,6 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
 
 
 def portfolio(info: EnvInfo, seen: Survey, demonstrations: Path | None) -> list[Candidate]:
-    """From the likeliest down. A small budget tries only the first few, and a tie goes to them."""
+    """Return the configs worth a try, the likeliest first. A small budget tries only a few."""
     first, *others = _candidates(info, seen)
     return [first, *([_from_rule(first, demonstrations)] if demonstrations else []), *others]

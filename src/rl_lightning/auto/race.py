@@ -280,7 +280,9 @@ def _resume_command(folder: Path, config: Mapping[str, Any], begun: Mapping[str,
 
 
 def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
-    """The same settings carry on a race that was stopped, and with `ckpt_path: last` any race.
+    """Train with `auto.yaml`: choose among candidates by successive halving, and finish the best.
+
+    The same settings carry on a race that was stopped, and with `ckpt_path: last` any race.
 
     With that, a larger budget goes to its winner.
     """

@@ -32,7 +32,7 @@ _SHARE_TO_SEE_AN_END, _LEAST_TO_SEE_AN_END = 0.1, 100
 
 @dataclass(frozen=True)
 class Survey:
-    """No entry depends on the unit of the rewards, but `typical_reward`."""
+    """What simple players found out about an env. Only `typical_reward` has the rewards' unit."""
 
     steps: int
     """That it took."""
@@ -146,7 +146,7 @@ def survey(
     choose_from: str | None = None,
     seconds: float = math.inf,
 ) -> Survey:
-    """It plays the training env, and on one with `max_open` only does nothing."""
+    """Play a few episodes of simple players. On an env with `max_open`, it only does nothing."""
     budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
     config = replace(config, env_kwargs={}, limits={}, episodes=_PLAYED_AT_ONCE)
     with closing(Evaluator(env, config)) as evaluator:

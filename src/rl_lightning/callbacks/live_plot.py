@@ -36,6 +36,7 @@ class LivePlot(Callback):
         self._drawn_at = -float("inf")
 
     def figure(self) -> "Figure":
+        """Draw the curves so far."""
         from matplotlib.figure import Figure  # not pyplot, which would show each one again
         from matplotlib.ticker import EngFormatter
 

@@ -31,7 +31,7 @@ class LogVideo(Callback):
         self._recorded_at = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Fail now rather than after hours of training."""
+        """Check that videos can be made, so as to fail now and not after hours of training."""
         algorithm = cast(Algorithm, pl_module)
         _mlflow_logger(trainer)
         frame_rate(algorithm.env, algorithm.evaluation)

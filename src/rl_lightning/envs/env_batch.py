@@ -152,8 +152,7 @@ class EnvBatch(Playable):
         return {}
 
     def take_reports(self) -> list[Report]:
-        """Return the numbers of the episodes that ended since the last call, to log under `rollout/`.
-        """
+        """Return the metrics of the episodes that ended since the last call, for `rollout/`."""
         return []
 
     def take_columns(self) -> list[Columns]:

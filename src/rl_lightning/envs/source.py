@@ -355,8 +355,7 @@ class Source(ABC):
         return attribute_holder(copy, name)
 
     def plain_env(self, copy: Any) -> gymnasium.Env | None:
-        """Return the copy, if it is the one plain environment that Gymnasium's and Minari's tools take.
-        """
+        """Return the copy if it is one plain env, as Gymnasium's and Minari's tools need."""
         return None
 
     def copies(self, info: EnvInfo) -> int:

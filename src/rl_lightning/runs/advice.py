@@ -28,23 +28,29 @@ _TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that the rules of advice may look at."""
+
     algorithm: Algorithm[Any]
     history: History
     judgement: Judgement
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        """The algorithm's settings, by dotted key."""
         return flatten(self.algorithm.settings)
 
     @property
     def lags(self) -> bool:
+        """Whether the policy failed to beat its baselines."""
         return self.judgement.verdict in ("worse", "unclear")
 
     def threshold(self, strict: float, loose: float) -> float:
+        """Return the loose threshold if the policy lags, and else the strict one."""
         return loose if self.lags else strict
 
     @property
     def rate(self) -> float:
+        """The learning rate at the start."""
         return value_at(self.algorithm.optimizer_config.lr, 0, self.algorithm.total_steps)
 
     @property
@@ -58,6 +64,7 @@ _TO_MEET_A_LIMIT = "Try a larger model.total_steps, or a model.limits somewhat b
 
 
 def over_the_limits(run: Evidence) -> str | None:
+    """Advise on a best policy that breaks a cost limit."""
     best = run.judgement.best
     if best.excess <= 0:
         return None
@@ -69,7 +76,7 @@ def over_the_limits(run: Evidence) -> str | None:
 
 
 def steady_error_grew(run: Evidence) -> str | None:
-    """A better return can hide it, as a squared error hardly counts a small offset."""
+    """Advise on a steady error above a rival's, which a better return can hide."""
     (_, own), *rivals = run.judgement.responders.items()
     for (player, theirs), name in itertools.product(rivals, own.episodes[0].responses):
         metric = f"{STEADY_ERROR}/{name}"
@@ -83,7 +90,7 @@ def steady_error_grew(run: Evidence) -> str | None:
 
 
 def over_limits_in_training(algorithm: Algorithm[Any], latest: Mapping[str, float]) -> list[str]:
-    """For a run that does not evaluate."""
+    """Advise on limits that training ended over, for a run that does not evaluate."""
     return [
         f"The limit on {key} is not met: training ended at {format_return(cost)}, over {most:g}. "
         + _TO_MEET_A_LIMIT
@@ -93,6 +100,7 @@ def over_limits_in_training(algorithm: Algorithm[Any], latest: Mapping[str, floa
 
 
 def no_reward(run: Evidence) -> str | None:
+    """Advise on a run in which nearly every episode had the same, lowest return."""
     judgement, trained = run.judgement, run.history.values(_TRAINING_RETURN)
     scores = judgement.best, judgement.last, *filter(None, judgement.baselines.values())
     returns = np.concatenate([each.returns for each in scores])
@@ -117,6 +125,7 @@ def no_reward(run: Evidence) -> str | None:
 
 
 def wins_by_ending(run: Evidence) -> str | None:
+    """Advise on a policy that leads only by ending its episodes early."""
     names = [name for name, each in run.judgement.margins.items() if each.wins_by_ending]
     if not names or (other := run.judgement.baselines.get(names[-1])) is None:
         return None
@@ -129,11 +138,13 @@ def wins_by_ending(run: Evidence) -> str | None:
 
 
 def has_learned(history: History, is_tuning: bool) -> bool:
+    """Return whether the weights moved enough for a lead to be due to learning."""
     moved = history.total(WEIGHT_CHANGE)
     return is_tuning or history.is_partial or not 0 < moved < _NO_LEARNING
 
 
 def updates_too_large(run: Evidence) -> str | None:
+    """Advise on a large KL divergence, or on weights that grew many times over."""
     sizes, kl = run.history.values(WEIGHT_SIZE), run.history.values("policy/kl")
     growth = sizes[-1] / max(sizes[0], 1e-30) if len(sizes) else 1.0
     # A teacher moves the policy far on purpose, and a mirror image counts as a move.
@@ -150,6 +161,7 @@ def updates_too_large(run: Evidence) -> str | None:
 
 
 def updates_too_small(run: Evidence) -> str | None:
+    """Advise on weights that hardly moved."""
     changes = run.history.values(WEIGHT_CHANGE)
     moved = run.history.total(WEIGHT_CHANGE)
     is_tuning = run.algorithm.warms_up_with_policy or run.history.is_partial
@@ -164,6 +176,7 @@ def updates_too_small(run: Evidence) -> str | None:
 
 
 def stuck_at_a_bound(run: Evidence) -> str | None:
+    """Advise on an action that nearly always sat at one of its bounds."""
     if not run.lags or (share := run.judgement.share_at_bound) < 0.9:
         return None
     fix = "model.network.normalize_observations true"
@@ -176,6 +189,7 @@ def stuck_at_a_bound(run: Evidence) -> str | None:
 
 
 def entropy_gone(run: Evidence) -> str | None:
+    """Advise on a policy whose entropy collapsed early."""
     actions, early = run.algorithm.policy.actions, run.history.mean(_ENTROPY, 0.25, 0.5)
     if not run.lags or "entropy_weight" not in run.algorithm.schedules:
         return None
@@ -190,6 +204,7 @@ def entropy_gone(run: Evidence) -> str | None:
 
 
 def critic_explains_nothing(run: Evidence) -> str | None:
+    """Advise on a critic with no explained variance, in a run no better than chance."""
     explained = run.history.mean("value/explained_variance", 0.5)
     # Where every episode is the same, there is no variance to explain.
     varies = np.ptp(run.judgement.last.returns) > 0
@@ -215,6 +230,7 @@ def critic_explains_nothing(run: Evidence) -> str | None:
 
 
 def discount_too_short(run: Evidence) -> str | None:
+    """Advise on a discount whose horizon is far shorter than the episodes."""
     gamma, length = run.algorithm.gamma, run.judgement.best.lengths.mean()
     horizon = 1 / max(1 - gamma, 1e-9)
     is_short = horizon * run.threshold(25, 4) < length and (run.lags or horizon < 20)
@@ -228,6 +244,7 @@ def discount_too_short(run: Evidence) -> str | None:
 
 
 def greedy_below_sampled(run: Evidence) -> str | None:
+    """Advise on greedy actions that score far below sampled ones."""
     greedy, sampled = run.judgement.last, run.judgement.sampled
     if sampled is None or (margin := margin_over(sampled, greedy)).verdict != "better":
         return None
@@ -241,6 +258,7 @@ def greedy_below_sampled(run: Evidence) -> str | None:
 
 
 def fell_from_best(run: Evidence) -> str | None:
+    """Advise on a last policy that is far below an earlier one."""
     best, last = run.judgement.best, run.judgement.last
     margin = margin_over(best, last)
     if any(margin.over_limits):
@@ -256,6 +274,7 @@ def fell_from_best(run: Evidence) -> str | None:
 
 
 def still_rising(run: Evidence) -> str | None:
+    """Advise on a return that had not levelled off by the end."""
     evaluations, history = run.history.values(f"eval/{RETURN}"), run.history
     curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
     first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
@@ -304,6 +323,7 @@ def _without_a_cause(run: Evidence) -> str:
 
 
 def advise(run: Evidence) -> list[str]:
+    """Return every piece of advice that applies to a run."""
     def sentences(rules: tuple[Rule, ...]) -> list[str]:
         return [sentence for rule in rules if (sentence := rule(run))]
 

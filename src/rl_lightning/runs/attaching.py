@@ -87,7 +87,7 @@ class _Hooks(Callback):
 
 
 class AttachedAgent:
-    """What `attach` gives. The run trains in a thread of its own, between the calls of `act`."""
+    """The agent that `attach` gives. Its run trains in a thread, between the calls of `act`."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class AttachedAgent:
         truncated: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The next action, or None at an episode's end. An observation alone begins an episode."""
+        """Return the next action, or None at an episode's end. An observation alone begins one."""
         ends = bool(terminated or truncated)
         self._check_order(begins=reward is None, ends=ends)
         if info and MASK in info and not (isinstance(observation, Mapping) and MASK in observation):

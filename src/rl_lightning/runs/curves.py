@@ -34,6 +34,8 @@ def _merge_a_pair(points: list[list[float]]) -> None:
 
 
 class History:
+    """The curves of a run that its advice rests on, each of at most 50 points."""
+
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self.points: dict[str, list[list[float]]] = {k: list(x) for k, x in (saved or {}).items()}
         """By metric: a step, a value, and the number of reports that these are the means of."""
@@ -45,6 +47,7 @@ class History:
         return bool(self.points.get(WEIGHT_SIZE)) and self.points[WEIGHT_SIZE][0][0] > 0
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add an epoch's metrics, and merge old points to keep each curve short."""
         if (excess := metrics.get(f"eval/{EXCESS}")) is not None:
             metrics = {**metrics, WITHIN_LIMITS: excess <= 0}
         for name in _KEPT:
@@ -56,6 +59,7 @@ class History:
 
     @torch.no_grad()
     def add_weights(self, step: int, policy: Policy[Any]) -> None:
+        """Add the size of the policy's weights, and how far they moved since the last call."""
         networks = nn.ModuleList(each.network for each in policy.each())
         learning = [each.flatten() for each in networks.parameters() if each.requires_grad]
         weights, before = torch.cat(learning).float() if learning else None, self._weights
@@ -70,16 +74,18 @@ class History:
             self.add(step, {WEIGHT_SIZE: size})
 
     def values(self, name: str, start: float = 0.0, end: float = 1.0) -> np.ndarray:
-        """Those between two shares of the steps so far."""
+        """Return a curve's values between two shares of the steps so far."""
         steps, values, _ = np.reshape(self.points.get(name, []), (-1, 3)).T
         steps = steps - (self.points[WEIGHT_SIZE][0][0] if self.is_partial else 0)
         shares = steps / max(steps.max(initial=0), 1)
         return values[(start <= shares) & (shares <= end)]
 
     def total(self, name: str) -> float:
+        """Return the sum of a metric over all epochs."""
         return sum(value * reports for _, value, reports in self.points.get(name, []))
 
     def mean(self, name: str, start: float = 0.0, end: float = 1.0) -> float:
-        """NaN if there is none, so that every comparison with it is false."""
+        """Return the mean of `values`, or NaN if there are none, so that any comparison is false.
+        """
         values = self.values(name, start, end)
         return float(values.mean()) if len(values) else np.nan

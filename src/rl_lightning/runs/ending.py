@@ -18,11 +18,12 @@ _LONGEST_CAUSE = 1000
 
 
 def program() -> str:
+    """Return the command that started this process, for messages to quote."""
     return "rl-lightning" if Path(sys.argv[0]).stem == "rl-lightning" else "python -m rl_lightning"
 
 
 def command_on(command: str, checkpoint: Path) -> str:
-    """One that works on this checkpoint, which this process has just written."""
+    """Return a command line that works on a checkpoint which this process has just written."""
     path, trust = shlex.quote(str(checkpoint)), trust_flag(checkpoint)
     return f"{program()} {command} --ckpt_path {path}{trust}"
 
@@ -33,6 +34,7 @@ def _as_code(text: str) -> str:
 
 
 def describe_failure(error: BaseException, step: int, folder: Path, resume: str = "") -> str:
+    """Describe a failure in Markdown, with the command that resumes the run."""
     is_ours = isinstance(error, InputError | RunError)
     cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     cause = "\n".join([cause[:_LONGEST_CAUSE], *getattr(error, "__notes__", ())[:3]])
@@ -52,6 +54,7 @@ def describe_failure(error: BaseException, step: int, folder: Path, resume: str 
 
 
 def scores_to_log(judgement: Judgement) -> dict[str, float]:
+    """Return the verdict's scores, by the names that they are logged as."""
     scores = {BEST_PREFIX: judgement.best} | {
         f"{BASELINE_PREFIX}{name.replace('/', '_')}/": score
         for name, score in judgement.baselines.items()

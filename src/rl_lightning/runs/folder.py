@@ -19,12 +19,12 @@ TRACEBACK = "traceback.txt"
 
 
 def folder_name(name: str) -> str:
-    """`name` as one harmless path component."""
+    """Return `name` as one harmless path component."""
     return re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
 
 
 def run_folder_of(checkpoint: Path) -> Path | None:
-    """The run folder under this working folder that directly holds `checkpoint`, if any."""
+    """Return the run folder under this working folder that directly holds `checkpoint`, if any."""
     folder = checkpoint.resolve().parent
     is_ours = folder.parent.parent == ROOT.resolve() and any(
         (folder / name).is_file() for name in (CONFIG, LAST)
@@ -33,7 +33,7 @@ def run_folder_of(checkpoint: Path) -> Path | None:
 
 
 def last_checkpoints() -> list[Path]:
-    """The last.ckpt of every run, newest first."""
+    """Return the last.ckpt of every run, newest first."""
     return sorted(ROOT.glob(f"*/*/{LAST}"), key=lambda path: path.stat().st_mtime, reverse=True)
 
 
@@ -55,7 +55,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, env: str, name: str) -> Self:
-        """A new folder, called NAME-2, NAME-3 and so on where NAME is taken."""
+        """Create a folder, called NAME-2, NAME-3 and so on where NAME is taken."""
         first = ROOT / folder_name(env) / folder_name(name)
         others = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
         try:
@@ -66,6 +66,7 @@ class RunFolder:
         return cls(path, is_new=True)
 
     def release(self, *, used: bool) -> None:
+        """Let go of the folder, and remove a new one that was never `used`."""
         self._lock.release()
         if self.is_new and not used:
             shutil.rmtree(self.path, ignore_errors=True)

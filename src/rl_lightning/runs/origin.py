@@ -17,6 +17,8 @@ EVALUATION_KEY = "evaluation"
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """What a checkpoint says about the run that saved it."""
+
     path: Path
     env_steps: int
     run_id: str | None
@@ -28,10 +30,12 @@ class Origin:
 
     @property
     def ids(self) -> list[str]:
+        """The run's ids in every store that it was logged to, the latest first."""
         return [each for each in (self.run_id, *self.other_ids) if each]
 
     @classmethod
     def of(cls, path: Path, checkpoint: Mapping[str, Any]) -> Self:
+        """Take it from a checkpoint that has been read."""
         run = checkpoint.get(RUN_KEY, {})  # a plain Trainer's checkpoint has none
         steps = checkpoint[SECTION]["env_steps"]
         score = run.get("score")
@@ -41,10 +45,11 @@ class Origin:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read it from a file."""
         return cls.of(path, read_checkpoint(path, verify=False))
 
     def newest_in(self, folder: Path) -> "Origin | None":
-        """The last.ckpt in `folder`, if it is of the run that saved this checkpoint."""
+        """Return the last.ckpt in `folder`, if it is of the run that saved this checkpoint."""
         if (folder / LAST).resolve() == self.path.resolve():
             return self
         try:
@@ -54,13 +59,15 @@ class Origin:
         return newest if set(newest.ids) & set(self.ids) else None
 
     def newest_of_its_run(self) -> "Origin | None":
-        """The last.ckpt of its run: beside it in a run's folder, or else where it was saved."""
+        """Return the last.ckpt of its run: beside it in a run's folder, or else where it was saved.
+        """
         if run_folder_of(self.path) or self.path.with_name(METRICS).is_file():
             return self.newest_in(self.path.parent)
         home = Path(self.folder or ROOT)
         return self.newest_in(home) if run_folder_of(home / LAST) else None
 
     def is_also_in(self, other: str | None, folder: Path) -> bool:
-        """Whether `other` is a second folder of this run, of which `folder` is then a copy."""
+        """Return whether `other` is a second folder of this run, of which `folder` is then a copy.
+        """
         is_second = other is not None and Path(other).resolve() != folder.resolve()
         return is_second and self.newest_in(Path(str(other))) is not None

@@ -36,6 +36,8 @@ class Notes:
 
 
 class Parent:
+    """The checkpoint whose weights a new run starts from."""
+
     def __init__(self, path: Path, checkpoint: Mapping[str, Any], *, trust_code: bool) -> None:
         self.path, self.checkpoint, self.notes = path, checkpoint, Notes()
         self._file = SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE)
@@ -43,7 +45,8 @@ class Parent:
         self._keeps_spread = True
 
     def complete(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The config with the parent's network, and all its settings if it names no algorithm."""
+        """Return the config with the parent's network, and all its settings if it names no algorithm.
+        """
         if "class_path" not in config.get("model", {}):
             config = over_saved_config(config, self._file, without=_PARENTS_OWN)
         cls = algorithm_class(config["model"]["class_path"])
@@ -79,6 +82,7 @@ class Parent:
         return overlay({"model": {"init_args": {"network": inherited}}}, config, self._file)
 
     def give_weights(self, algorithm: Algorithm) -> None:
+        """Load the parent's weights into an algorithm, with its critics where their units fit."""
         saved, section = self.checkpoint["hyper_parameters"], self.checkpoint[SECTION]
         unit = section.get("value_unit", 1.0)
         # Format 2 lacks IQL's unit.
@@ -121,6 +125,7 @@ def _units_of_value(settings: Mapping[str, Any]) -> tuple[bool, list[str]]:
 
 
 def prepare_fine_tuning(algorithm: Algorithm, frozen: list[str], *, has_parent: bool) -> None:
+    """Freeze the parts that `freeze` names, and let a parent's policy do the warm-up."""
     network, config = algorithm.policy.each()[0].network, algorithm.policy.config
     may_be_pretrained = frozen == ["encoder"] and any(
         (config.encoder, config.encoders, config.joint_encoder)

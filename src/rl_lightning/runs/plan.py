@@ -44,6 +44,8 @@ _FINE_TUNING = ("init_from", "freeze")
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A run before it starts: its algorithm, its whole config, and what it resumes."""
+
     algorithm: Algorithm
     config: dict[str, Any]
     """With every default of the algorithm filled in."""
@@ -61,11 +63,13 @@ class Plan:
 
     @property
     def name(self) -> str:
+        """The run's name: `run.name`, or else its algorithm and seed."""
         default = f"{type(self.algorithm).__name__.lower()}-seed{self.config['seed_everything']}"
         return self.run.name or default
 
     @property
     def params(self) -> dict[str, Any]:
+        """The settings to log as MLflow's parameters."""
         return {
             **self.algorithm.settings,
             "algorithm": type(self.algorithm).__name__,
@@ -76,6 +80,7 @@ class Plan:
 
     @property
     def non_default_keys(self) -> list[str]:
+        """The model's settings that differ from their defaults."""
         parameters = arguments_of(self.algorithm).parameters
         return list(non_default_keys(parameters, self.algorithm.init_args))
 

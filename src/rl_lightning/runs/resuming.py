@@ -37,7 +37,7 @@ _PACKAGED, _MODEL = "config:", "model.init_args."
 
 
 def chosen_keys(config: Mapping[str, Any]) -> set[str]:
-    """For `Arguments.given`. What a packaged config holds is no choice of the user's."""
+    """Return the keys that the user chose, which leaves out those of a packaged config."""
     loaded = config if isinstance(config, LoadedConfig) else LoadedConfig()
     merged = merge({}, config)
     values, model = algorithm_settings(merged), merged.get("model", {})
@@ -50,7 +50,7 @@ def chosen_keys(config: Mapping[str, Any]) -> set[str]:
 
 
 def is_same_source(given: set[str], checkpoint: Mapping[str, Any]) -> bool:
-    """Whether a run began under the same packaged configs, as far as it says."""
+    """Return whether a run began under the same packaged configs, as far as it says."""
     then = checkpoint[SECTION].get(GIVEN, given)
     return not any(each.startswith(_PACKAGED) for each in given.symmetric_difference(then))
 
@@ -64,7 +64,7 @@ def _configs_of(last: Path) -> Iterator[dict[str, Any]]:
 
 
 def latest_where(holds: Callable[[dict[str, Any]], bool]) -> Path | None:
-    """The newest last.ckpt of a run whose config passes a test."""
+    """Return the newest last.ckpt of a run whose config passes a test."""
     for path in last_checkpoints():
         for config in _configs_of(path):
             with contextlib.suppress(AttributeError, TypeError):  # someone has edited it
@@ -74,14 +74,14 @@ def latest_where(holds: Callable[[dict[str, Any]], bool]) -> Path | None:
 
 
 def latest_named(name: str | None) -> Path | None:
-    """Of any run, if there is no name."""
+    """Return the newest last.ckpt of a run with this name, or of any run without a name."""
     if name is None:
         return next(iter(last_checkpoints()), None)
     return latest_where(lambda config: config.get("run", {}).get("name") == name)
 
 
 def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bool) -> Path | None:
-    """Of a run with this resolved config's name, or else with its settings."""
+    """Return the newest last.ckpt of a run with this config's name, or else its settings."""
     if name := config["run"]["name"]:
         return latest_named(name)
     arguments = arguments_of(algorithm)
@@ -141,7 +141,7 @@ def _begun_under_other_defaults(
 
 
 def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str, Any]:
-    """With its algorithm's class, the config also has the settings of later releases."""
+    """Return a checkpoint's config. Given its class, that has the settings added since, too."""
     model = {
         "class_path": checkpoint[SECTION]["algorithm"],
         "init_args": saved_init_args(checkpoint, parameters_of(cls)),
@@ -152,7 +152,7 @@ def saved_config(checkpoint: Mapping[str, Any], cls: type = object) -> dict[str,
 def over_saved_config(
     config: Mapping[str, Any], file: SettingsFile, without: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """`config` laid over the checkpoint's own, but for the dotted keys in `without`."""
+    """Lay `config` over a checkpoint's own, less the dotted keys in `without`."""
     named = overlay({"class_path": file.checkpoint[SECTION]["algorithm"]}, {}, file)  # if trusted
     saved = merge(saved_config(file.checkpoint, algorithm_class(named["class_path"])), {})
     for key in without:

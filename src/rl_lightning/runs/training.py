@@ -189,7 +189,7 @@ def train(
     trust_code: bool = False,
     is_cut_short: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    """One run, as `rl_lightning.train` describes. One that `is_cut_short` gets no verdict."""
+    """Train one run, as `rl_lightning.train` describes. One that `is_cut_short` gets no verdict."""
     with _without_tips(), tolerating_lost_output():
         plan = make_plan(config, trust_code=trust_code)
         with contextlib.closing(plan.algorithm) as algorithm, StopOnSignal(quiet=quiet) as stop:

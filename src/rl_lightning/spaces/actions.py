@@ -315,7 +315,7 @@ class Actions(MaskLayout):
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
     def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
-        """Return the mask, or None, less any rows that hold no entity, unless that would leave nothing.
+        """Return the mask, or None, less the rows that hold no entity, unless none would be left.
         """
         if not self.choose_from:
             return mask
@@ -338,7 +338,7 @@ class Actions(MaskLayout):
         return library.concatenate([values[:, :first], moved], 1) if first else moved
 
     def gated(self, values: Any, shown: Mapping[str, Any], *, corrects: bool) -> Any:
-        """Return the values to send: within the controller's band, the bounds, and then the rate limit.
+        """Clip values to the controller's band, then to the bounds, and then to the rate limit.
 
         If an actor `corrects`, the whole range of its values spans the band.
         """
@@ -374,7 +374,7 @@ class Actions(MaskLayout):
         return raw
 
     def resting(self, masks: Any, rows: int = 1) -> Any:
-        """Return the values that do the least, for each row: the legal ones that are nearest to zero.
+        """Return the legal values that are nearest to zero, for each row.
 
         On a simplex, those are equal weights. With masks as tensors, so is the result.
         """

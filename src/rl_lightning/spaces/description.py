@@ -101,7 +101,7 @@ class Spaces:
         return self.resized(capacities)
 
     def arranged_like(self, trained: "Spaces", keep_reading: Container[str] = ()) -> "Spaces":
-        """Return these spaces as trained weights expect them: in their order, and read in their way.
+        """Return these spaces in the order of trained weights, and read in their way.
 
         The first release took any Box of three axes for an image, with its channels on the shorter
         side. A checkpoint records how it read each key, so this serves any change of the guess.

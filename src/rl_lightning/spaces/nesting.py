@@ -96,8 +96,7 @@ def assemble(values: dict[KeyPath, Any], dicts: Container[KeyPath] = (), root: K
 
 
 def choices(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """Return how many values each entry of a discrete space has, and its first; None for other spaces.
-    """
+    """Return each entry's number of values and its first, or None for a space not discrete."""
     sizes: Any
     starts: Any
     if isinstance(space, spaces.Discrete):

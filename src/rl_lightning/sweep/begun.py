@@ -29,6 +29,8 @@ _OF_ONE_RUN = ("seed_everything", "run")
 
 
 class Kept(NamedTuple):
+    """The settings that a sweep keeps from its beginning."""
+
     stored: dict[str, Any]
     """By dotted key, the stored values of the settings that the config would now give others."""
     is_same_command: bool
@@ -57,7 +59,7 @@ def _chosen(config: Mapping[str, Any]) -> list[str]:
 def kept_settings(
     task: tuple[Mapping[str, Any], Sequence[StoredRun], Sequence[str]], ask: Ask | None = None
 ) -> Kept | None:
-    """From a config, the runs that it began, and its swept keys. None without their files."""
+    """Compare a config with the runs that it began, but for its swept keys. None without files."""
     config, runs, swept = task
     plan = make_plan(config)
     plan.algorithm.close()

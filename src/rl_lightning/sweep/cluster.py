@@ -158,6 +158,8 @@ def _reach(address: str) -> str:
 
 
 class Cluster(Executor):
+    """Runs each task on a node of a Ray cluster."""
+
     def __init__(
         self, address: str, cpus: float, gpus: float, arguments: Sequence[Any] = ()
     ) -> None:
@@ -235,6 +237,7 @@ class Cluster(Executor):
         raise Stopped
 
     def close(self) -> None:
+        """Disconnect from the cluster."""
         self._ray.shutdown()
 
 

@@ -17,6 +17,7 @@ from rl_lightning.sweep.sources import loaded_sources
 
 
 def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") -> None:
+    """Refuse several devices, and a Trainer without a logger or checkpoints."""
     devices = trainer["devices"]
     is_single = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
     if not is_single or trainer.get("num_nodes", 1) != 1:

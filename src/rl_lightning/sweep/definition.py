@@ -83,17 +83,18 @@ def parse_space(option: str, arguments: Iterable[str]) -> Space:
 
 
 def grid_points(grid: Mapping[str, Sequence[Any]]) -> list[Point]:
-    """Every combination. An empty grid has one point, which changes nothing."""
+    """Return every combination. An empty grid has one point, which changes nothing."""
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
 def corners(space: Space) -> list[Point]:
-    """Two points: every setting at its first value, and every setting at its last."""
+    """Return two points: every setting at its first value, and every setting at its last."""
     ends = {k: (v.low, v.high) if isinstance(v, Range) else v for k, v in space.items()}
     return [{key: values[end] for key, values in ends.items()} for end in (0, -1)]
 
 
 def describe_point(point: Point) -> str:
+    """Put a point's settings into one short line."""
     def short(value: Any) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 
@@ -101,7 +102,7 @@ def describe_point(point: Point) -> str:
 
 
 def brief_point(point: Point) -> str:
-    """For a narrow column: each key's last name, where that tells it from the others."""
+    """Describe a point for a narrow column, by each key's last name where that is clear."""
     names = [re.sub(r".*\.(?!(start|end|kind|steps|fraction|id)$)", "", key) for key in point]
     is_clear = len(set(names)) == len(names)
     return describe_point(dict(zip(names, point.values(), strict=True)) if is_clear else point)
@@ -114,7 +115,7 @@ def _as_json(value: Any) -> Any:
 
 
 def digest(data: Any) -> str:
-    """A short name for settings, which is also safe in an MLflow filter."""
+    """Return a short name for settings, which is also safe in an MLflow filter."""
     try:
         text = json.dumps(data, sort_keys=True, default=_as_json)
     except TypeError:  # keys that JSON cannot hold or sort
@@ -124,7 +125,7 @@ def digest(data: Any) -> str:
 
 @group
 class Sweep:
-    """A config, the seeds to train it on, and at most one of a grid and a search."""
+    """A hyperparameter sweep: a config, its seeds, and at most one of a grid and a search."""
 
     config: dict[str, Any]
     """As `fit` reads it."""
@@ -184,23 +185,27 @@ class Sweep:
 
     @property
     def tuning_seeds(self) -> range:
+        """The seeds that every config is trained on."""
         return range(self.first_seed, self.first_seed + self.seeds)
 
     @property
     def fresh_seeds(self) -> range:
+        """The seeds that the best config is trained on again."""
         first = self.first_seed + max(1000, self.seeds)
         return range(first, first + self.rescore)
 
     @property
     def fingerprint(self) -> str:
-        """What must stay the same for a sweep to carry on. More seeds or trials extend it."""
+        """A digest of what must stay the same to carry on. More seeds or trials only extend it."""
         seeds = list(self.tuning_seeds) if self.search else None  # they define a trial's value
         return digest([self.config, self.grid, self.search, self.episodes, seeds])
 
     def config_at(self, point: Point) -> dict[str, Any]:
+        """Return the config with a point's settings laid over it."""
         return merge(merge({}, self.config), point)
 
     def describe(self) -> str:
+        """Say in a few words what it trains."""
         first, last = self.tuning_seeds[0], self.tuning_seeds[-1]
         seeds = f"seed {first}" if first == last else f"seeds {first} to {last}"
         if self.search:

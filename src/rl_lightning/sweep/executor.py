@@ -31,7 +31,7 @@ class Lost(RunError):
 
 
 def outcome_of(task: str, *arguments: Any) -> tuple[str, Any]:
-    """ "return" and its result, or "raise" and an error that any process can take."""
+    """Run a task, and give "return" and its result, or "raise" and an error fit to pickle."""
     try:
         return "return", import_object(task)(*arguments)
     except Stopped as error:
@@ -58,7 +58,10 @@ class Executor(ABC):
         """Call `task(argument, ask)`. Only the process that runs it imports the task."""
 
     def threads(self, workers: int) -> int:
-        """For each run. A scheduler or `taskset` may allow fewer cores than the machine has."""
+        """Return the threads for each run.
+
+        A scheduler may allow fewer cores than the machine has.
+        """
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return max((cores or 1) // workers, 1)
 
@@ -68,7 +71,7 @@ class Executor(ABC):
 
     @contextlib.contextmanager
     def stopped_by_signals(self) -> Iterator[None]:
-        """Ctrl-C or SIGTERM stops the tasks, and a second Ctrl-C kills them."""
+        """Make Ctrl-C or SIGTERM stop the tasks, and a second Ctrl-C kill them."""
         received: list[signal.Signals] = []
 
         def handle(number: int, frame: FrameType | None) -> None:
@@ -89,7 +92,7 @@ class Executor(ABC):
 
 
 class InThisProcess(Executor):
-    """One task at a time, for a caller whose settings may hold anything, such as a lambda."""
+    """Runs one task at a time, for a caller whose settings may hold anything, such as a lambda."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         """Each task is also given these."""

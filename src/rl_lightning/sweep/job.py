@@ -13,11 +13,14 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def metrics_prefix(until: int | None) -> str:
+    """Return the prefix of a run's scores: `final/`, or that of a pause."""
     return "final/" if until is None else f"paused/{until}/"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """One run to train and score, as it is sent to a worker."""
+
     config: dict[str, Any]
     metric: str
     episodes: int
@@ -31,12 +34,15 @@ class Job:
 
     @property
     def first_episode_seed(self) -> int:
-        """Each run is scored on episodes of its own, so that intervals cover their luck too."""
+        """The seed of its first scoring episode.
+
+        Each run has its own, so intervals cover their luck.
+        """
         return int(1_000_000 + self.config["seed_everything"] * self.episodes)
 
 
 class EpochReport(NamedTuple):
-    """Sent after each epoch. A true reply prunes the run."""
+    """What a run sends after each epoch. A true reply prunes it."""
 
     progress: float
     """The share of the budget that is spent."""
@@ -58,7 +64,7 @@ class Overview(NamedTuple):
 
 
 def visible_gpus(count: Callable[[], int]) -> list[str]:
-    """Their numbers or UUIDs. `count` is asked only if the user or a scheduler chose none."""
+    """Return their numbers or UUIDs. `count` is asked only if no one has chosen any."""
     if _VISIBLE not in os.environ:
         return [str(number) for number in range(count())]
     names = (name.strip() for name in os.environ[_VISIBLE].split(","))
@@ -77,7 +83,7 @@ class GpuPool:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[dict[str, str]]:
-        """The variables that hide all other GPUs from a run, its simulator included."""
+        """Lend a GPU, and yield the variables that hide all others from a run and its simulator."""
         if len(self._runs) < 2:
             yield {}
             return

@@ -54,7 +54,7 @@ def _defaults() -> str:
 
 
 def has_other_defaults(parent: "Run") -> bool:
-    """Whether it began under another release, or other packaged configs."""
+    """Return whether it began under another release, or other packaged configs."""
     return parent.data.tags.get(_DEFAULTS_TAG) != _defaults()
 
 
@@ -64,6 +64,7 @@ def _space_tags(sweep: Sweep) -> dict[str, str]:
 
 
 def has_space_of(parent: "Run", sweep: Sweep) -> bool:
+    """Return whether a parent run has the same grid or search as this sweep."""
     tags = parent.data.tags.items()
     return {key: x for key, x in tags if key.startswith(_SPACE_PREFIX)} == _space_tags(sweep)
 
@@ -82,23 +83,25 @@ class SweepLocation:
         self._experiment_ids = [experiment_id(client, self.experiment)] if self.experiment else None
 
     def find(self, key: str) -> "Run | None":
-        """The newest run with this key. A grid over environments has runs in many experiments."""
+        """Return the newest run with this key, in any experiment that the sweep may use."""
         runs = search_runs(self.client, f"tags.`{KEY_TAG}` = '{key}'", self._experiment_ids)
         return runs[-1] if runs else None
 
     def parent(self) -> "Run | None":
+        """Return the sweep's parent run, or None if it has none yet."""
         return self.find(digest(self.full_name))
 
     def parents_named_like(self, pattern: str) -> list["Run"]:
-        """Newest first."""
+        """Return the parent runs whose names match a pattern, newest first."""
         where = f"tags.`{SWEEP_TAG}` LIKE '{pattern}' AND tags.`{FINGERPRINT_TAG}` LIKE '%'"
         return search_runs(self.client, where, self._experiment_ids)[::-1]
 
     def children_of(self, run_id: str) -> list["Run"]:
+        """Return the runs that are nested under one."""
         return search_runs(self.client, f"tags.`{PARENT_TAG}` = '{run_id}'")
 
     def changed_sources(self, sources: Mapping[str, str]) -> list[str]:
-        """The names of those that are not as they were for the scores that this sweep has."""
+        """Return the names of the code and data that have changed since this sweep's scores."""
         if (parent := self.parent()) is None:
             return []
         tags = parent.data.tags
@@ -113,14 +116,14 @@ def _source_tag(name: str) -> str:
 
 
 def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str) -> str | None:
-    """None if the name is free, and empty if a sweep with other settings has it."""
+    """Return the status: None if the name is free, and empty if other settings have it."""
     if (parent := SweepLocation(client, sweep, name, scope).parent()) is None:
         return None
     return parent.info.status * (parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint)
 
 
 class ParentRun(SweepLocation):
-    """Opens the parent run of this name, or creates it."""
+    """A sweep's parent run in MLflow, which is opened by its name or else created."""
 
     def __init__(
         self,
@@ -147,31 +150,34 @@ class ParentRun(SweepLocation):
         client.update_run(self.run_id, status="RUNNING")
 
     def note_sources(self, sources: Mapping[str, str]) -> None:
+        """Store the digests of the code and data that the scores depend on."""
         for name, value in sources.items():
             self.client.set_tag(self.run_id, _source_tag(name), value)
 
     def steps_of_children(self) -> int:
-        """As far as they have logged."""
+        """Return the env steps of all nested runs, as far as they have logged."""
         children = self.children_of(self.run_id)
         curves = (self.client.get_metric_history(x.info.run_id, "time/elapsed") for x in children)
         return sum(max((point.step for point in curve), default=0) for curve in curves)
 
     def tags_of_child(self, key: str, stage: str) -> dict[str, str]:
+        """Return the tags that nest a run under this one."""
         parent = {PARENT_TAG: self.run_id, SWEEP_TAG: self.name}
         return parent | {KEY_TAG: key, STAGE_TAG: stage}
 
     def mark_abandoned(self, run: "Run") -> None:
-        """A run that was killed could not say so itself."""
+        """Mark a run as killed, which it could not do itself."""
         if run.info.status == "RUNNING":
             self.client.set_terminated(run.info.run_id, "KILLED")
 
     def mark_pruned(self, key: str) -> None:
+        """Mark a run as pruned, in its tags and its name."""
         if run := self._mark(key, "FINISHED", PRUNED_TAG, "true"):
             self._rename(run, PRUNED_MARK)
             describe_run(self.client, run.info.run_id, "**Pruned:** others were doing better.")
 
     def mark_best(self, keys: Collection[str]) -> None:
-        """In place of any that were best before the sweep was extended."""
+        """Mark these runs as the best, in place of any that were before."""
         for run in self.children_of(self.run_id):
             is_best = run.data.tags.get(KEY_TAG) in keys
             if is_best != run.info.run_name.startswith(BEST_MARK):
@@ -184,7 +190,7 @@ class ParentRun(SweepLocation):
         self.client.update_run(run.info.run_id, name=mark + name[:240])
 
     def mark_failed(self, key: str, error: str) -> None:
-        """The last line of a traceback is its cause, so that comes first too."""
+        """Mark a run as failed, with its cause and its traceback."""
         text = (
             f"{error.splitlines()[-1]:.1000}\n\n{error[1002 - MAX_TEXT :]}"
             if "\n" in error
@@ -193,6 +199,7 @@ class ParentRun(SweepLocation):
         self._mark(key, "FAILED", _ERROR_TAG, text[:MAX_TEXT])
 
     def clear_failure(self, run: "Run") -> None:
+        """Remove the record of a failure, from a run that is tried again."""
         if _ERROR_TAG in run.data.tags:
             self.client.delete_tag(run.info.run_id, _ERROR_TAG)
 
@@ -203,6 +210,7 @@ class ParentRun(SweepLocation):
         return run
 
     def log_result(self, metrics: Mapping[str, float], best_config: Path | None) -> None:
+        """Log the sweep's scores, and attach its best config."""
         for name, value in metrics.items():
             self.client.log_metric(self.run_id, name, value)
         if best_config:
@@ -210,7 +218,7 @@ class ParentRun(SweepLocation):
 
     @contextlib.contextmanager
     def recording_status(self, folder: Path, resume: str) -> Iterator[None]:
-        """A failure is recorded with its traceback and with the command that `resume`s."""
+        """Record how the sweep ends. A failure gets its traceback and the command to `resume`."""
         with contextlib.suppress(OSError):
             (folder / TRACEBACK).unlink()
         try:
@@ -238,6 +246,7 @@ class ParentRun(SweepLocation):
 
 
 def folder_lock(folder: Path, purpose: str) -> filelock.BaseFileLock:
+    """Return a lock beside a sweep's folder, for one purpose."""
     return filelock.FileLock(folder.with_name(f".{folder.name}.{purpose}.lock"))
 
 

@@ -59,6 +59,8 @@ def _start_fork_server(preload: str) -> None:
 
 
 class Processes(Executor):
+    """Runs each task in a fresh process on this machine."""
+
     def __init__(self, preload: str) -> None:
         super().__init__()
         self.gpus = GpuPool(())

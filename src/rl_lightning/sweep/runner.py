@@ -46,7 +46,7 @@ Pruner = Callable[[EpochReport], bool]
 
 @dataclass(frozen=True)
 class Result:
-    """A run that was neither scored nor pruned has failed."""
+    """How one run of a sweep ended. One that was neither scored nor pruned has failed."""
 
     score: float | None = None
     pruned: bool = False
@@ -56,6 +56,7 @@ class Result:
 
     @property
     def excess(self) -> float:
+        """The most that a cost was over its limit, as a share of it."""
         return self.metrics.get(EXCESS, 0.0)
 
 
@@ -70,6 +71,7 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, number: int, point: Point, results: Sequence[Result]) -> "Scored":
+        """Average the results of a point's seeds."""
         scores = (cast(float, each.score) for each in results)
         return cls(point, fmean(scores), fmean(each.excess for each in results), number)
 
@@ -84,16 +86,19 @@ class _Entry(NamedTuple):
 
 
 class StoredRun(NamedTuple):
+    """A run in MLflow, and the folder that has its checkpoints."""
+
     run_id: str
     folder: str | None
     """None if another run has taken it."""
 
     @classmethod
     def of(cls, run: "Run") -> "StoredRun":
+        """Read it from MLflow's record."""
         return cls(run.info.run_id, run.data.tags.get(FOLDER_TAG))
 
     def checkpoint(self) -> Path | None:
-        """None if the run saved nothing yet, or did so on another machine."""
+        """Return its last.ckpt, or None if it saved nothing yet, or did so on another machine."""
         if self.folder is None or not (path := Path(self.folder, LAST)).is_file():
             return None
         from rl_lightning.runs.origin import Origin  # it imports torch
@@ -106,6 +111,8 @@ class StoredRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
+    """Trains and scores a sweep's runs, or finds that they are done."""
+
     sweep: Sweep
     metric: str
     parent: ParentRun
@@ -126,6 +133,7 @@ class Runner:
         return self._result(_Entry(key, label, title, config, tags), prune)
 
     def mark_best(self, winners: Iterable[Scored]) -> None:
+        """Mark the runs of the winning points in MLflow."""
         stage = "trial" if self.sweep.search else "point"
         keys = [
             digest([self.parent.full_name, f"{stage}{each.number}-seed{seed}", each.point])
@@ -141,11 +149,12 @@ class Runner:
     def resumed(
         self, name: str, config: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        """The config and the tags that carry on the run of a race."""
+        """Return the config and the tags that carry on a candidate of `auto.yaml`."""
         entry = self._in_race(name, config)
         return self._resumed(entry, self.parent.find(entry.key)), entry.tags
 
     def key_in_race(self, name: str) -> str:
+        """Return the key by which a candidate's run is found again."""
         return digest([self.parent.full_name, name])
 
     def _in_race(self, name: str, config: Mapping[str, Any]) -> _Entry:
@@ -219,7 +228,7 @@ class Runner:
             self.status.update(label, None)
 
     def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Threads, each of which waits for one run. An error in one stops them all."""
+        """Map `work` over items in threads, each of which waits for one run. An error stops all."""
         with ThreadPoolExecutor(self.sweep.workers) as threads:
             futures = [threads.submit(work, item) for item in items]
             for future in as_completed(futures):
@@ -231,11 +240,13 @@ class Runner:
 
 
 class Grid:
+    """Trains every point of a grid on every seed."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner, self._sweep = runner, runner.sweep
 
     def tune(self) -> list[Scored]:
-        """The points that finished on every seed."""
+        """Train them all, and return the points that finished on every seed."""
         points, seeds = grid_points(self._sweep.grid), self._sweep.tuning_seeds
         scores: dict[int, list[Result]] = defaultdict(list)
 
@@ -250,6 +261,7 @@ class Grid:
         return [Scored.of(index, points[index], scores[index]) for index in complete]
 
     def rescore(self, point: Point) -> list[float | None]:
+        """Train a point on the fresh seeds, and return each score."""
         def score(seed: int) -> float | None:
             return self._runner.run(FRESH_SEEDS, None, point, seed).score
 

@@ -92,6 +92,8 @@ def _open_storage(url: str) -> optuna.storages.RDBStorage:
 
 
 class Search:
+    """A hyperparameter search by Optuna, with pruning."""
+
     def __init__(self, runner: Runner, folder: Path) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._runner, self._sweep = runner, runner.sweep
@@ -136,7 +138,7 @@ class Search:
         return scored.score
 
     def tune(self) -> list[Scored]:
-        """The points that were trained to the end, by any worker."""
+        """Run the trials, and return the points that any worker trained to the end."""
         queue = self._queue(self._runner.parent.full_name, self._sweep.search, self._sweep.trials)
         completed = [t for t in self._drain(queue, self._try) if t.state == TrialState.COMPLETE]
         return [
@@ -150,7 +152,7 @@ class Search:
         ]
 
     def rescore(self, point: Point) -> list[float | None]:
-        """Each fresh seed is a trial of a second study, so that workers share those too."""
+        """Train a point on the fresh seeds, as trials of a second study that workers share."""
 
         def work(trial: Trial, index: int) -> float | TrialState:
             score = self._runner.run(FRESH_SEEDS, None, point, seeds.start + index).score

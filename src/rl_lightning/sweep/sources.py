@@ -47,7 +47,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict[str, str]:
-    """By package or file: the user's own modules in this process, each env's, and logged data."""
+    """Return a digest of each of the user's own packages, each env's, and any logged data."""
     wanted, parts = {_module_of(env) for env in envs}, defaultdict[str, set[str]](set)
     uses_script = "main__" in f"{wanted}{configs}"
     for name, module in list(sys.modules.items()):

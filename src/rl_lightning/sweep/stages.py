@@ -55,6 +55,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    """What `run_sweep` returns: the best settings, and their scores."""
+
     name: str
     """What `compare` and `find_runs` know the sweep by."""
     best: Point
@@ -74,7 +76,7 @@ class Summary:
     """Of a grid over several environments. Each has its own best, and the whole has none."""
 
     def findings(self) -> dict[str, str]:
-        """What won, as labelled lines for a person."""
+        """Return what won, as labelled lines for a person."""
         if self.by_environment:
             return {
                 f"{label} ({name})": text
@@ -102,9 +104,13 @@ class Summary:
 
 
 class Tuner(Protocol):
-    def tune(self) -> list[Scored]: ...
+    """A grid or a search."""
 
-    def rescore(self, point: Point) -> list[float | None]: ...
+    def tune(self) -> list[Scored]:
+        """Train the points, and return those that were scored."""
+
+    def rescore(self, point: Point) -> list[float | None]:
+        """Train a point on the fresh seeds, and return each score."""
 
 
 def _check(sweep: Sweep, processes: Processes) -> tuple[Point, Overview]:
@@ -243,7 +249,7 @@ def _folder(env: str, name: str) -> Path:
 
 
 def run_sweep(sweep: Sweep) -> Summary:
-    """Do whatever of this sweep is not done yet. Raises `Stopped` after Ctrl-C or SIGTERM.
+    """Run whatever of a sweep is not done yet. Raises `Stopped` after Ctrl-C or SIGTERM.
 
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
     """

@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class StatusLines:
-    """In a terminal the status is one line that changes. In a log it is repeated now and then."""
+    """Prints a sweep's results and progress: one changing line in a terminal, or lines in a log."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._is_quiet = quiet
@@ -30,6 +30,7 @@ class StatusLines:
         )
 
     def say(self, text: str) -> None:
+        """Print a message above the status."""
         if self._is_quiet:
             return
         with self._lock:
@@ -38,7 +39,7 @@ class StatusLines:
             self._printed_at = time.monotonic()
 
     def update(self, name: str, share: float | None) -> None:
-        """How much of its budget a run has spent, or None when it has ended."""
+        """Note how much of its budget a run has spent, or None when it has ended."""
         with self._lock:
             if share is None:
                 self._running.pop(name, None)
@@ -48,6 +49,7 @@ class StatusLines:
             self.show()
 
     def show(self) -> None:
+        """Redraw the status, or in a log print it if that is due."""
         with self._lock:
             runs = ", ".join(f"{run} {spent:.0%}" for run, spent in self._running.items())
             status = f"running: {runs}" if runs else "waiting for other workers' trials"
@@ -58,4 +60,5 @@ class StatusLines:
             self.say(status)
 
     def close(self) -> None:
+        """Remove the status line."""
         self._status.close()

@@ -65,7 +65,7 @@ class TrialQueue:
     def drain(
         self, work: Work, stopping: threading.Event, on_wait: Callable[[], None] = lambda: None
     ) -> None:
-        """Work on trials until all have ended, waiting for those that other workers hold."""
+        """Run trials until all have ended, and wait for those that other workers hold."""
         while not stopping.is_set():
             with self._lock:
                 trial = self._claim()
@@ -79,7 +79,7 @@ class TrialQueue:
         raise Stopped
 
     def ended(self) -> list[FrozenTrial]:
-        """The last attempt at each index, where that is over."""
+        """Return the last attempt at each index, where that is over."""
         latest = {t.user_attrs[INDEX]: t for t in self.study.trials if INDEX in t.user_attrs}
         return [trial for _, trial in sorted(latest.items()) if trial.state.is_finished()]
 

@@ -113,7 +113,7 @@ def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]
 
 
 def train_and_score(job: Job, ask: Ask, *callbacks: Callback) -> dict[str, float] | None:
-    """The metrics of the last checkpoint, or None if the run was pruned."""
+    """Train a run, and return the metrics of its last checkpoint, or None if it was pruned."""
     reporter = _Reporter(ask, job)
     added = [InSweep(job.tags, job.seconds), reporter, *callbacks]
     with waiting_out_outages():

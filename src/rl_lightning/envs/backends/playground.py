@@ -79,10 +79,12 @@ class PlaygroundBatch:
         return self._jax.device_put(random.split(random.PRNGKey(seed), self.num_envs), self._device)
 
     def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs."""
         self._state = self._reset(self._keys(seed))
         return jax_as_tensors(self._state.obs), {}
 
     def step(self, actions: Any) -> tuple[Any, ...]:
+        """Step all envs, and put their final observations and the task's metrics into the info."""
         self._state, *results = self._step(self._state, tensors_as_jax(actions))
         *outcome, means, finals = jax_as_tensors(
             (self._state.obs, *results, self._state.info[_FINAL])

@@ -269,8 +269,7 @@ class BatchedEnvs(EnvBatch):
         return dense
 
     def originals(self, rows: int) -> np.ndarray:
-        """Return the first envs' latest observations and infos, as each alone would have given them.
-        """
+        """Return the first envs' latest observations and infos, as single envs would give them."""
         size, observations = self.simulator.size, rows_in(self._last_observations, slice(rows))
         info = {
             key: value

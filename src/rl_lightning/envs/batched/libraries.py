@@ -45,8 +45,7 @@ def as_gymnasium_space(space: Any) -> Any:
 
 
 def jax_as_tensors(nested: Any) -> Any:
-    """Return tensors that share the memory of JAX's arrays, by DLPack, on any device that torch has.
-    """
+    """Return tensors that share the memory of JAX's arrays, by DLPack."""
     if (jax := sys.modules.get("jax")) is None:
         return nested
     torch = sys.modules["torch"]  # an env worker must not import it, and holds no batch
@@ -82,8 +81,7 @@ def task_of(env: Any) -> Any:
 
 
 def has_finite_horizon(env: Any) -> bool:
-    """Return whether the time limit is part of the task, as Isaac Lab's and mjlab's configs can say.
-    """
+    """Return whether the task's config says that its time limit is part of the task."""
     return getattr(getattr(task_of(env), "cfg", None), "is_finite_horizon", False) is True
 
 

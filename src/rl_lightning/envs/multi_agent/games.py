@@ -238,8 +238,7 @@ def identity_field(agents: Sequence[Agent]) -> Field:
 def describe_view(
     env: Any, agents: Sequence[Agent], identity: bool, read_as: Mapping[str, Reading], capacity: int
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
-    """Return the fields that these agents, which have one space, can be given; and those unsupported.
-    """
+    """Return the fields that these agents of one space can be given, and those unsupported."""
     space = env.observation_space(agents[0])
     roots = {field.key.partition(".")[0] for field in describe_observations(space)[0]}
     state_key = "global_state" if "state" in roots else "state"

@@ -45,7 +45,7 @@ _ESTIMATED = ("value", "logged_value", "uncovered")
 
 
 class Judge(Callback):
-    """Rank 0 does the work, once last.ckpt is safe. The winner here becomes best.ckpt."""
+    """Plays a run's verdict on rank 0, once last.ckpt is safe. The winner becomes best.ckpt."""
 
     def __init__(
         self, record: RunRecord, stop: StopOnSignal, checkpoints: RunCheckpoints, *, saves: bool
@@ -72,6 +72,7 @@ class Judge(Callback):
         return self._evaluations.steps if self._evaluations else self._earlier_steps
 
     def log_to(self, logger: RunLogger) -> None:
+        """Log the verdict, its scores and the advice to MLflow."""
         verdict, scores = None, {}
         if self.judgement:
             verdict, scores = self.judgement.verdict, scores_to_log(self.judgement)

@@ -16,6 +16,8 @@ _MIN_SECONDS_BETWEEN_LINES, _MAX_SECONDS_BETWEEN_LINES = 1.0, 60.0
 
 
 class Progress(Callback):
+    """Shows the env steps, the returns and the time left."""
+
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._returns: dict[str, float] = {}

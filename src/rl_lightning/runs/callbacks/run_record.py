@@ -71,7 +71,9 @@ def _as_warning() -> Iterator[None]:
 
 
 class RunRecord(Callback):
-    """A run's newest checkpoint carries that run on. An older one starts a branch of it.
+    """Gives a run its folder and its MLflow run.
+
+    A run's newest checkpoint carries that run on, and an older one starts a branch of it.
 
     Nothing is recorded before training starts, so a setting refused at set-up leaves no run.
     """
@@ -88,6 +90,7 @@ class RunRecord(Callback):
 
     @property
     def run_id(self) -> str | None:
+        """Its id in MLflow, once it has one."""
         return self.logger.run_id if self.logger else None
 
     @property
@@ -232,6 +235,7 @@ class RunRecord(Callback):
         }
 
     def note_failure(self, error: BaseException) -> None:
+        """Save the traceback, and put the cause into the run's description."""
         if not self.started:
             return
         with contextlib.suppress(RunError), replacing(self.path / TRACEBACK) as file:

@@ -35,20 +35,20 @@ _TRAINING_PER_SAVING = 20  # by default, saves on the timer take at most a twent
 
 
 def evaluation_in(metrics: Mapping[str, float]) -> EvalMetrics:
-    """Empty for an epoch without one."""
+    """Return an epoch's metrics under `eval/`, which are none if it had no evaluation."""
     names = [key.removeprefix("eval/") for key in metrics if key.startswith("eval/")]
     return {name: float(metrics[f"eval/{name}"]) for name in names}
 
 
 def is_best(evaluation: EvalMetrics, best: EvalMetrics, metric: str) -> bool:
-    """Of two that tie, the later one wins."""
+    """Return whether an evaluation beats the best so far. Of two that tie, the later one wins."""
     if math.isnan(evaluation.get(metric, math.nan)):
         return False
     return not best or rank(evaluation, metric) >= rank(best, metric)
 
 
 class Ranking(Callback):
-    """Comes before the user's callbacks, so that an error in one cannot hide an evaluation."""
+    """Notes whether each evaluation is the best so far, before a user's callback can fail."""
 
     def __init__(self, origin: Origin | None) -> None:
         self.latest: EvalMetrics = dict(origin.evaluation) if origin else {}
@@ -70,7 +70,10 @@ class Ranking(Callback):
 
 
 def saved_best(path: Path) -> EvalMetrics:
-    """The evaluation in a run's best.ckpt. A damaged one is moved aside, so that none uses it."""
+    """Return the evaluation in a run's best.ckpt.
+
+    A damaged one is moved aside, so that none uses it.
+    """
     if not path.exists():
         return {}
     try:
@@ -83,10 +86,10 @@ def saved_best(path: Path) -> EvalMetrics:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own save goes through the temp folder, and can fail without saying so."""
+    """Saves a checkpoint whole or not at all. Lightning's own save can fail without saying so."""
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Mapped from the disk, or a replay buffer would be in memory twice."""
+        """Map a checkpoint from the disk, or a replay buffer would be in memory twice."""
         if "://" in str(path):
             return super().load_checkpoint(path, *args, **kwargs)
         return read_checkpoint(path, verify=False)  # the algorithm verifies it
@@ -106,7 +109,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class RunCheckpoints(Checkpoint):
-    """Saves only at an epoch's end, where a resume is exact.
+    """Saves last.ckpt and best.ckpt, only at an epoch's end, where a resume is exact.
 
     last.ckpt is saved after the first epoch, then every `seconds`, at the end, and after an error
     at which the run can still be resumed. best.ckpt is the latest policy with the best evaluation,
@@ -134,16 +137,17 @@ class RunCheckpoints(Checkpoint):
             self._save_last(trainer)
 
     def save_unsaved_work(self, trainer: Trainer) -> None:
+        """Save last.ckpt, unless it has this step already."""
         if self._has_unsaved_work(trainer):
             self._save_last(trainer)
 
     def save_evaluation(self, trainer: Trainer) -> None:
-        """One that was made after the last epoch."""
+        """Save both checkpoints, for an evaluation that was made after the last epoch."""
         self._save_best(trainer)
         self._save_last(trainer)
 
     def save_as_best(self, trainer: Trainer) -> None:
-        """For a policy that has beaten the one in best.ckpt on other episodes."""
+        """Save the present policy as best.ckpt, once it has won on other episodes."""
         self.ranking.has_new_best = True
         self._save_best(trainer)
 

@@ -89,7 +89,7 @@ class StopOnSignal(Callback):
 
 
 def lost_a_rank(trainer: Trainer, error: BaseException) -> bool:
-    """Whether `error` is only torch's report that another rank has gone."""
+    """Return whether `error` is only torch's report that another rank has gone."""
     is_torchs = trainer.world_size > 1 and isinstance(error, RuntimeError)
     return is_torchs and _LOST_PEER.search(str(error)) is not None
 

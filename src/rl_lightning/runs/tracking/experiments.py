@@ -30,7 +30,8 @@ _OUR_PART = "<!-- rl-lightning writes what follows -->"
 
 
 def chosen_experiment(client: "MlflowClient", setting: str | None = None) -> str | None:
-    """The name that the user chose, by the setting `run.experiment` or by MLflow's variables."""
+    """Return the name that the user chose, by the setting `run.experiment` or by MLflow's variables.
+    """
     from mlflow.exceptions import MlflowException
 
     if name := setting or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
@@ -65,17 +66,17 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
 
 
 def name_asked_for(experiment: str) -> str:
-    """An experiment's name without the number that `experiment_id` may have added."""
+    """Return an experiment's name without the number that `experiment_id` may have added."""
     return re.sub(r" \(\d+\)$", "", experiment)
 
 
 def like_pattern(text: str) -> str:
-    """For a LIKE filter that matches `text` and little else. Filters cannot escape a quote."""
+    """Return a LIKE pattern that matches `text` and little else, as none can escape a quote."""
     return re.sub(r"[^A-Za-z0-9./-]", "_", text)
 
 
 def active_run(client: "MlflowClient", run_id: str) -> "Run | None":
-    """None if the store never had this run, or if it was deleted."""
+    """Return a run, or None if the store never had it, or if it was deleted."""
     from mlflow.exceptions import MlflowException
 
     try:
@@ -98,7 +99,7 @@ def _pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Itera
 
 
 def search_experiments(client: "MlflowClient", where: str = "") -> list["Experiment"]:
-    """Every active experiment that passes an MLflow filter."""
+    """Return every active experiment that passes an MLflow filter."""
     return list(_pages(client.search_experiments, filter_string=where))
 
 
@@ -110,13 +111,15 @@ def _in_parts(client: "MlflowClient", experiment_ids: Sequence[str] | None) -> I
 
 
 def start_time(run: "Run") -> int:
+    """Return when a run began, in milliseconds since 1970."""
     return int(run.info.start_time or 0)
 
 
 def search_runs(
     client: "MlflowClient", where: str, experiment_ids: Sequence[str] | None = None
 ) -> list["Run"]:
-    """Every active run that passes an MLflow filter, oldest first; by default in any experiment."""
+    """Return every active run that passes an MLflow filter, oldest first; by default in any experiment.
+    """
     runs: list[Run] = []
     for ids in _in_parts(client, experiment_ids):
         # Oldest first, so that a run that starts meanwhile does not shift the pages.
@@ -125,7 +128,7 @@ def search_runs(
 
 
 def last_active_run(client: "MlflowClient") -> "Run | None":
-    """The training run that was last started, resumed or ended."""
+    """Return the training run that was last started, resumed or ended."""
 
     def last_active(run: "Run") -> int:
         resumed = run.data.tags.get(RESUME_TIME_TAG, "")

@@ -87,9 +87,11 @@ class RunLogger(Logger):
 
     @property
     def experiment(self) -> "MlflowClient | None":
+        """The `MlflowClient`, under the name that Lightning's loggers use."""
         return self._client
 
     def connect(self) -> None:
+        """Open the store, and create the local one if it is missing."""
         self._client = open_store(create=True)
 
     def _newest_report(self, run_id: str) -> "Metric | None":
@@ -242,7 +244,7 @@ class RunLogger(Logger):
     def log_ending(
         self, description: str, verdict: str | None = None, scores: Mapping[str, float] = {}
     ) -> None:
-        """These stay out of the spool, since a branch of the run would inherit them from there."""
+        """Log how the run ended. It stays out of the spool, which a branch would inherit."""
         if not (self._uploader and self._client and self.run_id):
             return
         submit, client = self._uploader.submit, self._client
@@ -254,6 +256,7 @@ class RunLogger(Logger):
             self._uploader.submit_report(MetricsLine(self._env_steps(), now, numbers))
 
     def set_status(self, status: str) -> None:
+        """Mark the MLflow run FINISHED, FAILED or KILLED."""
         if self._uploader and self._client and self.run_id:
             now = time.time_ns() // 10**6
             call = functools.partial(self._client.set_terminated, self.run_id, status, now)

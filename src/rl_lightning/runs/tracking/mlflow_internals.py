@@ -43,13 +43,13 @@ if (!localStorage.getItem("{UI_APP}")) {{
 
 
 def view_of(tags: Sequence[str], metrics: Sequence[str]) -> str:
-    """A value of `VIEW_TAG`. In its default order the UI folds a sweep's runs away."""
+    """Return a value of `VIEW_TAG`, as the UI's default order folds a sweep's runs away."""
     columns = [*(f"tags.`{x}`" for x in tags), *(f"metrics.`{x}`" for x in metrics)]
     return json.dumps({"selectedColumns": columns, "orderByKey": "attributes.created"})
 
 
 def silence_database_retries() -> None:
-    """MLflow prints a traceback for each failed try, of errors that we report in one line."""
+    """Keep MLflow from printing a traceback for each try, of errors that we report in one line."""
     logging.getLogger(DATABASE_LOGGER).setLevel(logging.CRITICAL)
 
 
@@ -127,12 +127,12 @@ def _relocate(connection: sqlite3.Connection, table: str, root: Path) -> None:
 
 
 def ui_app_is_installed() -> bool:
-    """Whether `mlflow server --app-name` can find `create_ui_app`."""
+    """Return whether `mlflow server --app-name` can find `create_ui_app`."""
     return UI_APP in importlib.metadata.entry_points(group="mlflow.app").names
 
 
 def create_ui_app() -> Any:
-    """MLflow's server, with a UI that opens on model training instead of its GenAI pages."""
+    """Return MLflow's server, with a UI that opens on model training instead of its GenAI pages."""
     from flask import Response, request
     from mlflow.server import app as flask_app
     from mlflow.server.fastapi_app import app

@@ -21,7 +21,7 @@ _waiting: list[threading.Event] = []
 
 @contextlib.contextmanager
 def waiting_out_outages(stopping: threading.Event | None = None) -> Iterator[None]:
-    """Meanwhile, calls to the store wait for it to come back, until a signal or `stopping`."""
+    """Make calls to the store wait for it to come back, until a signal or `stopping`."""
     _waiting.append(stopping or threading.Event())
     try:
         yield
@@ -30,19 +30,19 @@ def waiting_out_outages(stopping: threading.Event | None = None) -> Iterator[Non
 
 
 def stop_waiting() -> None:
-    """So that tidying up does not wait all over again."""
+    """End the waiting, so that tidying up does not wait all over again."""
     for each in _waiting:
         each.set()
 
 
 def outage_seconds() -> float:
-    """How long a call may wait now."""
+    """Return how long a call may wait now."""
     return _SECONDS_TO_WAIT if _waiting and not any(each.is_set() for each in _waiting) else 0
 
 
 @contextlib.contextmanager
 def noticing_signals() -> Iterator[list[int]]:
-    """Lists the signals to stop that arrive, which their handlers may only note."""
+    """Yield a list of the stop signals that arrive, which their handlers may only note."""
     noticed: list[int] = []
     previous: dict[int, Any] = {each: signal.getsignal(each) for each in STOP_SIGNALS}
 

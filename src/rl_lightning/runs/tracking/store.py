@@ -57,7 +57,7 @@ _own_login: dict[str, str | None] = {}
 
 
 def chosen_uri() -> str | None:
-    """The user's own store, if they chose one.
+    """Return the user's own store, if they chose one.
 
     MLflow quotes a server's address in its errors, so a login in it moves to MLflow's variables.
     """
@@ -83,16 +83,18 @@ def _restore_login() -> None:
 
 
 def is_server(uri: str | None) -> bool:
-    """Whether it is anything but a database: MLflow's own server, Databricks or another service."""
+    """Return whether it is anything but a database: MLflow's own server, Databricks or another service.
+    """
     return uri is not None and not re.match(r"sqlite|postgresql|mysql|mssql", uri)
 
 
 def store_name() -> str:
-    """The store as messages name it, without any password."""
+    """Return the store as messages name it, without any password."""
     return re.sub(r"//.*@", "//", chosen_uri() or str(DATABASE))
 
 
 def sqlite_uri(database: Path) -> str:
+    """Return the URI of a SQLite file."""
     from sqlalchemy.engine import URL
 
     # Quoted, or a ? or % in the path would open another file.
@@ -100,7 +102,7 @@ def sqlite_uri(database: Path) -> str:
 
 
 def server_answers() -> bool:
-    """False, within seconds, if the chosen store is a server that is down or frozen."""
+    """Return False, within seconds, if the chosen store is a server that is down or frozen."""
     uri = chosen_uri()
     if _stand_ins or uri is None or not uri.startswith(("http://", "https://")):
         return True
@@ -118,6 +120,7 @@ def server_answers() -> bool:
 
 
 def check_server() -> None:
+    """Refuse to go on if the chosen server does not answer."""
     if not server_answers():
         raise RunError(
             f"the MLflow server at {store_name()} does not answer; "
@@ -126,7 +129,7 @@ def check_server() -> None:
 
 
 def cause_of(error: BaseException) -> str:
-    """The root of a chain of errors in one line. MLflow's own messages can run to pages."""
+    """Return the root of a chain of errors in one line. MLflow's own messages can run to pages."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     text = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -162,13 +165,13 @@ _stand_ins: list[Any] = []
 
 
 def use_instead(client: Any) -> None:
-    """From now on `open_store` gives this, in a process whose store is another machine's."""
+    """Make `open_store` give this client, in a process whose store is another machine's."""
     _stand_ins[:] = [client]
     configure_mlflow()
 
 
 def open_store(*, create: bool = False) -> "MlflowClient":
-    """A client for the store. Without `create`, a folder that has no store is an error."""
+    """Return a client for the store. Without `create`, a folder that has no store is an error."""
     if _stand_ins:
         return _stand_ins[0]
     uri = chosen_uri()
@@ -186,7 +189,7 @@ def open_store(*, create: bool = False) -> "MlflowClient":
 
 
 def connect(uri: str | None) -> "MlflowClient":
-    """A client for `uri`, or for the local store, which is created if it is missing."""
+    """Return a client for `uri`, or for the local store, which is created if it is missing."""
     configure_mlflow()
     with importing("mlflow"):
         from mlflow import MlflowClient

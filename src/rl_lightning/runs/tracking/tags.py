@@ -39,6 +39,8 @@ _PACKAGES = ("rl-lightning", "torch", "lightning", "gymnasium", "numpy", "numba"
 
 
 class ResumeChange(NamedTuple):
+    """A setting that a resume changed."""
+
     step: int
     key: str
     old: str
@@ -46,19 +48,19 @@ class ResumeChange(NamedTuple):
 
 
 def valid_name(name: str) -> str:
-    """A name that MLflow accepts. One that it refuses would hold up its whole batch."""
+    """Return a name that MLflow accepts. One that it refuses would hold up its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
     return "/".join(part if part.strip(".") and part[:2] != ".." else "_" for part in parts)
 
 
 def own_tags(tags: Mapping[str, object]) -> dict[str, object]:
-    """Without those of a sweep, which earlier releases wrote into its runs' configs."""
+    """Return the tags without a sweep's, which earlier releases wrote into its runs' configs."""
     of_a_sweep = ("sweep.", PARENT_TAG, NAME_TAG) if KEY_TAG in tags else ()
     return {key: value for key, value in tags.items() if not key.startswith(of_a_sweep)}
 
 
 def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[str, object]:
-    """Where a new run's weights come from."""
+    """Return the tags that say where a new run's weights come from."""
     tags: dict[str, object] = {"init_from.checkpoint": checkpoint, "init_from.step": step}
     if run_id and run_id.isalnum():
         tags["init_from.run_id"] = run_id
@@ -68,13 +70,13 @@ def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[st
 
 
 def describe_resume(checkpoint: Path, changes: Mapping[str, tuple[Any, Any]]) -> str:
-    """The value of a tag `resumed.at_step_N`."""
+    """Return the value of a tag `resumed.at_step_N`."""
     listed = (f"{key}: {old!s:.500} -> {new!s:.500}" for key, (old, new) in changes.items())
     return "; ".join([f"from {checkpoint}", *listed])
 
 
 def resume_changes(tags: Mapping[str, str]) -> list[ResumeChange]:
-    """What a run's resumes changed, in order."""
+    """Return what a run's resumes changed, in order."""
 
     def found() -> Iterator[ResumeChange]:
         for name, text in tags.items():
@@ -94,7 +96,7 @@ def _git(*arguments: str) -> str:
 
 
 def provenance() -> dict[str, str]:
-    """Package versions, the user, and the commit of the working folder if it is in a repository."""
+    """Return tags for the package versions, the user, and any commit of the working folder."""
     tags = {"mlflow.source.name": "rl-lightning fit", "version.python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -31,6 +31,8 @@ _TRIES_FOR_A_FILE = 2
 
 
 class MetricsLine(NamedTuple):
+    """One report of metrics, as a line of metrics.jsonl."""
+
     step: int
     milliseconds: int
     """Since 1970."""
@@ -38,10 +40,13 @@ class MetricsLine(NamedTuple):
 
 
 class Spool:
+    """A run's metrics.jsonl, where reports wait to be sent to MLflow."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
 
     def append(self, report: MetricsLine) -> None:
+        """Add a report to the end."""
         try:
             with self.path.open("a+b") as file:
                 file.seek(max(file.tell() - 1, 0))
@@ -51,7 +56,7 @@ class Spool:
             raise write_failure(self.path, error) from error
 
     def read(self, offset: int = 0) -> Iterator[tuple[MetricsLine, int]]:
-        """Each whole report from byte `offset` on, with the offset that follows it."""
+        """Yield each whole report from byte `offset` on, with the offset that follows it."""
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             if offset > os.fstat(file.fileno()).st_size:
                 offset = 0  # the file was removed, and this is a new one
@@ -85,18 +90,22 @@ class Uploader:
         self._thread.start()
 
     def submit(self, call: Callable[[], object]) -> None:
+        """Queue a call to the store."""
         self._calls.append(call)
 
     def submit_report(self, report: MetricsLine) -> None:
-        """One that could not be written to the spool."""
+        """Queue a report that could not be written to the spool."""
         if len(self._reports) < _MAX_REPORTS_IN_MEMORY:
             self._reports.append(report)
 
     def submit_file(self, path: Path) -> None:
+        """Queue a file, to be logged as an artifact."""
         self._files.append(path.absolute())
 
     def close(self, patience: float, limit: float) -> bool:
-        """Whether all was sent, waiting `patience` seconds on a failing store, `limit` on any.
+        """Wait until all is sent, and return whether it was.
+
+        It waits `patience` seconds on a failing store, and `limit` on any.
 
         A signal ends the wait.
         """
