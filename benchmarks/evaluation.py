@@ -41,6 +41,10 @@ PAIRS = {
         disasters(0.04, 100),
         lambda _: np.zeros(EPISODES),
     ),
+    "Behind a baseline that hits a jackpot in 1 episode of 25": (
+        lambda _: np.full(EPISODES, 2.0),
+        disasters(0.04, -100),
+    ),
 }
 
 
@@ -68,7 +72,7 @@ def verdicts(seeds: range) -> Iterator[list[str]]:
         trials = []
         for _ in range(TRIALS):
             ours, theirs = (draw(rng) for draw in draws)
-            count = next((n for n in (40, 80) if is_settled(ours[:n], theirs[:n])), EPISODES)
+            count = next((n for n in (40, 80) if is_settled(ours, theirs[:n])), EPISODES)
             leads = (interval_of_mean((ours - theirs)[:n]).low > 0 for n in (EPISODES, count))
             trials.append((*leads, count))
         fixed, sequential, played = np.mean(trials, 0)
@@ -82,7 +86,7 @@ STUDIES = {
     ),
     "verdicts": (
         verdicts,
-        ["The policy is", "`better` on 100", "`better` when it may stop", "Episodes"],
+        ["The policy is", "`better` on 100", "`better` when the baseline may stop", "Its episodes"],
     ),
 }
 

@@ -106,7 +106,7 @@ def train_one(device: str, number: int) -> str:
 
     flags = [*list(trainings(device).values())[number], f"--trainer.accelerator={device}"]
     flags += ["--model.total_steps=1e10", "--model.evaluation.every=null"]
-    flags += ["--model.runtime.epoch_steps=100"] * (device == "cpu")
+    flags += ["--model.runtime.epoch_steps=100"] if device == "cpu" else []
     run = rl_lightning.train(
         rl_lightning.load_config(flags), callbacks=[pace := Pace()], quiet=True
     )

@@ -28,7 +28,7 @@ COMMANDS = {
     "teacher": "recipes teacher --seeds 20 --first_seed 100",
     "advice": "advice --seeds 3 --first_seed 100",
     "estimates": "estimates --seeds 1",
-    "startup": "startup --rounds 1",
+    "startup": "startup --rounds 3",
     **{x: x for x in ("default_run", "interfaces")},
     "evaluation": "evaluation --first_seed 1000",
 }

@@ -123,7 +123,7 @@ def main() -> None:
     )
     parser.add_argument("--compile", action="store_true", help="every update, for its own table")
     arguments = parser.parse_args()
-    overrides = ["--model.runtime.compile=true"] * arguments.compile
+    overrides = ["--model.runtime.compile=true"] if arguments.compile else []
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(arguments.folder):
         groups = {

@@ -76,7 +76,7 @@ def seeds_of(who: str, task: Task) -> list[int]:
 
 def _with_shares(scores: list[float], floor: float, reference: float) -> list[str]:
     shares = [(each - floor) / (reference - floor) for each in scores]
-    worst = f" ({min(shares):z.2f})" * (len(shares) > 1)
+    worst = f" ({min(shares):z.2f})" if len(shares) > 1 else ""
     return [f"{statistics.mean(scores):,.6g}", f"{statistics.mean(shares):z.2f}{worst}"]
 
 

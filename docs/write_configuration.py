@@ -28,8 +28,11 @@ GROUPS = {
     "runtime": rl.RuntimeConfig,
     "kl": rl.KLConfig,
     "teacher": rl.TeacherConfig,
+    "controller": rl.ControllerConfig,
+    "fmu": rl.FmuConfig,
     "streams": rl.RewardStream,
     "data": rl.DataConfig,
+    "columns": rl.ColumnsConfig,
     "demonstrations": rl.DemonstrationsConfig,
     "imitation": rl.ImitationConfig,
     "agents": AgentsConfig,
@@ -105,7 +108,7 @@ def meaning(cls: type, parameter: inspect.Parameter) -> str:
         if group is not rl.Schedule and group in parts:
             text += f" See [{name}](#{name})."
     for mark, note in RESUME_NOTES.items():
-        text += note * (mark in marks(parameter.annotation))
+        text += note if mark in marks(parameter.annotation) else ""
     return text.strip()
 
 

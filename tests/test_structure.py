@@ -1,7 +1,10 @@
 import collections
+import importlib
+import inspect
 import re
 import tomllib
 from pathlib import Path
+from types import FunctionType
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/rl_lightning"
@@ -41,3 +44,27 @@ def test_no_two_classes_share_a_name():
         name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE)
     ]
     assert [name for name, count in collections.Counter(names).items() if count > 1] == []
+
+
+def public_definitions():
+    for path in PACKAGE.rglob("[!_]*.py"):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for key, value in vars(importlib.import_module(name)).items():
+            if key[0] == "_" or getattr(value, "__module__", None) != name:
+                continue
+            if inspect.isfunction(value):
+                yield f"{name}.{key}", value.__doc__
+            elif inspect.isclass(value):
+                yield f"{name}.{key}", value.__doc__
+                for method, member in vars(value).items():
+                    is_inherited = any(hasattr(base, method) for base in value.__mro__[1:])
+                    is_own = method[0] != "_" and method != "on_report" and not is_inherited
+                    if is_own and isinstance(member, FunctionType | property):
+                        yield f"{name}.{key}.{method}", member.__doc__
+
+
+def test_every_public_definition_has_a_docstring():
+    """A method that overrides another, or implements a hook, is described there."""
+    definitions = dict(public_definitions())
+    assert "rl_lightning.algorithms.ppo.PPO" in definitions
+    assert [name for name, docstring in definitions.items() if not docstring] == []

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from rl_lightning import load_config
-from rl_lightning.auto.planning import described_task, plan_race
+from rl_lightning.auto.planning import described_task, plan_halving
 from rl_lightning.settings.merge import merge
 from tests import toys
 from tests.evaluation.markets import Weather
@@ -18,7 +18,7 @@ def plan(env, folder, steps=200_000, **settings):
     config = merge(
         load_config(["--config=auto.yaml"]), {f"model.{k}": x for k, x in settings.items()}
     )
-    return plan_race(config, described_task(config), folder)
+    return plan_halving(config, described_task(config), folder)
 
 
 class Windfall(toys.Spaces):
@@ -38,8 +38,8 @@ class Windfall(toys.Spaces):
         (Windfall, ["ppo", "ppo-clipped", "dqn"]),
     ],
 )
-def test_the_entrants_follow_from_the_environment(env, names, tmp_path):
-    assert [each.name for each in plan(env, tmp_path).entrants] == names
+def test_the_candidates_follow_from_the_environment(env, names, tmp_path):
+    assert [each.name for each in plan(env, tmp_path).candidates] == names
 
 
 class Orders(toys.Constant):
@@ -57,7 +57,7 @@ class Orders(toys.Constant):
 @pytest.mark.parametrize("most", [500, 5_000])
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_where_random_actions_are_ruinous_it_starts_near_the_best_fixed_one(most, unit, tmp_path):
-    first = plan(partial(Orders, most, unit), tmp_path).entrants[0]
+    first = plan(partial(Orders, most, unit), tmp_path).candidates[0]
     settings = first.config["model"]["init_args"]
     low, high = settings["env"].get("action_bounds", (0, most))
     deviation = settings["network"]["initial_std"] * (min(high, most) - max(low, 0)) / 2
@@ -65,15 +65,15 @@ def test_where_random_actions_are_ruinous_it_starts_near_the_best_fixed_one(most
     assert 1 < deviation < 15
 
 
-def test_the_users_settings_hold_for_every_entrant_and_a_rule_adds_one(tmp_path):
+def test_the_users_settings_hold_for_every_candidate_and_a_rule_adds_one(tmp_path):
     evaluation = {"baselines": "examples.controllers.balance", "episodes": 7}
-    entrants = plan("CartPole-v1", tmp_path, gamma=0.9, evaluation=evaluation).entrants
-    assert [each.name for each in entrants] == ["ppo", "ppo-taught", "ppo-long", "dqn"]
-    settings = [each.config["model"]["init_args"] for each in entrants]
+    candidates = plan("CartPole-v1", tmp_path, gamma=0.9, evaluation=evaluation).candidates
+    assert [each.name for each in candidates] == ["ppo", "ppo-taught", "ppo-long", "dqn"]
+    settings = [each.config["model"]["init_args"] for each in candidates]
     assert {(each["gamma"], each["evaluation"]["episodes"]) for each in settings} == {(0.9, 7)}
 
 
-def test_a_machine_is_surveyed_by_doing_nothing(tmp_path):
+def test_a_machine_is_probed_by_doing_nothing(tmp_path):
     actions = []
 
     class Machine(Orders):
@@ -82,7 +82,7 @@ def test_a_machine_is_surveyed_by_doing_nothing(tmp_path):
             return super().step(action)
 
     result = plan(partial(Machine, 500), tmp_path, **{"env.max_open": 1})
-    assert result.surveyed_steps == 5
+    assert result.probed_steps == 5
     assert set(actions) == {0}
 
 
@@ -118,28 +118,31 @@ class Motor(gymnasium.Env):
 def test_where_it_pays_to_fail_early_lasting_ranks_first(reward, is_a_failure, tmp_path):
     result = plan(partial(Motor, reward), tmp_path, steps=60_000)
     assert (result.metric == "mean_length") == is_a_failure
-    assert (result.entrants[0].name == "ppo-lasting") == is_a_failure
+    assert (result.candidates[0].name == "ppo-lasting") == is_a_failure
 
 
 @pytest.mark.parametrize(("length", "steps"), [(400, 1_200), (40, 1_200), (400, 30_000)])
-def test_an_undeclared_limit_gives_the_same_entrants_as_a_declared_one(length, steps, tmp_path):
-    def entrants(env, name):
+def test_an_undeclared_limit_gives_the_same_candidates_as_a_declared_one(length, steps, tmp_path):
+    def candidates(env, name):
         (folder := tmp_path / name).mkdir()
-        found = plan(env, folder, steps).entrants
+        found = plan(env, folder, steps).candidates
         return [(each.name, each.config["model"]["init_args"]["gamma"]) for each in found]
 
     own = partial(toys.Constant, length=length)
     gymnasium.register(name := f"Declared{length}x{steps}-v0", own, max_episode_steps=length)
-    assert entrants(own, "own") == entrants(name, "declared")
+    assert candidates(own, "own") == candidates(name, "declared")
 
 
 def test_a_small_budget_says_what_a_larger_one_would_try(tmp_path):
     untried = plan("Pendulum-v1", tmp_path, steps=2_000).untried
-    assert untried == "ppo; a new run races them from about 30,000 steps"
+    assert untried == "ppo; a new run tries them from about 30,000 steps"
     (tmp_path / "survey.json").unlink()
-    assert [x.name for x in plan("Pendulum-v1", tmp_path, steps=30_000).entrants] == ["sac", "ppo"]
+    assert [x.name for x in plan("Pendulum-v1", tmp_path, steps=30_000).candidates] == [
+        "sac",
+        "ppo",
+    ]
 
 
 def test_a_body_that_has_to_keep_its_balance_is_not_raced_against_standing_still(tmp_path):
-    (entrant,) = plan("InvertedPendulum-v5", tmp_path, steps=30_000).entrants
-    assert entrant.config["model"]["init_args"]["gamma"] == pytest.approx(1 - 1 / 140, abs=1e-4)
+    (candidate,) = plan("InvertedPendulum-v5", tmp_path, steps=30_000).candidates
+    assert candidate.config["model"]["init_args"]["gamma"] == pytest.approx(1 - 1 / 140, abs=1e-4)

@@ -1,4 +1,4 @@
-"""A race builds a tensor simulator once for training and once for playing."""
+"""`auto.yaml` builds a tensor simulator once for training and once for playing."""
 
 import pytest
 
@@ -24,8 +24,8 @@ def test_auto_races_both_locomotion_configs_without_rebuilding_the_simulator():
         "env": {"factory": Counted},
         "network": {"hidden_sizes": [8, 8], "critic_hidden_sizes": [8, 8]},
     }
-    race = train(config, quiet=True).findings["Race"]
-    assert "sac" in race
-    assert "ppo" in race
+    rounds = train(config, quiet=True).findings["Rounds"]
+    assert "sac" in rounds
+    assert "ppo" in rounds
     assert len(built) == 2
     assert sorted(map(id, closed)) == sorted(map(id, built))

@@ -170,11 +170,12 @@ class Lottery(Corridor):
         return self.prize * self.np_random.normal(size=6)[self.total]
 
 
-@pytest.mark.parametrize(("prize", "episodes"), [(0.1, 40), (10, 100)])
-def test_a_verdict_stops_at_a_clear_lead_and_goes_on_otherwise(prize, episodes):
+@pytest.mark.parametrize(("prize", "stops"), [(0.1, True), (10, False)])
+def test_a_baseline_stops_at_a_clear_lead_and_the_policy_never_does(prize, stops):
     outcome = fit(lambda: Lottery(prize), 20_000, baselines=[f"{__name__}.nothing"])
-    assert f"on {episodes} fresh episodes" in outcome.findings["Score"]
-    assert outcome.verdict == "better" or episodes == 100
+    assert "on 100 fresh episodes" in outcome.findings["Score"]
+    assert ("on the first 40" in outcome.findings["Baselines"]) == stops
+    assert outcome.verdict == "better" or not stops
 
 
 def test_stopping_early_adds_next_to_no_false_leads():
@@ -184,3 +185,6 @@ def test_stopping_early_adds_next_to_no_false_leads():
     # A steady small lead does not outweigh the disaster that both players are seen to risk.
     theirs = np.r_[np.zeros(39), -100]
     assert not is_settled(theirs + 1, theirs)
+    # Nor one that the policy meets only in its later episodes.
+    assert is_settled(np.ones(100), np.zeros(40))
+    assert not is_settled(np.r_[np.ones(99), -100], np.zeros(40))

@@ -94,7 +94,7 @@ def test_each_kind_trains_and_acts(space):
 
 
 def test_a_graph_is_a_table_with_an_edge_in_the_row_that_it_leads_to():
-    (field,), _ = describe_observations(GRAPH, room=3)
+    (field,), _ = describe_observations(GRAPH, capacity=3)
     graph = spaces.GraphInstance(
         np.float32([[1, 2], [3, 4]]), np.float32([[0.5]]), np.array([[0, 1]])
     )

@@ -189,7 +189,7 @@ def test_limits_and_durations_read_the_info_and_a_misspelt_key_is_named():
         ("--model.gama=0.9", "gamma"),
         ("--model.evaluation.every=50", "every: should be null under attach"),
         ("--trainer.devices=2", "devices: should be 1 under attach"),
-        ("--config=auto.yaml", "cannot race"),
+        ("--config=auto.yaml", "cannot try"),
     ],
 )
 def test_a_bad_config_is_refused_as_the_block_is_entered(option, message):

@@ -62,7 +62,8 @@ def split_actor_critic(network: NetworkConfig, info: EnvInfo) -> tuple[NetworkCo
     elif info.groups and network.observation_keys is None and not network.shared:
         critic_fields = info.select_fields(info.groups.critic)
     known = [field.key for field in (*actor_fields, *critic_fields)]
-    for key in network.encoders.keys() - known:
+    if unknown := network.encoders.keys() - known:
+        key = min(unknown)
         raise SettingError("network.encoders", f"no key {key}; {suggestion(key, known)}")
 
     def for_fields(fields: Sequence[Field]) -> NetworkConfig:
@@ -94,7 +95,7 @@ def check_epsilon(epsilon: float | Schedule) -> None:
         raise SettingError("epsilon", "is a probability, so it should stay from 0 to 1")
 
 
-def set_initial_action(policy: Policy[Any], values: Sequence[float]) -> None:
+def set_initial_action(policy: Policy, values: Sequence[float]) -> None:
     """Set the output layer's bias so that the Gaussian's means start at these actions."""
     actions, key = policy.actions, "network.initial_action"
     if actions.simplex or len(values) != actions.continuous_size:

@@ -52,7 +52,8 @@ class IQL(Offline):
         gamma: The discount.
         expectile: Of Q that V learns: 0.5 is the logged policy's value, and 1 its best action's.
         inverse_temperature: β in the cloning weight exp(β A); 0 is plain cloning.
-        normalize_advantages: Divide A by its root mean square in the batch, so that β suits any reward.
+        normalize_advantages: Divide A by its root mean square in the batch, so that β suits any
+            reward.
         scale_rewards: Divide rewards by their root mean square. Logged values are scaled back.
         tau: The share of the critics' weights that their targets take on at each update.
     """

@@ -221,7 +221,7 @@ class ContinuousControl(OffPolicy):
         return super().unfit_for(info)
 
     def inspect_source(self) -> EnvInfo:
-        """Describe the env, and bound an unbounded task's actions at ±1, for which it scales them."""
+        """Describe the env, and bound unbounded actions at ±1, which the task scales."""
         info = super().inspect_source()
         if self.env.backend not in TASK_BACKENDS or info.actions.is_bounded:
             return info

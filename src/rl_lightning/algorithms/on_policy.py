@@ -209,7 +209,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def for_graph(self, batch: RolloutBatch) -> tuple[RolloutBatch, tuple[str, ...]]:
         if not self.is_built_in:  # its loss may do more at the end of a pass
             return batch, ()
-        entropy = ("policy/entropy",) * (self.schedules["entropy_weight"] == 0)
+        entropy = ("policy/entropy",) if self.schedules["entropy_weight"] == 0 else ()
         occasional = ("policy/kl", "policy/clip_fraction", *entropy)
         last = RolloutBatch(batch.inputs, batch.columns, batch.length, True, False, batch.team)
         return last, () if batch.ends_pass else occasional
@@ -269,7 +269,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
     def parameters_by_role(self) -> dict[str, Iterable[nn.Parameter]]:
         roles: dict[str, Iterable[nn.Parameter]] = {}
         for team, each in self._learners().items():
-            of_team = f"/{team}" * bool(team)
+            of_team = f"/{team}" if team else ""
             roles |= {
                 f"actor{of_team}": each.policy.parameters(),
                 f"critic{of_team}": each.critic.parameters(),

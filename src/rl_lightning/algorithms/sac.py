@@ -119,7 +119,7 @@ class SAC(ContinuousControl):
         return super().parameters_by_role() | {"other": [self.log_temperature]}
 
     def scheduled_values(self) -> dict[str, float]:
-        """Slow the actor under cost limits, or it would oscillate about them, behind its critics."""
+        """Slow the actor under cost limits, or it would outrun its critics and oscillate."""
         values = super().scheduled_values()
         if self.limits:
             values["actor_learning_rate"] = self.limits.pace * values["learning_rate"]
@@ -136,7 +136,7 @@ class SAC(ContinuousControl):
         super().on_cycle_start()
 
     def actor_value(self, q: Tensor) -> Tensor:
-        """Return the value that the actor maximises: the lower of two critics, or the mean of more."""
+        """Return what the actor maximises: the lower of two critics, or the mean of more."""
         return q.amin(0) if len(q) <= 2 else q.mean(0)
 
     def _sample(self, outputs: Tensor, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -46,8 +46,7 @@ class Group:
     ranked_by: str = MEAN_RETURN
 
     def finals(self, metric: str) -> np.ndarray:
-        """Return each run's last value of a metric such as `success_rate`; NaN where it has none.
-        """
+        """Return each run's last value of a metric such as `success_rate`, or NaN without one."""
         return np.array([run.final(metric) for run in self.runs])
 
     @cached_property
@@ -130,7 +129,9 @@ def _left_out_because(run: Run, metric: str) -> str | None:
     if metric != MEAN_RETURN:
         return f"without {metric}"
     is_offline = run.last_measure(MINUS_HELD_OUT_LOSS) is not None
-    return "without a return" + f" (--metric {MINUS_HELD_OUT_LOSS} ranks them)" * is_offline
+    return "without a return" + (
+        f" (--metric {MINUS_HELD_OUT_LOSS} ranks them)" if is_offline else ""
+    )
 
 
 def _some(names: Iterable[str]) -> str:

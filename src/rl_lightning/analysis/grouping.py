@@ -34,8 +34,8 @@ def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
             if kind == "None":  # a resume replaced it with a constant
                 continue
             folded[key] = f"{kind} {start} to {end}"
-            folded[key] += f" over {steps} steps" * (steps != "None")
-            folded[key] += f" over {fraction} of the budget" * (fraction != "None")
+            folded[key] += f" over {steps} steps" if steps != "None" else ""
+            folded[key] += f" over {fraction} of the budget" if fraction != "None" else ""
     return folded
 
 
@@ -105,7 +105,9 @@ def label(own: dict[str, str], everyone: Sequence[dict[str, str]]) -> str:
     keys = [key for key in varying_beside(own, everyone) if key in own and key != STAGE_TAG]
     words = [own.get("algorithm", "run").rpartition(".")[2]]
     words += [f"{key}={_short(own[key])}" for key in keys[:_SETTINGS_IN_A_LABEL]]
-    words += ["..."] * (len(keys) > _SETTINGS_IN_A_LABEL) + ["(fresh seeds)"] * (STAGE_TAG in own)
+    words += (["..."] if len(keys) > _SETTINGS_IN_A_LABEL else []) + (
+        ["(fresh seeds)"] if STAGE_TAG in own else []
+    )
     return " ".join(words)
 
 

@@ -127,8 +127,7 @@ class Run:
         return self.params.get("evaluation.metric", MEAN_RETURN)
 
     def last_measure(self, metric: str) -> str | None:
-        """Return the curve that measured `metric` last, and of equally recent ones the most exact.
-        """
+        """Return the curve that measured `metric` last, or in a tie the most exact."""
         logged = [name for name in curve_names(metric) if name in self.curves]
         return max(logged, key=lambda name: self.curves[name].steps[-1], default=None)
 

@@ -90,7 +90,9 @@ def _draw_baselines(axes: "Axes", comparison: Comparison, curve: str) -> None:
 
 def _title(comparison: Comparison, groups: Sequence[Group]) -> str:
     single = [len(group.runs) == 1 for group in groups]
-    shown = "interquartile mean and 95% interval" + " where there are several seeds" * any(single)
+    shown = "interquartile mean and 95% interval" + (
+        " where there are several seeds" if any(single) else ""
+    )
     if all(single):
         shown = "one seed" if len(groups) == 1 else "one seed each"
     title = f"{printable(comparison.environment)}: {shown}"

@@ -33,8 +33,7 @@ def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> np.ndarr
 def bootstrap_interval(
     statistic: Callable[..., np.ndarray], *samples: ArrayLike, resamples: int = 10_000
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the percentile interval of a statistic, resampling the last axis of each sample apart.
-    """
+    """Return a statistic's percentile interval, resampling each sample along its last axis."""
     generator = np.random.default_rng(0)
     drawn = []
     for sample in samples:

@@ -1,1 +1,1 @@
-"""`auto.yaml`: survey the environment, race a few configs, and train the best."""
+"""`auto.yaml`: probe the environment, try a few configs, and train the best."""

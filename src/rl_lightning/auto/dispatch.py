@@ -1,4 +1,4 @@
-"""`train`: one run, or for `auto.yaml` a race of several."""
+"""`train`: one run, or for `auto.yaml` successive halving over several."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,8 +29,8 @@ def train(
     """
     if not is_auto(merge({}, config)):
         return training.train(config, callbacks=callbacks, quiet=quiet, trust_code=trust_code)
-    from rl_lightning.auto.race import run_race
+    from rl_lightning.auto.halving import train_auto
 
     check_config(config := merge({}, config))
     with reusing_simulators():
-        return run_race(config, callbacks, quiet=quiet)
+        return train_auto(config, callbacks, quiet=quiet)

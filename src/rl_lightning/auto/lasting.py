@@ -20,7 +20,8 @@ class LastingReward(gymnasium.Wrapper):
         return observation, reward, terminated, truncated, info | {LASTING: lasting}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return no state, which tells a resume that this wrapper has none to lose."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Restore nothing, as there is no state."""

@@ -1,4 +1,4 @@
-"""The configs that are worth a try on an environment, from its spaces and its survey."""
+"""The configs that are worth a try on an environment, from its spaces and its probe."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from rl_lightning.algorithms.dqn import DQN
 from rl_lightning.algorithms.sac import SAC
 from rl_lightning.auto.lasting import LASTING, LastingReward
-from rl_lightning.auto.survey import Survey
+from rl_lightning.auto.probe import Probe
 from rl_lightning.config.command_line import packaged_configs, read_config
 from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.single.paired import GAIN, PLAYS_OF_A_SEED, PairedReward
@@ -31,7 +31,7 @@ _OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Recipe:
     """A general config with changes, which becomes a candidate once it has a budget."""
 
     name: str
@@ -66,7 +66,7 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return int(min(max(2 ** round(math.log2(max(value, 1))), least), most))
 
 
-def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
+def _ppo(info: EnvInfo, seen: Probe, samples: int = 1024) -> Recipe:
     def sized(total_steps: int) -> Settings:
         """Rollouts of about this many samples, but at least 50 of them."""
         steps = _power_of_two(min(total_steps / 50, samples) / info.rows, 16, samples)
@@ -76,7 +76,7 @@ def _ppo(info: EnvInfo, seen: Survey, samples: int = 1024) -> Candidate:
     settings: Settings = {"gamma": discount_for(min(seen.length, _USUAL_HORIZON))}
     if any(each.kind == "image" for each in info.fields):
         settings |= {"rollout.epochs": 4, "network.shared": True, "optimizer.lr": _fading(5e-4)}
-    return Candidate("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
+    return Recipe("ppo", "it takes any spaces", "ppo.yaml", sized, settings)
 
 
 def _is_many_robots(info: EnvInfo) -> bool:
@@ -90,17 +90,17 @@ def _warm_up(total_steps: int, most: int) -> Settings:
     return {"replay.warmup_steps": min(total_steps // 20, most)}
 
 
-def _locomotion(seen: Survey) -> tuple[Candidate, Candidate]:
+def _locomotion(seen: Probe) -> tuple[Recipe, Recipe]:
     """The two configs for many envs. Their own settings size them."""
     horizon = min(seen.length, _USUAL_HORIZON)
-    ppo = Candidate(
+    ppo = Recipe(
         "ppo",
         "it makes the most of many cheap steps",
         "ppo/locomotion.yaml",
         lambda total_steps: {},
         {"gamma": discount_for(horizon)},
     )
-    sac = Candidate(
+    sac = Recipe(
         "sac",
         _WHY_REPLAY,
         "sac/locomotion.yaml",
@@ -110,12 +110,12 @@ def _locomotion(seen: Survey) -> tuple[Candidate, Candidate]:
     return ppo, sac
 
 
-def _lasting_noise(seen: Survey) -> Settings:
+def _lasting_noise(seen: Probe) -> Settings:
     """It reaches further than white noise, but can settle on a clumsy way of doing the task."""
     return {"replay.noise_steps": min(max(seen.length, 2), 200)}
 
 
-def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
+def _with_replay(info: EnvInfo, seen: Probe) -> Recipe | None:
     has_images = any(each.kind == "image" for each in info.fields)
     algorithm = DQN if info.actions.sizes else SAC
     if algorithm.why_not(info) or has_images or info.rows > _MOST_ROWS_WITH_REPLAY:
@@ -144,30 +144,30 @@ def _with_replay(info: EnvInfo, seen: Survey) -> Candidate | None:
             "network.layer_norm": "critic",
             "optimizer.lr": _fading(1e-3),  # a last policy that still changes fast soon falls
         }
-    return Candidate(name, _WHY_REPLAY, f"{name}.yaml", sized, settings)
+    return Recipe(name, _WHY_REPLAY, f"{name}.yaml", sized, settings)
 
 
-def _must_keep_balance(info: EnvInfo, seen: Survey) -> bool:
+def _must_keep_balance(info: EnvInfo, seen: Probe) -> bool:
     """Such a task has two traps: a short horizon dives forward, and a long one stands still.
 
-    Standing also leads early on, so a race would choose it.
+    Standing also leads early on, so successive halving would choose it.
     """
     return seen.pays_to_last and seen.length > _LONG_EPISODE and not info.actions.sizes
 
 
-def _far_sighted(candidate: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
+def _far_sighted(recipe: Recipe, info: EnvInfo, seen: Probe) -> Recipe:
     settings: Settings = {"gamma": discount_for(min(seen.length, _LONGEST_HORIZON))}
-    if candidate.packaged == "ppo.yaml":
-        candidate = _ppo(info, seen, samples=2048)
+    if recipe.packaged == "ppo.yaml":
+        recipe = _ppo(info, seen, samples=2048)
         settings |= {"rollout.gae_lambda": 0.98, "entropy_weight": _fading(0.01, 0.6)}
-    elif candidate.packaged == "sac.yaml":
+    elif recipe.packaged == "sac.yaml":
         settings |= _lasting_noise(seen)
         if not info.goal_methods:  # longer backups carry a value back over so many steps sooner
             settings["replay.n_steps"] = 10
-    return candidate.varied("long", f"episodes last up to {seen.length:,} steps", settings)
+    return recipe.varied("long", f"episodes last up to {seen.length:,} steps", settings)
 
 
-def _cautious(ppo: Candidate, info: EnvInfo, seen: Survey, spread: float) -> Candidate:
+def _cautious(ppo: Recipe, info: EnvInfo, seen: Probe, spread: float) -> Recipe:
     """Where even the least deviation is too much, the bounds close in around the action."""
     boxes = slice(len(info.actions.sizes), None)
     scale = info.actions.transform[0, boxes]
@@ -181,7 +181,7 @@ def _cautious(ppo: Candidate, info: EnvInfo, seen: Survey, spread: float) -> Can
     return ppo.varied("cautious", why, settings)
 
 
-def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
+def _paired(ppo: Recipe, info: EnvInfo, seen: Probe) -> Recipe:
     action = info.actions.values(np.array([seen.constant]))[0].tolist()
     path = f"{PairedReward.__module__}.{PairedReward.__name__}"
     settings = {
@@ -193,7 +193,7 @@ def _paired(ppo: Candidate, info: EnvInfo, seen: Survey) -> Candidate:
     return replace(ppo.varied("paired", why, settings), cost=1 + 1 / PLAYS_OF_A_SEED)
 
 
-def _lasting(ppo: Candidate, bonus: float) -> Candidate:
+def _lasting(ppo: Recipe, bonus: float) -> Recipe:
     path = f"{LastingReward.__module__}.{LastingReward.__name__}"
     settings = {
         "env.training_wrappers+": [{"class_path": path, "init_args": {"bonus": bonus}}],
@@ -203,21 +203,19 @@ def _lasting(ppo: Candidate, bonus: float) -> Candidate:
     return ppo.varied("lasting", why, settings)
 
 
-def _curious(ppo: Candidate) -> Candidate:
+def _curious(ppo: Recipe) -> Recipe:
     novelty = {"source": "curiosity", "gamma": 0.9, "weight": 0.2}
     settings = {"streams": {"reward": {}, "novelty": novelty}}
     return ppo.varied("curious", "no fixed action finds a reward, so novelty pays too", settings)
 
 
-def _from_rule(candidate: Candidate, episodes: Path) -> Candidate:
-    key, start = (
-        ("cloning_weight", 1.0) if candidate.packaged.startswith("ppo") else ("share", 0.25)
-    )
+def _from_rule(recipe: Recipe, episodes: Path) -> Recipe:
+    key, start = ("cloning_weight", 1.0) if recipe.packaged.startswith("ppo") else ("share", 0.25)
     settings = {"data": {"source": episodes.as_posix(), key: _fading(start, 0.3)}}
-    return candidate.varied("taught", "it begins by following the baseline", settings)
+    return recipe.varied("taught", "it begins by following the baseline", settings)
 
 
-def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
+def _recipes(info: EnvInfo, seen: Probe) -> Iterator[Recipe]:
     ppo, replay = _ppo(info, seen), _with_replay(info, seen)
     if is_wide := _is_many_robots(info):
         ppo, replay = _locomotion(seen)
@@ -254,7 +252,7 @@ def _candidates(info: EnvInfo, seen: Survey) -> Iterator[Candidate]:
         yield _curious(ppo)
 
 
-def portfolio(info: EnvInfo, seen: Survey, demonstrations: Path | None) -> list[Candidate]:
+def portfolio(info: EnvInfo, seen: Probe, demonstrations: Path | None) -> list[Recipe]:
     """Return the configs worth a try, the likeliest first. A small budget tries only a few."""
-    first, *others = _candidates(info, seen)
+    first, *others = _recipes(info, seen)
     return [first, *([_from_rule(first, demonstrations)] if demonstrations else []), *others]

@@ -35,7 +35,7 @@ def check_intact(source: str | os.PathLike[str] | IO[bytes], name: object = None
 
 
 def check_if_local(path: str | os.PathLike[str] | None) -> None:
-    """For a checkpoint that a Trainer has read, perhaps from a URL or in a plugin's own format."""
+    """Check a checkpoint that a Trainer has read, unless it is remote or in a plugin's format."""
     if path is not None and zipfile.is_zipfile(path):
         check_intact(path)
 
@@ -61,7 +61,7 @@ def read_checkpoint(
 
 
 def read_stream(file: IO[bytes], name: object, map_location: Any = "cpu") -> dict[str, Any]:
-    """The same from an open file."""
+    """Read and check a checkpoint from an open file."""
     start = file.tell()
     check_intact(file, name)
     file.seek(start)
@@ -96,7 +96,7 @@ def bring_up_to_date(checkpoint: Any, name: str) -> None:
 
 
 def to_plain(value: Any) -> Any:
-    """Arrays are shared, not copied: a replay buffer may fill most of the memory."""
+    """Turn state into tensors and builtins. Arrays are shared, as a replay buffer may be huge."""
     if isinstance(value, np.ndarray | np.generic):
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         array = np.asarray(value)
@@ -122,6 +122,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
+    """Undo `to_plain`."""
     if isinstance(value, list | tuple):
         return type(value)(from_plain(item) for item in value)
     if not isinstance(value, dict):

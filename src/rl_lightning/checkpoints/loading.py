@@ -41,7 +41,8 @@ def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
     return described | {"key": str(entry.key), "path": tuple(map(encoder.value, entry.path))}
 
 
-def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    """Return the plain data from which a policy can be built again."""
     encoder, teams = SettingsEncoder(), dict[str, Any]()
     if isinstance(policy, TeamPolicies):
         members = policy.by_team.items()
@@ -56,7 +57,7 @@ def describe_policy(policy: Policy[Any]) -> dict[str, Any]:
 
 
 def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
-    """To compare with others. A key of an unusual type stays text, and no controller is built."""
+    """Return a checkpoint's spaces, only to compare: unusual keys stay text, with no controller."""
     saved = checkpoint[SECTION]["policy"]
     fields, parts = (
         (
@@ -107,7 +108,7 @@ def _refuse_imports(name: object, needed: list[str]) -> None:
 
 
 def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The state dict, in which the policy's pruned or parametrised layers have plain weights."""
+    """Return the state dict, with plain weights for pruned or parametrised layers."""
     weights = dict(checkpoint["state_dict"])
     for name, value in checkpoint[SECTION]["computed_weights"].items():
         layer, _, attribute = f"policy.{name}".rpartition(".")
@@ -118,12 +119,13 @@ def saved_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Return the policy's part of the state dict."""
     weights = saved_weights(checkpoint).items()
     return {key.removeprefix("policy."): x for key, x in weights if key.startswith("policy.")}
 
 
 def split_by_team(checkpoint: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """For each team, a checkpoint as if it had trained alone. Empty for a single policy."""
+    """Return a checkpoint for each team, as if it had trained alone, or none without teams."""
     section, weights, parts = (
         checkpoint[SECTION],
         saved_weights(checkpoint),
@@ -145,8 +147,8 @@ def split_by_team(checkpoint: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]
     return parts
 
 
-def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy[Any]:
-    """As `load_policy`, for a checkpoint that has been read from the file called `name`."""
+def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) -> Policy:
+    """Build the policy in a checkpoint that has been read from the file called `name`."""
     try:
         trust_code = trust_code or is_own(checkpoint)
         if teams := split_by_team(checkpoint):
@@ -168,8 +170,8 @@ def policy_in(checkpoint: Mapping[str, Any], name: object, *, trust_code: bool) 
     return policy.eval()
 
 
-def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Policy[Any]:
-    """The policy in a checkpoint, on the CPU. It needs no environment and no config file.
+def load_policy(path: str | os.PathLike[str], *, trust_code: bool = False) -> Policy:
+    """Load the policy in a checkpoint, on the CPU. It needs no environment and no config file.
 
     Args:
         path: A `last.ckpt`, a `best.ckpt`, or any checkpoint that a Trainer saved.

@@ -18,6 +18,8 @@ _ENV_KWARGS = (("env", "kwargs"), ("evaluation", "env_kwargs"))
 
 
 class SettingsFile(NamedTuple):
+    """The checkpoint that saved settings come from, and whether to trust it."""
+
     checkpoint: Mapping[str, Any]
     name: object
     """Its path, for messages."""
@@ -33,7 +35,7 @@ def overlay(
     *,
     as_values: bool = False,
 ) -> dict[str, Any]:
-    """`given` over `saved`, which is from `file` or else from a live algorithm.
+    """Lay `given` over `saved`, which is from `file` or else from a live algorithm.
 
     Both are a config's plain data, and so is the result. With `as_values`, `given` holds Python's
     values and so does the result; each kwarg is then one value, which is replaced whole.

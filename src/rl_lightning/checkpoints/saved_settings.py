@@ -58,7 +58,7 @@ def save_arguments(checkpoint: dict[str, Any], saved: SavedArguments) -> None:
 
 
 def saved_init_args(checkpoint: Mapping[str, Any], parameters: Parameters) -> dict[str, Any]:
-    """The arguments that build a checkpoint's algorithm as it was trained, still encoded.
+    """Return the arguments that build a checkpoint's algorithm as it was trained, still encoded.
 
     They are its settings, unless a subclass chose some of those for its parent.
     """
@@ -67,7 +67,7 @@ def saved_init_args(checkpoint: Mapping[str, Any], parameters: Parameters) -> di
 
 
 def environment_name(checkpoint: Mapping[str, Any]) -> str | None:
-    """For labels. It imports nothing, and needs none of the kwargs."""
+    """Return a checkpoint's env name for labels, without importing or building anything."""
     env = checkpoint["hyper_parameters"].get("env") or {}
     if fmu := env.get("fmu"):
         return Path(fmu["path"]).stem
@@ -90,7 +90,7 @@ def _differences(checkpoint: Mapping[str, Any], arguments: Arguments) -> list[Ch
 
 
 def inherited_settings(checkpoint: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
-    """By dotted key, the saved values that a resume keeps in place of today's defaults."""
+    """Return the saved values that a resume keeps in place of today's defaults."""
     given = arguments.given | set(checkpoint[SECTION].get(GIVEN, ()))
     return {
         key: old
@@ -100,7 +100,7 @@ def inherited_settings(checkpoint: Mapping[str, Any], arguments: Arguments) -> d
 
 
 def with_settings(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments, with other values under some dotted keys."""
+    """Return a constructor's arguments, with other values under some dotted keys."""
     changed = dict(arguments)
     for key, value in settings.items():
         name, _, rest = key.partition(".")
@@ -116,7 +116,7 @@ def with_settings(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> 
 def check_resume(
     checkpoint: Mapping[str, Any], class_path: str, arguments: Arguments, files: Mapping[str, int]
 ) -> Changes:
-    """The settings that differ from the checkpoint's. Refuses those that cannot.
+    """Return the settings that differ from the checkpoint's, and refuse those that may not.
 
     `files` has checksums by setting. Such a file may move, but not change where it lies.
     """
@@ -134,9 +134,9 @@ def check_resume(
     same_files = {
         key for key, checksum in files.items() if saved_files.get(key, checksum) == checksum
     }
-    for key in files.keys() - same_files - changed:
+    if altered := files.keys() - same_files - changed:
         raise InputError(
-            f"{key} holds other contents than the checkpoint was trained with{_INSTEAD}"
+            f"{min(altered)} holds other contents than the checkpoint was trained with{_INSTEAD}"
         )
     for key, before, after, is_allowed in found:
         is_move = key == f"env.kwargs.{DEVICE}" and all(

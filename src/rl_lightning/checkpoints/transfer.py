@@ -44,6 +44,8 @@ _TANH_HEADS = ("squashed", "deterministic")
 
 @dataclasses.dataclass
 class Transfer:
+    """Which parts of a parent's weights were taken, for the user to read."""
+
     taken: list[str] = dataclasses.field(default_factory=list)
     left: list[str] = dataclasses.field(default_factory=list)
     """What starts afresh."""
@@ -76,7 +78,7 @@ def _shapes(weights: Weights) -> dict[str, torch.Size]:
 
 class _WeightTransfer:
     def __init__(self, algorithm: nn.Module, checkpoint: Mapping[str, Any]) -> None:
-        self.policy: Policy[Any] = algorithm.policy  # type: ignore[assignment]
+        self.policy: Policy = algorithm.policy  # type: ignore[assignment]
         self.ours, self.theirs = describe_policy(self.policy), checkpoint[SECTION]["policy"]
         self.weights = {key: value.clone() for key, value in algorithm.state_dict().items()}
         self.saved, self.report = saved_weights(checkpoint), Transfer()
@@ -169,7 +171,7 @@ class _WeightTransfer:
 def take_weights(
     algorithm: nn.Module, checkpoint: Mapping[str, Any], name: object, **how: Any
 ) -> Transfer:
-    """Each policy takes from the parent's of the same name, or else from the first that fits it."""
+    """Load a parent's weights. Each policy takes from its namesake, or the first that fits."""
     parents, teams = split_by_team(checkpoint), getattr(algorithm, "teams", {})
     if not (parents or teams):
         return _take_weights(algorithm, checkpoint, name, **how)
@@ -200,7 +202,7 @@ def _take_weights(
     checkpoint: Mapping[str, Any],
     name: object,
     *,
-    with_spread: bool = True,
+    with_std: bool = True,
     with_critics: bool = True,
     value_scale: float = 1.0,
 ) -> Transfer:
@@ -230,7 +232,7 @@ def _take_weights(
         report.warnings.append(f"The policy does not act as its parent did: {cause}.")
     else:
         transfer.keep_actions()
-    transfer.take_spread(with_spread and is_whole)
+    transfer.take_spread(with_std and is_whole)
     trained = [
         key for key, weight in algorithm.named_parameters(recurse=False) if weight.requires_grad
     ]

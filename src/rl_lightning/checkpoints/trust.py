@@ -50,6 +50,7 @@ def sign(checkpoint: dict[str, Any]) -> None:
 
 
 def is_own(checkpoint: Mapping[str, Any]) -> bool:
+    """Return whether this user signed a checkpoint's settings."""
     signed = checkpoint[SECTION].get(_SIGNATURE)
     return signed is not None and signed == _signature_of(checkpoint)
 
@@ -119,7 +120,7 @@ def check_trusted(
 
 
 def trust_flag(checkpoint: Path) -> str:
-    """What to add to a command on this checkpoint, which this process has just written."""
+    """Return ` --trust_code` if a command on this new checkpoint needs it, and else nothing."""
     content = read_checkpoint(checkpoint, verify=False)
     names = _foreign_values(content["hyper_parameters"], StoredValues(content))
     return " --trust_code" if not is_own(content) and any(names) else ""

@@ -12,9 +12,10 @@ FORMAT_VERSION = 3
 
 
 def upgrade(checkpoint: dict[str, Any]) -> None:
-    """In place. The parts that a signature covers stay as they are."""
+    """Give a checkpoint today's layout, in place. What a signature covers stays as it is."""
     section = checkpoint[SECTION]
-    for rank in section["ranks"]:
+    ranks = [rank for rank in section["ranks"] if rank]  # one that never trained has no state
+    for rank in ranks:
         _completed(rank, evaluation_costs=[])
     if section["format"] >= FORMAT_VERSION:
         return
@@ -22,7 +23,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     section |= added | section | {"format": FORMAT_VERSION}
     if (score := checkpoint.get("run", {}).get("score")) is not None:
         checkpoint.setdefault("evaluation", {"mean_return": score})
-    for rank in section["ranks"]:
+    for rank in ranks:
         _upgrade_rank(rank)
 
 

@@ -103,6 +103,7 @@ def _auto_command(config: Mapping[str, Any]) -> str:
 
 
 def main(argv: list[str]) -> int:
+    """Run `check`, and return its exit code."""
     options, words = _parser().parse_known_args(argv)
     if (options.steps is not None and options.steps < 1) or options.seed < 0:
         raise InputError("--steps should be at least 1, and --seed at least 0")

@@ -93,6 +93,7 @@ def _check_metric(metric: str, runs: list[Run]) -> None:
 
 
 def main(argv: list[str]) -> int:
+    """Run `compare`, and return its exit code."""
     options = _parser().parse_intermixed_args(argv)
     if options.threshold is not None and not math.isfinite(options.threshold):
         raise InputError(f"--threshold should be a finite number, not {options.threshold}")

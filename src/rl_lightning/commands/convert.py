@@ -95,6 +95,7 @@ def _output(options: argparse.Namespace, agent: Path, *also_read: Path | None) -
 
 
 def main(argv: list[str]) -> int:
+    """Run `convert`, and return its exit code."""
     options = _parser().parse_args(argv)
     for flag, needed in {"vec_normalize": "sb3", "activation": "rsl_rl"}.items():
         if getattr(options, flag) and not getattr(options, needed):
@@ -133,7 +134,7 @@ def _from_rsl_rl(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path
         + assumed * (not activation),
         "Inputs": ", ".join(field.key for field in policy.fields),
         "Settings": "our defaults" if run.is_squashed else f"{settings}, with its last rate",
-        "Critic": "starts afresh" * (run.critic is None),
+        "Critic": "starts afresh" if run.critic is None else "",
     }
 
 
@@ -166,11 +167,12 @@ def _from_sb3(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path, d
     inputs = f"normalised by {file}" if network.normalize_observations else "not normalised"
     if is_unknown:
         inputs += "; if it was trained under VecNormalize, add --vec_normalize"
+    layers = f"{network.activation} layers {list(network.hidden_sizes)}"
     return output, {
         "Wrote": f"{output}, {agent.name} on {algorithm.env.name} after {agent.steps:,} steps",
-        "Network": f"{'CNN, ' * has_cnn}{network.activation} layers {list(network.hidden_sizes)}",
+        "Network": f"CNN, {layers}" if has_cnn else layers,
         "Inputs": inputs,
-        "Padding": _PADDING * has_other_padding,
+        "Padding": _PADDING if has_other_padding else "",
         "Settings": f"the agent's, for {agent.algorithm}"
-        + f"; but not {', '.join(not_carried)}" * bool(not_carried),
+        + (f"; but not {', '.join(not_carried)}" if not_carried else ""),
     }

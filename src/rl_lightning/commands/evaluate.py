@@ -29,8 +29,19 @@ if TYPE_CHECKING:
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 _OF_PLAYERS = ("sample", "trust_code")
 _OF_PLAYING = (
-    *("env", "episodes", "opponent", "baseline", "grid", "picture", "render", "video"),
-    *("sample", "seed", "env_kwargs", "max_episode_steps", "config"),
+    "env",
+    "episodes",
+    "opponent",
+    "baseline",
+    "grid",
+    "picture",
+    "render",
+    "video",
+    "sample",
+    "seed",
+    "env_kwargs",
+    "max_episode_steps",
+    "config",
 )
 _DESCRIPTION = """\
 Score a player: a checkpoint, random, constant (the best fixed action), or the dotted path of a
@@ -103,8 +114,9 @@ def _warn(text: str) -> None:
 
 
 def _estimate(options: argparse.Namespace) -> tuple[Any, str]:
-    for name in filter(vars(options).get, _OF_PLAYING):
-        raise InputError(f"--{name} is for playing episodes, and --data plays none")
+    for name in _OF_PLAYING:
+        if getattr(options, name):
+            raise InputError(f"--{name} is for playing episodes, and --data plays none")
     if options.env_settings:
         raise InputError("--model.env is for playing episodes, and --data plays none")
     with importing("torch"):
@@ -170,7 +182,7 @@ def _play(options: argparse.Namespace) -> tuple[Any, str]:
         if is_policy
         else options.player
     )
-    against = f", against {' and '.join(result.opponents)}" * bool(result.opponents)
+    against = f", against {' and '.join(result.opponents)}" if result.opponents else ""
     return result, f"{printable(f'{result.env}, {how}{against}')}\n{labelled_lines(rows)}"
 
 
@@ -200,8 +212,9 @@ def _play_grid(options: argparse.Namespace) -> tuple[Any, str]:
     from rl_lightning.sweep.definition import Range, grid_points, parse_space
 
     grid: Any = parse_space("--grid", options.grid)
-    for key in (key for key, values in grid.items() if isinstance(values, Range) or not values):
-        raise InputError(f"--grid {key}: should be a list of values, as in {key}=1,2")
+    for key, values in grid.items():
+        if isinstance(values, Range) or not values:
+            raise InputError(f"--grid {key}: should be a list of values, as in {key}=1,2")
     if options.picture and options.picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--picture {options.picture} should end in .png, .svg or .pdf")
     player, env, config = _prepare(options)
@@ -219,11 +232,12 @@ def _play_grid(options: argparse.Namespace) -> tuple[Any, str]:
         picture = None
         _warn(str(error))
     rows = [{"point": point} | vars(result) for point, result in scored]
-    text = text_table(grid_rows(scored)) + f"\n\nPicture: {picture}" * bool(picture)
+    text = text_table(grid_rows(scored)) + (f"\n\nPicture: {picture}" if picture else "")
     return {"grid": rows, "picture": picture}, text
 
 
 def main(argv: list[str]) -> int:
+    """Run `evaluate`, and return its exit code."""
     options = parse_with_env_keys(_parser(), argv)
     options.player = options.player or options.ckpt_path
     if options.seed < 0:

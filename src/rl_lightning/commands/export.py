@@ -93,7 +93,7 @@ def _write(path: Path, content: bytes) -> str:
     return f"{path} ({len(content) / 1000:,.0f} kB)"
 
 
-def _write_c(policy: "Policy[Any]", output: Path, notes: Rows) -> Rows:
+def _write_c(policy: "Policy", output: Path, notes: Rows) -> Rows:
     from rl_lightning.export.c_source import c_compiler, to_c, verify_c
 
     c_compiler()
@@ -108,7 +108,7 @@ def _write_c(policy: "Policy[Any]", output: Path, notes: Rows) -> Rows:
     } | notes
 
 
-def _as_onnx(policy: "Policy[Any]", about: Mapping[str, str], *, raises: bool = False) -> Any:
+def _as_onnx(policy: "Policy", about: Mapping[str, str], *, raises: bool = False) -> Any:
     from rl_lightning.export.graph import to_onnx
 
     model = to_onnx(policy, raises=raises)
@@ -117,7 +117,7 @@ def _as_onnx(policy: "Policy[Any]", about: Mapping[str, str], *, raises: bool = 
     return model
 
 
-def _write_onnx(policy: "Policy[Any]", output: Path, notes: Rows, about: Mapping[str, str]) -> Rows:
+def _write_onnx(policy: "Policy", output: Path, notes: Rows, about: Mapping[str, str]) -> Rows:
     from rl_lightning.export.graph import input_ports, output_ports, state_size
     from rl_lightning.export.verification import verify
 
@@ -146,6 +146,7 @@ def _output(options: argparse.Namespace) -> Path:
 
 
 def main(argv: list[str]) -> int:
+    """Run `export`, and return its exit code."""
     options = _parser().parse_args(argv)
     output = _output(options)
     suffix = output.suffix.lower()
@@ -171,7 +172,7 @@ def main(argv: list[str]) -> int:
     if wrappers := list(_wrappers(env)):
         notes["Wrappers"] = ["apply these yourself, innermost first:", *wrappers]
 
-    def export(policy: "Policy[Any]", output: Path) -> Rows:
+    def export(policy: "Policy", output: Path) -> Rows:
         own_about, own_notes = dict(about), dict(notes)
         if agents := next((field.agents for field in policy.fields if field.agents), ()):
             own_about["agents"] = json.dumps(agents)

@@ -76,7 +76,7 @@ class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
-        tqdm.write("warning: " * is_warning + record.getMessage(), file=stream)
+        tqdm.write(("warning: " if is_warning else "") + record.getMessage(), file=stream)
         stream.flush()
 
 
@@ -141,6 +141,7 @@ def _unconfirmed_scores(outcome: "Outcome") -> dict[str, str]:
 
 @tolerating_lost_output()
 def main(argv: list[str]) -> int:
+    """Run `fit`, and return its exit code."""
     flags = {word for word in argv if word in _FLAGS}
     if flags & {"-h", "--help"}:
         names = ", ".join(packaged_configs())

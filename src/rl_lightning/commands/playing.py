@@ -12,7 +12,7 @@ from rl_lightning.settings.syntax import parse_value
 
 
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:
-    """Each command adds its own player, `--episodes` and `--env`."""
+    """Add the flags that both share. Each adds its own player, `--episodes` and `--env`."""
     add = parser.add_argument
     add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
     add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")
@@ -25,7 +25,7 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """The options. Their `env_settings` are what `--config`, `--model.env.KEY` and `--env` give."""
+    """Parse the options, with `--config`, `--model.env.KEY` and `--env` as `env_settings`."""
     words, of_env, rest = iter(argv), [], []
     for word in words:
         if word.startswith(("--model.env", "--model.controller")):
@@ -45,7 +45,7 @@ def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> arg
 
 
 def given_settings(options: argparse.Namespace) -> dict[str, Any]:
-    """Those that the command line names, read as a config file's would be."""
+    """Return the evaluation settings on the command line, read as a config's would be."""
     given = {
         name: decode(parse_value(text, f"--{name}"), {})
         for name in ("episodes", "max_episode_steps", "env_kwargs")

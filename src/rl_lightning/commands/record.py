@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
+    """Run `record`, and return its exit code."""
     options = parse_with_env_keys(_parser(), argv)
     given = given_settings(options)
     with importing("torch"):

@@ -111,6 +111,7 @@ def _describe(summary: Summary) -> str:
 
 
 def main(argv: list[str]) -> int:
+    """Run `sweep`, and return its exit code."""
     try:
         summary = run_sweep(_parse(argv))
     except Stopped as stopped:

@@ -105,17 +105,23 @@ def _answers(address: str) -> bool:
 
 
 def main(argv: list[str]) -> int:
+    """Serve MLflow's UI until Ctrl-C."""
     options = _parser().parse_args(argv)
     configure_mlflow()
     uri, port = _database_uri(), _free_port(options.host, options.port)
     has_app = ui_app_is_installed()
     command = [
-        *(sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", "--workers=1"),
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--no-serve-artifacts",
+        "--workers=1",
         f"--default-artifact-root={ROOT.resolve().as_uri()}",
         f"--host={options.host}",
         f"--port={port}",
         "--uvicorn-opts=--log-level warning",
-        *[f"--app-name={UI_APP}"] * has_app,
+        *([f"--app-name={UI_APP}"] if has_app else []),
     ]
     settings = {
         # Not an argument, where others could read a password.
@@ -140,7 +146,7 @@ def main(argv: list[str]) -> int:
             while server.poll() is None and not _answers(address):
                 time.sleep(0.2)
             if server.poll() is None:
-                lines = [f"MLflow is at {address}{page}", *[_MODE_HINT] * (not has_app)]
+                lines = [f"MLflow is at {address}{page}", *([_MODE_HINT] if not has_app else [])]
                 print(*lines, "Ctrl-C stops it.", sep="\n", flush=True)
             for line in server.stdout or ():
                 if not any(chatter in line for chatter in SERVER_CHATTER):

@@ -32,14 +32,24 @@ DEFAULTS = {"accelerator": "auto", "devices": 1}
 
 _AT_LEAST = {"gradient_clip_val": 0, "accumulate_grad_batches": 1, "num_nodes": 1}
 _BOILERPLATE = (
-    *("Parser key", "Does not validate", "Subtypes", "Errors", "Given value", "Problem with"),
-    *("Expected a", "Unexpected import", "Not a valid subclass", "Subclass types expect"),
-    *("a class path", "a dict with", "a dict without"),
+    "Parser key",
+    "Does not validate",
+    "Subtypes",
+    "Errors",
+    "Given value",
+    "Problem with",
+    "Expected a",
+    "Unexpected import",
+    "Not a valid subclass",
+    "Subclass types expect",
+    "a class path",
+    "a dict with",
+    "a dict without",
 )
 
 
 def algorithm_class(class_path: Any) -> type[Algorithm]:
-    """The class that a path such as `rl_lightning.PPO`, or just `PPO`, names."""
+    """Return the class that a path such as `rl_lightning.PPO`, or just `PPO`, names."""
     if not isinstance(class_path, str):
         raise SettingError("model.class_path", "is required; start from --config ppo.yaml")
     if class_path == AUTO:
@@ -57,7 +67,7 @@ def algorithm_class(class_path: Any) -> type[Algorithm]:
 def build_algorithm(
     section: Mapping[str, Any], stored: Mapping[str, bytes] | None = None
 ) -> Algorithm:
-    """`stored` has the large values that a checkpoint keeps for its settings."""
+    """Build the `model` section. `stored` has the large values that a checkpoint keeps."""
     cls = algorithm_class(section.get("class_path"))
     arguments: dict[str, Any] = {}
     for key in ("init_args", "dict_kwargs"):
@@ -146,12 +156,12 @@ def _as_saved(value: Any) -> Any:
 
 
 def plain_trainer(section: Mapping[str, Any]) -> dict[str, Any]:
-    """With its defaults. An object is marked as unsaved, so a resume asks for it again."""
+    """Return the `trainer` section as plain data. A resume asks again for any object in it."""
     return concealed(_as_saved(DEFAULTS | dict(section)))
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
-    """The section as keyword arguments for `Trainer`, with its classes built."""
+    """Return the section as keyword arguments for `Trainer`, with its classes built."""
     known = inspect.signature(Trainer).parameters
     if str(Path.cwd()) not in sys.path:  # for the user's own callbacks
         sys.path.append(str(Path.cwd()))
@@ -164,13 +174,14 @@ def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def listed(value: Any) -> list[Any]:
-    """A Trainer argument that is nothing, a flag, one object or several, as a list of objects."""
+    """Turn a Trainer argument that is nothing, a flag, one object or several into a list."""
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, Iterable) else [value]
 
 
 def build_trainer(arguments: Mapping[str, Any]) -> Trainer:
+    """Build a Trainer whose `max_time` stops only at an epoch's end."""
     arguments = dict(arguments)
     if (duration := arguments.pop("max_time", None)) is not None:
         # Lightning's own limit stops in mid-epoch, where a resume is not exact.

@@ -19,7 +19,7 @@ _TEXT_OPTIONS = ("ckpt_path", "init_from", "run.name")
 
 
 def packaged_configs() -> dict[str, Path]:
-    """The configs that ship with the package, by names such as `ppo.yaml`."""
+    """Return the configs that ship with the package, by names such as `ppo.yaml`."""
     package = Path(__file__).resolve().parents[1]
     in_wheel, in_checkout = package / "configs", package.parents[1] / "configs"
     folder = in_wheel if in_wheel.is_dir() else in_checkout
@@ -28,7 +28,7 @@ def packaged_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """The file at `name`, or else the packaged config of that name."""
+    """Return the file at `name`, or else the packaged config of that name."""
     path = Path(name).expanduser()
     try:
         if path.exists() and not path.is_dir():
@@ -54,7 +54,7 @@ def _decode(content: bytes, source: str) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in one YAML file."""
+    """Read the settings in one YAML file."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -114,7 +114,7 @@ for _dumper in (yaml.SafeDumper, yaml.Dumper):
 
 
 def algorithm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key."""
+    """Return a config's `model.init_args` by dotted key."""
     model = config.get("model")
     settings = model.get("init_args") if isinstance(model, Mapping) else None
     return flatten(settings) if isinstance(settings, Mapping) else {}

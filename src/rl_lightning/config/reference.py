@@ -23,7 +23,7 @@ every config that it tries, and leaves out those that cannot take it. To list th
 
 
 def descriptions_of(cls: type) -> dict[str, str]:
-    """From the `Args:` of constructors, and from the docstrings that follow fields."""
+    """Return each setting's description, from `Args:` and from the docstrings of fields."""
     found: dict[str, str] = {}
     for base in reversed(cls.__mro__[:-1]):
         if dataclasses.is_dataclass(base):
@@ -58,6 +58,7 @@ def _entries(cls: type, prefix: str, values: Mapping[str, Any]) -> Iterator[str]
 
 
 def model_help(section: Mapping[str, Any]) -> str:
+    """Return the text of `--model.help`."""
     if section.get("class_path") == AUTO:
         return _AUTO_HELP
     cls = algorithm_class(section.get("class_path", "PPO"))
@@ -66,5 +67,6 @@ def model_help(section: Mapping[str, Any]) -> str:
 
 
 def trainer_help() -> str:
+    """Return the text of `--trainer.help`."""
     heading = "Settings of Lightning's Trainer, with their defaults where no config sets them:\n"
     return "\n".join([heading, *_entries(Trainer, "trainer.", DEFAULTS)])

@@ -13,11 +13,24 @@ from rl_lightning.core.validation import NonNegative, SettingError, group, sugge
 FREEZABLE = ("encoder", "hidden")
 
 AUTO = "auto"
-"""The `class_path` that leaves the choice of an algorithm to a race."""
+"""The `class_path` that leaves the choice of an algorithm to `auto.yaml`."""
 POLICY_SHAPE = (
-    *("hidden_sizes", "activation", "layer_norm", "normalize_observations", "observation_keys"),
-    *("encoder", "encoders", "joint_encoder", "image_features", "memory", "memory_size"),
-    *("unit_free", "memory_window", "entity_size", "entity_layers", "choose_from"),
+    "hidden_sizes",
+    "activation",
+    "layer_norm",
+    "normalize_observations",
+    "observation_keys",
+    "encoder",
+    "encoders",
+    "joint_encoder",
+    "image_features",
+    "memory",
+    "memory_size",
+    "unit_free",
+    "memory_window",
+    "entity_size",
+    "entity_layers",
+    "choose_from",
     "observation_clip",
 )
 """The keys of `network` that give a policy's weights their meaning, under any algorithm."""
@@ -36,12 +49,13 @@ class RunConfig:
     checkpoint_seconds: NonNegative | None = None
     """Seconds between saves of last.ckpt. By default 30, or more where saving is slow."""
     cluster: str | None = None
-    """For `auto.yaml`: the address of a Ray cluster, on which the configs race side by side."""
+    """For `auto.yaml`: the address of a Ray cluster, on which the candidates train side by side."""
     cluster_gpus: NonNegative = 0.0
     """The GPUs that each of them asks for, beside one CPU."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
+        """Read a config's `run` section."""
         try:
             return cls(**{str(key): value for key, value in config.get("run", {}).items()})
         except SettingError as error:
@@ -49,11 +63,13 @@ class RunConfig:
 
 
 def is_auto(config: Mapping[str, Any]) -> bool:
+    """Return whether a config leaves the choice of algorithm to `auto.yaml`."""
     model = config.get("model")
     return isinstance(model, Mapping) and model.get("class_path") == AUTO
 
 
 def frozen_parts(config: Mapping[str, Any]) -> list[str]:
+    """Return the parts of the network that `freeze` names."""
     given = config.get("freeze") or []
     parts = list(given) if isinstance(given, list | tuple) else [given]
     for part in parts:
@@ -65,7 +81,7 @@ def frozen_parts(config: Mapping[str, Any]) -> list[str]:
 
 
 def without_network(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A packaged config's network is only a default, so it gives way to a parent's."""
+    """Remove a packaged config's network, which is only a default, in favour of a parent's."""
     model = config.get("model", {})
     arguments = model.get("init_args", {})
     if not isinstance(arguments.get("network"), dict):
@@ -79,6 +95,7 @@ SECTIONS = ("seed_everything", "model", "trainer", "run", "ckpt_path", "init_fro
 
 
 def check_section(name: str, prefix: str, others: Sequence[str] = ()) -> None:
+    """Refuse an unknown top-level key, and suggest the nearest."""
     if name not in (*SECTIONS, *others):
         known = [*SECTIONS, *others, "model.env.id", "model.total_steps", "model.gamma"]
         hint = suggestion(name, known)

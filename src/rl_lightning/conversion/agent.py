@@ -13,11 +13,18 @@ from rl_lightning.config.assembly import algorithm_class
 from rl_lightning.conversion.archive import Agent, Statistics
 from rl_lightning.conversion.matching import check_agent_fits, has_channels_last
 from rl_lightning.conversion.settings import not_carried, training_settings
-from rl_lightning.conversion.weights import Tower, action_layer, action_spread, cnn_of, fill, towers
+from rl_lightning.conversion.weights import (
+    Tower,
+    action_layer,
+    action_std_parameter,
+    cnn_of,
+    fill,
+    towers,
+)
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.engine.probing import probe
+from rl_lightning.engine.env_checks import inspect_and_check
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.networks.freezing import reset_targets
@@ -46,6 +53,8 @@ def _reading(field: Field, has_cnn: bool) -> Any:
 
 
 class Converted(NamedTuple):
+    """An algorithm that was made from another library's agent."""
+
     algorithm: Algorithm
     not_carried: list[str]
     """The agent's settings that the algorithm does not have."""
@@ -72,14 +81,14 @@ def _built(agent: Agent, env: EnvConfig, network: dict[str, Any]) -> Converted:
 
 @torch.no_grad()
 def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | None) -> Converted:
-    """Its policy takes the same greedy actions. Its critics are converted too, for `init_from`."""
+    """Build an algorithm with the agent's greedy actions, and with its critics for `init_from`."""
     actor, critics = towers(agent)
     if not all(tower.layers for tower in (actor, *critics)):
         raise InputError(f"{agent.path} is damaged: it lacks the weights of a network")
     # The agent knows no masks: one in the observation is an input like any other.
     copies = {} if env.get("max_open") else {"num_envs": int(agent.number("n_envs") or 1)}
     config = EnvConfig(**{**copies, **env, "action_masks": False, "read_as": {}})
-    info = probe(config, EvaluationConfig())
+    info = inspect_and_check(config, EvaluationConfig())
     fields = info.select_fields(None)
     check_agent_fits(agent, Spaces(fields, info.actions.parts), config.name)
     cnns = {field.key: cnn for field in fields if (cnn := cnn_of(agent, actor, field))}
@@ -105,7 +114,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
     if statistics and statistics.has_observations:
         statistics.fill(policy.normalizer)
     if "log_std" in agent.weights and agent.weights["log_std"].ndim == 1:  # gSDE's is a matrix
-        policy.head.spread.copy_(action_spread(agent, policy))
+        policy.head.spread.copy_(action_std_parameter(agent, policy))
     if policy.config.shared:
         algorithm.critic.body.load_state_dict(in_reward_units(critics[0]).layers[-1]._asdict())
     elif critics:
@@ -122,7 +131,7 @@ def as_algorithm(agent: Agent, env: Mapping[str, Any], statistics: Statistics | 
 def save_weights(
     algorithm: Algorithm, path: Path, env_steps: int, trainer: Mapping[str, Any] = {}
 ) -> None:
-    """As a Trainer saves with `weights_only`, for an algorithm that no Trainer has held."""
+    """Save an algorithm that no Trainer has held, as a Trainer does with `weights_only`."""
     checkpoint: dict[str, Any] = {
         "epoch": 0,
         "global_step": 0,

@@ -28,6 +28,8 @@ _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 
 @dataclasses.dataclass(frozen=True)
 class Agent:
+    """The settings and weights in a zip that Stable-Baselines3 saved."""
+
     path: Path
     algorithm: str
     data: dict[str, Any]
@@ -36,26 +38,28 @@ class Agent:
 
     @property
     def is_on_policy(self) -> bool:
+        """Whether it has PPO's kind of networks."""
         return self.algorithm in ("PPO", "A2C")
 
     @property
     def name(self) -> str:
-        """TRPO has PPO's networks, and goes on training as that."""
+        """Its algorithm's name. TRPO has PPO's networks, and goes on training as that."""
         return "TRPO" if "cg_max_steps" in self.data else self.algorithm
 
     @property
     def steps(self) -> int:
+        """The env steps that it was trained for."""
         return int(self.number("num_timesteps") or 0)
 
     def number(self, key: str) -> float | None:
-        """A saved setting, unless it is absent or is a function."""
+        """Return a saved setting, unless it is absent or is a function."""
         entry = self.data.get(key)
         if isinstance(entry, dict):
             return _pickled_number(entry)
         return entry if isinstance(entry, int | float) else None
 
     def array_bytes(self, key: str) -> list[bytes]:
-        """Of a saved array, or of each in a dict. The pickle is read, not run."""
+        """Return the bytes of a saved array, or of each in a dict. The pickle is read, not run."""
         with contextlib.suppress(ValueError, TypeError, LookupError):
             operations = pickletools.genops(base64.b64decode(self.data[key][":serialized:"]))
             found = [value for _, value, _ in operations if isinstance(value, bytes | bytearray)]
@@ -64,10 +68,12 @@ class Agent:
 
     @property
     def policy_kwargs(self) -> dict[str, Any]:
+        """The arguments that its policy was built with."""
         return self.data["policy_kwargs"]
 
     @property
     def activation(self) -> str:
+        """Our name for its activation function."""
         if "activation_fn" not in self.policy_kwargs:
             return "tanh" if self.is_on_policy else "relu"
         name = class_name(self.policy_kwargs["activation_fn"])
@@ -77,11 +83,13 @@ class Agent:
         return _ACTIVATIONS[short]
 
     def refusal(self, what: str, why: str = "") -> InputError:
-        return InputError(f"cannot convert {self.path}: it uses {what}{'; ' * bool(why)}{why}")
+        """Return the error for something that cannot be converted."""
+        problem = f"cannot convert {self.path}: it uses {what}"
+        return InputError(f"{problem}; {why}" if why else problem)
 
 
 def class_name(summary: Any) -> str:
-    """From text such as `<class 'torch.nn.ReLU'>`."""
+    """Return the dotted name in a text such as `<class 'torch.nn.ReLU'>`."""
     found = re.fullmatch(r"<class '([\w.<>]+)'>", str(summary))
     return found[1] if found else f"{summary!r:.80}"
 
@@ -125,7 +133,7 @@ def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, 
 
 
 def read_agent(path: Path) -> Agent:
-    """Refuses, by name, an agent whose actions no policy of ours could repeat."""
+    """Read a zip, and refuse by name an agent whose actions no policy of ours could repeat."""
     if not path.is_file() and (with_suffix := Path(f"{path}.zip")).is_file():
         path = with_suffix
     if not path.is_file():
@@ -166,7 +174,7 @@ def read_agent(path: Path) -> Agent:
 
 
 def is_statistics(path: Path) -> bool:
-    """Whether VecNormalize saved this file. The pickle is read, not run."""
+    """Return whether VecNormalize saved this file. The pickle is read, not run."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         return b"VecNormalize" in file.read(256)
     return False
@@ -191,6 +199,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Statistics:
+    """The observation statistics in a file that VecNormalize saved."""
+
     def __init__(self, path: Path) -> None:
         """This runs whatever code the file names."""
         self.path = path
@@ -212,6 +222,7 @@ class Statistics:
         return np.sqrt(moments.var + self._saved.epsilon)
 
     def fill(self, normalizer: ObservationNormalizer) -> None:
+        """Copy them into one of our normalisers."""
         ours, theirs = normalizer.by_key(), self._saved.obs_rms
         theirs = theirs if isinstance(theirs, dict) else {"observation": theirs}
         if ours.keys() != theirs.keys():

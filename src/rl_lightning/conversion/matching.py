@@ -31,16 +31,17 @@ def _numbers(summary: Any) -> list[float]:
 
 
 def kind_of(space: Mapping[str, Any]) -> str:
+    """Return a saved space's class name, such as `Box`."""
     return class_name(space.get(":type:")).rpartition(".")[2]
 
 
 def is_picture(field: Field) -> bool:
-    """Stable-Baselines3 takes bytes from 0 to 255 on three axes for one. A fourth stacks them."""
+    """Return whether Stable-Baselines3 takes it for an image: bytes on three axes, or a stack."""
     return field.box_dtype == "uint8" and len(field.shape) >= 3 and field.brightest == 255
 
 
 def has_channels_last(field: Field) -> bool:
-    """Its guess, for a picture: the channels come first only if that axis is the shortest."""
+    """Return its guess for an image, whose channels come first only on the shortest axis."""
     return is_picture(field) and np.argmin(field.shape[-3:]) != 0
 
 
@@ -100,6 +101,7 @@ def _agents_part(space: Mapping[str, Any], ours: Part) -> Part:
 
 
 def check_agent_fits(agent: Agent, offered: Spaces, env: str) -> None:
+    """Refuse an env whose spaces are not those that the agent was trained on."""
     if any(any(field.starts) for field in offered.fields):
         raise agent.refusal("discrete observations that do not start at 0")
     if any(part.sizes and any(part.low) for part in offered.parts):
@@ -123,7 +125,7 @@ def check_agent_fits(agent: Agent, offered: Spaces, env: str) -> None:
 
 
 def pads_otherwise(env: EnvConfig, statistics: Statistics | None) -> bool:
-    """Whether a stack of frames begins with anything but the zeros that VecFrameStack gives."""
+    """Return whether a stack of frames begins with anything but VecFrameStack's zeros."""
     if statistics is not None and statistics.are_of_one_frame:
         return True
     with first_copy(env) as (_, copy):
@@ -136,7 +138,7 @@ def pads_otherwise(env: EnvConfig, statistics: Statistics | None) -> bool:
 
 
 def seems_normalized(agent: Agent, env: EnvConfig) -> bool:
-    """Whether an off-policy agent's last input is none that the env gives, or statistics lie by."""
+    """Return whether an off-policy agent shows signs of VecNormalize."""
     given, raw = (agent.array_bytes(key) for key in ("_last_obs", "_last_original_obs"))
     if [*map(len, given)] != [*map(len, raw)]:  # VecNormalize gives float32, whatever the env does
         return bool(given and raw)

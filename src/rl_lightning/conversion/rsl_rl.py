@@ -48,34 +48,39 @@ class Model(NamedTuple):
 
     @property
     def layers(self) -> list[Layer]:
+        """Its linear layers, with the output last."""
         names = [key.removesuffix("weight") for key in self.weights if key.endswith(".weight")]
         return [Layer(self.weights[f"{x}weight"], self.weights[f"{x}bias"]) for x in names]
 
     @property
     def hidden_sizes(self) -> list[int]:
+        """The width of each hidden layer."""
         return [len(layer.bias) for layer in self.layers[:-1]]
 
     @property
     def width(self) -> int:
+        """The number of its inputs."""
         return self.layers[0].weight.shape[1]
 
     @property
     def is_normalized(self) -> bool:
+        """Whether it has an observation normaliser."""
         return "obs_normalizer._mean" in self.weights
 
     @property
     def samples(self) -> int:
+        """How many observations its normaliser has seen."""
         return int(self.weights.get("obs_normalizer.count", 0))
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """What its inputs are shifted and divided by."""
+        """Return what its inputs are shifted and divided by."""
         if not self.is_normalized:
             return torch.zeros(self.width), torch.ones(self.width)
         mean, std = (self.weights[f"obs_normalizer._{x}"].flatten() for x in ("mean", "std"))
         return mean, std + _EPSILON
 
     def entry(self, name: str) -> Tensor | None:
-        """Of its distribution, which releases name differently."""
+        """Return a parameter of its distribution, which releases name differently."""
         keys = (name, f"distribution.{name}", f"distribution.{name}_param")
         return next((self.weights[key] for key in keys if key in self.weights), None)
 
@@ -92,8 +97,11 @@ class SavedRun:
             raise InputError(f"cannot read {path}: {error.strerror or error}") from None
         except Exception:  # an archive can fail in any way
             raise InputError(f"{path} is not a model that rsl_rl saved") from None
-        for key in (key for key in actor if not _KNOWN.fullmatch(key)):
-            raise InputError(f"cannot convert {path}: only a plain MLP can, and it has {key:.80}")
+        for key in actor:
+            if not _KNOWN.fullmatch(key):
+                raise InputError(
+                    f"cannot convert {path}: only a plain MLP can, and it has {key:.80}"
+                )
         self.actor = Model(actor)
         if not self.actor.layers:
             raise InputError(f"{path} is not a model that rsl_rl saved")
@@ -113,20 +121,23 @@ class SavedRun:
 
     @property
     def activation(self) -> str | None:
-        """The weights do not tell it."""
+        """The activation that its settings name, as the weights do not tell it."""
         network = self.settings.get("actor") or self.settings.get("policy") or {}
         return network.get("activation")
 
     def groups(self, role: str) -> list[str] | None:
+        """Return the observation groups that the actor or the critic reads, if its settings say."""
         groups = self.settings.get("obs_groups")
         names = ("actor", "student", "policy") if role == "actor" else (role,)
         return next((groups[x] for x in names if isinstance(groups, dict) and x in groups), None)
 
     @property
     def rollout_steps(self) -> int:
+        """Its `num_steps_per_env`."""
         return int(self.number("num_steps_per_env", 24))
 
     def number(self, name: str, default: float) -> float:
+        """Return one of its settings, or the default."""
         return float(self.settings.get("algorithm", {}).get(name, self.settings.get(name, default)))
 
 
@@ -225,7 +236,7 @@ def _squashed_bounds(run: SavedRun) -> Any:
 
 @torch.no_grad()
 def as_algorithm(run: SavedRun, env: Mapping[str, Any], activation: str) -> Algorithm[Any]:
-    """Its policy takes the same greedy actions. PPO's critic is converted too, for `init_from`."""
+    """Build an algorithm with the run's greedy actions, and with PPO's critic for `init_from`."""
     actor, critic, changes = run.actor, run.critic, {}
     if run.is_squashed and not env.get("action_bounds"):
         low, high = _squashed_bounds(run)

@@ -53,7 +53,7 @@ def _names(agent: Agent) -> dict[str, str]:
 
 
 def training_settings(agent: Agent, num_envs: int) -> dict[str, Any]:
-    """By dotted key. With another number of envs, an iteration keeps its number of samples."""
+    """Return our settings by dotted key. With other envs, an iteration keeps its samples."""
     numbers = {ours: agent.number(theirs) for theirs, ours in _names(agent).items()}
     settings: dict[str, Any] = {key: x for key, x in numbers.items() if x is not None}
     their_envs = int(agent.number("n_envs") or 1)
@@ -73,10 +73,11 @@ def training_settings(agent: Agent, num_envs: int) -> dict[str, Any]:
 
 
 def trainer_settings(agent: Agent) -> dict[str, Any]:
+    """Return the Trainer's settings, which are its gradient clipping."""
     limit = agent.number("max_grad_norm")
     return {"gradient_clip_val": limit} if limit and agent.name != "TRPO" else {}
 
 
 def not_carried(agent: Agent, settings: dict[str, Any]) -> list[str]:
-    """By their own names: schedules, which are code, and values that were refused here."""
+    """Return the names of what was left out: schedules, which are code, and refused values."""
     return [theirs for theirs, ours in _names(agent).items() if ours not in settings]

@@ -26,11 +26,13 @@ _KNOWN_WEIGHTS = re.compile(
 
 
 class Layer(NamedTuple):
+    """The weight and bias of a linear layer or a convolution."""
+
     weight: Tensor
     bias: Tensor
 
     def mapped(self, scale: Tensor | float, shift: Tensor | float = 0.0) -> "Layer":
-        """The layer whose outputs are scale × these + shift."""
+        """Return the layer whose outputs are scale × these + shift."""
         return Layer((self.weight.T * scale).T, self.bias * scale + shift)
 
 
@@ -44,6 +46,7 @@ class Tower(NamedTuple):
 
     @property
     def hidden_sizes(self) -> list[int]:
+        """The width of each hidden layer."""
         return [len(layer.bias) for layer in self.layers[:-1]]
 
 
@@ -59,7 +62,7 @@ def _layers(agent: Agent, *prefixes: str) -> list[Layer]:
 
 
 def towers(agent: Agent) -> tuple[Tower, list[Tower]]:
-    """The actor, and the critics."""
+    """Return the actor, and the critics."""
     for key in agent.weights:
         if not _KNOWN_WEIGHTS.fullmatch(key):
             raise agent.refusal(f"a layer that its standard policies do not have, {key:.80}")
@@ -82,12 +85,13 @@ def towers(agent: Agent) -> tuple[Tower, list[Tower]]:
 
 
 def cnn_of(agent: Agent, tower: Tower, field: Field) -> list[Layer]:
-    """Empty where the field is only flattened."""
+    """Return the layers of a field's CNN, or none where the field is only flattened."""
     prefix = f"{tower.extractor}.extractors.{field.key}" if field.path else tower.extractor
     return _layers(agent, f"{prefix}.cnn", f"{prefix}.linear")
 
 
-def action_layer(agent: Agent, layer: Layer, policy: Policy[Any]) -> Layer:
+def action_layer(agent: Agent, layer: Layer, policy: Policy) -> Layer:
+    """Convert an actor's last layer to the outputs that our head reads."""
     if kind_of(agent.data["action_space"]) == "MultiBinary":  # one logit becomes those of 0 and 1
         return Layer(*(torch.stack([torch.zeros_like(x), x], 1).flatten(0, 1) for x in layer))
     if agent.is_on_policy and policy.actions.continuous_size:  # here ±1 spans the bounds
@@ -104,7 +108,8 @@ def action_layer(agent: Agent, layer: Layer, policy: Policy[Any]) -> Layer:
     return layer
 
 
-def action_spread(agent: Agent, policy: Policy[Any]) -> Tensor:
+def action_std_parameter(agent: Agent, policy: Policy) -> Tensor:
+    """Convert an actor's `log_std` to our head's free parameter."""
     log_std = agent.weights["log_std"] - policy.transform[0].log()
     return free_std_for(log_std, policy.config.initial_std)
 
@@ -123,7 +128,7 @@ def _copy(agent: Agent, ours: Sequence[nn.Module], theirs: Sequence[Layer]) -> N
 
 @torch.no_grad()
 def fill(agent: Agent, network: Network, tower: Tower, as_guessed: Sequence[Field]) -> None:
-    """`as_guessed` are the fields as they are read by default, which tells pictures from others."""
+    """Copy a tower into a network. `as_guessed` are the fields as they are read by default."""
     linear = [*network.hidden, network.output]
     _copy(agent, linear, tower.layers)
     divides = agent.policy_kwargs.get("normalize_images", True)

@@ -10,12 +10,13 @@ from rl_lightning.core.errors import RunError
 
 
 def write_failure(path: Path, error: OSError) -> RunError:
+    """Return a short error for a file that could not be written."""
     return RunError(f"cannot write {path}: {error.strerror or error}")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once it is complete and on disk."""
+    """Open a file to write, which replaces `path` once it is complete and on disk."""
     # Beside its target, as a rename is only atomic within one filesystem. The name is fixed, so
     # that the next save clears away what a killed process left.
     partial = path.with_name(f".{path.name}.partial")

@@ -45,7 +45,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def import_object(path: str) -> Any:
-    """What a dotted path such as `my_module.MyClass` names."""
+    """Import what a dotted path such as `my_module.MyClass` names."""
     module_name, _, name = path.rpartition(".")
     if not (module_name and name.isidentifier()):
         raise InputError(f"{path!r} is not a dotted path such as my_module.MyClass")
@@ -105,13 +105,16 @@ class Component:
 
     @staticmethod
     def from_shorthand(value: Any) -> Any:
+        """Read a bare path, class or function as the `class_path`."""
         return {"class_path": value} if isinstance(value, str) or callable(value) else value
 
     @property
     def name(self) -> str:
+        """Its dotted path."""
         return as_plain(self.class_path)
 
     def resolve(self, base: Any) -> Any:
+        """Import the class, and check that it is a subclass of `base`, if there is one."""
         named = self.class_path
         cls = import_object(named) if isinstance(named, str) else named
         if base is None and not callable(cls):
@@ -121,7 +124,7 @@ class Component:
         return cls
 
     def build(self, base: type[T] | None, *arguments: Any) -> T:
-        """Without a `base`, any class or function will do."""
+        """Call it with these arguments and `init_args`. Without a `base`, a function will do."""
         cls = self.resolve(base)
         check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)
         return cls(*arguments, **_as_declared(cls, self.init_args))

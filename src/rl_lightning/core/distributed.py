@@ -19,6 +19,7 @@ _LARGE_BYTES = 2**16
 
 
 def is_distributed() -> bool:
+    """Return whether this process is one rank of several."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -57,7 +58,7 @@ def _all_gather(value: Any) -> list[Any]:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order. All ranks must call this together."""
+    """Return every rank's value, in rank order. All ranks must call this together."""
     if not is_distributed():
         return [value]
     values = _all_gather(value)
@@ -105,7 +106,7 @@ def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def gather_on_first(state: Any) -> list[Any]:
-    """Every rank's nest of tensors and builtins on rank 0, and only its own on any other.
+    """Gather every rank's nested state on rank 0. Any other rank gets only its own.
 
     Large tensors are sent as they are, since pickling a replay buffer would copy it many times.
     """
@@ -141,12 +142,13 @@ def gather_on_first(state: Any) -> list[Any]:
 
 
 def mean_over_ranks(value: float) -> float:
+    """Return the mean of every rank's number. All ranks must call this together."""
     values = gather(value)
     return sum(values) / len(values)
 
 
 def each_ranks(tensor: torch.Tensor) -> torch.Tensor:
-    """[ranks, ...]: as `gather`, on the tensor's device. One process alone reads nothing."""
+    """Stack every rank's tensor, on its device. One process alone waits for nothing."""
     if not is_distributed():
         return tensor[None]
     return torch.from_numpy(np.array(gather(tensor.numpy(force=True)))).to(tensor.device)

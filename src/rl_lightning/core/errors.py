@@ -13,15 +13,19 @@ class RunError(RuntimeError):
 
 
 def first_line(error: BaseException) -> str:
-    """The start of another library's message, to quote in one of ours."""
+    """Return the start of another library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def diverged() -> RunError:
-    return RunError("the policy's actions are not finite: training diverged; try a lower rate")
+    """Return the error for actions that are not finite."""
+    return RunError(
+        "the policy's actions are not finite: training diverged; try a lower learning rate"
+    )
 
 
 def install_hint(extra: str) -> str:
+    """Say how to install an extra."""
     return f'install the "{extra}" extra: in a checkout of rl_lightning, pip install ".[{extra}]"'
 
 

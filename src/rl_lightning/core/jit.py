@@ -30,7 +30,7 @@ def kernel(function: Function) -> Function:
 
 
 def vector_kernel(function: Function) -> Function:
-    """A `kernel` whose floating-point operations may be reordered."""
+    """Compile as `kernel` does, and let floating-point operations be reordered."""
     return _compile(function, fastmath=_REORDER)
 
 
@@ -63,7 +63,7 @@ class _Address(numba.types.WrapperAddressProtocol):
 
 
 def address_of(function: Any, signature: Any) -> Any:
-    """A kernel as an argument for another. Looking its address up once saves doing so each call."""
+    """Return a kernel as an argument for another, with its address looked up only once."""
     if signature.args not in function.overloads:
         function.compile(signature)
     result = function.overloads[signature.args]

@@ -9,8 +9,13 @@ from typing import Any
 
 
 def format_return(value: float) -> str:
-    """A return or another score, with at least three significant digits."""
+    """Format a return or another score, with at least three significant digits."""
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:#.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 GPU" and "2 GPUs"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _discard(descriptor: int) -> None:
@@ -72,6 +77,7 @@ def tolerating_lost_output() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_warnings_from(*loggers: str) -> Iterator[None]:
+    """Silence these loggers in here, but for their warnings and errors."""
     with contextlib.ExitStack() as levels:
         for logger in map(logging.getLogger, loggers):
             levels.callback(logger.setLevel, logger.level)

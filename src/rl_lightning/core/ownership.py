@@ -18,13 +18,14 @@ from rl_lightning.core.errors import InputError
 
 
 def state_folder() -> Path:
+    """Return the folder for this user's key and receipts."""
     if chosen := os.environ.get("RL_LIGHTNING_STATE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "rl_lightning"
 
 
 def signature(content: bytes) -> str | None:
-    """One that only this user can make. None where no key can be kept."""
+    """Return a signature that only this user can make, or None where no key can be kept."""
     try:
         if not (path := state_folder() / "key").exists():
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -66,7 +67,7 @@ def note_written(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing_output(path: Path) -> Iterator[BinaryIO]:
-    """As `replacing`, for a place that may hold a file of the user's."""
+    """Replace a file atomically, unless it is one that the user made or changed."""
     check_replaceable(path)
     with replacing(path) as file:
         yield file

@@ -25,34 +25,39 @@ class DeviceRng:
         return {"device": self.device, "generator": generator}
 
     def uniform(self, *shape: int) -> Tensor:
+        """Draw numbers from [0, 1)."""
         if self.is_host:
             return torch.from_numpy(self.host.random(shape, np.float32))
         return torch.rand(shape, **self._on_device())
 
     def normal(self, *shape: int) -> Tensor:
+        """Draw standard normal numbers."""
         if self.is_host:
             return torch.from_numpy(self.host.standard_normal(shape, np.float32))
         return torch.randn(shape, **self._on_device())
 
     def below(self, high: Tensor, count: int) -> Tensor:
-        """Whole numbers from 0 to under `high`, which is one number or one for each."""
+        """Draw whole numbers from 0 to under `high`, which is one number or one for each."""
         if self.is_host:
             return torch.from_numpy(self.host.integers(high.numpy(), size=count))
         return torch.randint(2**62, (count,), **self._on_device()) % high
 
     def permutation(self, count: int) -> Tensor:
+        """Draw an order of the numbers from 0 to under `count`."""
         if self.is_host:
             return torch.from_numpy(self.host.permutation(count))
         return torch.randperm(count, **self._on_device())
 
 
 def seed_globals(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
 
 
 def global_states() -> dict[str, Any]:
+    """Return the state of every global generator."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -64,6 +69,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
+    """Restore what `global_states` gave."""
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"].cpu())
@@ -78,6 +84,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 @contextmanager
 def globals_preserved() -> Iterator[None]:
+    """Put the global generators back afterwards, as they were before."""
     states = global_states()
     try:
         yield
@@ -86,6 +93,6 @@ def globals_preserved() -> Iterator[None]:
 
 
 def global_fingerprint() -> tuple[Any, ...]:
-    """It changes with any draw on the CPU."""
+    """Return a value that changes with any draw from a global generator on the CPU."""
     numpy: Any = np.random.get_state(legacy=True)
     return random.getstate(), bytes(numpy[1]), numpy[2], torch.get_rng_state().numpy().tobytes()

@@ -27,6 +27,7 @@ class Schedule:
 
 
 def value_at(schedule: float | Schedule, step: int, total_steps: int) -> float:
+    """Return a schedule's value at an env step. A plain number is constant."""
     if not isinstance(schedule, Schedule):
         return schedule
     progress = step / (schedule.steps or (schedule.fraction or 1.0) * total_steps)
@@ -43,5 +44,5 @@ def value_at(schedule: float | Schedule, step: int, total_steps: int) -> float:
 
 
 def crossings(before: int, after: int, interval: int) -> int:
-    """How many multiples of `interval` lie in (before, after]."""
+    """Return how many multiples of `interval` lie in (before, after]."""
     return after // interval - before // interval

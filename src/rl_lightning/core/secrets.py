@@ -19,11 +19,12 @@ _known: set[str] = set()
 
 
 def names_secret(name: object) -> bool:
+    """Return whether a name is that of a password, a token or a key."""
     return bool(_SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))))
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Whether this argument is a secret, or a text with one. If so, `redacted` hides it."""
+    """Return whether an argument is a secret, or a text with one. `redacted` then hides it."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     is_pin = type(value) is int and str(name).lower().endswith(("password", "passcode"))
@@ -37,7 +38,7 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def redacted(text: str) -> str:
-    """The text without the secrets that have been seen, nor any password in an address."""
+    """Return the text without the secrets seen so far, nor any password in an address."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, "***")
     return re.sub(r"(://[^/\s:@]*:)\S+@", r"\1***@", text)

@@ -15,18 +15,19 @@ def printable(text: str) -> str:
 
 
 def as_label(text: str) -> str:
-    """For matplotlib, which reads what stands between dollar signs as a formula."""
+    """Escape a text for matplotlib, which reads what stands between dollars as a formula."""
     return printable(text).replace("$", r"\$")
 
 
 def escape_markdown(text: str) -> str:
+    """Escape a text so that Markdown shows it as it is."""
     # An underscore inside a word is no emphasis, and setting names are full of them.
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def labelled_lines(rows: Mapping[str, str], width: int = 12) -> str:
-    """Indented, with each text after its label. A text may have several lines."""
+    """Format each text after its label, indented. A text may have several lines."""
     return "\n".join(
         f"  {printable('' if index else f'{label}: '):<{width}}{printable(line)}"
         for label, text in rows.items()
@@ -35,7 +36,7 @@ def labelled_lines(rows: Mapping[str, str], width: int = 12) -> str:
 
 
 def markdown_paragraphs(rows: Mapping[str, str], sentences: Sequence[str] = ()) -> str:
-    """Each text after its label, and then the sentences."""
+    """Format each text after its label as Markdown, and then the sentences."""
     paragraphs = [
         f"**{label}:** {escape_markdown('; '.join(text.splitlines()))}"
         for label, text in rows.items()
@@ -44,12 +45,14 @@ def markdown_paragraphs(rows: Mapping[str, str], sentences: Sequence[str] = ()) 
 
 
 def text_table(rows: Rows) -> str:
+    """Format rows as aligned columns of plain text."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def markdown_table(rows: Rows) -> str:
+    """Format rows as a Markdown table."""
     header, *body = (f"| {' | '.join(map(escape_markdown, row))} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
@@ -59,11 +62,11 @@ def _spreadsheet_cell(value: object) -> object:
         return value
     is_number = re.fullmatch(r"-?\d+\.?\d*(e[-+]?\d+)?", value)
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) and not is_number
-    return "'" * is_formula + printable(value)
+    return ("'" if is_formula else "") + printable(value)
 
 
 def csv_table(rows: Sequence[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Format rows as CSV. Text that a spreadsheet would run gets a leading apostrophe."""
     output = io.StringIO()
     csv.writer(output, lineterminator="\n").writerows(map(_spreadsheet_cell, row) for row in rows)
     return output.getvalue()

@@ -18,7 +18,7 @@ _global_hooks = operator.attrgetter(*(f"_global_{kind}" for kind in _KINDS))
 
 
 def has_hooks(modules: Sequence[nn.Module], weights: Sequence[Tensor] = ()) -> bool:
-    """Whether anyone listens to these modules' calls, or to these weights' gradients."""
+    """Return whether anyone listens to these modules' calls, or to these weights' gradients."""
     try:
         return (
             any(_global_hooks(torch_module))
@@ -30,6 +30,7 @@ def has_hooks(modules: Sequence[nn.Module], weights: Sequence[Tensor] = ()) -> b
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether anyone listens to an optimizer's steps."""
     return any(
         getattr(optimizer, f"_optimizer_step_{when}_hooks", True)
         or getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks", True)
@@ -38,18 +39,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def members(modules: Sequence[nn.Module]) -> list[Any]:
-    """The modules' own children and parameters. The public iterators take ten times as long."""
+    """Return the modules' own children and parameters. Public iterators take ten times as long."""
     return [
         x for each in modules for held in (each._modules, each._parameters) for x in held.values()
     ]
 
 
 def pre_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before a module's `forward`."""
     return list(getattr(module, "_forward_pre_hooks", {}).values())
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
+    """Return whether `torch.func` or forward-mode differentiation is at work."""
     try:
         in_dual_level = torch.autograd.forward_ad._current_level >= 0
         return in_dual_level or torch._C._are_functorch_transforms_active()
@@ -58,6 +60,7 @@ def is_transformed() -> bool:
 
 
 def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float | Tensor) -> None:
+    """Move each target towards its source by `weight`, in place."""
     is_real = all(type(each) in (Tensor, nn.Parameter) for each in targets[:1])  # not in a trace
     if is_real and isinstance(weight, float) and hasattr(torch, "_foreach_lerp_"):
         torch._foreach_lerp_(targets, sources, weight)

@@ -67,7 +67,7 @@ class Formerly:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid name, or all of them."""
+    """Return the end of an error message: the nearest valid name, or all of them."""
     names = {name.lower(): name for name in choices}
     if nearest := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5):
         return f"did you mean {names[nearest[0]]}?"
@@ -86,7 +86,7 @@ class SettingError(InputError):
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
-    """The types that an annotation allows, without unions and marks."""
+    """Yield the types that an annotation allows, without unions and marks."""
     origin = typing.get_origin(annotation)
     if origin is Annotated:
         yield from alternatives(annotation.__origin__)
@@ -98,11 +98,12 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 
 def marks(annotation: Any) -> tuple[Any, ...]:
+    """Return the marks of an `Annotated` type."""
     return getattr(annotation, "__metadata__", ())
 
 
 def group_of(annotation: Any) -> Any:
-    """The group that a setting may hold directly, or None."""
+    """Return the group that a setting may hold directly, or None."""
     return next(filter(dataclasses.is_dataclass, alternatives(annotation)), None)
 
 
@@ -137,7 +138,7 @@ def _located(error: pydantic.ValidationError, name: str, value: Any) -> SettingE
 
 
 def check_value(parameter: Parameter, value: Any) -> Any:
-    """A group may be given as a dict of the keys that differ from the parameter's default."""
+    """Validate a value. A group may be a dict of the keys that differ from the default."""
     if parameter.annotation is parameter.empty:
         return value
     is_group = list(alternatives(parameter.annotation)) == [type(parameter.default)]
@@ -161,7 +162,7 @@ def check_names(parameters: Parameters, given: Iterable[str], others: Iterable[s
 
 @functools.cache
 def fields_of(cls: type) -> Parameters:
-    """A group's settings, with the defaults that factories make."""
+    """Return a group's settings, with the defaults that factories make."""
     parameters = dict(inspect.signature(cls, eval_str=True).parameters)
     for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
@@ -200,7 +201,7 @@ def group(cls: type[T]) -> type[T]:
 
 
 def as_plain(value: Any) -> Any:
-    """Settings as the lists, dicts and scalars that YAML holds. Other objects become names."""
+    """Turn settings into lists, dicts and scalars for YAML. Other objects become names."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: as_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -218,7 +219,7 @@ def as_plain(value: Any) -> Any:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
+    """Return nested settings under dotted keys."""
     flat = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
@@ -229,11 +230,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def qualified_name(definition: Any) -> str:
+    """Return the dotted path of a class or a function."""
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
 def memory_limit() -> float:
-    """Physical memory, or the container's limit if that is lower."""
+    """Return physical memory, or the container's limit if that is lower."""
     limits = [float("inf")]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -245,7 +247,7 @@ def memory_limit() -> float:
 
 
 def check_memory(key: str, needed_bytes: float) -> None:
-    """`needed_bytes` should be a low estimate, so that nothing that could work is refused."""
+    """Refuse a setting that needs more than the machine's memory. Pass a low estimate."""
     if needed_bytes > (limit := memory_limit()):
         size = f"{needed_bytes / 1e9:,.1f}" if needed_bytes < 1e21 else "over a trillion"
         raise SettingError(

@@ -49,6 +49,8 @@ _STOPS = "Training would stop there."
 
 @dataclass(kw_only=True)
 class Trials:
+    """What `check` saw when it played an environment."""
+
     env: EnvConfig
     info: EnvInfo
     observation_space: str
@@ -66,7 +68,7 @@ class Trials:
 def run_trials(
     env: EnvConfig, steps: int, seed: int, choose_from: str | None, seconds: float
 ) -> Trials:
-    """What the environment raises is raised."""
+    """Play an env at random, and test its seeding. What the env raises is raised."""
     with first_copy(for_training(env)) as (source, copy):
         info = describe_copy(source, copy).choosing_from(choose_from)
         source.spare_copies(info, world_size=1)
@@ -165,6 +167,8 @@ def _gymnasium_complaints(env: gymnasium.Env) -> list[str]:
 
 @dataclass(kw_only=True)
 class Diagnosis(Trials):
+    """The trials of an environment, and which algorithms can train on it."""
+
     unfit: dict[str, str | None]
     """For each algorithm, why it cannot train here, or None."""
 

@@ -59,7 +59,7 @@ class _Progress(Observer[EnvBatch]):
 
 
 class Scale:
-    """The range and spread of a stream of arrays, over all their entries."""
+    """The range and standard deviation of a stream of arrays, over all their entries."""
 
     def __init__(self) -> None:
         self.count, self.low, self.high = 0, np.inf, -np.inf
@@ -68,6 +68,7 @@ class Scale:
         self._sum = self._squares = 0.0
 
     def add(self, array: np.ndarray, step: int) -> None:
+        """Add an array, and count it if it is not finite."""
         values = array[np.isfinite(array)].astype(np.float64)
         if values.size < array.size:
             self.first_non_finite_step = self.first_non_finite_step if self.non_finite else step
@@ -80,10 +81,12 @@ class Scale:
 
     @property
     def mean(self) -> float:
+        """The mean of the finite entries."""
         return self._sum / self.count
 
     @property
     def std(self) -> float:
+        """The standard deviation of the finite entries."""
         return max(self._squares / self.count - self.mean**2, 0.0) ** 0.5
 
 
@@ -98,6 +101,8 @@ class Fault:
 
 @dataclass
 class RandomPlay:
+    """What random actions showed: the scales, the returns and any faults."""
+
     scales: dict[str, Scale] = dataclasses.field(default_factory=dict)
     """By observation key."""
     reward: Scale = dataclasses.field(default_factory=Scale)
@@ -204,7 +209,7 @@ def _open_batch(source: Source, info: EnvInfo, seed: int) -> tuple[EnvBatch, lis
 
 
 def play_batch(source: Source, info: EnvInfo, steps: int, seed: int, seconds: float) -> RandomPlay:
-    """A large batch takes more than `steps` in all, or no episode would have time to end."""
+    """Play a batch at random. A large one takes more than `steps`, so that episodes can end."""
     rounds = max(steps // info.rows, min(steps, (info.max_episode_steps or _USUAL_EPISODE) + 1))
     envs, seeds = _open_batch(source, info, seed)
     with closing(envs):
@@ -212,7 +217,7 @@ def play_batch(source: Source, info: EnvInfo, steps: int, seed: int, seconds: fl
 
 
 def first_batch_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
-    """Where two batches, one opened after the other, first differ on the same seeds and actions."""
+    """Return the step at which two batches with the same seeds and actions first differ."""
     pair = [_Digests(slice(None), info.fields) for _ in range(2)]
     for digests in pair:
         envs, seeds = _open_batch(source, info, seed)
@@ -295,6 +300,7 @@ class _Timed(gymnasium.Wrapper):
 def play_single(
     env: gymnasium.Env, info: EnvInfo, config: EnvConfig, steps: int, seed: int, seconds: float
 ) -> RandomPlay:
+    """Play one env at random, and count the values that do not fit in place of stopping."""
     timed = _Timed(env)
     statistics = _LenientStatistics(info, env.observation_space)
     envs = _lenient_envs(lambda: timed, info, config, 1)
@@ -303,7 +309,7 @@ def play_single(
 
 
 def first_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
-    """Where two copies with one seed and the same actions first differ."""
+    """Return the step at which two copies with the same seed and actions first differ."""
     # In turns if possible, so that drawing from a global generator shows, even if reset() seeds it.
     at_once, pair = 1 if source.config.max_open == 1 else 2, list[_Digests]()
     while len(pair) < 2:

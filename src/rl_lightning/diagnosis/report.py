@@ -47,7 +47,7 @@ def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         and not info.actions.choose_from
     ):
         yield "", f"if that picks one of the entities, set model.network.choose_from to {tables[0]}"
-    streams = f", over {info.reward_size} streams" * (info.reward_size > 1)
+    streams = f", over {info.reward_size} streams" if info.reward_size > 1 else ""
     yield "Rewards", _scale(play.reward) + streams
     limit = f"time limit {info.max_episode_steps:,}" if info.max_episode_steps else "no time limit"
     if play.lengths:
@@ -86,7 +86,8 @@ def _facts_of_a_whole_run(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
 
 
 def describe(diagnosis: Diagnosis) -> str:
-    hurried = ", as time ran out; --steps takes more" * bool(diagnosis.play.moves_in_time)
+    """Return a diagnosis as `check` prints it."""
+    hurried = ", as time ran out; --steps takes more" if diagnosis.play.moves_in_time else ""
     lines = [f"{diagnosis.env.name}, after {diagnosis.play.steps:,} random steps{hurried}", ""]
     lines += [f"{name:<17}{fact}" for name, fact in _facts(diagnosis)]
     findings = [f"Problem: {text}" for text in diagnosis.problems]
@@ -97,7 +98,7 @@ def describe(diagnosis: Diagnosis) -> str:
 def starting_config(
     diagnosis: Diagnosis, algorithm: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The algorithm's packaged defaults, fitted to the environment, under the given settings."""
+    """Return an algorithm's packaged config, fitted to the env, under the given settings."""
     if why := diagnosis.unfit.get(algorithm):
         raise InputError(f"{algorithm} cannot train on {diagnosis.env.name}: {why}")
     info = diagnosis.info

@@ -34,15 +34,15 @@ from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, flatten, qualified_name
 from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
-from rl_lightning.engine.learner import Batch
-from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
-from rl_lightning.engine.probing import (
+from rl_lightning.engine.env_checks import (
     check_costs,
+    inspect_and_check,
     on_run_device,
-    probe,
     say_how_env_is_used,
     without_compiled,
 )
+from rl_lightning.engine.learner import Batch
+from rl_lightning.engine.lightning_internals import lift_default_epoch_limit
 from rl_lightning.engine.reporting import Reporter, TrainingEvaluator
 from rl_lightning.engine.resume import RankState, read_anywhere, restored_init_args
 from rl_lightning.engine.selection import UpdatePath, choose_updater
@@ -91,7 +91,7 @@ class Algorithm(Stepping[Batch]):
     A subclass builds `policy` and its other networks, and defines `loss`.
     """
 
-    policy: Policy[Any]
+    policy: Policy
     default_num_envs = 1
     """For an `env` that is only an id or a factory."""
     head_class: type[Any] = Head
@@ -176,7 +176,7 @@ class Algorithm(Stepping[Batch]):
 
     def inspect_source(self) -> EnvInfo:
         """Describe what the experience will come from."""
-        return probe(self.env, self.evaluation)
+        return inspect_and_check(self.env, self.evaluation)
 
     def open_collector(self) -> Collector:
         """Open this rank's training environments, which are closed when the fit ends."""
@@ -196,7 +196,14 @@ class Algorithm(Stepping[Batch]):
         return self._resources.enter_context(closing(collector))
 
     def _make_evaluator(self) -> TrainingEvaluator:
-        return TrainingEvaluator(self.policy, self.env, self.env_info, self.evaluation, self.rank_state.seed, self.trainer)
+        return TrainingEvaluator(
+            self.policy,
+            self.env,
+            self.env_info,
+            self.evaluation,
+            self.rank_state.seed,
+            self.trainer,
+        )
 
     def rule_out_compiled(self, reason: str) -> None:
         """Use the Python environment and not its numba version, for this reason."""

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from lightning import LightningModule
@@ -59,7 +58,7 @@ class TrainingEvaluator:
 
     def __init__(
         self,
-        policy: Policy[Any],
+        policy: Policy,
         env: EnvConfig,
         info: EnvInfo,
         config: EvaluationConfig,
@@ -310,5 +309,5 @@ def _check_finite(module: LightningModule, metrics: dict[str, float], steps: int
         if not math.isfinite(value):
             raise RunError(
                 f"the {name} not finite by step {steps:,}: training diverged; "
-                "try a lower rate, gradient clipping or smaller rewards"
+                "try a lower learning rate, gradient clipping or smaller rewards"
             )

@@ -23,12 +23,20 @@ from rl_lightning.networks.customization import Fingerprint, is_stock
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _GRADIENT_HOOKS = (
-    *("on_before_zero_grad", "on_before_backward"),
-    *("on_after_backward", "on_before_optimizer_step"),
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
 )
 _STEPPING_HOOKS = (
-    *("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_optimizers"),
-    *("configure_gradient_clipping", "on_before_batch_transfer", "on_after_batch_transfer"),
+    "training_step",
+    "backward",
+    "optimizer_step",
+    "optimizer_zero_grad",
+    "configure_optimizers",
+    "configure_gradient_clipping",
+    "on_before_batch_transfer",
+    "on_after_batch_transfer",
     "transfer_batch_to_device",
 )
 # These change the optimizer, its rate or the number of batches in an update.

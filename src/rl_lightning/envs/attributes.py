@@ -72,9 +72,11 @@ class Randomized(gymnasium.Wrapper):
             set_attribute(self.env, name, value)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the values that were drawn, and the generator's state."""
         return {"drawn": self._drawn, "random": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._drawn, self._rng.bit_generator.state = state["drawn"], state["random"]
         self._assign()
 

@@ -33,8 +33,12 @@ TASK_BACKENDS = ("mjlab", "playground", "isaaclab")
 SOLVER_FAILED = "solver_failed"
 """The key of an FMU's `info` that is 1 at a step which its solver could not take."""
 _TAKEN_NAMES = (
-    *("episode_return", "episode_length"),
-    *("mean_return", "std_return", "mean_length", "worst_tenth"),
+    "episode_return",
+    "episode_length",
+    "mean_return",
+    "std_return",
+    "mean_length",
+    "worst_tenth",
 )
 
 
@@ -145,8 +149,7 @@ class AgentsConfig:
 
 @group
 class Lessons:
-    """The stages of a curriculum: values of an attribute, each until a metric passes a threshold.
-    """
+    """A curriculum's stages: values of an attribute, each until a metric passes a threshold."""
 
     values: tuple[Any, ...]
     """From the first lesson to the last, which lasts to the end."""
@@ -274,7 +277,8 @@ class EnvConfig:
             if self.max_open not in (None, 1):
                 raise SettingError("max_open", "contradicts isaaclab, which opens one scene")
             object.__setattr__(self, "max_open", 1)
-        for name in self.schedules.keys() & self.lessons.keys():
+        if in_both := self.schedules.keys() & self.lessons.keys():
+            name = min(in_both)
             raise SettingError(f"lessons.{name}", f"contradicts schedules.{name}")
         for name, (low, high) in self.randomize.items():
             if low > high:

@@ -76,8 +76,7 @@ class Playable(ABC):
         return [np.random.default_rng([seed, 1]) for seed in self.row_seeds(seeds)]
 
     def goes_on(self, step: Step) -> Any:
-        """Return the rows whose actor keeps its state after this step, which has just been taken.
-        """
+        """Return the rows whose actor keeps its state after the step just taken."""
         return ~(step.terminated | step.truncated)
 
     def hand_back(self, gate: Gate) -> None:

@@ -262,11 +262,11 @@ class FmuEnv(gymnasium.Env):
         return self._values | references | {SOLVER_FAILED: float(failed)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the episode's start and actions, to play again, as few FMUs can save their state.
-        """
+        """Return the episode's start and actions to replay, as few FMUs can save their state."""
         return {"start": self._start, "references": self._references, "actions": self._actions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the episode by playing its actions again."""
         self._start, self._references = state["start"], state["references"]
         self._begin()
         for action in state["actions"]:

@@ -217,7 +217,8 @@ def _refuse_normalizers(env: Any) -> None:
     ]
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):  # a wrapped env prints as <Wrapper<Env>>
         names += "".join(inner.call("__str__")).split("<")
-    for name in _BUILT_IN_INSTEAD.keys() & names:
+    if refused := _BUILT_IN_INSTEAD.keys() & names:
+        name = min(refused)
         raise InputError(
             f"the statistics of {name} would not be saved with the policy; "
             f"remove the wrapper and set {_BUILT_IN_INSTEAD[name]}"
@@ -312,7 +313,8 @@ def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> 
 def env_fault(name: str, what: str, step: int, episode_step: int | None = None) -> RunError:
     """Return the error for an environment that returned `what`."""
     in_episode = "" if episode_step is None else f" (step {episode_step} of its episode)"
-    return RunError(f"{name} returned {what}{',' * (',' in what)} at step {step}{in_episode}")
+    comma = "," if "," in what else ""
+    return RunError(f"{name} returned {what}{comma} at step {step}{in_episode}")
 
 
 def exit_fault(error: SystemExit, who: str = "the environment", where: str = "") -> BaseException:

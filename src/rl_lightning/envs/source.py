@@ -118,7 +118,13 @@ class EnvInfo:
 
     def layout(self, fields: Sequence[Field], actions: Actions) -> Layout:
         """Return what to read at each step, for these fields and actions."""
-        return Layout(tuple(fields), actions, self.mask_source, self.reward_size, keeps_original=actions.controller is not None)
+        return Layout(
+            tuple(fields),
+            actions,
+            self.mask_source,
+            self.reward_size,
+            keeps_original=actions.controller is not None,
+        )
 
     def layout_for(self, actor: Actor) -> Layout:
         """Return what to read at each step, for this actor."""

@@ -25,8 +25,10 @@ from rl_lightning.experience.source_choice import first_copy
 _EVEN_SIDES = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]
 # One palette for all would keep every frame in memory. With one each, frames must be stored whole.
 _OWN_PALETTES = [
-    *("-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"),
-    *("-gifflags", "0"),
+    "-vf",
+    "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1",
+    "-gifflags",
+    "0",
 ]
 # Codec, pixel format and options for ffmpeg: the combinations that browsers play.
 _FORMATS = {

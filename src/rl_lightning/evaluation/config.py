@@ -1,7 +1,6 @@
 """The `evaluation` group of settings."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -28,8 +27,9 @@ def _as_players(given: Any) -> Any:
 
 
 def _with_metric_names(limits: dict[str, float]) -> dict[str, float]:
-    for key in itertools.filterfalse(is_metric_name, limits):
-        raise ValueError(f"should have keys that can name a metric, unlike {key!r}")
+    for key in limits:
+        if not is_metric_name(key):
+            raise ValueError(f"should have keys that can name a metric, unlike {key!r}")
     return limits
 
 

@@ -48,8 +48,7 @@ class ConstantActor(Actor):
 
 
 def doing_nothing(actions: Actions) -> np.ndarray:
-    """Return the raw action whose values are nearest to zero, or beside a controller no correction.
-    """
+    """Return the raw action nearest to zero. Beside a controller, that is no correction."""
     if actions.controller is not None:
         return np.zeros(actions.width)
     scale, shift = actions.transform[:2]

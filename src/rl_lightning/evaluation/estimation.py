@@ -55,7 +55,7 @@ class Estimation:
 
     def findings(self) -> dict[str, str]:
         """Return the result as labelled lines for a person."""
-        doubt = ", which is not to be trusted" * bool(self.warnings)
+        doubt = ", which is not to be trusted" if self.warnings else ""
         return {
             "Estimate": f"{format_return(self.value)} ({describe_interval(self.interval)}){doubt}",
             "The logs": f"{format_return(self.logged_value)} over {self.episodes:,} episodes; both "
@@ -81,7 +81,7 @@ def _states(observations: Arrays, fields: Sequence[Field]) -> Tensor:
     return torch.hstack(columns).float()
 
 
-def _episodes(policy: Policy[Any], steps: LoggedSteps, chosen: np.ndarray, most: int) -> Episodes:
+def _episodes(policy: Policy, steps: LoggedSteps, chosen: np.ndarray, most: int) -> Episodes:
     """Of the chosen episodes, each cut after `most` steps."""
     firsts = steps.first_rows(chosen)
     lengths = np.minimum(steps.ends[chosen] - firsts + 1, most)
@@ -127,7 +127,7 @@ def _doubts(logs: Episodes, actions: Actions, uncovered: float) -> Iterator[str]
         )
 
 
-def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Estimation:
+def estimate_from(policy: Policy, logs: Sequence[Log], gamma: float) -> Estimation:
     """Estimate a policy's value from open logs, by fitted Q evaluation."""
     if policy.memory_size:
         raise InputError("an estimate cannot follow network.memory, as it values single steps")
@@ -163,7 +163,7 @@ def estimate_from(policy: Policy[Any], logs: Sequence[Log], gamma: float) -> Est
 
 
 def estimate(
-    checkpoint: Policy[Any] | str | os.PathLike[str],
+    checkpoint: Policy | str | os.PathLike[str],
     data: Any = None,
     *,
     gamma: float | None = None,

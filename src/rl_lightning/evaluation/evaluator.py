@@ -71,7 +71,7 @@ def _is_same(one: ControllerConfig | None, other: ControllerConfig | None) -> bo
 class _WithItsOwnGate(FunctionActor):
     """A policy that was trained beside another controller than the env's, or beside none."""
 
-    def __init__(self, policy: Policy[Any], info: EnvInfo, *, sample: bool, name: str) -> None:
+    def __init__(self, policy: Policy, info: EnvInfo, *, sample: bool, name: str) -> None:
         own = tuple(field for field in policy.fields if field.origin == "action")
         policy.spaces.check_fit(replace(info.spaces, fields=info.fields + own), TO_PLAY, name)
         super().__init__(lambda seen: policy.act(seen, not sample), info.actions, name=name)
@@ -152,7 +152,7 @@ class Evaluator:
 
     def actor_for(
         self,
-        policy: Policy[Any],
+        policy: Policy,
         *,
         sample: bool,
         name: str = "the policy",
@@ -169,7 +169,7 @@ class Evaluator:
         actor.actions = actor.actions.also_limited_like(self.info.actions)
         return _InEnvSpaces(actor, self.info) if Misfit.INFERRED in misfits else actor
 
-    def quickest_actor(self, policy: Policy[Any], *, sample: bool) -> Actor:
+    def quickest_actor(self, policy: Policy, *, sample: bool) -> Actor:
         """Return an actor in numba if that can run the policy, and else one in torch."""
         needs_torch = self.info.stays_on_device or why_not_compiled(policy)
         kind = PolicyActor if needs_torch else CompiledActor

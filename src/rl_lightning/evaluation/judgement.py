@@ -1,6 +1,5 @@
 """The end of a run: its best and last policies, and its baselines, on the same fresh episodes."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,14 +85,19 @@ class Judgement:
             lines["Verdict"] = describe_verdict(margins)
         elif self.failures:
             lines["Verdict"] = f"unclear, as {' and '.join(self.failures)} could not be played"
-        against = f" against {' and '.join(self.opponents)}" * bool(self.opponents)
+        against = f" against {' and '.join(self.opponents)}" if self.opponents else ""
         episodes = f"on {len(self.best.seeds)} fresh episodes{against}"
         lines["Score"] = f"{self.describe(self.best)} {episodes}"
         if self.best.limits:
             lines["Limits"] = "\n".join(self.best.describe_costs())
         if self.baselines:
             failed = (f"{name} raised {cause}" for name, cause in self.failures.items())
-            played = itertools.starmap(describe_margin, margins.items())
+            counts = {name: len(x.seeds) for name, x in self.baselines.items() if x}
+            cut_short = {name: n for name, n in counts.items() if n < len(self.best.seeds)}
+            played = (
+                describe_margin(names.get(name, name), margin, cut_short.get(name))
+                for name, margin in self.margins.items()
+            )
             lines["Baselines"] = "\n".join([*played, *failed])
         if responses := describe_responses(self.responders):
             lines["Response"] = responses
@@ -222,37 +226,43 @@ def _play_until_settled(
 ) -> list[Any]:
     """Return each player's score, or a baseline's error, on as many seeds as the verdict needs.
 
-    The episodes double until the better policy is clearly apart from every other player. A limit,
+    The policies play every seed, as no test can rule out a rare disaster that it has not seen.
+    A baseline's episodes double until it is clearly apart from the better policy. A limit,
     another metric than the return and a team's own return need all that they can get.
     """
     info, players = evaluator.info, [*policies, *baselines]
-    may_stop = baselines and config.metric == RETURN and not (config.limits or info.teams)
-    count = max(config.episodes, _FEWEST_TO_STOP) if may_stop and not info.is_wide else len(seeds)
-    scores: list[Any] = evaluator.run_each(
-        players, seeds[:count], observers, may_fail_from=len(policies)
-    )
-    while more := seeds[count : 2 * count]:
-        if any(isinstance(each, Exception) for each in scores):
-            break
-        best = max(scores[: len(policies)], key=lambda score: score.mean_return).returns
-        rivals = [x.returns for x in scores[: len(policies)] if (x.returns != best).any()]
-        rivals += [x.returns for x in scores[len(policies) :]]
-        if all(is_settled(best, each) for each in rivals):
-            break
-        added = evaluator.run_each(players, more, observers, may_fail_from=len(policies))
-        scores = [
-            new if isinstance(new, Exception) else Score.joined([old, new])
-            for old, new in zip(scores, added, strict=True)
-        ]
-        count *= 2
+    needs_all = config.metric != RETURN or config.limits or info.teams or info.is_wide
+    first = seeds if needs_all or not baselines else seeds[: max(config.episodes, _FEWEST_TO_STOP)]
+    scores: list[Any] = evaluator.run_each(players, first, observers, may_fail_from=len(policies))
+
+    def needs_more(index: int) -> bool:
+        if isinstance(scores[index], Exception) or len(scores[index].seeds) == len(seeds):
+            return False
+        best = max(scores[: len(policies)], key=lambda score: score.mean_return)
+        return index < len(policies) or not is_settled(best.returns, scores[index].returns)
+
+    # A baseline that had stopped catches up if a later episode of the policy unsettles the lead.
+    while waiting := list(filter(needs_more, range(len(players)))):
+        done = min(len(scores[index].seeds) for index in waiting)
+        playing = [index for index in waiting if len(scores[index].seeds) == done]
+        has_policies = playing[0] == 0
+        added = evaluator.run_each(
+            [players[index] for index in playing],
+            seeds[done : 2 * done],
+            observers if has_policies else (),
+            may_fail_from=len(policies) if has_policies else 0,
+        )
+        for index, new in zip(playing, added, strict=True):
+            old = scores[index]
+            scores[index] = new if isinstance(new, Exception) else Score.joined([old, new])
     return scores
 
 
 def judge(
     evaluator: Evaluator,
     config: EvaluationConfig,
-    last: Policy[Any],
-    picked: Policy[Any] | None,
+    last: Policy,
+    picked: Policy | None,
     plan: VerdictPlan,
     *,
     first_seed: int,
@@ -287,4 +297,14 @@ def judge(
     causes = {
         name: f"{type(x).__name__}: {' '.join(str(x).split()):.200}" for name, x in failures.items()
     }
-    return Judgement(metric, last=of_last, best=best, baselines=baselines, share_at_bound=bounds.share, opponents=evaluator.opponents, sampled=sampled, failures=causes, has_searched=plan.searched > 0)
+    return Judgement(
+        metric,
+        last=of_last,
+        best=best,
+        baselines=baselines,
+        share_at_bound=bounds.share,
+        opponents=evaluator.opponents,
+        sampled=sampled,
+        failures=causes,
+        has_searched=plan.searched > 0,
+    )

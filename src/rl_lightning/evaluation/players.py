@@ -93,7 +93,7 @@ class _TeamsRule(Rule):
         return self._others | {self._teams[seen.agent]: super()._choose(seen, rng)}
 
 
-def policy_of(player: Any) -> Policy[Any] | None:
+def policy_of(player: Any) -> Policy | None:
     """Return the policy of a policy or an algorithm, and None for any other player."""
     policy = getattr(player, "policy", player)
     return policy if isinstance(policy, Policy) else None

@@ -46,7 +46,7 @@ class Recording:
 
 
 def record(
-    policy: Policy[Any] | str | os.PathLike[str] | Callable[[Any], Any],
+    policy: Policy | str | os.PathLike[str] | Callable[[Any], Any],
     env: Any = None,
     *,
     episodes: int,

@@ -187,10 +187,12 @@ class Margin:
 
 
 def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
-    """Compare two players on the same episodes.
+    """Compare two players on the episodes that both have played.
 
     Where the metric always ties, the return decides.
     """
+    shared = min(len(ours.seeds), len(theirs.seeds))
+    ours, theirs = ours.split(shared)[0], theirs.split(shared)[0]
     own, other = ours.each(metric), theirs.each(metric)
     is_paired = np.isfinite(own) & np.isfinite(other)
     own, other = own[is_paired], other[is_paired]
@@ -204,14 +206,15 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
 
 
 def is_settled(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Return whether paired returns differ so clearly that no more episodes need be played.
+    """Return whether our returns differ so clearly from theirs that they need play no more.
 
-    Early looks ask for so much confidence that the last can keep its 95% (Haybittle and Peto).
-    Student's interval is blind to a rare disaster, so the lead has to survive one more episode,
-    in which the leader gets the lowest return of all and the other the highest.
+    Theirs are of our first episodes. Early looks ask for so much confidence that the last can
+    keep its 95% (Haybittle and Peto). Student's interval is blind to a rare disaster, so the lead
+    has to survive one more episode, in which the leader gets the lowest return that either has
+    had, and the other the highest.
     """
-    differences = ours - theirs
-    disaster = -np.sign(differences.mean()) * np.ptp([ours, theirs])
+    differences = ours[: len(theirs)] - theirs
+    disaster = -np.sign(differences.mean()) * np.ptp(np.append(ours, theirs))
     low, high = interval_of_mean(np.append(differences, disaster), _CONFIDENCE_TO_STOP)
     return low > 0 or high < 0
 
@@ -271,12 +274,13 @@ def describe_verdict(margins: Mapping[str, Margin]) -> str:
     return f"unclear against {names}" if verdict == "unclear" else f"{verdict} than {names}"
 
 
-def describe_margin(name: str, margin: Margin) -> str:
-    """Put the comparison with one baseline into words."""
+def describe_margin(name: str, margin: Margin, first: int | None = None) -> str:
+    """Put the comparison with one baseline into words. It may have played only the `first`."""
+    episodes = "" if first is None else f" on the first {first}"
     metric = "" if margin.metric == RETURN else f" {margin.metric}"
-    over = ", over a limit" * margin.over_limits[1]
-    difference = "+" * (margin.difference > 0) + format_return(margin.difference)
+    over = ", over a limit" if margin.over_limits[1] else ""
+    difference = ("+" if margin.difference > 0 else "") + format_return(margin.difference)
     return (
-        f"{name} scores {format_return(margin.score)}{metric}{over}: "
+        f"{name} scores {format_return(margin.score)}{metric}{over}{episodes}: "
         f"a lead of {difference} ({describe_interval(margin.interval)})"
     )

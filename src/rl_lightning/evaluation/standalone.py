@@ -155,7 +155,7 @@ def assess(
 
 
 def evaluate(
-    policy_or_path: Policy[Any] | str | os.PathLike[str] | Callable[..., Any],
+    policy_or_path: Policy | str | os.PathLike[str] | Callable[..., Any],
     env: Any = None,
     episodes: int | None = None,
     seed: int = 0,
@@ -205,7 +205,7 @@ def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
 
 def prepare(
     subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
-) -> tuple[Policy[Any] | Baseline, EnvConfig, EvaluationConfig]:
+) -> tuple[Policy | Baseline, EnvConfig, EvaluationConfig]:
     """Return the player, where to play it and how, from the arguments of `evaluate`."""
     settings_given, controller = {}, env.controller if isinstance(env, EnvConfig) else None
     if isinstance(env, EnvChanges):
@@ -264,7 +264,7 @@ def _is_path(subject: Any) -> bool:
 
 def read_player(
     subject: Any, *, needs_file: bool, trust_code: bool
-) -> tuple[Policy[Any] | Baseline, Mapping[str, Any], SettingsFile | None]:
+) -> tuple[Policy | Baseline, Mapping[str, Any], SettingsFile | None]:
     """Return the player, the settings that it was trained with as far as known, and their file."""
     path: Any
     if _is_path(subject):

@@ -118,8 +118,7 @@ class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
         """Run as graphs whatever else than the update repeats on a device with fixed shapes."""
 
     def recurs(self, batch: Batch) -> bool:
-        """Return whether batches of this shape come so often that a graph should be built for them.
-        """
+        """Return whether batches of this shape come often enough to earn a graph."""
         return True
 
     @property

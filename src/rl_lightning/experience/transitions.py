@@ -28,7 +28,7 @@ class Inputs:
     """Normalises stored observations for the networks, and says which keys they read."""
 
     def __init__(
-        self, policy: Policy[Any], fields: Sequence[Field], *others: ObservationNormalizer
+        self, policy: Policy, fields: Sequence[Field], *others: ObservationNormalizer
     ) -> None:
         """`fields` may be more than the policy's, and `others` normalise the rest."""
         self.policy, self.fields = policy, tuple(fields)

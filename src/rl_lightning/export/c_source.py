@@ -109,6 +109,8 @@ int {name}_act(const float *observation, {mask}float *action) {{
 
 
 class CSource(NamedTuple):
+    """A policy as the text of a C file and its header."""
+
     name: str
     """What its functions' names begin with."""
     header: str
@@ -124,7 +126,7 @@ def _sizes(ports: Sequence[Port]) -> list[int]:
 class _Flat(Greedy):
     """All of an observation as one array of floats, and likewise an action."""
 
-    def __init__(self, policy: Policy[Any]) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.seen = [port for port in observation_ports(policy) if port.name != MASK]
         self.done = action_ports(policy)
@@ -156,7 +158,9 @@ def _layout(array: str, ports: Sequence[Port]) -> Iterator[str]:
     first = 0
     for port, size in zip(ports, _sizes(ports), strict=True):
         places = f"{first}..{first + size - 1}" if size > 1 else str(first)
-        yield f"{array}[{places}]: {port.key}" + f", {port.shape} by rows" * (len(port.shape) > 1)
+        yield f"{array}[{places}]: {port.key}" + (
+            f", {port.shape} by rows" if len(port.shape) > 1 else ""
+        )
         first += size
 
 
@@ -204,8 +208,8 @@ def _network_code(function: _Flat, name: str) -> str:
     )
 
 
-def to_c(policy: Policy[Any], header: Path, notes: Sequence[str] = ()) -> CSource:
-    """The code includes `header` by its name. `notes` go into a comment."""
+def to_c(policy: Policy, header: Path, notes: Sequence[str] = ()) -> CSource:
+    """Generate C for a policy. The code includes `header` by name, and `notes` are a comment."""
     if not re.fullmatch(r"[A-Za-z][\w.-]*", header.stem, re.ASCII):
         raise InputError("the name of a C file should be a letter, then letters, digits, _ . or -")
     function, name = _Flat(policy), re.sub(r"\W", "_", header.stem)
@@ -217,7 +221,7 @@ def to_c(policy: Policy[Any], header: Path, notes: Sequence[str] = ()) -> CSourc
         "MEMORY": state_size(policy),
     }
     arguments = (
-        f"({'const ' * (port in function.inputs)}{port.dtype.removesuffix('32')} "
+        f"({'const ' if port in function.inputs else ''}{port.dtype.removesuffix('32')} "
         f"(*)[{port.shape[0]}]){port.name}"
         for port in (*function.inputs, *function.outputs)
     )
@@ -226,8 +230,8 @@ def to_c(policy: Policy[Any], header: Path, notes: Sequence[str] = ()) -> CSourc
         "NAME": name.upper(),
         "notes": "\n".join(map(_as_comment, [*layout, *notes])),
         "sizes": "\n".join(f"#define {name.upper()}_{k}_SIZE {x}" for k, x in sizes.items()),
-        "mask": f"const bool *{MASK}, " * policy.masked,
-        "mask_argument": f"{MASK}, " * policy.masked,
+        "mask": f"const bool *{MASK}, " if policy.masked else "",
+        "mask_argument": f"{MASK}, " if policy.masked else "",
         "arguments": ", ".join(arguments),
     }
     network = _network_code(function, f"{name}_network")
@@ -236,13 +240,14 @@ def to_c(policy: Policy[Any], header: Path, notes: Sequence[str] = ()) -> CSourc
 
 
 def c_compiler() -> list[str]:
+    """Return the command of the C compiler, or refuse to go on without one."""
     command = shlex.split(os.environ.get("CC") or "cc")
     if shutil.which(command[0]) is None:
         raise InputError(f"there is no C compiler, {command[0]}, to check the file with; set CC")
     return command
 
 
-def verify_c(policy: Policy[Any], source: CSource, header: Path) -> float:
+def verify_c(policy: Policy, source: CSource, header: Path) -> float:
     """Compile it, and give its `largest_difference`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, header.name).write_text(source.header)

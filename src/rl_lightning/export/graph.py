@@ -40,49 +40,54 @@ def _name(root: str, path: KeyPath) -> str:
     return ".".join(map(str, (root, *path)))
 
 
-def _input_fields(policy: Policy[Any]) -> tuple[Field, ...]:
+def _input_fields(policy: Policy) -> tuple[Field, ...]:
     """An export cannot run a controller, so it is given that one's action."""
     added = (x for x in policy.fields if x.origin == "action" and x.key == CONTROLLER)
     return *given_fields(policy.fields), *added
 
 
-def observation_ports(policy: Policy[Any]) -> list[Port]:
-    """Those of the observation, the controller's action, and the mask."""
+def observation_ports(policy: Policy) -> list[Port]:
+    """Return the inputs for the observation, the controller's action, and the mask."""
     ports = [
         Port(
             f.key if f.origin == "action" else _name("observation", f.path), f.key, f.shape, f.dtype
         )
         for f in _input_fields(policy)
     ]
-    return ports + [Port(MASK, MASK, (policy.actions.mask_size,), "bool")] * policy.masked
+    return ports + (
+        [Port(MASK, MASK, (policy.actions.mask_size,), "bool")] if policy.masked else []
+    )
 
 
-def action_ports(policy: Policy[Any]) -> list[Port]:
+def action_ports(policy: Policy) -> list[Port]:
+    """Return an output for each part of the action."""
     return [Port(_name("action", p.path), p.key, p.shape, p.dtype) for p in policy.actions.parts]
 
 
-def state_size(policy: Policy[Any]) -> int:
-    """The policy's memory, then with `max_change` the last Box values less those at rest."""
+def state_size(policy: Policy) -> int:
+    """Return the size of the state: the hidden state, then any previous rate-limited action."""
     actions = policy.actions
     return policy.memory_size + actions.continuous_size * (actions.max_change is not None)
 
 
-def _memory_ports(policy: Policy[Any], name: str) -> list[Port]:
+def _memory_ports(policy: Policy, name: str) -> list[Port]:
     return [Port(name, name, (size,), "float32")] if (size := state_size(policy)) else []
 
 
-def input_ports(policy: Policy[Any]) -> list[Port]:
+def input_ports(policy: Policy) -> list[Port]:
+    """Return all inputs of the exported function."""
     return observation_ports(policy) + _memory_ports(policy, MEMORY)
 
 
-def output_ports(policy: Policy[Any]) -> list[Port]:
+def output_ports(policy: Policy) -> list[Port]:
+    """Return all outputs of the exported function."""
     return action_ports(policy) + _memory_ports(policy, NEXT_MEMORY)
 
 
 class Greedy(nn.Module):
-    """From a tensor for each of `inputs` to one for each of `outputs`."""
+    """The greedy policy as a module, from a tensor for each input to one for each output."""
 
-    def __init__(self, policy: Policy[Any]) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy).cpu()
         if policy.actions.choose_from:
@@ -94,7 +99,10 @@ class Greedy(nn.Module):
         return self.act(inputs, self.accepts(inputs))
 
     def accepts(self, inputs: list[Tensor]) -> Tensor:
-        """[batch, 1]: whether `Policy.act` would take each row. Any input may be floats."""
+        """Return whether `Policy.act` would take each row, as [batch, 1].
+
+        Any input may be floats.
+        """
         fields, policy = _input_fields(self.policy), self.policy
         checks = [_is_readable(field, x.float()) for field, x in zip(fields, inputs, strict=False)]
         if policy.masked:
@@ -107,7 +115,10 @@ class Greedy(nn.Module):
         return functools.reduce(torch.add, faults) < 0.5
 
     def act(self, inputs: list[Tensor], accepted: Tensor) -> list[Tensor]:
-        """A row that is not accepted keeps its memory, and moves to the controller's or to rest."""
+        """Act.
+
+        A row that is not accepted keeps its state, and moves to the controller's or to rest.
+        """
         policy, actions, size = self.policy, self.policy.actions, self.policy.memory_size
         observations = dict(zip(self._keys, inputs, strict=False))
         for field in given_fields(policy.fields):
@@ -171,7 +182,7 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _entity_axes(policy: Policy[Any]) -> dict[str, dict[int, Any]]:
+def _entity_axes(policy: Policy) -> dict[str, dict[int, Any]]:
     """By key, the axes whose size follows the number of entities."""
     axes: dict[str, dict[int, Any]] = {}
     for index, field in enumerate(policy.fields):
@@ -185,13 +196,13 @@ def _entity_axes(policy: Policy[Any]) -> dict[str, dict[int, Any]]:
     return axes
 
 
-def to_onnx(policy: Policy[Any], *, raises: bool = False) -> "onnx.ModelProto":
-    """The greedy policy, for batches of any size. On a bad input it `raises`, or else rests."""
+def to_onnx(policy: Policy, *, raises: bool = False) -> "onnx.ModelProto":
+    """Export the greedy policy, for batches of any size. On a bad input it `raises`, or rests."""
     return as_model((Raising if raises else Greedy)(policy), rows=None)
 
 
 def as_model(function: Greedy, rows: int | None) -> "onnx.ModelProto":
-    """For batches of so many rows, or of any."""
+    """Export a function as an ONNX model, for batches of so many rows, or of any."""
     ports, batch = function.inputs, torch.export.Dim("batch")
     axes = _entity_axes(function.policy)
     # A batch of 1 would be taken for a constant.

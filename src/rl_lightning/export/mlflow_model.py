@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def _schema(ports: Sequence[Port]) -> "Schema":
 
 def log_model(
     client: "MlflowClient",
-    policy: Policy[Any],
+    policy: Policy,
     model: "onnx.ModelProto",
     *,
     env: str,

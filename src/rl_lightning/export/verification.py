@@ -25,7 +25,7 @@ _BATCH_SIZES, _STEPS = (1, 63), 4
 OBSERVATIONS = sum(_BATCH_SIZES) * _STEPS
 
 
-def _sample_field(policy: Policy[Any], field: Field, size: int, rng: np.random.Generator) -> Any:
+def _sample_field(policy: Policy, field: Field, size: int, rng: np.random.Generator) -> Any:
     shape = (size, *field.shape)
     if isinstance(field, EntityField):
         flags, features, edges = field.split(tables := np.zeros(shape))
@@ -52,7 +52,7 @@ def _sample_field(policy: Policy[Any], field: Field, size: int, rng: np.random.G
 
 
 def _sample_vectors(
-    policy: Policy[Any], field: Field, shape: tuple[int, ...], rng: np.random.Generator
+    policy: Policy, field: Field, shape: tuple[int, ...], rng: np.random.Generator
 ) -> Any:
     values = rng.standard_t(3, shape)  # its tails reach the normaliser's clip
     moments = policy.normalizer.by_key().get(field.key)
@@ -62,8 +62,8 @@ def _sample_vectors(
     return moments.mean.numpy(force=True) + std.numpy(force=True) * values
 
 
-def sample_observations(policy: Policy[Any], size: int, rng: np.random.Generator) -> Arrays:
-    """A batch like those the policy was trained on, made without its environment."""
+def sample_observations(policy: Policy, size: int, rng: np.random.Generator) -> Arrays:
+    """Make up a batch like those that the policy was trained on, without its environment."""
     batch = {f.key: _sample_field(policy, f, size, rng).astype(f.dtype) for f in policy.fields}
     if policy.actions.controller is not None:
         raw = rng.uniform(-1.1, 1.1, batch[CONTROLLER].shape)
@@ -100,9 +100,7 @@ def _scores_of(choices: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.where(is_chosen, scores, -np.inf).max(1, initial=-np.inf)
 
 
-def _errors(
-    policy: Policy[Any], batch: Arrays, memory: Any, got: Arrays
-) -> tuple[list[float], Any]:
+def _errors(policy: Policy, batch: Arrays, memory: Any, got: Arrays) -> tuple[list[float], Any]:
     """The differences at one step, and the policy's next memory."""
     actions, observations = policy.actions, to_tensors(batch, policy.device)
     raw, next_memory = policy(observations, memory)
@@ -131,8 +129,8 @@ def _errors(
     return errors, next_memory
 
 
-def verify(policy: Policy[Any], model: bytes) -> float:
-    """Of an ONNX model, run by onnxruntime."""
+def verify(policy: Policy, model: bytes) -> float:
+    """Run an ONNX model in onnxruntime, and return its largest difference from the policy."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -147,8 +145,10 @@ def verify(policy: Policy[Any], model: bytes) -> float:
 
 
 @torch.no_grad()
-def largest_difference(policy: Policy[Any], run: Callable[[Arrays], Arrays], what: str) -> float:
-    """On random sequences, relative where values exceed 1. `run` has arrays by their ports' names.
+def largest_difference(policy: Policy, run: Callable[[Arrays], Arrays], what: str) -> float:
+    """Return how far an export's actions are from the policy's.
+
+    On random sequences, relative where values exceed 1. `run` has arrays by their ports' names.
 
     Raises `RunError` if that is above the tolerance.
     """

@@ -17,13 +17,13 @@ from rl_lightning.spaces.fields import MASK, Arrays
 _SMALL = 300_000
 
 
-def is_small(policy: Policy[Any]) -> bool:
+def is_small(policy: Policy) -> bool:
     """Return whether a policy is so small that overhead costs more than its arithmetic."""
     has_images = any(field.kind == "image" for field in policy.fields)
     return not has_images and sum(weight.numel() for weight in policy.parameters()) <= _SMALL
 
 
-def why_not_compiled(policy: Policy[Any]) -> str | None:
+def why_not_compiled(policy: Policy) -> str | None:
     """Return what keeps `CompiledActor` from running this policy, if anything does."""
     if len(policy.each()) > 1:
         return "each team has a policy"
@@ -49,7 +49,7 @@ def why_not_compiled(policy: Policy[Any]) -> str | None:
 class HostActor(PolicyActor):
     """Acts from a CPU copy of a small policy on a GPU, which saves two transfers a step."""
 
-    def __init__(self, policy: Policy[Any]) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self._live, self._is_small, self._fingerprint = (
             policy,
@@ -73,7 +73,7 @@ class CompiledActor(PolicyActor):
 
     takes_tensors = False
 
-    def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
+    def __init__(self, policy: Policy, *, sample: bool = True) -> None:
         super().__init__(policy, sample=sample)
         network, head, self._fingerprint = policy.network, policy.head, Fingerprint(policy)
         self.runs_in_kernel = True

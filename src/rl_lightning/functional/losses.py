@@ -1,5 +1,7 @@
 """The losses of policies and of values, and their targets."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss, mse_loss, smooth_l1_loss
@@ -19,7 +21,8 @@ def clipped_surrogate_loss(
 
     A dual clip c bounds it from below where A < 0: J = max(J, c A) (Ye et al., 2020).
     """
-    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
+    epsilon: Any = clip_range  # torch's stubs cannot tell that both bounds are of one type
+    clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
     objective = torch.minimum(ratio * advantages, clipped * advantages)
     if dual_clip is not None:
         objective = objective.where(advantages >= 0, objective.maximum(dual_clip * advantages))

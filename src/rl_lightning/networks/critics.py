@@ -68,7 +68,7 @@ class CriticSpec:
             residual=False,
         )
 
-    def normalizer(self, policy: Policy[Any]) -> ObservationNormalizer:
+    def normalizer(self, policy: Policy) -> ObservationNormalizer:
         """Build a normaliser for the observation keys that only the critic sees."""
         return normalizer_for([f for f in self.fields if f not in policy.fields], self.config)
 
@@ -79,7 +79,7 @@ class ValueCritic(nn.Module):
     Those are the returns' own units until `update_units` is called.
     """
 
-    def __init__(self, policy: Policy[Any], streams: int, design: CriticSpec | None = None) -> None:
+    def __init__(self, policy: Policy, streams: int, design: CriticSpec | None = None) -> None:
         super().__init__()
         design = design or CriticSpec(policy.fields, policy.config)
         self.returns = RunningMoments((streams,))
@@ -145,7 +145,7 @@ class QCritics(nn.ModuleList):
     """The return that each atom stands for."""
 
     def __init__(
-        self, policy: Policy[Any], design: CriticSpec | None = None, has_quantiles: bool = False
+        self, policy: Policy, design: CriticSpec | None = None, has_quantiles: bool = False
     ) -> None:
         design = design or CriticSpec(policy.fields, policy.config)
         config = design.config

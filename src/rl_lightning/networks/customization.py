@@ -86,7 +86,7 @@ def no_user_code() -> Iterator[None]:
 
 
 def computed_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Return the present value of each weight that is pruned or parametrised, under its plain name."""
+    """Return the present value of each pruned or parametrised weight, under its plain name."""
     weights: dict[str, Tensor] = {}
     for prefix, part in module.named_modules():
         names = list(getattr(part, "parametrizations", ()))

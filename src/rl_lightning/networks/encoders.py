@@ -115,7 +115,8 @@ class Encoder(nn.ModuleList):
 
     def __init__(self, fields: Sequence[Field], config: NetworkConfig) -> None:
         self.keys = [field.key for field in fields]
-        for key in config.encoders.keys() - self.keys:
+        if unknown := config.encoders.keys() - self.keys:
+            key = min(unknown)
             raise SettingError("network.encoders", f"no key {key}; {suggestion(key, self.keys)}")
         sets = [f for f in fields if isinstance(f, EntityField) and not _has_own_encoder(f, config)]
         plain = {field.key: FieldEncoder(field, config) for field in fields if field not in sets}

@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
+from typing_extensions import TypeVar
 
 from rl_lightning.core.components import Component
 from rl_lightning.core.errors import InputError
@@ -244,7 +244,7 @@ HEADS: dict[str, type[Head]] = {
 
 
 _USERS_OF_VARIANT = {"dueling": "DQN, QRDQN and PQN", "simplex": "PPO and A2C"}
-HeadType = TypeVar("HeadType", bound=Head, covariant=True)
+HeadType = TypeVar("HeadType", bound=Head, default=Head, covariant=True)
 
 
 def make_head(kind: type[HeadType], actions: Actions, config: NetworkConfig) -> HeadType:

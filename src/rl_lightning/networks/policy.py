@@ -176,11 +176,11 @@ class Policy(nn.Module, Generic[HeadType]):
         """The observations and actions that it was made for."""
         return Spaces(self.fields, self.actions.parts, self.masked, self.has_inferred_spaces)
 
-    def each(self) -> "list[Policy[Any]]":
+    def each(self) -> "list[Policy]":
         """Return a list of itself, or where there are teams, of each team's policy."""
         return [self]
 
-    def playing(self, agent: Hashable) -> "Policy[Any]":
+    def playing(self, agent: Hashable) -> "Policy":
         """Return itself, or where there are teams, the policy of this agent's team."""
         return self
 
@@ -320,12 +320,12 @@ class PolicyActor(LearningActor):
 
     takes_tensors = True
 
-    def __init__(self, policy: Policy[Any], *, sample: bool = True) -> None:
+    def __init__(self, policy: Policy, *, sample: bool = True) -> None:
         self.policy, self.samples = policy, sample
         self.fields, self.actions = policy.fields, policy.actions
         self.reads_masks, self.memory_size = policy.masked, policy.memory_size
         self.keeps_states = not policy.config.window
-        self._members: dict[Policy[Any], PolicyActor] = {}
+        self._members: dict[Policy, PolicyActor] = {}
         self.graph: Callable[..., tuple[Tensor, Tensor | None]] | None = None
         """Stands in for `choose`, where a graph has been made of that."""
 

@@ -21,7 +21,7 @@ class TeamPolicies(Policy[Any]):
     """
 
     def __init__(
-        self, members: Mapping[str, Policy[Any]], agents: Mapping[str, Sequence[Hashable]]
+        self, members: Mapping[str, Policy], agents: Mapping[str, Sequence[Hashable]]
     ) -> None:
         nn.Module.__init__(self)
         # A list, since a team may have the name of any attribute.
@@ -44,10 +44,10 @@ class TeamPolicies(Policy[Any]):
     def device(self) -> torch.device:
         return self.each()[0].device
 
-    def each(self) -> list[Policy[Any]]:
+    def each(self) -> list[Policy]:
         return list(self.by_team.values())
 
-    def playing(self, agent: Hashable) -> Policy[Any]:
+    def playing(self, agent: Hashable) -> Policy:
         for team, agents in self.agents.items():
             if str(agent) in agents:
                 return self.by_team[team]

@@ -268,8 +268,8 @@ def fell_from_best(run: Evidence) -> str | None:
     falling = f"{{kind: linear, start: {min(run.rate / 3, 1e-3):.1e}, end: 0}}"
     return (
         f"The policy fell from an earlier best: from {format_return(best.mean_return)} to "
-        f"{format_return(last.mean_return)}. Use best.ckpt, and try a rate that is lower and "
-        f"falls, with model.optimizer.lr '{falling}'."
+        f"{format_return(last.mean_return)}. Use best.ckpt, and try a lower learning rate "
+        f"that falls, with model.optimizer.lr '{falling}'."
     )
 
 
@@ -296,8 +296,13 @@ Rule = Callable[[Evidence], str | None]
 ROOT_CAUSES: tuple[Rule, ...] = (no_reward, wins_by_ending, updates_too_large, updates_too_small)
 """The first of these that holds would explain every other sign, so it is given alone."""
 SIGNS: tuple[Rule, ...] = (
-    *(stuck_at_a_bound, entropy_gone, critic_explains_nothing, discount_too_short),
-    *(greedy_below_sampled, fell_from_best, still_rising),
+    stuck_at_a_bound,
+    entropy_gone,
+    critic_explains_nothing,
+    discount_too_short,
+    greedy_below_sampled,
+    fell_from_best,
+    still_rising,
 )
 
 
@@ -324,6 +329,7 @@ def _without_a_cause(run: Evidence) -> str:
 
 def advise(run: Evidence) -> list[str]:
     """Return every piece of advice that applies to a run."""
+
     def sentences(rules: tuple[Rule, ...]) -> list[str]:
         return [sentence for rule in rules if (sentence := rule(run))]
 

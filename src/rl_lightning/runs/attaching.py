@@ -34,7 +34,7 @@ def _attached_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config, with the simulator in place of its env, and with no evaluations."""
     settings = flatten(merged := merge({}, config))
     if is_auto(merged):
-        raise InputError("attach cannot race auto.yaml's candidates; give one, as efficient.yaml")
+        raise InputError("attach cannot try auto.yaml's candidates; give one, as efficient.yaml")
     if "evaluation.every" in chosen_keys(config) and settings["model.init_args.evaluation.every"]:
         problem = "should be null under attach, which cannot start episodes to evaluate in"
         raise SettingError("model.evaluation.every", problem)

@@ -16,8 +16,15 @@ WITHIN_LIMITS = "eval/within_limits"
 """1 for an evaluation that met the limits, and 0 for one that did not."""
 
 _KEPT = (
-    *("rollout/episode_return", "rollout/episode_length", "eval/mean_return", WITHIN_LIMITS),
-    *("policy/kl", "policy/entropy", "value/explained_variance", WEIGHT_SIZE, WEIGHT_CHANGE),
+    "rollout/episode_return",
+    "rollout/episode_length",
+    "eval/mean_return",
+    WITHIN_LIMITS,
+    "policy/kl",
+    "policy/entropy",
+    "value/explained_variance",
+    WEIGHT_SIZE,
+    WEIGHT_CHANGE,
 )
 _MOST_POINTS = 50
 
@@ -58,7 +65,7 @@ class History:
                     _merge_a_pair(points)
 
     @torch.no_grad()
-    def add_weights(self, step: int, policy: Policy[Any]) -> None:
+    def add_weights(self, step: int, policy: Policy) -> None:
         """Add the size of the policy's weights, and how far they moved since the last call."""
         networks = nn.ModuleList(each.network for each in policy.each())
         learning = [each.flatten() for each in networks.parameters() if each.requires_grad]
@@ -85,7 +92,6 @@ class History:
         return sum(value * reports for _, value, reports in self.points.get(name, []))
 
     def mean(self, name: str, start: float = 0.0, end: float = 1.0) -> float:
-        """Return the mean of `values`, or NaN if there are none, so that any comparison is false.
-        """
+        """Return the mean of `values`, or NaN without any, so that any comparison is false."""
         values = self.values(name, start, end)
         return float(values.mean()) if len(values) else np.nan

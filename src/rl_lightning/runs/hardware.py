@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from rl_lightning.core.errors import first_line
+from rl_lightning.core.output import counted
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.placement import local_rank
@@ -56,7 +57,7 @@ def _indices(devices: Any) -> list[int] | None:
 
 
 def _chosen_gpus(devices: Any, count: int) -> list[int]:
-    has = f"this machine has {count} GPU{'s' * (count != 1)}"
+    has = f"this machine has {counted(count, 'GPU')}"
     if (indices := _indices(devices)) is not None:
         if any(index >= count for index in indices):
             numbers = f", numbered from 0 to {count - 1}" if count > 1 else ", number 0"

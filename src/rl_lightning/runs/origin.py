@@ -59,15 +59,13 @@ class Origin:
         return newest if set(newest.ids) & set(self.ids) else None
 
     def newest_of_its_run(self) -> "Origin | None":
-        """Return the last.ckpt of its run: beside it in a run's folder, or else where it was saved.
-        """
+        """Return its run's last.ckpt: beside it in a run's folder, or else where it was saved."""
         if run_folder_of(self.path) or self.path.with_name(METRICS).is_file():
             return self.newest_in(self.path.parent)
         home = Path(self.folder or ROOT)
         return self.newest_in(home) if run_folder_of(home / LAST) else None
 
     def is_also_in(self, other: str | None, folder: Path) -> bool:
-        """Return whether `other` is a second folder of this run, of which `folder` is then a copy.
-        """
+        """Return whether `other` is a second folder of this run, so that `folder` is a copy."""
         is_second = other is not None and Path(other).resolve() != folder.resolve()
         return is_second and self.newest_in(Path(str(other))) is not None

@@ -22,8 +22,12 @@ from rl_lightning.settings.merge import merge
 # With other values of these, the same weights would be another policy.
 _BINDING = ("activation", "normalize_observations", "unit_free")
 _PARENTS_OWN = (
-    *("run", "init_from", "freeze"),
-    *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
+    "run",
+    "init_from",
+    "freeze",
+    "trainer.max_epochs",
+    "trainer.max_steps",
+    "trainer.max_time",
 )
 
 
@@ -42,11 +46,10 @@ class Parent:
         self.path, self.checkpoint, self.notes = path, checkpoint, Notes()
         self._file = SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE)
         self._network = complete(fields_of(NetworkConfig), checkpoint[SECTION]["policy"]["network"])
-        self._keeps_spread = True
+        self._keeps_std = True
 
     def complete(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Return the config with the parent's network, and all its settings if it names no algorithm.
-        """
+        """Add the parent's network to a config, and all its settings if that names no algorithm."""
         if "class_path" not in config.get("model", {}):
             config = over_saved_config(config, self._file, without=_PARENTS_OWN)
         cls = algorithm_class(config["model"]["class_path"])
@@ -73,9 +76,7 @@ class Parent:
                     f"network.{key} is {theirs[key]}, not {given[key]}, as the weights in "
                     f"{self.path} depend on it."
                 )
-        self._keeps_spread = (
-            given.get("initial_std", theirs["initial_std"]) == theirs["initial_std"]
-        )
+        self._keeps_std = given.get("initial_std", theirs["initial_std"]) == theirs["initial_std"]
         config = merge(config, {})
         own = {key: value for key, value in given.items() if key not in inherited}
         config["model"]["init_args"] = arguments | {"network": own}
@@ -92,7 +93,7 @@ class Parent:
             algorithm,
             self.checkpoint,
             self.path,
-            with_spread=self._keeps_spread,
+            with_std=self._keeps_std,
             with_critics=bool(unit)
             and _units_of_value(saved) == _units_of_value(algorithm.settings),
             # A running unit comes with the critics.
@@ -101,7 +102,7 @@ class Parent:
         afresh = [
             *transfer.left,
             "optimizer",
-            *["replay"] * hasattr(algorithm, "replay"),
+            *(["replay"] if hasattr(algorithm, "replay") else []),
             "step count",
         ]
         self.notes.facts += [

@@ -154,7 +154,8 @@ def _changes(
         was = changes["seed_everything"][0]
         problem = f"cannot change on resume, as the saved generators carry on; it was {was}"
         raise SettingError("seed_everything", problem)
-    for key in changes.keys() & _FINE_TUNING:
+    if fixed := changes.keys() & _FINE_TUNING:
+        key = min(fixed)
         problem = f"cannot change on resume, and was {changes[key][0]}; leave out --ckpt_path"
         raise SettingError(key, f"{problem} to start a new run")
     return changes

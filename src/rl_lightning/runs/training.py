@@ -81,7 +81,7 @@ class Outcome:
     findings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The verdict and the scores in words, by their labels in the summary."""
     is_finished: bool = False
-    """Whether it spent its budget, which for a race may leave a few steps over."""
+    """Whether it spent its budget, which for `auto.yaml` may leave a few steps over."""
 
 
 @contextlib.contextmanager

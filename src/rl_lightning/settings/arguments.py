@@ -35,7 +35,7 @@ class Arguments:
     def add(
         self, parameters: Parameters, given: Mapping[str, Any], checked: dict[str, Any]
     ) -> None:
-        """The next constructor's: `given` as it was called, and `checked` as it goes on."""
+        """Add the next constructor's arguments: `given` as called, and `checked` as they go on."""
         named = _named(parameters)
         values = {name: parameter.default for name, parameter in named.items()} | checked
         users = {name for name in values if self._is_the_users(name, given)}
@@ -82,6 +82,7 @@ class Arguments:
 
 
 def arguments_of(instance: object) -> Arguments:
+    """Return the record of what an object was built with."""
     return vars(instance).setdefault("_arguments", Arguments())
 
 
@@ -109,7 +110,7 @@ def _takes_keywords(parameters: Parameters) -> bool:
 
 
 def parameters_of(cls: type) -> Parameters:
-    """A constructor's parameters, and those of the parents that its `**kwargs` reach."""
+    """Return a constructor's parameters, and those of the parents that its `**kwargs` reach."""
     found: dict[str, Parameter] = {}
     for base in cls.__mro__:
         if inspect.isfunction(init := vars(base).get("__init__")):

@@ -60,6 +60,7 @@ def _is_small(value: Any) -> bool:
 
 
 def unsaved(value: Any) -> str:
+    """Return the mark that stands for a value which cannot be saved."""
     return f"{PREFIX}unsaved({name_of(value)!r})"
 
 
@@ -87,7 +88,7 @@ def _holds_secret(name: Any, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
 
 
 def concealed(settings: Any, name: Any = "", depth: int = 2 * _MAX_PLAIN_DEPTH) -> Any:
-    """Settings with a mark in place of each secret. Those that hold none are not copied."""
+    """Put a mark in place of each secret. Settings that hold none are not copied."""
     if not _holds_secret(name, settings, depth):
         return settings
     if type(settings) is dict and not names_secret(name):
@@ -98,7 +99,7 @@ def concealed(settings: Any, name: Any = "", depth: int = 2 * _MAX_PLAIN_DEPTH) 
 
 
 class SettingsEncoder:
-    """An annotation says what validation will turn back by itself, such as a list into a tuple."""
+    """Turns Python values into plain data, from which they come back exactly."""
 
     def __init__(self) -> None:
         self._writer = Writer()
@@ -107,6 +108,10 @@ class SettingsEncoder:
         """The reprs of a text as format 2 wrote it, and as it is now. Both are of one value."""
 
     def setting(self, value: Any, annotation: Any) -> Any:
+        """Encode a setting.
+
+        Validation turns some things back by itself, such as a list into a tuple.
+        """
         options = {typing.get_origin(each) or each: each for each in alternatives(annotation)}
         kind = type(value)
         if dataclasses.is_dataclass(kind) and kind in options:
@@ -133,6 +138,7 @@ class SettingsEncoder:
         return self.value(value)
 
     def value(self, value: Any, name: Any = "") -> Any:
+        """Encode a value that has no annotation, such as one of an env's kwargs."""
         kind = type(value)
         is_group = kind is dict and _has_plain_keys(value) and not names_secret(name)
         is_split = (is_group or kind is list) and _is_small(value)
@@ -197,7 +203,7 @@ class SavedArguments:
 
     @property
     def warning(self) -> str | None:
-        """Names what no checkpoint of this algorithm will hold."""
+        """A message that names what no checkpoint of this algorithm will hold, or None."""
         lost = missing(self.init_args | self.settings, self.blobs, in_any_script=True)
         if not lost:
             return None
@@ -211,14 +217,14 @@ _SAVED: weakref.WeakKeyDictionary[Arguments, SavedArguments] = weakref.WeakKeyDi
 
 
 def saved_arguments(arguments: Arguments) -> SavedArguments:
-    """The first call takes the record, and later ones return it."""
+    """Return the arguments as a checkpoint stores them. The first call takes the record."""
     if arguments not in _SAVED:
         _SAVED[arguments] = SavedArguments(arguments)
     return _SAVED[arguments]
 
 
 def encode_config(config: Any, name: str = "") -> Any:
-    """A config that was put together in Python, ready for `dump_yaml`."""
+    """Encode a config that was put together in Python, ready for `dump_yaml`."""
     if type(config) is dict and all(type(key) is str for key in config) and not names_secret(name):
         return {key: encode_config(value, key) for key, value in config.items()}
     if type(config) is list and any(type(item) is dict for item in config):
@@ -246,7 +252,7 @@ def _children(value: Any, key: str, within: tuple[int, ...]) -> dict[Any, tuple[
 
 
 def references_in(saved: Any, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str, str]]:
-    """The dotted key, kind and name of each thing that the settings need from outside."""
+    """Yield the dotted key, kind and name of each thing that settings need from outside."""
     for key, text in _strings(saved, ""):
         if text.startswith(PREFIX):
             try:
@@ -265,7 +271,7 @@ def _is_out_of_reach(name: str, in_any_script: bool) -> bool:
 def missing(
     saved: Any, blobs: Mapping[str, bytes], *, in_any_script: bool = False
 ) -> dict[str, str]:
-    """By dotted key, what the settings name but do not hold.
+    """Return what the settings name but do not hold, by dotted key.
 
     What a script defines can be found by that script alone, so `in_any_script` counts it too.
     """
@@ -285,10 +291,12 @@ def missing(
 
 
 def listing(lost: Mapping[str, str]) -> str:
+    """List missing settings for a message."""
     return ", ".join(f"{key.removeprefix('model.init_args.')} ({lost[key]})" for key in lost)
 
 
 def refuse_missing(saved: Any, blobs: Mapping[str, bytes], holder: object, fix: str) -> None:
+    """Refuse settings that name a value which they do not hold."""
     if lost := missing(saved, blobs):
         raise InputError(f"{holder} does not hold {listing(lost)}; {fix}")
 
@@ -315,7 +323,7 @@ def _read_text(key: str, text: str, blobs: Mapping[str, bytes]) -> Any:
 
 
 def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
-    """The values that saved settings stand for. Any other object among them is passed on as it is.
+    """Return the values that saved settings stand for. Any other object is passed on as it is.
 
     This imports what they name, so settings from a file that is not trusted are checked first.
     """
@@ -323,7 +331,7 @@ def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
 
 
 def decode_stored(saved: Any, blobs: Mapping[str, bytes]) -> Any:
-    """Only the values that need `blobs`, so that the result stands without them."""
+    """Decode only the values that need `blobs`, so that the result stands without them."""
 
     def change(key: str, text: str) -> Any:
         needs_blobs = any(kind == "stored" for _, kind, _ in references_in(text, blobs))

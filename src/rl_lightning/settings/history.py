@@ -32,6 +32,8 @@ _ALWAYS_CHOSEN = (
 
 
 class Change(NamedTuple):
+    """A setting whose value differs from the saved one."""
+
     key: str
     old: Any
     new: Any
@@ -79,7 +81,7 @@ def complete(
 
 
 def saved_group(cls: type[T], saved: Mapping[str, Any]) -> T:
-    """A group from its saved settings, which any release may have written."""
+    """Build a group from its saved settings, which any release may have written."""
     return cls(**complete(fields_of(cls), saved, with_defaults=False))  # type: ignore[arg-type]
 
 
@@ -91,7 +93,7 @@ def _differ(old: Any, new: Any) -> bool:
 def changes(
     parameters: Parameters, old: Mapping[str, Any], new: Mapping[str, Any], *, fixed: bool = False
 ) -> Iterator[Change]:
-    """Each plain setting that differs, under its dotted key, judged by its own mark."""
+    """Yield each plain setting that differs, under its dotted key, judged by its own mark."""
     for name in {**old, **new}:
         before, after = old.get(name), new.get(name)
         parameter = parameters.get(name, Parameter("unknown", Parameter.KEYWORD_ONLY))
@@ -110,7 +112,7 @@ def changes(
 
 
 def is_inherited(key: str, saved: Any, given: Iterable[str]) -> bool:
-    """Whether a resume keeps a saved value that differs from the present one.
+    """Return whether a resume keeps a saved value that differs from the present one.
 
     It does where the user has chosen neither, as a default or a packaged config has changed then.
     """
@@ -124,7 +126,7 @@ def _names_no_code(value: Any) -> bool:
 
 
 def non_default_keys(parameters: Parameters, settings: Mapping[str, Any]) -> Iterator[str]:
-    """The dotted keys whose values `complete` would not have given, had they been missing."""
+    """Yield the dotted keys whose values `complete` would not have filled in."""
     filled = complete(parameters, {})
     for name, value in settings.items():
         inner = {}

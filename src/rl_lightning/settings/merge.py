@@ -91,12 +91,12 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
 
 
 def names_an_env(env: Mapping[str, Any]) -> bool:
-    """Whether these settings of the `env` group say which environment it is."""
+    """Return whether these settings of the `env` group say which environment it is."""
     return any(env.get(key) not in (None, "") for key in ENV_KEYS)
 
 
 def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `config` with `settings` laid over it.
+    """Return a copy of `config` with `settings` laid over it.
 
     The top-level keys of `settings` may be dotted, as in `{"model.optimizer.lr": 1e-3}`, and a
     key that ends in + appends to a list. The values in an env's kwargs are passed on as they are.
@@ -113,7 +113,7 @@ def merge(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def dotted_keys(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Of an algorithm's settings. Kwargs count as one value."""
+    """Yield the dotted keys of an algorithm's settings. Kwargs count as one value."""
     for name, value in settings.items():
         if type(value) is dict and value and name not in KWARGS:
             yield from dotted_keys(value, f"{prefix}{name}.")
@@ -122,5 +122,5 @@ def dotted_keys(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def overlaps(key: str, others: Iterable[str]) -> bool:
-    """Whether one of the others is this dotted key, a part of it, or a group that holds it."""
+    """Return whether another key is this one, a part of it, or a group that holds it."""
     return any(f"{x}.".startswith(f"{key}.") or key.startswith(f"{x}.") for x in others)

@@ -51,7 +51,7 @@ class UnsavableError(Exception):
 
 
 def name_of(value: Any) -> str:
-    """The dotted name of a function, a class or an enum's member, or else of the value's class."""
+    """Return the dotted name of a function, a class or an enum's member, or of a value's class."""
     if isinstance(value, enum.Enum):
         return f"{name_of(type(value))}.{value.name}"
     named = value if isinstance(getattr(value, "__qualname__", None), str) else type(value)
@@ -59,7 +59,7 @@ def name_of(value: Any) -> str:
 
 
 def is_importable(value: Any) -> bool:
-    """Whether its name leads back to it, unlike that of a lambda or of a local class."""
+    """Return whether its name leads back to it, unlike that of a lambda or a local class."""
     module = str(getattr(value, "__module__", None))
     attributes = name_of(value).removeprefix(f"{module}.").split(".")
     try:
@@ -69,11 +69,14 @@ def is_importable(value: Any) -> bool:
 
 
 class Writer:
+    """Writes values as text, and keeps those that are too long as blobs."""
+
     def __init__(self, *, as_format_2: bool = False) -> None:
         self.blobs: Blobs = {}
         self._as_format_2 = as_format_2
 
     def write(self, value: Any) -> str:
+        """Return the text for a value, or raise `UnsavableError`."""
         try:
             text = self._text(value)
         except RecursionError:  # it holds itself
@@ -106,7 +109,7 @@ class Writer:
         if kind is list:
             return f"[{self._items(value)}]"
         if kind is tuple:
-            return f"({self._items(value)}{',' * (len(value) == 1)})"
+            return f"({self._items(value)}{',' if len(value) == 1 else ''})"
         if kind is dict:
             pairs = (f"{self._text(key)}: {self._text(item)}" for key, item in value.items())
             return f"{{{', '.join(pairs)}}}"
@@ -325,7 +328,7 @@ def _parse(text: str) -> ast.expr:
 
 
 def references(text: str, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str]]:
-    """What `text` needs from outside itself, as pairs such as ("imported", "my_module.reward")."""
+    """Yield what `text` needs from outside, as pairs such as ("imported", "my_module.reward")."""
     pending, seen = [text], set()
     while pending:
         for node in ast.walk(_parse(pending.pop())):
@@ -347,7 +350,7 @@ _OUTSIDE = {
 
 
 def with_present_names(text: str) -> str:
-    """Format 2 may name the classes of `env.agents` by the module that had them then."""
+    """Update format 2's names for the classes of `env.agents`, which have moved."""
     return text.replace("rl_lightning.envs.multi_agent.config.", "rl_lightning.envs.config.")
 
 
@@ -376,7 +379,7 @@ def _instance(name: str, fields: dict[str, Any]) -> Any:
 
 
 def read(text: str, blobs: Mapping[str, bytes]) -> Any:
-    """This imports whatever the text names, so check its `references` first."""
+    """Return the value of a text. It imports what that names, so check its `references` first."""
     outside: dict[str, Callable[..., Any]] = {
         "imported": _imported,
         "instance": _instance,

@@ -189,7 +189,7 @@ def _parse(text: str) -> Any:
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """The data in `text`. Errors start with `source`, such as a file's name."""
+    """Parse YAML. Errors start with `source`, such as a file's name."""
     try:
         return _parse(text)
     except yaml.MarkedYAMLError as error:
@@ -209,7 +209,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def parse_value(text: str, option: str) -> Any:
-    """A command-line value. It is YAML if it opens with a bracket or a quote, else one scalar."""
+    """Parse a command-line value: YAML if it opens with a bracket or a quote, else a scalar."""
     if not text.strip():
         raise InputError(f"{option} has no value; give one, or write null for none")
     is_yaml = text.lstrip()[0] in "[{'\"" or re.fullmatch(r"[-+]?[\w.][-+\w.]*|~", text.strip())
@@ -217,5 +217,6 @@ def parse_value(text: str, option: str) -> Any:
 
 
 def dump_yaml(data: Any) -> str:
+    """Write YAML that `parse_yaml` reads back the same."""
     data = dict(data) if isinstance(data, dict) else data
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -315,8 +315,7 @@ class Actions(MaskLayout):
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
     def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
-        """Return the mask, or None, less the rows that hold no entity, unless none would be left.
-        """
+        """Return the mask, or None, less the empty entity rows, unless none would be left."""
         if not self.choose_from:
             return mask
         legal = observations[self.choose_from][:, :, 0] > 0
@@ -434,8 +433,7 @@ class Actions(MaskLayout):
         return self.nest(action)
 
     def unpack_batch(self, values: Any) -> Any:
-        """Return `values` in the action space's nesting, with a leading batch axis on each array.
-        """
+        """Return `values` in the action space's nesting, each array with a batch axis first."""
         if not self.parts[0].path:
             return self.parts[0].cast(values)
         actions = {part.path: part.cast(values[:, self.columns[part.key]]) for part in self.parts}

@@ -42,13 +42,19 @@ class Misfit(enum.Enum):
 # What each use of a trained policy can live with.
 TO_TEACH = {Misfit.UNREAD_KEY, Misfit.OBSERVATION_ORDER, Misfit.READING, Misfit.RANGE}
 TO_PLAY = TO_TEACH | {
-    *(Misfit.KNOWN_AGENTS, Misfit.AGENT_COUNT),
-    *(Misfit.ACTION_ORDER, Misfit.FEWER_CHOICES, Misfit.NARROWER_BOUNDS),
+    Misfit.KNOWN_AGENTS,
+    Misfit.AGENT_COUNT,
+    Misfit.ACTION_ORDER,
+    Misfit.FEWER_CHOICES,
+    Misfit.NARROWER_BOUNDS,
 }
 TO_SCORE = TO_PLAY | {Misfit.INFERRED}
 TO_TAKE_WEIGHTS = {
-    *(Misfit.RANGE, Misfit.KNOWN_AGENTS, Misfit.UNKNOWN_AGENTS),
-    *(Misfit.NARROWER_BOUNDS, Misfit.OTHER_BOUNDS),
+    Misfit.RANGE,
+    Misfit.KNOWN_AGENTS,
+    Misfit.UNKNOWN_AGENTS,
+    Misfit.NARROWER_BOUNDS,
+    Misfit.OTHER_BOUNDS,
 }
 
 _Misfits = Iterator[tuple[Misfit, str]]
@@ -209,6 +215,7 @@ def _part_misfit(old: Part, new: Part, masked: bool) -> Misfit:
 
 def describe_bounds(part: Part) -> str:
     """Put the bounds of a part of the action into words."""
+
     def text_of(bounds: tuple[float, ...]) -> str:
         texts = [f"{bound:.4g}" for bound in bounds]
         return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts):.80})"

@@ -103,7 +103,9 @@ class EntityField(Field):
         if count > self.capacity:
             cap = "env.max_entities, or with network.choose_from the size of the action,"
             cap = "its space" if self.form == "table" else cap
-            raise UnfitValue(f"{count} entities in {self._where}, where {cap} allows {self.capacity}")
+            raise UnfitValue(
+                f"{count} entities in {self._where}, where {cap} allows {self.capacity}"
+            )
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):

@@ -67,8 +67,7 @@ def is_empty(space: spaces.Space[Any]) -> bool:
 
 
 def numbered_dicts(space: Any, path: KeyPath) -> tuple[int, ...]:
-    """Return the places in a path where an integer is the key of a Dict, and no index of a Tuple.
-    """
+    """Return the places in a path where an integer is a Dict's key, not a Tuple's index."""
     return tuple(
         depth
         for depth, name in enumerate(path)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from rl_lightning.core.output import counted
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.spaces.entities import DEFAULT_CAPACITY, EntityField, entity_field
 from rl_lightning.spaces.fields import Field
@@ -19,7 +20,9 @@ _SMALLEST_SIDE, _SMALLEST_GREY_SIDE = 5, 16
 
 
 def describe_observations(
-    space: spaces.Space[Any], read_as: Mapping[str, Reading] | None = None, capacity: int = DEFAULT_CAPACITY
+    space: spaces.Space[Any],
+    read_as: Mapping[str, Reading] | None = None,
+    capacity: int = DEFAULT_CAPACITY,
 ) -> tuple[tuple[Field, ...], dict[str, str]]:
     """Return the fields of a space, and by key the leaves that no network can read.
 
@@ -113,15 +116,15 @@ def _skew(height: int, width: int) -> float:
 def describe_reading(field: Field) -> str:
     """Say in words how a field is read."""
     if isinstance(field, EntityField):
-        edges = ", with edges" * (field.form == "graph")
+        edges = ", with edges" if field.form == "graph" else ""
         return f"up to {field.capacity} entities of {field.width} features{edges}"
     if field.kind == "image":
         channels, height, width = field.input_shape
-        return f"a {height}×{width} image with {channels} channel{'s' * (channels > 1)}"
+        return f"a {height}×{width} image with {counted(channels, 'channel')}"
     size = math.prod(field.input_shape)
     if field.kind == "discrete":
         return f"a one-hot vector of {size:,}"
-    return f"a vector of {size:,}" + f" from shape {field.shape}" * (len(field.shape) > 1)
+    return f"a vector of {size:,}" + (f" from shape {field.shape}" if len(field.shape) > 1 else "")
 
 
 def describe_readings(fields: Sequence[Field]) -> str:

@@ -1,4 +1,4 @@
-"""What a sweep or a race began with, where defaults have changed since. Its runs have stored it."""
+"""What a sweep or `auto.yaml` began with, as its runs stored it, where defaults have changed."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,10 @@ _OF_THE_TASK = (
         _MODEL + key
         for key in ("total_steps", "env.id", "env.factory", "env.fmu", "env.kwargs", "data.source")
     ),
-    *("model.class_path", "init_from", "freeze", "trainer.max_"),
+    "model.class_path",
+    "init_from",
+    "freeze",
+    "trainer.max_",
 )
 _OF_ONE_RUN = ("seed_everything", "run")
 

@@ -21,7 +21,7 @@ def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") ->
     devices = trainer["devices"]
     is_single = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
     if not is_single or trainer.get("num_nodes", 1) != 1:
-        fix = "; use --workers to run several" * (who == "a sweep")
+        fix = "; use --workers to run several" if who == "a sweep" else ""
         raise InputError(f"{who} trains each run on one device{fix}")
     is_off = False in (trainer.get("logger"), trainer.get("enable_checkpointing"))
     if is_off or trainer.get("barebones") or trainer.get("fast_dev_run"):

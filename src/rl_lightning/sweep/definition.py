@@ -95,6 +95,7 @@ def corners(space: Space) -> list[Point]:
 
 def describe_point(point: Point) -> str:
     """Put a point's settings into one short line."""
+
     def short(value: Any) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 

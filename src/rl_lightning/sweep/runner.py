@@ -143,22 +143,22 @@ class Runner:
         self.parent.mark_best(keys)
 
     def run_until(self, step: int, name: str, config: Mapping[str, Any], seconds: float) -> Result:
-        """Train a whole config of a race to this step or for so long, and score it there."""
-        return self._result(self._in_race(name, config), until=step, seconds=seconds)
+        """Train a candidate of `auto.yaml` to this step or for so long, and score it there."""
+        return self._result(self._candidate_entry(name, config), until=step, seconds=seconds)
 
     def resumed(
         self, name: str, config: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the config and the tags that carry on a candidate of `auto.yaml`."""
-        entry = self._in_race(name, config)
+        entry = self._candidate_entry(name, config)
         return self._resumed(entry, self.parent.find(entry.key)), entry.tags
 
-    def key_in_race(self, name: str) -> str:
+    def candidate_key(self, name: str) -> str:
         """Return the key by which a candidate's run is found again."""
         return digest([self.parent.full_name, name])
 
-    def _in_race(self, name: str, config: Mapping[str, Any]) -> _Entry:
-        key, whole = self.key_in_race(name), f"{self.parent.name:.200}-{name}"
+    def _candidate_entry(self, name: str, config: Mapping[str, Any]) -> _Entry:
+        key, whole = self.candidate_key(name), f"{self.parent.name:.200}-{name}"
         tags = self.parent.tags_of_child(key, "race")
         return _Entry(key, name, name, merge(config, {"run.name": whole}), tags)
 
@@ -212,7 +212,7 @@ class Runner:
             self.parent.mark_pruned(entry.key)
             self.status.say(f"{entry.title}: pruned")
             return Result(pruned=True)
-        over = ", over a limit" * (metrics.get(EXCESS, 0.0) > 0)
+        over = ", over a limit" if metrics.get(EXCESS, 0.0) > 0 else ""
         self.status.say(f"{entry.title}: {format_return(metrics[name])}{over}")
         return Result(metrics[name], metrics=metrics)
 
@@ -262,6 +262,7 @@ class Grid:
 
     def rescore(self, point: Point) -> list[float | None]:
         """Train a point on the fresh seeds, and return each score."""
+
         def score(seed: int) -> float | None:
             return self._runner.run(FRESH_SEEDS, None, point, seed).score
 

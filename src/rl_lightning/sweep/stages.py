@@ -133,7 +133,7 @@ def _rescored(runner: Runner, tuner: Tuner, best: Scored, path: Path | None, env
     """With a `path` for its config, it has won against others."""
     parent, fresh_scores = runner.parent, []
     logged_as = "return" if runner.metric == MEAN_RETURN else runner.metric
-    logged_as = valid_name(logged_as + f"/{env}" * bool(env))
+    logged_as = valid_name(logged_as + (f"/{env}" if env else ""))
     if path:
         with folder_lock(path.parent, "setup"), replacing(path) as file:
             file.write(dump_yaml(encode_config(runner.sweep.config_at(best.point))).encode())
@@ -282,8 +282,10 @@ def run_sweep(sweep: Sweep) -> Summary:
                 parent = ParentRun(open_store(), sweep, name, env, fingerprint=fingerprint)
             parent.note_sources(seen.sources)
             on = ", ".join(dict.fromkeys(seen.environments))
-            scored = f", scored by {seen.metric}" * (seen.metric != MEAN_RETURN)
-            spread = f", over {min(len(seen.gpus), sweep.workers)} GPUs" * (len(seen.gpus) > 1)
+            scored = f", scored by {seen.metric}" if seen.metric != MEAN_RETURN else ""
+            spread = (
+                f", over {min(len(seen.gpus), sweep.workers)} GPUs" if len(seen.gpus) > 1 else ""
+            )
             lines.say(f"Sweep {name}: {seen.algorithm} on {on}, {sweep.describe()}{scored}{spread}")
             if kept:
                 began = describe_point(kept).replace("init_args.", "")

@@ -21,7 +21,7 @@ class CostCritics(nn.Module):
     the actor would circle the limit.
     """
 
-    def __init__(self, policy: Policy[Any], design: CriticSpec, costs: int) -> None:
+    def __init__(self, policy: Policy, design: CriticSpec, costs: int) -> None:
         super().__init__()
         plain = replace(
             design.config, critics=costs, atoms=None, batch_norm=False, weight_norm=False

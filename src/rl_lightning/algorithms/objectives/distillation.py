@@ -41,7 +41,7 @@ class Distillation(Objective):
         super().__init__()
         self.config = config
         try:
-            teacher = load_policy(config.checkpoint, trust_code=config.trust_code)
+            teacher: Policy[Any] = load_policy(config.checkpoint, trust_code=config.trust_code)
             teacher.spaces.check_fit(info.spaces, TO_TEACH, "the teacher")
         except InputError as error:
             raise SettingError("teacher.checkpoint", str(error)) from None

@@ -27,7 +27,7 @@ class _Demonstrated(Objective):
     policy: Policy[Any]
     uses_host = True
 
-    def __init__(self, steps: LoggedSteps, policy: Policy[Any], name: str) -> None:
+    def __init__(self, steps: LoggedSteps, policy: Policy, name: str) -> None:
         super().__init__()
         vars(self)["policy"] = policy  # no submodule, or its weights would be saved twice
         self._steps, self._name, self.data_checksum = steps, name, steps.checksum()
@@ -61,7 +61,7 @@ class Discriminator(_Demonstrated, Imitation):
     The imitation stream's reward is −log(1 − D).
     """
 
-    def __init__(self, steps: LoggedSteps, policy: Policy[Any], name: str) -> None:
+    def __init__(self, steps: LoggedSteps, policy: Policy, name: str) -> None:
         super().__init__(steps, policy, name)
         width = policy.actions.noise_size
         self.network = Network(policy.fields, _DISCRIMINATOR, 1, action_inputs=width)
@@ -83,7 +83,7 @@ class Discriminator(_Demonstrated, Imitation):
 
 
 def imitation_objectives(
-    data: ImitationConfig | None, policy: Policy[Any], has_stream: bool
+    data: ImitationConfig | None, policy: Policy, has_stream: bool
 ) -> dict[str, Objective]:
     """Build the cloning loss and the GAIL discriminator, as far as `data` asks for them.
 

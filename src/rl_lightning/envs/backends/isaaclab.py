@@ -48,8 +48,10 @@ def make(
     """Build an Isaac Lab task, and start Isaac Sim first if it is not running."""
     if (key := repr((task, num_envs, device, render_mode, changes))) in _scene:
         return _scene[key]
-    for other in {each.device for each in _scene.values()} - {device}:
-        raise InputError(f"Isaac Sim has started on {other}; set env.kwargs.device to {device}")
+    if others := {each.device for each in _scene.values()} - {device}:
+        raise InputError(
+            f"Isaac Sim has started on {min(others)}; set env.kwargs.device to {device}"
+        )
     with quietly():
         if _scene:
             _close_scene()

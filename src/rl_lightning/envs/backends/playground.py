@@ -102,6 +102,7 @@ class PlaygroundBatch:
 
     def render(self) -> np.ndarray:
         """Draw the first env."""
+
         def of_first(leaf: Any) -> Any:  # Warp shares some among all envs
             return leaf[0] if leaf.shape[:1] == (self.num_envs,) else leaf
 
@@ -134,7 +135,9 @@ def make(
         jax = import_extra("jax", "playground")
         task = task_name(task, lambda: _tasks(registry), "MuJoCo Playground")
         config, changes = registry.get_default_config(task), flatten(changes)
-        for name in changes.keys() - (known := flatten(config.to_dict())).keys():
+        known = flatten(config.to_dict())
+        if unknown := changes.keys() - known.keys():
+            name = min(unknown)
             problem = f"the task's config has no {name}; {suggestion(name, known)}"
             raise SettingError(f"env.kwargs.{name}", problem)
         kind, _, index = device.partition(":")

@@ -62,7 +62,14 @@ class BatchedEnvs(EnvBatch):
 
     def reading(self, layout: Layout) -> "BatchedEnvs":
         """Return the same simulator, to be reset and read in another way."""
-        return BatchedEnvs(self.simulator, layout, self._info_metrics, self._name, self._first_index, is_for_training=self._is_for_training)
+        return BatchedEnvs(
+            self.simulator,
+            layout,
+            self._info_metrics,
+            self._name,
+            self._first_index,
+            is_for_training=self._is_for_training,
+        )
 
     @property
     def is_on_device(self) -> bool:

@@ -118,7 +118,9 @@ class CompiledEnvs(EnvBatch):
         if is_finite(out.rewards) and is_finite(out.observations) and is_finite(out.finals):
             return
         readable = np.isfinite(out.observations[1:]).all(2) & np.isfinite(out.finals).all(2)
-        for step, env in np.argwhere(~(readable & np.isfinite(out.rewards))):
+        faults = np.argwhere(~(readable & np.isfinite(out.rewards)))
+        if len(faults):
+            step, env = faults[0]
             what = "reward" if readable[step, env] else f"observation, key {self.field.key!r},"
             raise RunError(
                 f"env {env} returned NaN or infinity in the {what} at step {before + step + 1}"

@@ -63,8 +63,7 @@ def game_metric_names(seating: Seating) -> list[str]:
 
 
 def score(match: Match, rivals: Sequence[Agent]) -> float:
-    """Return 1 if the policy's seat earned more than each rival, ½ for a tie with the best, or 0.
-    """
+    """Return 1 if the policy's seat beat each rival, ½ for a tie with the best, or 0."""
     returns = match.game.returns
     lead = returns.get(match.seats[0], 0.0) - max(returns.get(agent, 0.0) for agent in rivals)
     return float(np.sign(lead) + 1) / 2

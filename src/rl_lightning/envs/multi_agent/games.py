@@ -217,8 +217,7 @@ def as_game(env: Any) -> Game:
 
 
 def holder_of(env: Any, name: str) -> Any:
-    """Return the outermost wrapper that has this attribute itself, or else the environment inside.
-    """
+    """Return the outermost wrapper that has this attribute itself, or else the env inside."""
     if isinstance(env, TupleAgents):
         return attribute_holder(env.env, name)
     while name not in vars(env) and not hasattr(type(env), name):

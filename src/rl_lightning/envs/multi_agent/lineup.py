@@ -217,6 +217,7 @@ class Seating:
 
 def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Seating:
     """Share a game's agents out between the policy, its teams and the fixed players."""
+
     def player_of(key: str, player: PlayerConfig, agents: Sequence[Agent]) -> Player:
         try:
             return make_player(player, game.env, agents, load_actor)

@@ -76,10 +76,12 @@ class PairedReward(gymnasium.Wrapper):
         np.random.seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the place in the episode, the known baselines and the generator's state."""
         place = self._episodes, self._seed, self._time, self._baseline
         return {"place": place, "known": list(self._known), "random": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._episodes, self._seed, self._time, self._baseline = state["place"]
         self._known = deque(state["known"], _SEEDS_KEPT)
         self._rng.bit_generator.state = state["random"]

@@ -11,8 +11,14 @@ from rl_lightning.envs.single.pacing import RealTime
 
 # Gymnasium's own classes have no state hook. These attributes are all that changes in them.
 _GAME_STATE = (
-    *("state", "steps_beyond_terminated", "last_u"),
-    *("s", "lastaction", "fickle_step", "dealer", "player"),
+    "state",
+    "steps_beyond_terminated",
+    "last_u",
+    "s",
+    "lastaction",
+    "fickle_step",
+    "dealer",
+    "player",
 )
 _WRAPPER_STATE = {
     "TimeLimit": ("_elapsed_steps",),

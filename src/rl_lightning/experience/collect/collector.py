@@ -38,7 +38,7 @@ class Collector(Clock):
 
     def __init__(
         self,
-        policy: Policy[Any],
+        policy: Policy,
         config: EnvConfig,
         info: EnvInfo,
         layout: Layout,

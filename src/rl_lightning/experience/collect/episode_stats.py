@@ -114,8 +114,7 @@ class EpisodeStats:
         self._reports += reports
 
     def take_metrics(self) -> dict[str, Mean]:
-        """Return the means over the episodes since the last call, by the names they are logged as.
-        """
+        """Return the means over the episodes since the last call, by their logged names."""
         self._add_up()
         (count, *sums), self._sums = self._sums.tolist(), torch.zeros_like(self._sums)
         reported, self._reports = joined(self._reports, self.has_success), []

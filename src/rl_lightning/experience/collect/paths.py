@@ -74,8 +74,14 @@ class FusedRollout:
         self._functions = address_of(act, acting), address_of(envs.step_all, stepping)
         *env_types, _, outcomes, _ = envs.step_types
         argument_types = (
-            *(types.FunctionType(acting), types.FunctionType(stepping), *env_types, outcomes),
-            *(policy, types.float64[:, ::1], types.float32[:, :, ::1], flags[:, ::1]),
+            types.FunctionType(acting),
+            types.FunctionType(stepping),
+            *env_types,
+            outcomes,
+            policy,
+            types.float64[:, ::1],
+            types.float32[:, :, ::1],
+            flags[:, ::1],
             types.float32[:, :, ::1],
         )
         # Working out the arguments' types at each call takes longer than a few steps do.
@@ -93,8 +99,16 @@ class FusedRollout:
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
         noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
         self._kernel(
-            *(*self._functions, *envs.functions, envs.rng, envs.batch, out),
-            *(self._actor.packed, self._layout.transform, noise, at_random, actions),
+            *self._functions,
+            *envs.functions,
+            envs.rng,
+            envs.batch,
+            out,
+            self._actor.packed,
+            self._layout.transform,
+            noise,
+            at_random,
+            actions,
         )
         if not is_finite(actions) and _came_first(actions, out.observations):
             raise diverged()
@@ -123,7 +137,7 @@ def _has_plain_actions(actions: Actions) -> bool:
     return not actions.simplex and all(part.sizes or not part.is_integer for part in actions.parts)
 
 
-def why_not_fused(policy: Policy[Any], info: EnvInfo) -> str | None:
+def why_not_fused(policy: Policy, info: EnvInfo) -> str | None:
     """Return why a rollout cannot be one kernel, or None if it can."""
     return (
         info.not_compiled_because
@@ -136,11 +150,11 @@ def why_not_fused(policy: Policy[Any], info: EnvInfo) -> str | None:
     )
 
 
-def _acts_in_torch(policy: Policy[Any], info: EnvInfo) -> bool:
+def _acts_in_torch(policy: Policy, info: EnvInfo) -> bool:
     return info.device is not None or why_not_compiled(policy) is not None
 
 
-def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
+def describe_path(policy: Policy, info: EnvInfo) -> str:
     """Say in words how rollouts are collected, and why."""
     reason = why_not_fused(policy, info)
     if reason is None:
@@ -151,7 +165,7 @@ def describe_path(policy: Policy[Any], info: EnvInfo) -> str:
     return f"stepwise collector: {envs} environment, {actor} policy ({reason})"
 
 
-def make_actor(policy: Policy[Any], info: EnvInfo) -> PolicyActor:
+def make_actor(policy: Policy, info: EnvInfo) -> PolicyActor:
     """Return the quickest actor that can run this policy in these envs."""
     if info.stays_on_device and info.device != "cpu":
         return PolicyActor(policy)

@@ -29,7 +29,7 @@ _TOLERATED_LATE_SHARE = 0.05
 class _Follower(PolicyActor):
     """Acts from a copy of a policy, which takes up published weights between two steps."""
 
-    def __init__(self, policy: Policy[Any], info: EnvInfo) -> None:
+    def __init__(self, policy: Policy, info: EnvInfo) -> None:
         super().__init__(policy.frozen_copy())
         self._learned, self._actor = policy, make_actor(self.policy, info)
         weights = self.policy.state_dict().items()
@@ -72,7 +72,7 @@ class RealTimeCollector(Collector):
 
     actor: _Follower
 
-    def __init__(self, policy: Policy[Any], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, policy: Policy, *args: Any, **kwargs: Any) -> None:
         self._worker: Worker | None = None
         self._while_acting = ExitStack()
         super().__init__(policy, *args, **kwargs)

@@ -63,12 +63,12 @@ class Rollout:
         return rows_that_are_set(self.valid.flatten(), self.valid_count)
 
     def discounts(self, gamma: Tensor) -> Tensor:
-        """Return γ to each step's length, [steps, envs, streams], or just `gamma` if all are alike.
-        """
+        """Return γ to each step's length, [steps, envs, streams], or `gamma` if all are equal."""
         return gamma if self.durations is None else gamma ** self.durations[..., None]
 
     def to(self, device: torch.device) -> "Rollout":
         """Return the rollout on another device."""
+
         def moved(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: each.to(device) for key, each in value.items()}

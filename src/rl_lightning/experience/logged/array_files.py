@@ -24,8 +24,14 @@ from rl_lightning.experience.logged.log import (
 )
 
 _ARRAYS = (
-    *("observations", "actions", "rewards", "next_observations"),
-    *(*FLAGS, DONES, MASKS, NEXT_MASKS),
+    "observations",
+    "actions",
+    "rewards",
+    "next_observations",
+    *FLAGS,
+    DONES,
+    MASKS,
+    NEXT_MASKS,
 )
 _OTHER_NAMES = {
     other: name
@@ -117,7 +123,7 @@ class ArrayLog(Log):
         for column in self.columns:
             shape, _, dtype = self.headers[column]
             if dtype.kind not in "biuf":
-                fix = f"; save each key of a dict as {column}.KEY" * dtype.hasobject
+                fix = f"; save each key of a dict as {column}.KEY" if dtype.hasobject else ""
                 raise self.error_at(column, None, f"it holds {dtype}, not numbers{fix}")
             if not shape:
                 raise self.error_at(column, None, "it is one number, not a row for each step")

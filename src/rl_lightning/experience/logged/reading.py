@@ -157,7 +157,7 @@ def _within(values: np.ndarray, part: Part) -> np.ndarray:
 
 def read_steps(
     sources: Sequence[str | Log],
-    policy: Policy[Any],
+    policy: Policy,
     *,
     transitions: bool,
     fields: Sequence[Field] | None = None,
@@ -299,7 +299,7 @@ class _Reader:
     def __init__(
         self,
         logs: Sequence[Log],
-        policy: Policy[Any],
+        policy: Policy,
         fields: Sequence[Field],
         transitions: bool,
         to_estimate: bool,

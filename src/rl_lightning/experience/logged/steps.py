@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rl_lightning.core.output import counted
 from rl_lightning.experience.transitions import Transitions
 from rl_lightning.functional.by_device import n_step_returns
 from rl_lightning.networks.policy import to_tensors
@@ -133,7 +134,7 @@ class LoggedSteps:
         """Say how many steps and episodes there are."""
         if not self.knows_episodes:
             return f"{len(self):,} steps"
-        return f"{len(self):,} steps in {len(self.ends):,} episode{'s' * (len(self.ends) > 1)}"
+        return f"{len(self):,} steps in {counted(len(self.ends), 'episode')}"
 
 
 class Split:

@@ -35,7 +35,7 @@ from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
 
-def stored_state_size(policy: Policy[Any]) -> int:
+def stored_state_size(policy: Policy) -> int:
     """Return the size of the hidden state to store. Attention needs none, given its burn-in."""
     return 0 if policy.config.window else policy.memory_size
 

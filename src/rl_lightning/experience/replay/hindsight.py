@@ -68,8 +68,7 @@ class GoalMethod:
         return answers
 
     def is_abstract(self, goals: ndarray) -> bool:
-        """Return whether the environment only inherits it from a class that does not implement it.
-        """
+        """Return whether the env only inherits it from a class that does not implement it."""
         try:
             self(goals, goals)
         except RunError as error:

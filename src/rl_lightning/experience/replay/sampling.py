@@ -35,7 +35,7 @@ class Demonstrations:
         self,
         config: DemonstrationsConfig,
         logs: Sequence[Log],
-        policy: Policy[Any],
+        policy: Policy,
         fields: Sequence[Field],
         reward_clip: float | None,
     ) -> None:

@@ -81,8 +81,8 @@ class RewardStreams(nn.Module):
         if stream.source == "info":
             if (key := stream.key or name) not in info.info_keys and not info.is_attached:
                 lacks = f"the first step's info has no {key}"
-                for near in difflib.get_close_matches(key, map(str, info.info_keys), 1, 0.8):
-                    raise SettingError(f"streams.{name}.key", f"{lacks}; did you mean {near}?")
+                if near := difflib.get_close_matches(key, map(str, info.info_keys), 1, 0.8):
+                    raise SettingError(f"streams.{name}.key", f"{lacks}; did you mean {near[0]}?")
                 notify(f"streams.{name}: {lacks}. Steps that lack it count as 0.")
             return info.reward_size + self.info_keys.index(key)
         if (stream.index is None and info.reward_size > 1) or (

@@ -217,7 +217,7 @@ class Judge(Callback):
         if self._stop.received:
             raise Halted
 
-    def _picked(self) -> Policy[Any] | None:
+    def _picked(self) -> Policy | None:
         """The policy in best.ckpt, unless it is the last one."""
         policy, path = self._algorithm.policy, self._record.path / BEST
         if not (self._saves and path.is_file()):

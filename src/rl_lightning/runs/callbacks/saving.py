@@ -182,7 +182,7 @@ class RunCheckpoints(Checkpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """One callback that keeps a numpy number would make the whole file refuse to load."""
+        """Refuse a callback's state that would keep the whole file from loading safely."""
         for name, state in checkpoint.get("callbacks", {}).items():
             file = io.BytesIO()
             torch.save(state, file)

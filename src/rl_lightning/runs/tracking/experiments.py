@@ -30,8 +30,7 @@ _OUR_PART = "<!-- rl-lightning writes what follows -->"
 
 
 def chosen_experiment(client: "MlflowClient", setting: str | None = None) -> str | None:
-    """Return the name that the user chose, by the setting `run.experiment` or by MLflow's variables.
-    """
+    """Return the name that the user chose, by `run.experiment` or by MLflow's variables."""
     from mlflow.exceptions import MlflowException
 
     if name := setting or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
@@ -118,8 +117,7 @@ def start_time(run: "Run") -> int:
 def search_runs(
     client: "MlflowClient", where: str, experiment_ids: Sequence[str] | None = None
 ) -> list["Run"]:
-    """Return every active run that passes an MLflow filter, oldest first; by default in any experiment.
-    """
+    """Return the active runs that pass a filter, oldest first, by default in any experiment."""
     runs: list[Run] = []
     for ids in _in_parts(client, experiment_ids):
         # Oldest first, so that a run that starts meanwhile does not shift the pages.

@@ -83,8 +83,7 @@ def _restore_login() -> None:
 
 
 def is_server(uri: str | None) -> bool:
-    """Return whether it is anything but a database: MLflow's own server, Databricks or another service.
-    """
+    """Return whether it is no database, but MLflow's server, Databricks or another service."""
     return uri is not None and not re.match(r"sqlite|postgresql|mysql|mssql", uri)
 
 

@@ -51,7 +51,9 @@ class Spool:
             with self.path.open("a+b") as file:
                 file.seek(max(file.tell() - 1, 0))
                 cut_short = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * cut_short + json.dumps(report._asdict()).encode() + b"\n")
+                if cut_short:
+                    file.write(b"\n")
+                file.write(json.dumps(report._asdict()).encode() + b"\n")
         except OSError as error:
             raise write_failure(self.path, error) from error
 
@@ -211,5 +213,8 @@ class Uploader:
             self._warned_of_files = True
             log.warning(
                 "cannot upload %s to %s (%s); metrics are still logged, and the files stay in %s",
-                *(path.name, store_name(), cause, path.parent),
+                path.name,
+                store_name(),
+                cause,
+                path.parent,
             )

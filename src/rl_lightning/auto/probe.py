@@ -31,7 +31,7 @@ _SHARE_TO_SEE_AN_END, _LEAST_TO_SEE_AN_END = 0.1, 100
 
 
 @dataclass(frozen=True)
-class Survey:
+class Probe:
     """What simple players found out about an env. Only `typical_reward` has the rewards' unit."""
 
     steps: int
@@ -139,13 +139,13 @@ def _typical_reward(rewards: np.ndarray) -> float | None:
     return typical if sizes.max(initial=0) > _HEAVY_TAIL * typical else None
 
 
-def survey(
+def probe(
     env: EnvConfig,
     config: EvaluationConfig,
     total_steps: int,
     choose_from: str | None = None,
     seconds: float = math.inf,
-) -> Survey:
+) -> Probe:
     """Play a few episodes of simple players. On an env with `max_open`, it only does nothing."""
     budget = int(min(_SHARE_OF_BUDGET * total_steps, _MOST_STEPS))
     config = replace(config, env_kwargs={}, limits={}, episodes=_PLAYED_AT_ONCE)
@@ -171,7 +171,7 @@ def survey(
         evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
         if env.max_open is not None or first.capped or length > evaluator.cap:
             length = longest if limit or first.capped else length
-            return Survey(evaluator.steps, length, is_slow, seconds=steps.seconds)
+            return Probe(evaluator.steps, length, is_slow, seconds=steps.seconds)
 
         constant = best_constant(evaluator, actions, RETURN, budget * 2 // 3)
         seeds = range(
@@ -195,7 +195,7 @@ def survey(
         is_single = isinstance(evaluator.info.source, SingleSource)
         is_paired = is_single and not np.ptp(lengths)
         is_paired = is_paired and bool(np.count_nonzero(ours) >= _LEAST_REWARDS)
-        return Survey(
+        return Probe(
             steps=evaluator.steps,
             length=length,
             is_slow=is_slow,

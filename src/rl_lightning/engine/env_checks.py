@@ -5,7 +5,6 @@ import os
 from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -36,7 +35,7 @@ def _seeded_by_rank() -> Iterator[None]:
         yield
 
 
-def probe(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
+def inspect_and_check(env: EnvConfig, evaluation: EvaluationConfig) -> EnvInfo:
     """Inspect the environment, and refuse settings that do not fit it."""
     with _seeded_by_rank():
         info = inspect_env(env, also_evaluated=evaluation.every is not None)
@@ -94,7 +93,7 @@ def check_costs(
     info: EnvInfo,
     evaluation: EvaluationConfig,
     trained: Container[str],
-    policy: Policy[Any],
+    policy: Policy,
 ) -> None:
     """Refuse a limit on a key that the env never reports, which would always be met.
 
@@ -135,7 +134,7 @@ def without_compiled(env: EnvConfig, info: EnvInfo, reason: str) -> EnvInfo:
         )
 
 
-def say_how_env_is_used(info: EnvInfo, policy: Policy[Any]) -> None:
+def say_how_env_is_used(info: EnvInfo, policy: Policy) -> None:
     """Tell the user about seats, images and devices that they may not expect."""
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)

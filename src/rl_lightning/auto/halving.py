@@ -21,11 +21,11 @@ from lightning.pytorch import Callback
 
 from rl_lightning.analysis.publishing import attach_folder
 from rl_lightning.auto.planning import (
-    Entrant,
-    RacePlan,
+    Candidate,
+    HalvingPlan,
     described_task,
-    of_entrants,
-    plan_race,
+    of_candidates,
+    plan_halving,
     seconds_allowed,
     with_env_as_keys,
 )
@@ -61,11 +61,11 @@ log = logging.getLogger(__name__)
 
 _GIVEN = "auto.yaml"
 _FINALISTS = 2
-_TIME_BY_ROUND = (0.3, 0.6)  # the share of `trainer.max_time` by which the heats and the final end
+_TIME_BY_ROUND = (0.3, 0.6)  # the share of `trainer.max_time` by which each round ends
 
 
-class _Race:
-    def __init__(self, plan: RacePlan, runner: Runner, began: float, seconds: float) -> None:
+class _Halving:
+    def __init__(self, plan: HalvingPlan, runner: Runner, began: float, seconds: float) -> None:
         self._plan, self._runner, self._metric = plan, runner, valid_name(runner.metric)
         self._began, self._seconds = began, seconds
         self._latest: dict[str, Result] = {}
@@ -76,8 +76,8 @@ class _Race:
     def seconds_left(self, share: float = 1.0) -> float:
         return self._began + share * self._seconds - time.monotonic()
 
-    def winner(self) -> Entrant:
-        running, runner, rounds = list(self._plan.entrants), self._runner, self._plan.rounds
+    def winner(self) -> Candidate:
+        running, runner, rounds = list(self._plan.candidates), self._runner, self._plan.rounds
         for number, steps in enumerate(rounds, 1):
             runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
             turns = math.ceil(len(running) / runner.sweep.workers)
@@ -96,13 +96,13 @@ class _Race:
             self.scores.append(self._describe({name: finished[name] for name in places}, steps))
             going_on = places[: _FINALISTS if number < len(rounds) else 1]
             for name in finished.keys() - going_on:
-                runner.parent.mark_pruned(runner.key_in_race(name))
+                runner.parent.mark_pruned(runner.candidate_key(name))
             running = [each for each in running if each.name in going_on]
         return running[0]
 
     def _describe(self, results: Mapping[str, Result], steps: int) -> str:
         """Where time ran out, each has a step of its own."""
-        costs = {each.name: each.cost for each in self._plan.entrants}
+        costs = {each.name: each.cost for each in self._plan.candidates}
         reached = {name: int(x.metrics["env_steps"]) for name, x in results.items()}
         texts = {name: f"{name} {format_return(x.score or 0.0)}" for name, x in results.items()}
         if all(step >= int(steps / costs[name]) for name, step in reached.items()):
@@ -110,15 +110,15 @@ class _Race:
         each = (f"{texts[name]} after {step:,} steps" for name, step in reached.items())
         return f"in equal time: {', '.join(each)}"
 
-    def _play(self, entrant: Entrant, steps: int, seconds: float) -> Result:
-        until = int(steps / entrant.cost)
-        result = self._runner.run_until(until, entrant.name, entrant.config, seconds)
-        self._latest[entrant.name] = result
+    def _play(self, candidate: Candidate, steps: int, seconds: float) -> Result:
+        until = int(steps / candidate.cost)
+        result = self._runner.run_until(until, candidate.name, candidate.config, seconds)
+        self._latest[candidate.name] = result
         self.steps_to_score += int(self._plan.episodes * result.metrics.get("mean_length", 0))
         return result
 
-    def spent(self, metric: str, without: Entrant | None = None) -> dict[str, int]:
-        """By name, what each entrant had logged at its last pause."""
+    def spent(self, metric: str, without: Candidate | None = None) -> dict[str, int]:
+        """By name, what each candidate had logged at its last pause."""
         results = (
             (name, x) for name, x in self._latest.items() if not without or name != without.name
         )
@@ -130,16 +130,16 @@ def _write(path: Path, config: Mapping[str, Any]) -> None:
         file.write(dump_yaml(encode_config(config)).encode())
 
 
-def _as_begun(entrant: Entrant, runner: Runner) -> Entrant:
+def _as_begun(candidate: Candidate, runner: Runner) -> Candidate:
     """With the settings that its run has stored, where defaults have changed since."""
-    run = runner.parent.find(runner.key_in_race(entrant.name))
-    kept = run and kept_settings((entrant.config, [StoredRun.of(run)], []))
-    return replace(entrant, config=merge(entrant.config, kept.stored)) if kept else entrant
+    run = runner.parent.find(runner.candidate_key(candidate.name))
+    kept = run and kept_settings((candidate.config, [StoredRun.of(run)], []))
+    return replace(candidate, config=merge(candidate.config, kept.stored)) if kept else candidate
 
 
 def _train_winner(
-    race: _Race,
-    plan: RacePlan,
+    halving: _Halving,
+    plan: HalvingPlan,
     runner: Runner,
     task: Algorithm,
     folder: Path,
@@ -149,7 +149,7 @@ def _train_winner(
     quiet: bool,
 ) -> Outcome:
     with only_warnings_from("rl_lightning"):
-        winner = race.winner()
+        winner = halving.winner()
     steps_of_winner = winner.config["model"]["init_args"]["total_steps"]
     steps_of_winner += int(more_steps / winner.cost)
     config = merge(winner.config, {"model.total_steps": steps_of_winner})
@@ -157,26 +157,28 @@ def _train_winner(
     runner.status.say(f"{winner.name} gets the rest of the budget")
     runner.status.close()
     config, tags = runner.resumed(winner.name, config)
-    added = [InSweep(tags, race.seconds_left()), *callbacks]
+    added = [InSweep(tags, halving.seconds_left()), *callbacks]
     outcome = train(config, callbacks=added, quiet=quiet)
     if outcome.stopped_by:
         raise Stopped(outcome.stopped_by)
-    runner.parent.mark_best([runner.key_in_race(winner.name)] if plan.rounds else [])
+    runner.parent.mark_best([runner.candidate_key(winner.name)] if plan.rounds else [])
     if outcome.best_checkpoint:
         with replacing(folder / BEST) as file:
             file.write(outcome.best_checkpoint.read_bytes())
-    costs = {each.name: each.cost for each in plan.entrants}
-    steps = race.spent("env_steps") | {winner.name: outcome.env_steps}
-    others = race.steps_to_score + sum(race.spent("evaluation_steps", without=winner).values())
+    costs = {each.name: each.cost for each in plan.candidates}
+    steps = halving.spent("env_steps") | {winner.name: outcome.env_steps}
+    others = halving.steps_to_score + sum(
+        halving.spent("evaluation_steps", without=winner).values()
+    )
     findings = {"Chose": f"{winner.name}: {winner.why}"}
-    findings |= {"Race": "\n".join(race.scores)} if race.scores else {}
+    findings |= {"Rounds": "\n".join(halving.scores)} if halving.scores else {}
     findings |= {"Untried": plan.untried} if plan.untried else {}
     return replace(
         outcome,
         run_id=runner.parent.run_id,
         folder=folder,
         best_checkpoint=outcome.best_checkpoint and folder / BEST,
-        env_steps=plan.surveyed_steps + int(sum(costs[name] * x for name, x in steps.items())),
+        env_steps=plan.probed_steps + int(sum(costs[name] * x for name, x in steps.items())),
         total_steps=task.total_steps + more_steps,
         evaluation_steps=outcome.evaluation_steps + others,
         findings={
@@ -206,11 +208,11 @@ def _folder(env: str, name: str) -> Path:
     folder = folder_name(name)
     number = match[0] if (match := re.search(r"-\d{1,9}$", name)) else ""
     is_cut = folder_name(f"{name}x") == folder
-    return ROOT / folder_name(env) / (folder + number * is_cut)
+    return ROOT / folder_name(env) / (folder + number if is_cut else folder)
 
 
 def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[str, Any]:
-    """With the steps and the time that the race there began with, unless it had more steps."""
+    """With the steps and the time that the search there began with, unless it had more steps."""
     try:
         stored = read_config(folder / _GIVEN)
         began_with = stored["model"]["init_args"]["total_steps"]
@@ -228,9 +230,9 @@ def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[st
 def _find(
     config: dict[str, Any], first: str, task: Algorithm, *, resumes: bool
 ) -> tuple[str, dict[str, Any]]:
-    """The name and first config of a race to carry on, or else those of a new one."""
+    """The name and first config of a search to carry on, or else those of a new one."""
     client, env, found = open_store(create=True), task.env.name, None
-    carried_on = ("RUNNING", "KILLED", *("FINISHED", "FAILED") * resumes)
+    carried_on = ("RUNNING", "KILLED", "FINISHED", "FAILED") if resumes else ("RUNNING", "KILLED")
     for name in itertools.chain([first], (f"{first:.240}-{n}" for n in itertools.count(2))):
         folder, begun = _folder(env, name), config
         status = status_of_parent(client, Sweep(config=config), name, env)
@@ -251,7 +253,12 @@ def _stopped(
     with contextlib.suppress(RunError), store_errors():
         steps = parent.steps_of_children()
     return Outcome(
-        *(parent.run_id, folder, None, None, None, None),
+        run_id=parent.run_id,
+        folder=folder,
+        checkpoint=None,
+        best_checkpoint=None,
+        score=None,
+        best_score=None,
         env_steps=steps,
         total_steps=task.total_steps,
         stopped_by=by,
@@ -279,12 +286,11 @@ def _resume_command(folder: Path, config: Mapping[str, Any], begun: Mapping[str,
     return f"{program()} {shlex.join(words)}"
 
 
-def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
+def train_auto(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet: bool) -> Outcome:
     """Train with `auto.yaml`: choose among candidates by successive halving, and finish the best.
 
-    The same settings carry on a race that was stopped, and with `ckpt_path: last` any race.
-
-    With that, a larger budget goes to its winner.
+    The same settings carry on a search that was stopped. `ckpt_path: last` carries on any search,
+    and then a larger budget goes to its winner.
     """
     began, config = time.monotonic(), with_env_as_keys(config)
     if (resumed := config.pop("ckpt_path", None)) not in (None, "last"):
@@ -294,7 +300,7 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
     seed, env = config.setdefault("seed_everything", 0), whole.env.name
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
-    run, own, asked = RunConfig.of(config), config.get("run", {}), of_entrants(config)
+    run, own, asked = RunConfig.of(config), config.get("run", {}), of_candidates(config)
     with store_errors():
         name, config = _find(asked, run.name or f"auto-seed{seed}", whole, resumes=bool(resumed))
     task, folder = whole, _folder(env, name)
@@ -317,18 +323,18 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
     ):
         lines.say(f"Auto on {env} for {whole.total_steps:,} steps, seed {seed}")
         if resumed and not (folder / _GIVEN).exists():
-            lines.say("No race has these settings and at most this budget, so this is a new one")
+            lines.say("No search has these settings and at most this budget, so this is a new one")
         try:
-            plan = plan_race(config, task, folder)
+            plan = plan_halving(config, task, folder)
         except BaseException as error:
             if isinstance(error, Exception) and not isinstance(error, InputError):
                 with open_parent().recording_status(folder, resume):
                     raise
-            if not (folder / _GIVEN).exists():  # no race has begun here
+            if not (folder / _GIVEN).exists():  # no search has begun here
                 shutil.rmtree(folder)
             raise
-        lines.say(f"A survey of {plan.surveyed_steps:,} steps suggests:")
-        for line in (*(f"{each.name}: {each.why}" for each in plan.entrants), *plan.notes):
+        lines.say(f"A probe of {plan.probed_steps:,} steps suggests:")
+        for line in (*(f"{each.name}: {each.why}" for each in plan.candidates), *plan.notes):
             lines.say(f"  {line}")
         parent = open_parent()
         base = Sweep(config={}, episodes=plan.episodes, workers=executor.capacity)
@@ -336,15 +342,13 @@ def run_race(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quiet:
         try:
             with parent.recording_status(folder, resume):
                 if parent.has_other_defaults:
-                    plan = replace(plan, entrants=[_as_begun(x, runner) for x in plan.entrants])
+                    plan = replace(plan, candidates=[_as_begun(x, runner) for x in plan.candidates])
                 outcome = _train_winner(
-                    *(
-                        _Race(plan, runner, began, seconds_allowed(asked)),
-                        plan,
-                        runner,
-                        task,
-                        folder,
-                    ),
+                    _Halving(plan, runner, began, seconds_allowed(asked)),
+                    plan,
+                    runner,
+                    task,
+                    folder,
                     more_steps=whole.total_steps - task.total_steps,
                     callbacks=callbacks,
                     quiet=quiet,
@@ -361,5 +365,5 @@ def _offering(resume: str, folder: Path) -> Iterator[None]:
         yield
     except Exception:
         if (folder / _GIVEN).exists():
-            log.warning("the race has failed; once the cause is mended, resume with: %s", resume)
+            log.warning("the search has failed; once the cause is mended, resume with: %s", resume)
         raise

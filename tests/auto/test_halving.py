@@ -100,7 +100,7 @@ def test_a_policy_that_loses_to_the_rule_says_so():
         ("--model.env.id=CartPol-v1", "CartPol"),
         ("--trainer.devices=2", "auto.yaml trains each run on one device"),
         ("--trainer.logger=false", "auto.yaml needs the trainer's logger"),
-        ("--trainer.max_epochs=2", "differs between auto.yaml's entrants"),
+        ("--trainer.max_epochs=2", "differs between auto.yaml's candidates"),
         ("--init_from=x.ckpt", "init_from: cannot be combined with auto.yaml"),
         ("--ckpt_path=x.ckpt", "resumes with --ckpt_path last"),
     ],
@@ -148,7 +148,7 @@ def test_a_long_name_gets_a_folder_each_time_and_resumes_there():
     assert train(again, quiet=True).run_id == second.run_id
 
 
-def test_an_entrants_config_trains_a_run_of_its_own():
+def test_an_candidates_config_trains_a_run_of_its_own():
     config = load_config([f"--config={train(small(), quiet=True).checkpoint.parent}/config.yaml"])
     tags = stored_runs()[1].data.tags
     as_written_before = {key: tags[key] for key in ("sweep.key", "mlflow.parentRunId")}
@@ -167,7 +167,7 @@ class Fragile(Constant):
         return super().step(action)
 
 
-@pytest.mark.parametrize("steps", [12, 300], ids=["survey", "race"])
+@pytest.mark.parametrize("steps", [12, 300], ids=["probe", "rounds"])
 def test_a_failure_has_its_cause_and_a_command_that_resumes(steps, monkeypatch):
     monkeypatch.setattr(Fragile, "steps_left", steps)
     with pytest.raises(BrokenPipeError):
@@ -184,7 +184,7 @@ def test_a_failure_has_its_cause_and_a_command_that_resumes(steps, monkeypatch):
 @pytest.mark.slow
 def test_max_share_bounds_the_whole_race():
     outcome = train(auto(*QUICK, "--model.evaluation.max_share=0.1"), quiet=True)
-    assert "Race" in outcome.findings
+    assert "Rounds" in outcome.findings
     assert 0 < outcome.evaluation_steps <= 0.1 * BUDGET
 
 
@@ -192,13 +192,13 @@ def test_max_share_bounds_the_whole_race():
 def test_max_time_bounds_the_whole_race(monkeypatch):
     """On a clock that only the environment's steps move."""
     clock = SimpleNamespace(monotonic=lambda: Counted.steps / 1000, time_ns=time.time_ns)
-    for module in ("auto.race", "sweep.worker"):
+    for module in ("auto.halving", "sweep.worker"):
         monkeypatch.setattr(f"rl_lightning.{module}.time", clock)
     Counted.steps = 0
     config = auto(*QUICK, "--model.total_steps=1e6", "--trainer.max_time={seconds: 100}")
     outcome = train(config | {"model.env": partial(Counted, "python")}, quiet=True)
     assert 50_000 < outcome.env_steps < 110_000
-    assert "in equal time" in outcome.findings["Race"]
+    assert "in equal time" in outcome.findings["Rounds"]
 
 
 @pytest.mark.slow
