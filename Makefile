@@ -15,7 +15,7 @@ LOWEST_PYTHON ?= python3.12
 # An older requests works, but warns of the present chardet.
 NEIGHBOURS := "gymnax>=1.1" "mani_skill>=3.0.1" "supersuit>=3.11" "flask>=2.3,<3" "requests>=2.33"
 
-.PHONY: train test test-lowest test-slow lint benchmark dev
+.PHONY: train test test-lowest test-slow lint docs benchmark dev
 
 train: $(VENV)/core.installed
 	$(BIN)/python -m rl_lightning fit --config $(CONFIG) $(ARGS)
@@ -34,6 +34,10 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning, such as a broken link, fails the build. To read it: .venv/bin/mkdocs serve
+docs: dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build
 
 benchmark: dev
 	$(BIN)/python -m benchmarks.default_run

@@ -23,8 +23,12 @@ EPISODES, TRIALS = 100, 10_000
 Draw = Callable[[np.random.Generator], np.ndarray]
 
 
-def normal(mean: float) -> Draw:
-    return lambda rng: rng.normal(mean, 1, EPISODES)
+def normal(mean: float, std: float = 1.0) -> Draw:
+    return lambda rng: rng.normal(mean, std, EPISODES)
+
+
+def jackpots(std: float) -> Draw:
+    return lambda rng: np.where(rng.random(EPISODES) < 0.04, 100, normal(0, std)(rng))
 
 
 def disasters(chance: float, loss: float) -> Draw:
@@ -36,15 +40,10 @@ PAIRS = {
     "Equal, and 1 or −1": (disasters(0.5, 1), disasters(0.5, 1)),
     "Ahead by 0.4 deviations": (normal(0.4), normal(0)),
     "Ahead by 3 deviations": (normal(3), normal(0)),
-    "Behind, by a disaster in 1 episode of 10": (disasters(0.1, 100), lambda _: np.zeros(EPISODES)),
-    "Behind, by a disaster in 1 episode of 25": (
-        disasters(0.04, 100),
-        lambda _: np.zeros(EPISODES),
-    ),
-    "Behind a baseline that hits a jackpot in 1 episode of 25": (
-        lambda _: np.full(EPISODES, 2.0),
-        disasters(0.04, -100),
-    ),
+    "Behind, by a disaster in 1 episode of 10": (disasters(0.1, 100), normal(0, 0.1)),
+    "Behind, by a disaster in 1 episode of 25": (disasters(0.04, 100), normal(0, 0.1)),
+    "Behind a baseline that finds a sparse reward in 1 episode of 25": (normal(2), jackpots(0)),
+    "The same, where the baseline's other returns vary": (normal(2), jackpots(0.1)),
 }
 
 

@@ -33,6 +33,10 @@ def _unflattened(algorithm: Any) -> Any:
     return algorithm.optimization.optimizer
 
 
+_TORCH_ACTOR = "experience.collect.paths.why_not_compiled", lambda policy: "the benchmark"
+_TORCH_MLP = "fast.mlp.is_plain_mlp", lambda network: False
+_SEPARATE_WEIGHTS = "engine.stepping.Stepping.configure_optimizers", _unflattened
+
 PATHS = [
     FastPath("Graph", "ppo.yaml", 40_000, (COMPILED,), (EAGER,)),
     FastPath(
@@ -55,20 +59,12 @@ PATHS = [
         (COMPILED,),
         patch=("experience.collect.paths._has_plain_actions", lambda actions: False),
     ),
-    FastPath(
-        "Compiled actor",
-        "ppo/hopper.yaml",
-        20_000,
-        (COMPILED,),
-        patch=("experience.collect.paths.why_not_compiled", lambda policy: "the benchmark"),
-    ),
-    FastPath("MLP node", "sac.yaml", 2_500, patch=("fast.mlp.is_plain_mlp", lambda network: False)),
-    FastPath(
-        "Flat weights",
-        "ppo.yaml",
-        40_000,
-        patch=("engine.stepping.Stepping.configure_optimizers", _unflattened),
-    ),
+    FastPath("Compiled actor", "ppo/hopper.yaml", 20_000, (COMPILED,), patch=_TORCH_ACTOR),
+    FastPath("Compiled actor", "ppo/lunar_lander.yaml", 40_000, patch=_TORCH_ACTOR),
+    FastPath("MLP node", "sac.yaml", 2_500, patch=_TORCH_MLP),
+    FastPath("MLP node", "ppo.yaml", 40_000, patch=_TORCH_MLP),
+    FastPath("Flat weights", "ppo.yaml", 40_000, patch=_SEPARATE_WEIGHTS),
+    FastPath("Flat weights", "sac.yaml", 2_500, patch=_SEPARATE_WEIGHTS),
 ]
 
 
@@ -115,7 +111,7 @@ def rows(paths: list[FastPath], rounds: int) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    titles = [path.title for path in PATHS]
+    titles = list(dict.fromkeys(path.title for path in PATHS))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paths", nargs="+", choices=titles, default=titles)
     parser.add_argument("--rounds", type=harness.positive, default=5, help="one seed each")

@@ -13,8 +13,10 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:as `(\w+\.py)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:rl-lightning|python control)(?:.*\\\n)*.*", re.MULTILINE)
-# These need a GPU, another host or an env of the reader's, or serve until they are stopped.
-CANNOT_RUN = re.compile(r"accelerator gpu|example\.com|my_module|^rl-lightning ui")
+# These need a GPU, another host, a GPU simulator or the reader's own files, or they never end.
+CANNOT_RUN = re.compile(
+    r"accelerator gpu|example\.com|backend: |model_1500|my_module|^rl-lightning ui"
+)
 UNINSTALLED = 'hash rl-lightning 2>&- || rl-lightning() { python -m rl_lightning "$@"; }\n'
 
 
@@ -57,16 +59,23 @@ def page(name):
     "name",
     [
         "README.md",
-        *("docs/equipment.md", "docs/commands.md", "docs/environments.md", "docs/extending.md"),
-        *("docs/auto.md", "docs/evaluation.md", "docs/fine-tuning.md", "docs/logged-data.md"),
-        *(
-            "docs/from-stable-baselines3.md",
-            "docs/recipes.md",
-            "docs/results.md",
-            "docs/robots.md",
-            "docs/scaling.md",
-            "docs/tracking.md",
-        ),
+        "docs/auto.md",
+        "docs/commands.md",
+        "docs/environments.md",
+        "docs/equipment.md",
+        "docs/evaluation.md",
+        "docs/extending.md",
+        "docs/fine-tuning.md",
+        "docs/from-rsl-rl.md",
+        "docs/from-stable-baselines3.md",
+        "docs/index.md",
+        "docs/logged-data.md",
+        "docs/recipes.md",
+        "docs/results.md",
+        "docs/robots.md",
+        "docs/scaling.md",
+        "docs/simulators.md",
+        "docs/tracking.md",
     ],
 )
 def test_every_command_runs(name, empty_folder):

@@ -186,5 +186,8 @@ def test_stopping_early_adds_next_to_no_false_leads():
     theirs = np.r_[np.zeros(39), -100]
     assert not is_settled(theirs + 1, theirs)
     # Nor one that the policy meets only in its later episodes.
-    assert is_settled(np.ones(100), np.zeros(40))
-    assert not is_settled(np.r_[np.ones(99), -100], np.zeros(40))
+    theirs = rng.normal(0, 0.1, 40)
+    assert is_settled(np.ones(100), theirs)
+    assert not is_settled(np.r_[np.ones(99), -100], theirs)
+    # A baseline that has met no reward yet may still find a large one.
+    assert not is_settled(np.ones(100), np.zeros(40))

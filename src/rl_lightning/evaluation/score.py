@@ -213,6 +213,8 @@ def is_settled(ours: np.ndarray, theirs: np.ndarray) -> bool:
     has to survive one more episode, in which the leader gets the lowest return that either has
     had, and the other the highest.
     """
+    if not np.ptp(theirs):  # as under a sparse reward, which they may find yet
+        return False
     differences = ours[: len(theirs)] - theirs
     disaster = -np.sign(differences.mean()) * np.ptp(np.append(ours, theirs))
     low, high = interval_of_mean(np.append(differences, disaster), _CONFIDENCE_TO_STOP)

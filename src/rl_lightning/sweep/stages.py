@@ -33,7 +33,7 @@ from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
 from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, digest, grid_points
-from rl_lightning.sweep.executor import Executor
+from rl_lightning.sweep.executor import Executor, Processes
 from rl_lightning.sweep.job import GpuPool, Overview
 from rl_lightning.sweep.parent_run import (
     FINGERPRINT_TAG,
@@ -44,7 +44,6 @@ from rl_lightning.sweep.parent_run import (
     has_space_of,
     holding,
 )
-from rl_lightning.sweep.processes import Processes
 from rl_lightning.sweep.runner import Grid, Runner, Scored, StoredRun
 from rl_lightning.sweep.status_lines import StatusLines
 
