@@ -66,8 +66,11 @@ model:
       lr: {kind: linear, start: 1.0e-3, end: 0.0}
 ```
 
-In Python the same keys are the constructor's arguments. A group is a dict, whose missing keys keep
-the algorithm's defaults, or an instance of the class named in its section, which has the class's.
+In Python the same keys are the constructor's arguments. Pass a group as a dict, as in
+`PPO(..., network={"hidden_sizes": [32, 32]})`, and its other keys keep the algorithm's defaults.
+You can also pass an object, such as a `NetworkConfig`. That replaces the whole group, so its other
+keys get the first default in the tables below, and not the one listed for your algorithm.
+
 The shipped configs, such as `ppo.yaml`, set some keys to other values than the defaults here.
 """
 

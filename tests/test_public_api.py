@@ -13,6 +13,7 @@ NAMED_ELSEWHERE = [
     "rl_lightning.Policy.act",
     "rl_lightning.Policy.act_batch",
     "rl_lightning.Policy.reset",
+    "rl_lightning.networks.normalization.ObservationNormalizer.inverse",
     "rl_lightning.envs.handle.TrainingEnvs.call",
     "rl_lightning.envs.handle.TrainingEnvs.get_attr",
     "rl_lightning.envs.handle.TrainingEnvs.set_attr",
@@ -46,6 +47,7 @@ OVERRIDDEN = [
 # Users are handed these, or only name them, so their constructors are free to change.
 NEVER_CALLED = {
     *("Policy", "EnvInfo", "ReplayBatch", "RolloutBatch", "Comparison", "Group", "Run", "Summary"),
+    *("Distribution", "Prediction"),
 }
 
 

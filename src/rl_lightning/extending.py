@@ -2,12 +2,14 @@
 
 from rl_lightning.algorithms.off_policy import ContinuousControl, OffPolicy
 from rl_lightning.algorithms.on_policy import OnPolicy
+from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, Positive
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.replay.batch import ReplayBatch
 from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.networks.distributions import Categorical, Gaussian, hide_illegal
+from rl_lightning.experience.rollouts.objectives import Prediction
+from rl_lightning.networks.distributions import Categorical, Distribution, Gaussian, hide_illegal
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards, polyak_update
 from rl_lightning.networks.heads import (
     DeterministicHead,
@@ -24,6 +26,7 @@ __all__ = [
     "ContinuousControl",
     "Count",
     "DeterministicHead",
+    "Distribution",
     "EnvInfo",
     "EnvLike",
     "Fixed",
@@ -34,10 +37,12 @@ __all__ = [
     "OffPolicy",
     "OnPolicy",
     "Positive",
+    "Prediction",
     "QHead",
     "QuantileHead",
     "ReplayBatch",
     "RolloutBatch",
+    "Schedule",
     "SquashedHead",
     "StochasticHead",
     "call_frozen",

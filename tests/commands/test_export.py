@@ -97,3 +97,11 @@ def test_bad_input(monkeypatch, capsys):
     assert "--output" in overwriting
     assert '".[export]"' in extra
     assert not list(Path().rglob("*.onnx"))
+
+
+def test_export_and_record_take_the_checkpoint_without_its_flag():
+    checkpoint = str(train(tiny(), quiet=True).checkpoint)
+    assert main(["export", checkpoint, "--output", "policy.onnx"]) == 0
+    assert main(["record", checkpoint, "--episodes", "1", "--output", "played.npz"]) == 0
+    assert Path("policy.onnx").stat().st_size > 0
+    assert len(np.load("played.npz")["actions"]) > 0

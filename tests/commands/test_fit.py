@@ -133,3 +133,16 @@ def test_the_printed_command_works(needs_trust, capsys, monkeypatch):
     command = shlex.split(capsys.readouterr().out.partition("Evaluate:")[2].splitlines()[0])
     assert ("--trust_code" in command) == needs_trust
     assert main(command[command.index("evaluate") :]) == 0
+
+
+def test_a_run_gives_the_size_of_a_factorys_batch_and_what_only_the_critic_reads(capsys):
+    env = "{factory: examples.blind_point_mass.BlindPointMass, kwargs: {num_envs: 4}, num_envs: 16}"
+    assert main(["fit", *TINY, f"--model.env={env}"]) == 0
+    output = "".join(capsys.readouterr())
+    assert "The factory's batch has 4 envs, whatever env.num_envs is" in output
+    assert "The policy itself does not read privileged." in output
+
+
+def test_a_factory_that_is_given_as_an_id_is_told_its_key(capsys):
+    assert main(["fit", *TINY, "--model.env.id=tests.toys.Constant"]) == 2
+    assert "--model.env.factory" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rl_lightning import PPO
 from rl_lightning.networks.normalization import RunningMoments, SensorMoments
-from tests.algorithms.running import small
+from tests.algorithms.running import fit, small
 from tests.devices import on_each_device, using
 
 
@@ -93,3 +93,25 @@ def test_a_sensor_that_has_never_varied_has_no_effect_until_it_does(unit_free):
     assert moments(torch.tensor([20.01, 3.0])).tolist() == [0, 1]
     moments.update(torch.tensor([[22.0, 1.0], [22.0, 3.0]]))
     assert moments(torch.tensor([22.0, 3.0])).tolist() == [1, 1]
+
+
+def test_a_loss_can_turn_its_inputs_back_into_observations():
+    radii = []
+
+    class Looking(PPO):
+        def loss(self, batch):
+            seen = self.policy.normalizer.inverse(batch.inputs)
+            torch.testing.assert_close(self.policy.normalizer(seen), batch.inputs)
+            radii.append(seen["observation"][:, :2].norm(dim=1))  # of a cosine and a sine
+            return super().loss(batch)
+
+    fit(Looking(env="Pendulum-v1", total_steps=3_072, evaluation={"every": None}))
+    # Only the first rollout is normalised by statistics that already include it.
+    torch.testing.assert_close(radii[0], torch.ones_like(radii[0]))
+
+
+def test_a_sensor_that_has_never_varied_is_recovered_too():
+    normalizer = small(PPO, env="Pendulum-v1").policy.normalizer
+    observations = {"observation": torch.tensor([[1.0, 5.0, 0.0], [3.0, 5.0, 2.0]])}
+    normalizer.update(observations)
+    torch.testing.assert_close(normalizer.inverse(normalizer(observations)), observations)

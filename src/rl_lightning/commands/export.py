@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl_lightning.commands.playing import add_checkpoint
 from rl_lightning.core.components import KNOWN_PACKAGES
 from rl_lightning.core.errors import InputError, import_extra
 from rl_lightning.core.ownership import check_replaceable, writing_output
@@ -34,11 +35,11 @@ Rows = dict[str, list[str]]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rl-lightning export",
-        usage="%(prog)s --ckpt_path PATH [--output FILE.onnx|FILE.c] [options]",
+        usage="%(prog)s CHECKPOINT [--output FILE.onnx|FILE.c] [options]",
         description=_DESCRIPTION,
     )
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
+    add_checkpoint(parser)
     add("--output", type=Path, metavar="FILE", help="by default ONNX, beside the checkpoint")
     add("--mlflow", action="store_true", help="also log it as an MLflow model, with a signature")
     add("--trust_code", action="store_true", help="import any code that the checkpoint names")
@@ -148,6 +149,7 @@ def _output(options: argparse.Namespace) -> Path:
 def main(argv: list[str]) -> int:
     """Run `export`, and return its exit code."""
     options = _parser().parse_args(argv)
+    options.ckpt_path = options.checkpoint or options.ckpt_path
     output = _output(options)
     suffix = output.suffix.lower()
     with importing("torch"):

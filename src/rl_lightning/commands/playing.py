@@ -1,7 +1,8 @@
-"""The flags of the commands that play a checkpoint's policy: `evaluate` and `record`."""
+"""The flags of the commands that take a checkpoint's policy: `evaluate`, `record` and `export`."""
 
 import argparse
 import itertools
+from pathlib import Path
 from typing import Any
 
 from rl_lightning.config.command_line import load_config
@@ -11,8 +12,15 @@ from rl_lightning.settings.merge import ENV_KEYS
 from rl_lightning.settings.syntax import parse_value
 
 
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    """Add the checkpoint, with or without its flag. It is `checkpoint`, or else `ckpt_path`."""
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("checkpoint", nargs="?", type=Path, metavar="CHECKPOINT")
+    add("--ckpt_path", type=Path, metavar="CHECKPOINT", help="the same: a last.ckpt or best.ckpt")
+
+
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that both share. Each adds its own player, `--episodes` and `--env`."""
+    """Add the flags for playing episodes. A command adds its player, `--episodes` and `--env`."""
     add = parser.add_argument
     add("--sample", action="store_true", help="sample actions instead of taking the greedy one")
     add("--seed", type=int, default=0, metavar="N", help="of the first episode (default: 0)")

@@ -4,11 +4,15 @@ import argparse
 import contextlib
 import shlex
 import sys
-from pathlib import Path
 
 from tqdm import tqdm
 
-from rl_lightning.commands.playing import add_playing_flags, given_settings, parse_with_env_keys
+from rl_lightning.commands.playing import (
+    add_checkpoint,
+    add_playing_flags,
+    given_settings,
+    parse_with_env_keys,
+)
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.output import format_return
 from rl_lightning.core.startup import importing
@@ -23,12 +27,12 @@ _OUTPUT_HELP = (
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rl-lightning record",
-        usage="%(prog)s --ckpt_path PATH --episodes N [options]",
+        usage="%(prog)s CHECKPOINT --episodes N [options]",
         description="Play a checkpoint's policy into a dataset, for use as model.data.source.",
     )
     add_playing_flags(parser)
     add = parser.add_argument
-    add("--ckpt_path", type=Path, required=True, metavar="PATH", help="a last.ckpt or best.ckpt")
+    add_checkpoint(parser)
     add("--episodes", required=True, metavar="N", help="how many to play")
     add("--output", metavar="WHERE", help=_OUTPUT_HELP)
     add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
@@ -39,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     """Run `record`, and return its exit code."""
     options = parse_with_env_keys(_parser(), argv)
+    options.ckpt_path = options.checkpoint or options.ckpt_path
     given = given_settings(options)
     with importing("torch"):
         from rl_lightning.evaluation.recording import record

@@ -11,7 +11,8 @@ class Schedule:
     """A value that moves from `start` to `end`."""
 
     kind: Literal["constant", "linear", "cosine", "exponential"] = "linear"
-    """`linear` and `cosine` reach `end` after the duration, the time constant of `exponential`."""
+    """`linear` and `cosine` reach `end` after the duration. For `exponential` it is the time
+    constant."""
     start: NonNegative
     """The value at step 0."""
     end: NonNegative = 0.0

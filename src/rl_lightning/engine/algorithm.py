@@ -56,6 +56,7 @@ from rl_lightning.engine.trainer_setup import (
     torch_settings,
 )
 from rl_lightning.engine.updaters import Fit
+from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import EnvLike, as_env_config, beside_controller
 from rl_lightning.envs.handle import TrainingEnvs
 from rl_lightning.envs.placement import simulators_on
@@ -353,7 +354,13 @@ class Algorithm(Stepping[Batch]):
         self.updater.start(self._resources)
         notify(f"Using the {self.collection_path}.", logging.INFO)
         notify(f"Using {self.update_path.description}.", logging.INFO)
-        notify(describe_readings(self.env_layout().fields), logging.INFO)
+        if self.env.factory is not None and isinstance(self.env_info.source, BatchedSource):
+            size = f"The factory's batch has {self.env.num_envs:,} envs, whatever env.num_envs is"
+            notify(f"{size}; its arguments are in env.kwargs.", logging.INFO)
+        fields, seen = self.env_layout().fields, {field.key for field in self.policy.fields}
+        notify(describe_readings(fields), logging.INFO)
+        if unseen := [field.key for field in fields if field.key not in seen]:
+            notify(f"The policy itself does not read {', '.join(unseen)}.", logging.INFO)
         if warning := saved_arguments(arguments_of(self)).warning:
             notify(warning)
         for logger in self.loggers:

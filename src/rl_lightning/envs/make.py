@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -277,6 +278,8 @@ def find_spec(env_id: str) -> EnvSpec:
         if len(versions) == 1:
             return versions[0]
         problem = f"needs a version; did you mean {versions[-1].id}?" if versions else error
+        if not versions and re.fullmatch(r"\w+(\.\w+)+", env_id):
+            problem = "no such id; give a function or a class as --model.env.factory"
         raise SettingError("env.id", f"{env_id}: {problem}") from None
 
 

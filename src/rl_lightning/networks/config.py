@@ -22,7 +22,11 @@ _OwnClass: TypeAlias = Annotated[Component, BeforeValidator(_not_a_word)]
 
 @group
 class NetworkConfig:
-    """Encoders, then hidden layers, then memory, then a head that follows from the actions."""
+    """Encoders, then hidden layers, then memory, then a head that follows from the actions.
+
+    An instance replaces all of an algorithm's defaults for its network, such as PPO's normalised
+    observations. To change only some keys, pass a dict.
+    """
 
     hidden_sizes: Fixed[tuple[Count, ...]] = (64, 64)
     """Widths of the hidden layers."""

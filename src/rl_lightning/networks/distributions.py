@@ -127,7 +127,10 @@ class Categorical(Distribution):
 
 
 class Gaussian(Distribution):
-    """Independent normal values. `log_std` may be one row for the whole batch."""
+    """Independent normal values, with the attributes `mean` and `log_std`, each [batch, entries].
+
+    `log_std` may be one row for the whole batch. It has the methods of a `Distribution`.
+    """
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.devices import is_on_host, to_tensor, widest_float
 from rl_lightning.core.distributed import each_ranks, gather, is_distributed
+from rl_lightning.core.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
@@ -295,6 +296,16 @@ class ObservationNormalizer(nn.Module):
             scaled = moments(observations[key])
             inputs[key] = scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
         return inputs
+
+    def inverse(self, inputs: Tensors) -> Tensors:
+        """Return the observations that give these inputs, under the present statistics."""
+        observations = dict(inputs)
+        for key, moments in self.by_key().items():
+            if isinstance(moments, _EntityMoments):
+                raise InputError(f"the entities of {key} cannot be turned back into observations")
+            # A sensor that has never varied has an infinite deviation, and reads as its mean.
+            observations[key] = moments.mean + inputs[key] * moments.std.nan_to_num(posinf=0.0)
+        return observations
 
 
 def normalizer_for(fields: Sequence[Field], config: NetworkConfig) -> ObservationNormalizer:

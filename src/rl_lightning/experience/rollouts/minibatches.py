@@ -67,6 +67,7 @@ class RolloutBatch:
     """A minibatch of fresh samples, as an on-policy loss receives it."""
 
     inputs: Tensors
+    """The observations by key, already normalised. A plain space has the key `observation`."""
     columns: Tensors
     """The properties below, and whatever the objectives stored."""
     length: int

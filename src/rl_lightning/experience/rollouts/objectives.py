@@ -40,9 +40,13 @@ class Prediction:
     """What the current networks make of a minibatch."""
 
     inputs: Tensors
+    """The batch's normalised observations, by key."""
     features: Tensor
+    """What the actor's output layer reads, [batch, features]."""
     distribution: Distribution
+    """The policy's distribution over raw actions."""
     values: Tensor
+    """The critic's values, [batch, streams], in the units of the batch's `targets`."""
 
 
 class Objective(nn.Module):
