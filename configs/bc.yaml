@@ -4,4 +4,7 @@ model:
   class_path: rl_lightning.BC
   init_args:
     total_steps: 5_000  # updates
+    # As by default. Written out, so that an override can change one part of a schedule.
+    optimizer:
+      lr: {kind: cosine, start: 3.0e-3, end: 0.0}
     data: {}

@@ -7,5 +7,8 @@ model:
       id: CartPole-v1
       num_envs: 8
     total_steps: 100_000
+    # As by default. Written out, so that an override can change one part of a schedule.
+    optimizer:
+      lr: {kind: linear, start: 1.0e-3, end: 0.0}
 trainer:
   gradient_clip_val: 0.5

@@ -6,3 +6,6 @@ model:
     env:
       id: Pendulum-v1
     total_steps: 20_000
+    # As by default. Written out, so that an override can change one part of a schedule.
+    optimizer:
+      lr: {kind: linear, start: 1.0e-3, end: 1.0e-4}

@@ -113,5 +113,5 @@ def test_the_tutorial_ends_with_a_working_controller(empty_folder):
 
     cold, right, warm = map(float, re.findall(r"([\d.]+) kW", output))
     assert 5 >= cold > right > warm >= 0
-    assert verdicts == ["better", "unclear", "better"]
+    assert verdicts == ["better", *re.findall(r"Verdict: +(\w+)", page("docs/tutorial.md"))]
     assert Path("final.mp4").stat().st_size > 0

@@ -9,7 +9,7 @@ model:
       info_metrics: [distance]
     total_steps: 2_000_000
     gamma: 0.95
-    rollout: {steps: 16, epochs: 2, minibatch_size: 4096, gae_lambda: 0.9, normalize_returns: true}
+    rollout: {steps: 16, epochs: 4, minibatch_size: 4096, gae_lambda: 0.9, normalize_returns: true}
     network: {hidden_sizes: [64, 64], initial_std: 0.5, unit_free: false}
     optimizer:
       lr: {start: 3.0e-3, end: 0.0}

@@ -27,6 +27,17 @@ def test_a_general_config_is_an_env_and_a_budget(name):
     assert bare.settings | {"total_steps": plan.algorithm.total_steps} == plan.algorithm.settings
 
 
+@pytest.mark.parametrize("name", GENERAL)
+def test_an_override_changes_one_part_of_a_general_configs_schedule(name):
+    def schedule(*flags):
+        plan = make_plan(load_config([f"--config={name}.yaml", *flags]))
+        return plan.algorithm.settings["optimizer"]["lr"]
+
+    usual = schedule()
+    assert schedule("--model.optimizer.lr.start=0.005") == usual | {"start": 0.005}
+    assert schedule("--model.optimizer.lr.end=0.0002") == usual | {"end": 0.0002}
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_released_run_is_found_and_resumed_by_its_command(version):
     zipfile.ZipFile(FORMATS / f"{version}-mlruns.zip").extractall()

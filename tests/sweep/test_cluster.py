@@ -169,7 +169,7 @@ def test_a_lost_nodes_run_ends_elsewhere_as_it_would_have_here(cluster):
 
 
 @pytest.mark.slow
-def test_auto_races_there_and_a_run_that_fits_no_node_is_refused(cluster):
+def test_auto_runs_there_and_a_run_that_fits_no_node_waits_for_one(cluster):
     address, _ = cluster
     output = finished(
         command(
@@ -182,8 +182,14 @@ def test_auto_races_there_and_a_run_that_fits_no_node_is_refused(cluster):
     )
     assert "Round 1: 2 configs" in output
     assert Path("mlruns/Pole/auto-seed0/best.ckpt").is_file()
-    refused = command(*SWEEP, f"--cluster={address}", "--gpus=1")
-    assert "has 1 CPUs and 1 GPUs" in refused.communicate()[0]
+    with command(*SWEEP, f"--cluster={address}", "--gpus=1") as waiting:
+        try:
+            said = next(line for line in waiting.stdout if "No node" in line)
+        finally:
+            waiting.terminate()
+        waiting.communicate(timeout=120)
+    assert "has 1 CPUs and 1 GPUs for a run, so this waits" in said
+    assert waiting.returncode == 128 + signal.SIGTERM
 
 
 def test_an_address_that_is_dead_or_malformed_is_one_line():

@@ -125,7 +125,9 @@ class IQL(Offline):
         with torch.no_grad():
             target_q = q_of(self.target_critics).amin(1)
             next_values = self.value(batch.next_inputs).outputs.squeeze(1)
-            rewards = batch.columns["rewards"] / self.value_unit
+            # As a tensor, since a graph cannot read a number out of one.
+            unit = self.reward_unit.size if self.reward_unit else self._data_unit
+            rewards = batch.columns["rewards"] / unit
             targets = td_target(rewards, batch.columns["discounts"], next_values)
         q = q_of(self.critics)
         q_loss = mse_loss(q, targets[:, None].expand_as(q))

@@ -18,6 +18,7 @@ from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.episode_metrics import COST, STEADY_ERROR
+from rl_lightning.evaluation.config import DEFAULT_BASELINES
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
 from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, WITHIN_LIMITS, History
@@ -321,9 +322,12 @@ def _without_a_cause(run: Evidence) -> str:
             "The policy leads, but by less than the episodes differ. Try "
             f"model.evaluation.episodes {episodes} to tell, or a larger model.total_steps."
         )
+    longer = f"model.total_steps {3 * run.algorithm.total_steps}"
+    if any(name not in DEFAULT_BASELINES and x.difference < 0 for name, x in margins.items()):
+        return f"No one cause stands out. Try {longer}."  # a rule shows that the task can be done
     return (
         "No one cause stands out. See that the observations hold what a good action depends on, "
-        f"then try model.total_steps {3 * run.algorithm.total_steps}."
+        f"then try {longer}."
     )
 
 

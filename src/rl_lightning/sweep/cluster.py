@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import queue
+import signal
 import socket
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from urllib.parse import urlsplit
 from rl_lightning.analysis.publishing import attach_folder
 from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError, RunError, import_extra
+from rl_lightning.core.signals import handling
 from rl_lightning.core.validation import flatten
 from rl_lightning.runs.folder import BEST, LAST, ROOT, folder_name
 from rl_lightning.runs.tracking import store
@@ -174,13 +176,16 @@ class Cluster(Executor):
         # Ray would otherwise take the IP of the default route, which the nodes may not reach.
         local = {} if "://" in address else {"_node_ip_address": own_ip}
         try:
-            ray.init(
-                address,
-                runtime_env=shipped,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                **local,
-            )
+            # Ray installs a handler of its own, which would end the command with exit code 15.
+            ours: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+            with handling([signal.SIGTERM], ours):
+                ray.init(
+                    address,
+                    runtime_env=shipped,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    **local,
+                )
         except Exception as error:
             ray.shutdown()
             raise RunError(
