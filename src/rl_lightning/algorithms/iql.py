@@ -103,8 +103,13 @@ class IQL(Offline):
             self.reward_unit.observe(torch.tensor([self._data_unit], dtype=torch.float64))
 
     @property
+    def _reward_scale(self) -> Tensor | float:
+        """What rewards are divided by. A tensor stays one, as a graph cannot read its number."""
+        return self.reward_unit.size if self.reward_unit else self._data_unit
+
+    @property
     def value_unit(self) -> float:
-        return super().value_unit if self.reward_unit else self._data_unit
+        return float(self._reward_scale)
 
     @classmethod
     def unfit_for(cls, info: EnvInfo) -> str | None:
@@ -125,9 +130,7 @@ class IQL(Offline):
         with torch.no_grad():
             target_q = q_of(self.target_critics).amin(1)
             next_values = self.value(batch.next_inputs).outputs.squeeze(1)
-            # As a tensor, since a graph cannot read a number out of one.
-            unit = self.reward_unit.size if self.reward_unit else self._data_unit
-            rewards = batch.columns["rewards"] / unit
+            rewards = batch.columns["rewards"] / self._reward_scale
             targets = td_target(rewards, batch.columns["discounts"], next_values)
         q = q_of(self.critics)
         q_loss = mse_loss(q, targets[:, None].expand_as(q))
