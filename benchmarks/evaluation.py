@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.reach import FIRST_EPISODE
 from rl_lightning import evaluate, load_config
-from rl_lightning.evaluation.score import interval_of_mean, is_settled
+from rl_lightning.evaluation.score import interval_of_mean
 
 RUNS = [
     ("ppo.yaml", "LunarLander-v3", 100_000),
@@ -67,15 +67,9 @@ def best(seeds: range) -> Iterator[list[str]]:
 
 def verdicts(seeds: range) -> Iterator[list[str]]:
     rng = np.random.default_rng(seeds[0])
-    for title, draws in PAIRS.items():
-        trials = []
-        for _ in range(TRIALS):
-            ours, theirs = (draw(rng) for draw in draws)
-            count = next((n for n in (40, 80) if is_settled(ours, theirs[:n])), EPISODES)
-            leads = (interval_of_mean((ours - theirs)[:n]).low > 0 for n in (EPISODES, count))
-            trials.append((*leads, count))
-        fixed, sequential, played = np.mean(trials, 0)
-        yield [title, f"{fixed:.1%}", f"{sequential:.1%}", f"{played:.0f}"]
+    for title, (ours, theirs) in PAIRS.items():
+        leads = [interval_of_mean(ours(rng) - theirs(rng)).low > 0 for _ in range(TRIALS)]
+        yield [title, f"{np.mean(leads):.1%}"]
 
 
 STUDIES = {
@@ -83,10 +77,7 @@ STUDIES = {
         best,
         ["Run", "Steps, at 10,000", "best.ckpt by seed", "Steps, `auto`", "best.ckpt by seed"],
     ),
-    "verdicts": (
-        verdicts,
-        ["The policy is", "`better` on 100", "`better` when the baseline may stop", "Its episodes"],
-    ),
+    "verdicts": (verdicts, ["The policy is", "`better` on 100 episodes"]),
 }
 
 

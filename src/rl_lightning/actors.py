@@ -15,7 +15,7 @@ from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
 from rl_lightning.spaces.layout import ORIGINAL, Original
-from rl_lightning.spaces.values import library_of
+from rl_lightning.spaces.values import Array, library_of
 
 
 class BatchDraws(NamedTuple):
@@ -35,7 +35,7 @@ class Noise(NamedTuple):
 
     draws: Any
     """A row for each row of the batch. Their meaning is the actor's."""
-    explores: Any = None
+    explores: Array | None = None
     """In training, the rows that take a uniformly random action instead of a policy's."""
 
 
@@ -63,7 +63,7 @@ class Actor(ABC):
         """Draw the noise for one step, or return None if it needs none."""
 
     @abstractmethod
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         """Return an action for each row, raw unless `values` says otherwise, and the next state."""
 
     def fingerprint(self) -> Hashable | None:
@@ -92,11 +92,11 @@ class LearningActor(Actor):
         """The observations and actions that it was trained for."""
 
     @abstractmethod
-    def frozen_copy(self, weights: Mapping[str, Any] | None = None) -> "LearningActor":
+    def frozen_copy(self, weights: Mapping[str, Array] | None = None) -> "LearningActor":
         """Return a copy that does not learn, with this one's weights unless others are given."""
 
     @abstractmethod
-    def state_dict(self) -> Mapping[str, Any]:
+    def state_dict(self) -> Mapping[str, Array]:
         """Return its weights."""
 
     def checksum(self) -> int:
@@ -120,7 +120,7 @@ class SideBySide(Actor):
         assert isinstance(generators, BatchDraws)
         return Noise([each.noise(generators._replace(rows=self._rows)) for each in self._actors])
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
         values, state = [], state.clone()
         for index, (actor, own_noise) in enumerate(zip(self._actors, noise.draws, strict=True)):
@@ -134,7 +134,7 @@ class SideBySide(Actor):
         return chosen
 
 
-def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> Any:
+def uniform_draws(generators: Generators, size: int, dtype: Any = np.float64) -> Array:
     """Draw [rows, size] numbers from [0, 1)."""
     if isinstance(generators, BatchDraws):
         return generators.rng.uniform(generators.rows, size)
@@ -153,7 +153,7 @@ class RandomActor(Actor):
     def noise(self, generators: Generators) -> Noise:
         return Noise(uniform_draws(generators, self.actions.width + self.actions.mask_size))
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
         legal = self.actions.legal(observations.get(MASK), observations)
         return self.actions.uniform(noise.draws, legal), state
@@ -186,12 +186,12 @@ class FunctionActor(Actor):
     def noise(self, generators: Generators) -> Noise:
         return Noise(generators)
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
         chosen = map(self._choose, observations[ORIGINAL], noise.draws)
         return np.fromiter(chosen, object, len(state)), state
 
-    def _choose(self, seen: Original, rng: np.random.Generator) -> Any:
+    def _choose(self, seen: Original, rng: np.random.Generator) -> object:
         extras = {"agent": seen.agent, "info": seen.info, "rng": rng}
         return self._function(seen.observation, **{name: extras[name] for name in self._extras})
 

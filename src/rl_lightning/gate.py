@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.actors import Actor
+from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import RunError
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
 from rl_lightning.spaces.controller import Rule, is_plain_function
 from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Arrays
 from rl_lightning.spaces.layout import ORIGINAL
-from rl_lightning.spaces.values import constant, library_of
+from rl_lightning.spaces.values import Array, Rows, constant, library_of
 
 _ALL_ROWS = slice(None)
 
@@ -23,17 +23,19 @@ class Gate:
     Each observation goes through `show` once, and the action that is chosen on it through `send`.
     """
 
-    def __init__(self, actions: Actions, rows: int, own: Callable[..., Any] = np.asarray) -> None:
+    def __init__(
+        self, actions: Actions, rows: int, own: Callable[[np.ndarray], Array] = np.asarray
+    ) -> None:
         """`own` turns an array into the kind that the steps hold."""
         self.actions = actions
         self.is_open = actions.max_change is None and actions.controller is None
         """Whether every action passes as it is."""
         self._rules: list[Rule | None] = [None] * rows
         self._is_starting = np.ones(rows, bool)
-        self._previous: Any = None if actions.max_change is None else own(actions.rest(rows))
+        self._previous: Array = None if actions.max_change is None else own(actions.rest(rows))
         self._shown: Arrays = {}
 
-    def start_episodes(self, starts: Any) -> None:
+    def start_episodes(self, starts: Array) -> None:
         """Reset the rows whose flag is set."""
         if self.actions.max_change is not None:
             rest = constant(self.actions.rest(1), starts)
@@ -41,7 +43,7 @@ class Gate:
         if self.actions.controller is not None:
             self._is_starting |= starts
 
-    def show(self, observations: Arrays, rows: Any = _ALL_ROWS) -> Arrays:
+    def show(self, observations: Arrays, rows: Rows = _ALL_ROWS) -> Arrays:
         """Add the previous action and the controller's to the observations of these rows."""
         self._shown = shown = observations if self.is_open else dict(observations)
         if self.actions.max_change is not None:
@@ -52,7 +54,9 @@ class Gate:
             shown[CONTROLLER] = np.array([*map(self._ask_controller, numbers, seen)], np.float32)
         return shown
 
-    def send(self, values: Any, shown: Arrays, rows: Any = _ALL_ROWS, *, corrects: bool) -> Any:
+    def send(
+        self, values: Array, shown: Arrays, rows: Rows = _ALL_ROWS, *, corrects: bool
+    ) -> Array:
         """Return the values to step with.
 
         If the actor `corrects`, its own add to the controller's.
@@ -68,8 +72,8 @@ class Gate:
         return values
 
     def act(
-        self, actor: Actor, shown: Arrays, state: Any, noise: Any, rows: Any = _ALL_ROWS
-    ) -> tuple[Any, Any, Any]:
+        self, actor: Actor, shown: Arrays, state: Array, noise: Noise | None, rows: Rows = _ALL_ROWS
+    ) -> tuple[Array, Array, Array]:
         """Let an actor choose. Returns its choice, the values to step with, and its next state."""
         seen = shown if actor.reads_original else without_originals(shown)
         chosen, state = actor.act(seen, state, noise)
@@ -87,7 +91,7 @@ class Gate:
                 values = actions.limited(goal, values[:, len(actions.sizes) :])
         yield goal
 
-    def _ask_controller(self, row: int, observation: Any) -> np.ndarray:
+    def _ask_controller(self, row: int, observation: object) -> np.ndarray:
         controller, rule = self.actions.controller, self._rules[row]
         assert controller is not None
         if rule is None or (self._is_starting[row] and not hasattr(rule, "reset")):
@@ -130,11 +134,11 @@ def without_originals(observations: Arrays) -> Arrays:
     return {key: rows for key, rows in observations.items() if key != ORIGINAL}
 
 
-def _owner_of(rule: Any) -> Any:
+def _owner_of(rule: object) -> object:
     return getattr(rule, "__self__", rule)
 
 
-def _state_of(rule: Any) -> Any:
+def _state_of(rule: object) -> object:
     if hasattr(rule, "state_dict"):
         return rule.state_dict()
     if is_plain_function(rule):

@@ -88,7 +88,7 @@ LONG = "x" * 200_000
         ("# only a comment\n", "is empty"),
         ("- 1\n", "should hold keys"),
         pytest.param(BOMB, "limit of 100,000 values", id="alias bomb"),
-        pytest.param("a: &a [*a]\n", "limit of 100,000 values", id="alias loop"),
+        pytest.param("a: &a [*a]\n", "50 levels", id="alias loop"),
         pytest.param("a: " + "[" * 900 + "]" * 900, "nested too deeply", id="deep"),
         pytest.param("a: " + "{a: " * 400 + "1" + "}" * 400, "50 levels", id="deep mappings"),
         pytest.param("a:\n" + "- " * 400 + "1", "50 levels", id="deep blocks"),

@@ -7,7 +7,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 import rl_lightning
-from rl_lightning.evaluation.score import is_settled
 from tests.fitting import saved
 
 
@@ -151,43 +150,29 @@ def nothing(observation):
     return 0
 
 
-class Lottery(Corridor):
-    """Each sum of actions has its own prize, so luck does not cancel between two players."""
+class Patient:
+    """A baseline that does badly, until its 90th episode pays for all the others."""
 
-    def __init__(self, prize):
-        super().__init__(5)
-        self.prize = prize
+    episodes = 0
 
-    def reset(self, *, seed=None, options=None):
-        self.total = 0
-        return super().reset(seed=seed)
+    def reset(self):
+        self.episodes += 1
 
-    def step(self, action):
-        self.total += action
-        return super().step(action)
+    def __call__(self, observation):
+        Jackpot.is_due = self.episodes == 90
+        return 0
+
+
+class Jackpot(Corridor):
+    is_due = False
 
     def luck(self):
-        return self.prize * self.np_random.normal(size=6)[self.total]
+        is_due, Jackpot.is_due = Jackpot.is_due, False
+        return 1000.0 if is_due else 0.01 * self.np_random.normal()
 
 
-@pytest.mark.parametrize(("prize", "stops"), [(0.1, True), (10, False)])
-def test_a_baseline_stops_at_a_clear_lead_and_the_policy_never_does(prize, stops):
-    outcome = fit(lambda: Lottery(prize), 20_000, baselines=[f"{__name__}.nothing"])
-    assert "on 100 fresh episodes" in outcome.findings["Score"]
-    assert ("on the first 40" in outcome.findings["Baselines"]) == stops
-    assert outcome.verdict == "better" or not stops
-
-
-def test_stopping_early_adds_next_to_no_false_leads():
-    rng = np.random.default_rng(0)
-    assert not any(is_settled(*rng.normal(size=(2, 40))) for _ in range(300))
-    assert is_settled(rng.normal(3, 1, 40), rng.normal(0, 1, 40))
-    # A steady small lead does not outweigh the disaster that both players are seen to risk.
-    theirs = np.r_[np.zeros(39), -100]
-    assert not is_settled(theirs + 1, theirs)
-    # Nor one that the policy meets only in its later episodes.
-    theirs = rng.normal(0, 0.1, 40)
-    assert is_settled(np.ones(100), theirs)
-    assert not is_settled(np.r_[np.ones(99), -100], theirs)
-    # A baseline that has met no reward yet may still find a large one.
-    assert not is_settled(np.ones(100), np.zeros(40))
+def test_a_clear_lead_does_not_hide_a_baselines_late_jackpot():
+    outcome = fit(lambda: Jackpot(5), 20_000, baselines=[f"{__name__}.Patient"])
+    (margin,) = outcome.baselines.values()
+    assert margin.score == pytest.approx(1000 / 100, abs=0.01)
+    assert outcome.verdict == "unclear"

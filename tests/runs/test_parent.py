@@ -98,7 +98,7 @@ def test_a_new_initial_std_is_not_overridden_and_the_normaliser_follows_the_pare
     parent(PPO, env={"id": "Pendulum-v1"})
     new = plan("--model.network={initial_std: 0.2, normalize_observations: false}")
     assert new.algorithm.policy.head.log_std().exp().item() == pytest.approx(0.2)
-    assert "action spread" in new.notes.facts[2]
+    assert "standard deviation" in new.notes.facts[2]
     assert "normalize_observations is True, not False" in new.notes.warnings[0]
 
 

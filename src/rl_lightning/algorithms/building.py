@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ OF_POLICY_GRADIENTS = ("initial_action", "initial_std")
 """Keys of `network`."""
 
 
-def refuse_non_default(name: str, settings: Any, keys: Sequence[str], problem: str) -> None:
+def refuse_non_default(name: str, settings: object, keys: Sequence[str], problem: str) -> None:
     """Refuse any of these keys of a group that is not at the group's default."""
     standard = type(settings)()
     for key in keys:

@@ -87,9 +87,8 @@ class OffPolicy(Algorithm[ReplayBatch]):
                 raise SettingError(
                     key, "cannot be combined with limits, as its steps have no costs"
                 )
-        replay = replace(
-            replay.for_envs(self.env_info.rows), burn_in=max(replay.burn_in, network.window)
-        )
+        burn_in = max(replay.burn_in, network.window)
+        replay = replace(replay.for_envs(self.env_info.rows), burn_in=burn_in)
         info, self.replay, inputs = self.env_info, replay, self._build_networks(network, head)
         self._images = images_to_shift(network, inputs.fields)
         self._symmetry = None

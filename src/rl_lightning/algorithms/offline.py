@@ -91,10 +91,7 @@ class Offline(Algorithm[LoggedBatch]):
         policy, data, self.inputs = self.policy, self.data, inputs
         policy.has_inferred_spaces = not self.has_env
         self._steps = steps = read_steps(
-            self._logs,
-            policy,
-            transitions=transitions,
-            fields=inputs.fields,
+            self._logs, policy, transitions=transitions, fields=inputs.fields
         )
         steps.clip_rewards(self.env.reward_clip)
         if policy.memory_size and (not steps.knows_episodes or len(steps.ends) == len(steps)):
@@ -145,9 +142,11 @@ class Offline(Algorithm[LoggedBatch]):
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
         normalizers = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
         for key, moments in [pair for each in normalizers for pair in each.by_key().items()]:
+            if moments.count:
+                continue
             stored = self._steps.stored[key]
             size = max(1, _NUMBERS_AT_ONCE // stored[0].size)
-            for first in () if moments.count else range(0, len(stored), size):
+            for first in range(0, len(stored), size):
                 rows = slice(first, first + size)
                 moments.update(stored[rows][~self._parts.is_held_out[rows]][rank::ranks])
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ def inference(algorithm: Algorithm[RolloutBatch], *critics: ValueCritic) -> Iter
         yield
 
 
-def _also_by_team(metrics: dict[str, Any], team: str) -> dict[str, Any]:
+def _also_by_team(metrics: Tensors, team: str) -> Tensors:
     return metrics | {f"team/{team}/{name}": x for name, x in metrics.items()} if team else metrics
 
 
@@ -182,14 +182,14 @@ class OnPolicy(Algorithm[RolloutBatch]):
         self.objectives, self.reward_unit = nn.ModuleDict(), None
         self.roles_may_rest, self.graphs_to_build = True, len(teams)
 
-    def refuse_with_teams(self, settings: Mapping[str, Any]) -> None:
+    def refuse_with_teams(self, settings: Mapping[str, object]) -> None:
         """Refuse any of these settings that is on, if each team has its own policy."""
         key = next(filter(settings.get, settings), None)
         if key and self.env_info.teams:
             what = "curiosity and imitation " if key == "streams" else ""
             raise SettingError(key, f"{what}cannot be combined with a policy for each team")
 
-    def _learners(self) -> Mapping[str, Any]:
+    def _learners(self) -> Mapping[str, Team | Self]:
         """By team, or under "": what has a `policy`, a `critic`, `streams` and a `reward_unit`."""
         return self.teams or {"": self}
 
@@ -203,7 +203,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         others = (team for team in self.teams if team != self._updated)
         return tuple(f"{role}/{team}" for team in others for role in ("actor", "critic"))
 
-    def to_log(self, metrics: dict[str, Any]) -> dict[str, Any]:
+    def to_log(self, metrics: Tensors) -> Tensors:
         return _also_by_team(metrics, self._updated)
 
     def for_graph(self, batch: RolloutBatch) -> tuple[RolloutBatch, tuple[str, ...]]:
@@ -256,11 +256,11 @@ class OnPolicy(Algorithm[RolloutBatch]):
 
     def on_cycle_start(self) -> None:
         super().on_cycle_start()
-        if self.limits and isinstance(spread := getattr(self.policy.head, "spread", None), Tensor):
+        if self.limits and isinstance(std := getattr(self.policy.head, "spread", None), Tensor):
             initial = self.policy.config.initial_std
             share = _LAST_STD_SHARE ** settled_share(self.env_steps, self.total_steps)
             widest = max(math.log(initial * share), _NARROWEST_LOG_STD)
-            spread.data.clamp_(max=float(free_std_for(torch.tensor(widest, device="cpu"), initial)))
+            std.data.clamp_(max=float(free_std_for(torch.tensor(widest, device="cpu"), initial)))
 
     def inference(self) -> AbstractContextManager[None]:
         """Return a context that runs the policy and its critics without gradients."""
@@ -287,7 +287,10 @@ class OnPolicy(Algorithm[RolloutBatch]):
         learners, layout = self._learners(), super().env_layout()
         by_team = {team: (*x.policy.fields, *x.critic.fields) for team, x in learners.items()}
         wanted = joined_fields(by_team) if self.teams else by_team[""]
-        others: list[Any] = [*self._objectives(), *([self._symmetry] if self._symmetry else [])]
+        others: list[Objective | Symmetry] = [
+            *self._objectives(),
+            *([self._symmetry] if self._symmetry else []),
+        ]
         fields = collected(self.env_info, [*wanted, *(f for x in others for f in x.fields)])
         info_keys = next(iter(learners.values())).streams.info_keys
         return replace(layout, fields=fields, info_rewards=info_keys + layout.info_rewards)
@@ -298,7 +301,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
         )
         collector, metrics = self.open_collector(), self.reporter.metrics
 
-        def returns_of(team: str, own: Any) -> Returns:
+        def returns_of(team: str, own: "Team | OnPolicy") -> Returns:
             return Returns(
                 own.policy,
                 own.critic,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -40,9 +40,7 @@ from rl_lightning.spaces.controller import ControllerConfig
 _MOST_VALUES_TRIED = 8
 _SHARE_OF_MOST_ENTROPY = 0.2
 _NOISY_SHARE = 0.2  # of the phase in which a policy under limits settles
-_LAST_ACTOR_LR_SHARE = (
-    0.05  # under limits: the actor's last learning rate, as a share of the critics'
-)
+_LAST_ACTOR_LR_SHARE = 0.05  # of the critics' learning rate, at the end of a run under limits
 
 
 class SAC(ContinuousControl):
@@ -93,12 +91,9 @@ class SAC(ContinuousControl):
         evaluation: EvaluationConfig = EvaluationConfig(every=2_000),
         runtime: RuntimeConfig = RuntimeConfig(epoch_steps=1_000),
     ) -> None:
-        for key, is_set in [
-            ("target_entropy", target_entropy is not None),
-            ("entropy_per_entry", entropy_per_entry != -1),
-        ]:
-            if is_set and not learn_temperature:
-                raise SettingError(key, "contradicts learn_temperature: false")
+        if not learn_temperature and (target_entropy is not None or entropy_per_entry != -1):
+            key = "entropy_per_entry" if target_entropy is None else "target_entropy"
+            raise SettingError(key, "contradicts learn_temperature: false")
         super().__init__(
             env, total_steps, gamma, optimizer, evaluation, runtime, limits, controller
         )
@@ -130,9 +125,8 @@ class SAC(ContinuousControl):
             settled = settled_share(self.env_steps, self.total_steps)
             # The noise goes first, while the actor is still quick enough to make up for it.
             self.dataset.collector.noise_scale = max(1 - settled / _NOISY_SHARE, 0)
-            self.limits.pace = _LAST_ACTOR_LR_SHARE ** max(
-                (settled - _NOISY_SHARE) / (1 - _NOISY_SHARE), 0
-            )
+            slowed = max((settled - _NOISY_SHARE) / (1 - _NOISY_SHARE), 0)
+            self.limits.pace = _LAST_ACTOR_LR_SHARE**slowed
         super().on_cycle_start()
 
     def actor_value(self, q: Tensor) -> Tensor:
@@ -183,7 +177,7 @@ class SAC(ContinuousControl):
         if not self._follows_masks:
             return self.target_entropy
         sizes, mask = self.policy.actions.sizes, self.policy.mask_of(inputs)
-        most: Any = sum(map(math.log, sizes))
+        most: Tensor | float = sum(map(math.log, sizes))
         if mask is not None:
             most = sum(legal.sum(1).log().mean() for legal in mask.split(list(sizes), 1))
         return self.target_entropy + _SHARE_OF_MOST_ENTROPY * most

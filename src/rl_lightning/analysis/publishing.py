@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rl_lightning.analysis.comparison import Comparison
 from rl_lightning.analysis.plots import plot_comparison
 from rl_lightning.analysis.reports import as_csv, as_markdown
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.atomic import replacing, write_file
 from rl_lightning.runs.folder import RunFolder
 from rl_lightning.runs.tracking.experiments import (
     experiment_id,
@@ -46,8 +46,7 @@ def write_comparison(comparison: Comparison) -> Path:
     folder = RunFolder.create(comparison.environment, "compare")
     try:
         for name, as_text in zip(_FILES, (as_markdown, as_csv), strict=False):
-            with replacing(folder.path / name) as file:
-                file.write(as_text([comparison]).encode())
+            write_file(folder.path / name, as_text([comparison]))
         with replacing(folder.path / CURVES) as file:
             plot_comparison(comparison).savefig(file, format="png")
     finally:

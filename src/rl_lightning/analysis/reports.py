@@ -12,7 +12,7 @@ from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, metric_t
 from rl_lightning.analysis.statistics import Estimate
 from rl_lightning.core.output import format_return
 from rl_lightning.core.tables import (
-    Rows,
+    Table,
     csv_table,
     escape_markdown,
     markdown_table,
@@ -66,7 +66,7 @@ def _cell(value: float | None) -> str:
     return "" if value is None else format_return(value)
 
 
-def _ranking(comparison: Comparison) -> Rows:
+def _ranking(comparison: Comparison) -> Table:
     best, others = comparison.groups[0], _other_metrics(comparison)
     rows = []
     for rank, group in enumerate(comparison.groups, 1):
@@ -96,7 +96,7 @@ def _ranking(comparison: Comparison) -> Rows:
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def _differing_settings(comparison: Comparison) -> Rows:
+def _differing_settings(comparison: Comparison) -> Table:
     rows = [["setting", *(f"#{rank}" for rank in range(1, len(comparison.groups) + 1))]]
     for key in comparison.differences:
         rows.append([key, *(group.settings.get(key, "") for group in comparison.groups)])
@@ -104,7 +104,7 @@ def _differing_settings(comparison: Comparison) -> Rows:
     return rows if len(rows) >= len(rows[0]) else list(zip(*rows, strict=True))
 
 
-def _runs(comparison: Comparison) -> Rows:
+def _runs(comparison: Comparison) -> Table:
     metrics = [comparison.ranked_by, *_other_metrics(comparison)]
     rows = [["#", "run", "seed", *(f"final {metric_title(metric)}" for metric in metrics)]]
     for rank, group in enumerate(comparison.groups, 1):
@@ -114,14 +114,14 @@ def _runs(comparison: Comparison) -> Rows:
     return rows
 
 
-def _tables(comparison: Comparison) -> Iterator[Rows]:
+def _tables(comparison: Comparison) -> Iterator[Table]:
     if comparison.groups:
         yield _ranking(comparison)
     if comparison.differences:
         yield _differing_settings(comparison)
 
 
-def _across(comparisons: Sequence[Comparison]) -> Rows:
+def _across(comparisons: Sequence[Comparison]) -> Table:
     rows = [
         [str(rank), each.label, str(each.seeds), format_estimate(each.score, "{:.2f}".format)]
         for rank, each in enumerate(across_environments(comparisons), 1)
@@ -160,7 +160,7 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _latex_table(caption: str, rows: Rows) -> str:
+def _latex_table(caption: str, rows: Table) -> str:
     def text(cell: str) -> str:  # braces, or a bracket would be read as an option of the line above
         return f"{{{printable(cell).translate(_IN_LATEX)}}}"
 

@@ -27,11 +27,10 @@ from rl_lightning.auto.planning import (
     of_candidates,
     plan_halving,
     seconds_allowed,
-    with_env_as_keys,
 )
-from rl_lightning.config.command_line import read_config
+from rl_lightning.config.command_line import read_config, write_config
 from rl_lightning.config.sections import RunConfig
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import format_return, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
@@ -39,15 +38,13 @@ from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.ending import program
-from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name
+from rl_lightning.runs.folder import BEST, CONFIG, ROOT, folder_name, is_cut_short
 from rl_lightning.runs.tracking.experiments import describe_run
 from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import BEST_PREFIX, VERDICT_TAG, valid_name
 from rl_lightning.runs.training import Outcome, train
-from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
-from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.begun import kept_settings
 from rl_lightning.sweep.cluster import Cluster
 from rl_lightning.sweep.definition import Sweep
@@ -61,7 +58,7 @@ log = logging.getLogger(__name__)
 
 _GIVEN = "auto.yaml"
 _FINALISTS = 2
-_TIME_BY_ROUND = (0.3, 0.6)  # the share of `trainer.max_time` by which each round ends
+_TIME_BY_FIRST_ROUND, _TIME_BY_LAST_ROUND = 0.3, 0.6  # shares of `trainer.max_time`
 
 
 class _Halving:
@@ -81,7 +78,8 @@ class _Halving:
         for number, steps in enumerate(rounds, 1):
             runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
             turns = math.ceil(len(running) / runner.sweep.workers)
-            seconds = self.seconds_left(_TIME_BY_ROUND[number == len(rounds)]) / turns
+            share = _TIME_BY_LAST_ROUND if number == len(rounds) else _TIME_BY_FIRST_ROUND
+            seconds = self.seconds_left(share) / turns
             play = functools.partial(self._play, steps=steps, seconds=seconds)
             is_parallel = runner.sweep.workers > 1
             results = runner.in_parallel(play, running) if is_parallel else [*map(play, running)]
@@ -125,11 +123,6 @@ class _Halving:
         return {name: int(result.metrics.get(metric, 0)) for name, result in results}
 
 
-def _write(path: Path, config: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(dump_yaml(encode_config(config)).encode())
-
-
 def _as_begun(candidate: Candidate, runner: Runner) -> Candidate:
     """With the settings that its run has stored, where defaults have changed since."""
     run = runner.parent.find(runner.candidate_key(candidate.name))
@@ -153,7 +146,7 @@ def _train_winner(
     steps_of_winner = winner.config["model"]["init_args"]["total_steps"]
     steps_of_winner += int(more_steps / winner.cost)
     config = merge(winner.config, {"model.total_steps": steps_of_winner})
-    _write(folder / CONFIG, config)
+    write_config(folder / CONFIG, config)
     runner.status.say(f"{winner.name} gets the rest of the budget")
     runner.status.close()
     config, tags = runner.resumed(winner.name, config)
@@ -163,16 +156,17 @@ def _train_winner(
         raise Stopped(outcome.stopped_by)
     runner.parent.mark_best([runner.candidate_key(winner.name)] if plan.rounds else [])
     if outcome.best_checkpoint:
-        with replacing(folder / BEST) as file:
-            file.write(outcome.best_checkpoint.read_bytes())
+        write_file(folder / BEST, outcome.best_checkpoint.read_bytes())
     costs = {each.name: each.cost for each in plan.candidates}
     steps = halving.spent("env_steps") | {winner.name: outcome.env_steps}
     others = halving.steps_to_score + sum(
         halving.spent("evaluation_steps", without=winner).values()
     )
     findings = {"Chose": f"{winner.name}: {winner.why}"}
-    findings |= {"Rounds": "\n".join(halving.scores)} if halving.scores else {}
-    findings |= {"Untried": plan.untried} if plan.untried else {}
+    if halving.scores:
+        findings["Rounds"] = "\n".join(halving.scores)
+    if plan.untried:
+        findings["Untried"] = plan.untried
     return replace(
         outcome,
         run_id=runner.parent.run_id,
@@ -191,9 +185,9 @@ def _train_winner(
 
 def _publish(parent: ParentRun, outcome: Outcome) -> None:
     client, metric = parent.client, outcome.metric
-    scores = (
-        {} if outcome.best_score is None else {valid_name(BEST_PREFIX + metric): outcome.best_score}
-    )
+    scores = {}
+    if outcome.best_score is not None:
+        scores[valid_name(BEST_PREFIX + metric)] = outcome.best_score
     assert outcome.folder is not None
     parent.log_result(scores, outcome.folder / CONFIG)
     if outcome.best_checkpoint:
@@ -207,8 +201,7 @@ def _folder(env: str, name: str) -> Path:
     """A name that is too long keeps its number."""
     folder = folder_name(name)
     number = match[0] if (match := re.search(r"-\d{1,9}$", name)) else ""
-    is_cut = folder_name(f"{name}x") == folder
-    return ROOT / folder_name(env) / (folder + number if is_cut else folder)
+    return ROOT / folder_name(env) / (folder + number if is_cut_short(name) else folder)
 
 
 def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[str, Any]:
@@ -292,25 +285,23 @@ def train_auto(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quie
     The same settings carry on a search that was stopped. `ckpt_path: last` carries on any search,
     and then a larger budget goes to its winner.
     """
-    began, config = time.monotonic(), with_env_as_keys(config)
+    began = time.monotonic()
+    config = merge(config, {"model.env": {}})  # a factory or an `EnvConfig` becomes keys
     if (resumed := config.pop("ckpt_path", None)) not in (None, "last"):
         raise InputError("auto.yaml resumes with --ckpt_path last; leave it out to resume one run")
-    with contextlib.closing(described_task(config)) as whole:
-        pass
+    whole = described_task(config)
     seed, env = config.setdefault("seed_everything", 0), whole.env.name
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
     run, own, asked = RunConfig.of(config), config.get("run", {}), of_candidates(config)
     with store_errors():
         name, config = _find(asked, run.name or f"auto-seed{seed}", whole, resumes=bool(resumed))
-    task, folder = whole, _folder(env, name)
-    if config is not asked:
-        with contextlib.closing(described_task(config)) as task:
-            pass
+    task = whole if config is asked else described_task(config)
+    folder = _folder(env, name)
     resume = _resume_command(folder, asked, config)
 
     def open_parent() -> ParentRun:
-        _write(folder / _GIVEN, {**config, "run": {**own, "name": name}})
+        write_config(folder / _GIVEN, {**config, "run": {**own, "name": name}})
         with store_errors():
             return ParentRun(open_store(), Sweep(config=config), name, env, scope=env)
 

@@ -1,6 +1,6 @@
 """A reward under which ending an episode saves nothing."""
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -14,9 +14,9 @@ class LastingReward(gymnasium.Wrapper):
         super().__init__(env)
         self._bonus = bonus
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        lasting = float(reward) + self._bonus * (not terminated)
+        lasting = float(reward) + (0.0 if terminated else self._bonus)
         return observation, reward, terminated, truncated, info | {LASTING: lasting}
 
     def state_dict(self) -> dict[str, Any]:

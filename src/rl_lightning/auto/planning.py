@@ -13,11 +13,10 @@ from lightning.pytorch.callbacks import Timer
 
 from rl_lightning.auto.portfolio import Recipe, portfolio
 from rl_lightning.auto.probe import Probe, probe
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
-from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.players import function_of
 from rl_lightning.evaluation.recording import record
 from rl_lightning.runs.plan import make_plan
@@ -72,16 +71,6 @@ class HalvingPlan:
     """In words, what a larger budget would add; empty if nothing."""
 
 
-def with_env_as_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn an env given as a factory or an `EnvConfig` into keys, to which more can be added."""
-    env = config["model"].get("init_args", {}).get("env")
-    if env is None or isinstance(env, Mapping):
-        return dict(config)
-    return merge(
-        config, {"model.env": vars(env) if isinstance(env, EnvConfig) else {"factory": env}}
-    )
-
-
 def of_candidates(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config without the settings that only the parent run has."""
     run = {key: x for key, x in config.get("run", {}).items() if key not in _OF_THE_PARENT}
@@ -109,7 +98,9 @@ def described_task(config: Mapping[str, Any]) -> Algorithm:
     if isinstance(env, dict) and env.get("duration") and "gamma" not in given:
         problem = "is required with env.duration, as auto.yaml chooses a discount by the step"
         raise SettingError("model.gamma", problem)
-    return make_plan(task).algorithm
+    algorithm = make_plan(task).algorithm
+    algorithm.close()
+    return algorithm
 
 
 def seconds_allowed(config: Mapping[str, Any]) -> float:
@@ -123,8 +114,7 @@ def _probed(task: Algorithm, folder: Path, seconds: float) -> Probe:
     if not (path := folder / "survey.json").is_file():
         choose_from = task.policy.config.choose_from
         seen = probe(task.env, task.evaluation, task.total_steps, choose_from, seconds)
-        with replacing(path) as file:
-            file.write(json.dumps(dataclasses.asdict(seen)).encode())
+        write_file(path, json.dumps(dataclasses.asdict(seen)))
     return Probe(**json.loads(path.read_bytes()))
 
 
@@ -190,7 +180,7 @@ def plan_halving(config: Mapping[str, Any], task: Algorithm, folder: Path) -> Ha
             "It pays to fail early, so policies rank by how long they last, then by return"
         )
 
-    def candidate(recipe: Recipe, steps: int, epoch_steps: int, **fixed: Any) -> Candidate:
+    def candidate(recipe: Recipe, steps: int, epoch_steps: int, **fixed: float) -> Candidate:
         steps = max(int(steps / recipe.cost), 1)
         every = math.ceil(min(steps, reach) / _EVALUATIONS)
         every = min(every, _EVERY_IN_A_TIME_LIMIT) if is_timed else every

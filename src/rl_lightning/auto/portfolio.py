@@ -25,7 +25,7 @@ Settings = dict[str, Any]
 _USUAL_HORIZON, _LONG_EPISODE, _LONGEST_HORIZON = 100, 250, 2_000
 _HORIZON_TO_BALANCE = 140
 _MOST_ROWS_WITH_REPLAY = 64
-_LEAST_SPREAD = 0.03
+_LEAST_STD = 0.03
 _WHY_REPLAY = "replay learns from few steps"
 _OF_ITS_OWN_TASK = ("env", "evaluation", "runtime")
 
@@ -167,16 +167,16 @@ def _far_sighted(recipe: Recipe, info: EnvInfo, seen: Probe) -> Recipe:
     return recipe.varied("long", f"episodes last up to {seen.length:,} steps", settings)
 
 
-def _cautious(ppo: Recipe, info: EnvInfo, seen: Probe, spread: float) -> Recipe:
+def _cautious(ppo: Recipe, info: EnvInfo, seen: Probe, std: float) -> Recipe:
     """Where even the least deviation is too much, the bounds close in around the action."""
     boxes = slice(len(info.actions.sizes), None)
     scale = info.actions.transform[0, boxes]
     start = info.actions.values(np.array([seen.constant]))[0, boxes]
-    settings: Settings = {"network.initial_action": start.tolist(), "network.initial_std": spread}
-    if spread < _LEAST_SPREAD:
-        reach = 2 * scale.max() * spread / _LEAST_SPREAD  # one side may be cut off by a bound
+    settings: Settings = {"network.initial_action": start.tolist(), "network.initial_std": std}
+    if std < _LEAST_STD:
+        reach = 2 * scale.max() * std / _LEAST_STD  # one side may be cut off by a bound
         settings["env.action_bounds"] = [float(start.min() - reach), float(start.max() + reach)]
-        settings["network.initial_std"] = _LEAST_SPREAD
+        settings["network.initial_std"] = _LEAST_STD
     why = "random actions are ruinous, so it starts near the best fixed one"
     return ppo.varied("cautious", why, settings)
 

@@ -1,7 +1,7 @@
 """What a few episodes of simple players tell about an environment."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -19,10 +19,11 @@ from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.playing import Move, Observer
 from rl_lightning.evaluation.score import RETURN, Score
 from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.values import Array
 
 _SHARE_OF_BUDGET, _MOST_STEPS = 0.03, 60_000
 _FIRST_SEED, _MOST_EPISODES, _PLAYED_AT_ONCE = 2**30 - 2**21, 200, 16
-_SPREADS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
+_NOISE_STDS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
 _HEAVY_TAIL, _MOSTLY_OUTSIDE, _LEAST_REWARDS = 100, 0.3, 20
 _SLOW_SECONDS = 0.005
@@ -61,16 +62,17 @@ class Probe:
 class _Jittered(ConstantActor):
     takes_tensors = False
 
-    def __init__(self, constant: ConstantActor, spread: float) -> None:
+    def __init__(self, constant: ConstantActor, std: float) -> None:
         super().__init__(constant.actions, constant.raw)
-        self._spreads = spread * (np.arange(len(self.raw)) >= len(self.actions.sizes))
+        is_continuous = np.arange(len(self.raw)) >= len(self.actions.sizes)
+        self._stds = np.where(is_continuous, std, 0.0)
 
     def noise(self, generators: Any) -> Any:
         return Noise(np.array([each.normal(size=len(self.raw)) for each in generators]))
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
-        return super().act(observations, state, None)[0] + self._spreads * noise.draws, state
+        return super().act(observations, state, None)[0] + self._stds * noise.draws, state
 
 
 class _Steps(Observer[EpisodeBatch]):
@@ -121,16 +123,19 @@ def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
     return -float(np.quantile(rewards, 0.1)) if is_a_failure and pays else None
 
 
-def _safe_spread(constant: Score, idle: Score, random: Score, jittered: Any) -> float | None:
-    """A loss is measured against what is at stake: the return, its spread and its gain."""
+def _safe_std(
+    constant: Score, idle: Score, random: Score, jittered: Callable[[float], Score]
+) -> float | None:
+    """Return the largest noise that the fixed action bears, or None if random play is harmless.
+
+    A loss is measured against what is at stake: the return, its deviation and its gain.
+    """
     best = constant.mean_return
     stake = max(abs(best), best - idle.mean_return, constant.returns.std())
     if not best - random.mean_return > _RUINOUS * stake > 0:
         return None
-    safe = (
-        spread for spread in _SPREADS if best - jittered(spread).mean_return < _BEARABLE * stake
-    )
-    return next(safe, _SPREADS[-1])
+    safe = (std for std in _NOISE_STDS if best - jittered(std).mean_return < _BEARABLE * stake)
+    return next(safe, _NOISE_STDS[-1])
 
 
 def _typical_reward(rewards: np.ndarray) -> float | None:
@@ -180,15 +185,16 @@ def probe(
         (idle, _), (best, of_best), (random, of_random) = map(
             play, (nothing, constant, RandomActor(actions))
         )
-        spread = None
+        std = None
         if actions.continuous_size:
-            spread = _safe_spread(best, idle, random, lambda x: play(_Jittered(constant, x))[0])
-        other, of_other = play(_Jittered(constant, spread)) if spread else (random, of_random)
+            std = _safe_std(best, idle, random, lambda x: play(_Jittered(constant, x))[0])
+        other, of_other = play(_Jittered(constant, std)) if std else (random, of_random)
         lengths = np.concatenate([each.lengths for each in (idle, best, random, other)])
         length = limit or int(lengths.max())
-        for actor, score in () if limit else ((constant, best), (RandomActor(actions), random)):
-            if score.capped and length <= evaluator.cap:
-                seeds = range(at := score.seeds[int(score.lengths.argmax())], at + 1)
+        for actor, score in ((constant, best), (RandomActor(actions), random)):
+            if not limit and score.capped and length <= evaluator.cap:
+                longest_seed = score.seeds[int(score.lengths.argmax())]
+                seeds = range(longest_seed, longest_seed + 1)
                 whole, _ = play(actor, to_an_end)
                 length = longest if whole.capped else max(length, int(whole.lengths[0]))
         ours, theirs = of_other.rewards, of_best.rewards
@@ -201,7 +207,7 @@ def probe(
             is_slow=is_slow,
             constant=constant.raw.tolist(),
             is_sparse=not np.ptp([*idle.returns, *best.returns]),
-            safe_spread=spread,
+            safe_spread=std,
             is_mostly_outside=is_paired
             and bool((ours - theirs).var() < _MOSTLY_OUTSIDE * ours.var()),
             typical_reward=_typical_reward(np.r_[ours, theirs]),

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from torch.serialization import MAP_LOCATION
 
 from rl_lightning.checkpoints.upgrade import FORMAT_VERSION as FORMAT_VERSION
 from rl_lightning.checkpoints.upgrade import SECTION as SECTION
@@ -41,7 +42,7 @@ def check_if_local(path: str | os.PathLike[str] | None) -> None:
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], *, verify: bool = True, map_location: Any = "cpu"
+    path: str | os.PathLike[str], *, verify: bool = True, map_location: MAP_LOCATION = "cpu"
 ) -> dict[str, Any]:
     """Load tensors and builtins only. Tensors are read from disk when they are first used.
 
@@ -60,7 +61,9 @@ def read_checkpoint(
     return _load(file, path, map_location=map_location, mmap=True)
 
 
-def read_stream(file: IO[bytes], name: object, map_location: Any = "cpu") -> dict[str, Any]:
+def read_stream(
+    file: IO[bytes], name: object, map_location: MAP_LOCATION = "cpu"
+) -> dict[str, Any]:
     """Read and check a checkpoint from an open file."""
     start = file.tell()
     check_intact(file, name)
@@ -95,7 +98,7 @@ def bring_up_to_date(checkpoint: Any, name: str) -> None:
     upgrade(checkpoint)
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     """Turn state into tensors and builtins. Arrays are shared, as a replay buffer may be huge."""
     if isinstance(value, np.ndarray | np.generic):
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -121,7 +124,7 @@ def to_plain(value: Any) -> Any:
     )
 
 
-def from_plain(value: Any) -> Any:
+def from_plain(value: object) -> Any:
     """Undo `to_plain`."""
     if isinstance(value, list | tuple):
         return type(value)(from_plain(item) for item in value)

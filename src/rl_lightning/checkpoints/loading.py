@@ -28,7 +28,7 @@ from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
 
 
-def _describe_head(kind: type[Head]) -> Any:
+def _describe_head(kind: type[Head]) -> str | dict[str, str]:
     words = {known: word for word, known in HEADS.items()}
     return words.get(kind) or {"class_path": qualified_name(kind)}
 
@@ -43,7 +43,8 @@ def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
 
 def describe_policy(policy: Policy) -> dict[str, Any]:
     """Return the plain data from which a policy can be built again."""
-    encoder, teams = SettingsEncoder(), dict[str, Any]()
+    encoder = SettingsEncoder()
+    teams: dict[str, Any] = {}
     if isinstance(policy, TeamPolicies):
         members = policy.by_team.items()
         teams["teams"] = {k: describe_policy(x) | {"agents": policy.agents[k]} for k, x in members}
@@ -59,13 +60,8 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
 def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
     """Return a checkpoint's spaces, only to compare: unusual keys stay text, with no controller."""
     saved = checkpoint[SECTION]["policy"]
-    fields, parts = (
-        (
-            (EntityField if each["kind"] == "entities" else Field)(**each)
-            for each in saved["fields"]
-        ),
-        (Part(**each | {"controller": None}) for each in saved["actions"]),
-    )
+    fields = [EntityField(**x) if x["kind"] == "entities" else Field(**x) for x in saved["fields"]]
+    parts = [Part(**each | {"controller": None}) for each in saved["actions"]]
     return Spaces(tuple(fields), tuple(parts), saved["masked"])
 
 
@@ -126,11 +122,9 @@ def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def split_by_team(checkpoint: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """Return a checkpoint for each team, as if it had trained alone, or none without teams."""
-    section, weights, parts = (
-        checkpoint[SECTION],
-        saved_weights(checkpoint),
-        dict[str, Mapping[str, Any]](),
-    )
+    section = checkpoint[SECTION]
+    weights = saved_weights(checkpoint)
+    parts: dict[str, Mapping[str, Any]] = {}
     for index, (team, policy) in enumerate(section["policy"].get("teams", {}).items()):
         starts = {f"policy._members.{index}.": "policy.", f"_teams.{index}.": ""}
         own = {

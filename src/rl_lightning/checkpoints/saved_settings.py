@@ -21,7 +21,7 @@ BLOBS = "stored_values"
 GIVEN = "given"
 """`Arguments.given`. Checkpoints of the first releases do not say."""
 
-Changes = dict[str, tuple[Any, Any]]
+Changes = dict[str, tuple[object, object]]
 
 
 _INSTEAD = "; to start a new run from its weights, use --init_from in place of --ckpt_path"
@@ -97,20 +97,6 @@ def inherited_settings(checkpoint: Mapping[str, Any], arguments: Arguments) -> d
         for key, old, *_ in _differences(checkpoint, arguments)
         if key.partition(".")[0] in arguments.init_args and is_inherited(key, old, given)
     }
-
-
-def with_settings(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a constructor's arguments, with other values under some dotted keys."""
-    changed = dict(arguments)
-    for key, value in settings.items():
-        name, _, rest = key.partition(".")
-        if rest:
-            group = changed[name]
-            value = with_settings(
-                group if isinstance(group, Mapping) else vars(group), {rest: value}
-            )
-        changed[name] = value
-    return changed
 
 
 def check_resume(

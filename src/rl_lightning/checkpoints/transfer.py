@@ -30,7 +30,7 @@ _BODY = {
     "policy.network.memory": "memory",
     "policy.network.pointer": "pointer",
 }
-_OUTPUT, _SPREAD = "policy.network.output", "policy.head.spread"
+_OUTPUT, _STD = "policy.network.output", "policy.head.spread"
 _LABELS = {
     "streams": "reward statistics",
     "reward_unit": "unit of rewards",
@@ -98,9 +98,7 @@ class _WeightTransfer:
         fits = self.take("policy.normalizer", "observation normaliser")
         for prefix, label in _BODY.items():
             fits = self.take(prefix, label, fits)
-            fits = (
-                fits and self.ours["network"]["activation"] == self.theirs["network"]["activation"]
-            )
+            fits &= self.ours["network"]["activation"] == self.theirs["network"]["activation"]
         return fits
 
     def take_output(self, body_fits: bool) -> bool:
@@ -154,18 +152,18 @@ class _WeightTransfer:
             "new bounds."
         )
 
-    def take_spread(self, is_wanted: bool) -> None:
-        if _SPREAD in self.weights and _SPREAD in self.saved and is_wanted:
+    def take_std(self, is_wanted: bool) -> None:
+        if _STD in self.weights and _STD in self.saved and is_wanted:
             old, new = (each["network"]["initial_std"] for each in (self.theirs, self.ours))
-            spread = self.saved[_SPREAD]
+            std = self.saved[_STD]
             if old != new or (self._action_scale != 1).any():
-                log_std = bounded_log_std(spread, math.log(old)) + self._action_scale.log()
-                spread = free_std_for(log_std, new)
-            self.weights[_SPREAD] = spread
-            self.report.taken.append("action spread")
-        elif _SPREAD in self.weights:
-            self.weights[_SPREAD] = self.policy.state_dict()["head.spread"].clone()
-            self.report.left.append("action spread")
+                log_std = bounded_log_std(std, math.log(old)) + self._action_scale.log()
+                std = free_std_for(log_std, new)
+            self.weights[_STD] = std
+            self.report.taken.append("actions' standard deviation")
+        elif _STD in self.weights:
+            self.weights[_STD] = self.policy.state_dict()["head.spread"].clone()
+            self.report.left.append("actions' standard deviation")
 
 
 def take_weights(
@@ -180,7 +178,8 @@ def take_weights(
     }
     report, errors = Transfer(), []
     for team, learner in (learners or {"the policy": algorithm}).items():
-        for parent in [parents[team]] if team in parents else parents.values() or [checkpoint]:
+        candidates = [parents[team]] if team in parents else parents.values()
+        for parent in candidates or [checkpoint]:
             try:
                 own = _take_weights(learner, parent, name, **how)
             except InputError as error:
@@ -232,7 +231,7 @@ def _take_weights(
         report.warnings.append(f"The policy does not act as its parent did: {cause}.")
     else:
         transfer.keep_actions()
-    transfer.take_spread(with_std and is_whole)
+    transfer.take_std(with_std and is_whole)
     trained = [
         key for key, weight in algorithm.named_parameters(recurse=False) if weight.requires_grad
     ]

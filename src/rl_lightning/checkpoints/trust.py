@@ -75,7 +75,7 @@ def _names_code(key: str, value: str) -> bool:
     return is_shorthand or names_module or is_path
 
 
-def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
+def _foreign_names(value: object, key: str = "") -> Iterator[str]:
     if isinstance(value, bytes | bytearray):  # validation would take it for text
         value = value.decode(errors="replace")
     if key in _DATA:
@@ -93,9 +93,8 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, str) and _names_code(key, value):
         package = value.partition(":")[0].partition(".")[0]
         is_called = ".agents." in key or "evaluation.baselines" in key
-        is_called |= (
-            key.endswith((".factory", ".symmetry")) or ".fmu." in key or ".controller" in key
-        )
+        is_called |= ".fmu." in key or ".controller" in key
+        is_called |= key.endswith((".factory", ".symmetry"))
         is_known = package in KNOWN_PACKAGES and not is_called
         is_known |= key.endswith(".factory") and _GAMES.fullmatch(value) is not None
         is_short = package == value  # jsonargparse finds such a class in Lightning
@@ -103,7 +102,7 @@ def _foreign_names(value: Any, key: str = "") -> Iterator[str]:
             yield value
 
 
-def _foreign_values(settings: Any, blobs: Mapping[str, bytes]) -> Iterator[str]:
+def _foreign_values(settings: object, blobs: Mapping[str, bytes]) -> Iterator[str]:
     """A value in Python's notation may name code itself, or spell out settings that do."""
     names = [name for _, kind, name in references_in(settings, blobs) if kind == "imported"]
     yield from names or _foreign_names(decode(settings, blobs))

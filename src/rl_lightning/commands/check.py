@@ -7,16 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.config.command_line import load_config
+from rl_lightning.config.command_line import load_config, write_config
 from rl_lightning.config.sections import AUTO, is_auto
-from rl_lightning.core.atomic import replacing
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.startup import importing
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.envs.config import EnvConfig, beside_controller
 from rl_lightning.settings.encoding import decode, encode_config
 from rl_lightning.settings.merge import merge, names_an_env
-from rl_lightning.settings.syntax import dump_yaml
 
 with importing("lightning"):
     from rl_lightning.auto.planning import described_task
@@ -121,8 +119,7 @@ def main(argv: list[str]) -> int:
             described_task(config).close()
         else:
             resolve(config)
-        with replacing(options.output) as file:
-            file.write(dump_yaml(encode_config(decode(config, {}))).encode())
+        write_config(options.output, decode(config, {}))
         print(f"\nTrain with: rl-lightning fit --config {shlex.quote(str(options.output))}")
         if not is_auto(config):
             print(

@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _as_json(result: Any) -> Any:
+def _as_json(result: object) -> object:
     """JSON has no infinity, which an interval of one episode has for its ends."""
     return json.loads(json.dumps(as_plain(result)), parse_constant=lambda word: None)
 
@@ -113,7 +113,7 @@ def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
-def _estimate(options: argparse.Namespace) -> tuple[Any, str]:
+def _estimate(options: argparse.Namespace) -> tuple[object, str]:
     for name in _OF_PLAYING:
         if getattr(options, name):
             raise InputError(f"--{name} is for playing episodes, and --data plays none")
@@ -161,7 +161,7 @@ def _warn_of_cuts(result: "Evaluation") -> None:
         )
 
 
-def _play(options: argparse.Namespace) -> tuple[Any, str]:
+def _play(options: argparse.Namespace) -> tuple[object, str]:
     player, env, config = _prepare(options)
     from rl_lightning.evaluation.clips import record_video
     from rl_lightning.evaluation.standalone import assess
@@ -176,12 +176,9 @@ def _play(options: argparse.Namespace) -> tuple[Any, str]:
             )
     _warn_of_cuts(result)
     rows = _findings(result) | ({"Video": str(options.video)} if options.video else {})
-    is_policy = hasattr(player, "network")
-    how = (
-        f"{'greedy' if result.deterministic else 'sampled'} actions"
-        if is_policy
-        else options.player
-    )
+    how = options.player
+    if hasattr(player, "network"):  # a policy
+        how = "greedy actions" if result.deterministic else "sampled actions"
     against = f", against {' and '.join(result.opponents)}" if result.opponents else ""
     return result, f"{printable(f'{result.env}, {how}{against}')}\n{labelled_lines(rows)}"
 
@@ -208,7 +205,7 @@ def _findings(result: "Evaluation") -> dict[str, str]:
     return rows
 
 
-def _play_grid(options: argparse.Namespace) -> tuple[Any, str]:
+def _play_grid(options: argparse.Namespace) -> tuple[object, str]:
     from rl_lightning.sweep.definition import Range, grid_points, parse_space
 
     grid: Any = parse_space("--grid", options.grid)
@@ -248,8 +245,8 @@ def main(argv: list[str]) -> int:
     for name, needed in (("picture", "grid"), ("columns", "data")):
         if vars(options)[name] and vars(options)[needed] is None:
             raise InputError(f"--{name} needs --{needed}")
-    work = _estimate if options.data is not None else _play_grid if options.grid else _play
+    play = _play_grid if options.grid else _play
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
-        result, text = work(options)
+        result, text = play(options) if options.data is None else _estimate(options)
     print(json.dumps(_as_json(result)) if options.json else text)
     return 0

@@ -29,7 +29,7 @@ inside. It is written only if, when it is run, it agrees with the policy to 1e-4
 _MODULES = {".onnx": ("onnx", "onnxruntime", "onnxscript"), ".c": ("onnxscript", "emx_onnx_cgen")}
 _EXTRAS = {".onnx": "export", ".c": "c"}
 
-Rows = dict[str, list[str]]
+Notes = dict[str, list[str]]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,7 +94,7 @@ def _write(path: Path, content: bytes) -> str:
     return f"{path} ({len(content) / 1000:,.0f} kB)"
 
 
-def _write_c(policy: "Policy", output: Path, notes: Rows) -> Rows:
+def _write_c(policy: "Policy", output: Path, notes: Notes) -> Notes:
     from rl_lightning.export.c_source import c_compiler, to_c, verify_c
 
     c_compiler()
@@ -118,7 +118,7 @@ def _as_onnx(policy: "Policy", about: Mapping[str, str], *, raises: bool = False
     return model
 
 
-def _write_onnx(policy: "Policy", output: Path, notes: Rows, about: Mapping[str, str]) -> Rows:
+def _write_onnx(policy: "Policy", output: Path, notes: Notes, about: Mapping[str, str]) -> Notes:
     from rl_lightning.export.graph import input_ports, output_ports, state_size
     from rl_lightning.export.verification import verify
 
@@ -174,7 +174,7 @@ def main(argv: list[str]) -> int:
     if wrappers := list(_wrappers(env)):
         notes["Wrappers"] = ["apply these yourself, innermost first:", *wrappers]
 
-    def export(policy: "Policy", output: Path) -> Rows:
+    def export(policy: "Policy", output: Path) -> Notes:
         own_about, own_notes = dict(about), dict(notes)
         if agents := next((field.agents for field in policy.fields if field.agents), ()):
             own_about["agents"] = json.dumps(agents)

@@ -119,10 +119,12 @@ def _summary(outcome: "Outcome") -> str:
         metric = "" if outcome.metric == "mean_return" else f" {outcome.metric}"
         rows["Best"] = f"{outcome.best_checkpoint} ({format_return(outcome.best_score)}{metric})"
     if outcome.checkpoint:
-        command = "fit" if outcome.stopped_by else "evaluate" if outcome.has_env else "export"
-        confirmed = outcome.best_checkpoint if outcome.interval and command != "fit" else None
-        label = "Resume" if outcome.stopped_by else command.capitalize()
-        rows[label] = command_on(command, confirmed or outcome.checkpoint)
+        if outcome.stopped_by:
+            rows["Resume"] = command_on("fit", outcome.checkpoint)
+        else:
+            command = "evaluate" if outcome.has_env else "export"
+            confirmed = outcome.best_checkpoint if outcome.interval else None
+            rows[command.capitalize()] = command_on(command, confirmed or outcome.checkpoint)
     if outcome.run_id:
         rows["Curves"] = store_name() if is_server(chosen_uri()) else f"{program()} ui"
     return f"{heading}\n{labelled_lines(rows)}"
@@ -155,9 +157,8 @@ def main(argv: list[str]) -> int:
         text = model_help(config.get("model", {})) if "--model.help" in flags else trainer_help()
         print(text)
         return 0
-    if "class_path" not in config.get("model", {}) and not any(
-        map(config.get, ("ckpt_path", "init_from"))
-    ):
+    has_checkpoint = config.get("ckpt_path") or config.get("init_from")
+    if "class_path" not in config.get("model", {}) and not has_checkpoint:
         raise InputError("model.class_path is required; start from --config ppo.yaml")
     is_first_rank = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     is_tracked = config.get("trainer", {}).get("logger") is not False

@@ -8,7 +8,7 @@ from typing import Any
 from rl_lightning.config.command_line import load_config
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.encoding import decode
-from rl_lightning.settings.merge import ENV_KEYS
+from rl_lightning.settings.merge import ENV_KEYS, as_env_keys
 from rl_lightning.settings.syntax import parse_value
 
 
@@ -44,11 +44,14 @@ def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> arg
     config = load_config(["--config", options.config, *of_env] if options.config else of_env)
     arguments = config.get("model", {}).get("init_args", {})
     settings, controller = (decode(arguments.get(key), {}) for key in ("env", "controller"))
-    settings = {"id": settings} if isinstance(settings, str) else settings or {}
+    settings = as_env_keys(settings) or {}
     # Those of training would change what is scored.
     settings = {k: x for k, x in settings.items() if k not in ("training_wrappers", "randomize")}
-    settings |= dict.fromkeys(ENV_KEYS) | {"id": options.env} if options.env else {}
-    options.env_settings = settings | ({"controller": controller} if controller else {})
+    if options.env:
+        settings |= dict.fromkeys(ENV_KEYS) | {"id": options.env}
+    if controller:
+        settings["controller"] = controller
+    options.env_settings = settings
     return options
 
 

@@ -48,7 +48,7 @@ _BOILERPLATE = (
 )
 
 
-def algorithm_class(class_path: Any) -> type[Algorithm]:
+def algorithm_class(class_path: object) -> type[Algorithm]:
     """Return the class that a path such as `rl_lightning.PPO`, or just `PPO`, names."""
     if not isinstance(class_path, str):
         raise SettingError("model.class_path", "is required; start from --config ppo.yaml")
@@ -91,7 +91,7 @@ def _parser() -> LightningArgumentParser:
     return parser
 
 
-def _choices(annotation: Any) -> list[str]:
+def _choices(annotation: type) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
         return [str(choice) for choice in typing.get_args(annotation)]
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
@@ -122,7 +122,7 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
         return value
     if isinstance(value, list | tuple) and any(map(_is_object, value)):
         return [x if _is_object(x) else _argument(parameter, [x])[0] for x in value]
-    if _as_saved(value) != as_plain(value):
+    if as_plain(value, unsaved) != as_plain(value):
         raise SettingError(key, "holds an object inside a class_path entry; give the whole object")
     is_count = type(value) is int and {"int", "float"} <= set(_choices(parameter.annotation))
     if is_count and name not in _AT_LEAST:
@@ -141,23 +141,15 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
-def _is_object(value: Any) -> bool:
-    """Such as a callback or a profiler, which a config has no way to write."""
+def _is_object(value: object) -> bool:
+    """Return whether a config cannot hold it, as with a callback or a profiler."""
     is_named = isinstance(value, str | PurePath) or hasattr(value, "__qualname__")
     return not is_named and isinstance(as_plain(value), str)
 
 
-def _as_saved(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _as_saved(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(_as_saved, value)]
-    return unsaved(value) if _is_object(value) else as_plain(value)
-
-
 def plain_trainer(section: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `trainer` section as plain data. A resume asks again for any object in it."""
-    return concealed(_as_saved(DEFAULTS | dict(section)))
+    return concealed(as_plain(DEFAULTS | dict(section), unsaved))
 
 
 def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,7 +165,7 @@ def trainer_arguments(section: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _argument(known[name], value) for name, value in section.items()}
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[Any]:
     """Turn a Trainer argument that is nothing, a flag, one object or several into a list."""
     if value is None or isinstance(value, bool):
         return []

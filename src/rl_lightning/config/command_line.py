@@ -9,11 +9,13 @@ from typing import Any
 import yaml
 
 from rl_lightning.config.sections import check_config, check_section, without_network
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import flatten, suggestion
+from rl_lightning.settings.encoding import decode_stored, encode_config
 from rl_lightning.settings.merge import merge, overlaps
 from rl_lightning.settings.notation import PREFIX
-from rl_lightning.settings.syntax import MAX_BYTES, parse_value, parse_yaml
+from rl_lightning.settings.syntax import MAX_BYTES, dump_yaml, parse_value, parse_yaml
 
 _TEXT_OPTIONS = ("ckpt_path", "init_from", "run.name")
 
@@ -70,6 +72,11 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    """Write a config as YAML that `read_config` reads back, with Python values encoded."""
+    write_file(path, dump_yaml(encode_config(config)))
+
+
 def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
     words = iter(argv)
     for word in words:
@@ -94,7 +101,6 @@ def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
         return config
     from rl_lightning.checkpoints.format import read_checkpoint
     from rl_lightning.checkpoints.saved_settings import StoredValues
-    from rl_lightning.settings.encoding import decode_stored
 
     return decode_stored(config, StoredValues(read_checkpoint(last)))
 
@@ -138,14 +144,12 @@ def load_config(argv: Sequence[str]) -> dict[str, Any]:
     for layer, name in layers:
         config = merge(config, without_network(layer) if has_parent and name else layer)
         own = algorithm_settings(merge({}, layer))
-        packaged = (
-            packaged | own if name else {k: v for k, v in packaged.items() if not overlaps(k, own)}
-        )
-    if (
-        isinstance(seed := config.get("seed_everything"), str)
-        and seed.isdecimal()
-        and len(seed) < 99
-    ):
+        if name:
+            packaged |= own
+        else:
+            packaged = {key: value for key, value in packaged.items() if not overlaps(key, own)}
+    seed = config.get("seed_everything")
+    if isinstance(seed, str) and seed.isdecimal() and len(seed) < 99:
         config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
     check_config(config)
     loaded = LoadedConfig(config)

@@ -35,7 +35,7 @@ def descriptions_of(cls: type) -> dict[str, str]:
     return found
 
 
-def _entry(option: str, default: Any, description: str) -> str:
+def _entry(option: str, default: object, description: str) -> str:
     shown = yaml.safe_dump([as_plain(default)], default_flow_style=True, width=1000).strip()[1:-1]
     text = textwrap.indent(textwrap.fill(" ".join(description.split()), 92), " " * 6)
     return f"  --{option} {shown}\n{text}".rstrip()

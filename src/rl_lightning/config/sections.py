@@ -9,6 +9,7 @@ from pydantic import Field
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import NonNegative, SettingError, group, suggestion
+from rl_lightning.settings.merge import as_list
 
 FREEZABLE = ("encoder", "hidden")
 
@@ -70,8 +71,7 @@ def is_auto(config: Mapping[str, Any]) -> bool:
 
 def frozen_parts(config: Mapping[str, Any]) -> list[str]:
     """Return the parts of the network that `freeze` names."""
-    given = config.get("freeze") or []
-    parts = list(given) if isinstance(given, list | tuple) else [given]
+    parts = as_list(config.get("freeze") or None)
     for part in parts:
         if part not in FREEZABLE:
             raise SettingError(

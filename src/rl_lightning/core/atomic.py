@@ -32,3 +32,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    """Replace a file with this content, whole or not at all. Text is written as UTF-8."""
+    with replacing(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)

@@ -56,7 +56,9 @@ def import_object(path: str) -> Any:
     return getattr(module, name)
 
 
-def check_call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def check_call(
+    what: str, function: Callable[..., object], /, *args: object, **kwargs: object
+) -> None:
     """Refuse arguments that `function` does not take, so a typo is not mistaken for a bug."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -90,7 +92,7 @@ def _find_parameter(cls: type, name: str) -> inspect.Parameter | None:
     )
 
 
-def _as_tuple(value: Any) -> Any:
+def _as_tuple(value: object) -> object:
     return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
 
 
@@ -104,7 +106,7 @@ class Component:
     """Keyword arguments for its constructor."""
 
     @staticmethod
-    def from_shorthand(value: Any) -> Any:
+    def from_shorthand(value: object) -> object:
         """Read a bare path, class or function as the `class_path`."""
         return {"class_path": value} if isinstance(value, str) or callable(value) else value
 
@@ -113,7 +115,7 @@ class Component:
         """Its dotted path."""
         return as_plain(self.class_path)
 
-    def resolve(self, base: Any) -> Any:
+    def resolve(self, base: type | None) -> Any:
         """Import the class, and check that it is a subclass of `base`, if there is one."""
         named = self.class_path
         cls = import_object(named) if isinstance(named, str) else named
@@ -123,7 +125,7 @@ class Component:
             raise InputError(f"{self.name} is not a subclass of {base.__name__}")
         return cls
 
-    def build(self, base: type[T] | None, *arguments: Any) -> T:
+    def build(self, base: type[T] | None, *arguments: object) -> T:
         """Call it with these arguments and `init_args`. Without a `base`, a function will do."""
         cls = self.resolve(base)
         check_call(f"init_args of {self.name}", cls, *arguments, **self.init_args)

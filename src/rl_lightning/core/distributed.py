@@ -51,7 +51,7 @@ def _cpu_group() -> Any:
     return _GROUPS[world]()
 
 
-def _all_gather(value: Any) -> list[Any]:
+def _all_gather(value: object) -> list[Any]:
     values: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value, _cpu_group())
     return values
@@ -97,7 +97,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # an empty one may have any stride
 
 
-def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(tree: Any, change: Callable[[object], object]) -> object:
     if type(tree) is dict:
         return {key: _mapped(item, change) for key, item in tree.items()}
     if type(tree) in (list, tuple):
@@ -105,7 +105,7 @@ def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     return change(tree)
 
 
-def gather_on_first(state: Any) -> list[Any]:
+def gather_on_first(state: object) -> list[Any]:
     """Gather every rank's nested state on rank 0. Any other rank gets only its own.
 
     Large tensors are sent as they are, since pickling a replay buffer would copy it many times.
@@ -114,7 +114,7 @@ def gather_on_first(state: Any) -> list[Any]:
         return [state]
     rank, large = torch.distributed.get_rank(), []
 
-    def set_aside(leaf: Any) -> Any:
+    def set_aside(leaf: object) -> object:
         if not torch.is_tensor(leaf):
             return leaf
         if leaf.nbytes < _LARGE_BYTES:
@@ -122,7 +122,7 @@ def gather_on_first(state: Any) -> list[Any]:
         large.append(leaf)
         return _Place(leaf.shape, leaf.dtype, None)
 
-    def receive(source: int, leaf: Any) -> Any:
+    def receive(source: int, leaf: object) -> object:
         if not isinstance(leaf, _Place):
             return leaf
         tensor = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")

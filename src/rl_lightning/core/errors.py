@@ -17,6 +17,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and message as one line, for an error in the user's own code."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+
+
 def diverged() -> RunError:
     """Return the error for actions that are not finite."""
     return RunError(

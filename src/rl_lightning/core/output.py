@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 
 def format_return(value: float) -> str:
@@ -29,7 +29,7 @@ def _discard(descriptor: int) -> None:
 
 
 class _Tolerant:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
@@ -45,7 +45,7 @@ class _Tolerant:
     def isatty(self) -> bool:
         return not getattr(self._stream, "closed", False) and self._stream.isatty()
 
-    def _attempt(self, action: Callable[..., Any], *text: str) -> None:
+    def _attempt(self, action: Callable[..., object], *text: str) -> None:
         try:
             action(*text)
         except UnicodeEncodeError as error:

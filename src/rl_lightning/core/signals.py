@@ -1,6 +1,7 @@
 """The signals that ask a run to stop, and handling them for the length of a `with` block."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,13 @@ class StopRequest:
     """Whether a signal has asked this process to stop. A plain flag, as a handler sets it."""
 
     is_made = False
+
+
+def announce_stop(*, can_quit: bool) -> None:
+    """Say from a signal handler, where `print` is not safe, that the run is about to stop."""
+    hint = "; press Ctrl-C again to quit at once" if can_quit else ""
+    with contextlib.suppress(OSError):
+        os.write(2, f"\nStopping after this epoch{hint}.\n".encode())
 
 
 @contextlib.contextmanager

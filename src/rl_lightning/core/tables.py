@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
-Rows = Sequence[Sequence[str]]
+Table = Sequence[Sequence[str]]
 """The first row is the header."""
 
 
@@ -44,14 +44,14 @@ def markdown_paragraphs(rows: Mapping[str, str], sentences: Sequence[str] = ()) 
     return "\n\n".join([*paragraphs, *map(escape_markdown, sentences)])
 
 
-def text_table(rows: Rows) -> str:
+def text_table(rows: Table) -> str:
     """Format rows as aligned columns of plain text."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def markdown_table(rows: Rows) -> str:
+def markdown_table(rows: Table) -> str:
     """Format rows as a Markdown table."""
     header, *body = (f"| {' | '.join(map(escape_markdown, row))} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])

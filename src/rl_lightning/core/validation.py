@@ -8,7 +8,7 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter
 from pathlib import Path, PurePath
 from typing import Annotated, Any, TypeAlias, TypeVar, dataclass_transform
@@ -25,7 +25,7 @@ Parameters = Mapping[str, Parameter]
 _NO_MAPPING = "should be a mapping of settings"
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     # pydantic would read true as 1, and YAML reads 1e6 as text.
     if isinstance(value, bool):
         raise ValueError("should be a number")
@@ -63,7 +63,7 @@ FixedOnOrOff: TypeAlias = Annotated[T, OnResume.FIXED_ON_OR_OFF]
 class Formerly:
     """Marks a new setting whose default is not what runs did before it existed."""
 
-    value: Any
+    value: object
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -97,14 +97,15 @@ def alternatives(annotation: Any) -> Iterator[Any]:
         yield annotation
 
 
-def marks(annotation: Any) -> tuple[Any, ...]:
+def marks(annotation: object) -> tuple[object, ...]:
     """Return the marks of an `Annotated` type."""
     return getattr(annotation, "__metadata__", ())
 
 
-def group_of(annotation: Any) -> Any:
+def group_of(annotation: object) -> type | None:
     """Return the group that a setting may hold directly, or None."""
-    return next(filter(dataclasses.is_dataclass, alternatives(annotation)), None)
+    classes = (each for each in alternatives(annotation) if isinstance(each, type))
+    return next((each for each in classes if dataclasses.is_dataclass(each)), None)
 
 
 @functools.cache
@@ -117,7 +118,7 @@ def _cause(problem: Mapping[str, Any]) -> Exception | None:
     return problem.get("ctx", {}).get("error")
 
 
-def _located(error: pydantic.ValidationError, name: str, value: Any) -> SettingError:
+def _located(error: pydantic.ValidationError, name: str, value: object) -> SettingError:
     """pydantic has an error for each type of a union. The one from inside a group says most."""
     problems = error.errors()
     telling = [each for each in problems if isinstance(_cause(each), InputError)]
@@ -137,12 +138,12 @@ def _located(error: pydantic.ValidationError, name: str, value: Any) -> SettingE
     return SettingError(key, f"{message}, not {value!r:.200}")
 
 
-def check_value(parameter: Parameter, value: Any) -> Any:
+def check_value(parameter: Parameter, value: object) -> Any:
     """Validate a value. A group may be a dict of the keys that differ from the default."""
     if parameter.annotation is parameter.empty:
         return value
-    is_group = list(alternatives(parameter.annotation)) == [type(parameter.default)]
-    if is_group and dataclasses.is_dataclass(parameter.default) and isinstance(value, Mapping):
+    has_one_type = list(alternatives(parameter.annotation)) == [type(parameter.default)]
+    if has_one_type and dataclasses.is_dataclass(parameter.default) and isinstance(value, Mapping):
         value = vars(parameter.default) | dict(value)
     try:
         return _adapter(parameter.annotation).validate_python((value,))[0]
@@ -170,7 +171,7 @@ def fields_of(cls: type) -> Parameters:
     return parameters
 
 
-def _as_group(cls: Any, value: Any) -> Any:
+def _as_group(cls: type, value: object) -> object:
     value = cls.from_shorthand(value) if hasattr(cls, "from_shorthand") else value
     if isinstance(value, cls):
         return value
@@ -189,7 +190,7 @@ def group(cls: type[T]) -> type[T]:
     init = cls.__init__
 
     @functools.wraps(init)
-    def checked_init(self: T, /, **given: Any) -> None:
+    def checked_init(self: T, /, **given: object) -> None:
         fields = fields_of(cls)  # type: ignore[arg-type]
         check_names(fields, given)
         init(self, **{name: check_value(fields[name], value) for name, value in given.items()})
@@ -200,22 +201,35 @@ def group(cls: type[T]) -> type[T]:
     return cls
 
 
-def as_plain(value: Any) -> Any:
-    """Turn settings into lists, dicts and scalars for YAML. Other objects become names."""
+def is_group(value: object) -> bool:
+    """Return whether a value is an instance of a class that `group` made."""
+    return hasattr(type(value), "__get_pydantic_core_schema__") and dataclasses.is_dataclass(value)
+
+
+def _class_name(instance: object) -> str:
+    return qualified_name(type(instance))
+
+
+def as_plain(value: Any, name_instance: Callable[[object], str] = _class_name) -> Any:
+    """Turn settings into lists, dicts and scalars for YAML.
+
+    A class or a function becomes its dotted path, and any other object what `name_instance` gives.
+    """
+    plain = functools.partial(as_plain, name_instance=name_instance)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: as_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        keys = (str(key) if isinstance(key, tuple) else as_plain(key) for key in value)
-        return dict(zip(keys, map(as_plain, value.values()), strict=True))
+        keys = (str(key) if isinstance(key, tuple) else plain(key) for key in value)
+        return dict(zip(keys, map(plain, value.values()), strict=True))
     if isinstance(value, list | tuple):
-        return [as_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, PurePath):
         return str(value)
     if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
-    return qualified_name(value if hasattr(value, "__qualname__") else type(value))
+    return qualified_name(value) if hasattr(value, "__qualname__") else name_instance(value)
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -229,7 +243,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def qualified_name(definition: Any) -> str:
+def qualified_name(definition: Callable[..., object]) -> str:
     """Return the dotted path of a class or a function."""
     return f"{definition.__module__}.{definition.__qualname__}"
 

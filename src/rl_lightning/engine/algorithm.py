@@ -8,10 +8,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import IO, Any, Literal, Self
 
 import torch
 from lightning import LightningModule, Trainer
+from torch.serialization import MAP_LOCATION
 
 from rl_lightning.checkpoints.format import (
     FORMAT_VERSION,
@@ -27,7 +29,6 @@ from rl_lightning.checkpoints.saved_settings import (
     check_resume,
     inherited_settings,
     save_arguments,
-    with_settings,
 )
 from rl_lightning.checkpoints.trust import sign
 from rl_lightning.core.distributed import notify
@@ -76,6 +77,7 @@ from rl_lightning.networks.normalization import RewardUnit
 from rl_lightning.networks.policy import Policy
 from rl_lightning.settings.arguments import arguments_of, keep_arguments
 from rl_lightning.settings.encoding import saved_arguments
+from rl_lightning.settings.merge import merge
 from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.layout import Layout
@@ -109,7 +111,7 @@ class Algorithm(Stepping[Batch]):
     reporter: Reporter
     update_path: UpdatePath
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__init__ is not Algorithm.__init__:
             keep_arguments(cls)
@@ -183,7 +185,8 @@ class Algorithm(Stepping[Batch]):
         """Open this rank's training environments, which are closed when the fit ends."""
         policy, info, trainer = self.policy, self.env_info, self.trainer
         say_how_env_is_used(info, policy)
-        collector = (Collector if self.env.step_seconds is None else RealTimeCollector)(
+        collector_class = Collector if self.env.step_seconds is None else RealTimeCollector
+        collector = collector_class(
             policy,
             self.env,
             info,
@@ -229,7 +232,7 @@ class Algorithm(Stepping[Batch]):
             duration=self.env.duration,
         )
 
-    def refuse_with_controller(self, settings: Mapping[str, Any]) -> None:
+    def refuse_with_controller(self, settings: Mapping[str, object]) -> None:
         """Refuse any of these that is set, by its key, if the policy corrects a controller."""
         for key, value in settings.items():
             if value is not None and self.env.controller is not None:
@@ -302,7 +305,7 @@ class Algorithm(Stepping[Batch]):
         self._first_callback.keep_until_teardown(simulators_on(device))
         self.env_info = on_run_device(self.env, self.env_info)
 
-    def train_dataloader(self) -> Iterable[Any]:
+    def train_dataloader(self) -> Iterable[object]:
         """Return the dataset itself, as a DataLoader's workers would act with stale weights."""
         trainer, state = self.trainer, self.rank_state
         if state.dataset is None:
@@ -321,7 +324,8 @@ class Algorithm(Stepping[Batch]):
         return batches
 
     def _open_fit(self) -> None:
-        trainer, state, config, evaluator = self.trainer, self.rank_state, self.evaluation, None
+        trainer, state, config = self.trainer, self.rank_state, self.evaluation
+        evaluator = None
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             trained = self.limits.keys if self.limits else ()
@@ -333,7 +337,7 @@ class Algorithm(Stepping[Batch]):
             state.begin(trainer.global_rank, trainer.world_size)
             self.dataset = self.make_dataset()
             on_failure.pop_all()
-        self.dataset.on_cycle_start = self._start_iteration
+        self.dataset.on_iteration_start = self._start_iteration
         if self.limits:
             self.limits.updates_per_iteration = self.dataset.updates_per_iteration
         steps = min(self.runtime.epoch_steps, config.interval or self.runtime.epoch_steps)
@@ -490,7 +494,7 @@ class Algorithm(Stepping[Batch]):
         self.close()
         other = type(self).__new__(type(self))
         other._trained_spaces = trained
-        other.__init__(**with_settings(arguments.init_args, inherited))  # type: ignore[misc]
+        other.__init__(**merge(arguments.init_args, inherited))  # type: ignore[misc]
         arguments_of(other).given = arguments.given
         return other
 
@@ -502,11 +506,11 @@ class Algorithm(Stepping[Batch]):
             policy.network.get_submodule(part).requires_grad_(False).eval()
 
     @classmethod
-    def load_from_checkpoint(
+    def load_from_checkpoint(  # type: ignore[override]
         cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        hparams_file: Any = None,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: MAP_LOCATION = None,
+        hparams_file: str | Path | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
         *,

@@ -139,9 +139,8 @@ def say_how_env_is_used(info: EnvInfo, policy: Policy) -> None:
     if info.source is not None and (seats := info.source.describe_seats()):
         notify(seats, logging.INFO)
     if info.source is not None and not policy.has_own_parts:
-        for hint in replace(info, fields=tuple(policy.fields)).image_hints(
-            info.source.config.read_as
-        ):
+        as_read = replace(info, fields=tuple(policy.fields))
+        for hint in as_read.image_hints(info.source.config.read_as):
             notify(hint)
     if info.device is not None and torch.device(info.device) != policy.device:
         notify(

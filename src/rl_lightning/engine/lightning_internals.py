@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Timer
 
 
@@ -21,6 +22,11 @@ def drop_minimum_duration(trainer: Trainer) -> None:
 def starts_ranks_by_multiprocessing(trainer: Trainer) -> bool:
     """Return whether the strategy spawns or forks its ranks."""
     return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """Return a Trainer's callbacks, which its types do not declare."""
+    return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def logging_step(trainer: Trainer) -> int:

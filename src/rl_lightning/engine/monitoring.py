@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import Logger
 from torchmetrics import MeanMetric
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.engine.lightning_internals import logging_step
+from rl_lightning.engine.lightning_internals import callbacks_of, logging_step
 from rl_lightning.experience.iterations import Mean
 
 # An epoch may pass without an update or a finished episode.
@@ -32,7 +32,7 @@ class EpochMetrics:
         self._means: dict[str, Mean] = {}
         self._mean = MeanMetric(nan_strategy="disable", sync_on_compute=False).cpu()
 
-    def record(self, metrics: Mapping[str, Any]) -> None:
+    def record(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
         """Keep numbers or scalar tensors. Nothing is computed, and no device is waited for."""
         for name, value in metrics.items():
             self._values[name].append(value.detach() if torch.is_tensor(value) else value)
@@ -91,7 +91,7 @@ class Publisher:
 
     def publish(self, module: LightningModule, metrics: dict[str, float], steps: int) -> None:
         """Log metrics at this env step. `self.log` would count optimizer steps, and is slow."""
-        trainer: Any = module.trainer
+        trainer = module.trainer
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=steps)
             logger.save()
@@ -104,8 +104,8 @@ class Publisher:
         self._let_monitors_wait(trainer)
         if "rollout/episode_return" in metrics:
             trainer.progress_bar_metrics["return"] = metrics["rollout/episode_return"]
-        trainer.progress_bar_metrics["env_steps"] = str(steps)
-        for callback in trainer.callbacks:
+        trainer.progress_bar_metrics["env_steps"] = str(steps)  # type: ignore[assignment]
+        for callback in callbacks_of(trainer):
             if hasattr(callback, "on_report"):
                 callback.on_report(trainer, module, metrics)
 
@@ -114,17 +114,17 @@ class Publisher:
         reported = set(map(_family, self._latest))
         return name in self._latest or _family(name) in self._occasional - reported
 
-    def _let_monitors_wait(self, trainer: Any) -> None:
+    def _let_monitors_wait(self, trainer: Trainer) -> None:
         """They skip an epoch that lacks their metric, so patience counts evaluations."""
-        stoppers = [each for each in trainer.callbacks if isinstance(each, EarlyStopping)]
+        stoppers = [each for each in callbacks_of(trainer) if isinstance(each, EarlyStopping)]
         plateaus = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
-        self._strict += [
-            each for each in (*stoppers, *plateaus) if each.strict and each not in self._strict
-        ]
+        monitors: list[Any] = [*stoppers, *plateaus]
+        self._strict += [each for each in monitors if each.strict and each not in self._strict]
         for monitor in self._strict:
             monitor.strict = not self._may_come(monitor.monitor)
-        savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
-        for name in filter(None, (each.monitor for each in (*savers, *plateaus))):
+        savers = [each for each in callbacks_of(trainer) if isinstance(each, ModelCheckpoint)]
+        names = [each.monitor for each in savers] + [each.monitor for each in plateaus]
+        for name in filter(None, names):
             if self._may_come(name):
                 subject = rf"`ModelCheckpoint\(monitor='{re.escape(name)}'\)` could not find"
                 subject += rf"|ReduceLROnPlateau conditioned on metric {re.escape(name)} "
@@ -143,7 +143,7 @@ class EnvStepLogger:
     def __init__(self, logger: Logger, trainer: Trainer) -> None:
         vars(self).update(_logger=logger, _trainer=trainer)
 
-    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
         """Log at the present env step, unless the caller chose a step of its own."""
         is_lightnings = step in (None, logging_step(self._trainer))
         self._logger.log_metrics(
@@ -153,7 +153,7 @@ class EnvStepLogger:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_logger"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._logger, name, value)
 
     @property  # type: ignore[misc]

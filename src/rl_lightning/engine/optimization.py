@@ -28,9 +28,7 @@ class FlatParameters:
     """
 
     def __init__(self, roles: Mapping[str, Sequence[nn.Parameter]], *, move_weights: bool) -> None:
-        self.parameters = parameters = [
-            parameter for members in roles.values() for parameter in members
-        ]
+        self.parameters = parameters = [each for members in roles.values() for each in members]
         size = sum(map(_padded_size, parameters))
         self.gradients = parameters[0].new_zeros(size)
         self.spans: dict[str, slice] = {}
@@ -164,15 +162,19 @@ class Optimization:
                 views[weight] = flat[start : start + weight.numel()].view(weight.shape)
         return views
 
-    def follow(self, values: dict[str, float], *, has_scheduler: bool = False) -> dict[str, float]:
-        """Set the rates among the scheduled values, and return the values with the real rates.
+    def set_learning_rates(
+        self, values: dict[str, float], *, has_scheduler: bool = False
+    ) -> dict[str, float]:
+        """Apply the learning rates among the scheduled values, and return all as they now hold.
 
         A scheduler owns the rates. A group that someone else added has no name, and keeps its own.
         """
         groups, given = self.optimizer.param_groups, dict(values)
         if has_scheduler and self._lr_is_scheduled:
             self._lr_is_scheduled = False
-            notify("A torch scheduler sets the rate, so the schedule in optimizer.lr is not used.")
+            notify(
+                "A torch scheduler sets the learning rate, so optimizer.lr's schedule is not used."
+            )
         for group in groups:
             own = f"{_kind(group.get('name', ''))}_learning_rate"
             key = own if own in values else "learning_rate"
@@ -211,7 +213,9 @@ class Optimization:
         saved["param_groups"] = groups = [*groups, *ours[len(groups) :]]
         if len(groups[-1]["params"]) < len(ours[-1]["params"]):
             groups[-1] = groups[-1] | {"params": ours[-1]["params"]}
-        for index, (weights,) in enumerate(self._groups.values() if self.steps_flat else ()):
+        if not self.steps_flat:
+            return
+        for index, (weights,) in enumerate(self._groups.values()):
             state = saved["state"].get(index, {})
             for key, value in state.items():
                 if torch.is_tensor(value) and value.ndim == 1 and len(value) < len(weights):
@@ -268,7 +272,7 @@ def _make_optimizer(
     if cls in _FUSED and not has_scaler and "foreach" not in kwargs:
         kwargs.setdefault("fused", True)
     named = [{"params": parameters, "name": role} for role, parameters in groups.items()]
-    return cls(named, lr=1.0, **kwargs)  # type: ignore[call-arg]  # `follow` sets the rates
+    return cls(named, lr=1.0, **kwargs)  # type: ignore[call-arg]
 
 
 def clip_gradients(

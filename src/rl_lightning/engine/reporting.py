@@ -16,6 +16,7 @@ from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.schedules import crossings
 from rl_lightning.core.signals import Halted
 from rl_lightning.core.validation import SettingError
+from rl_lightning.engine.lightning_internals import callbacks_of
 from rl_lightning.engine.monitoring import EpochMetrics, Publisher
 from rl_lightning.engine.resume import RankState
 from rl_lightning.engine.trainer_setup import averaged_weights
@@ -41,7 +42,8 @@ def _evaluator_beside(
     training: EnvInfo, env: EnvConfig, config: EvaluationConfig, copies: int | None
 ) -> Evaluator:
     """A tensor simulator for training is open already, and this is the first copy beside it."""
-    rows, source = ROWS_TO_SEARCH * training.is_wide, training.source
+    rows = ROWS_TO_SEARCH if training.is_wide else 0
+    source = training.source
     if source is None or source.kept is None:
         return Evaluator(env, config, copies, rows)
     try:
@@ -187,30 +189,33 @@ class Reporter:
         is_last = steps >= self._total_steps
         self._is_due |= crossings(self._steps_before, steps, config.interval or 1) > 0
         try:
-            if self.evaluations and (
-                episodes := self._episodes_due(clock, self.evaluations, metrics)
-            ):
-                self._is_due = False
-                clock.make_room()
-                try:
-                    with averaged_weights(module):
-                        metrics |= self.evaluations.score(episodes)
-                    state.evaluation_costs.append(
-                        self.evaluations.cost(metrics["eval/mean_length"])
-                    )
-                except Halted:
-                    clock.is_halted = True
-                target = math.inf if config.stop_at is None else config.stop_at
-                is_within = metrics.get(f"eval/{EXCESS}", 0.0) <= 0
-                self.reached_target = (
-                    is_within and metrics.get(f"eval/{config.metric}", -math.inf) >= target
-                )
+            if self.evaluations:
+                metrics |= self._evaluate_if_due(clock, self.evaluations, metrics)
             clock.follow_metrics(metrics)
             self._warn_of_missing(metrics)
         finally:  # a failed evaluation does not cost the epoch its other metrics
             module.trainer.should_stop |= is_last or self.reached_target or clock.is_halted
             self.publisher.publish(module, metrics, steps)
         self.start(steps)
+
+    def _evaluate_if_due(
+        self, clock: Clock, evaluations: TrainingEvaluator, metrics: dict[str, float]
+    ) -> dict[str, float]:
+        if not (episodes := self._episodes_due(clock, evaluations, metrics)):
+            return {}
+        self._is_due = False
+        clock.make_room()
+        try:
+            with averaged_weights(self._module):
+                scores = evaluations.score(episodes)
+            self._state.evaluation_costs.append(evaluations.cost(scores["eval/mean_length"]))
+        except Halted:
+            clock.is_halted = True
+            return {}
+        if (target := self._config.stop_at) is not None:
+            score = scores.get(f"eval/{self._config.metric}", -math.inf)
+            self.reached_target = score >= target and scores.get(f"eval/{EXCESS}", 0.0) <= 0
+        return scores
 
     def evaluate_now(self, clock: Clock) -> None:
         """Evaluate and publish outside an epoch. All ranks must call this together."""
@@ -230,11 +235,8 @@ class Reporter:
             return 0
         length = metrics.get("rollout/episode_length", cap)
         if (budget := evaluations.budget) is not None:
-            spent = evaluations.steps
-            if (
-                is_last
-                or gather(budget.allows(spent, clock.env_steps, self._total_steps, length))[0]
-            ):
+            allowed = budget.allows(evaluations.steps, clock.env_steps, self._total_steps, length)
+            if is_last or gather(allowed)[0]:
                 return config.episodes
             if not self._said_budget:
                 self._said_budget = True
@@ -249,9 +251,9 @@ class Reporter:
                 return config.episodes
             self._is_due = False
             return 0
-        allowed = _SHARE_BEFORE_VERDICT * config.max_share * clock.env_steps
-        left = allowed - gather(evaluations.steps)[0]
-        return min(max(int(left // length), is_last), config.episodes)
+        most_steps = _SHARE_BEFORE_VERDICT * config.max_share * clock.env_steps
+        affordable = int((most_steps - gather(evaluations.steps)[0]) // length)
+        return min(max(affordable, 1 if is_last else 0), config.episodes)
 
     def _is_too_costly(self, clock: Clock) -> bool:
         """Return whether `every: auto` skips this evaluation.
@@ -261,13 +263,12 @@ class Reporter:
         costs, trainer = self._state.evaluation_costs, self._module.trainer
         if self._config.every != "auto" or not costs:
             return False
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+        watchers = [*callbacks_of(trainer), *trainer.lr_scheduler_configs]
         watched = [*self._lesson_metrics, *(getattr(each, "monitor", "") for each in watchers)]
         if self._config.stop_at is not None or any(str(x).startswith("eval/") for x in watched):
             return False
-        return not gather(can_afford(sum(costs) + costs[-1], clock.env_steps, trainer.global_step))[
-            0
-        ]
+        is_affordable = can_afford(sum(costs) + costs[-1], clock.env_steps, trainer.global_step)
+        return not gather(is_affordable)[0]
 
     def _record_speed(self, clock: Clock) -> None:
         seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0
@@ -285,11 +286,8 @@ class Reporter:
         for name, key in list(self._awaited.items()):
             family = name.partition("/")[0]
             is_due = any(other.startswith(f"{family}/") for other in metrics)
-            if (
-                name in metrics
-                or is_due
-                or (family not in ("rollout", "eval") and "loss/total" in metrics)
-            ):
+            is_due |= family not in ("rollout", "eval") and "loss/total" in metrics
+            if name in metrics or is_due:
                 del self._awaited[name]
                 if name not in metrics:
                     notify(f"{key} needs {name}, which has had no value so far.")

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import numpy as np
 import torch
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
+from torch.serialization import MAP_LOCATION
 
 from rl_lightning.checkpoints.format import from_plain, read_checkpoint, read_stream, to_plain
 from rl_lightning.checkpoints.overlay import SettingsFile, overlay
@@ -18,6 +20,7 @@ from rl_lightning.core.randomness import global_states, seed_globals, set_global
 from rl_lightning.experience.iterations import IterationDataset
 from rl_lightning.settings.arguments import parameters_of
 from rl_lightning.settings.encoding import decode
+from rl_lightning.settings.merge import as_env_keys
 
 
 class RankState:
@@ -103,7 +106,7 @@ class RankState:
         self._saved = self._capture(with_replay=True)
 
 
-def read_anywhere(source: Any, map_location: Any) -> tuple[dict[str, Any], object]:
+def read_anywhere(source: Any, map_location: MAP_LOCATION) -> tuple[dict[str, Any], object]:
     """Read a checkpoint from a path, a URL or an open file. Also returns a name for messages."""
     if map_location is None and not torch.cuda.is_available():
         map_location = "cpu"
@@ -116,14 +119,14 @@ def read_anywhere(source: Any, map_location: Any) -> tuple[dict[str, Any], objec
 
 
 def restored_init_args(
-    cls: type, file: SettingsFile, hparams_file: Any, given: dict[str, Any]
+    cls: type, file: SettingsFile, hparams_file: str | Path | None, given: dict[str, Any]
 ) -> dict[str, Any]:
     """Return a checkpoint's constructor arguments, with the given ones laid over them."""
     if hparams_file is not None:
         is_csv = str(hparams_file).lower().endswith(".csv")
         read = load_hparams_from_tags_csv if is_csv else load_hparams_from_yaml
         given = decode(read(hparams_file), StoredValues(file.checkpoint)) | given
-    saved, env = saved_init_args(file.checkpoint, parameters_of(cls)), given.get("env")
-    if isinstance(saved.get("env"), dict) and (isinstance(env, str) or callable(env)):
-        given = given | {"env": {"id": env} if isinstance(env, str) else {"factory": env}}
+    saved = saved_init_args(file.checkpoint, parameters_of(cls))
+    if isinstance(saved.get("env"), dict) and "env" in given:
+        given = given | {"env": as_env_keys(given["env"])}
     return overlay(saved, given, file, as_values=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from lightning import Callback, LightningModule
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
@@ -16,7 +16,7 @@ from rl_lightning.core.validation import SettingError
 from rl_lightning.engine.graphs.build_cache import why_cannot_build, why_no_compiler
 from rl_lightning.engine.graphs.optimizer_steps import can_trace
 from rl_lightning.engine.graphs.updater import TracedUpdater
-from rl_lightning.engine.lightning_internals import acts_within_epochs, update_counter
+from rl_lightning.engine.lightning_internals import acts_within_epochs, callbacks_of, update_counter
 from rl_lightning.engine.stepping import Stepping
 from rl_lightning.engine.updaters import DirectUpdater, Fit, Updater
 from rl_lightning.networks.customization import Fingerprint, is_stock
@@ -59,21 +59,26 @@ def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | Non
 
 def why_lightning_must_step(algorithm: LightningModule, base: type) -> str | None:
     """Return what relies on Lightning's own backward pass and optimizer step, if anything does."""
-    trainer: Any = algorithm.trainer
+    trainer = algorithm.trainer
     plugin = trainer.precision_plugin
-    reasons = [
-        not isinstance(trainer.strategy, SingleDeviceStrategy) and "DDP",
-        not (type(plugin) is Precision or (type(plugin) is MixedPrecision and not plugin.scaler))
-        and f"precision {trainer.precision}",
-        trainer.accumulate_grad_batches > 1 and "gradient accumulation",
-        not isinstance(trainer.profiler, PassThroughProfiler) and "a profiler",
-        update_counter(trainer) is None and "this version of Lightning",
-        _overridden(algorithm, base, (*_BATCH_HOOKS, *_GRADIENT_HOOKS, *_STEPPING_HOOKS)),
-    ]
-    for callback in trainer.callbacks:
-        reasons.append(isinstance(callback, _STEPPING_CALLBACKS) and type(callback).__name__)
-        reasons.append(_overridden(callback, Callback, _GRADIENT_HOOKS))
-    return next((reason for reason in reasons if isinstance(reason, str)), None)
+    if not isinstance(trainer.strategy, SingleDeviceStrategy):
+        return "DDP"
+    if not (type(plugin) is Precision or (type(plugin) is MixedPrecision and not plugin.scaler)):
+        return f"precision {trainer.precision}"
+    if trainer.accumulate_grad_batches > 1:
+        return "gradient accumulation"
+    if not isinstance(trainer.profiler, PassThroughProfiler):  # type: ignore[attr-defined]
+        return "a profiler"
+    if update_counter(trainer) is None:
+        return "this version of Lightning"
+    if hook := _overridden(algorithm, base, (*_BATCH_HOOKS, *_GRADIENT_HOOKS, *_STEPPING_HOOKS)):
+        return hook
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, _STEPPING_CALLBACKS):
+            return type(callback).__name__
+        if hook := _overridden(callback, Callback, _GRADIENT_HOOKS):
+            return hook
+    return None
 
 
 def _ignores_batches(callback: Callback) -> bool:
@@ -83,19 +88,14 @@ def _ignores_batches(callback: Callback) -> bool:
     return type(callback) in (callbacks.TQDMProgressBar, callbacks.RichProgressBar)
 
 
-def who_counts_batches(trainer: Any) -> str | None:
+def who_counts_batches(trainer: Trainer) -> str | None:
     """Return what needs a Lightning batch to be one update, if anything does."""
-    limit = trainer.limit_train_batches
-    reasons = [
-        trainer.max_steps != -1 and "max_steps",
-        (isinstance(limit, int) or limit != 1) and "limit_train_batches",
-        *(
-            _overridden(callback, Callback, _BATCH_HOOKS)
-            for callback in trainer.callbacks
-            if not _ignores_batches(callback)
-        ),
-    ]
-    return next((reason for reason in reasons if isinstance(reason, str)), None)
+    if trainer.max_steps != -1:
+        return "max_steps"
+    if isinstance(limit := trainer.limit_train_batches, int) or limit != 1:
+        return "limit_train_batches"
+    watchers = (each for each in callbacks_of(trainer) if not _ignores_batches(each))
+    return next(filter(None, (_overridden(x, Callback, _BATCH_HOOKS) for x in watchers)), None)
 
 
 class UpdatePath(NamedTuple):
@@ -122,16 +122,17 @@ def _why_not_by_itself(learner: Stepping[Any], updates: int, is_small: bool) -> 
     """Why `auto` leaves the updates of a new run eager."""
     is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
     enough = UPDATES_TO_REPAY_A_BUILD if is_on_cpu else _UPDATES_TO_REPAY_ON_A_GPU
-    reasons = {
-        "runtime.compile: true would trace this subclass": not learner.is_built_in,
-        "the networks have parts of your own": not (
-            is_stock(learner) and Fingerprint(learner).holds()
-        ),
-        "this is a fast_dev_run": getattr(learner.trainer, "fast_dev_run", False),
-        "a large network gains little from a build": is_on_cpu and not is_small,
-        f"{updates:,} would not repay a build": updates < enough * learner.graphs_to_build,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    if not learner.is_built_in:
+        return "runtime.compile: true would trace this subclass"
+    if not (is_stock(learner) and Fingerprint(learner).holds()):
+        return "the networks have parts of your own"
+    if getattr(learner.trainer, "fast_dev_run", False):
+        return "this is a fast_dev_run"
+    if is_on_cpu and not is_small:
+        return "a large network gains little from a build"
+    if updates < enough * learner.graphs_to_build:
+        return f"{updates:,} would not repay a build"
+    return None
 
 
 def choose_updater(

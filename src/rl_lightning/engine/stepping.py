@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from rl_lightning.core.schedules import value_at
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.engine.learner import Batch, Learner
+from rl_lightning.engine.lightning_internals import callbacks_of
 from rl_lightning.engine.optimization import Optimization
 from rl_lightning.engine.updaters import Updater
 
@@ -33,7 +35,7 @@ class Stepping(Learner[Batch]):
     def env_steps(self) -> int:
         """The env steps so far, which schedules follow."""
 
-    # The optimizer and its rates
+    # The optimizer and its learning rates
 
     def _make_optimization(self, *, flat_weights: bool) -> Optimization:
         has_role_rates = any(key.endswith("_learning_rate") for key in self.scheduled_values())
@@ -48,10 +50,10 @@ class Stepping(Learner[Batch]):
 
     def configure_optimizers(self) -> Optimizer:
         # cuDNN moves an nn.LSTM's weights elsewhere, and fine-tuning looks the optimizer's up.
-        parts = [*self.modules(), *self.trainer.callbacks]  # type: ignore[attr-defined]
+        parts = [*self.modules(), *callbacks_of(self.trainer)]
         is_flat = not any(isinstance(part, nn.RNNBase | BaseFinetuning) for part in parts)
         self.optimization = self._make_optimization(flat_weights=is_flat)
-        self.optimization.follow(self.scheduled_values())
+        self.optimization.set_learning_rates(self.scheduled_values())
         return self.optimization.optimizer
 
     def _adopt_optimizer(self) -> None:
@@ -65,13 +67,17 @@ class Stepping(Learner[Batch]):
         return {key: value_at(schedule, *steps) for key, schedule in self.schedules.items()}
 
     def follow_schedules(self) -> dict[str, float]:
-        """Set the rates, unless a torch scheduler does. Returns the values that now hold."""
+        """Set the learning rates, unless a torch scheduler does. Returns what now holds."""
         has_scheduler = bool(self.trainer.lr_scheduler_configs)
-        return self.optimization.follow(self.scheduled_values(), has_scheduler=has_scheduler)
+        return self.optimization.set_learning_rates(
+            self.scheduled_values(), has_scheduler=has_scheduler
+        )
 
     # Lightning's hooks for one update, in the order of their calls
 
-    def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
         """Return the batch as it is, since the dataset has moved it already."""
         return batch
 
@@ -103,5 +109,5 @@ class Stepping(Learner[Batch]):
     ) -> None:
         self.updater.clip(gradient_clip_val, gradient_clip_algorithm == "value")
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: object, batch: Batch, batch_idx: int) -> None:
         self.updater.after_batch(batch)

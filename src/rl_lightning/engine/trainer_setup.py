@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.engine.config import RuntimeConfig
-from rl_lightning.engine.lightning_internals import step_schedulers_after_short_epoch
+from rl_lightning.engine.lightning_internals import callbacks_of, step_schedulers_after_short_epoch
 from rl_lightning.engine.monitoring import EnvStepLogger
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
@@ -33,9 +33,9 @@ _REFUSED_CALLBACKS = {
 _AT_IMPORT = torch.get_num_threads()
 
 
-def check_callbacks(trainer: Any, module: LightningModule) -> None:
+def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
     """Refuse the Lightning callbacks that cannot work with an RL algorithm."""
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         for kind, reason in _REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
                 raise InputError(f"{kind.__name__}: {reason}")
@@ -43,9 +43,9 @@ def check_callbacks(trainer: Any, module: LightningModule) -> None:
             raise InputError("BackboneFinetuning needs a subclass with a `backbone` property")
 
 
-def check_epochs(trainer: Any, epochs: int) -> None:
+def check_epochs(trainer: Trainer, epochs: int) -> None:
     """Refuse weight averaging that would end after the run does."""
-    averages = any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks)
+    averages = any(isinstance(each, StochasticWeightAveraging) for each in callbacks_of(trainer))
     if averages and (trainer.max_epochs or 0) > epochs:
         raise InputError(
             f"StochasticWeightAveraging ends at trainer.max_epochs, but total_steps ends the run "
@@ -115,7 +115,7 @@ class FirstCallback(Callback):
 
     def __init__(self) -> None:
         self._patches = ExitStack()
-        self._trained_weights: dict[str, Any] | None = None
+        self._trained_weights: dict[str, torch.Tensor] | None = None
 
     def install(self, trainer: Any, has_own_validation: bool) -> None:
         """Put this callback first.
@@ -137,14 +137,14 @@ class FirstCallback(Callback):
         self._patches.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [EnvStepLogger(each, trainer) for each in trainer.loggers]
 
-    def on_train_epoch_start(self, trainer: Any, algorithm: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, algorithm: Any) -> None:
         algorithm.follow_schedules()
 
-    def on_train_epoch_end(self, trainer: Any, algorithm: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
         step_schedulers_after_short_epoch(trainer)
         algorithm.report_epoch()
 
-    def on_train_end(self, trainer: Any, algorithm: Any) -> None:
+    def on_train_end(self, trainer: Trainer, algorithm: Any) -> None:
         algorithm.reporter.publisher.finish(algorithm)
         if _averagers(trainer):  # which is about to replace the weights with their average
             self._trained_weights = {key: x.clone() for key, x in algorithm.state_dict().items()}
@@ -154,22 +154,22 @@ class FirstCallback(Callback):
         if self._trained_weights is not None and "current_model_state" in checkpoint:
             checkpoint["current_model_state"] = self._trained_weights
 
-    def on_exception(self, trainer: Any, algorithm: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, algorithm: Any, exception: BaseException) -> None:
         if (dataset := algorithm.rank_state.dataset) is not None:
             dataset.clock.stop_acting()  # before anything is saved or sent, which takes long
         self.teardown(trainer, algorithm, "fit")
 
-    def teardown(self, trainer: Any, algorithm: Any, stage: str) -> None:
+    def teardown(self, trainer: Any, algorithm: LightningModule, stage: str) -> None:
         self._patches.close()
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
 
-def _averagers(trainer: Any) -> list[WeightAveraging]:
-    return [each for each in trainer.callbacks if isinstance(each, WeightAveraging)]
+def _averagers(trainer: Trainer) -> list[WeightAveraging]:
+    return [each for each in callbacks_of(trainer) if isinstance(each, WeightAveraging)]
 
 
 @contextmanager
-def averaged_weights(algorithm: Any) -> Iterator[None]:
+def averaged_weights(algorithm: LightningModule) -> Iterator[None]:
     """Swap in the weights of any `WeightAveraging`, which are those that checkpoints hold."""
     trainer = algorithm.trainer
     with ExitStack() as stack:

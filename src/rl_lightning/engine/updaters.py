@@ -9,6 +9,7 @@ import torch
 from lightning import LightningModule
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rl_lightning.core.errors import RunError
 from rl_lightning.engine.learner import Learner
@@ -64,7 +65,7 @@ class Updater:
         # The loss would be compiled again for each new float.
         return {key: torch.tensor(x, device=self.learner.device) for key, x in values.items()}
 
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self, batch: object) -> Tensor:
         """Compute the loss, record its metrics, and pass its feedback to the dataset."""
         learner = self.learner
         loss, metrics = (self._compiled_loss or learner.loss)(batch)
@@ -83,18 +84,18 @@ class Updater:
 
     # Lightning's hooks, in the order of their calls
 
-    def before_batch(self, batch: Any) -> None:
+    def before_batch(self, batch: object) -> None:
         """Run the algorithm's `before_update`."""
         self.optimization.flat.reclaim_weights()
         self.learner.before_update(batch)
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], float]) -> None:
         """Step the optimizer, and then the target networks."""
         with self.optimization.holding_frozen():
             optimizer.step(closure=closure)
         self.learner.update_targets()
 
-    def training_step(self, batch: Any) -> Tensor:
+    def training_step(self, batch: object) -> Tensor:
         """Return the loss for Lightning to differentiate."""
         loss = self.loss(batch)
         if self._is_distributed:  # DDP waits for a gradient of every weight, used or not
@@ -110,7 +111,7 @@ class Updater:
         """Compute the gradients."""
         loss.backward(*args, **kwargs)
 
-    def after_batch(self, batch: Any) -> None:
+    def after_batch(self, batch: object) -> None:
         """Run the algorithm's `after_update`."""
         self.learner.after_update(batch)
 
@@ -132,7 +133,7 @@ class DirectUpdater(Updater):
     def start(self, resources: ExitStack) -> None:
         resources.enter_context(fast_cpu_path(self.learner, self.optimization.flat.join))
 
-    def update(self, batch: Any) -> Tensor:
+    def update(self, batch: object) -> Tensor:
         """Make one whole update: loss, backward, clipping, step and targets."""
         optimization = self.optimization
         with self._precision():
@@ -146,21 +147,22 @@ class DirectUpdater(Updater):
         self.learner.update_targets()
         return loss
 
-    def training_step(self, batch: Any) -> Tensor:
+    def training_step(self, batch: object) -> Tensor:
         learner, loss = self.learner, None
         is_epoch = isinstance(batch, Iterator)
+        batches = batch if isinstance(batch, Iterator) else [batch]
         with (
             no_user_code() if is_epoch and learner.is_built_in else nullcontext(),
             full_precision(learner.device.type),  # of all that happens here, only losses are mixed
         ):
-            for each in batch if is_epoch else [batch]:
+            for each in batches:
                 learner.before_update(each)
                 loss = self.update(each)
                 self._count(1)
                 learner.after_update(each)
         return torch.zeros((), device=learner.device) if loss is None else loss.detach()
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any]) -> None:
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], float]) -> None:
         closure()
         self._count(-1)  # Lightning counts its batch as one more
 

@@ -10,14 +10,13 @@ from rl_lightning.core.validation import Count, Positive, Real, SettingError, gr
 from rl_lightning.envs.config import PlayerConfig, Removable, is_metric_name
 
 _CAP_WITHOUT_TIME_LIMIT = _AUTO_INTERVAL = 10_000
-DEFAULT_BASELINES = ("random", "constant")
+
+Baseline: TypeAlias = Literal["random", "constant", "controller"] | PlayerConfig
+DEFAULT_BASELINES: tuple[Baseline, ...] = ("random", "constant")
 NAMED_PLAYERS = (*DEFAULT_BASELINES, "controller")
 
 
-Baseline: TypeAlias = Literal["random", "constant", "controller"] | PlayerConfig
-
-
-def _as_players(given: Any) -> Any:
+def _as_players(given: object) -> object:
     """One alone will do for a list."""
     players = given if isinstance(given, list | tuple | None) else [given]
     for each in players or ():

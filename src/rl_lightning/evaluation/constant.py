@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.score import Score, rank
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import MASK, Arrays
-from rl_lightning.spaces.values import constant, library_of
+from rl_lightning.spaces.values import Array, constant, library_of
 
 _FIRST_SEED = 2**30 - 2**20  # apart from those that anyone is scored on
 ROWS_TO_SEARCH, MOST_ROUNDS = 256, 3
@@ -36,7 +35,7 @@ class ConstantActor(Actor):
     def fingerprint(self) -> bytes:
         return (self.raw + 0.0).tobytes()
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         raw = library_of(state).tile(
             constant(self.raw, state), (len(state) if self.raw.ndim == 1 else 1, 1)
         )
@@ -128,10 +127,10 @@ def _search_side_by_side(
     rows = min(evaluator.info.rows, ROWS_TO_SEARCH)
     episodes, rng = int(np.clip(rows // 32, 2, 8)), np.random.default_rng(0)
     sizes, best = np.array(actions.sizes, int), doing_nothing(actions)
-    for index, spread in enumerate(0.5 ** np.arange(rounds)):
-        tried = (best + spread * rng.uniform(-1, 1, (rows // episodes, actions.width))).clip(-1, 1)
+    for index, radius in enumerate(0.5 ** np.arange(rounds)):
+        tried = (best + radius * rng.uniform(-1, 1, (rows // episodes, actions.width))).clip(-1, 1)
         choices = rng.integers(sizes, size=(len(tried), len(sizes)))
-        is_kept = rng.random(choices.shape) > spread
+        is_kept = rng.random(choices.shape) > radius
         tried[:, : len(sizes)] = np.where(is_kept, best[: len(sizes)], choices)
         fixed = [best, doing_nothing(actions)] if index else [best, *_extremes(actions)]
         tried[: len(fixed)] = fixed

@@ -30,6 +30,7 @@ from rl_lightning.spaces.controller import ControllerConfig
 from rl_lightning.spaces.description import TO_PLAY, TO_SCORE, Misfit
 from rl_lightning.spaces.fields import Arrays, Field
 from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.values import Array
 
 _MOST_COPIES, _TURNS = 16, 4
 _REPEATS, _REPEATED_STEPS = 9, 2_000
@@ -51,7 +52,7 @@ class _InEnvSpaces(PolicyActor):
     def noise(self, generators: Generators) -> Noise | None:
         return self._actor.noise(generators)
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         own = {field.key: field.nearest(observations[field.key]) for field in self._actor.fields}
         return self._actor.act(observations | own, state, noise)
 
@@ -138,7 +139,7 @@ class Evaluator:
         self.determinism = Determinism()
         self.before_episodes: Callable[[], None] = lambda: None
         self._envs: EpisodeBatch | None = None
-        self._use: tuple[Any, ...] = ()
+        self._use: tuple[object, ...] = ()
         self._fields: set[Field] = set()
 
     @property
@@ -253,7 +254,7 @@ class Evaluator:
         self,
         actors: Sequence[Actor],
         seeds: Sequence[int],
-        observers: Sequence[Observer[Any]] = (),
+        observers: Sequence[Observer[EpisodeBatch]] = (),
         *,
         may_fail_from: float = math.inf,
         **how: Any,
@@ -270,8 +271,9 @@ class Evaluator:
         size = math.ceil(len(seeds) / (_TURNS if has_copies else 1))
         parts: list[list[Score]] = [[] for _ in actors]
         failures: dict[int, Exception] = {}
-        for turn, first in enumerate(range(0, len(seeds), size)):
-            for index in range(len(actors))[:: (-1) ** turn]:
+        order = list(range(len(actors)))
+        for first in range(0, len(seeds), size):
+            for index in order:
                 own = {"observers": observers, **how} if index == 0 else {}
                 try:
                     if index not in failures:
@@ -280,10 +282,14 @@ class Evaluator:
                     if index < may_fail_from:
                         raise
                     failures[index] = error
+            order.reverse()
         return [failures.get(index) or Score.joined(each) for index, each in enumerate(parts)]
 
     def _side_by_side(
-        self, actors: Sequence[Actor], seeds: Sequence[int], observers: Sequence[Observer[Any]] = ()
+        self,
+        actors: Sequence[Actor],
+        seeds: Sequence[int],
+        observers: Sequence[Observer[EpisodeBatch]] = (),
     ) -> list[Score]:
         """As many at a time as fit, each in envs of its own. The first one's rows come first."""
         count = len(seeds)

@@ -14,13 +14,14 @@ from rl_lightning.core.components import import_object
 from rl_lightning.core.output import format_return
 from rl_lightning.core.ownership import writing_output
 from rl_lightning.core.randomness import globals_preserved
-from rl_lightning.core.tables import Rows, as_label
+from rl_lightning.core.tables import Table, as_label
 from rl_lightning.envs.attributes import with_attributes
 from rl_lightning.envs.config import EnvConfig
-from rl_lightning.evaluation.config import EvaluationConfig
+from rl_lightning.evaluation.config import Baseline, EvaluationConfig
 from rl_lightning.evaluation.score import RETURN, describe_interval
 from rl_lightning.evaluation.standalone import Evaluation, assess
 from rl_lightning.experience.source_choice import first_copy
+from rl_lightning.networks.policy import Policy
 
 Point = Mapping[str, Any]
 Scored = Sequence[tuple[Point, Evaluation]]
@@ -34,15 +35,21 @@ def _attributes_among(keys: Collection[str], env: EnvConfig) -> set[str]:
         parameters = inspect.signature(factory or made).parameters
         kwargs = {*env.kwargs, *parameters}
         passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        for base in made.__mro__ if passes_on else ():
-            kwargs |= inspect.signature(vars(base).get("__init__", lambda: None)).parameters.keys()
-        kwargs |= {"max_episode_steps"} if env.id else set()
+        if passes_on:
+            for base in made.__mro__:
+                kwargs.update(inspect.signature(vars(base).get("__init__", lambda: 0)).parameters)
+        if env.id:
+            kwargs.add("max_episode_steps")
         others = [key for key in keys if key not in kwargs]
         return {x for x in others if not passes_on or hasattr(source.holder_of(copy, x), x)}
 
 
 def score_grid(
-    player: Any, env: EnvConfig, config: EvaluationConfig, points: Sequence[Point], seed: int
+    player: Policy | Baseline,
+    env: EnvConfig,
+    config: EvaluationConfig,
+    points: Sequence[Point],
+    seed: int,
 ) -> Scored:
     """Evaluate a player at each point of a grid, on the same seeds."""
     attributes, scored = _attributes_among(points[0], env), []
@@ -54,7 +61,7 @@ def score_grid(
     return scored
 
 
-def grid_rows(scored: Scored) -> Rows:
+def grid_rows(scored: Scored) -> Table:
     """Return a table with a row for each point."""
     rows = []
     for point, result in scored:

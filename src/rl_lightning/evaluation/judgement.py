@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from rl_lightning.actors import Actor
+from rl_lightning.core.errors import describe_error
 from rl_lightning.core.output import format_return
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch
@@ -26,7 +26,6 @@ from rl_lightning.evaluation.score import (
     describe_interval,
     describe_margin,
     describe_verdict,
-    is_settled,
     margins_over,
     rank,
     verdict_of,
@@ -34,10 +33,10 @@ from rl_lightning.evaluation.score import (
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
-from rl_lightning.spaces.values import as_numbers, constant
+from rl_lightning.spaces.values import Array, as_numbers, constant
 
 _SHARE_OF_TRAINING, _SHARE_OF_COMPILED_TRAINING, _LEAST_STEPS = 0.05, 0.015, 10_000
-_FEWEST_TO_STOP, _MOST_EPISODES = 40, 100
+_MOST_EPISODES = 100
 _NEAR_A_BOUND = 0.01
 
 
@@ -77,7 +76,8 @@ class Judgement:
 
     def findings(self) -> dict[str, str]:
         """Return the verdict and the scores as labelled lines for a person."""
-        lines, names = {}, {} if self.has_searched else {"constant": "doing nothing"}
+        lines = {}
+        names = {} if self.has_searched else {"constant": "doing nothing"}
         margins = {names.get(name, name): each for name, each in self.margins.items()}
         if not self.has_learned and self.verdict != "worse":
             lines["Verdict"] = f"{self.verdict or 'none'}, as nothing was learned"
@@ -92,22 +92,22 @@ class Judgement:
             lines["Limits"] = "\n".join(self.best.describe_costs())
         if self.baselines:
             failed = (f"{name} raised {cause}" for name, cause in self.failures.items())
-            counts = {name: len(x.seeds) for name, x in self.baselines.items() if x}
-            cut_short = {name: n for name, n in counts.items() if n < len(self.best.seeds)}
-            played = (
-                describe_margin(names.get(name, name), margin, cut_short.get(name))
-                for name, margin in self.margins.items()
-            )
+            played = (describe_margin(name, margin) for name, margin in margins.items())
             lines["Baselines"] = "\n".join([*played, *failed])
         if responses := describe_responses(self.responders):
             lines["Response"] = responses
         return lines
 
     @property
+    def rivals(self) -> dict[str, Score]:
+        """The baselines that are meant to do the task, unlike `random` and `constant`."""
+        played = self.baselines.items()
+        return {name: score for name, score in played if score and name not in DEFAULT_BASELINES}
+
+    @property
     def responders(self) -> dict[str, Score]:
-        """The policy, and those baselines that are meant to follow a reference."""
-        rivals = {k: x for k, x in self.baselines.items() if x and k not in DEFAULT_BASELINES}
-        return {"policy": self.best} | rivals
+        """The players whose step responses are compared: the policy and its rivals."""
+        return {"policy": self.best} | self.rivals
 
     def describe(self, score: Score) -> str:
         """Put a score and its interval into words."""
@@ -129,15 +129,18 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
         self._boxes, self._episodes = slice(len(actions.sizes), None), episodes
         scale, _, *bounds = actions.transform[:, self._boxes]
         self._bounds, self._near = np.array(bounds), _NEAR_A_BOUND * scale
-        self._counts: Any = 0
-        self._steps: Any = 0
+        self._counts: Array = 0
+        self._steps: Array = 0
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         self._own = slice(None if envs.replays_seeds else self._episodes)
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         if self._bounds.size:
-            values, acted = move.values[self._own], cast(Any, move.step.valid)[move.rows][self._own]
+            values, acted = (
+                move.values[self._own],
+                cast(Array, move.step.valid)[move.rows][self._own],
+            )
             distances = abs(values[:, None, self._boxes] - constant(self._bounds, values))
             is_near = (distances < constant(self._near, values)) & acted[:, None, None]
             self._counts, self._steps = self._counts + is_near.sum(0), self._steps + acted.sum()
@@ -152,7 +155,7 @@ def baselines_of(env: EnvConfig, config: EvaluationConfig) -> dict[str, Baseline
 
     An env with `max_open` may be a machine, which nothing random should move unasked.
     """
-    default: Any = DEFAULT_BASELINES if env.max_open is None and env.controller is None else ()
+    default = DEFAULT_BASELINES if env.max_open is None and env.controller is None else ()
     players = default if config.baselines is None else config.baselines
     adds_controller = env.controller is not None and "controller" not in players
     return with_names(("controller", *players) if adds_controller else players)
@@ -216,48 +219,6 @@ def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
     return turns * math.ceil(count / rows)
 
 
-def _play_until_settled(
-    evaluator: Evaluator,
-    config: EvaluationConfig,
-    policies: Sequence[Actor],
-    baselines: Sequence[Actor],
-    seeds: Sequence[int],
-    observers: Sequence[Observer[EpisodeBatch]],
-) -> list[Any]:
-    """Return each player's score, or a baseline's error, on as many seeds as the verdict needs.
-
-    The policies play every seed, as no test can rule out a rare disaster that it has not seen.
-    A baseline's episodes double until it is clearly apart from the better policy. A limit,
-    another metric than the return and a team's own return need all that they can get.
-    """
-    info, players = evaluator.info, [*policies, *baselines]
-    needs_all = config.metric != RETURN or config.limits or info.teams or info.is_wide
-    first = seeds if needs_all or not baselines else seeds[: max(config.episodes, _FEWEST_TO_STOP)]
-    scores: list[Any] = evaluator.run_each(players, first, observers, may_fail_from=len(policies))
-
-    def needs_more(index: int) -> bool:
-        if isinstance(scores[index], Exception) or len(scores[index].seeds) == len(seeds):
-            return False
-        best = max(scores[: len(policies)], key=lambda score: score.mean_return)
-        return index < len(policies) or not is_settled(best.returns, scores[index].returns)
-
-    # A baseline that had stopped catches up if a later episode of the policy unsettles the lead.
-    while waiting := list(filter(needs_more, range(len(players)))):
-        done = min(len(scores[index].seeds) for index in waiting)
-        playing = [index for index in waiting if len(scores[index].seeds) == done]
-        has_policies = playing[0] == 0
-        added = evaluator.run_each(
-            [players[index] for index in playing],
-            seeds[done : 2 * done],
-            observers if has_policies else (),
-            may_fail_from=len(policies) if has_policies else 0,
-        )
-        for index, new in zip(playing, added, strict=True):
-            old = scores[index]
-            scores[index] = new if isinstance(new, Exception) else Score.joined([old, new])
-    return scores
-
-
 def judge(
     evaluator: Evaluator,
     config: EvaluationConfig,
@@ -286,17 +247,20 @@ def judge(
         except Exception as error:  # an env may fail on actions that no policy of the run took
             failures[name] = error
     observers = [bounds] if actions.continuous_size else []
-    scores = _play_until_settled(evaluator, config, own, list(actors.values()), seeds, observers)
-    played = dict(zip(actors, scores[len(own) :], strict=True))
-    failures |= {name: each for name, each in played.items() if isinstance(each, Exception)}
-    of_last, baselines = scores[0], {x: None if x in failures else played[x] for x in players}
-    best = max(reversed(scores[: len(own)]), key=lambda score: rank(score.metrics, metric))
+    # Every player plays every seed: no test on fewer can rule out a rare disaster or jackpot.
+    results = evaluator.run_each([*own, *actors.values()], seeds, observers, may_fail_from=len(own))
+    scores = cast(list[Score], results[: len(own)])
+    baselines: dict[str, Score | None] = dict.fromkeys(players)
+    for name, result in zip(actors, results[len(own) :], strict=True):
+        if isinstance(result, Exception):
+            failures[name] = result
+        else:
+            baselines[name] = result
+    of_last = scores[0]
+    best = max(reversed(scores), key=lambda score: rank(score.metrics, metric))
     sampled = None
     if plan.may_sample and not samples and training_return > of_last.interval()[1]:
         sampled = evaluator.run(evaluator.quickest_actor(last, sample=True), of_last.seeds)
-    causes = {
-        name: f"{type(x).__name__}: {' '.join(str(x).split()):.200}" for name, x in failures.items()
-    }
     return Judgement(
         metric,
         last=of_last,
@@ -305,6 +269,6 @@ def judge(
         share_at_bound=bounds.share,
         opponents=evaluator.opponents,
         sampled=sampled,
-        failures=causes,
+        failures={name: describe_error(error) for name, error in failures.items()},
         has_searched=plan.searched > 0,
     )

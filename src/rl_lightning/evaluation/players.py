@@ -25,9 +25,11 @@ from rl_lightning.evaluation.constant import ConstantActor, best_constant, doing
 from rl_lightning.evaluation.evaluator import Evaluator
 from rl_lightning.evaluation.score import RETURN
 from rl_lightning.networks.policy import Policy
+from rl_lightning.settings.merge import as_list
 from rl_lightning.spaces.actions import ActionOutsideSpace, Actions
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.layout import Original
+from rl_lightning.spaces.values import Array
 
 SEARCHED_STEPS = 30_000
 """By default, for `constant`."""
@@ -52,7 +54,7 @@ class Rule(FunctionActor):
                 self.reset()
         return super().initial_state(rows)
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
         with globals_preserved():
             if self._globals is None:
@@ -66,7 +68,7 @@ class Rule(FunctionActor):
     def values(self, chosen: np.ndarray) -> np.ndarray:
         return np.array([self._packed(action) for action in chosen])
 
-    def _packed(self, action: Any) -> np.ndarray:
+    def _packed(self, action: object) -> np.ndarray:
         """A policy's continuous actions are clipped to their bounds, and so are a rule's."""
         with suppress(ActionOutsideSpace):
             return self.actions.pack(action)
@@ -93,24 +95,23 @@ class _TeamsRule(Rule):
         return self._others | {self._teams[seen.agent]: super()._choose(seen, rng)}
 
 
-def policy_of(player: Any) -> Policy | None:
+def policy_of(player: object) -> Policy | None:
     """Return the policy of a policy or an algorithm, and None for any other player."""
     policy = getattr(player, "policy", player)
     return policy if isinstance(policy, Policy) else None
 
 
-def as_players(given: Any, *, sample: bool, trust_code: bool) -> tuple[Any, ...]:
+def as_players(given: object, *, sample: bool, trust_code: bool) -> tuple[Any, ...]:
     """Turn one player or a list into settings. The options apply to the checkpoints among them."""
 
-    def as_player(one: Any) -> Any:
+    def as_player(one: object) -> object:
         is_word = isinstance(one, str) and one.isidentifier()
         player = one if is_word else PlayerConfig.from_shorthand(one)
         if isinstance(player, Mapping) and "checkpoint" in player:
             return {"sample": sample, "trust_code": trust_code} | dict(player)
         return player
 
-    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
-    return tuple(map(as_player, listed))
+    return tuple(map(as_player, as_list(given)))
 
 
 def player_name(player: Baseline) -> str:

@@ -32,6 +32,7 @@ from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays
 from rl_lightning.spaces.layout import ORIGINAL
 from rl_lightning.spaces.nesting import assemble
+from rl_lightning.spaces.values import Array
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class _EpsilonActor(Actor):
     def noise(self, generators: Generators) -> Noise:
         return Noise(generators)
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         assert noise is not None
         actor, (rng,) = self._other, noise.draws
         chosen, state = actor.act(observations, state, actor.noise([rng]))

@@ -16,7 +16,7 @@ Verdict = Literal["better", "unclear", "worse"]
 
 _MUCH_SOONER, _CLEARLY = 0.75, 0.05
 _ROUNDING = 1e-9
-_CONFIDENCE_TO_STOP = 0.999
+CONFIDENCE = 0.95
 
 
 class Interval(NamedTuple):
@@ -33,13 +33,13 @@ class Interval(NamedTuple):
         return hash(tuple(self))
 
 
-def interval_of_mean(values: np.ndarray, confidence: float = 0.95) -> Interval:
+def interval_of_mean(values: np.ndarray) -> Interval:
     """Return Student's interval. One value alone bounds nothing."""
     from scipy.special import stdtrit
 
     if (count := len(values)) < 2:
         return Interval(-math.inf, math.inf)
-    quantile = stdtrit(count - 1, (1 + confidence) / 2)
+    quantile = stdtrit(count - 1, (1 + CONFIDENCE) / 2)
     mean, margin = values.mean(), quantile * values.std(ddof=1) / math.sqrt(count)
     return Interval(float(mean - margin), float(mean + margin))
 
@@ -50,10 +50,10 @@ def worst_tenth(returns: np.ndarray) -> float:
 
 
 def _shares_of_worst_tenth(returns: np.ndarray) -> np.ndarray:
-    """A value for each episode, whose mean is `worst_tenth` and whose spread gives its interval.
+    """A value for each episode, whose mean is `worst_tenth` and whose variance gives its interval.
 
     They are the shortfalls below a quantile (Rockafellar and Uryasev, 2000). That is the next
-    return above the tenth, as a tail of one episode would otherwise show no spread.
+    return above the tenth, as a tail of one episode would otherwise show no variance.
     """
     count = math.ceil(len(returns) / 10)
     quantile = np.sort(returns)[min(count, len(returns) - 1)]
@@ -187,12 +187,10 @@ class Margin:
 
 
 def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
-    """Compare two players on the episodes that both have played.
+    """Compare two players on the same episodes.
 
     Where the metric always ties, the return decides.
     """
-    shared = min(len(ours.seeds), len(theirs.seeds))
-    ours, theirs = ours.split(shared)[0], theirs.split(shared)[0]
     own, other = ours.each(metric), theirs.each(metric)
     is_paired = np.isfinite(own) & np.isfinite(other)
     own, other = own[is_paired], other[is_paired]
@@ -201,24 +199,8 @@ def margin_over(ours: Score, theirs: Score, metric: str = RETURN) -> Margin:
         return margin_over(ours, theirs)
     interval = interval_of_mean(differences)
     over = ours.excess > 0, theirs.excess > 0
-    by_ending = metric == RETURN and interval[0] > 0 and _only_ends_sooner(ours, theirs)
+    by_ending = metric == RETURN and interval.low > 0 and _only_ends_sooner(ours, theirs)
     return Margin(metric, float(other.mean()), float(differences.mean()), interval, over, by_ending)
-
-
-def is_settled(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Return whether our returns differ so clearly from theirs that they need play no more.
-
-    Theirs are of our first episodes. Early looks ask for so much confidence that the last can
-    keep its 95% (Haybittle and Peto). Student's interval is blind to a rare disaster, so the lead
-    has to survive one more episode, in which the leader gets the lowest return that either has
-    had, and the other the highest.
-    """
-    if not np.ptp(theirs):  # as under a sparse reward, which they may find yet
-        return False
-    differences = ours[: len(theirs)] - theirs
-    disaster = -np.sign(differences.mean()) * np.ptp(np.append(ours, theirs))
-    low, high = interval_of_mean(np.append(differences, disaster), _CONFIDENCE_TO_STOP)
-    return low > 0 or high < 0
 
 
 def _only_ends_sooner(ours: Score, theirs: Score) -> bool:
@@ -262,7 +244,9 @@ def verdict_of(margins: Mapping[str, Margin]) -> Verdict | None:
 def describe_interval(interval: Interval) -> str:
     """Put a 95% interval into words."""
     low, high = map(format_return, interval)
-    return f"95%: {low} to {high}" if math.isfinite(interval[0]) else "no interval from one episode"
+    return (
+        f"95%: {low} to {high}" if math.isfinite(interval.low) else "no interval from one episode"
+    )
 
 
 def describe_verdict(margins: Mapping[str, Margin]) -> str:
@@ -276,13 +260,12 @@ def describe_verdict(margins: Mapping[str, Margin]) -> str:
     return f"unclear against {names}" if verdict == "unclear" else f"{verdict} than {names}"
 
 
-def describe_margin(name: str, margin: Margin, first: int | None = None) -> str:
-    """Put the comparison with one baseline into words. It may have played only the `first`."""
-    episodes = "" if first is None else f" on the first {first}"
+def describe_margin(name: str, margin: Margin) -> str:
+    """Put the comparison with one baseline into words."""
     metric = "" if margin.metric == RETURN else f" {margin.metric}"
     over = ", over a limit" if margin.over_limits[1] else ""
     difference = ("+" if margin.difference > 0 else "") + format_return(margin.difference)
     return (
-        f"{name} scores {format_return(margin.score)}{metric}{over}{episodes}: "
+        f"{name} scores {format_return(margin.score)}{metric}{over}: "
         f"a lead of {difference} ({describe_interval(margin.interval)})"
     )

@@ -100,12 +100,12 @@ class EnvChanges(NamedTuple):
 
 
 def assess(
-    player: Any, env: EnvConfig, config: EvaluationConfig, seed: int = 0, **how: Any
+    player: Policy | Baseline, env: EnvConfig, config: EvaluationConfig, seed: int = 0, **how: Any
 ) -> Evaluation:
     """Score a policy or any other player, then the baselines. `how` is for `Evaluator.run`."""
     seeds = range(seed, seed + config.episodes)
     searches = env.backend in TASK_BACKENDS and "constant" in (player, *(config.baselines or ()))
-    with closing(Evaluator(env, config, rows=ROWS_TO_SEARCH * searches)) as evaluator:
+    with closing(Evaluator(env, config, rows=ROWS_TO_SEARCH if searches else 0)) as evaluator:
         evaluator.plays_alone = bool(how.get("render_mode"))
         if isinstance(player, Policy):
             if evaluator.info.stays_on_device and str(player.device) != evaluator.info.device:
@@ -127,7 +127,7 @@ def assess(
     score, played = scores[0], dict(zip(others, scores[1:], strict=True))
     margins = margins_over(score, played, config.metric)
     returns, metrics = score.returns, score.metrics
-    from_worst = np.argsort(returns, kind="stable")
+    worst = np.argsort(returns, kind="stable")[:_WORST_SEEDS]
     return Evaluation(
         mean_return=score.mean_return,
         std_return=metrics["std_return"],
@@ -143,9 +143,7 @@ def assess(
         metrics=metrics,
         returns=returns.tolist(),
         interval=score.interval(),
-        worst_seeds=[seeds[x] for x in from_worst[:_WORST_SEEDS]]
-        if evaluator.replays_seeds
-        else [],
+        worst_seeds=[seeds[index] for index in worst] if evaluator.replays_seeds else [],
         worst_tenth=metrics[WORST_TENTH],
         baselines=margins,
         verdict=verdict_of(margins),
@@ -163,8 +161,8 @@ def evaluate(
     deterministic: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
-    opponent: Any = None,
-    baselines: Any = (),
+    opponent: object = None,
+    baselines: object = (),
     trust_code: bool = False,
 ) -> Evaluation:
     """Score a player on episodes that are seeded `seed`, `seed + 1` and so on.
@@ -204,7 +202,7 @@ def with_changes(config: EvaluationConfig, **changes: Any) -> EvaluationConfig:
 
 
 def prepare(
-    subject: Any, env: Any, env_kwargs: Any = None, *, trust_code: bool = False
+    subject: Any, env: Any, env_kwargs: object = None, *, trust_code: bool = False
 ) -> tuple[Policy | Baseline, EnvConfig, EvaluationConfig]:
     """Return the player, where to play it and how, from the arguments of `evaluate`."""
     settings_given, controller = {}, env.controller if isinstance(env, EnvConfig) else None
@@ -253,7 +251,7 @@ def prepare(
     return player, beside_controller(played, controller), config
 
 
-def _is_path(subject: Any) -> bool:
+def _is_path(subject: object) -> bool:
     """Any file will do for a checkpoint, so only a dotted name that is none names a function."""
     if not isinstance(subject, str):
         return isinstance(subject, os.PathLike)
@@ -286,7 +284,7 @@ def read_player(
     return policy, file.checkpoint["hyper_parameters"], file
 
 
-def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -> EnvConfig:
+def against(env: EnvConfig, opponents: object, *, sample: bool, trust_code: bool) -> EnvConfig:
     """Return the env with other opponents than the run's own, if any are given."""
     if opponents is None:
         return env
@@ -294,7 +292,7 @@ def against(env: EnvConfig, opponents: Any, *, sample: bool, trust_code: bool) -
     return replace(env, agents=replace(env.agents, opponents=players))
 
 
-def env_changes(env: Any) -> dict[str, Any]:
+def env_changes(env: object) -> dict[str, Any]:
     """Return the keys of the `env` group that this argument of `evaluate` sets."""
     if env is None:
         return {}
@@ -310,18 +308,18 @@ def env_changes(env: Any) -> dict[str, Any]:
     raise InputError(f"env should be an id, a factory or an environment, not {env!r:.60}")
 
 
-def _is_open(env: Any) -> bool:
+def _is_open(env: object) -> bool:
     return hasattr(env, "step") and not isinstance(env, type)
 
 
 class _Lent:
     """A factory that always gives the caller's own environment."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         self._env, inner = env, getattr(env, "unwrapped", env)
         self.__name__ = getattr(getattr(inner, "spec", None), "id", None) or type(inner).__name__
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         return self._env
 
 

@@ -92,7 +92,7 @@ class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
         self.clock, self.total_steps = clock, total_steps
         self.iteration_steps = steps_per_env * clock.stride
         self.iterations_per_epoch = 1
-        self.on_cycle_start: Callable[[bool], None] = lambda is_first_of_epoch: None
+        self.on_iteration_start: Callable[[bool], None] = lambda is_first_of_epoch: None
 
     @property
     @abstractmethod
@@ -144,7 +144,7 @@ class IterationDataset(IterableDataset[Batch], ABC, Generic[Batch]):
         for index in range(self.iterations_per_epoch):
             if self.clock.env_steps >= self.total_steps:
                 return
-            self.on_cycle_start(index == 0)
+            self.on_iteration_start(index == 0)
             try:
                 yield from self.iteration()
             except Halted:

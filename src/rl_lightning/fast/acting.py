@@ -12,6 +12,7 @@ from rl_lightning.networks.config import LOG_STD_BOUNDS
 from rl_lightning.networks.customization import Fingerprint, is_plain_mlp, is_stock
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.fields import MASK, Arrays
+from rl_lightning.spaces.values import Array
 
 # Beyond this many weights, batched matrix products or a GPU beat the saving in overhead.
 _SMALL = 300_000
@@ -122,7 +123,7 @@ class CompiledActor(PolicyActor):
         if len(packed.action_std) and (std := self._head.kernel_std()) is not None:
             packed.action_std[:] = std.numpy(force=True)
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         if not self.runs_in_kernel:
             return super().act(observations, state, noise)
         envs = len(state)

@@ -32,7 +32,7 @@ from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import MASK, Arrays, Field, given_fields
 from rl_lightning.spaces.layout import ORIGINAL, Original
-from rl_lightning.spaces.values import UnfitValue, as_numbers, rows_in
+from rl_lightning.spaces.values import Array, UnfitValue, as_numbers, rows_in
 
 _BATCH = ("act_batch",)
 
@@ -363,7 +363,7 @@ class PolicyActor(LearningActor):
         return Noise(to_noise(torch.rand(rows, size), self.actions)) if self.samples else None
 
     @torch.no_grad()
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         device, (draws, explores) = self.policy.device, noise or Noise(None)
         if isinstance(explores, np.ndarray) and not explores.any():
             explores = None

@@ -18,7 +18,6 @@ from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.episode_metrics import COST, STEADY_ERROR
-from rl_lightning.evaluation.config import DEFAULT_BASELINES
 from rl_lightning.evaluation.judgement import Judgement
 from rl_lightning.evaluation.score import RETURN, margin_over
 from rl_lightning.runs.curves import WEIGHT_CHANGE, WEIGHT_SIZE, WITHIN_LIMITS, History
@@ -50,12 +49,12 @@ class Evidence:
         return loose if self.lags else strict
 
     @property
-    def rate(self) -> float:
+    def lr(self) -> float:
         """The learning rate at the start."""
         return value_at(self.algorithm.optimizer_config.lr, 0, self.algorithm.total_steps)
 
     @property
-    def floor(self) -> float:
+    def baseline_return(self) -> float:
         """The return of the worst baseline, or without any the first that training saw."""
         played = [each.mean_return for each in self.judgement.baselines.values() if each]
         return min(played or self.history.values(_TRAINING_RETURN)[:1].tolist() or [math.nan])
@@ -156,9 +155,8 @@ def updates_too_large(run: Evidence) -> str | None:
         sign = f"the weights grew to {growth:,.0f} times their size"
     else:
         return None
-    return (
-        f"The updates are too large: {sign}. Try model.optimizer.lr {min(run.rate / 10, 1e-3):.2g}."
-    )
+    lr = min(run.lr / 10, 1e-3)
+    return f"The updates are too large: {sign}. Try model.optimizer.lr {lr:.2g}."
 
 
 def updates_too_small(run: Evidence) -> str | None:
@@ -171,8 +169,8 @@ def updates_too_small(run: Evidence) -> str | None:
     if stuck_at_a_bound(run):  # which is why they did not move
         return None
     fix = "a larger model.total_steps"
-    if run.rate < 3e-4:
-        fix = f"model.optimizer.lr {1e-4 if is_tuning and run.rate < 1e-4 else 1e-3:g}, or {fix}"
+    if run.lr < 3e-4:
+        fix = f"model.optimizer.lr {1e-4 if is_tuning and run.lr < 1e-4 else 1e-3:g}, or {fix}"
     return f"The updates are too small: the weights moved by {moved:.2%} in all. Try {fix}."
 
 
@@ -182,7 +180,7 @@ def stuck_at_a_bound(run: Evidence) -> str | None:
         return None
     fix = "model.network.normalize_observations true"
     if run.algorithm.policy.config.normalize_observations:
-        fix = f"model.optimizer.lr {run.rate / 3:.2g}, or narrower model.env.action_bounds"
+        fix = f"model.optimizer.lr {run.lr / 3:.2g}, or narrower model.env.action_bounds"
     return (
         f"An action is stuck at a bound: it was there in {share:.0%} of the steps, where it gets "
         f"no gradient. Try {fix}."
@@ -211,7 +209,7 @@ def critic_explains_nothing(run: Evidence) -> str | None:
     varies = np.ptp(run.judgement.last.returns) > 0
     # Noise in the rewards cannot be explained either, but then a policy still beats chance.
     over_chance = run.judgement.margins.get("random")
-    is_at_chance = run.lags and not (over_chance and over_chance.interval[0] > 0)
+    is_at_chance = run.lags and not (over_chance and over_chance.interval.low > 0)
     if not (is_at_chance and varies and explained < 0.05 and run.judgement.last.lengths.max() > 1):
         return None
     scalings = "rollout.normalize_returns", "rollout.scale_rewards", "network.unit_free"
@@ -249,7 +247,7 @@ def greedy_below_sampled(run: Evidence) -> str | None:
     greedy, sampled = run.judgement.last, run.judgement.sampled
     if sampled is None or (margin := margin_over(sampled, greedy)).verdict != "better":
         return None
-    if margin.difference < 0.3 * abs(sampled.mean_return - run.floor):
+    if margin.difference < 0.3 * abs(sampled.mean_return - run.baseline_return):
         return None
     return (
         f"Greedy actions score far below sampled ones: {format_return(greedy.mean_return)} against "
@@ -264,9 +262,10 @@ def fell_from_best(run: Evidence) -> str | None:
     margin = margin_over(best, last)
     if any(margin.over_limits):
         return None
-    if margin.verdict != "better" or margin.difference < 0.25 * (best.mean_return - run.floor):
+    gain = best.mean_return - run.baseline_return
+    if margin.verdict != "better" or margin.difference < 0.25 * gain:
         return None
-    falling = f"{{kind: linear, start: {min(run.rate / 3, 1e-3):.1e}, end: 0}}"
+    falling = f"{{kind: linear, start: {min(run.lr / 3, 1e-3):.1e}, end: 0}}"
     return (
         f"The policy fell from an earlier best: from {format_return(best.mean_return)} to "
         f"{format_return(last.mean_return)}. Use best.ckpt, and try a lower learning rate "
@@ -280,7 +279,7 @@ def still_rising(run: Evidence) -> str | None:
     curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
     first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
     bends = np.abs(np.diff(history.values(curve), 2))
-    noise = (np.median(bends) if bends.size else 0) if last > before else math.inf
+    noise = np.median(bends) if bends.size else 0
     latest_gain = np.diff(evaluations[-2:]).sum() if len(evaluations) > 1 else math.inf
     has_levelled = latest_gain < 0.03 * (last - first)
     if has_levelled or not last - before > max(0.25 * (last - first), noise):
@@ -309,9 +308,8 @@ SIGNS: tuple[Rule, ...] = (
 
 def _without_a_cause(run: Evidence) -> str:
     margins = run.judgement.margins
-    if run.judgement.verdict == "unclear" and (
-        ties := [k for k, x in margins.items() if not any(x.interval)]
-    ):
+    ties = [name for name, margin in margins.items() if not any(margin.interval)]
+    if ties and run.judgement.verdict == "unclear":
         return (
             f"The policy scores just what {ties[0]} does, in every episode. Either nothing does "
             "better, or the reward does not depend on the action as you meant it to."
@@ -323,7 +321,8 @@ def _without_a_cause(run: Evidence) -> str:
             f"model.evaluation.episodes {episodes} to tell, or a larger model.total_steps."
         )
     longer = f"model.total_steps {3 * run.algorithm.total_steps}"
-    if any(name not in DEFAULT_BASELINES and x.difference < 0 for name, x in margins.items()):
+    rivals = run.judgement.rivals.keys() & margins.keys()
+    if any(margins[name].difference < 0 for name in rivals):
         return f"No one cause stands out. Try {longer}."  # a rule shows that the task can be done
     return (
         "No one cause stands out. See that the observations hold what a good action depends on, "

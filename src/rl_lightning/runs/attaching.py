@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rl_lightning.config.command_line import load_config
 from rl_lightning.config.sections import is_auto
-from rl_lightning.core.errors import InputError, RunError, first_line
+from rl_lightning.core.errors import InputError, RunError, describe_error
 from rl_lightning.core.signals import Halted
 from rl_lightning.core.threads import Worker
 from rl_lightning.core.validation import SettingError, flatten, qualified_name
@@ -77,8 +77,7 @@ class _Hooks(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (error := self.failure) is not None:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise RunError(f"the simulator raised {cause}") from error
+            raise RunError(f"the simulator raised {describe_error(error)}") from error
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(collector := cast(Algorithm, pl_module).dataset.clock, Collector):
@@ -207,10 +206,8 @@ def attach(
         quiet: Show no progress.
         trust_code: Run whatever classes the config inside a checkpoint names.
     """
-    for name, space in {
-        "observation_space": observation_space,
-        "action_space": action_space,
-    }.items():
+    spaces = {"observation_space": observation_space, "action_space": action_space}
+    for name, space in spaces.items():
         if not isinstance(space, gymnasium.Space):
             raise InputError(f"{name} should be a Gymnasium space, not {space!r:.60}")
     if not isinstance(config, Mapping):

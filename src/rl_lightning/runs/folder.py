@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import re
 import shutil
+import traceback
 from pathlib import Path
 from typing import Self
 
 import filelock
 
-from rl_lightning.core.atomic import write_failure
-from rl_lightning.core.errors import InputError
+from rl_lightning.core.atomic import write_failure, write_file
+from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.secrets import redacted
 
 ROOT = Path("mlruns")
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.ckpt", "best.ckpt", "metrics.jsonl"
@@ -21,6 +23,17 @@ TRACEBACK = "traceback.txt"
 def folder_name(name: str) -> str:
     """Return `name` as one harmless path component."""
     return re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
+
+
+def is_cut_short(name: str) -> bool:
+    """Return whether a name is so long that its folder's name lacks its end."""
+    return folder_name(f"{name}x") == folder_name(name)
+
+
+def save_traceback(error: BaseException, folder: Path) -> None:
+    """Save an error's traceback in a run's folder, without secrets, if the disk allows."""
+    with contextlib.suppress(RunError):
+        write_file(folder / TRACEBACK, redacted("".join(traceback.format_exception(error))))
 
 
 def run_folder_of(checkpoint: Path) -> Path | None:

@@ -48,7 +48,7 @@ def _suits_the_cpu(algorithm: Algorithm) -> bool:
     return is_small(algorithm.policy) and weights * samples < _WORK_FOR_A_GPU
 
 
-def _indices(devices: Any) -> list[int] | None:
+def _indices(devices: object) -> list[int] | None:
     """The GPUs that `trainer.devices` names, if it names them rather than counting them."""
     if isinstance(devices, str) and "," in devices:
         with contextlib.suppress(ValueError):  # Lightning has a message for that
@@ -56,14 +56,14 @@ def _indices(devices: Any) -> list[int] | None:
     return list(devices) if isinstance(devices, list | tuple) else None
 
 
-def _chosen_gpus(devices: Any, count: int) -> list[int]:
+def _chosen_gpus(devices: object, count: int) -> list[int]:
     has = f"this machine has {counted(count, 'GPU')}"
     if (indices := _indices(devices)) is not None:
         if any(index >= count for index in indices):
             numbers = f", numbered from 0 to {count - 1}" if count > 1 else ", number 0"
             raise SettingError("trainer.devices", f"is {devices}, but {has}{numbers}")
         return indices
-    wanted = int(devices) if str(devices).isdecimal() else count
+    wanted = int(str(devices)) if str(devices).isdecimal() else count
     if wanted > count:
         raise SettingError(
             "trainer.devices",
@@ -98,7 +98,7 @@ def choose_device(given: Mapping[str, Any], algorithm: Algorithm, notes: Notes) 
         raise SettingError("trainer.accelerator", f"is {asked}, but torch finds no such GPU; {fix}")
     gpus = _chosen_gpus(devices, count)
     is_free = asked == "auto" and len(gpus) == 1 and _indices(devices) is None
-    simulator = getattr(algorithm.env_info, "device", None)
+    simulator = algorithm.env_info.device
     if is_free and simulator not in (None, "cpu"):
         device = torch.device(simulator)
         notes.facts.append(f"Training on {device}, where the simulator's tensors are.")

@@ -10,6 +10,7 @@ from rl_lightning.checkpoints.overlay import SettingsFile, overlay
 from rl_lightning.checkpoints.transfer import take_weights
 from rl_lightning.config.assembly import HOW_TO_GIVE, algorithm_class
 from rl_lightning.config.sections import POLICY_SHAPE
+from rl_lightning.core.schedules import value_at
 from rl_lightning.core.validation import SettingError, fields_of, flatten
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.networks.config import NetworkConfig
@@ -62,9 +63,9 @@ class Parent:
         # A simplex or a head of the user's changes what the outputs mean. Dueling can be undone.
         has_same_head = HEADS.get(str(self.checkpoint[SECTION]["policy"]["head"])) is cls.head_class
         keeps_head = theirs["head"] == "simplex" or (has_same_head and theirs["head"] != "dueling")
-        shape = (
-            (*POLICY_SHAPE, "head") if keeps_head and theirs["head"] != "standard" else POLICY_SHAPE
-        )
+        shape = list(POLICY_SHAPE)
+        if keeps_head and theirs["head"] != "standard":
+            shape.append("head")
         inherited = {
             key: value
             for key, value in theirs.items()
@@ -112,8 +113,7 @@ class Parent:
             f"  Left: {', '.join(afresh)}",
         ]
         self.notes.warnings += transfer.warnings
-        epsilon: Any = algorithm.schedules.get("epsilon", 0.0)
-        if (start := getattr(epsilon, "start", epsilon)) > 0.5:
+        if (start := value_at(algorithm.schedules.get("epsilon", 0.0), 0, 1)) > 0.5:
             self.notes.facts.append(
                 f"epsilon starts at {start:g}, so most actions after the warm-up are random; "
                 "a lower model.epsilon makes more use of the parent."

@@ -12,7 +12,7 @@ from lightning.pytorch import seed_everything
 
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.overlay import SettingsFile
-from rl_lightning.checkpoints.saved_settings import GIVEN, StoredValues
+from rl_lightning.checkpoints.saved_settings import GIVEN, Changes, StoredValues
 from rl_lightning.config.assembly import DEFAULTS, HOW_TO_GIVE, build_algorithm, plain_trainer
 from rl_lightning.config.command_line import algorithm_settings
 from rl_lightning.config.sections import RunConfig, check_config, frozen_parts
@@ -25,6 +25,7 @@ from rl_lightning.runs.hardware import known_device
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
 from rl_lightning.runs.resuming import (
+    INCIDENTAL,
     chosen_keys,
     is_same_source,
     latest_like,
@@ -53,7 +54,7 @@ class Plan:
     """The text of config.yaml."""
     run: RunConfig
     origin: Origin | None
-    changes: dict[str, tuple[Any, Any]]
+    changes: Changes
     """The old and new value of each setting that differs from the origin's."""
     trainer: dict[str, Any]
     """That section as it was given. Any object in it is only named in `config`."""
@@ -77,6 +78,15 @@ class Plan:
             "trainer": self.config["trainer"],
             **{key: self.config[key] for key in _FINE_TUNING if key in self.config},
         }
+
+    @property
+    def learns_otherwise(self) -> bool:
+        """Whether a resume changes a setting that affects what is learned."""
+        keys = (
+            key if key.startswith(("trainer.", "run.")) else f"model.init_args.{key}"
+            for key in self.changes
+        )
+        return not all(key.startswith(INCIDENTAL) for key in keys)
 
     @property
     def non_default_keys(self) -> list[str]:
@@ -138,7 +148,7 @@ def _parent(config: Mapping[str, Any], *, may_resume: bool, trust_code: bool) ->
 
 def _changes(
     algorithm: Algorithm, config: Mapping[str, Any], checkpoint: dict[str, Any]
-) -> dict[str, tuple[Any, Any]]:
+) -> Changes:
     changes = algorithm.changes_on_resume(checkpoint)
     if RUN_KEY in checkpoint:
         old, new = (
@@ -161,8 +171,8 @@ def _changes(
     return changes
 
 
-def _resumed_path(given: Any, config: Mapping[str, Any]) -> Path | None:
-    """As far as it is known before the algorithm is built, which `last` may have to match."""
+def _resumed_path(given: str | Path | None, config: Mapping[str, Any]) -> Path | None:
+    """Return the checkpoint to resume, or None if `last` has to be matched to an algorithm."""
     if given != "last":
         return None if given is None else _file(given)
     if "class_path" in config.get("model", {}) or config.get("init_from"):

@@ -103,13 +103,12 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
             return None
         return min((_differing(identity(theirs, init_args), each) for each in ours), key=len)
 
-    return latest_where(lambda theirs: differences(theirs) == {}) or _begun_under_other_defaults(
-        differences, arguments.given
-    )
+    exact = latest_where(lambda theirs: differences(theirs) == {})
+    return exact or _begun_under_other_defaults(differences, arguments.given)
 
 
 def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    def text(value: Any) -> str:  # since NaN is unequal to itself, and YAML reads 1e6 as an int
+    def text(value: object) -> str:  # since NaN is unequal to itself, and YAML reads 1e6 as an int
         return repr(float(value) if type(value) is int and abs(value) < 2**53 else value)
 
     return {x: theirs.get(x) for x in {*theirs, *ours} if text(theirs.get(x)) != text(ours.get(x))}

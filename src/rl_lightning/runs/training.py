@@ -197,8 +197,9 @@ def train(
             judge.is_cut_short = is_cut_short
             if trainer.is_global_zero and not quiet:
                 _announce(plan, trainer)
-            for warning in plan.notes.warnings if trainer.is_global_zero else ():
-                log.warning(warning)
+            if trainer.is_global_zero:
+                for warning in plan.notes.warnings:
+                    log.warning(warning)
             _fit(plan, trainer, record, stop, judge)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))

@@ -62,7 +62,7 @@ class Arguments:
             return name in self.init_args and given[name] is self.init_args[name]
         return self._forwards_keywords and name not in self.values
 
-    def settle(self, name: str, given: Any, value: Any) -> None:
+    def settle(self, name: str, given: object, value: object) -> None:
         """Record the form in which the innermost constructor uses an argument."""
         self.values[name] = value
         if self.init_args.get(name) is given:
@@ -93,7 +93,7 @@ def _signature(init: Callable[..., None]) -> Parameters:
     return {each.name: each.replace(annotation=_resolved(each, scope)) for each in parameters}
 
 
-def _resolved(parameter: Parameter, scope: dict[str, Any]) -> Any:
+def _resolved(parameter: Parameter, scope: dict[str, Any]) -> object:
     if not isinstance(parameter.annotation, str):
         return parameter.annotation
     with contextlib.suppress(NameError, AttributeError):  # it may exist for type checkers alone
@@ -121,14 +121,14 @@ def parameters_of(cls: type) -> Parameters:
     return found
 
 
-def _is_ours(annotation: Any) -> bool:
+def _is_ours(annotation: object) -> bool:
     """Whether it asks for a check: it holds a group, or a type with limits such as `Positive`."""
     if marks(annotation) or dataclasses.is_dataclass(annotation):
         return True
     return any(map(_is_ours, typing.get_args(annotation)))
 
 
-def _check_gently(parameter: Parameter, value: Any) -> Any:
+def _check_gently(parameter: Parameter, value: object) -> object:
     """A plain annotation is a hint, so it converts only what a config file spells differently."""
     if value is parameter.default:
         return value
@@ -139,9 +139,9 @@ def _check_gently(parameter: Parameter, value: Any) -> Any:
     return check_value(parameter, value) if is_checked else value
 
 
-def _keeping_arguments(init: Init, check: Callable[[Parameter, Any], Any]) -> Init:
+def _keeping_arguments(init: Init, check: Callable[[Parameter, object], object]) -> Init:
     @functools.wraps(init)
-    def checked_init(self: Any, /, *positional: Any, **keywords: Any) -> None:
+    def checked_init(self: object, /, *positional: object, **keywords: object) -> None:
         parameters, arguments = _signature(init), arguments_of(self)
         named = _named(parameters)
         places = [name for name, each in named.items() if each.kind is not Parameter.KEYWORD_ONLY]
@@ -151,7 +151,7 @@ def _keeping_arguments(init: Init, check: Callable[[Parameter, Any], Any]) -> In
             check_names(named, own, arguments.parameters)
         checked = given | {name: check(named[name], given[name]) for name in own if name in named}
         arguments.add(parameters, given, checked)
-        by_place = [*(checked[name] for name in places[: len(positional)])]
+        by_place = [checked[name] for name in places[: len(positional)]]
         by_name = {name: checked[name] for name in keywords}
         init(self, *by_place, *positional[len(places) :], **by_name)
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.secrets import is_secret, names_secret
-from rl_lightning.core.validation import SettingError, alternatives, fields_of
+from rl_lightning.core.validation import SettingError, alternatives, fields_of, is_group
 from rl_lightning.settings.arguments import Arguments
 from rl_lightning.settings.notation import (
     PREFIX,
@@ -59,7 +59,7 @@ def _is_small(value: Any) -> bool:
     return not level
 
 
-def unsaved(value: Any) -> str:
+def unsaved(value: object) -> str:
     """Return the mark that stands for a value which cannot be saved."""
     return f"{PREFIX}unsaved({name_of(value)!r})"
 
@@ -67,7 +67,7 @@ def unsaved(value: Any) -> str:
 SECRET = f"{PREFIX}unsaved('secret')"
 
 
-def _holds_secret(name: Any, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
+def _holds_secret(name: object, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
     if type(value) is str and value.startswith(PREFIX):  # saved by a release that kept secrets
         pairs = [*re.findall(r"(\w+)'?(?:: |=)b?'([^']+)'", value), ("", value)]
         return any([is_secret(*pair) for pair in pairs])  # noqa: C419
@@ -87,7 +87,7 @@ def _holds_secret(name: Any, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
     return any(found)
 
 
-def concealed(settings: Any, name: Any = "", depth: int = 2 * _MAX_PLAIN_DEPTH) -> Any:
+def concealed(settings: object, name: object = "", depth: int = 2 * _MAX_PLAIN_DEPTH) -> Any:
     """Put a mark in place of each secret. Settings that hold none are not copied."""
     if not _holds_secret(name, settings, depth):
         return settings
@@ -107,7 +107,7 @@ class SettingsEncoder:
         self.rewritten: set[tuple[str, str]] = set()
         """The reprs of a text as format 2 wrote it, and as it is now. Both are of one value."""
 
-    def setting(self, value: Any, annotation: Any) -> Any:
+    def setting(self, value: Any, annotation: object) -> Any:
         """Encode a setting.
 
         Validation turns some things back by itself, such as a list into a tuple.
@@ -116,7 +116,7 @@ class SettingsEncoder:
         kind = type(value)
         if dataclasses.is_dataclass(kind) and kind in options:
             fields = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
-            if hasattr(kind, "__get_pydantic_core_schema__"):
+            if is_group(value):
                 fields = {name: each.annotation for name, each in fields_of(kind).items()}
             return {name: self.setting(getattr(value, name), fields[name]) for name in fields}
         if kind is tuple and tuple in options and list not in options:
@@ -137,11 +137,11 @@ class SettingsEncoder:
             return name_of(value)
         return self.value(value)
 
-    def value(self, value: Any, name: Any = "") -> Any:
+    def value(self, value: Any, name: object = "") -> Any:
         """Encode a value that has no annotation, such as one of an env's kwargs."""
         kind = type(value)
-        is_group = kind is dict and _has_plain_keys(value) and not names_secret(name)
-        is_split = (is_group or kind is list) and _is_small(value)
+        has_entries = kind is dict and _has_plain_keys(value) and not names_secret(name)
+        is_split = (has_entries or kind is list) and _is_small(value)
         if not is_split and _holds_secret(name, value):
             return SECRET
         is_number = kind in (bool, float) or (kind is int and value.bit_length() < 64)
@@ -171,7 +171,7 @@ class SettingsEncoder:
             return False
 
 
-def _holds_group(annotation: Any) -> bool:
+def _holds_group(annotation: object) -> bool:
     return any(map(dataclasses.is_dataclass, alternatives(annotation)))
 
 
@@ -181,11 +181,8 @@ class SavedArguments:
     def __init__(self, arguments: Arguments) -> None:
         encoder = SettingsEncoder()
 
-        def encoded(name: str, value: Any) -> Any:
-            if hasattr(type(value), "__get_pydantic_core_schema__") and name in (
-                "env",
-                "evaluation",
-            ):
+        def encoded(name: str, value: object) -> Any:
+            if is_group(value) and name in ("env", "evaluation"):
                 return encoder.setting(value, type(value))
             if is_secret(name, value):
                 return SECRET
@@ -223,7 +220,7 @@ def saved_arguments(arguments: Arguments) -> SavedArguments:
     return _SAVED[arguments]
 
 
-def encode_config(config: Any, name: str = "") -> Any:
+def encode_config(config: object, name: str = "") -> Any:
     """Encode a config that was put together in Python, ready for `dump_yaml`."""
     if type(config) is dict and all(type(key) is str for key in config) and not names_secret(name):
         return {key: encode_config(value, key) for key, value in config.items()}
@@ -232,7 +229,7 @@ def encode_config(config: Any, name: str = "") -> Any:
     return SettingsEncoder().value(config, name)
 
 
-def _strings(value: Any, key: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+def _strings(value: object, key: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
     if type(value) is str:
         yield key, value
     for inner_key, item in _children(value, key, within).values():
@@ -251,7 +248,7 @@ def _children(value: Any, key: str, within: tuple[int, ...]) -> dict[Any, tuple[
     }
 
 
-def references_in(saved: Any, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str, str]]:
+def references_in(saved: object, blobs: Mapping[str, bytes]) -> Iterator[tuple[str, str, str]]:
     """Yield the dotted key, kind and name of each thing that settings need from outside."""
     for key, text in _strings(saved, ""):
         if text.startswith(PREFIX):
@@ -269,7 +266,7 @@ def _is_out_of_reach(name: str, in_any_script: bool) -> bool:
 
 
 def missing(
-    saved: Any, blobs: Mapping[str, bytes], *, in_any_script: bool = False
+    saved: object, blobs: Mapping[str, bytes], *, in_any_script: bool = False
 ) -> dict[str, str]:
     """Return what the settings name but do not hold, by dotted key.
 
@@ -295,7 +292,7 @@ def listing(lost: Mapping[str, str]) -> str:
     return ", ".join(f"{key.removeprefix('model.init_args.')} ({lost[key]})" for key in lost)
 
 
-def refuse_missing(saved: Any, blobs: Mapping[str, bytes], holder: object, fix: str) -> None:
+def refuse_missing(saved: object, blobs: Mapping[str, bytes], holder: object, fix: str) -> None:
     """Refuse settings that name a value which they do not hold."""
     if lost := missing(saved, blobs):
         raise InputError(f"{holder} does not hold {listing(lost)}; {fix}")
@@ -322,7 +319,7 @@ def _read_text(key: str, text: str, blobs: Mapping[str, bytes]) -> Any:
         raise SettingError(key, str(error)) from None
 
 
-def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
+def decode(saved: object, blobs: Mapping[str, bytes]) -> Any:
     """Return the values that saved settings stand for. Any other object is passed on as it is.
 
     This imports what they name, so settings from a file that is not trusted are checked first.
@@ -330,10 +327,10 @@ def decode(saved: Any, blobs: Mapping[str, bytes]) -> Any:
     return _with_texts_changed(saved, "", lambda key, text: _read_text(key, text, blobs))
 
 
-def decode_stored(saved: Any, blobs: Mapping[str, bytes]) -> Any:
+def decode_stored(saved: object, blobs: Mapping[str, bytes]) -> Any:
     """Decode only the values that need `blobs`, so that the result stands without them."""
 
-    def change(key: str, text: str) -> Any:
+    def change(key: str, text: str) -> object:
         needs_blobs = any(kind == "stored" for _, kind, _ in references_in(text, blobs))
         return _read_text(key, text, blobs) if needs_blobs and not missing(text, blobs) else text
 

@@ -85,7 +85,7 @@ def saved_group(cls: type[T], saved: Mapping[str, Any]) -> T:
     return cls(**complete(fields_of(cls), saved, with_defaults=False))  # type: ignore[arg-type]
 
 
-def _differ(old: Any, new: Any) -> bool:
+def _differ(old: object, new: object) -> bool:
     # As text too, since NaN is unequal to itself.
     return old != new and with_present_names(repr(old)) != repr(new)
 
@@ -111,7 +111,7 @@ def changes(
             yield Change(str(name), before, after, not is_fixed)
 
 
-def is_inherited(key: str, saved: Any, given: Iterable[str]) -> bool:
+def is_inherited(key: str, saved: object, given: Iterable[str]) -> bool:
     """Return whether a resume keeps a saved value that differs from the present one.
 
     It does where the user has chosen neither, as a default or a packaged config has changed then.
@@ -119,7 +119,7 @@ def is_inherited(key: str, saved: Any, given: Iterable[str]) -> bool:
     return not overlaps(key, [*given, *_ALWAYS_CHOSEN]) and _names_no_code(saved)
 
 
-def _names_no_code(value: Any) -> bool:
+def _names_no_code(value: object) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return all(map(_names_no_code, value.values() if isinstance(value, Mapping) else value))
     return value.isidentifier() if isinstance(value, str) else True

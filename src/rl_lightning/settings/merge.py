@@ -1,5 +1,6 @@
 """Laying settings over a config, by the rules of LightningCLI."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,18 +8,29 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.settings.syntax import MAX_DEPTH, TOO_DEEP
 
 CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
-# Arguments for someone else's code: a new mapping replaces the old one, or none could be removed.
 ENV_KEYS = ("id", "factory", "fmu")
 """Of the `env` group. Each names an environment, and so replaces the others."""
 KWARGS = ("kwargs", "env_kwargs")
+"""Arguments for other people's code. A new mapping replaces the old, or none could be removed."""
+_ENV = ("model", "init_args", "env")
 
 
 class _Path(dict[str, Any]):
     """One step of a dotted key, as opposed to a mapping that was written out."""
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def as_list(value: object) -> list[Any]:
+    """Return a setting that may be null, one item or several as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_env_keys(env: object) -> Any:
+    """Return the `env` group that an id or a factory stands for, and anything else as it is."""
+    if isinstance(env, str):
+        return {"id": env}
+    return {"factory": env} if callable(env) else env
 
 
 def _check_depth(path: tuple[str, ...]) -> None:
@@ -27,7 +39,7 @@ def _check_depth(path: tuple[str, ...]) -> None:
         raise InputError(f"{'.'.join(map(str, path)):.60}...: {TOO_DEEP}")
 
 
-def _copied(value: Any, path: tuple[str, ...]) -> Any:
+def _copied(value: object, path: tuple[str, ...]) -> Any:
     """New dicts and lists around the same values, which may be large or impossible to copy."""
     _check_depth(path)
     if type(value) is dict and path and path[-1] in KWARGS:
@@ -39,9 +51,9 @@ def _copied(value: Any, path: tuple[str, ...]) -> Any:
     return value
 
 
-def _from_shorthand(value: Any, path: tuple[str, ...]) -> Any:
-    """A name that stands for a mapping, as that mapping."""
-    if isinstance(value, str) and path == ("model", "init_args", "env"):
+def _from_shorthand(value: object, path: tuple[str, ...]) -> object:
+    """Return the mapping that a name stands for, and any other value as it is."""
+    if isinstance(value, str) and path == _ENV:
         return {"id": value}
     if isinstance(value, str) and (path == ("model",) or path[-1:] == ("wrappers",)):
         return {"class_path": value}
@@ -57,7 +69,7 @@ def _with_init_args(new: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     ]
 
 
-def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
+def _merge(old: object, new: object, path: tuple[str, ...]) -> Any:
     _check_depth(path)
     is_kwarg = any(name in KWARGS for name in path[:-1])
     if is_kwarg and not isinstance(new, _Path) and not type(old) is type(new) is dict:
@@ -72,19 +84,24 @@ def _merge(old: Any, new: Any, path: tuple[str, ...]) -> Any:
             old = {"class_path": old}
     elif path and path[-1] in KWARGS:
         return dict(new)
+    if path == _ENV:
+        old = as_env_keys(old)
+    if dataclasses.is_dataclass(old) and not isinstance(old, type) and not is_kwarg:
+        old = vars(old)  # a group from Python, such as a `NetworkConfig`
     merged = dict(old) if isinstance(old, Mapping) else {}
-    if path == ("model", "init_args", "env") and names_an_env(new):
+    if path == _ENV and names_an_env(new):
         for key in set(ENV_KEYS) & merged.keys() - new.keys():  # a later env replaces it
             merged[key] = None
     is_model = path == ("model",)
     old_class = merged.get("class_path")
     if old_class and new.get("class_path", old_class) != old_class and not is_model:
         merged = {}  # another class takes other arguments
-    for part in _with_init_args(new) if is_model or "class_path" in merged else [new]:
+    parts = _with_init_args(new) if is_model or "class_path" in merged else [new]
+    for part in parts:
         for key, value in part.items():
             if isinstance(key, str) and key.endswith("+"):
-                items = [_merge(None, item, (*path, key[:-1])) for item in _as_list(value)]
-                merged[key[:-1]] = _as_list(merged.get(key[:-1])) + items
+                items = [_merge(None, item, (*path, key[:-1])) for item in as_list(value)]
+                merged[key[:-1]] = as_list(merged.get(key[:-1])) + items
             else:
                 merged[key] = _merge(merged.get(key), value, (*path, key))
     return merged

@@ -20,12 +20,15 @@ import sys
 import types
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rl_lightning.core.components import import_module
 from rl_lightning.core.errors import InputError
+
+T = TypeVar("T")
 
 PREFIX = "py:"
 """Marks a string in a config or a checkpoint as such text."""
@@ -58,7 +61,7 @@ def name_of(value: Any) -> str:
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
 
 
-def is_importable(value: Any) -> bool:
+def is_importable(value: object) -> bool:
     """Return whether its name leads back to it, unlike that of a lambda or a local class."""
     module = str(getattr(value, "__module__", None))
     attributes = name_of(value).removeprefix(f"{module}.").split(".")
@@ -75,7 +78,7 @@ class Writer:
         self.blobs: Blobs = {}
         self._as_format_2 = as_format_2
 
-    def write(self, value: Any) -> str:
+    def write(self, value: object) -> str:
         """Return the text for a value, or raise `UnsavableError`."""
         try:
             text = self._text(value)
@@ -88,13 +91,13 @@ class Writer:
         self.blobs[digest] = content
         return f"{kind}({digest!r})"
 
-    def _items(self, values: Iterable[Any]) -> str:
+    def _items(self, values: Iterable[object]) -> str:
         return ", ".join(map(self._text, values))
 
-    def _call(self, name: str, /, *values: Any) -> str:
+    def _call(self, name: str, /, *values: object) -> str:
         return f"{name}({self._items(values)})"
 
-    def _text(self, value: Any) -> str:
+    def _text(self, value: object) -> str:
         for writer in (self._builtin, self._standard, self._numpy, self._library, self._named):
             if (text := writer(value)) is not None:
                 return text
@@ -228,32 +231,32 @@ def _or_infinite(bound: np.ndarray, is_bounded: np.ndarray, infinity: float) -> 
     return bound if is_bounded.all() else np.where(is_bounded, bound, infinity)
 
 
-def _bound(bound: np.ndarray) -> Any:
+def _bound(bound: np.ndarray) -> float | np.ndarray:
     is_uniform = bound.size and bound.dtype.kind != "b" and (bound == bound.flat[0]).all()
     return bound.flat[0].item() if is_uniform else bound
 
 
-def _spaces() -> Any:
+def _spaces() -> types.ModuleType:
     return importlib.import_module("gymnasium.spaces")
 
 
-def _torch() -> Any:
+def _torch() -> types.ModuleType:
     return importlib.import_module("torch")
 
 
-def _of_type(kind: type, value: Any) -> Any:
+def _of_type(kind: type[T], value: object) -> T:
     """Without this, a few characters such as `set(range(10000000000))` could fill the memory."""
     if not isinstance(value, kind):
         raise TypeError(f"expected a {kind.__name__}, not {value!r:.40}")
     return value
 
 
-def _check_bytes(count: int, dtype: Any, limit: int) -> None:
+def _check_bytes(count: int, dtype: DTypeLike, limit: int) -> None:
     if (size := count * np.dtype(dtype).itemsize) > limit:
         raise ValueError(f"it would take {size:,} bytes, and the limit is {limit:,}")
 
 
-def _array(items: Any, dtype: Any = None) -> np.ndarray:
+def _array(items: object, dtype: DTypeLike | None = None) -> np.ndarray:
     if isinstance(items, range):
         raise TypeError("expected a list, not a range")
     if dtype is not None and np.dtype(dtype).kind in "SUV":  # whose entries may be of any size
@@ -261,7 +264,9 @@ def _array(items: Any, dtype: Any = None) -> np.ndarray:
     return np.array(items, dtype)
 
 
-def _box(low: Any, high: Any, shape: Any = None, dtype: Any = "float32") -> Any:
+def _box(
+    low: object, high: object, shape: Iterable[int] | None = None, dtype: str = "float32"
+) -> object:
     _check_bytes(math.prod(shape or ()), dtype, MAX_ARRAY_BYTES)
     return _spaces().Box(low, high, shape, dtype)
 
@@ -274,7 +279,7 @@ def _npy(content: bytes) -> np.ndarray:
     return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
 
 
-def _discrete(n: int, start: int = 0, dtype: str = "int64") -> Any:
+def _discrete(n: int, start: int = 0, dtype: str = "int64") -> object:
     return _spaces().Discrete(n, start=start, **({} if dtype == "int64" else {"dtype": dtype}))
 
 
@@ -371,7 +376,7 @@ def _imported(name: str) -> Any:
     raise InputError(f"cannot import {name}")
 
 
-def _instance(name: str, fields: dict[str, Any]) -> Any:
+def _instance(name: str, fields: dict[str, object]) -> object:
     cls = _imported(name)
     if not (isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_asdict"))):
         raise InputError(f"{name} is neither a dataclass nor a named tuple")

@@ -1,11 +1,10 @@
 """YAML as people write it: numbers mean what they look like, and slips are refused by line.
 
-A config's size is checked against limits before any value is built.
+A config's size, with its aliases expanded, is checked before any value is built.
 """
 
-import dataclasses
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import yaml
@@ -18,6 +17,8 @@ MAX_DEPTH = 50
 MAX_DIGITS = 300  # a longer whole number may not convert to a float
 
 TOO_DEEP = f"it is nested too deeply; the limit is {MAX_DEPTH} levels"
+_TOO_MANY = f"it expands to more than the limit of {MAX_VALUES:,} values"
+_TOO_LONG = f"it expands to more than the limit of {MAX_BYTES:,} characters"
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]++(?:_[0-9]++)*+"  # possessive, or a long near miss would take quadratic time
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
@@ -28,86 +29,16 @@ _REAL = re.compile(
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.]+: *)?\xa0", re.MULTILINE)
 
 
-@dataclasses.dataclass
-class _Size:
-    """Of a value and all that it holds, with aliases expanded as later code will expand them."""
-
-    values: int = 0
-    characters: int = 0
-    depth: int = 0
-
-
-@dataclasses.dataclass
-class _Collection:
-    start: yaml.CollectionStartEvent
-    before: _Size
-    """The document's size where this collection opened."""
-    depth: int = 1
-    items: int = 0
-
-    @property
-    def expects_key(self) -> bool:
-        return isinstance(self.start, yaml.MappingStartEvent) and self.items % 2 == 0
-
-
-class _TooLarge(yaml.MarkedYAMLError):
-    pass
-
-
-def _excess(total: _Size) -> str | None:
-    if total.values > MAX_VALUES:
-        return f"it expands to more than the limit of {MAX_VALUES:,} values"
-    if total.characters > MAX_BYTES:
-        return f"it expands to more than the limit of {MAX_BYTES:,} characters"
-    return TOO_DEEP if total.depth > MAX_DEPTH else None
-
-
-def _measure(events: Iterable[yaml.Event]) -> None:
-    total, anchors = _Size(), dict[str | None, _Size]()
-    enclosing: list[_Collection] = []
-    for event in events:
-        size = _Size(values=1)
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = enclosing.pop()
-            size.values = total.values - closed.before.values
-            size.characters, size.depth = total.characters - closed.before.characters, closed.depth
-            anchors[closed.start.anchor] = size
-        elif isinstance(event, yaml.CollectionStartEvent):
-            enclosing.append(_Collection(event, dataclasses.replace(total)))
-            anchors[event.anchor] = _Size(MAX_VALUES + 1)  # an alias inside it would never end
-            total.values += 1
-        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
-            if isinstance(event, yaml.ScalarEvent):
-                size.characters = len(event.value)
-                anchors[event.anchor] = size
-            size = anchors.get(event.anchor, size)
-            is_key = bool(enclosing) and enclosing[-1].expects_key
-            total.values += size.values - is_key
-            total.characters += size.characters
-        else:
-            continue
-        if enclosing and not isinstance(event, yaml.CollectionStartEvent):
-            enclosing[-1].items += 1
-            enclosing[-1].depth = max(enclosing[-1].depth, size.depth + 1)
-        total.depth = len(enclosing) + size.depth
-        if problem := _excess(total):
-            raise _TooLarge(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
-
-
-def check_size(text: str) -> None:
-    """Raise a `yaml.MarkedYAMLError` at the place where `text` passes a limit."""
-    if yaml.__with_libyaml__:  # it reads a megabyte in a moment, but explains mistakes less well
-        try:
-            return _measure(yaml.parse(text, yaml.CSafeLoader))
-        except _TooLarge:
-            raise
-        except (yaml.YAMLError, UnicodeError):
-            pass
-    return _measure(yaml.parse(text, yaml.SafeLoader))
-
-
 class _Loader(yaml.SafeLoader):
     """Unlike YAML 1.1, it reads 3e-4 as a number, 010 as ten and 12:30:00 as text."""
+
+    _nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:  # with their keys; the rest would take long to read
+            raise yaml.MarkedYAMLError(problem=_TOO_MANY, problem_mark=self.get_mark())
+        return super().compose_node(parent, index)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         if len(node.value) > MAX_DIGITS:
@@ -124,7 +55,7 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that `_Loader` or YAML 1.1 would read as something else."""
 
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
@@ -160,18 +91,28 @@ def _check_entries(mapping: yaml.MappingNode) -> None:
 
 
 def _check_tree(root: yaml.Node) -> None:
-    pending = [root]
+    """Refuse slips, and a size beyond the limits. An alias counts each time that it is used."""
+    pending = [(root, 1)]
+    values = characters = 0
     while pending:
-        node = pending.pop()
+        node, depth = pending.pop()
         children = []
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        elif depth > MAX_DEPTH:
+            raise _refusal(node, TOO_DEEP)
+        elif isinstance(node, yaml.MappingNode):
             _check_entries(node)
+            characters += sum(len(key.value) for key, _ in node.value)
             children = [value for _, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
+        else:
             children = node.value
             if blank := next(filter(_is_blank, children), None):
                 raise _refusal(blank, "a list item has no value")
-        pending.extend(children)
+        values += len(children)
+        if values >= MAX_VALUES or characters > MAX_BYTES:
+            raise _refusal(node, _TOO_LONG if characters > MAX_BYTES else _TOO_MANY)
+        pending += [(child, depth + 1) for child in children]
 
 
 def _parse(text: str) -> Any:
@@ -179,7 +120,6 @@ def _parse(text: str) -> Any:
         mark = yaml.Mark("", 0, text.count("\n", 0, pasted.end()), 0, None, 0)
         problem = "there is a no-break space, as web pages have; type a plain one"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-    check_size(text)
     loader = _Loader(text)
     root = loader.get_single_node()
     if root is None:
@@ -201,6 +141,8 @@ def parse_yaml(text: str, source: str) -> Any:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
         raise InputError(f"{source}{line}: {problem:.300}") from None
+    except RecursionError:
+        raise InputError(f"{source}: {TOO_DEEP}") from None
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}, line {number}: {error.reason}") from None
@@ -216,7 +158,7 @@ def parse_value(text: str, option: str) -> Any:
     return parse_yaml(text, option) if is_yaml else text
 
 
-def dump_yaml(data: Any) -> str:
+def dump_yaml(data: object) -> str:
     """Write YAML that `parse_yaml` reads back the same."""
     data = dict(data) if isinstance(data, dict) else data
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from rl_lightning.core.errors import InputError
 
@@ -25,7 +26,7 @@ def leaves(
         yield path, space
 
 
-def _plain_key(name: Any) -> Hashable:
+def _plain_key(name: Hashable) -> Hashable:
     """An equal key of a built-in type, which a checkpoint can hold."""
     key = name.item() if isinstance(name, np.generic) else name
     if isinstance(key, tuple):
@@ -59,14 +60,12 @@ def named_leaves(
 
 def is_empty(space: spaces.Space[Any]) -> bool:
     """Return whether a space holds no numbers."""
-    return (
-        not len(space)
-        if isinstance(space, spaces.Dict | spaces.Tuple)
-        else 0 in (space.shape or ())
-    )
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return not len(space)
+    return 0 in (space.shape or ())
 
 
-def numbered_dicts(space: Any, path: KeyPath) -> tuple[int, ...]:
+def numbered_dicts(space: spaces.Space[Any], path: KeyPath) -> tuple[int, ...]:
     """Return the places in a path where an integer is a Dict's key, not a Tuple's index."""
     return tuple(
         depth
@@ -96,8 +95,8 @@ def assemble(values: dict[KeyPath, Any], dicts: Container[KeyPath] = (), root: K
 
 def choices(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """Return each entry's number of values and its first, or None for a space not discrete."""
-    sizes: Any
-    starts: Any
+    sizes: ArrayLike
+    starts: ArrayLike
     if isinstance(space, spaces.Discrete):
         sizes, starts = space.n, space.start
     elif isinstance(space, spaces.MultiDiscrete):

@@ -4,11 +4,20 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rl_lightning.core.errors import InputError
+
+Array: TypeAlias = Any
+"""A NumPy array, or a tensor from a simulator on a device. Code that takes one works for both.
+
+A union would not do, as it cannot say that two operands are of the same kind.
+"""
+Rows: TypeAlias = np.ndarray | slice
+"""Some rows of a batch: their indices, their flags or a slice."""
 
 
 class UnfitValue(InputError):
@@ -23,12 +32,12 @@ class UnfitValue(InputError):
         return f"{who} returned {self.what}"
 
 
-def library_of(values: Any) -> Any:
+def library_of(values: Array) -> ModuleType:
     """Return NumPy or torch. Env workers never import torch, and never hold a tensor."""
     return np if isinstance(values, np.ndarray | np.generic) else sys.modules["torch"]
 
 
-def constant(array: np.ndarray, beside: Any) -> Any:
+def constant(array: np.ndarray, beside: Array) -> Array:
     """Return a small array as the same kind as `beside`. It goes to a device only once."""
     if isinstance(beside, np.ndarray):
         return array
@@ -39,12 +48,12 @@ def constant(array: np.ndarray, beside: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _on_device(content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: Any) -> Any:
+def _on_device(content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: object) -> Array:
     array = np.frombuffer(content, dtype).reshape(shape).copy()
     return sys.modules["torch"].from_numpy(array).to(device)
 
 
-def as_numbers(value: Any, where: str) -> np.ndarray:
+def as_numbers(value: object, where: str) -> np.ndarray:
     """Return an array of the value's own numeric type. It may share the value's memory."""
     try:
         array = np.asarray(_from_tensor(value) if hasattr(value, "detach") else value)
@@ -59,7 +68,7 @@ def as_numbers(value: Any, where: str) -> np.ndarray:
     return array
 
 
-def _from_tensor(tensor: Any) -> np.ndarray:
+def _from_tensor(tensor: Array) -> np.ndarray:
     tensor = tensor.detach().cpu()
     return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
 
@@ -92,7 +101,7 @@ def first_row(flags: np.ndarray) -> int:
     return int(flags.reshape(len(flags), -1).any(1).argmax())
 
 
-def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
+def read_reward_batch(rewards: object, rows: int) -> np.ndarray:
     """Return a checked copy of a batch of rewards, [rows, columns]."""
     array = as_numbers(rewards, "the reward").astype(np.float64)
     if array.shape[:1] != (rows,):
@@ -102,7 +111,7 @@ def read_reward_batch(rewards: Any, rows: int) -> np.ndarray:
     return array.reshape(rows, -1)
 
 
-def rows_in(nested: Any, rows: Any) -> Any:
+def rows_in(nested: object, rows: Rows | int | np.integer) -> Any:
     """Return some rows of a batch of observations, in the same nesting."""
     if isinstance(nested, Mapping):
         return {key: rows_in(each, rows) for key, each in nested.items()}

@@ -13,14 +13,14 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from rl_lightning.analysis.publishing import attach_folder
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.signals import handling
 from rl_lightning.core.validation import flatten
@@ -29,6 +29,9 @@ from rl_lightning.runs.tracking import store
 from rl_lightning.runs.tracking.experiments import experiment_id
 from rl_lightning.sweep.executor import Ask, Executor, Lost, Stopped, outcome_of
 from rl_lightning.sweep.job import Job
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _SECONDS_TO_ANSWER = 3
 _NOT_SHIPPED = [f"/{ROOT}", ".git", ".venv*", "venv", "__pycache__"]
@@ -40,20 +43,20 @@ Files = dict[str, bytes | None]
 
 def _write(files: Files) -> None:
     for name, content in files.items():
-        (Path(name) if content is None else Path(name).parent).mkdir(parents=True, exist_ok=True)
-        if content is not None:
-            with replacing(Path(name)) as file:
-                file.write(content)
+        if content is None:
+            Path(name).mkdir(parents=True, exist_ok=True)
+        else:
+            write_file(Path(name), content)
 
 
 class _RelayedClient:
     """Stands in for `MlflowClient` on a node."""
 
-    def __init__(self, send: Any) -> None:
+    def __init__(self, send: Callable[[str, object], Any]) -> None:
         self._send, self.run_id = send, None
 
-    def __getattr__(self, method: str) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def __getattr__(self, method: str) -> Callable[..., object]:
+        def call(*args: Any, **kwargs: object) -> object:
             result = self._send("mlflow", (method, args, kwargs))
             if isinstance(result, Exception):
                 raise result
@@ -63,7 +66,7 @@ class _RelayedClient:
 
         return call
 
-    def log_artifact(self, run_id: str, path: str, *args: Any) -> None:
+    def log_artifact(self, run_id: str, path: str, *args: object) -> None:
         if not Path(path).resolve().is_relative_to(ROOT.resolve()):
             raise RunError(f"on a cluster, only files in the run's folder are kept, unlike {path}")
 
@@ -71,25 +74,25 @@ class _RelayedClient:
 class _Node:
     """A Ray actor that runs one task. Its caller takes each message in exchange for a reply."""
 
-    def __init__(self, task: str, arguments: Sequence[Any], files: Files, release: str) -> None:
+    def __init__(self, task: str, arguments: Sequence[object], files: Files, release: str) -> None:
         self._messages, self._replies = queue.Queue[Any](), queue.Queue[Any]()
         self._lock, self._client = threading.Lock(), _RelayedClient(self._send)
         threading.Thread(
             target=self._work, args=(task, arguments, files, release), daemon=True
         ).start()
 
-    def exchange(self, *reply: Any) -> tuple[str, Any]:
+    def exchange(self, *reply: object) -> tuple[str, Any]:
         for each in reply:
             self._replies.put(each)
         return self._messages.get()
 
-    def _send(self, kind: str, content: Any) -> Any:
+    def _send(self, kind: str, content: object) -> Any:
         with self._lock:
             self._messages.put((kind, content))
             return self._replies.get()
 
-    def _work(self, task: str, arguments: Sequence[Any], files: Files, release: str) -> None:
-        def ask(message: Any) -> Any:
+    def _work(self, task: str, arguments: Sequence[object], files: Files, release: str) -> None:
+        def ask(message: object) -> object:
             self._mirror(is_over=False)
             return self._send("ask", message)
 
@@ -163,7 +166,7 @@ class Cluster(Executor):
     """Runs each task on a node of a Ray cluster."""
 
     def __init__(
-        self, address: str, cpus: float, gpus: float, arguments: Sequence[Any] = ()
+        self, address: str, cpus: float, gpus: float, arguments: Sequence[object] = ()
     ) -> None:
         """Each run asks for so many CPUs and GPUs, and each task is also given `arguments`."""
         super().__init__()
@@ -246,7 +249,9 @@ class Cluster(Executor):
         self._ray.shutdown()
 
 
-def _call(client: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call(
+    client: "MlflowClient", method: str, args: Sequence[Any], kwargs: Mapping[str, object]
+) -> object:
     try:
         if method == "create_experiment":  # its artifacts belong here, and not on the node
             return experiment_id(client, args[0])
@@ -255,7 +260,7 @@ def _call(client: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, An
         return error
 
 
-def _keep(client: Any, run_id: str | None, files: Files) -> None:
+def _keep(client: "MlflowClient", run_id: str | None, files: Files) -> None:
     paths = [*map(Path, files)]
     if any(path.parts[0] != ROOT.name or ".." in path.parts for path in paths):
         raise RunError(f"its node sent a file for outside {ROOT}")

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from rl_lightning.algorithms.offline import Offline
 from rl_lightning.analysis.logged_run import MINUS_HELD_OUT_LOSS
 from rl_lightning.core.errors import InputError
+from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.plan import make_plan
 from rl_lightning.runs.training import resolve
 from rl_lightning.sweep.definition import Point, Sweep
@@ -36,15 +38,15 @@ def _gpus_to_share(trainers: Sequence[Mapping[str, Any]], workers: int) -> list[
     return visible_gpus(torch.cuda.device_count) if is_spread else []
 
 
-def _objective(algorithm: Any, is_tuning: bool) -> str:
+def _objective(algorithm: Algorithm, is_tuning: bool) -> str:
     """The metric that scores a run. An offline algorithm may have no environment to play."""
-    if getattr(algorithm, "has_env", True):
-        return str(algorithm.evaluation.metric)
+    if not isinstance(algorithm, Offline) or algorithm.has_env:
+        return algorithm.evaluation.metric
     if not algorithm.data.held_out:
         raise InputError(
             "a sweep needs something to score; set model.env.id or model.data.held_out"
         )
-    if is_tuning and not getattr(algorithm, "held_out_loss_is_comparable", True):
+    if is_tuning and not algorithm.held_out_loss_is_comparable:
         raise InputError(
             f"the held-out loss of {type(algorithm).__name__} does not say which settings are "
             "better; set model.env.id to score them"

@@ -96,7 +96,7 @@ def corners(space: Space) -> list[Point]:
 def describe_point(point: Point) -> str:
     """Put a point's settings into one short line."""
 
-    def short(value: Any) -> str:
+    def short(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 
     return " ".join(f"{key.removeprefix('model.')}={short(value)}" for key, value in point.items())
@@ -109,13 +109,13 @@ def brief_point(point: Point) -> str:
     return describe_point(dict(zip(names, point.values(), strict=True)) if is_clear else point)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     plain = as_plain(value)
     is_only_its_type = isinstance(plain, str) and plain == qualified_name(type(value))
     return encode_config(value) if is_only_its_type else plain
 
 
-def digest(data: Any) -> str:
+def digest(data: object) -> str:
     """Return a short name for settings, which is also safe in an MLflow filter."""
     try:
         text = json.dumps(data, sort_keys=True, default=_as_json)

@@ -15,7 +15,7 @@ from typing import Any
 
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.signals import handling
+from rl_lightning.core.signals import announce_stop, handling
 from rl_lightning.sweep.job import GpuPool
 
 Ask = Callable[[Any], Any]
@@ -34,7 +34,7 @@ class Lost(RunError):
     """The machine of a task has gone, so it may be tried on another."""
 
 
-def outcome_of(task: str, *arguments: Any) -> tuple[str, Any]:
+def outcome_of(task: str, *arguments: object) -> tuple[str, Any]:
     """Run a task, and give "return" and its result, or "raise" and an error fit to pickle."""
     try:
         return "return", import_object(task)(*arguments)
@@ -81,10 +81,7 @@ class Executor(ABC):
         def handle(number: int, frame: FrameType | None) -> None:
             self.stop(kill=number == signal.SIGINT and number in received)
             if not received:
-                with contextlib.suppress(OSError):  # `print` is not safe in a signal handler
-                    os.write(
-                        2, b"\nStopping after this epoch; press Ctrl-C again to quit at once.\n"
-                    )
+                announce_stop(can_quit=True)
             received.append(signal.Signals(number))
 
         try:
@@ -98,7 +95,7 @@ class Executor(ABC):
 class InThisProcess(Executor):
     """Runs one task at a time, for a caller whose settings may hold anything, such as a lambda."""
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[object]) -> None:
         """Each task is also given these."""
         super().__init__()
         self._arguments = arguments
@@ -114,14 +111,16 @@ def _stop_when_orphaned() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _serve(connection: Connection, environment: dict[str, str], task: str, argument: Any) -> None:
+def _serve(
+    connection: Connection, environment: dict[str, str], task: str, argument: object
+) -> None:
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # Ctrl-C comes through the caller only, so that it arrives once
     os.environ.clear()
     os.environ.update(environment)
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
 
-    def ask(message: Any) -> Any:
+    def ask(message: object) -> object:
         try:
             connection.send(("ask", message))
             return connection.recv()
@@ -166,7 +165,7 @@ class Processes(Executor):
         with self.gpus.borrowed() as variables:
             return self._run(task, argument, answer, variables)
 
-    def _run(self, task: str, argument: Any, answer: Ask, variables: Mapping[str, str]) -> Any:
+    def _run(self, task: str, argument: object, answer: Ask, variables: Mapping[str, str]) -> Any:
         if self.stopping.is_set():
             raise Stopped
         ours, theirs = self._context.Pipe()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -22,10 +21,9 @@ from rl_lightning.analysis.logged_run import (
 from rl_lightning.analysis.publishing import attach_folder
 from rl_lightning.config.command_line import packaged_configs
 from rl_lightning.config.sections import RunConfig
-from rl_lightning.core.atomic import replacing, write_failure
+from rl_lightning.core.atomic import write_failure
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.secrets import redacted
-from rl_lightning.runs.folder import TRACEBACK, folder_name
+from rl_lightning.runs.folder import TRACEBACK, folder_name, save_traceback
 from rl_lightning.runs.tracking.experiments import (
     chosen_experiment,
     describe_run,
@@ -119,7 +117,7 @@ def status_of_parent(client: "MlflowClient", sweep: Sweep, name: str, scope: str
     """Return the status: None if the name is free, and empty if other settings have it."""
     if (parent := SweepLocation(client, sweep, name, scope).parent()) is None:
         return None
-    return parent.info.status * (parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint)
+    return parent.info.status if parent.data.tags[FINGERPRINT_TAG] == sweep.fingerprint else ""
 
 
 class ParentRun(SweepLocation):
@@ -181,7 +179,7 @@ class ParentRun(SweepLocation):
         for run in self.children_of(self.run_id):
             is_best = run.data.tags.get(KEY_TAG) in keys
             if is_best != run.info.run_name.startswith(BEST_MARK):
-                self._rename(run, BEST_MARK * is_best)
+                self._rename(run, BEST_MARK if is_best else "")
 
     def _rename(self, run: "Run", mark: str) -> None:
         name = unmarked(run.info.run_name)
@@ -191,12 +189,9 @@ class ParentRun(SweepLocation):
 
     def mark_failed(self, key: str, error: str) -> None:
         """Mark a run as failed, with its cause and its traceback."""
-        text = (
-            f"{error.splitlines()[-1]:.1000}\n\n{error[1002 - MAX_TEXT :]}"
-            if "\n" in error
-            else error
-        )
-        self._mark(key, "FAILED", _ERROR_TAG, text[:MAX_TEXT])
+        if "\n" in error:  # a traceback, whose last line says most
+            error = f"{error.splitlines()[-1]:.1000}\n\n{error[1002 - MAX_TEXT :]}"
+        self._mark(key, "FAILED", _ERROR_TAG, error[:MAX_TEXT])
 
     def clear_failure(self, run: "Run") -> None:
         """Remove the record of a failure, from a run that is tried again."""
@@ -237,9 +232,7 @@ class ParentRun(SweepLocation):
     def _note_failure(self, error: BaseException, folder: Path, resume: str) -> None:
         from rl_lightning.runs.ending import describe_failure  # it imports torch
 
-        with contextlib.suppress(RunError), replacing(folder / TRACEBACK) as file:
-            text = redacted("".join(traceback.format_exception(error)))
-            file.write(text.encode(errors="replace"))
+        save_traceback(error, folder)
         text = describe_failure(error, self.steps_of_children(), folder, resume)
         describe_run(self.client, self.run_id, text)
         attach_folder(self.client, self.run_id, folder, [TRACEBACK])

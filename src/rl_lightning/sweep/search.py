@@ -32,7 +32,7 @@ _STAGES = 10  # trials are compared after each tenth of their budget
 _STAGES_BEFORE_PRUNING = 3
 
 
-def _label(choice: Any) -> str:
+def _label(choice: object) -> str:
     """Optuna stores only scalars, and a choice may be any value."""
     try:
         return json.dumps(choice)
@@ -49,7 +49,7 @@ def _distribution(values: Range | Sequence[Any]) -> BaseDistribution:
 
 
 def _point(trial: Trial | FrozenTrial, space: Mapping[str, Any]) -> Point:
-    def given(key: str, value: Any) -> Any:
+    def given(key: str, value: object) -> object:
         is_choice = not isinstance(space[key], Range)
         return next(each for each in space[key] if _label(each) == value) if is_choice else value
 

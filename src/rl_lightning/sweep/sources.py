@@ -14,6 +14,7 @@ from typing import Any
 from rl_lightning.core.validation import flatten
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.make import find_spec
+from rl_lightning.settings.merge import as_list
 from rl_lightning.sweep.definition import digest
 
 _STARTS_A_SWEEP = re.compile(r"^if __name__ ==|\b(run_sweep|Sweep)\(")
@@ -60,7 +61,7 @@ def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict
             package = path.stem if name.endswith("main__") else name.partition(".")[0]
             parts[package].add(_code_of(path))
     named = [flatten(config).get(key) for config in configs for key in _FILES]
-    files = (x for each in named for x in (each if isinstance(each, list) else [each]))
+    files = (file for each in named for file in as_list(each))
     for path in {Path(each).expanduser() for each in files if isinstance(each, str)}:
         with contextlib.suppress(OSError), path.open("rb") as data:
             parts[path.name].add(hashlib.file_digest(data, "sha256").hexdigest())

@@ -19,19 +19,17 @@ from rl_lightning.analysis.logged_run import (
 )
 from rl_lightning.analysis.reports import format_estimate
 from rl_lightning.analysis.statistics import estimate, interquartile_mean
-from rl_lightning.core.atomic import replacing
+from rl_lightning.config.command_line import write_config
 from rl_lightning.core.errors import InputError, RunError, import_extra
 from rl_lightning.core.output import format_return
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.evaluation.score import limits_first
-from rl_lightning.runs.folder import ROOT, folder_name
+from rl_lightning.runs.folder import ROOT, folder_name, is_cut_short
 from rl_lightning.runs.tracking.experiments import describe_run, like_pattern
 from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
-from rl_lightning.settings.encoding import encode_config
 from rl_lightning.settings.merge import merge
-from rl_lightning.settings.syntax import dump_yaml
 from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, digest, grid_points
 from rl_lightning.sweep.executor import Executor, Processes
 from rl_lightning.sweep.job import GpuPool, Overview
@@ -134,8 +132,8 @@ def _rescored(runner: Runner, tuner: Tuner, best: Scored, path: Path | None, env
     logged_as = "return" if runner.metric == MEAN_RETURN else runner.metric
     logged_as = valid_name(logged_as + (f"/{env}" if env else ""))
     if path:
-        with folder_lock(path.parent, "setup"), replacing(path) as file:
-            file.write(dump_yaml(encode_config(runner.sweep.config_at(best.point))).encode())
+        with folder_lock(path.parent, "setup"):
+            write_config(path, runner.sweep.config_at(best.point))
         parent.log_result({f"sweep/best_{logged_as}": best.score}, path)
         fresh_scores = tuner.rescore(best.point)
     if finished := [each for each in fresh_scores if each is not None]:
@@ -163,10 +161,9 @@ def _tune_and_rescore(runner: Runner, folder: Path, envs: Sequence[str]) -> Summ
     if not scored:
         raise RunError("no config finished on every seed; the failures are above")
     if len(set(envs)) == 1:
-        runner.mark_best([scored[-1]] if scored[-1].point else [])
-        return _rescored(
-            runner, tuner, scored[-1], folder / "best.yaml" if scored[-1].point else None, ""
-        )
+        best = scored[-1]
+        runner.mark_best([best] if best.point else [])
+        return _rescored(runner, tuner, best, folder / "best.yaml" if best.point else None, "")
     winners = dict(sorted({envs[each.number]: each for each in scored}.items()))
     paths = {env: folder / f"best-{folder_name(env)}.yaml" for env in envs if envs.count(env) > 1}
     runner.mark_best(best for env, best in winners.items() if env in paths)
@@ -227,24 +224,17 @@ def _placed(
             what = ", ".join(changed)
             raise InputError(f"{what} changed after the sweep {name!r} began; choose another name")
         return sweep, f"{name}-{digest(seen.sources)[:6]}", sweep.fingerprint, {}
-    return (
-        replace(sweep, config=merge(sweep.config, kept)) if kept else sweep,
-        name,
-        fingerprint,
-        kept,
-    )
+    if kept:
+        sweep = replace(sweep, config=merge(sweep.config, kept))
+    return sweep, name, fingerprint, kept
 
 
 def _folder(env: str, name: str) -> Path:
     """Long names may differ only where a folder's name is cut."""
     usual = ROOT / folder_name(env) / f"sweep-{folder_name(name)}"
-    is_cut = folder_name(f"{name}x") == folder_name(name)
-    is_an_earlier_ones = (usual / "study.db").exists()
-    return (
-        usual.with_name(f"{usual.name}-{digest(name)[:6]}")
-        if is_cut and not is_an_earlier_ones
-        else usual
-    )
+    if is_cut_short(name) and not (usual / "study.db").exists():  # of an earlier release
+        return usual.with_name(f"{usual.name}-{digest(name)[:6]}")
+    return usual
 
 
 def run_sweep(sweep: Sweep) -> Summary:
@@ -282,10 +272,8 @@ def run_sweep(sweep: Sweep) -> Summary:
             parent.note_sources(seen.sources)
             on = ", ".join(dict.fromkeys(seen.environments))
             scored = f", scored by {seen.metric}" if seen.metric != MEAN_RETURN else ""
-            spread = (
-                f", over {min(len(seen.gpus), sweep.workers)} GPUs" if len(seen.gpus) > 1 else ""
-            )
-            lines.say(f"Sweep {name}: {seen.algorithm} on {on}, {sweep.describe()}{scored}{spread}")
+            gpus = f", over {min(len(seen.gpus), sweep.workers)} GPUs" if len(seen.gpus) > 1 else ""
+            lines.say(f"Sweep {name}: {seen.algorithm} on {on}, {sweep.describe()}{scored}{gpus}")
             if kept:
                 began = describe_point(kept).replace("init_args.", "")
                 lines.say(f"Defaults have changed, and it keeps what it began with: {began}")

@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
+from lightning import LightningModule
 from lightning.pytorch import Callback, Trainer
 
 from rl_lightning.analysis.logged_run import HELD_OUT_LOSS, MINUS_HELD_OUT_LOSS, curve_names
@@ -30,7 +31,7 @@ class InSweep(Callback):
     def __init__(self, tags: Mapping[str, str], seconds: float) -> None:
         self._tags, self._deadline = tags, time.monotonic() + seconds
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(trainer.logger, RunLogger)
         trainer.logger.sweep_tags = self._tags
 
@@ -51,10 +52,10 @@ class _Reporter(Callback):
         self.monitor = curve_names(job.metric).evaluation
         """As for Lightning's monitors, this keeps evaluations regular, so that runs compare."""
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        self.algorithm = pl_module
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.algorithm = cast(Algorithm, pl_module)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.algorithm.runtime.threads is None:  # runs side by side share the cores
             torch.set_num_threads(min(self._job.threads, torch.get_num_threads()))
         trainer.should_stop |= self._is_paused()

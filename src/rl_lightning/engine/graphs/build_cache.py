@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, fx
 from tqdm import tqdm
 
-from rl_lightning.core.atomic import replacing
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.distributed import notify
 from rl_lightning.engine.graphs import builder, compiler_internals, rewrites
 from rl_lightning.engine.graphs.compiler_internals import Run, load_package
@@ -147,10 +147,9 @@ class BuildCache:
                     raise
             if answer.result() != "\n":
                 raise NotTraceableError(f"its build failed: {answer.result().strip() or 'killed'}")
-            with replacing(path) as package:
-                package.write(built := partial.read_bytes())
-            with replacing(_checksum_file(path)) as checksum:
-                checksum.write(hashlib.sha256(built).hexdigest().encode())
+            built = partial.read_bytes()
+            write_file(path, built)
+            write_file(_checksum_file(path), hashlib.sha256(built).hexdigest())
         notify(f"Built in {time.monotonic() - began:.0f} s.", logging.INFO)
 
     def _timer(self) -> tqdm:

@@ -142,11 +142,9 @@ class Collector(Clock):
         if self.noise_scale != 1:
             # Random actions are made from the same draws, and have to stay uniform.
             scaled = self.noise_scale * draws
-            draws = (
-                scaled
-                if explores is None
-                else draws.where(torch.as_tensor(explores)[..., None], scaled)
-            )
+            if explores is not None:
+                scaled = draws.where(torch.as_tensor(explores)[..., None], scaled)
+            draws = scaled
         return Noise(draws if is_on_device else draws.numpy(), explores)
 
     @property

@@ -25,7 +25,7 @@ class EpisodeStats:
         self._info, self._device, self.has_success = info, device, info.reports_success
         self._summed = {f"rollout/{COST}{key}": n - len(costs) for n, key in enumerate(costs)}
         self._costs = slice(3, 3 + len(costs))
-        self._unread: list[tuple[Any, ...]] = []
+        self._unread: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
         self._reports: list[Columns] = []
         self.follow_streams({})
         self._is_first: Tensor | None = None

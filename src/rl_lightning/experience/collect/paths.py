@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numba
 import numpy as np
@@ -23,9 +23,9 @@ from rl_lightning.gate import Gate
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Arrays
-from rl_lightning.spaces.values import is_finite
+from rl_lightning.spaces.values import Array, is_finite
 
-Roll = Callable[[Arrays, Any, Noise], Rollout]
+Roll = Callable[[Arrays, Array, Noise], Rollout]
 """Collects from the latest observations, the actor's state and the noise of each step."""
 
 
@@ -139,15 +139,9 @@ def _has_plain_actions(actions: Actions) -> bool:
 
 def why_not_fused(policy: Policy, info: EnvInfo) -> str | None:
     """Return why a rollout cannot be one kernel, or None if it can."""
-    return (
-        info.not_compiled_because
-        or why_not_compiled(policy)
-        or (
-            None
-            if _has_plain_actions(policy.actions)
-            else "the actions are on a simplex or rounded"
-        )
-    )
+    if reason := info.not_compiled_because or why_not_compiled(policy):
+        return reason
+    return None if _has_plain_actions(policy.actions) else "the actions are on a simplex or rounded"
 
 
 def _acts_in_torch(policy: Policy, info: EnvInfo) -> bool:

@@ -17,7 +17,7 @@ from rl_lightning.experience.collect.rollout import Rollout
 from rl_lightning.experience.iterations import Clock
 from rl_lightning.gate import Gate, without_originals
 from rl_lightning.spaces.layout import Layout
-from rl_lightning.spaces.values import as_numbers
+from rl_lightning.spaces.values import Array, as_numbers
 
 
 class RankEnvs:
@@ -39,8 +39,8 @@ class RankEnvs:
         self._source, self._info, self._layout, self._clock = info.source, info, layout, clock
         self._learner, self._rank, self._curriculum, self._stats = learner, rank, curriculum, stats
         self.handle = TrainingEnvs(self.batch, info.source.config.num_envs)
-        self.observations: dict[str, Any] = {}
-        self.memory: Any = None
+        self.observations: dict[str, Array] = {}
+        self.memory: Array = None
         """The actor's state."""
         self.gate = Gate(layout.actions, info.rows)
         self.restarted = False
@@ -67,7 +67,7 @@ class RankEnvs:
                 self._start_episodes()
                 return self._batch
             with globals_preserved():
-                self.handle._assign_again()
+                self.handle.assign_again()
                 if state["episodes"] is not None:  # an environment is restored after a reset
                     self._batch.reset([0] * self._info.rows)
                 self.restarted = self.restore(state) is not None
@@ -85,7 +85,7 @@ class RankEnvs:
         self.observations = without_originals(self.gate.show(first))
         self.memory = batch.own(self._learner.initial_state(rows))
         self._stats.start_episodes(are_whole=batch.starts_whole)
-        self._has_ended: Any = False
+        self._has_ended: Array = False
         self._steps_played = 0
 
     def carry_on_from(self, rollout: Rollout) -> None:
@@ -104,7 +104,7 @@ class RankEnvs:
         steps = self._clock.env_steps
         self._curriculum.apply(self.batch(), self.handle.num_envs, steps, again=again)
 
-    def call_spare(self, name: str, *args: Any) -> Any:
+    def call_spare(self, name: str, *args: object) -> Any:
         """Call a method that may change its env, on a spare copy unless none may open."""
         source = self._source
         if source.config.max_open is not None:
@@ -115,7 +115,7 @@ class RankEnvs:
                 one = type(source)(replace(source.config, num_envs=count, workers=0))
                 self._spare = one.open(self._info, self._layout)
                 self._spare.reset([0] * count)
-        assigned = {key: values[0] for key, values in self.handle._assigned.items()}
+        assigned = {key: values[0] for key, values in self.handle.assigned.items()}
         for key, value in (assigned | self._curriculum.applied).items():
             self._spare.set_attr(key, [value] * count)
         return self._spare.call_one(name, args)

@@ -21,6 +21,7 @@ from rl_lightning.experience.iterations import Mean
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.policy import Policy, PolicyActor
 from rl_lightning.spaces.fields import Arrays
+from rl_lightning.spaces.values import Array
 
 _SECONDS_BETWEEN_SWITCHES = 0.0003  # Python's own 5 ms would be the lateness of many a step
 _TOLERATED_LATE_SHARE = 0.05
@@ -42,7 +43,7 @@ class _Follower(PolicyActor):
         weights = self._learned.state_dict() | computed_weights(self._learned)
         self._published = {key: weights[key].numpy(force=True).copy() for key in self._own}
 
-    def act(self, observations: Arrays, state: Any, noise: Noise | None) -> tuple[Any, Any]:
+    def act(self, observations: Arrays, state: Array, noise: Noise | None) -> tuple[Array, Array]:
         if self.is_stopped:
             raise Halted
         if (published := self._published) is not self._loaded:

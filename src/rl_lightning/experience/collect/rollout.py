@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from rl_lightning.actors import Actor, Noise
@@ -16,7 +17,7 @@ from rl_lightning.gate import Gate, without_originals
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.teams import TEAM, Place
-from rl_lightning.spaces.values import is_finite
+from rl_lightning.spaces.values import Array, is_finite
 
 
 @dataclass
@@ -101,7 +102,7 @@ def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:
 
 
 def stepwise_rollout(
-    envs: EnvBatch, actor: Actor, gate: Gate, first: Arrays, state: Any, noise: Noise
+    envs: EnvBatch, actor: Actor, gate: Gate, first: Arrays, state: Array, noise: Noise
 ) -> Rollout:
     """Act and step, once for each row of `noise`. `state` is updated in place.
 
@@ -134,7 +135,7 @@ def stepwise_rollout(
     return rollout
 
 
-def _starts_anew(step: Step) -> Any:
+def _starts_anew(step: Step) -> Array:
     ended = step.terminated | step.truncated
     return ended if step.valid is None else ended | ~step.valid
 
@@ -150,13 +151,13 @@ def _through(gate: Gate, step: Step) -> Step:
     return step._replace(observations=observations, final_observations=finals)
 
 
-def _stack(rows: Sequence[Any], dtype: Any = None) -> Tensor:
+def _stack(rows: Sequence[Array], dtype: DTypeLike | None = None) -> Tensor:
     if isinstance(rows[0], np.ndarray):
         return torch.from_numpy(np.array(rows, dtype))
     return torch.stack(list(rows))
 
 
-def _stacked(first: Arrays, chosen: Sequence[Any], steps: Sequence[Step]) -> Rollout:
+def _stacked(first: Arrays, chosen: Sequence[Array], steps: Sequence[Step]) -> Rollout:
     seen, rewards, terminated, truncated, finals, valid, lacks_finals = zip(*steps, strict=True)
     observations = {key: _stack([each[key] for each in (first, *seen)]) for key in first}
     flags = _stack(terminated), _stack(truncated)
@@ -182,7 +183,7 @@ def _stacked(first: Arrays, chosen: Sequence[Any], steps: Sequence[Step]) -> Rol
 
 
 def _final_rows(
-    key: str, finals: Sequence[Any], observations: Tensor, ended: Tensor, rows: Tensor
+    key: str, finals: Sequence[Arrays | None], observations: Tensor, ended: Tensor, rows: Tensor
 ) -> Tensor:
     given = [each[key] for each in finals if each is not None]
     if not given:

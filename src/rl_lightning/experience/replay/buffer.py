@@ -76,10 +76,11 @@ class ReplayBuffer:
     ) -> int:
         """Return the bytes that a step takes. With the defaults, that is a batch's row too."""
         frames = {key: 1 if key in _NEVER_STACKED else frame_stack for key in shapes}
-        return 4 * (action_width + memory_size) + 10 + sum(
+        observation = sum(
             math.prod(shape) * np.dtype(dtype).itemsize // frames[key]
             for key, (shape, dtype) in shapes.items()
-        )  # fmt: skip
+        )
+        return observation + 4 * (action_width + memory_size) + 10  # a reward, an age and two flags
 
     @property
     def is_empty(self) -> bool:

@@ -12,7 +12,7 @@ from rl_lightning.algorithms.offline import Offline
 from rl_lightning.checkpoints.format import SECTION, read_checkpoint
 from rl_lightning.checkpoints.loading import policy_weights
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError, describe_error
 from rl_lightning.core.signals import Halted
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.engine.algorithm import Algorithm
@@ -62,9 +62,8 @@ class Judge(Callback):
 
     @property
     def _evaluations(self) -> TrainingEvaluator | None:
-        return (
-            self._algorithm.reporter.evaluations if hasattr(self._algorithm, "reporter") else None
-        )
+        has_started = hasattr(self._algorithm, "reporter")
+        return self._algorithm.reporter.evaluations if has_started else None
 
     @property
     def evaluation_steps(self) -> int:
@@ -109,7 +108,9 @@ class Judge(Callback):
     ) -> None:
         saved = checkpoint.get(RUN_KEY, {})
         # Advice is of the present settings.
-        self.history = History(None if self._record._learns_otherwise else saved.get(_HISTORY_KEY))
+        self.history = History(
+            None if self._record.plan.learns_otherwise else saved.get(_HISTORY_KEY)
+        )
         self._earlier_steps = saved.get(_STEPS_KEY, 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -168,7 +169,7 @@ class Judge(Callback):
         except Halted:
             return False
         except Exception as error:  # the run itself is whole, and saved
-            cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            cause = describe_error(error)
             self.findings = {"Verdict": f"none, as its episodes failed with {cause}"}
             log.warning(f"There is no verdict, as its episodes failed with {cause}")
             return False

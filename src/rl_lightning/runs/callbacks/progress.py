@@ -59,12 +59,8 @@ class Progress(Callback):
     def _line_is_due(self, steps: int, total: int) -> bool:
         waited = time.monotonic() - self._printed_at
         is_next_tenth = 10 * steps // total > 10 * self._printed_step // total
-        return (
-            steps >= total
-            or self._printed_step == self._first_step
-            or waited
-            >= (_MIN_SECONDS_BETWEEN_LINES if is_next_tenth else _MAX_SECONDS_BETWEEN_LINES)
-        )
+        interval = _MIN_SECONDS_BETWEEN_LINES if is_next_tenth else _MAX_SECONDS_BETWEEN_LINES
+        return steps >= total or self._printed_step == self._first_step or waited >= interval
 
     def _status(self, steps: int, total: int) -> str:
         speed = max(steps - self._first_step, 1) / (time.monotonic() - self._start)

@@ -4,17 +4,16 @@ import contextlib
 import logging
 import math
 import time
-import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rl_lightning.core.atomic import replacing
+from rl_lightning.checkpoints.saved_settings import Changes
+from rl_lightning.core.atomic import write_file
 from rl_lightning.core.distributed import gather
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.secrets import redacted
 from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.runs.ending import describe_failure
 from rl_lightning.runs.folder import (
@@ -26,10 +25,10 @@ from rl_lightning.runs.folder import (
     TRACEBACK,
     RunFolder,
     run_folder_of,
+    save_traceback,
 )
 from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.plan import Plan
-from rl_lightning.runs.resuming import INCIDENTAL
 from rl_lightning.runs.tracking.experiments import link_folder
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.outages import outage_seconds
@@ -99,14 +98,6 @@ class RunRecord(Callback):
             return self.logger.other_ids
         return self._continues.ids if self._continues else []
 
-    @property
-    def _learns_otherwise(self) -> bool:
-        keys = (
-            key if key.startswith(("trainer.", "run.")) else f"model.init_args.{key}"
-            for key in self.plan.changes
-        )
-        return not all(key.startswith(INCIDENTAL) for key in keys)
-
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         origin = self.plan.origin
         if len(set(gather(origin and origin.env_steps))) > 1:
@@ -131,7 +122,7 @@ class RunRecord(Callback):
             is_newest = origin.env_steps >= newest.env_steps and origin.path.name != BEST
             logged = Spool(newest.path.parent / METRICS)
             # Other values for steps that are logged already would draw both attempts as one line.
-            rewrites = self._learns_otherwise and any(
+            rewrites = self.plan.learns_otherwise and any(
                 x.step > origin.env_steps for x, _ in logged.read()
             )
             if not is_newest or rewrites:
@@ -153,8 +144,7 @@ class RunRecord(Callback):
             best = Origin.read(source / BEST)
             is_earlier = self._continues or best.env_steps <= origin.env_steps
             if origin.path.name == LAST and is_earlier:
-                with replacing(self.path / BEST) as file:
-                    file.write(best.path.read_bytes())
+                write_file(self.path / BEST, best.path.read_bytes())
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -171,7 +161,7 @@ class RunRecord(Callback):
             changes = self.plan.changes.items()
             self._start({key: change for key, change in changes if key.startswith("run.")})
 
-    def _start(self, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    def _start(self, changes: Changes) -> None:
         if self.started or self._folder is None:
             return
         with contextlib.suppress(OSError):
@@ -182,8 +172,8 @@ class RunRecord(Callback):
                 self._resumes[tag] = describe_resume(origin.path, changes)
             self._resumes[RESUME_TIME_TAG] = str(time.time_ns() // 10**6)
         if changes == self.plan.changes or not (self.path / CONFIG).exists():
-            with _as_warning(), replacing(self.path / CONFIG) as file:
-                file.write(self.plan.yaml.encode())
+            with _as_warning():
+                write_file(self.path / CONFIG, self.plan.yaml)
         if self.logger:
             self.logger.log_hyperparams(self.plan.params)
             self.logger.start(
@@ -193,14 +183,14 @@ class RunRecord(Callback):
                 tags=self._tags(changes),
                 continues=self._continues,
                 moves="run.experiment" in changes and self.plan.run.experiment is not None,
-                repeats=not self._learns_otherwise,
+                repeats=not self.plan.learns_otherwise,
             )
             self.logger.upload(self.path / CONFIG)
         else:
             link_folder(None, self.path)
         self.started = True
 
-    def _tags(self, changes: Mapping[str, tuple[Any, Any]]) -> dict[str, object]:
+    def _tags(self, changes: Changes) -> dict[str, object]:
         tags: dict[str, object] = {**provenance(), **self._resumes}
         if parent := self.plan.parent:
             tags |= fine_tuning_tags(parent.path, parent.env_steps, parent.run_id)
@@ -238,10 +228,7 @@ class RunRecord(Callback):
         """Save the traceback, and put the cause into the run's description."""
         if not self.started:
             return
-        with contextlib.suppress(RunError), replacing(self.path / TRACEBACK) as file:
-            file.write(
-                redacted("".join(traceback.format_exception(error))).encode(errors="replace")
-            )
+        save_traceback(error, self.path)
         if self.logger:
             self.logger.log_ending(
                 describe_failure(error, self.plan.algorithm.env_steps, self.path)
@@ -253,8 +240,9 @@ class RunRecord(Callback):
         try:
             if self.logger:
                 self.logger.set_status(status)
-                for name in () if in_a_hurry else (BEST, LAST):
-                    self.logger.upload(self.path / name)
+                if not in_a_hurry:
+                    self.logger.upload(self.path / BEST)
+                    self.logger.upload(self.path / LAST)
                 patience, limit = _WAITS_IN_A_HURRY if in_a_hurry else _WAITS[status]
                 if status == "FINISHED":
                     patience = max(patience, outage_seconds())

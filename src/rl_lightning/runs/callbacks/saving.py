@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -88,14 +88,14 @@ def saved_best(path: Path) -> EvalMetrics:
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Saves a checkpoint whole or not at all. Lightning's own save can fail without saying so."""
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Map a checkpoint from the disk, or a replay buffer would be in memory twice."""
         if "://" in str(path):
             return super().load_checkpoint(path, *args, **kwargs)
         return read_checkpoint(path, verify=False)  # the algorithm verifies it
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None
     ) -> None:
         if "://" in str(path):  # a callback of the user's saves to object storage
             return super().save_checkpoint(checkpoint, path, storage_options)
@@ -119,6 +119,7 @@ class RunCheckpoints(Checkpoint):
     def __init__(self, record: RunRecord, stop: StopOnSignal, seconds: float | None) -> None:
         origin = record.plan.origin
         self.ranking = Ranking(origin)
+        self._algorithm = record.plan.algorithm
         self._record, self._stop, self._seconds = record, stop, seconds
         self._due = 0.0
         self._is_saving_best = self._is_saving_last = False
@@ -138,7 +139,7 @@ class RunCheckpoints(Checkpoint):
 
     def save_unsaved_work(self, trainer: Trainer) -> None:
         """Save last.ckpt, unless it has this step already."""
-        if self._has_unsaved_work(trainer):
+        if self._has_unsaved_work():
             self._save_last(trainer)
 
     def save_evaluation(self, trainer: Trainer) -> None:
@@ -154,9 +155,7 @@ class RunCheckpoints(Checkpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        is_resumable = cast(
-            Algorithm, pl_module
-        ).rank_state.is_resumable and self._has_unsaved_work(trainer)
+        is_resumable = self._algorithm.rank_state.is_resumable and self._has_unsaved_work()
         if self._stop.quit_at_once or self._is_saving_last or not is_resumable:
             return
         try:
@@ -176,8 +175,8 @@ class RunCheckpoints(Checkpoint):
             path = self._record.path / LAST
             notify(f"Training was sound, so {path} holds step {self._saved_step:,}.")
 
-    def _has_unsaved_work(self, trainer: Trainer) -> bool:
-        return cast(Algorithm, trainer.lightning_module).env_steps != self._saved_step
+    def _has_unsaved_work(self) -> bool:
+        return self._algorithm.env_steps != self._saved_step
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -196,7 +195,7 @@ class RunCheckpoints(Checkpoint):
     def _save_best(self, trainer: Trainer) -> None:
         if self.ranking.has_new_best:
             self._is_saving_best = True
-            with cast(Algorithm, trainer.lightning_module).without_replay():
+            with self._algorithm.without_replay():
                 trainer.save_checkpoint(self._record.path / BEST, weights_only=False)
             self.ranking.best = self.ranking.latest
             self.ranking.has_new_best = self._is_saving_best = False
@@ -208,4 +207,4 @@ class RunCheckpoints(Checkpoint):
         end, self._is_saving_last = time.monotonic(), False
         default = max(_DEFAULT_SECONDS, _TRAINING_PER_SAVING * (end - start))
         self._due = end + (default if self._seconds is None else self._seconds)
-        self._saved_step = cast(Algorithm, trainer.lightning_module).env_steps
+        self._saved_step = self._algorithm.env_steps

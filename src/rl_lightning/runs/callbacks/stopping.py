@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from rl_lightning.core.distributed import gather
-from rl_lightning.core.signals import STOP_SIGNALS, StopRequest, handling
+from rl_lightning.core.signals import STOP_SIGNALS, StopRequest, announce_stop, handling
 from rl_lightning.engine.lightning_internals import drop_minimum_duration
 
 _SECONDS_TO_EXIT = 10  # under NCCL, tearing down can wait for ever on a rank that has gone
@@ -76,10 +76,8 @@ class StopOnSignal(Callback):
         self._interrupted |= number == signal.SIGINT
         if self.received is None:
             self.received, StopRequest.is_made = signal.Signals(number), True
-            again = "; press Ctrl-C again to quit at once" if self._interrupted else ""
             if not self._quiet:
-                with contextlib.suppress(OSError):  # `print` is not safe in a signal handler
-                    os.write(2, f"\nStopping after this epoch{again}.\n".encode())
+                announce_stop(can_quit=self._interrupted)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if first := next(filter(None, gather(self.received)), None):

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 import filelock
 
-from rl_lightning.core.atomic import replacing, write_failure
+from rl_lightning.core.atomic import write_failure, write_file
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.secrets import redacted
 from rl_lightning.core.startup import importing
@@ -219,7 +219,6 @@ def _create_database() -> None:
             with tempfile.TemporaryDirectory("", prefix, ROOT, ignore_cleanup_errors=True) as new:
                 built = Path(new, DATABASE.name)
                 MlflowClient(sqlite_uri(built)).search_experiments()
-                with replacing(DATABASE) as file:  # a copy, as the client keeps its file open
-                    file.write(built.read_bytes())
+                write_file(DATABASE, built.read_bytes())  # a copy, as the client keeps it open
     except OSError as error:
         raise write_failure(DATABASE, error) from error
