@@ -3,6 +3,7 @@
 Settings are the exception. They complete themselves from their marks, in `settings/history.py`.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     section = checkpoint[SECTION]
     ranks = [rank for rank in section["ranks"] if rank]  # one that never trained has no state
     for rank in ranks:
-        _completed(rank, evaluation_costs=[])
+        dataset = _completed(rank, evaluation_costs=[])["dataset"]
+        for of_policy in (dataset, *_entries(dataset).values()):  # one policy, or each team's
+            if isinstance(of_policy, dict) and (returns := _entries(of_policy).get("annotator")):
+                _completed(returns, highest_reward=-math.inf)
     if section["format"] >= FORMAT_VERSION:
         return
     added = {"has_parent": False, "frozen_parts": [], "computed_weights": {}, "outside_files": {}}
@@ -44,8 +48,13 @@ def _upgrade_rank(rank: Any) -> None:
         array["data"] = torch.stack([multipliers, (10 * multipliers).log1p(), means, means])
 
 
+def _entries(plain: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of a dict as `to_plain` wrote it. Any other value has none."""
+    return dict(plain["data"]) if plain["__type__"] == "dict" else {}
+
+
 def _completed(plain: Any, **defaults: Any) -> dict[str, Any]:
-    """The entries of a dict as `to_plain` wrote it, which gains those that it lacks."""
-    entries = dict(plain["data"])
+    """Add the entries that such a dict lacks, and return all of them."""
+    entries = _entries(plain)
     plain["data"] += [[key, value] for key, value in defaults.items() if key not in entries]
     return defaults | entries

@@ -5,13 +5,14 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch.distributed
 
 from rl_lightning.core.errors import RunError
+from rl_lightning.core.trees import map_leaves
 
 T = TypeVar("T")
 
@@ -85,7 +86,8 @@ def share_failure(error: BaseException, seconds: float) -> bool:
     return bool(done)
 
 
-class _Place(NamedTuple):
+@dataclass(frozen=True)
+class _Place:
     shape: torch.Size
     dtype: torch.dtype
     content: np.ndarray | None
@@ -95,14 +97,6 @@ class _Place(NamedTuple):
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # an empty one may have any stride
-
-
-def _mapped(tree: Any, change: Callable[[object], object]) -> object:
-    if type(tree) is dict:
-        return {key: _mapped(item, change) for key, item in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(_mapped(item, change) for item in tree)
-    return change(tree)
 
 
 def gather_on_first(state: object) -> list[Any]:
@@ -132,10 +126,12 @@ def gather_on_first(state: object) -> list[Any]:
             _bytes_of(tensor).numpy()[:] = leaf.content
         return tensor
 
-    outlines = gather(_mapped(state, set_aside) if rank else None)
+    outlines = gather(map_leaves(set_aside, state, in_lists=True) if rank else None)
     if rank == 0:
-        others = list(enumerate(outlines))[1:]
-        return [state, *(_mapped(each, functools.partial(receive, at)) for at, each in others)]
+        return [state] + [
+            map_leaves(functools.partial(receive, source), outlines[source], in_lists=True)
+            for source in range(1, len(outlines))
+        ]
     for tensor in large:
         torch.distributed.send(_bytes_of(tensor), 0, _cpu_group())
     return [state]

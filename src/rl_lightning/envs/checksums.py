@@ -28,5 +28,6 @@ def table_checksums(value: Any, key: str, depth: int = _DEEPEST) -> Iterator[tup
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = getattr(value, "__dict__", {})
     if isinstance(value, Mapping | list | tuple) and len(value) <= _MOST_ITEMS:
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for name, item in items:
             yield from table_checksums(item, f"{key}.{name}", depth - 1)

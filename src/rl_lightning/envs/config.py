@@ -48,7 +48,7 @@ def is_metric_name(key: str) -> bool:
 
 
 def _without_nulls(entries: Any) -> Any:
-    """Configs merge mappings, so it takes a null to remove an entry, or all of them."""
+    """Drop the null entries. Configs merge mappings, so only a null can remove one, or all."""
     if isinstance(entries, dict):
         return {name: entry for name, entry in entries.items() if entry is not None}
     return {} if entries is None else entries
@@ -58,7 +58,7 @@ Removable = BeforeValidator(_without_nulls)
 
 
 def _with_text_keys(entries: Any) -> Any:
-    """An agent may be a number, which YAML reads as one."""
+    """Turn the keys into text, as YAML reads an agent that is a number as one."""
     return {str(key): x for key, x in entries.items()} if isinstance(entries, dict) else entries
 
 
@@ -197,8 +197,9 @@ class FmuConfig:
         if self.stop < self.step:
             raise SettingError("stop", f"is less than one step of {self.step:g}")
         for key in ("inputs", "start", "references"):
-            entries = getattr(self, key)
-            for name, ends in entries.items() if isinstance(entries, dict) else ():
+            if not isinstance(entries := getattr(self, key), dict):
+                continue
+            for name, ends in entries.items():
                 if isinstance(ends, tuple) and ends[0] > ends[1]:
                     raise SettingError(f"{key}.{name}", f"should be [low, high], not {list(ends)}")
 
@@ -332,11 +333,8 @@ class EnvConfig:
             name = getattr(self.factory, "__name__", type(self.factory).__name__)
         # PettingZoo gives the same names to the functions of every game.
         is_generic = name in ("env", "raw_env", "parallel_env")
-        return (
-            module.rpartition(".")[2]
-            if is_generic and module.startswith(("pettingzoo", "mpe2"))
-            else name
-        )
+        is_a_game = module.startswith(("pettingzoo", "mpe2"))
+        return module.rpartition(".")[2] if is_generic and is_a_game else name
 
 
 @group

@@ -16,6 +16,7 @@ from rl_lightning.envs.make import layers
 from rl_lightning.gate import Gate
 from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.layout import Layout
+from rl_lightning.spaces.values import Array
 
 
 class Step(NamedTuple):
@@ -75,13 +76,15 @@ class Playable(ABC):
         """Return generators for the actor's noise, apart from those that the envs seed."""
         return [np.random.default_rng([seed, 1]) for seed in self.row_seeds(seeds)]
 
-    def goes_on(self, step: Step) -> Any:
+    def goes_on(self, step: Step) -> Array:
         """Return the rows whose actor keeps its state after the step just taken."""
         return ~(step.terminated | step.truncated)
 
     def hand_back(self, gate: Gate) -> None:
         """Leave a plant whose episode is under way on its controller's action, or at rest."""
-        for values in gate.way_back() if self.is_real_time else ():
+        if not self.is_real_time:
+            return
+        for values in gate.way_back():
             with suppress(Exception, Halted):  # a failed sensor must not stop the actuator
                 rows: Any = self.due(np.ones(1, bool))
                 if not (len(rows) and self.goes_on(self.step_rows(rows, values)).all()):
@@ -96,7 +99,7 @@ class Playable(ABC):
             self.hand_back(gate)
             raise
 
-    def own(self, array: np.ndarray) -> Any:
+    def own(self, array: np.ndarray) -> Array:
         """Convert an array to the kind that its steps hold. Call it after `reset`."""
         return array
 
@@ -130,7 +133,7 @@ class EnvBatch(Playable):
         """Set an attribute, with a value for each env."""
 
     def due(self, allowed: np.ndarray) -> np.ndarray:
-        return np.arange(len(allowed) * allowed.all())
+        return np.arange(len(allowed) if allowed.all() else 0)
 
     def step_rows(self, rows: np.ndarray, values: np.ndarray) -> Step:
         return self.step(values)

@@ -299,9 +299,8 @@ def kwargs_for_other_id(kwargs: Mapping[str, Any], old_id: str, new_id: str) -> 
     new = find_spec(new_id)
     old = gymnasium.registry.get(old_id.rpartition(":")[2])
     registered = old.kwargs if old else {}
-    parameters = inspect.signature(
-        _entry_point(new.entry_point or new.vector_entry_point)
-    ).parameters
+    constructor = _entry_point(new.entry_point or new.vector_entry_point)
+    parameters = inspect.signature(constructor).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def is_kept(key: str) -> bool:

@@ -49,8 +49,10 @@ def take_or_build(settings: Hashable, build: Callable[[], Any]) -> Any:
 
 def put_back(layers: Iterable[Any], restore: Callable[[], None]) -> bool:
     """Keep a simulator open, if one of its layers came from `take_or_build`."""
+    if not is_reusing():
+        return False
     identities = set(map(id, layers))
-    for built in _pools[-1] if _pools else ():
+    for built in _pools[-1]:
         if id(built.env) in identities:
             built.restore = restore
             return True

@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 from rl_lightning.actors import Actor, LearningActor
-from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.errors import InputError, RunError, describe_error
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.checksums import table_checksums
 from rl_lightning.envs.compiled.interface import CompiledEnv
@@ -182,9 +182,8 @@ class EnvInfo:
                 f"{key} has {tables[key].capacity} rows, but the action has {part.sizes[0]} values"
             )
             raise SettingError(setting, problem)
-        spaces = replace(self.spaces, parts=(replace(part, choose_from=key),)).resized_like(
-            self.spaces
-        )
+        choosing = replace(self.spaces, parts=(replace(part, choose_from=key),))
+        spaces = choosing.resized_like(self.spaces)
         return replace(self, fields=spaces.fields, actions=Actions(spaces.parts))
 
     def image_hints(self, read_as: Collection[str]) -> list[str]:
@@ -212,15 +211,13 @@ class EnvInfo:
         for chosen in keys or ():
             if not any(is_under(key, chosen) for key in known):
                 raise SettingError(setting, f"no key {chosen}; {suggestion(chosen, known)}")
-        fields = tuple(
-            field
-            for field in self.fields
-            if (
-                field.origin != "state"
-                if keys is None
-                else field.origin == "action" or any(is_under(field.key, k) for k in keys)
-            )
-        )
+
+        def is_chosen(field: Field) -> bool:
+            if keys is None:
+                return field.origin != "state"
+            return field.origin == "action" or any(is_under(field.key, key) for key in keys)
+
+        fields = tuple(filter(is_chosen, self.fields))
         if not fields:
             raise SettingError(setting, "leaves the policy nothing to observe")
         return fields
@@ -235,8 +232,8 @@ class TeamInfo(NamedTuple):
 
 def entity_capacity(config: EnvConfig, action_space: gymnasium.Space[Any]) -> int:
     """Return the most entities that an observation may hold."""
-    is_choice = isinstance(action_space, gymnasium.spaces.Discrete)
-    return config.max_entities or max(DEFAULT_CAPACITY, int(action_space.n) if is_choice else 0)  # type: ignore[attr-defined]
+    choices = int(action_space.n) if isinstance(action_space, gymnasium.spaces.Discrete) else 0
+    return config.max_entities or max(DEFAULT_CAPACITY, choices)
 
 
 def describe_spaces(
@@ -293,12 +290,8 @@ def step_at_rest(
         return about, step(actions.resting(masks, rows))
     except (AssertionError, ValueError) as error:
         may_be_weights = actions.continuous_size > 1 and allows_simplex(actions.parts)
-        if (
-            isinstance(error, InputError)
-            or actions.max_change
-            or actions.controller
-            or not may_be_weights
-        ):
+        is_gated = actions.max_change or actions.controller
+        if isinstance(error, InputError) or is_gated or not may_be_weights:
             raise
     weights = Actions(actions.parts, simplex=True)
     return replace(about, actions=weights), step(weights.resting(masks, rows))
@@ -311,9 +304,8 @@ class Source(ABC):
         self.config = config
         self._tables = dict(table_checksums(config, "env"))  # before episodes can write to them
         if config.fmu is not None:
-            self._tables["env.fmu.path"] = zlib.crc32(
-                Path(config.fmu.path).expanduser().read_bytes()
-            )
+            model = Path(config.fmu.path).expanduser()
+            self._tables["env.fmu.path"] = zlib.crc32(model.read_bytes())
 
     @staticmethod
     @abstractmethod
@@ -415,7 +407,7 @@ class Source(ABC):
         """Explain why a second copy may not open: a port, a licence or a robot."""
         if self.config.max_open is not None or isinstance(error, InputError | RunError):
             return error
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        cause = describe_error(error)
         return InputError(
             f"another copy of {self.config.name} failed to open ({cause:.200}); if only one can "
             "be open at a time, set env.max_open to 1"

@@ -3,13 +3,14 @@
 import functools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.trees import map_leaves
 
 Array: TypeAlias = Any
 """A NumPy array, or a tensor from a simulator on a device. Code that takes one works for both.
@@ -113,8 +114,4 @@ def read_reward_batch(rewards: object, rows: int) -> np.ndarray:
 
 def rows_in(nested: object, rows: Rows | int | np.integer) -> Any:
     """Return some rows of a batch of observations, in the same nesting."""
-    if isinstance(nested, Mapping):
-        return {key: rows_in(each, rows) for key, each in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(rows_in(each, rows) for each in nested)
-    return as_numbers(nested, "the observation")[rows]
+    return map_leaves(lambda leaf: as_numbers(leaf, "the observation")[rows], nested)

@@ -4,7 +4,6 @@ import functools
 from typing import Any, ClassVar
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import InputError, import_extra
@@ -12,7 +11,7 @@ from rl_lightning.core.validation import SettingError, flatten, suggestion
 from rl_lightning.envs.backends.task import quietly, task_name
 from rl_lightning.envs.batched.libraries import jax_as_tensors, tensors_as_jax
 from rl_lightning.envs.batched.proxy import Proxy
-from rl_lightning.envs.batched.vec_env import action_box
+from rl_lightning.envs.batched.vec_env import action_box, space_of_rows
 
 _FINAL, _PRIVILEGED = "final_obs", "privileged_state"
 
@@ -69,7 +68,7 @@ class PlaygroundBatch:
         self._reset, self._step = jax.jit(reset), jax.jit(step)
         first = jax.eval_shape(self._reset, self._keys(0))
         self._metric_names = sorted(first.metrics)
-        self.single_observation_space = _space_of(first.obs)
+        self.single_observation_space = space_of_rows(first.obs)
         self.single_action_space = action_box(task.action_size, 1.0)
         if isinstance(first.obs, dict) and first.obs.keys() == {"state", _PRIVILEGED}:
             self.observation_groups = {"actor": ["state"], "critic": [_PRIVILEGED]}
@@ -107,12 +106,6 @@ class PlaygroundBatch:
             return leaf[0] if leaf.shape[:1] == (self.num_envs,) else leaf
 
         return self.task.render(self._jax.tree.map(of_first, self._state.replace(info={})))
-
-
-def _space_of(observations: Any) -> spaces.Space[Any]:
-    if isinstance(observations, dict):
-        return spaces.Dict({key: _space_of(each) for key, each in observations.items()})
-    return spaces.Box(-np.inf, np.inf, observations.shape[1:])
 
 
 def _tasks(registry: Any) -> list[str]:

@@ -17,10 +17,9 @@ from rl_lightning.envs.single.state import env_state, has_state_hook, set_env_st
 
 _MASKS = "action_masks"
 _STATELESS_WRAPPERS = (
-    *(
-        f"gymnasium.wrappers.vector.vectorize_{what}"
-        for what in ("observation", "action", "reward")
-    ),
+    "gymnasium.wrappers.vector.vectorize_observation",
+    "gymnasium.wrappers.vector.vectorize_action",
+    "gymnasium.wrappers.vector.vectorize_reward",
     "gymnasium.wrappers.vector.array_conversion",
     "gymnasium.wrappers.vector.numpy_to_torch",
 )

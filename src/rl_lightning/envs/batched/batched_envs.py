@@ -20,7 +20,7 @@ from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metri
 from rl_lightning.envs.make import env_fault, exit_fault
 from rl_lightning.spaces.fields import MASK, Arrays, Field, select
 from rl_lightning.spaces.layout import Layout, Original, raw_mask
-from rl_lightning.spaces.values import UnfitValue, read_reward_batch, rows_in
+from rl_lightning.spaces.values import Array, Rows, UnfitValue, read_reward_batch, rows_in
 
 
 class _Unchecked(NamedTuple):
@@ -49,11 +49,11 @@ class BatchedEnvs(EnvBatch):
         self._info_metrics, self._name, self._first_index = info_metrics, name, first_index
         self.reader = self._on_host = ArrayReader(simulator.size, layout.actions)
         self.steps = 0
-        self.observations: dict[str, Any] = {}
+        self.observations: dict[str, Array] = {}
         """The latest."""
-        self._resetting: Any = None
+        self._resetting: Array = None
         """The envs whose next step only resets them."""
-        self._reported: list[tuple[Any, Columns]] = []
+        self._reported: list[tuple[Array, Columns]] = []
         """Which envs ended in a step, and the numbers of the rows that the reader picked."""
         self._unchecked: list[_Unchecked] = []
         self._task_log = TaskLog()
@@ -80,7 +80,7 @@ class BatchedEnvs(EnvBatch):
     def starts_whole(self) -> bool:
         return self.simulator.starts_whole
 
-    def own(self, array: np.ndarray) -> Any:
+    def own(self, array: np.ndarray) -> Array:
         return self.reader.own(array)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
@@ -100,7 +100,7 @@ class BatchedEnvs(EnvBatch):
         self._reset_check = ResetCheck() if is_guess else None
         return self.observations
 
-    def step(self, values: Any) -> Step:
+    def step(self, values: Array) -> Step:
         self.steps += 1
         actions = self.layout.actions.unpack_batch(values)
         try:
@@ -126,7 +126,9 @@ class BatchedEnvs(EnvBatch):
             return None
         unchecked, self._unchecked = self._unchecked, []
         steps: list[Any] = [each.step for each in unchecked]
-        rewards, terminated, truncated = (torch.stack([x[at] for x in steps]) for at in (1, 2, 3))
+        rewards = torch.stack([each.rewards for each in steps])
+        terminated = torch.stack([each.terminated for each in steps])
+        truncated = torch.stack([each.truncated for each in steps])
         # One sum tells whether all is finite. If it is not, the host finds the step at fault.
         total = rewards.sum() + torch.stack([each.values for each in unchecked]).sum()
         for key in (field.key for field in self.layout.fields if field.dtype == "float32"):
@@ -202,8 +204,8 @@ class BatchedEnvs(EnvBatch):
         return Step(observations, rewards, terminated, truncated, finals, valid)
 
     def read(
-        self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Any = None
-    ) -> dict[str, Any]:
+        self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Array = None
+    ) -> dict[str, Array]:
         """Read the observations and masks. Only the envs that are `acting` need a legal action."""
         arrays = {field.key: read.field(field, observations) for field in self.layout.fields}
         if (source := self.layout.mask_source) is None:
@@ -217,7 +219,9 @@ class BatchedEnvs(EnvBatch):
         masks = masks if acting is None else masks | ~acting[:, None]
         return arrays | {MASK: read.check_legal(masks)}
 
-    def _rewards(self, given: SimulatorStep, read: ArrayReader, ended: Any, valid: Any) -> Any:
+    def _rewards(
+        self, given: SimulatorStep, read: ArrayReader, ended: Array, valid: Array
+    ) -> Array:
         layout, library, rewards = self.layout, read.library, read.rewards(given.rewards)
         if (count := rewards.shape[1]) != layout.reward_size:
             raise UnfitValue(f"{count} numbers instead of {layout.reward_size} in the reward")
@@ -227,8 +231,8 @@ class BatchedEnvs(EnvBatch):
         return rewards if valid is None else library.where(valid[:, None], rewards, 0.0)
 
     def _finals(
-        self, given: SimulatorStep, read: ArrayReader, rows: Any, terminated: Any, ended: Any
-    ) -> dict[str, Any]:
+        self, given: SimulatorStep, read: ArrayReader, rows: Rows, terminated: Array, ended: Array
+    ) -> dict[str, Array]:
         """Of envs that were reset within the step."""
         layout, held, last_seen = self.layout, given.final_observations, self.observations
         if held is None:
@@ -256,7 +260,7 @@ class BatchedEnvs(EnvBatch):
         is_kept = self.layout.mask_source == "info" and MASK in given.info.get("final_info", ())
         return given.final_info[MASK] if is_kept else None
 
-    def _reports(self, info: Mapping[str, Any], read: ArrayReader, rows: Any) -> Columns:
+    def _reports(self, info: Mapping[str, Any], read: ArrayReader, rows: Rows) -> Columns:
         return {name: read.info(info, key)[rows] for name, key in self._metric_keys.items()}
 
     def reports_so_far(self) -> Columns:
@@ -283,13 +287,12 @@ class BatchedEnvs(EnvBatch):
             for key, value in self._last_info.items()
             if getattr(value, "shape", ())[:1] == (size,)
         }
-        each = (
-            Original(
-                copy.deepcopy(rows_in(observations, row)), {k: x[row] for k, x in info.items()}
-            )
-            for row in range(rows)
-        )
-        return np.fromiter(each, object, rows)
+
+        def original(row: int) -> Original:
+            own_info = {key: values[row] for key, values in info.items()}
+            return Original(copy.deepcopy(rows_in(observations, row)), own_info)
+
+        return np.fromiter(map(original, range(rows)), object, rows)
 
     def fault(self, error: UnfitValue) -> RunError:
         """Make the error for a value that does not fit, naming the env and the step."""

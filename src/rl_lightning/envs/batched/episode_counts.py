@@ -1,6 +1,7 @@
 """One whole episode from each env of a batch, in which all envs have to step together."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.episode_metrics import as_reports
 from rl_lightning.spaces.fields import MASK, Arrays, select
 from rl_lightning.spaces.layout import ORIGINAL, Layout
-from rl_lightning.spaces.values import as_numbers
+from rl_lightning.spaces.values import Array, Rows, as_numbers
 
 _STEPS_BETWEEN_READS = 32
 
@@ -34,7 +35,7 @@ class BatchedEpisodes(EpisodeBatch):
         self._render_mode = render_mode
         self.replays_seeds = isinstance(simulator.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
-    def own(self, array: np.ndarray) -> Any:
+    def own(self, array: np.ndarray) -> Array:
         return self._envs.own(array)
 
     def generators(self, seeds: Sequence[int]) -> Generators:
@@ -79,7 +80,7 @@ class BatchedEpisodes(EpisodeBatch):
             may_go_on = may_go_on and bool((self._running | self._waiting).any())
         return ALL_ROWS if may_go_on else np.zeros(0, int)
 
-    def step_rows(self, rows: Any, values: Any) -> Step:
+    def step_rows(self, rows: Rows, values: Array) -> Step:
         self.draw()
         envs, counted, library = self._envs, self._counted, self._envs.reader.library
         if envs.layout.mask_source is None:
@@ -112,10 +113,10 @@ class BatchedEpisodes(EpisodeBatch):
             self._of_counted(step.observations), rewards, terminated, truncated, None, acted
         )
 
-    def goes_on(self, step: Step) -> Any:
+    def goes_on(self, step: Step) -> Array:
         return self._goes_on
 
-    def _keep_reports(self, is_over: Any, ended: Any, library: Any) -> None:
+    def _keep_reports(self, is_over: Array, ended: Array, library: ModuleType) -> None:
         at_end, so_far = self._envs.take_latest_report(), self._envs.reports_so_far()
         for name, kept in self._reports.items():
             latest = so_far[name][self._counted]

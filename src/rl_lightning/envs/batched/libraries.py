@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.trees import map_leaves
 from rl_lightning.envs.batched import maniskill
 from rl_lightning.envs.batched.vec_env import VecEnvBatch, is_from
 from rl_lightning.envs.make import layers
@@ -52,15 +53,11 @@ def jax_as_tensors(nested: Any) -> Any:
     platforms = ("cpu", "gpu") if torch.cuda.is_available() else ("cpu",)
 
     def converted(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: converted(each) for key, each in value.items()}
-        if type(value) is tuple:
-            return tuple(map(converted, value))
         is_numeric = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
         is_shared = is_numeric and getattr(value.device, "platform", None) in platforms
         return torch.from_dlpack(value) if is_shared else value
 
-    return converted(nested)
+    return map_leaves(converted, nested)
 
 
 def tensors_as_jax(nested: Any) -> Any:
@@ -131,7 +128,9 @@ def why_not_game_scores(env: Any) -> str | None:
     *_, inner = layers(env)
     if _is_ale(inner) and inner.spec is None:
         return "ALE clips rewards unless it is made with reward_clipping=False"
-    settings = inner.config if is_pool(inner) else inner.spec.kwargs if _is_ale(inner) else {}
+    if not (is_pool(inner) or _is_ale(inner)):
+        return None
+    settings = inner.config if is_pool(inner) else inner.spec.kwargs
     for name in ("reward_clip", "reward_clipping", "episodic_life"):
         if settings.get(name):
             return f"{name} is on"

@@ -1,12 +1,11 @@
 """Tests the guess that a simulator resets an ended env within the step, against what it does."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.errors import RunError
-from rl_lightning.spaces.values import library_of
+from rl_lightning.spaces.values import Array, library_of
 
 _DECLARE = 'set metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows'
 _ENOUGH = 32  # steps that follow an end
@@ -20,13 +19,13 @@ class ResetCheck:
     """
 
     def __init__(self) -> None:
-        self._has_ended: Any = None
+        self._has_ended: Array = None
         self._may_end_at_once: bool | None = None
         self._after_end = np.zeros(3)
         """Steps that followed an end: all of them, those that ended again, and those that paid."""
         self._others = np.zeros(3)
 
-    def count(self, ended: Any, rewards: Any) -> list[Any]:
+    def count(self, ended: Array, rewards: Array) -> list[Array]:
         """Count what `judge` needs, in arrays or tensors, from the first step after a reset on.
 
         Takes [steps, envs] and [steps, envs, columns].
@@ -47,10 +46,8 @@ class ResetCheck:
             self._may_end_at_once = bool(counts[6])
         self._after_end += counts[:3]
         self._others += counts[3:6]
-        (steps, ends, payments), (others, other_ends, other_payments) = (
-            self._after_end,
-            self._others,
-        )
+        steps, ends, payments = self._after_end
+        others, other_ends, other_payments = self._others
         if steps < _ENOUGH or self._may_end_at_once:
             return
         if ends > _NEARLY_ALL * steps and other_ends <= others / 3:

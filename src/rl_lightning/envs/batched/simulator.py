@@ -10,6 +10,7 @@ from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.trees import map_leaves
 from rl_lightning.envs.batched import libraries
 from rl_lightning.envs.batched.libraries import (
     is_pool,
@@ -153,7 +154,7 @@ class Simulator:
 
     def reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
         """Reset all envs. Env i gets `seed + i`."""
-        seed %= SEED_LIMIT - self.size  # env i gets seed + i
+        seed %= SEED_LIMIT - self.size
         if is_pool(self.unwrapped):
             self.env = with_seed(self.env, seed)
             return self._reset()
@@ -164,10 +165,8 @@ class Simulator:
         holder, limit = self.holder_of(_CLOCKS), libraries.own_time_limit(self.env)
         if holder is None or not limit or self.has_finite_horizon:
             return
-        clocks, steps = (
-            getattr(holder, _CLOCKS),
-            np.random.default_rng(seed).integers(limit, size=self.size),
-        )
+        clocks = getattr(holder, _CLOCKS)
+        steps = np.random.default_rng(seed).integers(limit, size=self.size)
         setattr(holder, _CLOCKS, self.as_native(steps).to(clocks.dtype))
         self.starts_whole = False
 
@@ -212,12 +211,8 @@ class Simulator:
         """Convert nested arrays to the kind that the simulator takes."""
         if self.device is None:
             return arrays
-        if isinstance(arrays, dict):
-            return {key: self.as_native(each) for key, each in arrays.items()}
-        if isinstance(arrays, tuple):
-            return tuple(map(self.as_native, arrays))
-        # The simulator has imported torch; env workers must not.
-        return sys.modules["torch"].from_numpy(arrays).to(self.device)
+        torch = sys.modules["torch"]  # the simulator has imported it; env workers must not
+        return map_leaves(lambda array: torch.from_numpy(array).to(self.device), arrays)
 
     @property
     def metadata(self) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ from rl_lightning.envs.batched import access, libraries
 from rl_lightning.envs.batched.array_reader import ArrayReader
 from rl_lightning.envs.batched.batched_envs import BatchedEnvs
 from rl_lightning.envs.batched.episode_counts import BatchedEpisodes
-from rl_lightning.envs.batched.simulator import Simulator, is_batch
+from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, is_batch
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import attribute_holder
 from rl_lightning.envs.make import layers, takes_a_size
@@ -138,7 +138,7 @@ class BatchedSource(Source):
             reward_clip=1.0 if libraries.clips_by_default(env) else None,
         )
 
-    def _try_out(self, simulator: Simulator) -> tuple[EnvInfo, Any]:
+    def _try_out(self, simulator: Simulator) -> tuple[EnvInfo, SimulatorStep]:
         observations, info = simulator.reset(0)
         mask_source = find_mask(None, observations, info)
         if mask_source is None and access.has_method(simulator, "action_masks"):

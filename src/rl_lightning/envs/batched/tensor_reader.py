@@ -14,6 +14,7 @@ from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.nesting import pick
+from rl_lightning.spaces.values import Array, Rows
 
 
 class TensorReader(ArrayReader):
@@ -26,7 +27,7 @@ class TensorReader(ArrayReader):
         self._device = device
         self._filled = functools.cache(lambda value: torch.full((size,), value, device=device))
 
-    def own(self, array: Any) -> Tensor:
+    def own(self, array: Array) -> Tensor:
         if isinstance(array, np.ndarray):
             array = torch.from_numpy(array.astype(np.float32) if array.dtype == float else array)
         return array.to(self._device)
@@ -51,7 +52,7 @@ class TensorReader(ArrayReader):
         is_batch = isinstance(rewards, Tensor) and rewards.shape[:1] == (self.size,)
         return self._copy(rewards if is_batch else super().rewards(rewards), torch.float32, -1)
 
-    def field(self, field: Field, observations: Any, rows: Any = ALL_ROWS) -> Tensor:
+    def field(self, field: Field, observations: object, rows: Rows = ALL_ROWS) -> Tensor:
         value, dtype = None, getattr(torch, field.dtype)
         with contextlib.suppress(LookupError, TypeError):
             value = pick(observations, field.path)
@@ -60,7 +61,9 @@ class TensorReader(ArrayReader):
             value = super().field(field, observations)
         return self._copy(value, dtype, *field.shape)
 
-    def finals(self, field: Field, given: Any, rows: Any, is_needed: Any, others: Any) -> Tensor:
+    def finals(
+        self, field: Field, given: object, rows: Rows, is_needed: Array, others: Array
+    ) -> Tensor:
         return self.field(field, given)
 
     def masks(self, masks: Any) -> Tensor:

@@ -41,7 +41,7 @@ class VecEnvBatch(Proxy):
             single_action_space=_action_space(env),
             starts_whole=None if hasattr(env, "reset") else False,
         )
-        self.single_observation_space = _space_of_rows(self._first())
+        self.single_observation_space = space_of_rows(self._first())
 
     @staticmethod
     def accepts(env: Any) -> bool:
@@ -109,7 +109,8 @@ def _action_space(env: Any) -> spaces.Box:
     return spaces.Box(env.action_space.low[0], env.action_space.high[0])
 
 
-def _space_of_rows(rows: Any) -> spaces.Space[Any]:
+def space_of_rows(rows: Any) -> spaces.Space[Any]:
+    """Return an unbounded space for one row of a batch of observations."""
     if isinstance(rows, Mapping):
-        return spaces.Dict({key: _space_of_rows(each) for key, each in rows.items()})
+        return spaces.Dict({key: space_of_rows(each) for key, each in rows.items()})
     return spaces.Box(-np.inf, np.inf, tuple(rows.shape[1:]))

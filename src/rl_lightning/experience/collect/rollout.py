@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from rl_lightning.actors import Actor, Noise
 from rl_lightning.core.errors import diverged
+from rl_lightning.core.trees import map_leaves
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.functional.by_device import rows_that_are_set, rows_that_may_be_set
 from rl_lightning.gate import Gate, without_originals
@@ -69,15 +69,10 @@ class Rollout:
 
     def to(self, device: torch.device) -> "Rollout":
         """Return the rollout on another device."""
-
-        def moved(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: each.to(device) for key, each in value.items()}
-            return value.to(device) if isinstance(value, Tensor) else value
-
         if self.rewards.device == device:
             return self
-        return Rollout(**{name: moved(value) for name, value in vars(self).items()})
+        moved = map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, vars(self))
+        return Rollout(**moved)
 
 
 def rollout_of_team(rollout: Rollout, index: int, place: Place) -> Rollout:

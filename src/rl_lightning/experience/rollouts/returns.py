@@ -1,5 +1,6 @@
 """Computing returns: one batched pass adds values, advantages and log-probabilities."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ class Returns:
         self._discounted_sums = torch.zeros(
             envs, len(streams.names), dtype=widest_float(self._device), device=self._device
         )
+        self._highest_reward = torch.tensor(-math.inf, device=self._device)
         self._graph: Callable[..., Any] | None = None
 
     def use_graphs(self, graphed: Graphed) -> None:
@@ -230,6 +232,9 @@ class Returns:
         ).view_as(values)
         targets = advantages + values
         columns = {"advantages": streams.join(advantages), "targets": targets}
+        if not streams.are_named and rollout.durations is None:
+            # Standardised, the critic's errors would move the policy as far as real advantages do.
+            columns["advantages"] *= ~self._is_flawless(rewards, terminated, valid)
         rewards = rewards.view_as(values)
         if (rows := rollout.valid_rows()) is not None:
             rewards, values, advantages, targets = (
@@ -249,6 +254,18 @@ class Returns:
                 metrics |= dict(zip(names, column, strict=True))
         return columns, metrics
 
+    def _is_flawless(self, rewards: Tensor, terminated: Tensor, valid: Tensor | None) -> Tensor:
+        """Return whether no action is known to do better than those of this rollout.
+
+        That holds where no episode terminated, and each step paid the highest reward seen so far.
+        Unless that reward is positive, an episode's end or a search for more may be worth as much.
+        """
+        highest = self._highest_reward.clamp_(min=rewards.amax())
+        falls_short = (rewards < highest) | terminated
+        if valid is not None:
+            falls_short &= valid[..., None]
+        return (highest > 0) & ~falls_short.any()
+
     def snapshot(self) -> dict[str, Any]:
         """Return what it carries between rollouts, for a checkpoint."""
         starting, memories = self._carried
@@ -256,6 +273,7 @@ class Returns:
             "memories": {name: state.to("cpu", copy=True) for name, state in memories.items()},
             "starting": starting.numpy(force=True).copy(),
             "discounted_sums": self._discounted_sums.numpy(force=True).copy(),
+            "highest_reward": float(self._highest_reward),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -263,6 +281,7 @@ class Returns:
         memories = {name: each.to(self._device) for name, each in state["memories"].items()}
         self._carried = _Carried(torch.tensor(state["starting"]).to(self._device), memories)
         self._discounted_sums.copy_(torch.tensor(state["discounted_sums"]))
+        self._highest_reward.fill_(state["highest_reward"])
 
 
 def next_valid_rows(valid: Tensor) -> Tensor:
