@@ -7,8 +7,7 @@ from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, Po
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.replay.batch import ReplayBatch
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.experience.rollouts.objectives import Prediction
+from rl_lightning.experience.rollouts.batches import Prediction, RolloutBatch
 from rl_lightning.networks.distributions import Categorical, Distribution, Gaussian, hide_illegal
 from rl_lightning.networks.freezing import call_frozen, frozen_copy, move_towards, polyak_update
 from rl_lightning.networks.heads import (

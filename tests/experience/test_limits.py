@@ -13,8 +13,7 @@ from rl_lightning import A2C, PPO, SAC, InputError, evaluate, train
 from rl_lightning.analysis import compare, find_runs
 from rl_lightning.evaluation.score import rank
 from rl_lightning.experience.limits import Limits
-from rl_lightning.runs.advice import Evidence, over_the_limits
-from rl_lightning.runs.curves import History
+from rl_lightning.runs.advice import Evidence, History, over_the_limits
 from rl_lightning.runs.tracking.store import open_store
 from rl_lightning.sweep import Sweep, run_sweep
 from tests import toys

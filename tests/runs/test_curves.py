@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from rl_lightning.runs.curves import History
+from rl_lightning.runs.advice import History
 
 NAME = "policy/entropy"
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
+from rl_lightning.algorithms.building import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import OnPolicy
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
@@ -17,8 +17,8 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
+from rl_lightning.experience.rollouts.batches import RolloutBatch
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.functional.losses import policy_gradient_loss, value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.normalization import Tensors

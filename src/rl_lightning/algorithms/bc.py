@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.building import refuse_critic_settings, refuse_non_default
-from rl_lightning.algorithms.defaults import UNIT_FREE_NETWORK
+from rl_lightning.algorithms.building import (
+    UNIT_FREE_NETWORK,
+    refuse_critic_settings,
+    refuse_non_default,
+)
 from rl_lightning.algorithms.offline import OFFLINE_EVALUATION, OFFLINE_RUNTIME, Offline
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, NonNegative

@@ -1,4 +1,4 @@
-"""Sharing out the `network` group between actor and critic, and refusing what does not apply."""
+"""What algorithms share as they are built: default settings, and the `network` group's checks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +10,19 @@ from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.engine.config import OptimizerConfig
 from rl_lightning.envs.source import EnvInfo
+from rl_lightning.experience.replay.config import ReplayConfig
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import CriticSpec
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import Field
 
+UNIT_FREE_NETWORK = NetworkConfig(normalize_observations=True, unit_free=True)
+VALUE_NETWORK = replace(
+    UNIT_FREE_NETWORK, hidden_sizes=(128, 128), activation="relu", initialization="torch"
+)
+DECAYING_LR = OptimizerConfig(lr=Schedule(start=1e-3, end=0.0))
+ACTOR_CRITIC_LR = OptimizerConfig(lr=Schedule(start=1e-3, end=1e-4))
+ACTOR_CRITIC_REPLAY = ReplayConfig(batch_size=128, steps=8, updates=8)
 OF_POLICY_GRADIENTS = ("initial_action", "initial_std")
 """Keys of `network`."""
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
+    DECAYING_LR,
+    VALUE_NETWORK,
     check_epsilon,
     refuse_critic_settings,
     why_not_one_choice,
 )
-from rl_lightning.algorithms.defaults import DECAYING_LR, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import OffPolicy
 from rl_lightning.core.schedules import Schedule, crossings
 from rl_lightning.core.validation import Count, FixedOnOrOff, Fraction, Positive, PositiveFraction

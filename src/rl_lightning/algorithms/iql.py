@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from rl_lightning.algorithms.building import (
+    VALUE_NETWORK,
     collected,
     refuse_non_default,
     refuse_q_critic_settings,
     split_actor_critic,
 )
-from rl_lightning.algorithms.defaults import VALUE_NETWORK
 from rl_lightning.algorithms.offline import OFFLINE_RUNTIME, Offline
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (

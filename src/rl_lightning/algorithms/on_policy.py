@@ -25,12 +25,10 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.experience.augmentation import images_to_shift
 from rl_lightning.experience.limits import settled_share
 from rl_lightning.experience.logged.config import ImitationConfig
+from rl_lightning.experience.rollouts.batches import Objective, Prediction, RolloutBatch
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.experience.rollouts.objectives import Objective, Prediction
-from rl_lightning.experience.rollouts.returns import Returns
-from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.experience.rollouts.returns import Returns, RewardStreams
 from rl_lightning.experience.symmetry import Symmetry, SymmetryFunction
 from rl_lightning.networks.config import LOG_STD_BOUNDS, NetworkConfig
 from rl_lightning.networks.critics import ValueCritic

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
+from rl_lightning.algorithms.building import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.objectives.distillation import Distillation, TeacherConfig
 from rl_lightning.algorithms.objectives.kl import KLConfig, KLPenalty
 from rl_lightning.algorithms.on_policy import OnPolicy
@@ -24,8 +24,8 @@ from rl_lightning.engine.config import OptimizerConfig, RuntimeConfig
 from rl_lightning.envs.config import EnvLike
 from rl_lightning.evaluation.config import CostLimits, EvaluationConfig
 from rl_lightning.experience.logged.config import ImitationConfig
+from rl_lightning.experience.rollouts.batches import RolloutBatch
 from rl_lightning.experience.rollouts.config import RewardStream, RolloutConfig
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch
 from rl_lightning.experience.symmetry import SymmetryFunction
 from rl_lightning.functional.losses import (
     approximate_kl,

@@ -6,13 +6,14 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from rl_lightning.algorithms.building import (
+    DECAYING_LR,
     OF_POLICY_GRADIENTS,
+    UNIT_FREE_NETWORK,
     check_epsilon,
     refuse_critic_settings,
     refuse_non_default,
     why_not_one_choice,
 )
-from rl_lightning.algorithms.defaults import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.on_policy import inference
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fraction
@@ -22,11 +23,10 @@ from rl_lightning.envs.config import EnvLike
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.experience.augmentation import images_to_shift
+from rl_lightning.experience.rollouts.batches import RolloutBatch
 from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.dataset import RolloutDataset, check_sizes
-from rl_lightning.experience.rollouts.minibatches import RolloutBatch
-from rl_lightning.experience.rollouts.returns import Returns
-from rl_lightning.experience.rollouts.streams import RewardStreams
+from rl_lightning.experience.rollouts.returns import Returns, RewardStreams
 from rl_lightning.functional.losses import value_loss
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import GreedyValue

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import VALUE_NETWORK
+from rl_lightning.algorithms.building import VALUE_NETWORK
 from rl_lightning.algorithms.dqn import DQN
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count

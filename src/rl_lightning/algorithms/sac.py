@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.algorithms.defaults import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.building import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
 from rl_lightning.algorithms.objectives.cost_critics import CostCritics
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.validation import (

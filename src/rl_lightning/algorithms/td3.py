@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.defaults import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
+from rl_lightning.algorithms.building import ACTOR_CRITIC_LR, ACTOR_CRITIC_REPLAY, VALUE_NETWORK
 from rl_lightning.algorithms.off_policy import ContinuousControl
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (

@@ -1,9 +1,10 @@
-"""Runs grouped by their settings, and ranked."""
+"""Comparing groups of runs: on each environment, and across all of them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from rl_lightning.analysis.grouping import (
     differences,
     group_settings,
     label,
+    varying_beside,
     with_later_settings,
 )
 from rl_lightning.analysis.logged_run import (
@@ -34,6 +36,7 @@ from rl_lightning.evaluation.score import limits_first
 from rl_lightning.runs.tracking.tags import resume_changes
 
 ENOUGH_SEEDS = 5
+SCALE = "On each environment 1 is the best run, and 0 is the worst or, if lower, random play."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,3 +243,54 @@ def compare(
         _compare_on(name, [run for run in runs if run.environment == name], threshold, metric)
         for name in sorted({run.environment for run in runs})
     ]
+
+
+class Overall(NamedTuple):
+    """One config's score over several environments."""
+
+    label: str
+    groups: tuple[Group, ...]
+    """One for each environment."""
+    seeds: int
+    """How many runs count on each."""
+    score: Estimate
+    """The interquartile mean of their normalised scores, with seeds resampled within each."""
+
+
+def _normalised(comparison: Comparison, group: Group, seeds: int) -> np.ndarray:
+    metric = comparison.ranked_by
+    scores = np.concatenate([each.finals(metric) for each in comparison.groups])
+    random = comparison.baselines(metric).get("random")
+    low, high = min(scores.min(), random.value if random else np.inf), scores.max()
+    first = sorted(group.runs, key=lambda run: (run.seed or "").zfill(10))[:seeds]
+    finals = np.array([run.final(metric) for run in first])
+    return (finals - low) / (high - low) if high > low else np.full(seeds, float(not random))
+
+
+def _pooled(*samples: np.ndarray) -> np.ndarray:
+    return interquartile_mean(np.concatenate(samples, axis=-1))
+
+
+def across_environments(comparisons: Sequence[Comparison]) -> list[Overall]:
+    """Return the configs that ran on every environment, best first, each on equally many seeds.
+
+    A config is an algorithm with the settings that tell it from its rivals on some environment.
+    """
+    comparisons = [each for each in comparisons if each.groups]
+    telling: dict[str | None, set[str]] = defaultdict(lambda: {"algorithm"})
+    for each in comparisons:
+        everyone = [group.settings for group in each.groups]
+        for own in everyone:
+            telling[own.get("algorithm")].update(varying_beside(own, everyone))
+    configs: dict[tuple[tuple[str, str], ...], list[Group]] = defaultdict(list)
+    for group in (group for each in comparisons for group in each.groups):
+        keys = telling[group.settings.get("algorithm")]
+        configs[tuple(sorted(x for x in group.settings.items() if x[0] in keys))].append(group)
+    whole = {key: groups for key, groups in configs.items() if len(groups) == len(comparisons) > 1}
+    seeds = min((len(group.runs) for groups in whole.values() for group in groups), default=0)
+    overall = []
+    for key, groups in whole.items():
+        samples = (_normalised(*pair, seeds) for pair in zip(comparisons, groups, strict=True))
+        name = label(dict(key), [*map(dict, whole)])
+        overall.append(Overall(name, tuple(groups), seeds, estimate(_pooled, *samples)))
+    return sorted(overall, key=lambda each: -each.score.value)

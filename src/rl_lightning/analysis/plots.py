@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from rl_lightning.analysis.across import SCALE, Overall, across_environments
-from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.comparison import SCALE, Comparison, Group, Overall, across_environments
 from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, curve_names
 from rl_lightning.analysis.statistics import bootstrap_interval, interquartile_mean
 from rl_lightning.core.output import format_return

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.analysis.across import SCALE, across_environments
-from rl_lightning.analysis.comparison import Comparison, Group
+from rl_lightning.analysis.comparison import SCALE, Comparison, Group, across_environments
 from rl_lightning.analysis.logged_run import MEAN_RETURN, SUCCESS_RATE, metric_title
 from rl_lightning.analysis.statistics import Estimate
 from rl_lightning.core.output import format_return

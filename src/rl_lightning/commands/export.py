@@ -157,7 +157,7 @@ def main(argv: list[str]) -> int:
         from rl_lightning.checkpoints.loading import policy_in
         from rl_lightning.checkpoints.saved_settings import environment_name
         from rl_lightning.export.mlflow_model import log_model
-        from rl_lightning.runs.origin import Origin
+        from rl_lightning.runs.resuming import Origin
 
         checkpoint = read_checkpoint(options.ckpt_path)
         policy = policy_in(checkpoint, options.ckpt_path, trust_code=options.trust_code)

@@ -29,7 +29,7 @@ from rl_lightning.envs.config import EnvConfig
 from rl_lightning.evaluation.config import EvaluationConfig
 from rl_lightning.networks.freezing import reset_targets
 from rl_lightning.runs.callbacks.saving import AtomicCheckpointIO
-from rl_lightning.runs.origin import RUN_KEY
+from rl_lightning.runs.resuming import RUN_KEY
 from rl_lightning.settings.merge import merge
 from rl_lightning.spaces.description import Spaces
 from rl_lightning.spaces.fields import Field

@@ -59,13 +59,13 @@ from rl_lightning.engine.trainer_setup import (
 from rl_lightning.engine.updaters import Fit
 from rl_lightning.envs.batched.source import BatchedSource
 from rl_lightning.envs.config import EnvLike, as_env_config, beside_controller
-from rl_lightning.envs.handle import TrainingEnvs
+from rl_lightning.envs.env_batch import TrainingEnvs
 from rl_lightning.envs.placement import simulators_on
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.evaluation.config import EvaluationConfig, with_limits
 from rl_lightning.experience.collect.collector import Collector
-from rl_lightning.experience.collect.paths import describe_path
 from rl_lightning.experience.collect.real_time import RealTimeCollector
+from rl_lightning.experience.collect.rollout import describe_path
 from rl_lightning.experience.iterations import IterationDataset, WholeEpochs
 from rl_lightning.experience.limits import Limits
 from rl_lightning.fast.acting import is_small

@@ -1,10 +1,12 @@
 """What an environment is like, and what training, evaluation and `check` ask of any kind."""
 
 import dataclasses
+import functools
 import math
+import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +17,6 @@ import numpy as np
 from rl_lightning.actors import Actor, LearningActor
 from rl_lightning.core.errors import InputError, RunError, describe_error
 from rl_lightning.core.validation import SettingError, suggestion
-from rl_lightning.envs.checksums import table_checksums
 from rl_lightning.envs.compiled.interface import CompiledEnv
 from rl_lightning.envs.config import EnvConfig, PlayerConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, attribute_holder
@@ -35,6 +36,7 @@ from rl_lightning.spaces.fields import CONTROLLER, MASK, PREVIOUS, Field
 from rl_lightning.spaces.layout import Layout, MaskSource
 from rl_lightning.spaces.observations import describe_observations
 
+_DEEPEST, _MOST_ITEMS = 6, 2_000
 T = TypeVar("T")
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
@@ -45,6 +47,29 @@ SEED_LIMIT = 2**31
 
 ActorLoader = Callable[[PlayerConfig], LearningActor]
 """Gives the actor in a player's checkpoint."""
+
+
+def table_checksums(value: Any, key: str, depth: int = _DEEPEST) -> Iterator[tuple[str, int]]:
+    """Yield a checksum of each table in a value, with its dotted key and its type."""
+    if (pandas := sys.modules.get("pandas")) is None or not depth:
+        return
+    if isinstance(value, pandas.DataFrame | pandas.Series):
+        table = pandas.DataFrame(value)
+        try:
+            rows = pandas.util.hash_pandas_object(table)
+        except TypeError:  # cells such as lists
+            rows = pandas.util.hash_pandas_object(table.astype(str))
+        names = zlib.crc32(repr([*map(str, table.columns)]).encode())
+        yield f"{key} ({type(value).__name__})", zlib.crc32(rows.to_numpy().tobytes(), names)
+        return
+    if isinstance(value, functools.partial):
+        value = dict(enumerate(value.args)) | value.keywords
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, Mapping | list | tuple) and len(value) <= _MOST_ITEMS:
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for name, item in items:
+            yield from table_checksums(item, f"{key}.{name}", depth - 1)
 
 
 class ObservationGroups(NamedTuple):

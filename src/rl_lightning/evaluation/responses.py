@@ -1,12 +1,15 @@
-"""How a variable follows its reference: overshoot, settling time and steady error."""
+"""How players follow a reference: overshoot, settling time and steady error, and a picture."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from rl_lightning.core.atomic import replacing
+from rl_lightning.core.tables import as_label
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult
@@ -23,6 +26,7 @@ References = Mapping[str, str | float]
 _BAND = 0.02  # of the step's size, within which a response has settled
 _FEWEST_SAMPLES = 10  # for which a reference has to hold, to count as a step
 _OF_OBSERVATION = "observation."
+_EPISODES = 3
 
 
 def references_of(env: EnvConfig, config: EvaluationConfig) -> References:
@@ -138,3 +142,28 @@ def describe_responses(scores: Mapping[str, Score]) -> str:
             )
             lines.append(f"{name}, {player}: {', '.join(figures)}")
     return "\n".join(lines)
+
+
+def draw_responses(scores: Mapping[str, Score], path: Path) -> None:
+    """Draw a row for each variable, over the first player's worst, median and best episodes."""
+    from matplotlib.figure import Figure
+
+    own = next(iter(scores.values()))
+    from_worst = np.argsort(own.returns)
+    places = np.linspace(0, len(from_worst) - 1, _EPISODES).round().astype(int)
+    shown = dict(zip(from_worst[places], ("worst", "median", "best"), strict=True))
+    names = list(own.episodes[0].responses)
+    figure = Figure((4.5 * len(shown), 0.6 + 2.8 * len(names)), layout="constrained")
+    for row, name in zip(
+        figure.subplots(len(names), len(shown), squeeze=False), names, strict=True
+    ):
+        for axes, (index, title) in zip(row, shown.items(), strict=True):
+            times, _, wanted = own.episodes[index].responses[name].T
+            axes.step(times, wanted, "--", color="grey", label="reference")
+            for player, score in scores.items():
+                axes.plot(*score.episodes[index].responses[name].T[:2], label=as_label(player))
+            axes.set(xlabel="time", title=f"The policy's {title} episode")
+        row[0].set_ylabel(as_label(name))
+    figure.axes[0].legend()
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.signals import Halted
-from rl_lightning.envs.handle import TrainingEnvs
+from rl_lightning.envs.env_batch import TrainingEnvs
 
 Batch = TypeVar("Batch")
 

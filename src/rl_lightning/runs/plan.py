@@ -22,10 +22,11 @@ from rl_lightning.engine.algorithm import Algorithm
 from rl_lightning.envs.placement import simulators_on
 from rl_lightning.runs.folder import BEST, LAST, ROOT
 from rl_lightning.runs.hardware import known_device
-from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.parent import Notes, Parent, prepare_fine_tuning
 from rl_lightning.runs.resuming import (
     INCIDENTAL,
+    RUN_KEY,
+    Origin,
     chosen_keys,
     is_same_source,
     latest_like,

@@ -27,8 +27,7 @@ from rl_lightning.core.validation import flatten
 from rl_lightning.runs.folder import BEST, LAST, ROOT, folder_name
 from rl_lightning.runs.tracking import store
 from rl_lightning.runs.tracking.experiments import experiment_id
-from rl_lightning.sweep.executor import Ask, Executor, Lost, Stopped, outcome_of
-from rl_lightning.sweep.job import Job
+from rl_lightning.sweep.executor import Ask, Executor, Job, Lost, Stopped, outcome_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

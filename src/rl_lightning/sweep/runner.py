@@ -27,8 +27,7 @@ from rl_lightning.sweep.definition import (
     digest,
     grid_points,
 )
-from rl_lightning.sweep.executor import Executor, Lost
-from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
+from rl_lightning.sweep.executor import EpochReport, Executor, Job, Lost, metrics_prefix
 from rl_lightning.sweep.parent_run import ParentRun
 from rl_lightning.sweep.status_lines import StatusLines
 
@@ -101,7 +100,7 @@ class StoredRun(NamedTuple):
         """Return its last.ckpt, or None if it saved nothing yet, or did so on another machine."""
         if self.folder is None or not (path := Path(self.folder, LAST)).is_file():
             return None
-        from rl_lightning.runs.origin import Origin  # it imports torch
+        from rl_lightning.runs.resuming import Origin  # it imports torch
 
         try:
             return path if self.run_id in Origin.read(path).ids else None

@@ -31,8 +31,7 @@ from rl_lightning.runs.tracking.store import configure_mlflow, open_store, store
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.settings.merge import merge
 from rl_lightning.sweep.definition import Point, Sweep, corners, describe_point, digest, grid_points
-from rl_lightning.sweep.executor import Executor, Processes
-from rl_lightning.sweep.job import GpuPool, Overview
+from rl_lightning.sweep.executor import Executor, GpuPool, Overview, Processes
 from rl_lightning.sweep.parent_run import (
     FINGERPRINT_TAG,
     ParentRun,

@@ -21,8 +21,7 @@ from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import open_store, store_errors
 from rl_lightning.runs.tracking.tags import valid_name
 from rl_lightning.runs.training import Outcome, train
-from rl_lightning.sweep.executor import Ask, Stopped
-from rl_lightning.sweep.job import EpochReport, Job, metrics_prefix
+from rl_lightning.sweep.executor import Ask, EpochReport, Job, Stopped, metrics_prefix
 
 
 class InSweep(Callback):

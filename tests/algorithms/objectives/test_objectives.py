@@ -4,7 +4,7 @@ import torch
 from rl_lightning import DQN, PPO, KLConfig, NetworkConfig, load_policy
 from rl_lightning.algorithms.objectives.curiosity import Curiosity
 from rl_lightning.algorithms.objectives.kl import KLPenalty
-from rl_lightning.experience.rollouts.objectives import Prediction
+from rl_lightning.experience.rollouts.batches import Prediction
 from rl_lightning.spaces.fields import Field
 from tests import toys
 from tests.algorithms.running import fit, small, toy

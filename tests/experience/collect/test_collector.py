@@ -4,7 +4,7 @@ import torch
 
 from rl_lightning import DQN, PPO, QRDQN, SAC, TD3
 from rl_lightning.envs.compiled.classic_control import CLASSIC_CONTROL
-from rl_lightning.experience.collect import paths as module
+from rl_lightning.experience.collect import rollout as module
 from rl_lightning.experience.collect.collector import Collector
 from tests import toys
 from tests.algorithms.running import small, toy

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rl_lightning.experience.rollouts.objectives import Novelty, Prediction
+from rl_lightning.experience.rollouts.batches import Novelty, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.encoders import Preparation
 from rl_lightning.networks.network import Network

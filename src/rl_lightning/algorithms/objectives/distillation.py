@@ -10,7 +10,7 @@ from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import Fixed, NonNegative, SettingError, group
 from rl_lightning.envs.source import EnvInfo
-from rl_lightning.experience.rollouts.objectives import Experience, Objective, Prediction
+from rl_lightning.experience.rollouts.batches import Experience, Objective, Prediction
 from rl_lightning.networks.normalization import Tensors
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.description import TO_TEACH

@@ -11,7 +11,7 @@ from rl_lightning.experience.logged.config import ImitationConfig
 from rl_lightning.experience.logged.formats import open_logs
 from rl_lightning.experience.logged.reading import read_steps
 from rl_lightning.experience.logged.steps import LoggedSteps
-from rl_lightning.experience.rollouts.objectives import Experience, Imitation, Objective, Prediction
+from rl_lightning.experience.rollouts.batches import Experience, Imitation, Objective, Prediction
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.networks.critics import action_features
 from rl_lightning.networks.network import Network

@@ -11,7 +11,7 @@ from rl_lightning.core.validation import (
     SettingError,
     group,
 )
-from rl_lightning.experience.rollouts.objectives import Experience, Objective, Prediction
+from rl_lightning.experience.rollouts.batches import Experience, Objective, Prediction
 from rl_lightning.networks.distributions import Distribution
 from rl_lightning.networks.normalization import Tensors
 

@@ -10,8 +10,7 @@ from rl_lightning.core.errors import InputError, import_extra
 from rl_lightning.core.validation import SettingError, flatten, suggestion
 from rl_lightning.envs.backends.task import quietly, task_name
 from rl_lightning.envs.batched.libraries import jax_as_tensors, tensors_as_jax
-from rl_lightning.envs.batched.proxy import Proxy
-from rl_lightning.envs.batched.vec_env import action_box, space_of_rows
+from rl_lightning.envs.batched.vec_env import Proxy, action_box, space_of_rows
 
 _FINAL, _PRIVILEGED = "final_obs", "privileged_state"
 

@@ -9,8 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.components import import_module
 from rl_lightning.core.validation import SettingError, flatten, suggestion
-from rl_lightning.envs.batched.proxy import Proxy
-from rl_lightning.envs.batched.vec_env import action_box
+from rl_lightning.envs.batched.vec_env import Proxy, action_box
 
 
 def quietly() -> contextlib.AbstractContextManager[Any]:

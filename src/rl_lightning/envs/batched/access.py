@@ -8,9 +8,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core.errors import InputError
 from rl_lightning.envs.batched.libraries import task_of
-from rl_lightning.envs.batched.proxy import Proxy
 from rl_lightning.envs.batched.simulator import Simulator
-from rl_lightning.envs.batched.vec_env import is_from
+from rl_lightning.envs.batched.vec_env import Proxy, is_from
 from rl_lightning.envs.env_batch import called
 from rl_lightning.envs.make import layers
 from rl_lightning.envs.single.state import env_state, has_state_hook, set_env_state, why_inexact

@@ -11,10 +11,9 @@ from gymnasium.vector import AutoresetMode
 
 from rl_lightning.core.errors import RunError, diverged
 from rl_lightning.envs.batched import access
-from rl_lightning.envs.batched.array_reader import ALL_ROWS, ArrayReader
+from rl_lightning.envs.batched.readers import ALL_ROWS, ArrayReader, TaskLog, TensorReader
 from rl_lightning.envs.batched.reset_check import ResetCheck
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, is_per_env
-from rl_lightning.envs.batched.tensor_reader import TaskLog, TensorReader
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.envs.episode_metrics import Columns, Report, as_reports, metric_names
 from rl_lightning.envs.make import env_fault, exit_fault

@@ -9,8 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.actors import BatchDraws, Generators
 from rl_lightning.core.randomness import DeviceRng
-from rl_lightning.envs.batched.array_reader import ALL_ROWS
 from rl_lightning.envs.batched.batched_envs import BatchedEnvs
+from rl_lightning.envs.batched.readers import ALL_ROWS
 from rl_lightning.envs.env_batch import EpisodeBatch, EpisodeResult, Step
 from rl_lightning.envs.episode_metrics import as_reports
 from rl_lightning.spaces.fields import MASK, Arrays, select

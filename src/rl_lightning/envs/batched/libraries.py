@@ -6,11 +6,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
+from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.trees import map_leaves
-from rl_lightning.envs.batched import maniskill
 from rl_lightning.envs.batched.vec_env import VecEnvBatch, is_from
+from rl_lightning.envs.episode_metrics import SUCCESS_KEY
 from rl_lightning.envs.make import layers
 
 _POOL_RENDERING = "_render_"
@@ -29,7 +31,7 @@ def as_standard_batch(env: Any) -> Any:
     """Wrap ManiSkill's and rsl_rl's batches so that they follow Gymnasium's interface."""
     *_, inner = layers(env)
     if is_from(inner, "mani_skill"):
-        return maniskill.as_batch(env)
+        return _maniskill_as_batch(env)
     return VecEnvBatch(env) if VecEnvBatch.accepts(env) else env
 
 
@@ -151,3 +153,30 @@ def own_time_limit(env: Any) -> int | None:
     if (spec := getattr(inner, "spec", None)) is not None:
         return spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
     return None
+
+
+class _SuccessGoesOn(gymnasium.Wrapper):
+    """Each step near the goal is paid, so if success ended an episode, hovering would pay more."""
+
+    _has_succeeded: Any = False
+
+    def step(self, action: Any) -> Any:
+        observations, rewards, terminated, truncated, info = self.env.step(action)
+        if (success := info.get("success")) is not None:
+            self._has_succeeded = success | ((info["elapsed_steps"] > 1) & self._has_succeeded)
+            info[SUCCESS_KEY] = self._has_succeeded
+            terminated = info["fail"].clone() if "fail" in info else terminated & ~success
+        return observations, rewards, terminated, truncated, info
+
+
+def _maniskill_as_batch(env: Any) -> Any:
+    """Wrap a ManiSkill task as a batch that resets itself, and that success does not end."""
+    *_, inner = layers(env)
+    if not isinstance(inner, VectorEnv):  # it never resets an env
+        env = inner = import_object("mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv")(env)
+    task = inner._env
+    if not isinstance(task, _SuccessGoesOn):
+        inner._env = _SuccessGoesOn(task)
+    limits = (vars(layer).get("_max_episode_steps") for layer in layers(task))
+    inner.max_episode_length = next(filter(None, limits), None)
+    return env

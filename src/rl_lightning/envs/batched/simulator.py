@@ -18,8 +18,7 @@ from rl_lightning.envs.batched.libraries import (
     tensors_as_jax,
     with_seed,
 )
-from rl_lightning.envs.batched.proxy import Proxy
-from rl_lightning.envs.batched.vec_env import VecEnvBatch
+from rl_lightning.envs.batched.vec_env import Proxy, VecEnvBatch
 from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import exit_fault, layers
 from rl_lightning.envs.reuse import put_back

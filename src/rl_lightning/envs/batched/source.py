@@ -14,9 +14,9 @@ from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import InputError
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.batched import access, libraries
-from rl_lightning.envs.batched.array_reader import ArrayReader
 from rl_lightning.envs.batched.batched_envs import BatchedEnvs
 from rl_lightning.envs.batched.episode_counts import BatchedEpisodes
+from rl_lightning.envs.batched.readers import ArrayReader
 from rl_lightning.envs.batched.simulator import Simulator, SimulatorStep, is_batch
 from rl_lightning.envs.config import EnvConfig
 from rl_lightning.envs.env_batch import attribute_holder
@@ -123,7 +123,7 @@ class BatchedSource(Source):
         return replace(
             about,
             reward_size=outcome.rewards.shape[1],
-            info_keys=tuple(outcome.info | outcome.final_info),
+            info_keys=tuple({**outcome.info, **outcome.final_info}),
             max_episode_steps=limit,
             not_compiled_because="the simulator steps its own batch",
             inexact_because=access.why_batch_inexact(env),

@@ -1,4 +1,4 @@
-"""Batches in rsl_rl's style, and others from before Gymnasium, as Gymnasium's."""
+"""Adapters for batches, among them those in rsl_rl's style and others from before Gymnasium."""
 
 import inspect
 import sys
@@ -8,10 +8,26 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_lightning.envs.batched.proxy import Proxy
-
 _PRIVILEGED = "critic"
 _WIDEST_RANGE = 10.0
+
+
+class Proxy:
+    """A wrapper that reads and sets on its env any attribute that it lacks itself."""
+
+    env: Any
+
+    def __init__(self, env: Any, **own: Any) -> None:
+        vars(self).update(own, env=env)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("env"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.env, name, value)
 
 
 def action_box(size: int, clip: float | None) -> spaces.Box:

@@ -15,8 +15,7 @@ from rl_lightning.core.threads import Worker
 from rl_lightning.envs.single.pacing import LATE_SHARE
 from rl_lightning.envs.source import EnvInfo
 from rl_lightning.experience.collect.collector import Collector
-from rl_lightning.experience.collect.paths import make_actor
-from rl_lightning.experience.collect.rollout import Rollout
+from rl_lightning.experience.collect.rollout import Rollout, make_actor
 from rl_lightning.experience.iterations import Mean
 from rl_lightning.networks.customization import computed_weights
 from rl_lightning.networks.policy import Policy, PolicyActor

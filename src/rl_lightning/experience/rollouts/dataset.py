@@ -19,13 +19,13 @@ from rl_lightning.experience.augmentation import RandomShifts
 from rl_lightning.experience.collect.collector import Collector
 from rl_lightning.experience.collect.rollout import Rollout, rollout_of_team
 from rl_lightning.experience.iterations import Graphed, IterationDataset
-from rl_lightning.experience.rollouts.config import RolloutConfig
-from rl_lightning.experience.rollouts.minibatches import (
+from rl_lightning.experience.rollouts.batches import (
     RolloutBatch,
     Samples,
     minibatches,
     repeated,
 )
+from rl_lightning.experience.rollouts.config import RolloutConfig
 from rl_lightning.experience.rollouts.returns import Returns
 from rl_lightning.experience.symmetry import Symmetry
 from rl_lightning.networks.config import NetworkConfig

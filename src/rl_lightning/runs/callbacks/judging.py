@@ -26,16 +26,15 @@ from rl_lightning.evaluation.judgement import (
     plan_by_steps,
     steps_to_judge,
 )
+from rl_lightning.evaluation.responses import draw_responses
 from rl_lightning.networks.policy import Policy
-from rl_lightning.runs.advice import Evidence, advise, has_learned, over_limits_in_training
+from rl_lightning.runs.advice import Evidence, History, advise, has_learned, over_limits_in_training
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.saving import RunCheckpoints
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
-from rl_lightning.runs.curves import History
 from rl_lightning.runs.ending import scores_to_log
 from rl_lightning.runs.folder import BEST, RESPONSES
-from rl_lightning.runs.origin import RUN_KEY
-from rl_lightning.runs.response_plot import draw_responses
+from rl_lightning.runs.resuming import RUN_KEY
 from rl_lightning.runs.tracking.logger import RunLogger
 
 log = logging.getLogger(__name__)

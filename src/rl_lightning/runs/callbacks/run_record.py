@@ -27,8 +27,8 @@ from rl_lightning.runs.folder import (
     run_folder_of,
     save_traceback,
 )
-from rl_lightning.runs.origin import RUN_KEY, Origin
 from rl_lightning.runs.plan import Plan
+from rl_lightning.runs.resuming import RUN_KEY, Origin
 from rl_lightning.runs.tracking.experiments import link_folder
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.outages import outage_seconds

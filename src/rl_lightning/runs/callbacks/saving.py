@@ -23,7 +23,7 @@ from rl_lightning.evaluation.score import rank
 from rl_lightning.runs.callbacks.run_record import RunRecord
 from rl_lightning.runs.callbacks.stopping import StopOnSignal
 from rl_lightning.runs.folder import BEST, LAST
-from rl_lightning.runs.origin import EVALUATION_KEY, Origin
+from rl_lightning.runs.resuming import EVALUATION_KEY, Origin
 
 EvalMetrics = dict[str, float]
 """The metrics of one evaluation, by their names under `eval/`."""

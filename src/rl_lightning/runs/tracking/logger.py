@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import Logger
 from rl_lightning.core.errors import RunError
 from rl_lightning.core.validation import flatten
 from rl_lightning.runs.folder import METRICS, ROOT
-from rl_lightning.runs.origin import Origin
+from rl_lightning.runs.resuming import Origin
 from rl_lightning.runs.tracking.experiments import (
     active_run,
     chosen_experiment,

@@ -1,6 +1,6 @@
 import pytest
 
-from rl_lightning.sweep.job import GpuPool, visible_gpus
+from rl_lightning.sweep.executor import GpuPool, visible_gpus
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rl_lightning.core.randomness import DeviceRng
-from rl_lightning.experience.replay.noise import HeldNoise, PinkNoise
+from rl_lightning.experience.replay.dataset import HeldNoise, PinkNoise
 
 
 def noise(envs):

@@ -7,8 +7,8 @@ import pytest
 from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
-from rl_lightning.sweep import Stopped, trials
-from rl_lightning.sweep.trials import INDEX, TrialQueue
+from rl_lightning.sweep import Stopped, search
+from rl_lightning.sweep.search import INDEX, TrialQueue
 
 SPACE = {"x": FloatDistribution(0, 1)}
 
@@ -58,7 +58,7 @@ def test_a_stopped_trial_is_tried_again_with_its_parameters(open_queue):
 
 
 def test_a_dead_workers_trial_is_taken_over(open_queue, monkeypatch):
-    monkeypatch.setattr(trials, "PRESUMED_DEAD_SECONDS", 0.2)
+    monkeypatch.setattr(search, "PRESUMED_DEAD_SECONDS", 0.2)
     queue = open_queue(1)
     abandoned = queue.study.ask(SPACE)
     queue.drain(lambda trial, index: trial.params["x"], threading.Event())
@@ -67,8 +67,8 @@ def test_a_dead_workers_trial_is_taken_over(open_queue, monkeypatch):
 
 
 def test_a_slow_trial_is_not_taken_over(open_queue, monkeypatch):
-    monkeypatch.setattr(trials, "PRESUMED_DEAD_SECONDS", 0.9)
-    monkeypatch.setattr(trials, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(search, "PRESUMED_DEAD_SECONDS", 0.9)
+    monkeypatch.setattr(search, "HEARTBEAT_SECONDS", 0.02)
 
     def work(trial, index):
         threading.Event().wait(1.6)
