@@ -94,7 +94,8 @@ class DQN(OffPolicy):
         return hide_illegal(values, self.policy.mask_of(batch.next_inputs)).argmax(1, True)
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        online, values_of = batch.through(self.policy.network), self.policy.head.values
+        online = batch.through(self.policy.network)
+        values_of = self.policy.head.values
         q = values_of(online.now()).gather(1, batch.actions.long()).squeeze(1)
         with torch.no_grad():
             target = batch.through(self.target).next()

@@ -122,7 +122,8 @@ class IQL(Offline):
         return {"actor": self.policy.parameters(), "critic": critics}
 
     def loss(self, batch: LoggedBatch) -> tuple[Tensor, Tensors]:
-        inputs, actions = batch.inputs, action_features(batch.actions, self.policy)
+        inputs = batch.inputs
+        actions = action_features(batch.actions, self.policy)
 
         def q_of(critics: nn.ModuleList) -> Tensor:
             return torch.cat([critic(inputs, actions=actions).outputs for critic in critics], 1)

@@ -305,7 +305,8 @@ class ContinuousControl(OffPolicy):
             next_q = self.target_q(batch, next_actions)
             return self.critics(batch.inputs, batch.actions, history), next_q
         inputs = {key: torch.cat([x, batch.next_inputs[key]]) for key, x in batch.inputs.items()}
-        actions, count = torch.cat([batch.actions, next_actions]), len(next_actions)
+        actions = torch.cat([batch.actions, next_actions])
+        count = len(next_actions)
         if history is not None:
             history = torch.cat([history, cast(Tensor, self._next_history(batch))])
         with torch.no_grad():

@@ -61,7 +61,8 @@ class Offline(Algorithm[LoggedBatch]):
         evaluation: EvaluationConfig,
         runtime: RuntimeConfig,
     ) -> None:
-        self.data, self._logs = data, open_logs(data, getattr(env, "duration", None))
+        self.data = data
+        self._logs = open_logs(data, getattr(env, "duration", None))
         super().__init__(cast(Any, env), total_steps, gamma, optimizer, evaluation, runtime)
         for key in ("schedules", "lessons", "randomize", "training_wrappers"):
             refuse_non_default("env", self.env, [key], "needs training envs; this learns from data")

@@ -42,7 +42,8 @@ class QRDQN(DQN):
         super().__init__(target_every=target_every, network=network, optimizer=optimizer, **kwargs)
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
-        online, quantiles_of = batch.through(self.policy.network), self.policy.head.quantiles_of
+        online = batch.through(self.policy.network)
+        quantiles_of = self.policy.head.quantiles_of
         quantiles = quantiles_of(online.now(), batch.actions.long())
         with torch.no_grad():
             target = batch.through(self.target).next()

@@ -142,7 +142,8 @@ class SAC(ContinuousControl):
         if not head.actions.sizes:
             return head.sample_with_log_prob(outputs, noise)
         choices = head.choices(outputs.detach(), self.policy.mask_of(inputs))
-        actions, log_probs = choices.sample(noise[:, : head.actions.mask_size]), -choices.entropy()
+        actions = choices.sample(noise[:, : head.actions.mask_size])
+        log_probs = -choices.entropy()
         if not head.actions.continuous_size:
             return actions, log_probs
         values, of_values = head.sample_with_log_prob(outputs, noise)
@@ -162,7 +163,8 @@ class SAC(ContinuousControl):
         minimum, where π is proportional to exp(Q / α).
         """
         choices = self.policy.head.choices(outputs, self.policy.mask_of(inputs))
-        columns, losses = torch.arange(actions.shape[1], device=actions.device), []
+        columns = torch.arange(actions.shape[1], device=actions.device)
+        losses = []
         gumbels = noise[:, : sum(choices.sizes)].split(list(choices.sizes), 1)
         for column, (log_probs, gumbel) in enumerate(zip(choices.groups, gumbels, strict=True)):
             tried = (log_probs + gumbel).topk(min(gumbel.shape[1], _MOST_VALUES_TRIED)).indices
@@ -184,9 +186,11 @@ class SAC(ContinuousControl):
 
     def loss(self, batch: ReplayBatch) -> tuple[Tensor, Tensors]:
         batch = self.encoded(batch)
-        temperature, layout = self.log_temperature.detach().exp(), self.policy.actions
+        temperature = self.log_temperature.detach().exp()
+        layout = self.policy.actions
         noise, next_noise = draw_noise((2, len(batch.actions)), layout, batch.actions.device)
-        actor, history = batch.through(self.policy.network), self.critic_history(batch)
+        actor = batch.through(self.policy.network)
+        history = self.critic_history(batch)
         inputs = batch.next_inputs
         next_actions, log_probs = self._sample(actor.next(), inputs, next_noise)
         q, next_q = self.q_and_target_q(batch, next_actions, history)

@@ -261,7 +261,8 @@ def _normalised(comparison: Comparison, group: Group, seeds: int) -> np.ndarray:
     metric = comparison.ranked_by
     scores = np.concatenate([each.finals(metric) for each in comparison.groups])
     random = comparison.baselines(metric).get("random")
-    low, high = min(scores.min(), random.value if random else np.inf), scores.max()
+    low = min(scores.min(), random.value if random else np.inf)
+    high = scores.max()
     first = sorted(group.runs, key=lambda run: (run.seed or "").zfill(10))[:seeds]
     finals = np.array([run.final(metric) for run in first])
     return (finals - low) / (high - low) if high > low else np.full(seeds, float(not random))

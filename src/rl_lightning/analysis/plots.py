@@ -43,7 +43,8 @@ def curve_band(group: Group, metric: str, against: Literal["steps", "seconds"]) 
             curves += [(x, values)] if np.isfinite(x).all() else []
     if not curves:
         return None
-    start, end = max(x[0] for x, _ in curves), max(x[-1] for x, _ in curves)
+    start = max(x[0] for x, _ in curves)
+    end = max(x[-1] for x, _ in curves)
     grid = np.unique(np.linspace(start, end, _POINTS))
     scores = np.stack([np.interp(grid, x, values) for x, values in curves], axis=-1)
     middle = interquartile_mean(scores)

@@ -63,7 +63,9 @@ _TIME_BY_FIRST_ROUND, _TIME_BY_LAST_ROUND = 0.3, 0.6  # shares of `trainer.max_t
 
 class _Halving:
     def __init__(self, plan: HalvingPlan, runner: Runner, began: float, seconds: float) -> None:
-        self._plan, self._runner, self._metric = plan, runner, valid_name(runner.metric)
+        self._plan = plan
+        self._runner = runner
+        self._metric = valid_name(runner.metric)
         self._began, self._seconds = began, seconds
         self._latest: dict[str, Result] = {}
         self.scores: list[str] = []
@@ -74,7 +76,9 @@ class _Halving:
         return self._began + share * self._seconds - time.monotonic()
 
     def winner(self) -> Candidate:
-        running, runner, rounds = list(self._plan.candidates), self._runner, self._plan.rounds
+        running = list(self._plan.candidates)
+        runner = self._runner
+        rounds = self._plan.rounds
         for number, steps in enumerate(rounds, 1):
             runner.status.say(f"Round {number}: {len(running)} configs, to step {steps:,}")
             turns = math.ceil(len(running) / runner.sweep.workers)
@@ -224,7 +228,9 @@ def _find(
     config: dict[str, Any], first: str, task: Algorithm, *, resumes: bool
 ) -> tuple[str, dict[str, Any]]:
     """The name and first config of a search to carry on, or else those of a new one."""
-    client, env, found = open_store(create=True), task.env.name, None
+    client = open_store(create=True)
+    env = task.env.name
+    found = None
     carried_on = ("RUNNING", "KILLED", "FINISHED", "FAILED") if resumes else ("RUNNING", "KILLED")
     for name in itertools.chain([first], (f"{first:.240}-{n}" for n in itertools.count(2))):
         folder, begun = _folder(env, name), config
@@ -293,7 +299,9 @@ def train_auto(config: Mapping[str, Any], callbacks: Sequence[Callback], *, quie
     seed, env = config.setdefault("seed_everything", 0), whole.env.name
     if type(seed) is not int:
         raise InputError("auto.yaml needs a number for seed_everything, so that it can carry on")
-    run, own, asked = RunConfig.of(config), config.get("run", {}), of_candidates(config)
+    run = RunConfig.of(config)
+    own = config.get("run", {})
+    asked = of_candidates(config)
     with store_errors():
         name, config = _find(asked, run.name or f"auto-seed{seed}", whole, resumes=bool(resumed))
     task = whole if config is asked else described_task(config)

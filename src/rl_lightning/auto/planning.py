@@ -166,14 +166,16 @@ def _untried(recipes: Sequence[Recipe], tried: int, seen: Probe) -> str:
 def plan_halving(config: Mapping[str, Any], task: Algorithm, folder: Path) -> HalvingPlan:
     """Probe the env, choose the candidates, and share out the budget."""
     seconds = seconds_allowed(config)
-    seen, is_timed = _probed(task, folder, seconds), math.isfinite(seconds)
+    seen = _probed(task, folder, seconds)
+    is_timed = math.isfinite(seconds)
     reach = int(min(task.total_steps, seconds / max(seen.seconds, 1e-9)))
     shown = _episodes_in(_SHARE_TO_DEMONSTRATE, reach, seen)
     can_show = _capacity(reach, seen) > 1 and shown * seen.length < reach / 20
     episodes = _demonstrate(task, shown, seen.length, folder / "baseline.npz") if can_show else None
     probed = seen.steps + (shown * seen.length if episodes else 0)
     budget, notes = max(task.total_steps - probed, 1), list[str]()
-    scored_on, metric = _episodes_in(_SHARE_TO_EVALUATE, reach, seen), task.evaluation.metric
+    scored_on = _episodes_in(_SHARE_TO_EVALUATE, reach, seen)
+    metric = task.evaluation.metric
     if seen.cost_of_lasting and "model.init_args.evaluation.metric" not in flatten(config):
         metric = "mean_length"
         notes.append(
@@ -197,10 +199,8 @@ def plan_halving(config: Mapping[str, Any], task: Algorithm, folder: Path) -> Ha
     if task.settings["streams"]:  # they say what is to be learned from
         recipes = [each for each in recipes if "streams" not in each.settings]
     suitable = list(_that_fit([(x, candidate(x, budget, _EPOCH_STEPS)) for x in recipes], notes))
-    count, share = (
-        min(_capacity(min(budget, reach), seen), len(suitable)),
-        task.evaluation.max_share,
-    )
+    count = min(_capacity(min(budget, reach), seen), len(suitable))
+    share = task.evaluation.max_share
     to_score, fixed = 2 * scored_on, {}
     if share is not None:  # the rounds' scores come out of it too
         affordable = int(_SHARE_TO_SCORE * share * task.total_steps / seen.length)
@@ -208,7 +208,8 @@ def plan_halving(config: Mapping[str, Any], task: Algorithm, folder: Path) -> Ha
             count -= 1
         to_score = max(min(to_score, affordable // max(_scorings(count), 1)), 1)
         fixed = {"max_share": share - _scorings(count) * to_score * seen.length / task.total_steps}
-    recipes, rounds = suitable[:count], _rounds(count, min(budget, reach))
+    recipes = suitable[:count]
+    rounds = _rounds(count, min(budget, reach))
     epoch_steps = min([_EPOCH_STEPS, *(steps // _EPOCHS_A_ROUND for steps in rounds)])
     epoch_steps = min(epoch_steps, reach // _EPOCHS_IN_A_TIME_LIMIT) if is_timed else epoch_steps
     # A loser pauses at the end of the epoch in which its round ends.

@@ -22,7 +22,9 @@ from rl_lightning.spaces.fields import Arrays
 from rl_lightning.spaces.values import Array
 
 _SHARE_OF_BUDGET, _MOST_STEPS = 0.03, 60_000
-_FIRST_SEED, _MOST_EPISODES, _PLAYED_AT_ONCE = 2**30 - 2**21, 200, 16
+_FIRST_SEED = 2**30 - 2**21
+_MOST_EPISODES = 200
+_PLAYED_AT_ONCE = 16
 _NOISE_STDS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _RUINOUS, _BEARABLE = 10, 0.25  # losses, as multiples of the stake
 _HEAVY_TAIL, _MOSTLY_OUTSIDE, _LEAST_REWARDS = 100, 0.3, 20
@@ -171,7 +173,8 @@ def probe(
         to_an_end = None if limit else min(max(int(patience), evaluator.cap), longest)
         nothing = ConstantActor(actions, doing_nothing(actions))
         first, steps = play(nothing, to_an_end)
-        length, is_slow = max(int(first.lengths[0]), 1), steps.seconds > _SLOW_SECONDS
+        length = max(int(first.lengths[0]), 1)
+        is_slow = steps.seconds > _SLOW_SECONDS
         budget = int(min(budget, _SHARE_OF_BUDGET * seconds / max(steps.seconds, 1e-9)))
         evaluator.cap = min(evaluator.cap, max(budget // 4, 1))
         if env.max_open is not None or first.capped or length > evaluator.cap:

@@ -68,7 +68,8 @@ def saved_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
 def _restored(
     checkpoint: Mapping[str, Any], name: object, trust_code: bool
 ) -> tuple[list[Field], list[Part], NetworkConfig, type[Head]]:
-    description, blobs = checkpoint[SECTION]["policy"], StoredValues(checkpoint)
+    description = checkpoint[SECTION]["policy"]
+    blobs = StoredValues(checkpoint)
     spaces = saved_spaces(checkpoint)
     saved = {key: description[key] for key in ("network", "head")}
     saved["keys"] = [[list(each.path) for each in kind] for kind in (spaces.fields, spaces.parts)]
@@ -80,7 +81,8 @@ def _restored(
             name, [n for _, kind, n in references_in(saved, blobs) if kind == "imported"]
         )
     values = decode(saved, blobs)
-    config, head = saved_group(NetworkConfig, values["network"]), values["head"]
+    config = saved_group(NetworkConfig, values["network"])
+    head = values["head"]
     own_head = [] if isinstance(head, str) else [Component(**head)]
     controller = values["controller"] and saved_group(ControllerConfig, values["controller"])
     if not trust_code:

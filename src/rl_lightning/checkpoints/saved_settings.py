@@ -113,10 +113,8 @@ def check_resume(
             f"the checkpoint holds weights only, so training cannot resume from it{_INSTEAD}"
         )
     found = _differences(checkpoint, arguments)
-    saved_files, changed = (
-        checkpoint[SECTION]["outside_files"],
-        {each.key for each in found},
-    )
+    saved_files = checkpoint[SECTION]["outside_files"]
+    changed = {each.key for each in found}
     same_files = {
         key for key, checksum in files.items() if saved_files.get(key, checksum) == checksum
     }

@@ -79,13 +79,15 @@ def _shapes(weights: Weights) -> dict[str, torch.Size]:
 class _WeightTransfer:
     def __init__(self, algorithm: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         self.policy: Policy = algorithm.policy  # type: ignore[assignment]
-        self.ours, self.theirs = describe_policy(self.policy), checkpoint[SECTION]["policy"]
+        self.ours = describe_policy(self.policy)
+        self.theirs = checkpoint[SECTION]["policy"]
         self.weights = {key: value.clone() for key, value in algorithm.state_dict().items()}
         self.saved, self.report = saved_weights(checkpoint), Transfer()
         self._action_scale = torch.ones(())
 
     def take(self, prefix: str, label: str, is_valid: bool = True) -> bool:
-        ours, theirs = _under(self.weights, prefix), _under(self.saved, prefix)
+        ours = _under(self.weights, prefix)
+        theirs = _under(self.saved, prefix)
         fits = is_valid and _shapes(ours) == _shapes(theirs)
         if fits:
             self.weights |= {key: value.clone() for key, value in theirs.items()}
@@ -142,7 +144,8 @@ class _WeightTransfer:
                 "The action bounds differ from the parent's, and its actions now span the new ones."
             )
             return
-        scale, shift = old[0, -count:] / new[0, -count:], ((old[1] - new[1]) / new[0])[-count:]
+        scale = old[0, -count:] / new[0, -count:]
+        shift = ((old[1] - new[1]) / new[0])[-count:]
         weight, bias = (self.weights[f"{_OUTPUT}.{name}"] for name in ("weight", "bias"))
         weight[-count:] *= scale[:, None]
         bias[-count:] = bias[-count:] * scale + shift
@@ -170,7 +173,8 @@ def take_weights(
     algorithm: nn.Module, checkpoint: Mapping[str, Any], name: object, **how: Any
 ) -> Transfer:
     """Load a parent's weights. Each policy takes from its namesake, or the first that fits."""
-    parents, teams = split_by_team(checkpoint), getattr(algorithm, "teams", {})
+    parents = split_by_team(checkpoint)
+    teams = getattr(algorithm, "teams", {})
     if not (parents or teams):
         return _take_weights(algorithm, checkpoint, name, **how)
     learners: dict[str, nn.Module] = {
@@ -209,7 +213,8 @@ def _take_weights(
 
     `value_scale` turns the values that the checkpoint's critics give into the algorithm's units.
     """
-    transfer, targets = _WeightTransfer(algorithm, checkpoint), targets_in(algorithm)
+    transfer = _WeightTransfer(algorithm, checkpoint)
+    targets = targets_in(algorithm)
     report = transfer.report
     ours = transfer.policy.spaces
     misfits = saved_spaces(checkpoint).resized_like(ours).check_fit(ours, TO_TAKE_WEIGHTS, name)

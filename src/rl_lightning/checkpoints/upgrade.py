@@ -33,7 +33,8 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
 
 def _upgrade_rank(rank: Any) -> None:
     parts = _completed(rank, compiles=False)
-    dataset, collector = _completed(parts["dataset"]), _completed(parts["collector"])
+    dataset = _completed(parts["dataset"])
+    collector = _completed(parts["collector"])
     if "ring" in dataset:
         _completed(parts["dataset"], returns=0.0)
     if "episodes" not in collector:  # it learned from logged data

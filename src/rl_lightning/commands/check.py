@@ -82,7 +82,8 @@ def _env(config: Mapping[str, Any]) -> EnvConfig:
 
 def _auto_command(config: Mapping[str, Any]) -> str:
     """With the settings that describe the task."""
-    arguments, words = encode_config(decode(config, {}))["model"]["init_args"], []
+    arguments = encode_config(decode(config, {}))["model"]["init_args"]
+    words = []
     settings = {f"env.{key}": value for key, value in arguments["env"].items()}
     settings |= {
         key: arguments[key]
@@ -108,7 +109,8 @@ def main(argv: list[str]) -> int:
     if options.output and options.output.exists():
         raise InputError(f"{options.output} exists; remove it, or choose another --output")
     given = _given(words)
-    env, chosen = _env(given), flatten(given).get("model.init_args.network.choose_from")
+    env = _env(given)
+    chosen = flatten(given).get("model.init_args.network.choose_from")
     diagnosis = diagnose(env, steps=options.steps, seed=options.seed, choose_from=chosen)
     print(describe(diagnosis), flush=True)
     if diagnosis.problems:

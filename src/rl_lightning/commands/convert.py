@@ -117,7 +117,8 @@ def _from_rsl_rl(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path
         from rl_lightning.conversion.rsl_rl import SavedRun, as_algorithm
 
     run = SavedRun(options.rsl_rl.expanduser())
-    output, activation = _output(options, run.path), options.activation or run.activation
+    output = _output(options, run.path)
+    activation = options.activation or run.activation
     if env.get("backend") in TASK_BACKENDS:
         env = {"num_envs": _ENVS_OF_A_TASK} | env
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print

@@ -137,7 +137,8 @@ def _prepare(options: argparse.Namespace) -> tuple[Any, "EnvConfig", "Evaluation
         from rl_lightning.evaluation.players import as_players
         from rl_lightning.evaluation.standalone import EnvChanges, against, prepare, with_changes
 
-    env_kwargs, how = given.pop("env_kwargs", None), {k: vars(options)[k] for k in _OF_PLAYERS}
+    env_kwargs = given.pop("env_kwargs", None)
+    how = {k: vars(options)[k] for k in _OF_PLAYERS}
     player, env, config = prepare(
         options.player, EnvChanges(options.env_settings), env_kwargs, trust_code=options.trust_code
     )

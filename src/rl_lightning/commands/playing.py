@@ -34,7 +34,9 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
 
 def parse_with_env_keys(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     """Parse the options, with `--config`, `--model.env.KEY` and `--env` as `env_settings`."""
-    words, of_env, rest = iter(argv), [], []
+    words = iter(argv)
+    of_env = []
+    rest = []
     for word in words:
         if word.startswith(("--model.env", "--model.controller")):
             of_env += [word] if "=" in word else [word, *itertools.islice(words, 1)]

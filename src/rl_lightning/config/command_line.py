@@ -23,7 +23,8 @@ _TEXT_OPTIONS = ("ckpt_path", "init_from", "run.name")
 def packaged_configs() -> dict[str, Path]:
     """Return the configs that ship with the package, by names such as `ppo.yaml`."""
     package = Path(__file__).resolve().parents[1]
-    in_wheel, in_checkout = package / "configs", package.parents[1] / "configs"
+    in_wheel = package / "configs"
+    in_checkout = package.parents[1] / "configs"
     folder = in_wheel if in_wheel.is_dir() else in_checkout
     paths = sorted(folder.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
     return {path.relative_to(folder).as_posix(): path for path in paths}
@@ -153,5 +154,6 @@ def load_config(argv: Sequence[str]) -> dict[str, Any]:
         config["seed_everything"] = int(seed)  # in quotes, which the other sections forgive too
     check_config(config)
     loaded = LoadedConfig(config)
-    loaded.names, loaded.packaged = [name for _, name in layers if name], packaged
+    loaded.names = [name for _, name in layers if name]
+    loaded.packaged = packaged
     return loaded

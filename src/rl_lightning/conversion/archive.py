@@ -231,7 +231,8 @@ class Statistics:
                 f"policy here normalises all vectors and no image, which is {list(ours)}"
             )
         for key, moments in ours.items():
-            mean, std = torch.tensor(theirs[key].mean), torch.tensor(self._std(theirs[key]))
+            mean = torch.tensor(theirs[key].mean)
+            std = torch.tensor(self._std(theirs[key]))
             if mean.numel() == moments.mean.numel():
                 mean, std = mean.view_as(moments.mean), std.view_as(moments.std)
             elif mean.shape == moments.mean.shape[1:]:

@@ -89,7 +89,8 @@ class SavedRun:
     """`model_N.pt`, with any settings that mjlab or Isaac Lab wrote beside it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.settings_path = path, path.parent / "params" / "agent.yaml"
+        self.path = path
+        self.settings_path = path.parent / "params" / "agent.yaml"
         try:
             saved = torch.load(path, "cpu", weights_only=True)
             actor, critic = _models(saved)

@@ -73,7 +73,8 @@ def share_failure(error: BaseException, seconds: float) -> bool:
     if not is_distributed() or isinstance(error, AnotherRankFailed):
         return True
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-    failure, done = _Failure(f"rank {torch.distributed.get_rank()} failed with {cause}"), []
+    failure = _Failure(f"rank {torch.distributed.get_rank()} failed with {cause}")
+    done = []
 
     def tell() -> None:
         with contextlib.suppress(RuntimeError):  # one of them has gone

@@ -14,7 +14,9 @@ class DeviceRng:
     """Random tensors, made on the device that uses them. All of their state is that of `host`."""
 
     def __init__(self, host: np.random.Generator, device: torch.device) -> None:
-        self.host, self.device, self.is_host = host, device, device.type == "cpu"
+        self.host = host
+        self.device = device
+        self.is_host = device.type == "cpu"
         self._generator = None
         with suppress(RuntimeError):  # a kind of device that has only the global generator
             self._generator = None if self.is_host else torch.Generator(device)

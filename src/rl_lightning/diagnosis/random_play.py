@@ -62,7 +62,9 @@ class Scale:
     """The range and standard deviation of a stream of arrays, over all their entries."""
 
     def __init__(self) -> None:
-        self.count, self.low, self.high = 0, np.inf, -np.inf
+        self.count = 0
+        self.low = np.inf
+        self.high = -np.inf
         self.non_finite = 0
         self.first_non_finite_step: int | None = None
         self._sum = self._squares = 0.0
@@ -133,7 +135,8 @@ class _Statistics(Observer[EnvBatch]):
         self._info = info
 
     def on_start(self, envs: EnvBatch, seeds: Sequence[int], observations: Arrays) -> None:
-        self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self._returns = np.zeros(len(seeds))
+        self._lengths = np.zeros(len(seeds), int)
 
     def on_move(self, envs: EnvBatch, move: Move) -> None:
         seen, step = self.seen, move.step
@@ -311,7 +314,8 @@ def play_single(
 def first_divergence(source: Source, info: EnvInfo, steps: int, seed: int) -> int | None:
     """Return the step at which two copies with the same seed and actions first differ."""
     # In turns if possible, so that drawing from a global generator shows, even if reset() seeds it.
-    at_once, pair = 1 if source.config.max_open == 1 else 2, list[_Digests]()
+    at_once = 1 if source.config.max_open == 1 else 2
+    pair = list[_Digests]()
     while len(pair) < 2:
         digests = [_Digests(slice(row, row + 1), info.fields) for row in range(at_once)]
         with (

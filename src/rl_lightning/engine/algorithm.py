@@ -132,7 +132,8 @@ class Algorithm(Stepping[Batch]):
         arguments_of(self).settle("env", env, self.env)
         arguments_of(self).settle("evaluation", evaluation, evaluation)
         self.limits = Limits(limits) if limits else None
-        self.evaluation, self.runtime = with_limits(evaluation, limits), runtime
+        self.evaluation = with_limits(evaluation, limits)
+        self.runtime = runtime
         saved_arguments(arguments_of(self))  # now, as an environment may change its kwargs
         self.env = beside_controller(self.env, controller)
         self.warms_up_with_policy |= controller is not None
@@ -361,7 +362,8 @@ class Algorithm(Stepping[Batch]):
         if self.env.factory is not None and isinstance(self.env_info.source, BatchedSource):
             size = f"The factory's batch has {self.env.num_envs:,} envs, whatever env.num_envs is"
             notify(f"{size}; its arguments are in env.kwargs.", logging.INFO)
-        fields, seen = self.env_layout().fields, {field.key for field in self.policy.fields}
+        fields = self.env_layout().fields
+        seen = {field.key for field in self.policy.fields}
         notify(describe_readings(fields), logging.INFO)
         if unseen := [field.key for field in fields if field.key not in seen]:
             notify(f"The policy itself does not read {', '.join(unseen)}.", logging.INFO)

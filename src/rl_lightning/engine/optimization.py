@@ -41,7 +41,8 @@ class FlatParameters:
         for role, members in roles.items():
             start = end
             for parameter in members:
-                span, end = slice(end, end + parameter.numel()), end + _padded_size(parameter)
+                span = slice(end, end + parameter.numel())
+                end = end + _padded_size(parameter)
                 if move_weights:
                     parameter.data = self.weights[span].view_as(parameter).copy_(parameter.data)
                     self._homes.append((parameter, parameter.data, parameter.data_ptr()))
@@ -141,7 +142,8 @@ class Optimization:
         ]
         self.group_spans, members = flat.spans, self.roles
         if not group_by_role:
-            self.group_spans, members = {"all": slice(None)}, {"all": flat.parameters}
+            self.group_spans = {"all": slice(None)}
+            members = {"all": flat.parameters}
         self.steps_flat = flat_weights and config.optimizer_class() in ELEMENTWISE
         self._groups = {
             role: [flat.parameter_over(span)] if self.steps_flat else members[role]
@@ -209,7 +211,8 @@ class Optimization:
                 self._add_group(group[_UNFROZEN])
         fresh = optimizer.state_dict()
         # Adagrad makes each weight's state when it is built, and not at the weight's first step.
-        ours, saved["state"] = fresh["param_groups"], fresh["state"] | saved["state"]
+        ours = fresh["param_groups"]
+        saved["state"] = fresh["state"] | saved["state"]
         saved["param_groups"] = groups = [*groups, *ours[len(groups) :]]
         if len(groups[-1]["params"]) < len(ours[-1]["params"]):
             groups[-1] = groups[-1] | {"params": ours[-1]["params"]}

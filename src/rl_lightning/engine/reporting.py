@@ -69,7 +69,8 @@ class TrainingEvaluator:
     ) -> None:
         env.require("to score the policy on")
         self._metric, self._said_cap, ranks = config.metric, False, trainer.world_size
-        first, share = _FIRST_SEED + seed % 2**29, math.ceil(config.episodes / ranks)
+        first = _FIRST_SEED + seed % 2**29
+        share = math.ceil(config.episodes / ranks)
         self._seeds = range(first, first + config.episodes)
         self._rank, self._ranks = trainer.global_rank, ranks
         copies = None
@@ -271,7 +272,9 @@ class Reporter:
         return not gather(is_affordable)[0]
 
     def _record_speed(self, clock: Clock) -> None:
-        seconds, collecting, clock.seconds = time.perf_counter() - self._began, clock.seconds, 0.0
+        seconds = time.perf_counter() - self._began
+        collecting = clock.seconds
+        clock.seconds = 0.0
         self.metrics.record_means(clock.take_metrics())
         self.metrics.record(
             {

@@ -56,7 +56,8 @@ class RankState:
             )
         self._saved = saved = from_plain(ranks[rank])
         self.seed, self.elapsed = saved["seed"], saved["elapsed"]
-        self.compiles, self.evaluation_costs = saved["compiles"], saved["evaluation_costs"]
+        self.compiles = saved["compiles"]
+        self.evaluation_costs = saved["evaluation_costs"]
 
     def begin(self, rank: int, world_size: int) -> None:
         """Give each rank its own global random stream, as `seed_everything` gives all the same."""

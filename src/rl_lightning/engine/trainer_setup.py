@@ -97,7 +97,8 @@ def torch_settings(
     runtime: RuntimeConfig, small_networks: bool, device: torch.device
 ) -> Iterator[None]:
     """Set torch's threads and matmul precision for a fit, and restore them afterwards."""
-    threads, precision = torch.get_num_threads(), settle_matmul_precision()
+    threads = torch.get_num_threads()
+    precision = settle_matmul_precision()
     is_default_on_gpu = device.type == "cuda" and precision == "highest"
     with ExitStack() as restore:
         # More threads only slow a small network down.

@@ -41,7 +41,8 @@ class Randomized(gymnasium.Wrapper):
         for name in ranges:
             check_attribute(env, name, f"env.randomize.{name}")
         super().__init__(env)
-        self._ranges, self._drawn = dict(sorted(ranges.items())), dict[str, Any]()
+        self._ranges = dict(sorted(ranges.items()))
+        self._drawn = dict[str, Any]()
         self._examples = {name: np.asarray(env.get_wrapper_attr(name)) for name in ranges}
         for name, example in self._examples.items():
             if example.dtype.kind not in "iuf":
@@ -77,7 +78,8 @@ class Randomized(gymnasium.Wrapper):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
-        self._drawn, self._rng.bit_generator.state = state["drawn"], state["random"]
+        self._drawn = state["drawn"]
+        self._rng.bit_generator.state = state["random"]
         self._assign()
 
 

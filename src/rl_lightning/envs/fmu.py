@@ -46,7 +46,8 @@ class _Model:
         if not path.is_file():
             raise SettingError("env.fmu.path", f"there is no file {path}")
         try:
-            about, platforms = fmpy.read_model_description(path), fmpy.supported_platforms(path)
+            about = fmpy.read_model_description(path)
+            platforms = fmpy.supported_platforms(path)
         except Exception as error:  # FMPy raises plain exceptions
             raise SettingError("env.fmu.path", f"{path} is no FMU: {first_line(error)}") from None
         if about.coSimulation is None or about.fmiVersion == "1.0":
@@ -55,7 +56,8 @@ class _Model:
             has = ", ".join(platforms) or "none"
             problem = f"{path} has no binary for {fmpy.platform}; it has {has}"
             raise SettingError("env.fmu.path", problem)
-        self.name, self.variables = path.name, {x.name: x for x in about.modelVariables}
+        self.name = path.name
+        self.variables = {x.name: x for x in about.modelVariables}
         self._is_fmi_2, self._is_used = about.fmiVersion == "2.0", False
         folder = tempfile.mkdtemp(prefix="fmu-")
         self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -162,10 +164,8 @@ class FmuEnv(gymnasium.Env):
     def _choose_variables(self) -> None:
         config, model = self._config, self._model
         free = [name for name in model.with_causality("input") if name not in config.start]
-        inputs, self._outputs = (
-            config.inputs or free,
-            config.outputs or model.with_causality("output"),
-        )
+        inputs = config.inputs or free
+        self._outputs = config.outputs or model.with_causality("output")
         for key, names in {
             "inputs": inputs,
             "outputs": self._outputs,
@@ -207,7 +207,8 @@ class FmuEnv(gymnasium.Env):
 
     def _begin(self) -> None:
         self._model.start(self._start)
-        self._values, self._actions = self._model.read(self._outputs), list[list[float]]()
+        self._values = self._model.read(self._outputs)
+        self._actions = list[list[float]]()
         self._worst_reward = math.inf
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -219,8 +220,10 @@ class FmuEnv(gymnasium.Env):
         return self._observation(), reward, False, False, self._info(failed=False)
 
     def _advance(self, action: list[float]) -> float:
-        config, inputs = self._config, dict(zip(self._inputs, action, strict=True))
-        began, substep = len(self._actions) * config.step, config.step / config.substeps
+        config = self._config
+        inputs = dict(zip(self._inputs, action, strict=True))
+        began = len(self._actions) * config.step
+        substep = config.step / config.substeps
         try:
             for index in range(config.substeps):
                 self._model.advance(inputs, began + index * substep, substep)
@@ -241,7 +244,8 @@ class FmuEnv(gymnasium.Env):
 
         That is the worst of this episode, and of the same with the inputs held at each bound.
         """
-        steps_left, worst = self.episode_steps - len(self._actions), min(self._worst_reward, 0.0)
+        steps_left = self.episode_steps - len(self._actions)
+        worst = min(self._worst_reward, 0.0)
         for bounds in (self._low, self._high):
             self._begin()
             held = np.where(np.abs(bounds) < _LARGEST, bounds, 0.0).tolist()

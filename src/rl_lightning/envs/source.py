@@ -161,10 +161,8 @@ class EnvInfo:
 
     def as_trained(self, trained: Spaces, keep_reading: Container[str] = ()) -> "EnvInfo":
         """Return the description as weights that were trained for these spaces expect it."""
-        spaces, groups = (
-            self.with_bounds_of(trained).arranged_like(trained, keep_reading),
-            self.groups,
-        )
+        spaces = self.with_bounds_of(trained).arranged_like(trained, keep_reading)
+        groups = self.groups
         read = {
             str(field.path[0])
             for field in trained.fields
@@ -224,7 +222,8 @@ class EnvInfo:
     def select_fields(self, keys: Sequence[str] | None) -> tuple[Field, ...]:
         """Return the fields under the given keys. By default, all that a policy may read."""
         keys = self.groups.actor if keys is None and self.groups else keys
-        setting, known = "network.observation_keys", [field.key for field in self.fields]
+        setting = "network.observation_keys"
+        known = [field.key for field in self.fields]
 
         def is_under(key: str, chosen: str) -> bool:
             return f"{key}.".startswith(f"{chosen}.")

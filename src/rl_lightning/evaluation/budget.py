@@ -32,7 +32,8 @@ class CallBudget:
         self, training: EnvInfo, evaluator: Evaluator, config: EvaluationConfig, ranks: int
     ) -> None:
         self._evaluator, self.share = evaluator, config.max_share or _SHARE
-        self._rows, self._training_rows = evaluator.info.rows * ranks, training.rows * ranks
+        self._rows = evaluator.info.rows * ranks
+        self._training_rows = training.rows * ranks
         self._of_evaluation = math.ceil(config.episodes / self._rows)
         searches = "constant" in baselines_of(evaluator.env, config)
         self._at_the_end = self._of_evaluation + fewest_rounds(evaluator, config) + searches

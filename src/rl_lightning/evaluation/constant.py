@@ -27,7 +27,9 @@ class ConstantActor(Actor):
     takes_tensors = True
 
     def __init__(self, actions: Actions, raw: np.ndarray) -> None:
-        self.actions, self.raw, self.reads_masks = actions, raw, bool(actions.sizes)
+        self.actions = actions
+        self.raw = raw
+        self.reads_masks = bool(actions.sizes)
 
     def noise(self, generators: Generators) -> None:
         return None
@@ -104,7 +106,8 @@ class _Search:
 
     def _candidates(self) -> Iterator[np.ndarray]:
         """From coarse to fine, each from the best so far."""
-        sizes, width = np.array(self._actions.sizes, int), self._actions.width
+        sizes = np.array(self._actions.sizes, int)
+        width = self._actions.width
         yield from _extremes(self._actions)
         for column, size in enumerate(sizes):
             for choice in np.random.default_rng(0).permutation(size):
@@ -125,7 +128,8 @@ def _search_side_by_side(
 ) -> np.ndarray:
     """Each round tries a batchful of actions, ever nearer to the best so far."""
     rows = min(evaluator.info.rows, ROWS_TO_SEARCH)
-    episodes, rng = int(np.clip(rows // 32, 2, 8)), np.random.default_rng(0)
+    episodes = int(np.clip(rows // 32, 2, 8))
+    rng = np.random.default_rng(0)
     sizes, best = np.array(actions.sizes, int), doing_nothing(actions)
     for index, radius in enumerate(0.5 ** np.arange(rounds)):
         tried = (best + radius * rng.uniform(-1, 1, (rows // episodes, actions.width))).clip(-1, 1)

@@ -86,7 +86,9 @@ def _episodes(policy: Policy, steps: LoggedSteps, chosen: np.ndarray, most: int)
     firsts = steps.first_rows(chosen)
     lengths = np.minimum(steps.ends[chosen] - firsts + 1, most)
     rows = np.concatenate([*map(np.arange, firsts, firsts + lengths)])
-    observations, actor, actions = steps.observations(rows), PolicyActor(policy), policy.actions
+    observations = steps.observations(rows)
+    actor = PolicyActor(policy)
+    actions = policy.actions
     batches = np.array_split(np.arange(len(rows)), 1 + len(rows) // _ROWS_AT_ONCE)
     raw = np.concatenate(
         [actor.act(select(observations, x), actor.initial_state(len(x)), None)[0] for x in batches]

@@ -57,7 +57,8 @@ class _InEnvSpaces(PolicyActor):
         return self._actor.act(observations | own, state, noise)
 
     def values(self, chosen: np.ndarray) -> np.ndarray:
-        own, columns = self._actor.values(chosen), self._actor.actions.columns
+        own = self._actor.values(chosen)
+        columns = self._actor.actions.columns
         values = np.hstack([own[:, columns[key]] for key in self.actions.columns])
         if choices := len(self.actions.sizes):
             values[:, :choices] = values[:, :choices].round()
@@ -120,7 +121,9 @@ class Evaluator:
 
         A batch that can be given a size gets one for the episodes, or for `rows` if that is more.
         """
-        self.env, self._episodes, self.limits = env, max(config.episodes, rows), config.limits
+        self.env = env
+        self._episodes = max(config.episodes, rows)
+        self.limits = config.limits
         with globals_preserved():
             self.info = describe_source(sized_to_play(env, self._episodes), config.env_kwargs)
         self._references = references_of(env, config)
@@ -198,13 +201,15 @@ class Evaluator:
         render_mode: str | None = None,
     ) -> Score:
         """Play one episode for each seed, and return their score."""
-        seeds, cap = [int(seed) % SEED_LIMIT for seed in seeds], cap or self.cap
+        seeds = [int(seed) % SEED_LIMIT for seed in seeds]
+        cap = cap or self.cap
         episodes: list[EpisodeResult] = []
         determinism = self.determinism
         fingerprint = actor.fingerprint() if determinism.holds else None
         key = fingerprint, cap, *observers  # a new observer has to see the episode once
         responses = [Responses(self._references, self.env)] if self._references else []
-        observers, layout = [*observers, *responses], self.info.layout_for(actor)
+        observers = [*observers, *responses]
+        layout = self.info.layout_for(actor)
         layout = replace(
             layout,
             keeps_original=layout.keeps_original or any(x.reads_original for x in observers),
@@ -319,7 +324,9 @@ class Evaluator:
             assert self.info.source is not None
             copies = 1 if render_mode else self.copies
             envs = self.info.source.open_episodes(layout, self._episodes, copies, render_mode)
-        self._envs, self._use, self._fields = envs, use, set(layout.fields)
+        self._envs = envs
+        self._use = use
+        self._fields = set(layout.fields)
         return envs
 
     def close(self) -> None:

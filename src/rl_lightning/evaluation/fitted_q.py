@@ -69,7 +69,9 @@ def horizons(lengths: np.ndarray, terminated: np.ndarray) -> dict[int, float]:
 
     It is Kaplan and Meier's estimate, so that a policy has as long as the logged episodes had.
     """
-    chances, left, longest = {}, 1.0, int(lengths.max())
+    chances = {}
+    left = 1.0
+    longest = int(lengths.max())
     for length, count in zip(*np.unique(lengths[~terminated], return_counts=True), strict=True):
         chances[int(length)] = left * count / (count + (lengths > length).sum())
         left -= chances[int(length)]
@@ -151,7 +153,9 @@ def _values_at_starts(
     logged, proposed = _features(logs, features)
     of_known = logged[known]
     of_reward = regress(_ridge(logged), logged, logs.rewards, slice(-1))
-    solver, values, at_starts = _ridge(of_known), torch.zeros(len(logs.rewards)), []
+    solver = _ridge(of_known)
+    values = torch.zeros(len(logs.rewards))
+    at_starts = []
     for least, most in bounds[: _MOST_BLOCKS * _BLOCK].tolist():
         weights = of_reward + regress(solver, of_known, discounts * values[following], known)
         values = (free := proposed @ weights).clamp(least, most)

@@ -70,7 +70,8 @@ class Judgement:
     @property
     def verdict(self) -> Verdict | None:
         """`better`, `unclear` or `worse`, or None without baselines."""
-        verdict, is_whole = verdict_of(self.margins), all(self.baselines.values())
+        verdict = verdict_of(self.margins)
+        is_whole = all(self.baselines.values())
         is_in_doubt = not is_whole or (verdict == "better" and not self.has_learned)
         return "unclear" if is_in_doubt and verdict != "worse" else verdict
 
@@ -126,7 +127,8 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
     takes_tensors = True
 
     def __init__(self, actions: Actions, episodes: int) -> None:
-        self._boxes, self._episodes = slice(len(actions.sizes), None), episodes
+        self._boxes = slice(len(actions.sizes), None)
+        self._episodes = episodes
         scale, _, *bounds = actions.transform[:, self._boxes]
         self._bounds, self._near = np.array(bounds), _NEAR_A_BOUND * scale
         self._counts: Array = 0
@@ -137,10 +139,8 @@ class _TimeAtBounds(Observer[EpisodeBatch]):
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         if self._bounds.size:
-            values, acted = (
-                move.values[self._own],
-                cast(Array, move.step.valid)[move.rows][self._own],
-            )
+            values = move.values[self._own]
+            acted = cast(Array, move.step.valid)[move.rows][self._own]
             distances = abs(values[:, None, self._boxes] - constant(self._bounds, values))
             is_near = (distances < constant(self._near, values)) & acted[:, None, None]
             self._counts, self._steps = self._counts + is_near.sum(0), self._steps + acted.sum()
@@ -213,7 +213,8 @@ def plan_by_rounds(evaluator: Evaluator, config: EvaluationConfig, rounds: float
 
 def fewest_rounds(evaluator: Evaluator, config: EvaluationConfig) -> int:
     """Return the rounds that a verdict takes on a wide simulator, with no search."""
-    baselines, rows = baselines_of(evaluator.env, config), evaluator.info.rows
+    baselines = baselines_of(evaluator.env, config)
+    rows = evaluator.info.rows
     count = max(config.episodes, 2)
     turns = math.ceil((2 + len(baselines)) / max(rows // count, 1))
     return turns * math.ceil(count / rows)
@@ -237,7 +238,8 @@ def judge(
     seeds = range(first_seed, first_seed + plan.episodes)
     policies = [last] if picked is None or not plan.plays_picked else [last, picked]
     own = [evaluator.quickest_actor(each, sample=samples) for each in policies]
-    actions, players = own[0].actions, baselines_of(evaluator.env, config)
+    actions = own[0].actions
+    players = baselines_of(evaluator.env, config)
     bounds = _TimeAtBounds(actions, plan.episodes)
 
     actors, failures = {}, {}

@@ -147,7 +147,8 @@ def actor_of(
     searched_steps: int = SEARCHED_STEPS,
 ) -> Actor:
     """Build the actor for a player. `random` and `constant` keep to any simplex of `actions`."""
-    actions, name = actions or evaluator.info.actions, player_name(player)
+    actions = actions or evaluator.info.actions
+    name = player_name(player)
     if player == "controller":
         if actions.controller is None:
             raise InputError("the player controller needs model.controller")

@@ -125,12 +125,15 @@ class Scores(Observer[EpisodeBatch]):
 
     def on_start(self, envs: EpisodeBatch, seeds: Sequence[int], observations: Arrays) -> None:
         rows = len(envs.row_seeds(seeds))
-        self._totals, self._lengths = envs.own(np.zeros(rows)), envs.own(np.zeros(rows, int))
+        self._totals = envs.own(np.zeros(rows))
+        self._lengths = envs.own(np.zeros(rows, int))
         self._spent = envs.own(np.zeros((rows, len(self._costs))))
         self._last, self._changes = envs.own(np.zeros((2, rows, self._boxes)))
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
-        rewards, acted, rows = move.step.rewards, cast(np.ndarray, move.step.valid), move.rows
+        rewards = move.step.rewards
+        acted = cast(np.ndarray, move.step.valid)
+        rows = move.rows
         first_cost = rewards.shape[1] - len(self._costs)
         self._totals += rewards[:, :first_cost].sum(1)
         self._spent += rewards[:, first_cost:]

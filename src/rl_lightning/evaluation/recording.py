@@ -99,7 +99,8 @@ def record(
         actor = _EpsilonActor(_as_actor(player, info, deterministic), epsilon, info)
         layout = replace(info.layout_for(actor), keeps_original=True)
         envs = SingleEpisodes([EnvAdapter(plain, layout, "the env")], ())
-        cap, scores = limits.episode_cap(info.max_episode_steps), Scores(actor.actions)
+        cap = limits.episode_cap(info.max_episode_steps)
+        scores = Scores(actor.actions)
         recorder = _Recorder(plain.observation_space, info, config.duration)
 
         def episodes_played() -> Iterator[RecordedEpisode]:
@@ -147,10 +148,14 @@ class _EpsilonActor(Actor):
 
     def __init__(self, other: Actor, epsilon: float, info: EnvInfo) -> None:
         own = getattr(other, "actions", info.actions)
-        self._other, self._epsilon, self._random = other, epsilon, RandomActor(own)
-        self.actions, self.memory_size = info.actions.also_limited_like(own), other.memory_size
+        self._other = other
+        self._epsilon = epsilon
+        self._random = RandomActor(own)
+        self.actions = info.actions.also_limited_like(own)
+        self.memory_size = other.memory_size
         self.reads_original, self.corrects = other.reads_original, other.corrects
-        self.fields, self.reads_masks = other.fields or info.fields, info.mask_source is not None
+        self.fields = other.fields or info.fields
+        self.reads_masks = info.mask_source is not None
 
     def initial_state(self, rows: int) -> np.ndarray:
         return self._other.initial_state(rows)
@@ -202,17 +207,16 @@ class _Recorder(Observer[EpisodeBatch]):
 
     def _stacked(self) -> Any:
         """Entities that vary in number are kept as the tables that a policy reads."""
-        fields, seen = (
-            [f for f in self._info.fields if f.origin == "observation"],
-            self._observations,
-        )
+        fields = [f for f in self._info.fields if f.origin == "observation"]
+        seen = self._observations
         if not any(isinstance(f, EntityField) and f.form != "table" for f in fields):
             blank: Any = create_empty_array(self._space, len(seen), np.empty)
             return concatenate(self._space, seen, blank)
         return assemble({f.path: np.array([*map(f.read, seen)]) for f in fields})
 
     def episode(self) -> RecordedEpisode:
-        values, last = np.concatenate([move.values for move in self.moves]), self.moves[-1].step
+        values = np.concatenate([move.values for move in self.moves])
+        last = self.moves[-1].step
         return RecordedEpisode(
             self._seed,
             self._stacked(),

@@ -100,7 +100,8 @@ class Responses(Observer[EpisodeBatch]):
 
     def on_move(self, envs: EpisodeBatch, move: Move) -> None:
         for row in np.flatnonzero(cast(np.ndarray, move.step.valid)):
-            seen, samples = move.step.observations[ORIGINAL][row], self._samples[row]
+            seen = move.step.observations[ORIGINAL][row]
+            samples = self._samples[row]
             length = _entry(seen, self._duration) if self._duration else self._step
             samples.append([samples[-1][0] + length, *self._read(seen, is_required=True)])
 
@@ -131,7 +132,8 @@ class Responses(Observer[EpisodeBatch]):
 
 def describe_responses(scores: Mapping[str, Score]) -> str:
     """Return a line for each variable and player, with the medians over the episodes."""
-    lines, formats = [], {OVERSHOOT: ".1%", SETTLING_TIME: ".4g", STEADY_ERROR: ".3g"}
+    lines = []
+    formats = {OVERSHOOT: ".1%", SETTLING_TIME: ".4g", STEADY_ERROR: ".3g"}
     for name in next(iter(scores.values())).episodes[0].responses:
         for player, score in scores.items():
             metrics = score.metrics

@@ -40,7 +40,8 @@ def interval_of_mean(values: np.ndarray) -> Interval:
     if (count := len(values)) < 2:
         return Interval(-math.inf, math.inf)
     quantile = stdtrit(count - 1, (1 + CONFIDENCE) / 2)
-    mean, margin = values.mean(), quantile * values.std(ddof=1) / math.sqrt(count)
+    mean = values.mean()
+    margin = quantile * values.std(ddof=1) / math.sqrt(count)
     return Interval(float(mean - margin), float(mean + margin))
 
 

@@ -205,7 +205,8 @@ def prepare(
     subject: Any, env: Any, env_kwargs: object = None, *, trust_code: bool = False
 ) -> tuple[Policy | Baseline, EnvConfig, EvaluationConfig]:
     """Return the player, where to play it and how, from the arguments of `evaluate`."""
-    settings_given, controller = {}, env.controller if isinstance(env, EnvConfig) else None
+    settings_given = {}
+    controller = env.controller if isinstance(env, EnvConfig) else None
     if isinstance(env, EnvChanges):
         settings_given = dict(env.settings)
         controller = settings_given.pop("controller", None)

@@ -100,7 +100,8 @@ class Limits:
         most = math.log1p(_LARGEST / _SMALL)
         integral = (integral + self.pace * step * error).clamp(0, most)
         control = integral + _PROPORTIONAL * error
-        multipliers, has_news = _SMALL * control.clamp(0, most).expm1(), count > 0
+        multipliers = _SMALL * control.clamp(0, most).expm1()
+        has_news = count > 0
         new = torch.stack([multipliers, integral, earlier, mean])
         self._control.copy_(new.where(has_news, self._control))
         self._counts.copy_(torch.cat([averaged, updates * ~has_news]))

@@ -102,15 +102,18 @@ def _scores_of(choices: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def _errors(policy: Policy, batch: Arrays, memory: Any, got: Arrays) -> tuple[list[float], Any]:
     """The differences at one step, and the policy's next memory."""
-    actions, observations = policy.actions, to_tensors(batch, policy.device)
+    actions = policy.actions
+    observations = to_tensors(batch, policy.device)
     raw, next_memory = policy(observations, memory)
-    expected, size = actions.values(raw.numpy(force=True)), policy.memory_size
+    expected = actions.values(raw.numpy(force=True))
+    size = policy.memory_size
     expected = actions.gated(expected, batch, corrects=True)
     values, rounding = np.empty_like(expected), np.zeros(actions.width)
     for port, part in zip(action_ports(policy), actions.parts, strict=True):
         values[:, actions.columns[part.key]] = got[port.name].reshape(len(raw), -1)
         rounding[actions.columns[part.key]] = 0.5 * part.is_integer
-    (scale, shift, _, _), discrete = actions.transform, len(actions.sizes)
+    (scale, shift, _, _) = actions.transform
+    discrete = len(actions.sizes)
     box = np.s_[..., discrete:]
     errors = [_relative(values[box], expected[box], scale[box], rounding[box])]
     if discrete:

@@ -52,11 +52,9 @@ class HostActor(PolicyActor):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self._live, self._is_small, self._fingerprint = (
-            policy,
-            is_small(policy),
-            Fingerprint(policy),
-        )
+        self._live = policy
+        self._is_small = is_small(policy)
+        self._fingerprint = Fingerprint(policy)
 
     def refresh(self) -> None:
         if self._live.device.type == "cpu" or not self._is_small:
@@ -76,7 +74,9 @@ class CompiledActor(PolicyActor):
 
     def __init__(self, policy: Policy, *, sample: bool = True) -> None:
         super().__init__(policy, sample=sample)
-        network, head, self._fingerprint = policy.network, policy.head, Fingerprint(policy)
+        network = policy.network
+        head = policy.head
+        self._fingerprint = Fingerprint(policy)
         self.runs_in_kernel = True
         """False from a `refresh` that finds the policy hooked or rebuilt, when torch takes over."""
         self._weights = [*network.hidden.parameters(), *network.output.parameters()]

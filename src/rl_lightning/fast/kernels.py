@@ -16,7 +16,8 @@ _STOCHASTIC, _GREEDY, _SQUASHED, _DETERMINISTIC = range(4)
 _ROWS = 4
 _LAYER_NORM_EPSILON = float32(1e-5)
 
-_TOP, _BOTTOM = tuple(map(float32, NUMERATOR)), tuple(map(float32, DENOMINATOR))
+_TOP = tuple(map(float32, NUMERATOR))
+_BOTTOM = tuple(map(float32, DENOMINATOR))
 _LIMIT = float32(LIMIT)
 
 
@@ -88,7 +89,10 @@ def _linear(weights: ndarray, biases: ndarray, inputs: ndarray, outputs: ndarray
     width = np.uint64(inputs.shape[1])  # unsigned indices need no wraparound check
     whole = len(inputs) - len(inputs) % _ROWS
     for row in range(0, whole, _ROWS):
-        w, x, y, z = inputs[row], inputs[row + 1], inputs[row + 2], inputs[row + 3]
+        w = inputs[row]
+        x = inputs[row + 1]
+        y = inputs[row + 2]
+        z = inputs[row + 3]
         for unit in range(len(biases)):
             first = np.uint64(unit) * width
             a = b = c = d = biases[unit]
@@ -131,7 +135,8 @@ def _outputs(policy: PackedPolicy, observations: ndarray) -> ndarray:
     rest, layers = policy.weights, len(policy.widths) - 1
     for layer in range(layers):
         width = policy.widths[layer + 1]
-        size, outputs = rows.shape[1] * width, np.empty((len(rows), width), float32)
+        size = rows.shape[1] * width
+        outputs = np.empty((len(rows), width), float32)
         _linear(rest, rest[size : size + width], rows, outputs)
         rows, rest = outputs, rest[size + width :]
         if layer < layers - 1:
@@ -150,7 +155,8 @@ def _continuous(policy: PackedPolicy, outputs: ndarray, i: int, noise: float32) 
     if policy.head == _DETERMINISTIC:
         action = math.tanh(outputs[i]) + policy.action_std[i] * noise
         return -1.0 if action < -1 else 1.0 if action > 1 else action  # NaN stays NaN
-    (low, high), free = policy.log_std_bounds, outputs[len(policy.action_std) + i]
+    (low, high) = policy.log_std_bounds
+    free = outputs[len(policy.action_std) + i]
     log_std = low + (high - low) / (1 - high / low * math.exp(-free))
     return math.tanh(outputs[i] + math.exp(log_std) * noise)
 

@@ -33,7 +33,8 @@ class FastMLP:
         self.activation = ACTIVATIONS.index(network.hidden.activation)
         self.weights = [*network.hidden.parameters(), *network.output.parameters()]
         self._arrays = [weight.detach().numpy() for weight in self.weights]
-        self._network, self._fingerprint = network, Fingerprint(network.hidden, network.output)
+        self._network = network
+        self._fingerprint = Fingerprint(network.hidden, network.output)
         self._layers = network.hidden, network.output
         self._joined = join(self.weights)
         if self._joined is not None:
@@ -139,7 +140,8 @@ def _differentiable_gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> li
     inputs, *weights = sources = [each.view_as(each) for each in ctx.saved_tensors]
     if len(weights) == 1:
         weights = ctx.mlp.views_of(weights[0])
-    features, activate = inputs, getattr(functional, ACTIVATIONS[ctx.mlp.activation])
+    features = inputs
+    activate = getattr(functional, ACTIVATIONS[ctx.mlp.activation])
     for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         features = activate(functional.linear(features, weight, bias))
     results = functional.linear(features, *weights[-2:]), features

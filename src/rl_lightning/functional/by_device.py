@@ -180,7 +180,8 @@ def _assign_indices(
     keeps_final: ndarray,
 ) -> tuple[ndarray, ndarray]:
     (steps, envs), spare = ended.shape, len(ages) - 1
-    places, finals = np.full((steps + 1, envs), spare), np.full(steps * envs, spare)
+    places = np.full((steps + 1, envs), spare)
+    finals = np.full(steps * envs, spare)
     for env in range(envs):
         at = cursors[env]
         for step in range(steps):
@@ -246,7 +247,8 @@ def _n_step_returns(
     n_steps: int,
 ) -> tuple[ndarray, ndarray, ndarray]:
     sums = np.zeros((len(indices), rewards.shape[1]), np.float32)
-    discounts, reached = np.empty(len(indices), np.float32), np.empty_like(indices)
+    discounts = np.empty(len(indices), np.float32)
+    reached = np.empty_like(indices)
     for i in range(len(indices)):
         at, discount = indices[i], 1.0
         for _ in range(n_steps):

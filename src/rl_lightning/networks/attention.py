@@ -44,7 +44,8 @@ class _EntityBlock(nn.Module):
 
     def __init__(self, width: int, edge_width: int) -> None:
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(width), Attention(width, "network.entity_size")
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(width, "network.entity_size")
         self.mix = _two_layers(2 * width, width)
         self.of_edges = nn.Linear(2 * edge_width, self.attention.heads) if edge_width else None
 
@@ -83,13 +84,18 @@ class EntityEncoder(nn.Module):
 
     def forward(self, tables: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features of the whole set, and [batch, capacity, size] for its entities."""
-        (flags, features, edges), capacity, padding = self.field.split(tables), tables.shape[1], 0
+        (flags, features, edges) = self.field.split(tables)
+        capacity = tables.shape[1]
+        padding = 0
         if type(tables) is Tensor and tables.is_cpu and not torch.compiler.is_compiling():
             # The padding after the last entity would only cost time.
             used = int(flags.any(0).nonzero().numpy().max(initial=0)) + 1
-            flags, features, edges = flags[:, :used], features[:, :used], edges[:, :used, :used]
+            flags = flags[:, :used]
+            features = features[:, :used]
+            edges = edges[:, :used, :used]
             padding = capacity - used
-        inputs, pairs = [features, context[:, None].expand(-1, flags.shape[1], -1)], None
+        inputs = [features, context[:, None].expand(-1, flags.shape[1], -1)]
+        pairs = None
         if self.field.edge_width:
             pairs = torch.cat([edges, edges.transpose(1, 2)], 3)  # from each, and to each
             inputs.append(pairs.sum(2).asinh())

@@ -83,7 +83,8 @@ class ValueCritic(nn.Module):
         super().__init__()
         design = design or CriticSpec(policy.fields, policy.config)
         self.returns = RunningMoments((streams,))
-        self.fields, self.normalizer = design.fields, design.normalizer(policy)
+        self.fields = design.fields
+        self.normalizer = design.normalizer(policy)
         self.config = config = design.config
         self.body: Network | nn.Linear
         if config.shared:
@@ -113,7 +114,8 @@ class ValueCritic(nn.Module):
         This is PopArt (van Hasselt et al., 2016).
         """
         last = self.body if isinstance(self.body, nn.Linear) else self.body.output
-        weight, bias = last.weight * self.returns.std[:, None], self.unnormalize(last.bias)
+        weight = last.weight * self.returns.std[:, None]
+        bias = self.unnormalize(last.bias)
         self.returns.update(returns)
         last.weight.copy_(weight / self.returns.std[:, None])
         last.bias.copy_(self.returns(bias))
@@ -159,8 +161,10 @@ class QCritics(nn.ModuleList):
         check_memory("network.critics", 5 * size * config.critics)  # with a target's and Adam's
         rest = (design.network(outputs, inputs, **no_memory) for _ in range(config.critics - 1))
         super().__init__([first, *rest])
-        self.has_atoms, self.has_batch_norm = config.atoms is not None, config.batch_norm
-        self._is_scalar, self._sizes = not (has_quantiles or self.has_atoms), policy.actions.sizes
+        self.has_atoms = config.atoms is not None
+        self.has_batch_norm = config.batch_norm
+        self._is_scalar = not (has_quantiles or self.has_atoms)
+        self._sizes = policy.actions.sizes
         if self.has_atoms:
             support = torch.linspace(-_LAST_ATOM, _LAST_ATOM, outputs)
             self.register_buffer("support", support, persistent=False)

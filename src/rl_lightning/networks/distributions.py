@@ -43,7 +43,8 @@ def draw_noise(
     if isinstance(source, DeviceRng):
         uniform, normal = source.uniform, source.normal
     else:
-        uniform, normal = partial(torch.rand, device=source), partial(torch.randn, device=source)
+        uniform = partial(torch.rand, device=source)
+        normal = partial(torch.randn, device=source)
     pieces = []
     if actions.mask_size:
         pieces.append(_gumbel_(uniform(*shape, actions.mask_size).clamp(min=_LEAST_DRAW)))
@@ -153,7 +154,8 @@ class Gaussian(Distribution):
 
     def kl_from(self, parameters: Tensor) -> Tensor:
         mean, log_std = parameters.chunk(2, 1)
-        log_ratio, distance = log_std - self.log_std, (mean - self.mean) / self.log_std.exp()
+        log_ratio = log_std - self.log_std
+        distance = (mean - self.mean) / self.log_std.exp()
         return (0.5 * ((2 * log_ratio).expm1() + distance.square()) - log_ratio).sum(1)
 
 

@@ -124,7 +124,8 @@ class Encoder(nn.ModuleList):
         built: dict[str, Any] = {
             field.key: EntityEncoder(field, context, config) for field in sets
         } | plain
-        encoders, self.set_keys = [built[key] for key in self.keys], [field.key for field in sets]
+        encoders = [built[key] for key in self.keys]
+        self.set_keys = [field.key for field in sets]
         self.width, joint = sum(each.width for each in encoders), []
         if own := config.joint_encoder:
             joint = [own.build(nn.Module, {each.field.key: each.shape for each in encoders})]
@@ -161,7 +162,8 @@ class Encoder(nn.ModuleList):
 
     def with_entities(self, inputs: Tensors) -> tuple[Tensor, Tensors]:
         """Return the features, and by key those of each entity. Other keys are their context."""
-        first, encoders = inputs[self.keys[0]], dict(zip(self.keys, self, strict=True))
+        first = inputs[self.keys[0]]
+        encoders = dict(zip(self.keys, self, strict=True))
         plain = [
             x(inputs[key]).flatten(1) for key, x in encoders.items() if key not in self.set_keys
         ]

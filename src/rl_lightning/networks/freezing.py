@@ -51,7 +51,8 @@ def reset_targets(algorithm: nn.Module) -> None:
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
     """Make the Polyak update: target ← (1 − share) target + share source."""
-    targets, sources = dict(target.named_parameters()), dict(source.named_parameters())
+    targets = dict(target.named_parameters())
+    sources = dict(source.named_parameters())
     if targets.keys() == sources.keys():
         followed: list[Tensor] = [sources[name] for name in targets]
     else:

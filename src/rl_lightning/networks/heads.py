@@ -90,7 +90,9 @@ class Head(nn.Module, ABC):
 class StochasticHead(Head):
     """Logits, then the means of a Gaussian whose standard deviation is the same in every state."""
 
-    variants, has_distribution, kernel = ("standard", "simplex"), True, "stochastic"
+    variants = ("standard", "simplex")
+    has_distribution = True
+    kernel = "stochastic"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)
@@ -121,7 +123,9 @@ class StochasticHead(Head):
 class QHead(Head):
     """A value for each action. A dueling head has advantages, then the state's value."""
 
-    output_gain, variants, kernel = 1.0, ("standard", "dueling"), "greedy"
+    output_gain = 1.0
+    variants = ("standard", "dueling")
+    kernel = "greedy"
 
     @property
     def output_size(self) -> int:
@@ -140,7 +144,9 @@ class QHead(Head):
 class QuantileHead(Head):
     """`QHead`'s outputs, each as a row of quantiles. An action's value is their mean."""
 
-    output_gain, variants, kernel = 1.0, ("standard", "dueling"), "greedy"
+    output_gain = 1.0
+    variants = ("standard", "dueling")
+    kernel = "greedy"
 
     def __init__(self, actions: Actions, config: NetworkConfig) -> None:
         super().__init__(actions, config)

@@ -93,7 +93,8 @@ class Pointer(nn.Module):
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
-        self.of_whole, self.of_entity = nn.Linear(features, size), nn.Linear(size, size)
+        self.of_whole = nn.Linear(features, size)
+        self.of_entity = nn.Linear(size, size)
 
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         return entities + (self.of_whole(features)[:, None] + self.of_entity(entities)).relu()

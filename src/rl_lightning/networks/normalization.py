@@ -165,7 +165,8 @@ class SensorMoments(RunningMoments):
 
 def _trimmed(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and deviation without a hundredth at each end, and the number of samples."""
-    count, cut = samples.new_tensor(len(samples), dtype=torch.int64), len(samples) // 100
+    count = samples.new_tensor(len(samples), dtype=torch.int64)
+    cut = len(samples) // 100
     if not cut:  # none of so few can be 10 deviations out
         return samples.new_zeros(()).float(), samples.new_zeros(()).float(), count
     std, mean = torch.std_mean(samples.float().sort(0).values[cut:-cut], 0)
@@ -262,7 +263,8 @@ class ObservationNormalizer(nn.Module):
     ) -> None:
         super().__init__()
         self.clip = clip
-        self.keys, self._is_unit_free = [field.key for field in fields], unit_free
+        self.keys = [field.key for field in fields]
+        self._is_unit_free = unit_free
         self.moments = nn.ModuleList(
             _EntityMoments(f, unit_free) if isinstance(f, EntityField) else kind(f.shape, unit_free)
             for f in fields

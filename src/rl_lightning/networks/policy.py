@@ -141,7 +141,9 @@ class Policy(nn.Module, Generic[HeadType]):
             if field.origin == "state":
                 problem = f"no agent sees {field.key}; name it in critic_observation_keys instead"
                 raise SettingError("network.observation_keys", problem)
-        self.fields, self.config, self.masked = tuple(fields), config, masked
+        self.fields = tuple(fields)
+        self.config = config
+        self.masked = masked
         self.actions = Actions(
             parts, simplex=config.head == "simplex" and "simplex" in head.variants
         )
@@ -234,7 +236,8 @@ class Policy(nn.Module, Generic[HeadType]):
         if agent is not None:
             self._hidden_states.pop(agent, None)
         if rows is not None and _BATCH in self._hidden_states:
-            (memory, gate), index = self._hidden_states[_BATCH], as_numbers(rows, "rows")
+            (memory, gate) = self._hidden_states[_BATCH]
+            index = as_numbers(rows, "rows")
             starts = np.zeros(len(memory), bool)
             try:
                 starts[index if index.size else []] = True
@@ -289,7 +292,8 @@ class Policy(nn.Module, Generic[HeadType]):
         self, arrays: Arrays, actions: Actions, deterministic: bool, owner: Hashable
     ) -> np.ndarray:
         """The environment's values for a checked batch, with the memory of `owner`."""
-        actor, rows = PolicyActor(self, sample=not deterministic), len(next(iter(arrays.values())))
+        actor = PolicyActor(self, sample=not deterministic)
+        rows = len(next(iter(arrays.values())))
         actor.actions = actions
         memory, gate = self._hidden_states.get(owner) or (
             actor.initial_state(rows),

@@ -28,14 +28,13 @@ class TeamPolicies(Policy[Any]):
         self._members = nn.ModuleList(members.values())
         self.by_team = dict(members)
         self.agents = {team: [*map(str, agents[team])] for team in members}
-        first, joined = self.each()[0], joined_spaces({k: x.spaces for k, x in members.items()})
+        first = self.each()[0]
+        joined = joined_spaces({k: x.spaces for k, x in members.items()})
         self.fields, self.masked = joined.fields, joined.masked
         self.actions = Actions(joined.parts, first.actions.simplex)
-        self.config, self.head_kind, self.memory_size = (
-            first.config,
-            first.head_kind,
-            first.memory_size,
-        )
+        self.config = first.config
+        self.head_kind = first.head_kind
+        self.memory_size = first.memory_size
         self.has_own_parts = first.has_own_parts
         self.places = [Place.of(team, self.actions, x.masked) for team, x in members.items()]
         self._order = np.argsort([at for place in self.places for at in place.columns]).tolist()

@@ -85,7 +85,8 @@ class History:
         """Add the size of the policy's weights, and how far they moved since the last call."""
         networks = nn.ModuleList(each.network for each in policy.each())
         learning = [each.flatten() for each in networks.parameters() if each.requires_grad]
-        weights, before = torch.cat(learning).float() if learning else None, self._weights
+        weights = torch.cat(learning).float() if learning else None
+        before = self._weights
         self._weights = weights
         if weights is None:
             return
@@ -188,7 +189,8 @@ def over_limits_in_training(algorithm: Algorithm[Any], latest: Mapping[str, floa
 
 def no_reward(run: Evidence) -> str | None:
     """Advise on a run in which nearly every episode had the same, lowest return."""
-    judgement, trained = run.judgement, run.history.values(_TRAINING_RETURN)
+    judgement = run.judgement
+    trained = run.history.values(_TRAINING_RETURN)
     scores = judgement.best, judgement.last, *filter(None, judgement.baselines.values())
     returns = np.concatenate([each.returns for each in scores])
     # Equal returns may also be the best that there are, unless random play gets them too.
@@ -232,7 +234,8 @@ def has_learned(history: History, is_tuning: bool) -> bool:
 
 def updates_too_large(run: Evidence) -> str | None:
     """Advise on a large KL divergence, or on weights that grew many times over."""
-    sizes, kl = run.history.values(WEIGHT_SIZE), run.history.values("policy/kl")
+    sizes = run.history.values(WEIGHT_SIZE)
+    kl = run.history.values("policy/kl")
     growth = sizes[-1] / max(sizes[0], 1e-30) if len(sizes) else 1.0
     # A teacher moves the policy far on purpose, and a mirror image counts as a move.
     is_measure = not (run.settings.get("teacher.checkpoint") or run.settings.get("symmetry"))
@@ -276,7 +279,8 @@ def stuck_at_a_bound(run: Evidence) -> str | None:
 
 def entropy_gone(run: Evidence) -> str | None:
     """Advise on a policy whose entropy collapsed early."""
-    actions, early = run.algorithm.policy.actions, run.history.mean(_ENTROPY, 0.25, 0.5)
+    actions = run.algorithm.policy.actions
+    early = run.history.mean(_ENTROPY, 0.25, 0.5)
     if not run.lags or "entropy_weight" not in run.algorithm.schedules:
         return None
     # That of a choice that is nearly certain, and of a Gaussian with a deviation of 0.04.
@@ -317,7 +321,8 @@ def critic_explains_nothing(run: Evidence) -> str | None:
 
 def discount_too_short(run: Evidence) -> str | None:
     """Advise on a discount whose horizon is far shorter than the episodes."""
-    gamma, length = run.algorithm.gamma, run.judgement.best.lengths.mean()
+    gamma = run.algorithm.gamma
+    length = run.judgement.best.lengths.mean()
     horizon = 1 / max(1 - gamma, 1e-9)
     is_short = horizon * run.threshold(25, 4) < length and (run.lags or horizon < 20)
     if not is_short or run.settings.get("gamma") == "auto" or run.algorithm.env.duration:
@@ -362,7 +367,8 @@ def fell_from_best(run: Evidence) -> str | None:
 
 def still_rising(run: Evidence) -> str | None:
     """Advise on a return that had not levelled off by the end."""
-    evaluations, history = run.history.values(f"eval/{RETURN}"), run.history
+    evaluations = run.history.values(f"eval/{RETURN}")
+    history = run.history
     curve = _TRAINING_RETURN if len(history.values(_TRAINING_RETURN)) > 3 else f"eval/{RETURN}"
     first, before, last = (history.mean(curve, *x) for x in ((0, 0.25), (0.5, 0.75), (0.76, 1)))
     bends = np.abs(np.diff(history.values(curve), 2))

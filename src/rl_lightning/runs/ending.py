@@ -39,7 +39,8 @@ def describe_failure(error: BaseException, step: int, folder: Path, resume: str 
     cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     cause = "\n".join([cause[:_LONGEST_CAUSE], *getattr(error, "__notes__", ())[:3]])
     try:
-        lead, command = "resume with", resume or command_on("fit", folder / LAST)
+        lead = "resume with"
+        command = resume or command_on("fit", folder / LAST)
     except InputError:  # nothing was saved
         lead = "start again, as there is nothing to resume, with"
         command = f"{program()} fit --config {shlex.quote(str(folder / CONFIG))}"

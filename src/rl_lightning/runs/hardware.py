@@ -75,7 +75,8 @@ def _chosen_gpus(devices: object, count: int) -> list[int]:
 
 def known_device(given: Mapping[str, Any]) -> str | None:
     """Return this process's device, as far as the `trainer` section alone tells."""
-    asked, indices = given.get("accelerator", "auto"), _indices(given.get("devices", 1))
+    asked = given.get("accelerator", "auto")
+    indices = _indices(given.get("devices", 1))
     if asked == "cpu":
         return "cpu"
     if not indices or asked not in ("auto", "gpu", "cuda") or _gpus()[0] != "cuda":
@@ -86,7 +87,8 @@ def known_device(given: Mapping[str, Any]) -> str | None:
 
 def choose_device(given: Mapping[str, Any], algorithm: Algorithm, notes: Notes) -> dict[str, Any]:
     """Return the Trainer's arguments to change. A choice that the user made is only checked."""
-    asked, devices = given.get("accelerator", "auto"), given.get("devices", 1)
+    asked = given.get("accelerator", "auto")
+    devices = given.get("devices", 1)
     has_own_strategy = not isinstance(given.get("strategy", "auto"), str)
     if asked not in ("auto", "gpu", "cuda", "mps") or (has_own_strategy and asked == "auto"):
         return {}

@@ -44,7 +44,9 @@ class Parent:
     """The checkpoint whose weights a new run starts from."""
 
     def __init__(self, path: Path, checkpoint: Mapping[str, Any], *, trust_code: bool) -> None:
-        self.path, self.checkpoint, self.notes = path, checkpoint, Notes()
+        self.path = path
+        self.checkpoint = checkpoint
+        self.notes = Notes()
         self._file = SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE)
         self._network = complete(fields_of(NetworkConfig), checkpoint[SECTION]["policy"]["network"])
         self._keeps_std = True
@@ -85,7 +87,8 @@ class Parent:
 
     def give_weights(self, algorithm: Algorithm) -> None:
         """Load the parent's weights into an algorithm, with its critics where their units fit."""
-        saved, section = self.checkpoint["hyper_parameters"], self.checkpoint[SECTION]
+        saved = self.checkpoint["hyper_parameters"]
+        section = self.checkpoint[SECTION]
         unit = section.get("value_unit", 1.0)
         # Format 2 lacks IQL's unit.
         if "value_unit" not in section and saved.get("scale_rewards"):

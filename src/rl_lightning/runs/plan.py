@@ -195,7 +195,8 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
     path, parent = _resumed_path(given, config), None
     checkpoint = _read(path) if path else None
 
-    is_whole, own = "class_path" in config.get("model", {}), chosen_keys(loaded)
+    is_whole = "class_path" in config.get("model", {})
+    own = chosen_keys(loaded)
     if checkpoint and not is_whole:
         config = over_saved_config(config, SettingsFile(checkpoint, path, trust_code, HOW_TO_GIVE))
     elif config.get("init_from"):
@@ -210,7 +211,10 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
         path = latest_like(resolved, algorithm, any_seed=any_seed)
         checkpoint = _read(path) if path else None
 
-    origin, changes, start, notes = None, {}, None, Notes()
+    origin = None
+    changes = {}
+    start = None
+    notes = Notes()
     if path and checkpoint:
         saved = saved_config(checkpoint)
         if not is_whole:
@@ -222,16 +226,19 @@ def make_plan(config: Mapping[str, Any], *, trust_code: bool = False) -> Plan:
         if any_seed or "seed_everything" not in config:
             resolved["seed_everything"] = saved.get("seed_everything", resolved["seed_everything"])
         resolved |= {key: saved[key] for key in _FINE_TUNING if key in saved and key not in config}
-        origin, changes = Origin.of(path, checkpoint), _changes(algorithm, resolved, checkpoint)
+        origin = Origin.of(path, checkpoint)
+        changes = _changes(algorithm, resolved, checkpoint)
     elif parent:
         if parent.path != _file(config["init_from"]):
             raise SettingError("init_from", f"{config['init_from']} is missing: no checkpoint")
         algorithm = algorithm.arranged_for(parent.checkpoint)
         parent.give_weights(algorithm)
-        start, notes = Origin.of(parent.path, parent.checkpoint), parent.notes
+        start = Origin.of(parent.path, parent.checkpoint)
+        notes = parent.notes
 
     prepare_fine_tuning(algorithm, frozen_parts(resolved), has_parent="init_from" in resolved)
-    run, trainer = RunConfig.of(config), DEFAULTS | config.get("trainer", {})
+    run = RunConfig.of(config)
+    trainer = DEFAULTS | config.get("trainer", {})
     if run.cluster is not None or run.cluster_gpus:
         raise SettingError("run.cluster", "is for auto.yaml; a sweep takes --cluster")
     return Plan(

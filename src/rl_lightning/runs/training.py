@@ -203,7 +203,8 @@ def train(
             _fit(plan, trainer, record, stop, judge)
     folder = record.path if record.started else None
     last, best = (folder / name if folder else None for name in (LAST, BEST))
-    has_best, metric = best is not None and best.exists(), algorithm.evaluation.metric
+    has_best = best is not None and best.exists()
+    metric = algorithm.evaluation.metric
     resumed_from = plan.origin.path if plan.origin else None
     judgement = judge.judgement
     best_metrics = judgement.best.metrics if judgement else checkpoints.ranking.best

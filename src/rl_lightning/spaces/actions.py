@@ -50,7 +50,9 @@ class MaskLayout:
     """The flags of several discrete choices, side by side. `paths` find them in a nested mask."""
 
     def __init__(self, sizes: tuple[int, ...], paths: Sequence[KeyPath]) -> None:
-        self.sizes, self.mask_size, self._paths = sizes, sum(sizes), paths
+        self.sizes = sizes
+        self.mask_size = sum(sizes)
+        self._paths = paths
         self._choice_starts = np.cumsum((0, *sizes[:-1]))
 
     def read_mask(self, mask: Any) -> np.ndarray:
@@ -218,7 +220,8 @@ def with_max_change(parts: Sequence[Part], most: float | Sequence[float] | None)
     """Return each Box with its share of `env.max_action_change`."""
     if most is None:
         return parts
-    key, boxes = "env.max_action_change", [part for part in parts if not part.sizes]
+    key = "env.max_action_change"
+    boxes = [part for part in parts if not part.sizes]
     count = sum(len(box.low) for box in boxes)
     if not boxes or any(box.is_integer for box in boxes):
         raise SettingError(key, "is for Box actions of floats, and these are discrete")

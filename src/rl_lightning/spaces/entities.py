@@ -188,9 +188,12 @@ def entity_field(
         capacity, columns = map(int, space.shape)
         form, features = "table", _features(spaces.Box(0, 1, (columns,)))
     elif isinstance(space, spaces.Sequence):
-        form, features = "stacked" if space.stack else "sequence", _features(space.feature_space)
+        form = "stacked" if space.stack else "sequence"
+        features = _features(space.feature_space)
     elif isinstance(space, spaces.Graph):
-        form, features, edges = "graph", _features(space.node_space), _features(space.edge_space)
+        form = "graph"
+        features = _features(space.node_space)
+        edges = _features(space.edge_space)
     else:
         return None
     if not features or edges is None:

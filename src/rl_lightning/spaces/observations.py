@@ -28,7 +28,9 @@ def describe_observations(
 
     `capacity` is for the entities of a Sequence or a Graph.
     """
-    fields, unsupported, read_as = [], {}, read_as or {}
+    fields = []
+    unsupported = {}
+    read_as = read_as or {}
     leaves = named_leaves(space, "observation")
     for key in read_as:
         if key not in leaves:

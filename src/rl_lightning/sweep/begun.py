@@ -70,7 +70,8 @@ def kept_settings(
     for checkpoint in filter(None, (run.checkpoint() for run in runs)):
         with contextlib.suppress(InputError, KeyError):
             then = read_config(checkpoint.with_name(CONFIG))
-            model, cls = then["model"], algorithm_class(now["model"]["class_path"])
+            model = then["model"]
+            cls = algorithm_class(now["model"]["class_path"])
             if model["class_path"] != now["model"]["class_path"]:
                 continue
             model["init_args"] = complete(parameters_of(cls), model["init_args"])

@@ -74,7 +74,8 @@ class _Node:
     """A Ray actor that runs one task. Its caller takes each message in exchange for a reply."""
 
     def __init__(self, task: str, arguments: Sequence[object], files: Files, release: str) -> None:
-        self._messages, self._replies = queue.Queue[Any](), queue.Queue[Any]()
+        self._messages = queue.Queue[Any]()
+        self._replies = queue.Queue[Any]()
         self._lock, self._client = threading.Lock(), _RelayedClient(self._send)
         threading.Thread(
             target=self._work, args=(task, arguments, files, release), daemon=True

@@ -62,7 +62,8 @@ def _is_installed(path: Path) -> bool:
 
 def loaded_sources(envs: list[EnvConfig], configs: list[dict[str, Any]]) -> dict[str, str]:
     """Return a digest of each of the user's own packages, each env's, and any logged data."""
-    wanted, parts = {_module_of(env) for env in envs}, defaultdict[str, set[str]](set)
+    wanted = {_module_of(env) for env in envs}
+    parts = defaultdict[str, set[str]](set)
     uses_script = "main__" in f"{wanted}{configs}"
     for name, module in list(sys.modules.items()):
         if name.endswith("main__") and not uses_script:
@@ -120,7 +121,11 @@ def _objective(algorithm: Algorithm, is_tuning: bool) -> str:
 def check_configs(task: tuple[Sweep, Sequence[Point]], ask: Ask) -> Overview:
     """Refuse a sweep whose config is bad at any of these points."""
     sweep, points = task
-    trainers, algorithms, envs, metrics, configs = [], [], [], set(), []
+    trainers = []
+    algorithms = []
+    envs = []
+    metrics = set()
+    configs = []
     for config in map(sweep.config_at, points):
         plan = make_plan(config)
         with contextlib.closing(plan.algorithm) as algorithm:

@@ -123,7 +123,8 @@ class Runner:
     ) -> Result:
         """Train and score the `number`th point of a stage such as "trial" on one seed."""
         label = f"{stage}{'' if number is None else number}-seed{seed}".removeprefix("seeds-")
-        key, name = digest([self.parent.full_name, label, point]), f"{self.parent.name}-{label}"
+        key = digest([self.parent.full_name, label, point])
+        name = f"{self.parent.name}-{label}"
         tags = self.parent.tags_of_child(key, stage)
         if point:  # first, as a chart's legend cuts a name short
             tags |= {NAME_TAG: f"{brief_point(point):.110} ({name:.120})", SHORT_NAME_TAG: name}
@@ -157,7 +158,8 @@ class Runner:
         return digest([self.parent.full_name, name])
 
     def _candidate_entry(self, name: str, config: Mapping[str, Any]) -> _Entry:
-        key, whole = self.candidate_key(name), f"{self.parent.name:.200}-{name}"
+        key = self.candidate_key(name)
+        whole = f"{self.parent.name:.200}-{name}"
         tags = self.parent.tags_of_child(key, "race")
         return _Entry(key, name, name, merge(config, {"run.name": whole}), tags)
 
@@ -176,11 +178,9 @@ class Runner:
         seconds: float = math.inf,
         tries: int = _TRIES,
     ) -> Result:
-        earlier, prefix, name = (
-            self.parent.find(entry.key),
-            metrics_prefix(until),
-            valid_name(self.metric),
-        )
+        earlier = self.parent.find(entry.key)
+        prefix = metrics_prefix(until)
+        name = valid_name(self.metric)
         logged = earlier.data.metrics.items() if earlier else ()
         known = {key.removeprefix(prefix): x for key, x in logged if key.startswith(prefix)}
         if math.isfinite(known.get(name, math.nan)):
@@ -246,7 +246,8 @@ class Grid:
 
     def tune(self) -> list[Scored]:
         """Train them all, and return the points that finished on every seed."""
-        points, seeds = grid_points(self._sweep.grid), self._sweep.tuning_seeds
+        points = grid_points(self._sweep.grid)
+        seeds = self._sweep.tuning_seeds
         scores: dict[int, list[Result]] = defaultdict(list)
 
         def train(job: tuple[int, int]) -> None:

@@ -217,7 +217,8 @@ def _placed(
     fingerprint, kept = sweep.fingerprint, Point()
     if begun := _as_begun(sweep, SweepLocation(client, sweep, name), point, processes):
         parent, kept = begun
-        name, fingerprint = parent.data.tags[SWEEP_TAG], parent.data.tags[FINGERPRINT_TAG]
+        name = parent.data.tags[SWEEP_TAG]
+        fingerprint = parent.data.tags[FINGERPRINT_TAG]
     if changed := SweepLocation(client, sweep, name).changed_sources(seen.sources):
         if sweep.name:
             what = ", ".join(changed)

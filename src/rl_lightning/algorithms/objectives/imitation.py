@@ -30,10 +30,13 @@ class _Demonstrated(Objective):
     def __init__(self, steps: LoggedSteps, policy: Policy, name: str) -> None:
         super().__init__()
         vars(self)["policy"] = policy  # no submodule, or its weights would be saved twice
-        self._steps, self._name, self.data_checksum = steps, name, steps.checksum()
+        self._steps = steps
+        self._name = name
+        self.data_checksum = steps.checksum()
 
     def annotate(self, experience: Experience) -> Tensors:
-        count, policy = len(next(iter(experience.observations.values()))), self.policy
+        count = len(next(iter(experience.observations.values())))
+        policy = self.policy
         rows = torch.randint(len(self._steps), (count,), device="cpu").numpy()
         inputs = policy.normalizer(to_tensors(self._steps.observations(rows), policy.device))
         columns = {f"{self._name}/{key}": values for key, values in inputs.items()}

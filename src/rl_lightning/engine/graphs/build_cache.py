@@ -133,7 +133,8 @@ class BuildCache:
         with filelock.FileLock(path.with_suffix(".lock")):
             if _is_whole(path):
                 return
-            process, partial = self._process or self._start(), self._scratch / path.name
+            process = self._process or self._start()
+            partial = self._scratch / path.name
             assert process.stdin is not None
             assert process.stdout is not None
             print(json.dumps(job | {"path": str(partial)}), file=process.stdin, flush=True)

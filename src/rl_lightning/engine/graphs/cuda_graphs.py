@@ -98,7 +98,8 @@ class _Pool:
     """Memory and a stream for graphs, on the present GPU. Torch's own stream is on the first."""
 
     def __init__(self) -> None:
-        self.stream, self._handle = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream()
+        self._handle = torch.cuda.graph_pool_handle()
         self._graph = torch.cuda.CUDAGraph()  # as torch drops a pool with its last graph
         with self.capturing(self._graph):
             self._zero = torch.zeros(1, device="cuda")
@@ -141,7 +142,8 @@ class _Trial:
 
     def __init__(self, state: Sequence[Tensor], unchecked: Sequence[Tensor]) -> None:
         self._unchecked = {tensor.data_ptr() for tensor in unchecked}
-        self._state, self._before = state, [tensor.clone() for tensor in state]
+        self._state = state
+        self._before = [tensor.clone() for tensor in state]
 
     def undo(self) -> None:
         for tensor, before in zip(self._state, self._before, strict=True):

@@ -109,7 +109,9 @@ class Lifted:
             args = [self._number(x) if isinstance(x, int | float) else x for x in node.args]
             if (alpha := node.kwargs.get("alpha")) is not None:
                 args[1] = self._graph.call_function(aten.mul.Tensor, (args[1], self._number(alpha)))
-        node.target, node.args, node.kwargs = operation.Tensor, tuple(args), {}
+        node.target = operation.Tensor
+        node.args = tuple(args)
+        node.kwargs = {}
 
     def _number(self, value: Any) -> fx.Node:
         self._numbers.append(float(value))
@@ -179,11 +181,13 @@ class _Update(nn.Module):
             outputs = [torch.stack(values), *(x.clone() for x in learner.feedback.values())]
             self._step(own["gradients"].copy_(gradients), own)
             learner.update_targets()
-        self.metric_names, self.feedback_names = list(metrics), list(learner.feedback)
+        self.metric_names = list(metrics)
+        self.feedback_names = list(learner.feedback)
         return outputs
 
     def _step(self, gradients: Tensor, own: dict[str, Any]) -> None:
-        optimizer, resting = self._optimization.optimizer, self.learner.resting_roles()
+        optimizer = self._optimization.optimizer
+        resting = self.learner.resting_roles()
         for index, (role, span) in enumerate(self._optimization.group_spans.items()):
             if role not in resting:
                 group = optimizer.param_groups[index] | {"lr": own["scheduled"][index]}
@@ -254,7 +258,9 @@ def trace_call(
 
     The second result is a pattern of what it returns, for `with_tensors`.
     """
-    call, given, results = _Call(owner, function), list[Tensor](), list[Any]()
+    call = _Call(owner, function)
+    given = list[Tensor]()
+    results = list[Any]()
     own = {name: x.detach() for name, x in (*call.named_parameters(), *call.named_buffers())}
     flatten_tensors(arguments, given)
 

@@ -48,7 +48,8 @@ class _Assumptions:
     def __init__(self, learner: Learner[Any], optimizer: Optimizer) -> None:
         self._learner, self._optimizer = learner, optimizer
         self.fingerprint = Fingerprint(learner)
-        self._constants, self._switches = self._present_constants(), _attributes(learner, int, bool)
+        self._constants = self._present_constants()
+        self._switches = _attributes(learner, int, bool)
 
     def _present_constants(self) -> list[Any]:
         learner, optimizer = self._learner, self._optimizer
@@ -90,7 +91,8 @@ class TracedUpdater(DirectUpdater):
         self.seconds_preparing = 0.0
         """Spent on tracing, building and loading."""
         moments = [each for each in self.learner.modules() if isinstance(each, RunningMoments)]
-        self._cache, self._cuda = BuildCache(), CudaGraphs([each.remainder for each in moments])
+        self._cache = BuildCache()
+        self._cuda = CudaGraphs([each.remainder for each in moments])
         self._rebuilds = -1
         self._other_graphs: list[dict[Hashable, Any]] = []
         self._graphs: dict[Hashable, _Ready | None] = {}

@@ -48,7 +48,8 @@ class Task(Proxy):
     autoreset_mode = AutoresetMode.SAME_STEP
 
     def __init__(self, env: Any, runner: Any) -> None:
-        clip, actions = getattr(runner, "clip_actions", None), env.single_action_space
+        clip = getattr(runner, "clip_actions", None)
+        actions = env.single_action_space
         groups = getattr(runner, "obs_groups", None)
         super().__init__(
             env,

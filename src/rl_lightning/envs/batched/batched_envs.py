@@ -44,7 +44,8 @@ class BatchedEnvs(EnvBatch):
     ) -> None:
         """Only training needs final observations, the task's log, and its resets watched."""
         self.simulator, self.layout = simulator, layout
-        self._metric_keys, self._is_for_training = metric_names(info_metrics), is_for_training
+        self._metric_keys = metric_names(info_metrics)
+        self._is_for_training = is_for_training
         self._info_metrics, self._name, self._first_index = info_metrics, name, first_index
         self.reader = self._on_host = ArrayReader(simulator.size, layout.actions)
         self.steps = 0
@@ -172,7 +173,8 @@ class BatchedEnvs(EnvBatch):
                 raise self.fault(error) from None
 
     def _translate(self, given: SimulatorStep, read: ArrayReader) -> Step:
-        terminated, truncated = read.flags(given.terminated), read.flags(given.truncated)
+        terminated = read.flags(given.terminated)
+        truncated = read.flags(given.truncated)
         valid = None if self._resetting is None else ~self._resetting
         if valid is not None:
             terminated, truncated = terminated & valid, truncated & valid
@@ -221,7 +223,9 @@ class BatchedEnvs(EnvBatch):
     def _rewards(
         self, given: SimulatorStep, read: ArrayReader, ended: Array, valid: Array
     ) -> Array:
-        layout, library, rewards = self.layout, read.library, read.rewards(given.rewards)
+        layout = self.layout
+        library = read.library
+        rewards = read.rewards(given.rewards)
         if (count := rewards.shape[1]) != layout.reward_size:
             raise UnfitValue(f"{count} numbers instead of {layout.reward_size} in the reward")
         for key, missing in layout.info_columns:
@@ -280,7 +284,8 @@ class BatchedEnvs(EnvBatch):
 
     def originals(self, rows: int) -> np.ndarray:
         """Return the first envs' latest observations and infos, as single envs would give them."""
-        size, observations = self.simulator.size, rows_in(self._last_observations, slice(rows))
+        size = self.simulator.size
+        observations = rows_in(self._last_observations, slice(rows))
         info = {
             key: value
             for key, value in self._last_info.items()
@@ -333,7 +338,8 @@ class BatchedEnvs(EnvBatch):
         access.set_attr(self.simulator, name, values)
 
     def snapshot(self) -> list[Any]:
-        own, state = self._on_host.own, access.batch_state(self.simulator.env)
+        own = self._on_host.own
+        state = access.batch_state(self.simulator.env)
         resetting = None if self._resetting is None else own(self._resetting)
         return [state, resetting, {k: own(x) for k, x in self.observations.items()}, self.steps]
 

@@ -53,8 +53,11 @@ class BatchedEpisodes(EpisodeBatch):
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         envs, count = self._envs, len(seeds)
-        observations, self._counted, self._moves = envs.reset(seeds), slice(count), 0
-        self._skips_first, self.simulated_steps = not self._simulator.starts_whole, 0
+        observations = envs.reset(seeds)
+        self._counted = slice(count)
+        self._moves = 0
+        self._skips_first = not self._simulator.starts_whole
+        self.simulated_steps = 0
         self._waiting = self.own(np.full(count, self._skips_first))
         """The rows that are in an episode which does not count."""
         self._running = ~self._waiting
@@ -95,7 +98,8 @@ class BatchedEpisodes(EpisodeBatch):
         acted = self._running if step.valid is None else self._running & step.valid[counted]
         self._goes_on = ~ended if step.valid is None else ~ended & step.valid[counted]
         self._lengths = self._lengths + acted
-        terminated, truncated = step.terminated[counted] & acted, step.truncated[counted] & acted
+        terminated = step.terminated[counted] & acted
+        truncated = step.truncated[counted] & acted
         is_over = acted & (ended | (self._lengths >= self._cap))
         if envs.is_on_device or is_over.any():
             self._keep_reports(is_over, ended, library)
@@ -117,7 +121,8 @@ class BatchedEpisodes(EpisodeBatch):
         return self._goes_on
 
     def _keep_reports(self, is_over: Array, ended: Array, library: ModuleType) -> None:
-        at_end, so_far = self._envs.take_latest_report(), self._envs.reports_so_far()
+        at_end = self._envs.take_latest_report()
+        so_far = self._envs.reports_so_far()
         for name, kept in self._reports.items():
             latest = so_far[name][self._counted]
             if at_end is not None:

@@ -39,7 +39,8 @@ def is_batch(made: Any) -> bool:
         return True
     # A wrapper, such as ManiSkill's CPUGymWrapper, may take the axis off a batch of one.
     if getattr(inner, "num_envs", None) == 1 and hasattr(inner, _NEEDED[1]):
-        single, batched = inner.single_observation_space, getattr(inner, "observation_space", None)
+        single = inner.single_observation_space
+        batched = getattr(inner, "observation_space", None)
         if batched not in (None, single) and any(x.observation_space == single for x in wrappers):
             return False
     is_marked = getattr(inner, "is_vector_env", False) is True
@@ -161,7 +162,8 @@ class Simulator:
 
     def stagger(self, seed: int) -> None:
         """Start each env's clock at a random step, as rsl_rl does, so that few end together."""
-        holder, limit = self.holder_of(_CLOCKS), libraries.own_time_limit(self.env)
+        holder = self.holder_of(_CLOCKS)
+        limit = libraries.own_time_limit(self.env)
         if holder is None or not limit or self.has_finite_horizon:
             return
         clocks = getattr(holder, _CLOCKS)

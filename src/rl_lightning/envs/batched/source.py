@@ -116,7 +116,8 @@ class BatchedSource(Source):
             raise InputError(f"{self.config.name} returned {error.what}") from None
         copy.set_counters(counters)
         self.config = replace(self.config, num_envs=copy.size)
-        env, singles = copy.env, getattr(copy.holder_of("envs"), "envs", None)
+        env = copy.env
+        singles = getattr(copy.holder_of("envs"), "envs", None)
         limit = libraries.own_time_limit(env)
         if isinstance(singles, list) and isinstance(singles[0], gymnasium.Env):
             limit = time_limit(singles[0])

@@ -36,7 +36,9 @@ def _cartpole_reset(state: np.ndarray, rng: Generator) -> None:
 def _cartpole_step(state: np.ndarray, action: np.ndarray, rng: Generator) -> tuple[float, bool]:
     """One Euler step of a uniform rod hinged on a frictionless cart."""
     gravity, total_mass, rod_mass, half_length, dt = 9.8, 1.1, 0.1, 0.5, 0.02
-    speed, angle, spin = state[1], state[2], state[3]
+    speed = state[1]
+    angle = state[2]
+    spin = state[3]
     lever = rod_mass * half_length
     # [total_mass, coupling; coupling, inertia] @ [acceleration, spin_up] = [force, torque]
     coupling = lever * cos(angle)
@@ -60,8 +62,12 @@ def _pendulum_reset(state: np.ndarray, rng: Generator) -> None:
 @kernel
 def _pendulum_step(state: np.ndarray, action: np.ndarray, rng: Generator) -> tuple[float, bool]:
     """One semi-implicit Euler step of a rod of unit mass and length, upright at angle 0."""
-    gravity, inertia, dt = 10.0, 1 / 3, 0.05
-    angle, spin, torque = state[0], state[1], _clip(action[0], 2.0)
+    gravity = 10.0
+    inertia = 1 / 3
+    dt = 0.05
+    angle = state[0]
+    spin = state[1]
+    torque = _clip(action[0], 2.0)
     state[1] = _clip(spin + dt * (gravity / 2 * sin(angle) + torque) / inertia, 8.0)
     state[0] += dt * state[1]
     return -(_wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2), False
@@ -90,9 +96,12 @@ def _acrobot_rates(
     """
     gravity = 9.8
     shoulder, elbow = start[0] + dt * rates[0], start[1] + dt * rates[1]
-    shoulder_spin, elbow_spin = start[2] + dt * rates[2], start[3] + dt * rates[3]
+    shoulder_spin = start[2] + dt * rates[2]
+    elbow_spin = start[3] + dt * rates[3]
     # [upper, coupling; coupling, lower] @ accelerations = [at_shoulder, at_elbow]
-    upper, coupling, lower = 3.5 + cos(elbow), 1.25 + cos(elbow) / 2, 1.25
+    upper = 3.5 + cos(elbow)
+    coupling = 1.25 + cos(elbow) / 2
+    lower = 1.25
     swing = sin(elbow) / 2
     lower_weight = gravity / 2 * sin(shoulder + elbow)
     weight = 1.5 * gravity * sin(shoulder) + lower_weight

@@ -99,7 +99,8 @@ class CompiledEnvs(EnvBatch):
 
     def blank_arrays(self, steps: int) -> StepArrays:
         """Allocate the arrays for so many steps."""
-        shape, width = (steps, len(self.batch.ages)), math.prod(self.field.shape)
+        shape = (steps, len(self.batch.ages))
+        width = math.prod(self.field.shape)
         return StepArrays(
             observations=np.zeros((steps + 1, shape[1], width), np.float32),
             finals=np.zeros((*shape, width), np.float32),

@@ -194,7 +194,9 @@ class GameBatch(EnvBatch):
         _play_moves([places[row] for row in acting], values[valid], self._view)
 
         rewards = np.zeros((rows, layout.reward_columns))
-        terminated, truncated, finals = np.zeros(rows, bool), np.zeros(rows, bool), []
+        terminated = np.zeros(rows, bool)
+        truncated = np.zeros(rows, bool)
+        finals = []
         for row in acting:
             match, seat = places[row]
             rewards[row], terminated[row], truncated[row], observation = match.transitions.pop(seat)

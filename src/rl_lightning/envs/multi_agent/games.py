@@ -158,7 +158,8 @@ class ParallelGame(Game):
             # Some environments go on listing an agent that has finished.
             elif agent in moved or not turn.is_last:
                 turns.append(turn)
-        playing, finished = {x.agent for x in turns}, [x.agent for x in turns if x.is_last]
+        playing = {x.agent for x in turns}
+        finished = [x.agent for x in turns if x.is_last]
         self._finished.update(finished)
         self._still_listed = [agent for agent in finished if agent in present]
         self.paid_while_absent = {

@@ -275,7 +275,8 @@ def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) 
             kinds.setdefault((kind, describe_actions(env.action_space(agent))), []).append(agent)
         return list(kinds.values())
 
-    teams, patterns = {}, [str(pattern) for each in given.values() for pattern in each]
+    teams = {}
+    patterns = [str(pattern) for each in given.values() for pattern in each]
     for name, own in given.items():
         key = f"policies.{name}"
         named = {agent for pattern in own for agent in _matching(key, str(pattern), free, patterns)}
@@ -284,7 +285,8 @@ def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) 
             raise SettingError(
                 f"env.agents.{key}", f"the spaces of {others[0][0]} differ from {agents[0]}'s"
             )
-        teams[name], free = Side(tuple(agents)), [agent for agent in free if agent not in named]
+        teams[name] = Side(tuple(agents))
+        free = [agent for agent in free if agent not in named]
     for agents in alike(free):
         stem = re.sub(r"[^\w-]", "_", re.sub(r"(?<=.)[_-]\d+$", "", str(agents[0])), flags=re.ASCII)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))

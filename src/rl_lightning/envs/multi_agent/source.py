@@ -113,11 +113,10 @@ class MultiAgentSource(Source):
         )
 
     def _describe_team(self, copy: Any, agents: Sequence[Agent], turns: list[Turn]) -> EnvInfo:
-        config, first = self.config, next(turn for turn in turns if not turn.is_last)
-        mask_source, action_space = (
-            find_mask(None, first.observation, first.info),
-            copy.action_space(first.agent),
-        )
+        config = self.config
+        first = next(turn for turn in turns if not turn.is_last)
+        mask_source = find_mask(None, first.observation, first.info)
+        action_space = copy.action_space(first.agent)
         capacity = entity_capacity(config, action_space)
         fields, unsupported = describe_view(
             copy, agents, config.agents.identity, config.read_as, capacity
@@ -157,11 +156,9 @@ class MultiAgentSource(Source):
     def open_episodes(
         self, layout: Layout, episodes: int, copies: int, render_mode: str | None = None
     ) -> GameEpisodes:
-        make, size, metrics = (
-            self.maker(render_mode),
-            min(episodes, copies),
-            self.config.info_metrics,
-        )
+        make = self.maker(render_mode)
+        size = min(episodes, copies)
+        metrics = self.config.info_metrics
         return GameEpisodes(make, layout, self.seating, size, metrics, render_mode)
 
     def holder_of(self, copy: Any, name: str) -> Any:
@@ -250,7 +247,9 @@ def _try_out(game: Game, seating: Seating, agents: Sequence[Agent], tests_zero_s
     rng = np.random.default_rng(0)
     turns, learners = list[Turn](), frozenset(agents)
     outcomes: list[list[float]] = []
-    moves, moved, has_outcome = 0, set[Agent](), False
+    moves = 0
+    moved = set[Agent]()
+    has_outcome = False
     while moves < _TRIAL_MOVES and len(outcomes) < _TRIAL_GAMES * (1 if has_outcome else 50):
         latest = game.reset(len(outcomes))
         while True:

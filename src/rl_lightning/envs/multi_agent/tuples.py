@@ -30,12 +30,10 @@ class TupleAgents:
                 "needs a gymnasium.Env whose observations and actions are Tuples of one length"
             )
             raise SettingError("env.agents.from_tuples", problem)
-        self.env, self.unwrapped, self.render, self.close = (
-            env,
-            env.unwrapped,
-            env.render,
-            env.close,
-        )
+        self.env = env
+        self.unwrapped = env.unwrapped
+        self.render = env.render
+        self.close = env.close
         self.possible_agents = self.agents = [f"agent_{index}" for index in range(count)]
 
     def observation_space(self, agent: str) -> spaces.Space[Any]:

@@ -64,7 +64,8 @@ class AttachedEnv(gymnasium.Env):
         if (outcome := self._receive()) is None:
             raise Halted
         _, _, terminated, truncated, info = self._latest = outcome
-        self.is_between_episodes, self._has_stepped = bool(terminated or truncated), True
+        self.is_between_episodes = bool(terminated or truncated)
+        self._has_stepped = True
         self.steps_left -= 1
         if self.wanted_keys:
             self._check_keys(info)

@@ -38,7 +38,8 @@ class RealTime(gymnasium.Wrapper):
         if not self._is_first:  # a reset takes as long as it takes
             self._lateness.append(lateness)
         keeps_beat = self._waits and lateness <= LATE_SHARE * self._period
-        self._due, self._is_first = (self._due if keeps_beat else now) + self._period, False
+        self._due = (self._due if keeps_beat else now) + self._period
+        self._is_first = False
         return self.env.step(action)
 
     def _wait(self) -> None:

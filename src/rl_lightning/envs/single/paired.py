@@ -31,7 +31,9 @@ class PairedReward(gymnasium.Wrapper):
         self._action = Actions(describe_actions(env.action_space)).unpack(np.array(action, float))
         self._rng, self._episodes = np.random.default_rng(), 0
         self._known: deque[tuple[int, list[float]]] = deque(maxlen=_SEEDS_KEPT)
-        self._seed, self._time, self._baseline = 0, 0, list[float]()
+        self._seed = 0
+        self._time = 0
+        self._baseline = list[float]()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:

@@ -90,7 +90,9 @@ class RankEnvs:
         self.restarted = True
 
     def _start_episodes(self) -> None:
-        batch, rows, actions = self.batch(), self._info.rows, self._layout.actions
+        batch = self.batch()
+        rows = self._info.rows
+        actions = self._layout.actions
         first = batch.reset(self._clock.rng.integers(SEED_LIMIT, size=rows).tolist())
         self.gate = Gate(actions, rows, batch.own)
         self.observations = without_originals(self.gate.show(first))
@@ -181,7 +183,9 @@ class RankEnvs:
 
     def close(self) -> None:
         """Close the envs."""
-        batches, self._batch, self._spare = (self._batch, self._spare), None, None
+        batches = (self._batch, self._spare)
+        self._batch = None
+        self._spare = None
         for batch in filter(None, batches):
             batch.close()
 

@@ -117,7 +117,10 @@ def stepwise_rollout(
     """
     actions, is_on_host = actor.actions, isinstance(state, np.ndarray)
     is_gated = not gate.is_open or envs.is_real_time
-    observations, states, chosen, steps = first, [state + 0], [], []
+    observations = first
+    states = [state + 0]
+    chosen = []
+    steps = []
     explores = [None] * len(noise.draws) if noise.explores is None else noise.explores
     with envs.handing_back(gate):
         for step_noise in map(Noise, noise.draws, explores):
@@ -225,7 +228,8 @@ def _rollout(
     actions: ndarray,
 ) -> None:
     steps, envs, width = actions.shape
-    no_masks, values = np.empty((envs, 0), np.bool_), np.empty((envs, width))
+    no_masks = np.empty((envs, 0), np.bool_)
+    values = np.empty((envs, width))
     for t in range(steps):
         act(policy, out.observations[t], no_masks, noise[t], at_random[t], actions[t])
         for env in range(envs):
@@ -247,7 +251,9 @@ class FusedRollout:
     def __init__(self, envs: CompiledEnvs, actor: CompiledActor, gate: Gate) -> None:
         self._gate = gate
         self._envs, self._actor, self._layout = envs, actor, actor.actions
-        policy, rows, flags = numba.typeof(actor.packed), types.float32[:, ::1], types.boolean
+        policy = numba.typeof(actor.packed)
+        rows = types.float32[:, ::1]
+        flags = types.boolean
         acting = types.none(policy, rows, flags[:, ::1], rows, flags[::1], rows)
         stepping = types.none(*envs.step_types)
         self._functions = address_of(act, acting), address_of(envs.step_all, stepping)
@@ -276,7 +282,8 @@ class FusedRollout:
         envs, out = self._envs, self._envs.blank_arrays(len(noise))
         out.observations[0] = first[envs.field.key].reshape(at_random.shape[1], -1)
         actions = np.empty((*at_random.shape, self._layout.width), np.float32)
-        noise, at_random = np.ascontiguousarray(noise, np.float32), np.ascontiguousarray(at_random)
+        noise = np.ascontiguousarray(noise, np.float32)
+        at_random = np.ascontiguousarray(at_random)
         self._kernel(
             *self._functions,
             *envs.functions,

@@ -121,7 +121,8 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
 
     def held_out(self) -> Iterator[tuple[LoggedBatch, np.ndarray]]:
         """Yield the same held-out batches at each call, and which of their rows count."""
-        rows, size = self.parts.measured_rows, self.batch_size * self._batches_at_once
+        rows = self.parts.measured_rows
+        size = self.batch_size * self._batches_at_once
         for first in range(0, len(rows), size):
             some = rows[first : first + size]
             yield self.batch_of(some), np.ones(len(some), bool)
@@ -164,7 +165,8 @@ class SequenceDataset(LoggedDataset):
     def _draw(self, count: int) -> list[LoggedBatch]:
         shape = self._length, self._columns
         episodes = self.parts.training_episodes(self.batch_size, self.clock.rng)
-        rows, starts = self.steps.first_rows(episodes).reshape(shape), np.empty(shape, bool)
+        rows = self.steps.first_rows(episodes).reshape(shape)
+        starts = np.empty(shape, bool)
         for step in range(self._length):
             starts[step] = self.steps.ended[self._last_rows]
             rows[step] = self._last_rows = np.where(starts[step], rows[step], self._last_rows + 1)
@@ -182,10 +184,12 @@ class SequenceDataset(LoggedDataset):
         """Yield held-out episodes side by side. Give each batch's hidden state back as feedback."""
         if not len(episodes := self.parts.held_out_episodes[: self.batch_size]):
             return
-        firsts, lasts = self.steps.first_rows(episodes), self.steps.ends[episodes]
+        firsts = self.steps.first_rows(episodes)
+        lasts = self.steps.ends[episodes]
         longest = min(int((lasts - firsts).max()) + 1, _MOST_MEASURED_STEPS)
         length = max(1, 4 * self.batch_size // len(episodes))
-        training_memory, self._memory = self._memory, self._blank(len(episodes))
+        training_memory = self._memory
+        self._memory = self._blank(len(episodes))
         try:
             for first in range(0, longest, length):
                 rows = firsts + np.arange(first, min(first + length, longest))[:, None]

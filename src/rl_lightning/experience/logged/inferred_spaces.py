@@ -34,7 +34,9 @@ class _Column:
 
     def ranges(self, also: str = "") -> tuple[np.ndarray, np.ndarray, bool]:
         """The least and greatest of each entry, and whether all are whole numbers."""
-        low, high, is_whole = np.full(self.shape, np.inf), np.full(self.shape, -np.inf), True
+        low = np.full(self.shape, np.inf)
+        high = np.full(self.shape, -np.inf)
+        is_whole = True
         for log in self.logs:
             names = [name for name in (self.name, also) if name in log.columns]
             for chunk in log.chunks(names):
@@ -93,7 +95,8 @@ def _actions(column: _Column) -> spaces.Space[Any]:
     if column.dtype.kind == "f":
         is_choice &= bool(np.all((low >= 0) & ((low <= 1) | (high - low < _FEW_CATEGORIES))))
     if is_choice and (high - low).max() < _MOST_CATEGORIES:
-        starts, sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
+        starts = low.astype(np.int64)
+        sizes = (high - low + 1).astype(np.int64)
         if column.shape:
             return spaces.MultiDiscrete(np.maximum(sizes, 1 + bool(masks)), start=starts)
         if masks and column.name == "actions":

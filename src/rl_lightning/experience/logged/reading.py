@@ -141,7 +141,8 @@ class CheckedChunk:
 
 
 def _within(values: np.ndarray, part: Part) -> np.ndarray:
-    low, high = np.array(part.low, np.float64), np.array(part.high, np.float64)
+    low = np.array(part.low, np.float64)
+    high = np.array(part.high, np.float64)
     slack = 0.0
     if part.is_integer:
         _refuse(values, values % 1 != 0, "which is no whole number")
@@ -310,7 +311,8 @@ class _Reader:
         layout = {field.key: (field.shape, _narrowest(field)) for field in fields}
         self._dtypes = {field.key: field.dtype for field in fields}
         if policy.masked:
-            layout[MASK], self._dtypes[MASK] = ((actions.mask_size,), np.dtype(bool)), "bool"
+            layout[MASK] = ((actions.mask_size,), np.dtype(bool))
+            self._dtypes[MASK] = "bool"
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
         check_memory("data.source", steps * (row_bytes + 4 * actions.width))
         self._stored = {key: np.empty((steps, *shape), t) for key, (shape, t) in layout.items()}
@@ -339,9 +341,11 @@ class _Reader:
 
     def _add(self, log: Log, chunk: CheckedChunk, expected: Arrays | None) -> Arrays | None:
         """Returns the observation that would carry on the episode, or None if it has ended."""
-        policy, rows = self._policy, slice(self._rows, self._rows + chunk.rows)
+        policy = self._policy
+        rows = slice(self._rows, self._rows + chunk.rows)
         terminated, truncated = chunk.end_flags()
-        observations, following = chunk.observations("observations", self._fields), {}
+        observations = chunk.observations("observations", self._fields)
+        following = {}
         if _has(log, "next_observations"):
             following = chunk.observations("next_observations", self._fields)
         if expected is not None and all(
@@ -364,7 +368,8 @@ class _Reader:
         for key, array in self._stored.items():
             array[rows] = observations[key]
         if self._has_rewards:
-            self._rewards[rows], self._terminated[rows] = chunk.rewards(1), terminated
+            self._rewards[rows] = chunk.rewards(1)
+            self._terminated[rows] = terminated
         elif "rewards" in chunk:
             chunk.rewards(None)
         if len(self._durations):

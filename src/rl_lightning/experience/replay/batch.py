@@ -67,7 +67,9 @@ def _unroll(batch: ReplayBatch, network: Network) -> Tensor:
 
     From blank states, a network would never be trained on those that a long episode leads to.
     """
-    starts, burn_in, state = batch.places["starts"], batch.burn_in, batch.memory
+    starts = batch.places["starts"]
+    burn_in = batch.burn_in
+    state = batch.memory
     count = starts.shape[1]
     if state is None or state.shape[1] != network.memory_size:  # a subclass's own network
         state = batch.rewards.new_zeros(count, network.memory_size)

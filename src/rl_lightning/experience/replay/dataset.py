@@ -168,7 +168,8 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
         )
         self._batches_at_once = 1 if config.prioritized else self._batches.batches_at_once
         self.on_collected: Callable[[int], None] = lambda steps_before: None
-        self._unit, self._gamma = unit, torch.tensor([float(gamma)], device=collector.device)
+        self._unit = unit
+        self._gamma = torch.tensor([float(gamma)], device=collector.device)
         self._returns = self._gamma.new_zeros(envs, 1, dtype=widest_float(collector.device))
         self._empty_at, self._has_begun = 0, False
         self._last_indices = self.buffer.index.cursors[:0]
@@ -239,7 +240,8 @@ class ReplayDataset(IterationDataset[ReplayBatch]):
             self.buffer.start_new_episodes()
         acted, finals = self.buffer.add(rollout)
         if isinstance(self._unit, ReturnUnit):  # a value reaches beyond a time limit
-            rewards, ends = rollout.rewards[..., :1], rollout.terminated[..., None]
+            rewards = rollout.rewards[..., :1]
+            ends = rollout.terminated[..., None]
             discounts = rollout.discounts(self._gamma)
             self._unit.observe(running_totals(rewards, ends, discounts, self._returns))
         if self._priorities is not None:

@@ -97,9 +97,11 @@ class _Stored:
     """A buffer's columns as NumPy views."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer, self.later = buffer, cast(Callable[..., ndarray], buffer.later)
+        self._buffer = buffer
+        self.later = cast(Callable[..., ndarray], buffer.later)
         self.frames = {key: frames.numpy() for key, frames in buffer.frames.items()}
-        self.rewards, self.terminated = buffer.rewards.numpy()[:, 0], buffer.terminated.numpy()
+        self.rewards = buffer.rewards.numpy()[:, 0]
+        self.terminated = buffer.terminated.numpy()
         self.is_transition = buffer.is_transition.numpy()
 
     def steps_left_in_episode(self, indices: ndarray) -> ndarray:
@@ -186,11 +188,9 @@ class Hindsight:
         rng: np.random.Generator,
     ) -> Transitions:
         """Return transitions, a share of which aim at a goal reached later in their episode."""
-        stored, indices, n_step = (
-            _Stored(buffer),
-            sampled.numpy(),
-            buffer.n_step(sampled, gamma, n_steps),
-        )
+        stored = _Stored(buffer)
+        indices = sampled.numpy()
+        n_step = buffer.n_step(sampled, gamma, n_steps)
         rewards, discounts, reached = (each.numpy().reshape(-1) for each in n_step)  # views
         rows = np.flatnonzero(rng.random(len(indices)) < self._share)
         ahead = rng.integers(stored.steps_left_in_episode(indices[rows])) + 1
@@ -207,7 +207,8 @@ class Hindsight:
             reached[going] = stored.later(reached[going], 1)
             going = going[~terminated & stored.is_transition[reached[going]]]
         now, following = buffer.read(sampled), buffer.read(n_step[2])
-        now[DESIRED], following[DESIRED].numpy()[rows] = torch.from_numpy(goals), goals[rows]
+        now[DESIRED] = torch.from_numpy(goals)
+        following[DESIRED].numpy()[rows] = goals[rows]
         return Transitions(now, buffer.actions[sampled], *n_step[:2], following)
 
     def _outcomes(
@@ -222,7 +223,8 @@ class Hindsight:
         terminated = self._ends(achieved, goals, rewards)
         # An end that the real goal does not explain, such as a fall, holds for every goal.
         if len(ended := np.flatnonzero(stored.terminated[indices])):
-            achieved, real = achieved[ended], stored.frames[DESIRED][indices[ended]]
+            achieved = achieved[ended]
+            real = stored.frames[DESIRED][indices[ended]]
             terminated[ended] |= ~self._ends(achieved, real, self._reward(achieved, real))
             if MASK in stored.frames:
                 terminated[ended] |= ~stored.frames[MASK][following[ended]].any(1)

@@ -100,12 +100,14 @@ def sequences_from(
 ) -> Sequences:
     """Return a sequence from each first index. It runs on into the env's next episodes."""
     offsets = torch.arange(-burn_in, length + n_steps, device=firsts.device)[:, None]
-    indices, newer = buffer.later(firsts, offsets), buffer.steps_to_newest(firsts)
+    indices = buffer.later(firsts, offsets)
+    newer = buffer.steps_to_newest(firsts)
     older = buffer.size // buffer.envs - buffer.frame_stack - newer
     starts = (buffer.ages[indices] == 0) | (offsets <= -older)
     is_usable = (buffer.is_transition[indices] & (offsets < newer))[burn_in : burn_in + length]
     # Repeats stand in for the steps that are no transition, so that no loss needs a mask.
-    places, count = torch.arange(transitions, device=firsts.device), is_usable.sum()
+    places = torch.arange(transitions, device=firsts.device)
+    count = is_usable.sum()
     places = places.where(places < count, rng.below(count, transitions))
     return Sequences(indices, starts, set_rows_first(is_usable.flatten())[places])
 
@@ -217,7 +219,9 @@ class SequenceBatches(TransitionBatches):
         return math.ceil(super().plan(env_steps, total_steps) / self._config.sequence_length)
 
     def __call__(self, indices: Tensor, weights: Tensor) -> Iterator[ReplayBatch]:
-        buffer, config, count = self._buffer, self._config, len(indices)
+        buffer = self._buffer
+        config = self._config
+        count = len(indices)
         sequences, starts, rows = sequences_from(
             buffer,
             indices,
@@ -227,11 +231,13 @@ class SequenceBatches(TransitionBatches):
             transitions=config.batch_size,
             rng=self._rng,
         )
-        acted, self._owners = sequences[config.burn_in :].flatten()[rows], rows % count
+        acted = sequences[config.burn_in :].flatten()[rows]
+        self._owners = rows % count
         rewards, discounts, reached = buffer.n_step(acted, self._gamma, self._n_steps)
         next_rows = rows + count * buffer.steps_between(acted, reached)
         places = to_tensors({"starts": starts, "rows": rows, "next_rows": next_rows}, self._device)
-        seen, actions = buffer.read(sequences.flatten()), buffer.actions[acted]
+        seen = buffer.read(sequences.flatten())
+        actions = buffer.actions[acted]
         memory, self._count = buffer.memories[sequences[0]], count
         if self._symmetry is not None:
             # Every other sequence, whose memory then starts blank, as none was stored for it.

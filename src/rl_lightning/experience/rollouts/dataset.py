@@ -144,7 +144,8 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
 
     def _compute_returns(self, rollout: Rollout) -> dict[str, Samples]:
         """By team. In a game of turns, one may have sat out."""
-        by_team, self._has_invalid_rows = {}, rollout.valid is not None or bool(self._places)
+        by_team = {}
+        self._has_invalid_rows = rollout.valid is not None or bool(self._places)
         for index, (team, returns) in enumerate(self._returns.items()):
             own = rollout_of_team(rollout, index, self._places[team]) if team else rollout
             with self._inference():

@@ -138,7 +138,8 @@ class RewardStreams(nn.Module):
 
         `intrinsic` has, by source, a reward for each valid row.
         """
-        given, rows = rollout.rewards, rollout.valid_rows() if intrinsic else None
+        given = rollout.rewards
+        rows = rollout.valid_rows() if intrinsic else None
         if not intrinsic and self._columns == list(range(given.shape[2])):
             return given
         columns = []
@@ -151,7 +152,8 @@ class RewardStreams(nn.Module):
 
     def ends(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """Return where each stream's return terminates, and where it ends in any way."""
-        terminated, ended = rollout.terminated.unsqueeze(2), rollout.ended.unsqueeze(2)
+        terminated = rollout.terminated.unsqueeze(2)
+        ended = rollout.ended.unsqueeze(2)
         if self._all_episodic and len(self.names) == 1:
             return terminated, ended
         # A stream that termination does not end runs on into the next episode.
@@ -234,7 +236,8 @@ class Returns:
     ) -> None:
         self.policy, self.critic, self.streams, self.envs = policy, critic, streams, envs
         self._objectives, self._config, self._record, self._unit = objectives, config, record, unit
-        self._length, self._device = config.length_for(policy.config), policy.device
+        self._length = config.length_for(policy.config)
+        self._device = policy.device
         self._curiosity = next((each for each in objectives if isinstance(each, Novelty)), None)
         self._imitation = next((each for each in objectives if isinstance(each, Imitation)), None)
         self._memory_sizes = {"policy": policy.memory_size, "critic": critic.memory_size}
@@ -270,7 +273,9 @@ class Returns:
         return samples
 
     def _compute(self, rollout: Rollout, carried: _Carried) -> tuple[Samples, Tensors, _Carried]:
-        (_, envs), count, valid = rollout.ended.shape, rollout.ended.numel(), rollout.valid
+        (_, envs) = rollout.ended.shape
+        count = rollout.ended.numel()
+        valid = rollout.valid
         observations = {key: rows.flatten(0, 1) for key, rows in rollout.observations.items()}
         acted_on = {key: rows[:count] for key, rows in observations.items()}
         begins = rollout.ended if valid is None else rollout.ended | ~valid
@@ -300,7 +305,8 @@ class Returns:
             else:
                 before = [contexts[name].state, states[: count - envs]]
                 columns[f"{name}_memory"] = torch.cat(before)
-            columns["starts"], memories[name] = starts[:-1].flatten(), states[count - envs : count]
+            columns["starts"] = starts[:-1].flatten()
+            memories[name] = states[count - envs : count]
         if self.policy.head.has_distribution:
             distribution = self.policy.distribution(seen.outputs[:count], inputs)
             columns["log_probs"] = distribution.log_prob(columns["actions"])
@@ -362,7 +368,9 @@ class Returns:
         """By source, the rewards that objectives give each valid row."""
         if self._curiosity is None and self._imitation is None:
             return {}
-        intrinsic, envs, rows = {}, rollout.ended.shape[1], rollout.valid_rows()
+        intrinsic = {}
+        envs = rollout.ended.shape[1]
+        rows = rollout.valid_rows()
         valid: Any = slice(rollout.ended.numel()) if rows is None else rows
         if self._curiosity is not None:
             finals = self._normalized(rollout.final_observations)  # not the next episode's first

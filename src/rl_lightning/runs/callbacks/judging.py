@@ -73,7 +73,8 @@ class Judge(Callback):
         """Log the verdict, its scores and the advice to MLflow."""
         verdict, scores = None, {}
         if self.judgement:
-            verdict, scores = self.judgement.verdict, scores_to_log(self.judgement)
+            verdict = self.judgement.verdict
+            scores = scores_to_log(self.judgement)
         if self.estimation:
             scores = {f"estimate/{key}": getattr(self.estimation, key) for key in _ESTIMATED}
         if self.findings:
@@ -115,10 +116,8 @@ class Judge(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saves:
             self._checkpoints.save_unsaved_work(trainer)
-        evaluations, is_stopping = (
-            self._evaluations,
-            any(gather(self._stop.received or self.is_cut_short())),
-        )
+        evaluations = self._evaluations
+        is_stopping = any(gather(self._stop.received or self.is_cut_short()))
         if isinstance(self._algorithm, Offline) and not (self._algorithm.has_env or is_stopping):
             self._estimate(self._algorithm, trainer)
         if evaluations is None and not is_stopping:
@@ -195,11 +194,9 @@ class Judge(Callback):
             self._record.logger.upload(path)
 
     def _plan(self, evaluations: TrainingEvaluator) -> VerdictPlan | None:
-        algorithm, config, evaluator = (
-            self._algorithm,
-            self._algorithm.evaluation,
-            evaluations.evaluator,
-        )
+        algorithm = self._algorithm
+        config = self._algorithm.evaluation
+        evaluator = evaluations.evaluator
         length = self._checkpoints.ranking.latest.get("mean_length", evaluator.cap)
         if evaluations.budget is not None and evaluator.info.is_wide:
             rounds = evaluations.budget.rounds_left(evaluations.steps, algorithm.env_steps, length)

@@ -168,7 +168,8 @@ class RunLogger(Logger):
                         texts[BRANCHED_FROM_TAG] = continues.run_id
                 name = texts.pop(NAME_TAG, name)
                 run = client.create_run(experiment_id(client, target), None, texts, name)
-            self.run_id, self._logged_params = run.info.run_id, set(run.data.params)
+            self.run_id = run.info.run_id
+            self._logged_params = set(run.data.params)
         self._needs_uploads = not link_folder(run.info.run_id, self.folder)
         unsent = 0
         for report, end in spool.read():
