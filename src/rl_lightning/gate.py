@@ -82,7 +82,7 @@ class Gate:
     def way_back(self) -> Iterator[np.ndarray]:
         """Yield values that lead one row to the controller's last action, or else to rest."""
         actions, shown = self.actions, self._shown
-        goal = shown.get(CONTROLLER, actions.resting(shown.get(MASK)))
+        goal = shown[CONTROLLER] if CONTROLLER in shown else actions.resting(shown.get(MASK))
         if actions.max_change is not None and PREVIOUS in shown:
             # Back to the previous values first, as the last ones may or may not have been applied.
             values = np.hstack([goal[:, : len(actions.sizes)], shown[PREVIOUS]])

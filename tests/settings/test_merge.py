@@ -4,6 +4,7 @@ import threading
 import numpy as np
 import pytest
 
+from rl_lightning import EnvConfig, NetworkConfig
 from rl_lightning.core.errors import InputError
 from rl_lightning.settings.merge import merge
 
@@ -51,6 +52,21 @@ def test_the_configs_that_are_merged_stay_as_they_were():
     merged["trainer"]["callbacks"].append("B")
     assert kwargs_of(merged) == {"map": {"size": 4, "holes": 2}}
     assert (kwargs_of(base), base["trainer"]) == ({"map": {"size": 4}}, {"callbacks": ["A"]})
+
+
+def test_a_dotted_key_changes_one_value_of_a_group_from_python():
+    env, network = EnvConfig(id="Acrobot-v1"), NetworkConfig(hidden_sizes=(7,))
+    config = {"model": {"init_args": {"env": env, "network": network}}}
+    changes = {"model.network.activation": "relu", "model.env.num_envs": 3}
+    merged = merge(config, changes)["model"]["init_args"]
+    assert NetworkConfig(**merged["network"]) == NetworkConfig(hidden_sizes=(7,), activation="relu")
+    assert EnvConfig(**merged["env"]) == EnvConfig(id="Acrobot-v1", num_envs=3)
+
+
+@pytest.mark.parametrize(("env", "key"), [("Acrobot-v1", "id"), (dict, "factory")])
+def test_a_dotted_key_keeps_an_env_that_was_given_in_short(env, key):
+    merged = merge({"model": {"init_args": {"env": env}}}, {"model.env.num_envs": 3})
+    assert merged["model"]["init_args"]["env"] == {key: env, "num_envs": 3}
 
 
 def test_a_setting_that_holds_itself_is_refused():

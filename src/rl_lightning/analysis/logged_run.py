@@ -137,11 +137,6 @@ class Run:
         return float(self.curves[name].values[-1]) if name else np.nan
 
     @property
-    def final_metric(self) -> str | None:
-        """The curve that `final_return` comes from."""
-        return self.last_measure(MEAN_RETURN)
-
-    @property
     def final_return(self) -> float:
         """Its last mean return, by the most exact measure that it has."""
         return self.final(MEAN_RETURN)
@@ -225,9 +220,9 @@ def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
         if len(name) == 32:
             matches += [("attributes.run_id", name), (f"tags.`{PARENT_TAG}`", name)]
     clauses = [f"{field} LIKE '{like_pattern(text)}'" for field, text in matches]
-    for env in () if names else envs:
+    if not names:
         fields = (f"tags.{ENVIRONMENT_TAG}", "params.`env.id`", "params.`env.factory`")
-        clauses += [f"{field} LIKE '%{like_pattern(env)}'" for field in fields]
+        clauses += [f"{field} LIKE '%{like_pattern(env)}'" for env in envs for field in fields]
     return [f"{IS_TRAINING_RUN} AND {clause}" for clause in clauses] or [IS_TRAINING_RUN]
 
 

@@ -31,7 +31,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         _upgrade_rank(rank)
 
 
-def _upgrade_rank(rank: Any) -> None:
+def _upgrade_rank(rank: object) -> None:
     parts = _completed(rank, compiles=False)
     dataset = _completed(parts["dataset"])
     collector = _completed(parts["collector"])

@@ -132,9 +132,11 @@ def _from_rsl_rl(options: argparse.Namespace, env: dict[str, Any]) -> tuple[Path
     return output, {
         "Wrote": f"{output}, {type(algorithm).__name__} on {algorithm.env.name}",
         "Network": f"{policy.config.activation} layers {list(policy.config.hidden_sizes)}"
-        + assumed * (not activation),
+        + ("" if activation else assumed),
         "Inputs": ", ".join(field.key for field in policy.fields),
-        "Settings": "our defaults" if run.is_squashed else f"{settings}, with its last rate",
+        "Settings": "our defaults"
+        if run.is_squashed
+        else f"{settings}, with its last learning rate",
         "Critic": "starts afresh" if run.critic is None else "",
     }
 

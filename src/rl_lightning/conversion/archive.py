@@ -88,7 +88,7 @@ class Agent:
         return InputError(f"{problem}; {why}" if why else problem)
 
 
-def class_name(summary: Any) -> str:
+def class_name(summary: object) -> str:
     """Return the dotted name in a text such as `<class 'torch.nn.ReLU'>`."""
     found = re.fullmatch(r"<class '([\w.<>]+)'>", str(summary))
     return found[1] if found else f"{summary!r:.80}"
@@ -183,10 +183,10 @@ def is_statistics(path: Path) -> bool:
 class _Attributes:
     """Stands in for a class of a library that need not be installed."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         vars(self).update(state if isinstance(state, dict) else {})
 
 

@@ -25,7 +25,7 @@ _DICT_ENTRY = re.compile(r"'([^']*)'[:,] ([A-Z]\w+)\(")
 _WRAPPERS = "if it was trained behind wrappers, name them in the env of a --config"
 
 
-def _numbers(summary: Any) -> list[float]:
+def _numbers(summary: object) -> list[float]:
     """Those of an array as NumPy prints it, where a long one lacks its middle."""
     return [float(number) for number in _NUMBER.findall(str(summary))]
 
@@ -61,7 +61,7 @@ def _field(key: str, extent: tuple[int, ...], *, is_discrete: bool) -> Field:
     return Field(key, (), "vector", extent, "float32")
 
 
-def _whole_numbers(summary: Any) -> tuple[int, ...]:
+def _whole_numbers(summary: object) -> tuple[int, ...]:
     return tuple(map(int, _numbers(summary)))
 
 

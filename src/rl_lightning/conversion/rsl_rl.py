@@ -247,7 +247,8 @@ def as_algorithm(run: SavedRun, env: Mapping[str, Any], activation: str) -> Algo
     assert info.source is not None
     info.source.close()
     *hidden, last = actor.layers
-    if info.actions.sizes or len(last.bias) != info.actions.continuous_size * (1 + run.is_squashed):
+    per_entry = 2 if run.is_squashed else 1  # a mean, and then also a deviation
+    if info.actions.sizes or len(last.bias) != per_entry * info.actions.continuous_size:
         raise InputError(
             f"{run.path} gives {len(last.bias)} numbers, which are not the means of the "
             f"{info.actions.continuous_size} Box actions of {config.name}"

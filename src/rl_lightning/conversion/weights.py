@@ -101,10 +101,10 @@ def action_layer(agent: Agent, layer: Layer, policy: Policy) -> Layer:
         # Theirs is clamped and ours a sigmoid. They agree in value and slope at its middle.
         low, high = LOG_STD_BOUNDS
         slope = 4 / (high - low)
-        spread = _layers(agent, "actor.log_std")[0].mapped(
+        log_std = _layers(agent, "actor.log_std")[0].mapped(
             slope, -slope * (low + high) / 2 - math.log(-low / high)
         )
-        return Layer(*map(torch.cat, zip(layer, spread, strict=True)))
+        return Layer(*map(torch.cat, zip(layer, log_std, strict=True)))
     return layer
 
 

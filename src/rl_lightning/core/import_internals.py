@@ -27,7 +27,7 @@ class _StandIn(ModuleType):
 class _SubmoduleImporter(MetaPathFinder, Loader):
     """Imports a submodule of a stand-in, once the real package has loaded in its usual order."""
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         is_deferred = isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn)
         return ModuleSpec(name, self) if is_deferred else None
 
@@ -58,7 +58,7 @@ def _plot_function(name: str) -> Callable[..., Any]:
 class _ClassStandIn(type):
     """Answers `isinstance` for the real class, of which nothing is an instance until it loads."""
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         module = cls.__module__
         return _is_loaded(module) and isinstance(value, getattr(_load(module), cls.__name__))
 
@@ -80,7 +80,7 @@ def _disable(function: Any = None, *args: Any, **kwargs: Any) -> Any:
     return call
 
 
-def _install(module: str, **names: Any) -> ModuleType:
+def _install(module: str, **names: object) -> ModuleType:
     if not any(isinstance(each, _SubmoduleImporter) for each in sys.meta_path):
         sys.meta_path.insert(0, _SubmoduleImporter())
     stand_in = _StandIn(module)
@@ -90,7 +90,7 @@ def _install(module: str, **names: Any) -> ModuleType:
 
 
 @contextlib.contextmanager
-def _standing_in(module: str, **names: Any) -> Iterator[None]:
+def _standing_in(module: str, **names: object) -> Iterator[None]:
     """Afterwards, whoever has kept the stand-in gets the real names from it."""
     stand_in = _install(module, **names)
     try:

@@ -147,7 +147,7 @@ class _Gated(gymnasium.Wrapper):
         self._latest: tuple[Any, ...] = self.env.reset(seed=seed, options=options)
         return self._latest
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         shown = self._gate.show({ORIGINAL: np.array([Original(self._latest[0], {})])})
         values = self._gate.send(self._actions.pack(action, clip=True)[None], shown, corrects=False)
         self._latest = self.env.step(self._actions.unpack(values[0]))

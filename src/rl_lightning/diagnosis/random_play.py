@@ -234,7 +234,7 @@ def first_batch_divergence(source: Source, info: EnvInfo, steps: int, seed: int)
 
 
 class _LenientLayout(Layout):
-    def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
+    def read_rewards(self, reward: object, info: Mapping[str, Any]) -> list[float]:
         rewards = as_numbers(reward, "the reward").astype(np.float64).ravel()
         super().read_rewards(np.zeros_like(rewards), info)  # which checks their number
         return rewards.tolist()
@@ -253,7 +253,7 @@ def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) 
     return LocalEnvs(make, layout, range(count), config.reported_keys)
 
 
-def _read_leniently(fields: Sequence[Field], observation: Any) -> tuple[Arrays, dict[str, str]]:
+def _read_leniently(fields: Sequence[Field], observation: object) -> tuple[Arrays, dict[str, str]]:
     """The fields that hold numbers, and by key what is wrong other than NaN and infinity."""
     arrays, faults = {}, {}
     for field in given_fields(fields):
@@ -288,15 +288,15 @@ class _Timed(gymnasium.Wrapper):
 
     seconds = 0.0
 
-    def _timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _timed(self, method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         began, result = time.perf_counter(), method(*args, **kwargs)
         self.seconds += time.perf_counter() - began
         return result
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: object) -> Any:
         return self._timed(self.env.reset, **kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         return self._timed(self.env.step, action)
 
 

@@ -517,7 +517,7 @@ class Algorithm(Stepping[Batch]):
         weights_only: bool | None = None,
         *,
         trust_code: bool = False,
-        **given: Any,
+        **given: object,
     ) -> Self:
         """Rebuild the algorithm with a checkpoint's settings and weights.
 

@@ -95,7 +95,7 @@ class Stepping(Learner[Batch]):
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         self.updater.zero_gradients()
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         self.updater.backward(loss, *args, **kwargs)
 
     def on_after_backward(self) -> None:

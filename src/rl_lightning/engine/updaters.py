@@ -107,7 +107,7 @@ class Updater:
         """Clear the gradients."""
         self.optimization.zero_gradients()
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         """Compute the gradients."""
         loss.backward(*args, **kwargs)
 

@@ -17,12 +17,12 @@ from rl_lightning.envs.curriculum import refuse_unsettable
 from rl_lightning.envs.env_batch import attribute_holder, set_attribute
 
 
-def is_single(env: Any) -> bool:
+def is_single(env: object) -> bool:
     """Return whether it is one Gymnasium env, and not a batch or a game."""
     return isinstance(env, gymnasium.Env) and not is_batch(env)
 
 
-def check_attribute(env: Any, name: str, key: str) -> None:
+def check_attribute(env: object, name: str, key: str) -> None:
     """Refuse an attribute that the env lacks, as setting it would silently change nothing."""
     if not is_single(env):
         raise SettingError(key, "is for a single Gymnasium env, not a batch or a PettingZoo game")
@@ -103,7 +103,7 @@ def with_attributes(config: EnvConfig, values: Mapping[str, Any], key: str) -> E
     return replace(config, wrappers=config.wrappers + sets)
 
 
-def _wrapper(function: Callable[..., Any], **arguments: Any) -> Component:
+def _wrapper(function: Callable[..., Any], **arguments: object) -> Component:
     return Component(class_path=functools.partial(function, **arguments))
 
 
@@ -113,7 +113,7 @@ def _set_and_hold(env: Any, values: Mapping[str, Any], key: str) -> Any:
         set_attribute(env, name, value)
     inner, reset = env.unwrapped, env.unwrapped.reset
 
-    def reset_and_set(**arguments: Any) -> Any:
+    def reset_and_set(**arguments: object) -> Any:
         """As in `Randomized`, on both sides of the reset."""
         vars(inner).update(own := {k: v for k, v in values.items() if k in vars(inner)})
         result = reset(**arguments)
@@ -132,7 +132,7 @@ def _hold(env: Any, names: Sequence[str]) -> Any:
     held = {name: vars(inner)[name] for name in names if name in vars(inner)}
 
     def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             for name, value in held.items():
                 if getattr(inner, name) is not value:
                     _warn_of_override(name)

@@ -47,7 +47,7 @@ def is_metric_name(key: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+([ ./][\w-]+)*", key))
 
 
-def _without_nulls(entries: Any) -> Any:
+def _without_nulls(entries: object) -> Any:
     """Drop the null entries. Configs merge mappings, so only a null can remove one, or all."""
     if isinstance(entries, dict):
         return {name: entry for name, entry in entries.items() if entry is not None}
@@ -57,7 +57,7 @@ def _without_nulls(entries: Any) -> Any:
 Removable = BeforeValidator(_without_nulls)
 
 
-def _with_text_keys(entries: Any) -> Any:
+def _with_text_keys(entries: object) -> Any:
     """Turn the keys into text, as YAML reads an agent that is a number as one."""
     return {str(key): x for key, x in entries.items()} if isinstance(entries, dict) else entries
 
@@ -76,7 +76,7 @@ class PlayerConfig:
     """Import any encoder, memory or head that the checkpoint names."""
 
     @staticmethod
-    def from_shorthand(value: Any) -> Any:
+    def from_shorthand(value: object) -> Any:
         """Read `random`, a checkpoint's path or a function as this group's keys."""
         if isinstance(value, os.PathLike):
             return {"checkpoint": value}
@@ -356,7 +356,7 @@ def beside_controller(config: EnvConfig, controller: Any) -> EnvConfig:
     return _ControlledEnv(**env_settings(config), controller=controller)
 
 
-def _env_id(value: Any) -> str:
+def _env_id(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("should be an id, or a function that makes a new environment at each call")
     return value

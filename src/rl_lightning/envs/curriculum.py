@@ -13,14 +13,14 @@ from rl_lightning.envs.env_batch import EnvBatch
 from rl_lightning.envs.source import Source
 
 
-def check_settable(source: Source, copy: Any) -> None:
+def check_settable(source: Source, copy: object) -> None:
     """Refuse a schedule or lessons for something that cannot be set."""
     for setting in ("schedules", "lessons"):
         for name in getattr(source.config, setting):
             refuse_unsettable(source.holder_of(copy, name), name, f"env.{setting}.{name}")
 
 
-def refuse_unsettable(holder: Any, name: str, key: str) -> None:
+def refuse_unsettable(holder: object, name: str, key: str) -> None:
     """Refuse to set a read-only property, or a method, whose place a value would take."""
     found = inspect.getattr_static(type(holder), name, None)
     is_read_only = isinstance(found, property) and found.fset is None

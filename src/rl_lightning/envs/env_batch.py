@@ -245,18 +245,18 @@ class EpisodeBatch(Playable):
         return frames
 
 
-def called(attribute: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def called(attribute: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an attribute if it is a method, and else return it."""
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
-def attribute_holder(env: Any, name: str) -> Any:
+def attribute_holder(env: object, name: str) -> Any:
     """Return the layer that has an attribute. A new one belongs on the innermost env."""
     *wrappers, inner = layers(env)
     return next((layer for layer in wrappers if hasattr(layer, name)), inner)
 
 
-def set_attribute(env: Any, name: str, value: Any) -> None:
+def set_attribute(env: object, name: str, value: object) -> None:
     """Set an attribute on the layer that has it."""
     setattr(attribute_holder(env, name), name, value)
 

@@ -191,7 +191,9 @@ class FmuEnv(gymnasium.Env):
         else:
             self._inputs = {name: model.bounds(name) for name in inputs}
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._start, self._references = map(
             self._draw, (self._config.start, self._config.references)

@@ -47,12 +47,12 @@ _REGISTERED_ON_IMPORT = [
 _SIGNAL_EXIT_CODES = range(129, 160)
 
 
-def make_env(config: EnvConfig, **extra_kwargs: Any) -> gymnasium.Env:
+def make_env(config: EnvConfig, **extra_kwargs: object) -> gymnasium.Env:
     """Make one Gymnasium env, with its wrappers. A `Source` opens every other kind."""
     return env_maker(config, **extra_kwargs)()
 
 
-def env_maker(config: EnvConfig, **extra_kwargs: Any) -> EnvMaker:
+def env_maker(config: EnvConfig, **extra_kwargs: object) -> EnvMaker:
     """Return a function that makes one Gymnasium env, with its wrappers."""
     return functools.partial(_make_single, creator(config, **extra_kwargs), config.wrappers)
 
@@ -64,7 +64,7 @@ def _make_single(create: Callable[[], Any], wrappers: tuple[Component, ...]) -> 
     return wrapped(env, wrappers)
 
 
-def creator(config: EnvConfig, **extra_kwargs: Any) -> Callable[[], Any]:
+def creator(config: EnvConfig, **extra_kwargs: object) -> Callable[[], Any]:
     """Return a function that makes whatever the id or factory gives, without `env.wrappers`.
 
     It also works in a subprocess, where the id may not be registered.
@@ -171,7 +171,7 @@ def _make_registered(spec: EnvSpec, kwargs: dict[str, Any], batch_size: int | No
         raise
 
 
-def _can_be_copied(value: Any) -> bool:
+def _can_be_copied(value: object) -> bool:
     try:
         copy.deepcopy(value)
     except Exception:
@@ -196,7 +196,7 @@ def _log_mujoco_warning(message: str) -> None:
     logging.getLogger("rl_lightning").log(level, "MuJoCo: %s", message)
 
 
-def wrapped(env: Any, wrappers: tuple[Component, ...]) -> Any:
+def wrapped(env: object, wrappers: tuple[Component, ...]) -> Any:
     """Apply `env.wrappers`. Each is a class or a function, and may give another kind of env."""
     for wrapper in wrappers:
         base = VectorWrapper if isinstance(env, VectorEnv) else gymnasium.Wrapper
@@ -210,7 +210,7 @@ def wrapped(env: Any, wrappers: tuple[Component, ...]) -> Any:
     return env
 
 
-def _refuse_normalizers(env: Any) -> None:
+def _refuse_normalizers(env: object) -> None:
     """They learn statistics that a checkpoint's policy would not carry."""
     *outer, inner = layers(env)
     names = [
@@ -234,7 +234,7 @@ def open_copies(make: Callable[[], Any], count: int) -> list[Any]:
     return copies
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: object) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and then the env itself."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield env

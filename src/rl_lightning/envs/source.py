@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import gymnasium
 import numpy as np
@@ -38,6 +38,7 @@ from rl_lightning.spaces.observations import describe_observations
 
 _DEEPEST, _MOST_ITEMS = 6, 2_000
 T = TypeVar("T")
+Copy = TypeVar("Copy", bound="_Closable")
 
 GOAL_METHODS = ("compute_reward", "compute_terminated")
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 32
@@ -49,7 +50,7 @@ ActorLoader = Callable[[PlayerConfig], LearningActor]
 """Gives the actor in a player's checkpoint."""
 
 
-def table_checksums(value: Any, key: str, depth: int = _DEEPEST) -> Iterator[tuple[str, int]]:
+def table_checksums(value: object, key: str, depth: int = _DEEPEST) -> Iterator[tuple[str, int]]:
     """Yield a checksum of each table in a value, with its dotted key and its type."""
     if (pandas := sys.modules.get("pandas")) is None or not depth:
         return
@@ -70,6 +71,10 @@ def table_checksums(value: Any, key: str, depth: int = _DEEPEST) -> Iterator[tup
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for name, item in items:
             yield from table_checksums(item, f"{key}.{name}", depth - 1)
+
+
+class _Closable(Protocol):
+    def close(self) -> object: ...
 
 
 class ObservationGroups(NamedTuple):
@@ -321,7 +326,7 @@ def step_at_rest(
     return replace(about, actions=weights), step(weights.resting(masks, rows))
 
 
-class Source(ABC):
+class Source(ABC, Generic[Copy]):
     """One kind of environment. A copy is whatever one call of the id or the factory gives."""
 
     def __init__(self, config: EnvConfig) -> None:
@@ -333,27 +338,27 @@ class Source(ABC):
 
     @staticmethod
     @abstractmethod
-    def accepts(made: Any) -> bool:
+    def accepts(made: object) -> bool:
         """Return whether an env, with its wrappers, is of this kind."""
 
-    def adopt(self, made: Any) -> Any:
-        """Turn an env with its wrappers into a copy, which has a `close` method."""
+    def adopt(self, made: Any) -> Copy:
+        """Turn an env with its wrappers into a copy."""
         return made
 
-    def release(self, copy: Any) -> None:
+    def release(self, copy: Copy) -> None:
         """Take back a copy that has been described."""
         copy.close()
 
     @property
-    def kept(self) -> Any:
+    def kept(self) -> Copy | None:
         """A released copy that is still open, or None."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Close any copy that is kept."""
 
     @abstractmethod
-    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
+    def describe(self, copy: Copy, load_actor: ActorLoader) -> EnvInfo:
         """Inspect a copy, which may reset it and step it."""
 
     @abstractmethod
@@ -372,11 +377,11 @@ class Source(ABC):
         """Return one row's observation and action spaces, as the env declares them."""
         return copy.observation_space, copy.action_space
 
-    def holder_of(self, copy: Any, name: str) -> Any:
+    def holder_of(self, copy: Copy, name: str) -> Any:
         """Return the layer on which this attribute of one env would be set."""
         return attribute_holder(copy, name)
 
-    def plain_env(self, copy: Any) -> gymnasium.Env | None:
+    def plain_env(self, copy: Copy) -> gymnasium.Env | None:
         """Return the copy if it is one plain env, as Gymnasium's and Minari's tools need."""
         return None
 
@@ -413,12 +418,12 @@ class Source(ABC):
         """Say in a word how its envs are stepped."""
         return "subprocess" if self.config.workers else "Python"
 
-    def maker(self, render_mode: str | None = None) -> Callable[[], Any]:
+    def maker(self, render_mode: str | None = None) -> Callable[[], Copy]:
         """Return a function that opens further copies, also in a subprocess."""
         rendering = {"render_mode": render_mode} if render_mode else {}
         return _Maker(type(self)(self.config), creator(self.config, **rendering))
 
-    def check_apart(self, first: Any, second: Any) -> None:
+    def check_apart(self, first: object, second: object) -> None:
         """Refuse a factory that gives the same env twice."""
         if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
             raise SettingError(

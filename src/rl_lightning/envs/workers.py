@@ -132,7 +132,7 @@ class Channel:
         self.pipe, self._sent, self._arrived = pipe, sent.data, arrived.data
         self._received = 0
 
-    def send(self, message: Any = None) -> None:
+    def send(self, message: object = None) -> None:
         """Send a message, or an empty one."""
         self.pipe.send_bytes(b"" if message is None else cloudpickle.dumps(message))
         self._sent[0] += 1
@@ -333,7 +333,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _send(worker: _Worker, request: Any) -> None:
+def _send(worker: _Worker, request: object) -> None:
     try:  # noqa: SIM105
         worker.channel.send(request)
     except OSError:

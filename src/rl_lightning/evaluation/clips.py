@@ -70,7 +70,7 @@ def frame_rate(env: EnvConfig, evaluation: EvaluationConfig) -> float:
             return float(drawn.metadata.get("render_fps") or _DEFAULT_FPS)
 
 
-def _as_rgb(frame: Any) -> np.ndarray:
+def _as_rgb(frame: object) -> np.ndarray:
     pixels = np.asarray(frame)
     if pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.dtype != np.uint8:
         got = "None" if frame is None else f"{pixels.dtype} {pixels.shape}"
@@ -96,7 +96,7 @@ class _VideoWriter(Observer[EpisodeBatch]):
         for frame in envs.take_frames(is_over=True):
             self._add(frame)
 
-    def _add(self, frame: Any) -> None:
+    def _add(self, frame: object) -> None:
         pixels = _as_rgb(frame)
         if self._stream is None:
             self._shape = pixels.shape

@@ -205,8 +205,8 @@ def _discount_of(settings: Mapping[str, Any]) -> float:
     return gamma if isinstance(gamma, int | float) and not is_clone else GAMMA
 
 
-def _source(given: Any, saved: Any) -> SourceConfig:
-    def keys_of(data: Any) -> dict[str, Any]:
+def _source(given: object, saved: object) -> SourceConfig:
+    def keys_of(data: object) -> dict[str, Any]:
         group = SourceConfig.from_shorthand(as_plain(data)) or {}
         if not isinstance(group, Mapping):
             raise InputError(f"data should be a source or the data group, not {data!r:.60}")

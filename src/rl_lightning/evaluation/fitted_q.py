@@ -85,8 +85,8 @@ def _features(logs: Episodes, count: int) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     logged, proposed = (torch.hstack([logs.states, x]) for x in (logs.actions, logs.proposed))
     widths = [logs.states.shape[1], logs.actions.shape[1]]
-    spreads = torch.cat([torch.full((width, 1), width**-0.5) for width in widths])
-    weights = spreads * torch.randn(len(spreads), count, generator=generator)
+    stds = torch.cat([torch.full((width, 1), width**-0.5) for width in widths])
+    weights = stds * torch.randn(len(stds), count, generator=generator)
     centres = logged[torch.randint(len(logged), (count,), generator=generator)]
     biases = -(centres * weights.T).sum(1)
     one, other = (

@@ -64,7 +64,7 @@ def _refuse_what_it_lacks(source: Source) -> None:
             raise SettingError(key, "is for a single Gymnasium env, not a batch or a game")
 
 
-def _kind_of(made: Any) -> type[Source]:
+def _kind_of(made: object) -> type[Source]:
     kind = next((each for each in _SOURCES if each.accepts(made)), None)
     if kind is None:
         raise SettingError("env.factory", f"returned {type(made).__name__}, not {_EXPECTED}")
@@ -77,7 +77,7 @@ def _load_actor(config: PlayerConfig) -> PolicyActor:
     return PolicyActor(policy, sample=config.sample)
 
 
-def describe_copy(source: Source, copy: Any) -> EnvInfo:
+def describe_copy(source: Source, copy: object) -> EnvInfo:
     """Inspect an open copy: its spaces, its limits and whether it can be saved."""
     info = replace(source.describe(copy, _load_actor), source=source)
     try:
@@ -109,7 +109,7 @@ def describe_source(config: EnvConfig, extra_kwargs: dict[str, Any]) -> EnvInfo:
         return describe_copy(source, copy)
 
 
-def check_second_copy(source: Source, first: Any) -> None:
+def check_second_copy(source: Source, first: object) -> None:
     """Refuse an env of which two copies cannot be open at once."""
     with closing(source.maker()()) as second:
         source.check_apart(first, second)

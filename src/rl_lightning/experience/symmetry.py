@@ -17,7 +17,7 @@ from rl_lightning.networks.normalization import Tensors
 from rl_lightning.spaces.actions import Actions
 from rl_lightning.spaces.fields import PREVIOUS, Field, given_fields, select
 from rl_lightning.spaces.nesting import KeyPath, assemble, pick
-from rl_lightning.spaces.values import constant
+from rl_lightning.spaces.values import Array, constant
 
 SymmetryFunction: TypeAlias = str | Callable[..., Any]
 
@@ -83,7 +83,7 @@ class Symmetry:
         finals = self.observations(rollout.final_observations)
         rows = rollout.final_rows + rollout.final_rows // envs * envs
 
-        def twice(column: Any) -> Any:
+        def twice(column: Array) -> Array:
             return None if column is None else torch.cat([column, column], 1)
 
         return replace(
@@ -157,7 +157,7 @@ class Symmetry:
         ]
         return mirrored, torch.cat([each.reshape(rows, -1) for each in columns], 1)
 
-    def _entry(self, tree: Any, path: KeyPath, like: Tensor, key: str) -> Tensor:
+    def _entry(self, tree: object, path: KeyPath, like: Tensor, key: str) -> Tensor:
         try:
             entry = pick(tree, path)
         except (LookupError, TypeError):

@@ -67,7 +67,7 @@ def action_ports(policy: Policy) -> list[Port]:
 def state_size(policy: Policy) -> int:
     """Return the size of the state: the hidden state, then any previous rate-limited action."""
     actions = policy.actions
-    return policy.memory_size + actions.continuous_size * (actions.max_change is not None)
+    return policy.memory_size + (0 if actions.max_change is None else actions.continuous_size)
 
 
 def _memory_ports(policy: Policy, name: str) -> list[Port]:

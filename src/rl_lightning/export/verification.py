@@ -33,21 +33,19 @@ def _sample_field(policy: Policy, field: Field, size: int, rng: np.random.Genera
         features[:] = _sample_vectors(policy, field, features.shape, rng) * flags[..., None]
         if field.edge_width:
             is_edge = (rng.random(edges.shape[:-1]) < 0.3) * flags[:, None] * flags[..., None]
-            edges[..., 0], edges[..., 1:] = (
-                is_edge,
-                is_edge[..., None] * rng.random(edges[..., 1:].shape),
-            )
+            edges[..., 0] = is_edge
+            edges[..., 1:] = is_edge[..., None] * rng.random(edges[..., 1:].shape)
         return tables
     if field.kind == "discrete":
-        return (rng.integers(field.sizes, size=(size, len(field.sizes))) + field.starts).reshape(
-            shape
-        )
+        indices = rng.integers(field.sizes, size=(size, len(field.sizes)))
+        return (indices + field.starts).reshape(shape)
     if field.kind == "binary":
         return rng.integers(2, size=shape)
     if field.kind == "image":
         # Noise of one brightness would look the same to a CNN every time.
         darkness = rng.lognormal(size=(size, *[1] * len(field.shape)))
-        return (rng.random(shape) ** darkness * field.brightest).round(3 * (field.dtype != "uint8"))
+        decimals = 0 if field.dtype == "uint8" else 3
+        return (rng.random(shape) ** darkness * field.brightest).round(decimals)
     return _sample_vectors(policy, field, shape, rng)
 
 
@@ -111,7 +109,7 @@ def _errors(policy: Policy, batch: Arrays, memory: Any, got: Arrays) -> tuple[li
     values, rounding = np.empty_like(expected), np.zeros(actions.width)
     for port, part in zip(action_ports(policy), actions.parts, strict=True):
         values[:, actions.columns[part.key]] = got[port.name].reshape(len(raw), -1)
-        rounding[actions.columns[part.key]] = 0.5 * part.is_integer
+        rounding[actions.columns[part.key]] = 0.5 if part.is_integer else 0.0
     (scale, shift, _, _) = actions.transform
     discrete = len(actions.sizes)
     box = np.s_[..., discrete:]

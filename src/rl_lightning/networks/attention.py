@@ -120,9 +120,8 @@ class Windows:
 
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
         slots, sequences = self._slots, self._slots.shape[1]
-        index = torch.arange((len(slots) - self._window) * sequences, device=slots.device)[
-            rows, None
-        ]
+        samples = (len(slots) - self._window) * sequences
+        index = torch.arange(samples, device=slots.device)[rows, None]
         steps = index // sequences + torch.arange(1, self._window + 1, device=slots.device)
         return slots[steps, index % sequences].flatten(1)
 
@@ -165,10 +164,8 @@ class AttentionMemory(nn.Module):
         if starts is None:
             new = new[:, None]
         else:
-            new, steps = (
-                new.unflatten(0, starts.shape).transpose(0, 1),
-                torch.arange(len(starts), device=new.device),
-            )
+            new = new.unflatten(0, starts.shape).transpose(0, 1)
+            steps = torch.arange(len(starts), device=new.device)
             latest = torch.where(starts.T, steps, -1).cummax(1).values
             numbers = torch.where(latest < 0, numbers + steps, steps - latest + 1)
         numbers = numbers.clamp(max=self.window + 1)

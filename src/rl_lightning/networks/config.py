@@ -11,7 +11,7 @@ from rl_lightning.core.validation import Count, Fixed, Formerly, Positive, Real,
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
 
-def _not_a_word(value: Any) -> Any:
+def _not_a_word(value: object) -> Any:
     if isinstance(value, str) and "." not in value:
         raise ValueError("should be a dotted path")
     return value
@@ -109,7 +109,7 @@ class NetworkConfig:
     @property
     def window(self) -> int:
         """How many past steps an attention memory holds, or 0 for any other kind."""
-        return self.memory_window * (self.memory == "attention")
+        return self.memory_window if self.memory == "attention" else 0
 
     @property
     def own_parts(self) -> list[Component]:

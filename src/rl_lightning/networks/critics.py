@@ -37,7 +37,7 @@ class CriticSpec:
     fields: Sequence[Field]
     config: NetworkConfig
 
-    def network(self, outputs: int, action_inputs: int = 0, **changes: Any) -> Network:
+    def network(self, outputs: int, action_inputs: int = 0, **changes: object) -> Network:
         """Build one critic's network, with any `changes` to its settings."""
         if action_inputs and self.config.choose_from is not None:
             raise SettingError("network.choose_from", "is for PPO, A2C, DQN, QRDQN, PQN and BC")

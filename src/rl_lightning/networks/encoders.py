@@ -96,7 +96,7 @@ class FieldEncoder(nn.Module):
         return self.prepare(values) if self.module is None else self.module(self.prepare(values))
 
 
-def output_width(module: nn.Module, name: str, *batch_of_two: Any) -> int:
+def output_width(module: nn.Module, name: str, *batch_of_two: object) -> int:
     """Return how many features a user's module gives, by running it on a batch of two."""
     with torch.no_grad(), in_eval_mode(module):
         features = module(*batch_of_two)

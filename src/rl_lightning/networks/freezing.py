@@ -13,7 +13,7 @@ Module = TypeVar("Module", bound=nn.Module)
 _FOLLOWS = "_target_of"
 
 
-def call_frozen(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def call_frozen(module: nn.Module, *args: object, **kwargs: object) -> Any:
     """Call a module so that gradients reach its arguments, but not its own weights."""
     if torch.compiler.is_compiling():  # which cannot follow a change of `requires_grad`
         detached = {name: weight.detach() for name, weight in module.named_parameters()}

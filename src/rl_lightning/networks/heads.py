@@ -98,6 +98,7 @@ class StochasticHead(Head):
         super().__init__(actions, config)
         if actions.continuous_size:
             self.spread = nn.Parameter(torch.zeros(actions.continuous_size))
+            """The free parameter behind the log standard deviation. Checkpoints use this name."""
 
     def log_std(self) -> Tensor:
         """Return the learned log standard deviation of each continuous action."""
@@ -188,8 +189,8 @@ class SquashedHead(Head):
     def start_at_zero(self, output: nn.Linear) -> None:
         """Start with greedy actions of 0, and with samples near 0."""
         super().start_at_zero(output)
-        spread = free_std_for(torch.tensor(math.log(_NARROW_STD)), 1.0)
-        output.bias[-self.actions.continuous_size :] = spread
+        free_std = free_std_for(torch.tensor(math.log(_NARROW_STD)), 1.0)
+        output.bias[-self.actions.continuous_size :] = free_std
 
     def choices(self, outputs: Tensor, mask: Tensor | None) -> Categorical:
         """Return the distribution over the discrete parts of the action."""

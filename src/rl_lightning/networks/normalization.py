@@ -14,7 +14,7 @@ from rl_lightning.core.errors import InputError
 from rl_lightning.networks.config import NetworkConfig
 from rl_lightning.spaces.entities import EntityField
 from rl_lightning.spaces.fields import Field
-from rl_lightning.spaces.values import library_of
+from rl_lightning.spaces.values import Array, library_of
 
 Tensors = dict[str, Tensor]
 
@@ -26,7 +26,9 @@ _MOST_ADDED = 0.1  # by one sample, as a share of the variance
 _SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that weighs less than this
 
 
-def _merged(mean: Any, variance: Any, added_mean: Any, added_variance: Any, share: Any) -> Any:
+def _merged(
+    mean: Array, variance: Array, added_mean: Array, added_variance: Array, share: Array
+) -> Array:
     """The moments of two sets, the second `share` of both (Chan et al., 1979)."""
     shift = added_mean - mean
     variance = (1 - share) * (variance + share * shift**2) + share * added_variance
@@ -113,10 +115,10 @@ class RunningMoments(nn.Module):
         self.std.copy_(exact[1])
         self.remainder.copy_((exact - exact.float()).nan_to_num())
 
-    def _deviation(self, mean: Any, variance: Any) -> Any:
+    def _deviation(self, mean: Array, variance: Array) -> Array:
         return library_of(mean).maximum(variance, self._least_variance(mean)) ** 0.5
 
-    def _least_variance(self, mean: Any) -> Any:
+    def _least_variance(self, mean: Array) -> Array:
         relative, absolute = self._floors
         return (relative * mean) ** 2 + absolute
 
@@ -157,7 +159,7 @@ class SensorMoments(RunningMoments):
         reach = reach.where(std.square() > 2 * self._least_variance(mean), math.inf)
         super().update(samples.clamp(mean - reach, mean + reach), mask)
 
-    def _deviation(self, mean: Any, variance: Any) -> Any:
+    def _deviation(self, mean: Array, variance: Array) -> Array:
         """Infinite for a sensor that has never varied. The weights that read it are untrained."""
         has_varied = variance > (_RESOLUTION * mean) ** 2 + _TINY_VARIANCE
         return library_of(mean).where(has_varied, super()._deviation(mean, variance), math.inf)
@@ -173,12 +175,12 @@ def _trimmed(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, std, count
 
 
-def _save_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _save_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: object) -> None:
     if module.remainder.any():
         state[f"{prefix}remainder"] = module.remainder
 
 
-def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _load_remainder(module: RunningMoments, state: dict[str, Any], prefix: str, *_: object) -> None:
     module._has_samples = False
     module.remainder.copy_(state.pop(f"{prefix}remainder", torch.zeros(())))
 

@@ -63,7 +63,7 @@ class _Arguments:
             self, fields=spaces.fields, actions=Actions(spaces.parts, self.actions.simplex)
         )
 
-    def read_one(self, observation: Any, action_mask: Any, agent: Hashable) -> Arrays:
+    def read_one(self, observation: object, action_mask: object, agent: Hashable) -> Arrays:
         try:
             arrays = {
                 f.key: (f.identify(agent) if f.origin == "agent" else f.read(observation))[None]
@@ -76,7 +76,7 @@ class _Arguments:
         return arrays
 
     def read_batch(
-        self, observations: Any, action_masks: Any, agents: Sequence[Hashable] | None
+        self, observations: object, action_masks: object, agents: Sequence[Hashable] | None
     ) -> Arrays:
         arrays, rows = {}, None
         try:
@@ -96,7 +96,7 @@ class _Arguments:
             raise InputError(f"act_batch was given {error.what}, for {place}") from None
         return arrays
 
-    def _mask_to_use(self, observation: Any, given: Any) -> Any:
+    def _mask_to_use(self, observation: object, given: object) -> Any:
         if given is not None and not self.takes_mask:
             raise InputError("this policy takes no action_mask")
         if given is None and self.needs_mask:
@@ -223,7 +223,7 @@ class Policy(nn.Module, Generic[HeadType]):
             tensors[part.key] = entries.reshape(-1, *part.shape)
         return tensors
 
-    def reset(self, rows: Any = None, *, agent: Hashable = None) -> None:
+    def reset(self, rows: object = None, *, agent: Hashable = None) -> None:
         """Clear the hidden state, or a part of it. Call this at the start of an episode.
 
         Args:

@@ -67,7 +67,7 @@ class TeamPolicies(Policy[Any]):
                 next_memory = torch.where(observations[TEAM][:, None] == index, state, next_memory)
         return torch.cat(actions, 1)[:, self._order], next_memory
 
-    def reset(self, rows: Any = None, *, agent: Hashable = None) -> None:
+    def reset(self, rows: object = None, *, agent: Hashable = None) -> None:
         for member in self.each():
             member.reset(rows, agent=agent)
 

@@ -67,7 +67,7 @@ def unsaved(value: object) -> str:
 SECRET = f"{PREFIX}unsaved('secret')"
 
 
-def _holds_secret(name: object, value: Any, depth: int = _MAX_PLAIN_DEPTH) -> bool:
+def _holds_secret(name: object, value: object, depth: int = _MAX_PLAIN_DEPTH) -> bool:
     if type(value) is str and value.startswith(PREFIX):  # saved by a release that kept secrets
         pairs = [*re.findall(r"(\w+)'?(?:: |=)b?'([^']+)'", value), ("", value)]
         return any([is_secret(*pair) for pair in pairs])  # noqa: C419

@@ -206,7 +206,7 @@ class Writer:
                 return self._call(f"torch_{kind.__name__}", str(value).removeprefix("torch."))
         return None
 
-    def _named(self, value: Any) -> str | None:
+    def _named(self, value: object) -> str | None:
         if is_importable(value):
             return self._call("imported", name_of(value))
         if not is_importable(kind := type(value)):

@@ -28,6 +28,7 @@ from rl_lightning.spaces.nesting import (
     pick,
 )
 from rl_lightning.spaces.values import (
+    Array,
     UnfitValue,
     as_numbers,
     constant,
@@ -55,13 +56,13 @@ class MaskLayout:
         self._paths = paths
         self._choice_starts = np.cumsum((0, *sizes[:-1]))
 
-    def read_mask(self, mask: Any) -> np.ndarray:
+    def read_mask(self, mask: object) -> np.ndarray:
         """Read a flat or nested mask as one flag for each value of each discrete choice."""
         if type(mask) is np.ndarray and mask.shape == (self.mask_size,):
             return _flags(mask)
         return self._joined([_flags(piece).ravel() for piece in self._pieces(mask)])
 
-    def read_masks(self, masks: Any, rows: int) -> np.ndarray:
+    def read_masks(self, masks: object, rows: int) -> np.ndarray:
         """Read a list or a batch of masks as [rows, mask_size]."""
         if isinstance(masks, list) or (isinstance(masks, np.ndarray) and masks.dtype == object):
             pieces = [np.array([self.read_mask(mask) for mask in masks])]
@@ -72,7 +73,7 @@ class MaskLayout:
                 raise UnfitValue(f"action masks of shape {piece.shape} for a batch of {rows}")
         return self._joined([piece.reshape(rows, -1) for piece in pieces])
 
-    def _pieces(self, mask: Any) -> list[Any]:
+    def _pieces(self, mask: object) -> list[Any]:
         if isinstance(mask, Mapping):
             try:
                 mask = [pick(mask, path) for path in self._paths]
@@ -88,14 +89,14 @@ class MaskLayout:
             raise UnfitValue(f"an action mask of {size} entries instead of {self.mask_size}")
         return flags
 
-    def by_choice(self, flags: Any) -> list[Any]:
+    def by_choice(self, flags: Array) -> list[Any]:
         """Split masks or scores along their last axis, into one part for each choice."""
         if len(self.sizes) == 1:  # of any number of entities
             return [flags]
         starts = zip(self._choice_starts.tolist(), self.sizes, strict=False)
         return [flags[..., start : start + size] for start, size in starts]
 
-    def legal_rows(self, masks: Any) -> Any:
+    def legal_rows(self, masks: Array) -> Array:
         """Return, for each mask of a batch, whether every choice has a legal value."""
         if isinstance(masks, np.ndarray):
             return np.asarray(np.logical_or.reduceat(masks, self._choice_starts, -1).all(-1))
@@ -109,7 +110,7 @@ class MaskLayout:
             raise UnfitValue("an action mask with no legal action", row)
         return masks
 
-    def lifted_where_stuck(self, masks: Any) -> Any:
+    def lifted_where_stuck(self, masks: Array) -> Array:
         """Make all actions legal where none is, for observations that nobody acts on."""
         return masks | ~self.legal_rows(masks)[:, None]
 
@@ -120,7 +121,7 @@ class MaskLayout:
         return bool(self.legal_rows(mask).all())
 
 
-def _flags(mask: Any) -> np.ndarray:
+def _flags(mask: object) -> np.ndarray:
     array = as_numbers(mask, "the action mask")
     # A mask that is added to the logits, 0 or −inf, would be read the wrong way round.
     if array.dtype.kind == "f" and not (array >= 0).all():
@@ -154,7 +155,7 @@ class Part:
         """Whether its type holds whole numbers."""
         return np.dtype(self.dtype).kind != "f"
 
-    def cast(self, entries: Any) -> Any:
+    def cast(self, entries: Array) -> Array:
         """Copy a batch of this part's columns into its own type and shape."""
         if self.is_integer and not self.sizes:  # a choice is whole already
             entries = entries.round()
@@ -300,7 +301,7 @@ class Actions(MaskLayout):
         """Whether every entry has finite bounds."""
         return bool((np.abs(self.transform[2:]) < _UNBOUNDED).all())
 
-    def values(self, raw: Any, transform: Any = None) -> Any:
+    def values(self, raw: Array, transform: Array = None) -> Array:
         """Turn raw actions into the env's values, [batch, width], as arrays or tensors."""
         library = library_of(raw)
         if transform is None:
@@ -317,7 +318,7 @@ class Actions(MaskLayout):
         scale, shift, low, high = transform
         return library.minimum(library.maximum(raw * scale + shift, low), high)
 
-    def legal(self, mask: Any, observations: Mapping[str, Any]) -> Any:
+    def legal(self, mask: Array, observations: Mapping[str, Any]) -> Array:
         """Return the mask, or None, less the empty entity rows, unless none would be left."""
         if not self.choose_from:
             return mask
@@ -330,7 +331,7 @@ class Actions(MaskLayout):
         """Return the `previous` of each row at an episode's start."""
         return np.tile(self.at_rest[len(self.sizes) :].astype(np.float32), (rows, 1))
 
-    def limited(self, values: Any, previous: Any) -> Any:
+    def limited(self, values: Array, previous: Array) -> Array:
         """Clip values to within `max_change` of the `previous` ones."""
         library, first = library_of(values), len(self.sizes)
         most = constant(np.array(self.max_change), values)
@@ -339,7 +340,7 @@ class Actions(MaskLayout):
         )
         return library.concatenate([values[:, :first], moved], 1) if first else moved
 
-    def gated(self, values: Any, shown: Mapping[str, Any], *, corrects: bool) -> Any:
+    def gated(self, values: Array, shown: Mapping[str, Any], *, corrects: bool) -> Array:
         """Clip values to the controller's band, then to the bounds, and then to the rate limit.
 
         If an actor `corrects`, the whole range of its values spans the band.
@@ -367,7 +368,7 @@ class Actions(MaskLayout):
             self.simplex,
         )
 
-    def uniform(self, draws: Any, masks: Any) -> Any:
+    def uniform(self, draws: Array, masks: Array) -> Array:
         """Turn `width + mask_size` draws into raw actions, uniform over all that is legal."""
         raw = 2 * draws[:, : self.width] - 1
         scores = (1 + draws[:, self.width :]) * (1 if masks is None else masks)
@@ -375,7 +376,7 @@ class Actions(MaskLayout):
             raw[:, column] = of_choice.argmax(1)
         return raw
 
-    def resting(self, masks: Any, rows: int = 1) -> Any:
+    def resting(self, masks: Array, rows: int = 1) -> Array:
         """Return the legal values that are nearest to zero, for each row.
 
         On a simplex, those are equal weights. With masks as tensors, so is the result.
@@ -392,7 +393,7 @@ class Actions(MaskLayout):
             values[:, column] = low + (legal * constant(nearness, masks)).argmax(1)
         return values
 
-    def pack(self, action: Any, *, clip: bool = False) -> np.ndarray:
+    def pack(self, action: object, *, clip: bool = False) -> np.ndarray:
         """Flatten an action into values.
 
         A float will do for an array of one, or a bool for a choice.
@@ -435,7 +436,7 @@ class Actions(MaskLayout):
                 action[part.path] = entries.astype(part.dtype).reshape(part.shape)
         return self.nest(action)
 
-    def unpack_batch(self, values: Any) -> Any:
+    def unpack_batch(self, values: Array) -> Any:
         """Return `values` in the action space's nesting, each array with a batch axis first."""
         if not self.parts[0].path:
             return self.parts[0].cast(values)

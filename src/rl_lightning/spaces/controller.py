@@ -16,7 +16,7 @@ Rule = Callable[[Any], Any]
 _PLAYER = "controller.player"
 
 
-def is_plain_function(value: Any) -> bool:
+def is_plain_function(value: object) -> bool:
     """Return whether it is callable, and yet has no place for a state."""
     return inspect.isfunction(value) or inspect.isbuiltin(value) or type(value) is functools.partial
 
@@ -31,7 +31,7 @@ class ControllerConfig:
     """The largest correction, as a share of each action's range."""
 
     @staticmethod
-    def from_shorthand(value: Any) -> Any:
+    def from_shorthand(value: object) -> Any:
         """Read a bare function or path as the `player`."""
         return {"player": value} if isinstance(value, str) or callable(value) else value
 

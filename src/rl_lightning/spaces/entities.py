@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from rl_lightning.spaces.fields import Field
 from rl_lightning.spaces.nesting import KeyPath, choices, leaves, pick
-from rl_lightning.spaces.values import UnfitValue, as_numbers, is_finite
+from rl_lightning.spaces.values import Array, UnfitValue, as_numbers, is_finite
 
 DEFAULT_CAPACITY = 32
 
@@ -53,7 +53,7 @@ class EntityField(Field):
         """Return the same field with another capacity."""
         return replace(self, shape=(capacity, 1 + self.width + capacity * self.edge_width))
 
-    def split(self, tables: Any) -> tuple[Any, Any, Any]:
+    def split(self, tables: Array) -> tuple[Any, Any, Any]:
         """Split tables of any capacity into flags, features, and edges as [to, from, columns]."""
         edges = tables[..., 1 + self.width :]
         if self.edge_width:
@@ -65,17 +65,17 @@ class EntityField(Field):
         theirs = (other.width, other.edge_width) if isinstance(other, EntityField) else None
         return (self.width, self.edge_width) == theirs
 
-    def capacity_for(self, observation: Any, is_batch: bool) -> int:
+    def capacity_for(self, observation: object, is_batch: bool) -> int:
         """Return the capacity that an observation, or a batch of them, needs."""
         values = self._pick(observation)
         if self._is_packed(values):
             return values.shape[1]
         return max([1, *(len(self._rows(each)) for each in (values if is_batch else [values]))])
 
-    def read(self, observation: Any) -> np.ndarray:
+    def read(self, observation: object) -> np.ndarray:
         return self._table(self._pick(observation))
 
-    def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
+    def read_batch(self, observations: object, rows: int | None = None) -> np.ndarray:
         """Read a value for each row, as a vector env gives them, or tables of any capacity."""
         values = self._pick(observations)
         if rows not in (None, len(values)):
@@ -168,7 +168,8 @@ class EntityField(Field):
 def _features(space: spaces.Space[Any] | None) -> Features | None:
     """None if a part of it cannot be read."""
     found = []
-    for path, leaf in leaves(space) if space is not None else ():
+    parts = [] if space is None else leaves(space)
+    for path, leaf in parts:
         categories = (
             ((), ()) if isinstance(leaf, spaces.Box | spaces.MultiBinary) else choices(leaf)
         )

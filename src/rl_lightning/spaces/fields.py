@@ -78,7 +78,7 @@ class Field:
         except UnfitValue as error:
             raise UnfitValue(error.what) from None
 
-    def read_batch(self, observations: Any, rows: int | None = None) -> np.ndarray:
+    def read_batch(self, observations: object, rows: int | None = None) -> np.ndarray:
         """Read a batch of observations, which has to have `rows` rows if that is given."""
         array = as_numbers(self._pick(observations), self._where)
         if not array.ndim or rows not in (None, len(array)):
@@ -108,7 +108,7 @@ class Field:
         # The sum of squares shows NaN, infinity and values too large for float32.
         return array.dtype.kind != "f" or float(np.vdot(array, array)) < _LARGEST_SQUARE
 
-    def identify(self, agent: Any) -> np.ndarray:
+    def identify(self, agent: object) -> np.ndarray:
         """Return the value of an identity field for an agent."""
         if str(agent) not in self.agents:
             raise UnfitValue(f"the agent {agent!r} instead of one of {', '.join(self.agents)}")
@@ -117,7 +117,7 @@ class Field:
     def _in_ranges(self, values: list[int]) -> bool:
         return bool(self._ranges) and all(map(operator.contains, self._ranges, values))
 
-    def _pick(self, observation: Any) -> Any:
+    def _pick(self, observation: object) -> Any:
         try:
             return pick(observation, self.path)
         except (LookupError, TypeError):
@@ -195,7 +195,7 @@ def concatenate(batches: Sequence[Arrays]) -> Arrays:
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 
-def select(batch: Mapping[str, Any], index: Any) -> dict[str, Any]:
+def select(batch: Mapping[str, Any], index: object) -> dict[str, Any]:
     """Return some rows of a batch of observations."""
     return {key: array[index] for key, array in batch.items()}
 

@@ -35,7 +35,7 @@ class Original:
     agent: Hashable = None
 
 
-def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> MaskSource | None:
+def find_mask(env: object, observation: object, info: Mapping[str, Any]) -> MaskSource | None:
     """Return where an env gives its action mask, or None if it gives none."""
     if isinstance(observation, Mapping) and MASK in observation:
         return "observation"
@@ -97,7 +97,11 @@ class Layout:
         return [(key, 0.0) for key in self.info_rewards] + durations
 
     def read_observation(
-        self, observation: Any, info: Mapping[str, Any], env: Any = None, needs_action: bool = True
+        self,
+        observation: object,
+        info: Mapping[str, Any],
+        env: object = None,
+        needs_action: bool = True,
     ) -> Arrays:
         """Return checked copies of the fields, and the mask. Raises `UnfitValue`."""
         arrays: dict[str, Any] = {}
@@ -117,7 +121,7 @@ class Layout:
         arrays[MASK] = mask
         return arrays
 
-    def read_rewards(self, reward: Any, info: Mapping[str, Any]) -> list[float]:
+    def read_rewards(self, reward: object, info: Mapping[str, Any]) -> list[float]:
         """Return one step's reward columns. Raises `UnfitValue`."""
         rewards = _floats(reward, self.reward_size, "the reward")
         for key, missing in self.info_columns:
@@ -126,7 +130,7 @@ class Layout:
         return rewards
 
 
-def _floats(reward: Any, size: int, where: str) -> list[float]:
+def _floats(reward: object, size: int, where: str) -> list[float]:
     if isinstance(reward, SCALARS):
         rewards = [float(reward)]
     else:

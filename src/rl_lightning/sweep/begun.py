@@ -40,7 +40,7 @@ class Kept(NamedTuple):
     """Whether a default or a packaged config accounts for every difference."""
 
 
-def _differences(now: Any, then: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _differences(now: object, then: object, key: str = "") -> Iterator[tuple[str, Any]]:
     if type(now) is type(then) is dict and not key.endswith(KWARGS):
         for name in sorted((now.keys() | then.keys()) - {*_OF_ONE_RUN}):
             yield from _differences(now.get(name), then.get(name), f"{key}.{name}".lstrip("."))

@@ -237,7 +237,7 @@ class Cluster(Executor):
             raise content
         return content
 
-    def _await(self, answer: Any) -> Any:
+    def _await(self, answer: object) -> Any:
         """A stop loses only the steps since the last save."""
         while not self.stopping.is_set():
             if self._ray.wait([answer], timeout=0.5)[0]:

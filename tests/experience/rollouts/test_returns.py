@@ -94,3 +94,50 @@ def test_a_learned_weight_joins_the_next_advantages_and_is_saved(tmp_path):
         torch.testing.assert_close(
             batch.advantages, batch.stream_advantages @ weights, atol=1e-4, rtol=1e-4
         )
+
+
+class PaysMoreAtFirst(toys.Counter):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        self.reward = 2.0 if self.steps == 1 else 1.0
+        return super().step(action)
+
+
+class Costly(toys.Counter):
+    def __init__(self):
+        super().__init__()
+        self.reward = -1.0
+
+
+def moves_the_policy(env, **options):
+    batches = fit(small(A2C, env=env), keep_batches=True, **options).batches
+    return [bool(batch.advantages.any()) for batch in batches]
+
+
+def test_a_rollout_that_cannot_be_bettered_has_no_advantages_but_trains_the_critic():
+    model = small(A2C, env=toy(toys.Counter))
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+    fit(model)
+    moved = {name for name, weight in model.named_parameters() if not weight.equal(before[name])}
+    assert {name.partition(".")[0] for name in moved} == {"critic"}
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        toy(toys.Counter, ends="terminated"),
+        toy(PaysMoreAtFirst),
+        toy(Costly),
+    ],
+    ids=["an episode terminates", "a higher reward was seen", "every step costs"],
+)
+def test_any_other_rollout_keeps_its_advantages(env):
+    assert all(moves_the_policy(env))
+
+
+def test_a_resume_remembers_the_highest_reward(tmp_path, monkeypatch):
+    fit(small(A2C, env=toy(PaysMoreAtFirst)), save_to=tmp_path / "half.ckpt", max_epochs=2)
+    monkeypatch.setattr(PaysMoreAtFirst, "steps", 1)  # no new copy pays it again
+    assert moves_the_policy(toy(PaysMoreAtFirst), ckpt_path=tmp_path / "half.ckpt") == [True] * 4

@@ -53,7 +53,7 @@ class CostCritics(nn.Module):
         return penalized(values, costs.T, batch.multipliers)
 
 
-def _keep_where_missing(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _keep_where_missing(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Checkpoints of format 2 have no cost critics, which then start untrained."""
     if not any(key.startswith(prefix) for key in state):
         state.update(module.state_dict(prefix=prefix))

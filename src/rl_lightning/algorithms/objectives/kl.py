@@ -77,5 +77,8 @@ class KLPenalty(Objective):
             factor = (target / max(kl, 1e-12)) ** 0.25
             self.lr_factor.mul_(min(max(factor, 1 / 1.5), 1.5)).clamp_(*_LR_FACTOR_BOUNDS)
         if (target := self.config.target) is not None:
-            factor = 1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0
-            self.weight.mul_(factor).clamp_(*_WEIGHT_BOUNDS)
+            if kl > 2 * target:
+                self.weight.mul_(1.5)
+            elif kl < target / 2:
+                self.weight.mul_(0.5)
+            self.weight.clamp_(*_WEIGHT_BOUNDS)

@@ -28,7 +28,7 @@ _DRAWS: dict[Any, Callable[[Tensor], Any]] = {
 }
 
 
-def flatten_tensors(value: Any, tensors: list[Tensor]) -> Hashable:
+def flatten_tensors(value: object, tensors: list[Tensor]) -> Hashable:
     """Collect the tensors in a nested value, and return its structure.
 
     Values of equal structure can share a graph.
@@ -161,7 +161,7 @@ class _Update(nn.Module):
         self.metric_names: list[str] = []
         self.feedback_names: list[str] = []
 
-    def forward(self, batch: Any, trained: list[Tensor], own: dict[str, Any]) -> list[Tensor]:
+    def forward(self, batch: object, trained: list[Tensor], own: dict[str, Any]) -> list[Tensor]:
         learner, optimization = self.learner, self._optimization
         with learner.trainer.precision_plugin.forward_context():
             loss, metrics = learner.loss(batch)
@@ -198,7 +198,7 @@ class _Update(nn.Module):
 def trace_update(
     learner: Learner[Any],
     optimization: Optimization,
-    batch: Any,
+    batch: object,
     scheduled: Tensor,
     clipping: Clipping,
 ) -> TracedUpdate:
@@ -247,12 +247,12 @@ class _Call(nn.Module):
         super().__init__()
         self.owner, self._function = owner, function
 
-    def forward(self, *arguments: Any) -> Any:
+    def forward(self, *arguments: object) -> Any:
         return self._function(*arguments)
 
 
 def trace_call(
-    owner: nn.Module, function: Callable[..., Any], arguments: Any, device: torch.device
+    owner: nn.Module, function: Callable[..., Any], arguments: object, device: torch.device
 ) -> tuple[Traced, Any]:
     """Trace a function without gradients, which may use the weights and buffers of `owner`.
 

@@ -130,13 +130,13 @@ class TracedUpdater(DirectUpdater):
             notify("Updates run eagerly while the networks have hooks, or change during the fit.")
         self._applies = applies
 
-    def before_batch(self, batch: Any) -> None:
+    def before_batch(self, batch: object) -> None:
         """Go back to eager updates if a callback has changed what the graphs assume."""
         if self._is_watched and self._applies and self._assumed:
             self.optimization.flat.reclaim_weights()
             self._stand_aside_unless(self._assumed.hold())
 
-    def training_step(self, batch: Any) -> Tensor:
+    def training_step(self, batch: object) -> Tensor:
         loss = super().training_step(batch)
         if self._assumed is not None:
             self._assumed.allow_counting()
@@ -163,7 +163,7 @@ class TracedUpdater(DirectUpdater):
                 self._scheduled = self._scheduled.new_zeros(len(values))
             self._scheduled.copy_(torch.tensor(values, device="cpu"), non_blocking=True)
 
-    def update(self, batch: Any) -> Tensor:
+    def update(self, batch: object) -> Tensor:
         if not (self._applies and self.dataset.recurs(batch)):
             return super().update(batch)
         self._send_scheduled()
@@ -185,7 +185,7 @@ class TracedUpdater(DirectUpdater):
             self.dataset.take_feedback(dict(zip(traced.feedback_names, feedback, strict=True)))
         return metrics[0] if self._is_watched else metrics
 
-    def _prepare(self, batch: Any, tensors: list[Tensor]) -> _Ready | None:
+    def _prepare(self, batch: object, tensors: list[Tensor]) -> _Ready | None:
         if None in self._graphs.values():
             return None
         with _or_eagerly("The update"):
@@ -214,14 +214,14 @@ class TracedUpdater(DirectUpdater):
         graphs: dict[Hashable, tuple[Traced, Run, Any] | None] = {}
         self._other_graphs.append(graphs)
 
-        def prepare(arguments: Any, tensors: list[Tensor]) -> tuple[Traced, Run, Any] | None:
+        def prepare(arguments: object, tensors: list[Tensor]) -> tuple[Traced, Run, Any] | None:
             with _or_eagerly(name.capitalize()):
                 _check_room(graphs)
                 traced, result = trace_call(self.learner, function, arguments, self.learner.device)
                 return traced, self.runnable(traced, traced.used(tensors), name), result
             return None
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: object) -> Any:
             kind = flatten_tensors(arguments, tensors := list[Tensor]())
             if self._applies and kind in seen and not (kind in graphs or None in graphs.values()):
                 began = time.perf_counter()

@@ -3,7 +3,6 @@
 import atexit
 import importlib
 import sys
-from typing import Any
 
 import gymnasium
 
@@ -43,7 +42,7 @@ def make(
     device: str,
     render_mode: str | None = None,
     enable_cameras: bool = False,
-    **changes: Any,
+    **changes: object,
 ) -> Task:
     """Build an Isaac Lab task, and start Isaac Sim first if it is not running."""
     if (key := repr((task, num_envs, device, render_mode, changes))) in _scene:

@@ -1,13 +1,11 @@
 """`env.backend: mjlab`."""
 
-from typing import Any
-
 from rl_lightning.core.errors import import_extra
 from rl_lightning.envs.backends.task import Task, override, quietly, task_name
 
 
 def make(
-    task: str, num_envs: int, device: str, render_mode: str | None = None, **changes: Any
+    task: str, num_envs: int, device: str, render_mode: str | None = None, **changes: object
 ) -> Task:
     """Build an mjlab task, with these changes to its config."""
     with quietly():

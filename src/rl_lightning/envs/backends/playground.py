@@ -11,6 +11,7 @@ from rl_lightning.core.validation import SettingError, flatten, suggestion
 from rl_lightning.envs.backends.task import quietly, task_name
 from rl_lightning.envs.batched.libraries import jax_as_tensors, tensors_as_jax
 from rl_lightning.envs.batched.vec_env import Proxy, action_box, space_of_rows
+from rl_lightning.spaces.values import Array
 
 _FINAL, _PRIVILEGED = "final_obs", "privileged_state"
 
@@ -23,10 +24,10 @@ class _KeepsFinals(Proxy):
         """Which is what domain randomisation steps."""
         return self
 
-    def reset(self, key: Any) -> Any:
+    def reset(self, key: object) -> Any:
         return _with_final(self.env.reset(key))
 
-    def step(self, state: Any, action: Any) -> Any:
+    def step(self, state: object, action: object) -> Any:
         return _with_final(self.env.step(state, action))
 
 
@@ -55,7 +56,7 @@ class PlaygroundBatch:
             _KeepsFinals(task), config.episode_length, self._repeats, randomize
         )
 
-        def reset(keys: Any) -> Any:  # with weak types, the step would be compiled twice
+        def reset(keys: object) -> Any:  # with weak types, the step would be compiled twice
             return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), batch.reset(keys))
 
         def step(state: Any, actions: Any) -> tuple[Any, ...]:
@@ -81,7 +82,7 @@ class PlaygroundBatch:
         self._state = self._reset(self._keys(seed))
         return jax_as_tensors(self._state.obs), {}
 
-    def step(self, actions: Any) -> tuple[Any, ...]:
+    def step(self, actions: object) -> tuple[Any, ...]:
         """Step all envs, and put their final observations and the task's metrics into the info."""
         self._state, *results = self._step(self._state, tensors_as_jax(actions))
         *outcome, means, finals = jax_as_tensors(
@@ -90,12 +91,12 @@ class PlaygroundBatch:
         return *outcome, {_FINAL: finals, "log": dict(zip(self._metric_names, means, strict=True))}
 
     @property
-    def episode_length_buf(self) -> Any:
+    def episode_length_buf(self) -> Array:
         """The steps of each env's episode so far, under rsl_rl's name."""
         return jax_as_tensors(self._state.info["steps"] // self._repeats)
 
     @episode_length_buf.setter
-    def episode_length_buf(self, steps: Any) -> None:
+    def episode_length_buf(self, steps: Array) -> None:
         self._state.info["steps"] = tensors_as_jax(steps * self._repeats)
 
     def render(self) -> np.ndarray:
@@ -119,7 +120,7 @@ def make(
     device: str,
     render_mode: str | None = None,
     domain_randomization: bool = False,
-    **changes: Any,
+    **changes: object,
 ) -> PlaygroundBatch:
     """Build a Playground task, with these changes to its config."""
     with quietly():

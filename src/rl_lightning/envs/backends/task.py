@@ -27,7 +27,7 @@ def task_name(env_id: str, list_tasks: Callable[[], Collection[str]], library: s
     return task
 
 
-def override(config: Any, changes: Mapping[str, Any]) -> None:
+def override(config: object, changes: Mapping[str, Any]) -> None:
     """Set entries of a task's config, by nested or dotted names."""
     for path, value in flatten(changes).items():
         entries: Any = None
@@ -58,7 +58,7 @@ class Task(Proxy):
             observation_groups=groups if isinstance(groups, Mapping) else None,
         )
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> Any:
         """Reset all envs, quietly."""
         with quietly():
             return self.env.reset(**arguments)

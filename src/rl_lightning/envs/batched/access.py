@@ -69,11 +69,11 @@ def action_masks(simulator: Simulator) -> Any:
     return call(simulator, _MASKS, (), {}) if holder is None else getattr(holder, _MASKS)()
 
 
-def _stateful_layers(env: Any) -> list[Any]:
+def _stateful_layers(env: object) -> list[Any]:
     return [layer.env if isinstance(layer, Proxy) else layer for layer in layers(env)]
 
 
-def why_batch_inexact(env: Any) -> str | None:
+def why_batch_inexact(env: object) -> str | None:
     """Return what keeps a batch from resuming exactly, or None if nothing does."""
     for layer in reversed(_stateful_layers(env)):
         if has_state_hook(layer) or type(layer).__module__ in _STATELESS_WRAPPERS:
@@ -86,7 +86,7 @@ def why_batch_inexact(env: Any) -> str | None:
     return None
 
 
-def batch_state(env: Any) -> list[Any]:
+def batch_state(env: object) -> list[Any]:
     """Return a copy of the state of each layer of a batch."""
     states: list[Any] = []
     for layer in _stateful_layers(env):
@@ -110,7 +110,7 @@ def _placed_like(saved: Any, live: Any) -> Any:
     return saved.to(live.device) if hasattr(saved, "detach") and hasattr(live, "detach") else saved
 
 
-def set_batch_state(env: Any, states: list[Any]) -> None:
+def set_batch_state(env: object, states: list[Any]) -> None:
     """Restore what `batch_state` gave."""
     for layer, state in zip(_stateful_layers(env), copy.deepcopy(states), strict=True):
         if has_state_hook(layer):

@@ -205,7 +205,7 @@ class BatchedEnvs(EnvBatch):
         return Step(observations, rewards, terminated, truncated, finals, valid)
 
     def read(
-        self, observations: Any, info: Mapping[str, Any], read: ArrayReader, acting: Array = None
+        self, observations: object, info: Mapping[str, Any], read: ArrayReader, acting: Array = None
     ) -> dict[str, Array]:
         """Read the observations and masks. Only the envs that are `acting` need a legal action."""
         arrays = {field.key: read.field(field, observations) for field in self.layout.fields}

@@ -104,10 +104,8 @@ class BatchedEpisodes(EpisodeBatch):
         if envs.is_on_device or is_over.any():
             self._keep_reports(is_over, ended, library)
         envs.take_latest_report()  # of rows that do not count
-        self._ended, self._cut = (
-            self._ended | (acted & ended),
-            self._cut | (truncated & ~terminated),
-        )
+        self._ended = self._ended | (acted & ended)
+        self._cut = self._cut | (truncated & ~terminated)
         self._running = self._running & ~is_over
         if self._skips_first:  # an episode that never ends has no start to wait for
             begins = self._waiting if self._moves >= self._cap else self._waiting & ended

@@ -18,16 +18,16 @@ from rl_lightning.envs.make import layers
 _POOL_RENDERING = "_render_"
 
 
-def is_pool(env: Any) -> bool:
+def is_pool(env: object) -> bool:
     """Return whether it is an EnvPool pool."""
     return is_from(env, "envpool")
 
 
-def _is_ale(env: Any) -> bool:
+def _is_ale(env: object) -> bool:
     return is_from(env, "ale_py.vector_env")
 
 
-def as_standard_batch(env: Any) -> Any:
+def as_standard_batch(env: object) -> Any:
     """Wrap ManiSkill's and rsl_rl's batches so that they follow Gymnasium's interface."""
     *_, inner = layers(env)
     if is_from(inner, "mani_skill"):
@@ -73,18 +73,18 @@ def tensors_as_jax(nested: Any) -> Any:
     return jax.tree.map(converted, nested)
 
 
-def task_of(env: Any) -> Any:
+def task_of(env: object) -> Any:
     """Return the simulator's own env, under Gymnasium's wrappers and under rsl_rl's."""
     *_, inner = layers(env)
     return getattr(inner, "unwrapped", inner)
 
 
-def has_finite_horizon(env: Any) -> bool:
+def has_finite_horizon(env: object) -> bool:
     """Return whether the task's config says that its time limit is part of the task."""
     return getattr(getattr(task_of(env), "cfg", None), "is_finite_horizon", False) is True
 
 
-def check_synchronous(env: Any) -> None:
+def check_synchronous(env: object) -> None:
     """Refuse an asynchronous batch, as every env has to step at each step."""
     *_, inner = layers(env)
     if (is_pool(inner) and inner.is_async) or (
@@ -96,7 +96,7 @@ def check_synchronous(env: Any) -> None:
         )
 
 
-def with_seed(env: Any, seed: int) -> Any:
+def with_seed(env: object, seed: int) -> Any:
     """Make a pool again under its wrappers, as it takes a seed only when it is made."""
     *wrappers, pool = layers(env)
     fresh = type(pool)(type(pool.spec)(pool.spec.config._replace(seed=seed, env_seed=[])))
@@ -107,7 +107,7 @@ def with_seed(env: Any, seed: int) -> Any:
     return env if wrappers else fresh
 
 
-def unclip_rewards(env: Any) -> None:
+def unclip_rewards(env: object) -> None:
     """Turn off the reward clipping that ALE has by default, so that returns are game scores."""
     *_, inner = layers(env)
     if clips_by_default(env):
@@ -119,13 +119,13 @@ def _without_mode(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in kwargs.items() if key != "vectorization_mode"}
 
 
-def clips_by_default(env: Any) -> bool:
+def clips_by_default(env: object) -> bool:
     """Return whether it is an ALE batch that clips rewards without being asked to."""
     *_, inner = layers(env)
     return _is_ale(inner) and inner.spec is not None and "reward_clipping" not in inner.spec.kwargs
 
 
-def why_not_game_scores(env: Any) -> str | None:
+def why_not_game_scores(env: object) -> str | None:
     """Return why an Atari batch's returns are not game scores, or None if they are."""
     *_, inner = layers(env)
     if _is_ale(inner) and inner.spec is None:
@@ -139,7 +139,7 @@ def why_not_game_scores(env: Any) -> str | None:
     return None
 
 
-def own_time_limit(env: Any) -> int | None:
+def own_time_limit(env: object) -> int | None:
     """Return the time limit in steps, where the library states one."""
     *_, inner = layers(env)
     if is_pool(inner):
@@ -160,7 +160,7 @@ class _SuccessGoesOn(gymnasium.Wrapper):
 
     _has_succeeded: Any = False
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         observations, rewards, terminated, truncated, info = self.env.step(action)
         if (success := info.get("success")) is not None:
             self._has_succeeded = success | ((info["elapsed_steps"] > 1) & self._has_succeeded)
@@ -169,7 +169,7 @@ class _SuccessGoesOn(gymnasium.Wrapper):
         return observations, rewards, terminated, truncated, info
 
 
-def _maniskill_as_batch(env: Any) -> Any:
+def _maniskill_as_batch(env: object) -> Any:
     """Wrap a ManiSkill task as a batch that resets itself, and that success does not end."""
     *_, inner = layers(env)
     if not isinstance(inner, VectorEnv):  # it never resets an env

@@ -134,16 +134,16 @@ class TensorReader(ArrayReader):
         is_batch = isinstance(value, Tensor) and value.shape[:1] == (self.size,)
         return is_batch and value.numel() == self.size * math.prod(shape)
 
-    def _copy(self, value: Any, dtype: torch.dtype, *shape: int) -> Tensor:
+    def _copy(self, value: object, dtype: torch.dtype, *shape: int) -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value))
         copied = torch.empty(value.shape, dtype=dtype, device=self._device).copy_(value.detach())
         return copied if value.shape[1:] == shape else copied.view(self.size, *shape)
 
-    def flags(self, flags: Any) -> Tensor:
+    def flags(self, flags: object) -> Tensor:
         return self._copy(flags if self._fits(flags) else super().flags(flags), torch.bool)
 
-    def rewards(self, rewards: Any) -> Tensor:
+    def rewards(self, rewards: object) -> Tensor:
         is_batch = isinstance(rewards, Tensor) and rewards.shape[:1] == (self.size,)
         return self._copy(rewards if is_batch else super().rewards(rewards), torch.float32, -1)
 
@@ -161,7 +161,7 @@ class TensorReader(ArrayReader):
     ) -> Tensor:
         return self.field(field, given)
 
-    def masks(self, masks: Any) -> Tensor:
+    def masks(self, masks: object) -> Tensor:
         size = self.actions.mask_size
         return self._copy(
             masks if self._fits(masks, size) else super().masks(masks), torch.bool, size
@@ -170,7 +170,7 @@ class TensorReader(ArrayReader):
     def check_legal(self, masks: Tensor) -> Tensor:
         return masks
 
-    def numbers(self, value: Any, key: str, missing: float) -> Tensor:
+    def numbers(self, value: object, key: str, missing: float) -> Tensor:
         if value is None:
             return self._filled(missing)
         if isinstance(value, Tensor) and not value.ndim:

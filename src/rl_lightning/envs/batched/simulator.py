@@ -23,7 +23,7 @@ from rl_lightning.envs.episode_metrics import find_entry
 from rl_lightning.envs.make import exit_fault, layers
 from rl_lightning.envs.reuse import put_back
 from rl_lightning.envs.source import SEED_LIMIT
-from rl_lightning.spaces.values import UnfitValue
+from rl_lightning.spaces.values import Array, UnfitValue
 
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space")
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
@@ -32,7 +32,7 @@ _CLOCKS = "episode_length_buf"
 _TIME_LIMIT = ("truncation", "time_outs")
 
 
-def is_batch(made: Any) -> bool:
+def is_batch(made: object) -> bool:
     """Return whether it steps many envs at once. Isaac Lab's does, though it is no `VectorEnv`."""
     *wrappers, inner = layers(made)
     if isinstance(made, VectorEnv) or VecEnvBatch.accepts(made):
@@ -68,7 +68,7 @@ class SimulatorStep(NamedTuple):
         return final if isinstance(final, Mapping) else self.info
 
 
-def is_per_env(entry: Any) -> bool:
+def is_per_env(entry: object) -> bool:
     """Return whether it has an object for each env, instead of being a batch."""
     return isinstance(entry, list) or (isinstance(entry, np.ndarray) and entry.dtype == object)
 
@@ -190,7 +190,7 @@ class Simulator:
         self._takes_jax = self.device is not None and _device_of(result[0]) is None
         return shared if self._takes_jax else result
 
-    def step(self, actions: Any) -> SimulatorStep:
+    def step(self, actions: Array) -> SimulatorStep:
         """Step all envs, and accept the older form with `dones` too."""
         actions = actions[:, None] if self._takes_column else actions
         if self._takes_jax:
@@ -208,7 +208,7 @@ class Simulator:
             "step(), with a dict as the info"
         )
 
-    def as_native(self, arrays: Any) -> Any:
+    def as_native(self, arrays: object) -> Any:
         """Convert nested arrays to the kind that the simulator takes."""
         if self.device is None:
             return arrays
@@ -235,7 +235,7 @@ class Simulator:
             self.env.close()
 
 
-def _declared_mode(env: Any) -> AutoresetMode | None:
+def _declared_mode(env: object) -> AutoresetMode | None:
     # Gymnasium and ALE write the mode into a dict that all instances of a class share.
     declared = [getattr(layer, "autoreset_mode", None) for layer in layers(env)]
     # In Gymnasium 1.2, any vector env writes its mode into the dict that all envs inherit.

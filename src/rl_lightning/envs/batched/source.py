@@ -59,7 +59,7 @@ def _groups(simulator: Simulator) -> ObservationGroups | None:
     return ObservationGroups(tuple(actor), tuple(critic))
 
 
-class BatchedSource(Source):
+class BatchedSource(Source[Simulator]):
     """The source for a batched simulator. Its copies are `Simulator`s."""
 
     accepts = staticmethod(is_batch)
@@ -89,7 +89,7 @@ class BatchedSource(Source):
             self._closer.detach()
         return kept
 
-    def adopt(self, made: Any) -> Simulator:
+    def adopt(self, made: object) -> Simulator:
         if self.config.workers:
             raise SettingError("env.workers", "is for single envs; a batch steps its envs itself")
         made = libraries.as_standard_batch(made)

@@ -17,13 +17,13 @@ class Proxy:
 
     env: Any
 
-    def __init__(self, env: Any, **own: Any) -> None:
+    def __init__(self, env: object, **own: object) -> None:
         vars(self).update(own, env=env)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:
@@ -36,7 +36,7 @@ def action_box(size: int, clip: float | None) -> spaces.Box:
     return spaces.Box(-bound, bound, (size,))
 
 
-def is_from(env: Any, package: str) -> bool:
+def is_from(env: object, package: str) -> bool:
     """Return whether an object's class, or a base of it, comes from this package."""
     return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)
 
@@ -50,7 +50,7 @@ class VecEnvBatch(Proxy):
 
     has_inferred_bounds = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         super().__init__(
             env,
             single_observation_space=None,
@@ -85,7 +85,7 @@ class VecEnvBatch(Proxy):
         given = self.env.get_observations() if given is None else given
         return _grouped(*given) if isinstance(given, tuple) else _grouped(given, None)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> Any:
         """Step, and group any privileged observations with the others."""
         result = self.env.step(actions)
         if not (isinstance(result, tuple) and result and isinstance(result[-1], Mapping)):
@@ -106,7 +106,7 @@ class VecEnvBatch(Proxy):
             self.env.close()
 
 
-def _grouped(observations: Any, beside: Any) -> Any:
+def _grouped(observations: object, beside: object) -> Any:
     """`beside` is the extras, privileged observations or None."""
     if isinstance(observations, Mapping):
         return {key: _grouped(each, None) for key, each in observations.items()}

@@ -85,7 +85,7 @@ class Game(ABC):
             self._pay(agent, reward)
         return turns
 
-    def _pay(self, agent: Agent, reward: Any) -> None:
+    def _pay(self, agent: Agent, reward: object) -> None:
         if not isinstance(reward, int | float):
             reward = as_numbers(reward, f"the reward of {agent}").sum()
         self.returns[agent] = self.returns.get(agent, 0.0) + float(reward)
@@ -211,7 +211,7 @@ class TurnByTurnGame(Game):
         return turns
 
 
-def as_game(env: Any) -> Game:
+def as_game(env: object) -> Game:
     """Wrap an env in the `Game` for its style."""
     is_parallel = isinstance(env, (TupleAgents, *pettingzoo_types()[:1]))
     return ParallelGame(env) if is_parallel else TurnByTurnGame(env)

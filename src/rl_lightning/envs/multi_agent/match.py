@@ -129,7 +129,7 @@ class Match:
             elif np.any(turn.reward):
                 self._credit(agent, turn.reward, is_late=False)
 
-    def _credit(self, agent: Agent, reward: Any, *, is_late: bool) -> None:
+    def _credit(self, agent: Agent, reward: object, *, is_late: bool) -> None:
         """A reward that follows none of the agent's moves goes to its last one, or its first."""
         rewards = np.array(self._view.rewards(Turn(agent, None, reward, False, False, {})))
         if not is_late:

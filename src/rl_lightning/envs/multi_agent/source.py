@@ -59,10 +59,10 @@ class MultiAgentSource(Source):
     """Known once the source has described itself."""
 
     @staticmethod
-    def accepts(made: Any) -> bool:
+    def accepts(made: object) -> bool:
         return isinstance(made, pettingzoo_types())
 
-    def adopt(self, made: Any) -> Any:
+    def adopt(self, made: object) -> Any:
         return TupleAgents(made) if self.config.agents.from_tuples else made
 
     def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:

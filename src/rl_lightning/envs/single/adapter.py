@@ -30,7 +30,7 @@ _OLD_GYM = "as in old Gym; port the environment to Gymnasium's API or wrap it wi
 _IF_NOTHING_IS_LEGAL = "; end the episode there, or set env.action_masks false"
 
 
-def _unfit_info(method: str, info: Any) -> UnfitValue:
+def _unfit_info(method: str, info: object) -> UnfitValue:
     return UnfitValue(
         f"{info!r:.40} as the info of {method}(), which should be a dict, even if empty"
     )
@@ -54,7 +54,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, 
     return result
 
 
-def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+def checked_step(env: gymnasium.Env, action: object) -> tuple[Any, Any, bool, bool, Any]:
     """Step an env, with a clear error if it does not return Gymnasium's five values."""
     try:
         result: tuple[Any, ...] = env.step(action)

@@ -44,7 +44,9 @@ class AttachedEnv(gymnasium.Env):
         self._reply, self._has_stepped = reply, False
         self._latest: tuple[Any, ...] | None = None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Any, dict[str, Any]]:
         if self.is_between_episodes:
             if self._latest is None:
                 self._reply(READY)
@@ -57,7 +59,7 @@ class AttachedEnv(gymnasium.Env):
             raise Halted
         return self._latest[0], {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         if self.is_between_episodes:
             raise Halted
         self._reply((action,))
@@ -95,14 +97,14 @@ class AttachedSource(SingleSource):
     """Describes the env by its spaces, as only its owner can step it."""
 
     @staticmethod
-    def accepts(made: Any) -> bool:
+    def accepts(made: object) -> bool:
         return isinstance(getattr(made, "unwrapped", None), AttachedEnv)
 
     def adopt(self, made: Any) -> Any:
         period = self.config.step_seconds
         return made if period is None else RealTime(made, period, waits=False)
 
-    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
+    def describe(self, copy: gymnasium.Env, load_actor: ActorLoader) -> EnvInfo:
         space = copy.observation_space
         has_masks = isinstance(space, gymnasium.spaces.Dict) and MASK in space.spaces
         about = describe_spaces(

@@ -20,7 +20,7 @@ _SET_BY_SEEDING = ("_np_random", "_np_random_seed")
 class _StatePickler(pickle.Pickler):
     """Pickles an env's attributes to compare them, and fails on a generator."""
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> Any:
         if isinstance(value, _GENERATORS):
             raise pickle.PicklingError("it holds a generator")
         if isinstance(value, gymnasium.Env | FunctionType):

@@ -31,7 +31,7 @@ class RealTime(gymnasium.Wrapper):
         self._is_first = True
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         self._wait()
         now = time.perf_counter()
         lateness = max(now - self._due, 0.0)

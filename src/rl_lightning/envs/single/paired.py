@@ -35,7 +35,9 @@ class PairedReward(gymnasium.Wrapper):
         self._time = 0
         self._baseline = list[float]()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._rng, self._episodes = np.random.default_rng([seed, 4]), 0
             self._known.clear()
@@ -46,14 +48,14 @@ class PairedReward(gymnasium.Wrapper):
         self._seed, self._baseline = self._known[self._rng.integers(len(self._known))]
         return self._start(options)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         now = self._time
         observation, reward, terminated, truncated, info = self._advance(action)
         # The last step answers for all that is left, so that ending early gains nothing by it.
         baseline = sum(self._baseline[now : None if terminated else now + 1])
         return observation, reward, terminated, truncated, info | {GAIN: float(reward) - baseline}
 
-    def _play_fixed_action(self, options: Any) -> list[float]:
+    def _play_fixed_action(self, options: object) -> list[float]:
         self._start(options)
         rewards, ends = list[float](), list[bool]()
         while not any(ends) and len(rewards) < _LONGEST_EPISODE:
@@ -66,7 +68,7 @@ class PairedReward(gymnasium.Wrapper):
         self._seed_globals()
         return self.env.reset(seed=self._seed, options=options)
 
-    def _advance(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def _advance(self, action: object) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         self._time += 1
         self._seed_globals()
         return self.env.step(action)

@@ -44,18 +44,18 @@ from rl_lightning.spaces.layout import ORIGINAL, Layout, Original, find_mask, re
 from rl_lightning.spaces.values import as_numbers
 
 
-class SingleSource(Source):
+class SingleSource(Source[gymnasium.Env]):
     """The source for one Gymnasium env and its copies."""
 
     @staticmethod
-    def accepts(made: Any) -> bool:
+    def accepts(made: object) -> bool:
         return isinstance(made, gymnasium.Env)
 
-    def adopt(self, made: Any) -> Any:
+    def adopt(self, made: Any) -> gymnasium.Env:
         period = self.config.step_seconds
         return made if period is None else RealTime(made, period)
 
-    def describe(self, copy: Any, load_actor: ActorLoader) -> EnvInfo:
+    def describe(self, copy: gymnasium.Env, load_actor: ActorLoader) -> EnvInfo:
         return describe_env(copy, self.config)
 
     def open(

@@ -10,7 +10,7 @@ from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, SettingError, group
 
 
-def _as_names(given: Any) -> Any:
+def _as_names(given: object) -> Any:
     """One alone will do, and YAML reads a header such as 1 as a number."""
     return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
 
@@ -51,7 +51,7 @@ class SourceConfig:
     """For CSV and Parquet."""
 
     @staticmethod
-    def from_shorthand(value: Any) -> Any:
+    def from_shorthand(value: object) -> Any:
         """Read a bare path, or a list of paths, as the `source`."""
         return {"source": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 

@@ -77,9 +77,10 @@ class MinariLog(Log):
 
     def chunks(self) -> Iterator[Chunk]:
         self._firsts, first = [], 0
+        if not self.most_episodes:
+            return
         with self._reading():
-            episodes = self._storage.get_episodes(range(self.most_episodes))
-            for episode in episodes if self.most_episodes else ():
+            for episode in self._storage.get_episodes(range(self.most_episodes)):
                 self._firsts.append(first)
                 if steps := len(episode["rewards"]):
                     yield Chunk(first, self._columns(episode, steps))

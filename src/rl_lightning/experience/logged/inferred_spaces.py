@@ -59,7 +59,7 @@ def _nested(logs: Sequence[ArrayLog], array: str, space_of: Any) -> spaces.Space
                 _Column(logs, column)
             )
 
-    def as_space(tree: Any) -> Any:
+    def as_space(tree: object) -> Any:
         if isinstance(tree, dict):
             return spaces.Dict({key: as_space(each) for key, each in tree.items()})
         return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree

@@ -31,7 +31,7 @@ def column_name(array: str, path: KeyPath) -> str:
     return ".".join([array, *map(str, path)])
 
 
-def flatten_columns(name: str, tree: Any) -> dict[str, Any]:
+def flatten_columns(name: str, tree: object) -> dict[str, Any]:
     """Turn nested arrays into columns with dotted names."""
     if isinstance(tree, Mapping | tuple):
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)

@@ -179,8 +179,8 @@ def read_steps(
             notify(
                 f"{log.source}: not read, as their names are unknown: {', '.join(log.ignored):.200}"
             )
-        for names in (("rewards",), (FLAGS[0], DONES)) if transitions or to_estimate else ():
-            if not _has(log, *names):
+        for names in (("rewards",), (FLAGS[0], DONES)):
+            if (transitions or to_estimate) and not _has(log, *names):
                 why = "learning from rewards needs; cloning needs only observations and actions"
                 raise log.error(
                     f"{log.lacks(names[0])}, which {'an estimate needs' if to_estimate else why}"
@@ -280,9 +280,10 @@ class _WithNextObservations(Log):
                 columns[following] = np.concatenate([columns[name][1:], last])
             rows = first + np.arange(len(columns[following]))
             columns |= {FLAGS[0]: self._terminated[rows], FLAGS[1]: ~self._is_kept[rows + 1]}
-            kept = np.flatnonzero(self._is_kept[rows])
+            if not len(kept := np.flatnonzero(self._is_kept[rows])):
+                continue
             # In unbroken runs, so that a fault is named by its row in the file.
-            for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else ():
+            for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1):
                 yield Chunk(first + run[0], {name: each[run] for name, each in columns.items()})
 
 
@@ -318,10 +319,10 @@ class _Reader:
         self._stored = {key: np.empty((steps, *shape), t) for key, (shape, t) in layout.items()}
         self._actions = np.empty((steps, actions.width), np.float32)
         self._ended = np.empty(steps, bool)
-        self._rewards = np.empty(steps * self._has_rewards, np.float32)
-        self._terminated = np.empty(steps * self._has_rewards, bool)
+        self._rewards = np.empty(steps if self._has_rewards else 0, np.float32)
+        self._terminated = np.empty(steps if self._has_rewards else 0, bool)
         is_timed = self._has_rewards and DURATIONS in logs[0].columns
-        self._durations = np.empty(steps * is_timed, np.float32)
+        self._durations = np.empty(steps if is_timed else 0, np.float32)
         # Pages that are never written take no memory, and `finish` gives them back.
         ends = sum(log.most_episodes for log in logs)
         self._ends = np.empty(ends, np.int32 if steps < 2**31 else np.int64)

@@ -94,6 +94,7 @@ class RewardStreams(nn.Module):
         for name, values in constants.items():  # floats, as weight averaging takes every buffer
             self.register_buffer(name, torch.tensor(values).float(), persistent=False)
         self.spread = RunningMoments((len(named),))
+        """Of each stream's discounted sums. Checkpoints use this name."""
 
     def _column(self, name: str, stream: RewardStream, info: EnvInfo) -> int:
         if not re.fullmatch(r"[\w-]+", name, re.ASCII):
@@ -199,8 +200,8 @@ class RewardStreams(nn.Module):
             return rewards
         self.spread.update(running_totals(rewards, ended, discounts, carried), valid)
         # Without the floor, rewards that are large and nearly constant would all be clipped alike.
-        spread = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
-        return (rewards / spread).clamp(-CLIP, CLIP).where(self._is_scaled > 0, rewards)
+        std = self.spread.std.maximum(self.spread.mean.abs() * (2 / CLIP))
+        return (rewards / std).clamp(-CLIP, CLIP).where(self._is_scaled > 0, rewards)
 
 
 class _Pass(NamedTuple):

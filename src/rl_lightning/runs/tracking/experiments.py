@@ -88,7 +88,7 @@ def active_run(client: "MlflowClient", run_id: str) -> "Run | None":
     return run if run.info.lifecycle_stage == "active" else None
 
 
-def _pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+def _pages(search: Callable[..., Any], *arguments: object, **options: object) -> Iterator[Any]:
     token = None
     while True:
         page = search(*arguments, page_token=token, **options)

@@ -216,7 +216,7 @@ class RunLogger(Logger):
         return functools.partial(self._client.log_batch, self.run_id, params=new, synchronous=True)
 
     def log_hyperparams(
-        self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any
+        self, params: Mapping[str, Any] | Namespace, *args: object, **kwargs: object
     ) -> None:
         flat = flatten(vars(params) if isinstance(params, Namespace) else params)
         self._params |= _as_texts(flat)

@@ -65,7 +65,7 @@ def _is_outage(error: BaseException | None) -> bool:
     return False
 
 
-def _patiently(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _patiently(call: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     began, is_said = time.monotonic(), False
     with noticing_signals() as signals:
         while True:

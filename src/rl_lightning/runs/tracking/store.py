@@ -163,7 +163,7 @@ def store_errors(*, os_errors: bool = True) -> Iterator[None]:
 _stand_ins: list[Any] = []
 
 
-def use_instead(client: Any) -> None:
+def use_instead(client: object) -> None:
     """Make `open_store` give this client, in a process whose store is another machine's."""
     _stand_ins[:] = [client]
     configure_mlflow()
