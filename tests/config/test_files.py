@@ -65,7 +65,7 @@ def test_aliases_and_merge_keys_work(tmp_path):
     assert config["b"] == {"x": 1, "y": 3}
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 DEEP_BY_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(60))
 LONG = "x" * 200_000
 

@@ -20,7 +20,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         dataset = _completed(rank, evaluation_costs=[])["dataset"]
         for of_policy in (dataset, *_entries(dataset).values()):  # one policy, or each team's
             if isinstance(of_policy, dict) and (returns := _entries(of_policy).get("annotator")):
-                _completed(returns, highest_reward=-math.inf)
+                _completed(returns, highest_reward=-math.inf, flawless_steps=0.0)
     if section["format"] >= FORMAT_VERSION:
         return
     added = {"has_parent": False, "frozen_parts": [], "computed_weights": {}, "outside_files": {}}

@@ -112,16 +112,26 @@ class Costly(toys.Counter):
 
 
 def moves_the_policy(env, **options):
-    batches = fit(small(A2C, env=env), keep_batches=True, **options).batches
+    """For each of eight rollouts of 8 steps. The discount falls below 0.01 at the 17th step."""
+    batches = fit(small(A2C, env=env, gamma=0.75), keep_batches=True, **options).batches
     return [bool(batch.advantages.any()) for batch in batches]
 
 
-def test_a_rollout_that_cannot_be_bettered_has_no_advantages_but_trains_the_critic():
-    model = small(A2C, env=toy(toys.Counter))
-    before = {name: weight.clone() for name, weight in model.named_parameters()}
-    fit(model)
-    moved = {name for name, weight in model.named_parameters() if not weight.equal(before[name])}
-    assert {name.partition(".")[0] for name in moved} == {"critic"}
+def test_advantages_end_once_the_highest_reward_has_been_paid_for_a_whole_horizon():
+    assert moves_the_policy(toy(toys.Counter)) == [True] * 2 + [False] * 6
+
+
+class FailsOnce(toys.Counter):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        observation, reward, _, truncated, info = super().step(action)
+        return observation, reward, self.steps == 28, truncated, info
+
+
+def test_one_termination_brings_them_back_for_a_whole_horizon():
+    assert moves_the_policy(toy(FailsOnce)) == [True, True, False, True, True, True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +148,7 @@ def test_any_other_rollout_keeps_its_advantages(env):
 
 
 def test_a_resume_remembers_the_highest_reward(tmp_path, monkeypatch):
-    fit(small(A2C, env=toy(PaysMoreAtFirst)), save_to=tmp_path / "half.ckpt", max_epochs=2)
+    first_half = small(A2C, env=toy(PaysMoreAtFirst), gamma=0.75)
+    fit(first_half, save_to=tmp_path / "half.ckpt", max_epochs=2)
     monkeypatch.setattr(PaysMoreAtFirst, "steps", 1)  # no new copy pays it again
     assert moves_the_policy(toy(PaysMoreAtFirst), ckpt_path=tmp_path / "half.ckpt") == [True] * 4

@@ -214,8 +214,7 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
     def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
         for team, returns in self._returns.items():
             own, device = state[team] if team else state, returns.policy.device
-            if episodes_continue:
-                returns.restore(own["annotator"])
+            returns.restore(own["annotator"], episodes_continue)
             if own["window"] is not None:
                 self._windows[team] = Samples(**own["window"]).map(
                     partial(Tensor.to, device=device)

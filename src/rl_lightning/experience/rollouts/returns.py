@@ -39,6 +39,8 @@ from rl_lightning.networks.normalization import CLIP, RewardUnit, RunningMoments
 from rl_lightning.networks.policy import Policy
 from rl_lightning.spaces.fields import MASK
 
+_NEGLIGIBLE = 0.01  # of a discount: 0.99 falls to it in 459 steps
+
 
 class RewardStreams(nn.Module):
     """The rewards that an on-policy algorithm learns from, each with its own discount and unit."""
@@ -250,6 +252,7 @@ class Returns:
             envs, len(streams.names), dtype=widest_float(self._device), device=self._device
         )
         self._highest_reward = torch.tensor(-math.inf, device=self._device)
+        self._flawless_steps = torch.zeros((), device=self._device)
         self._graph: Callable[..., Any] | None = None
 
     def use_graphs(self, graphed: Graphed) -> None:
@@ -410,9 +413,9 @@ class Returns:
         ).view_as(values)
         targets = advantages + values
         columns = {"advantages": streams.join(advantages), "targets": targets}
-        if not streams.are_named and rollout.durations is None:
+        if not streams.are_named:
             # Standardised, the critic's errors would move the policy as far as real advantages do.
-            columns["advantages"] *= ~self._is_flawless(rewards, terminated, valid)
+            columns["advantages"] *= ~self._has_nothing_to_gain(rollout, rewards)
         rewards = rewards.view_as(values)
         if (rows := rollout.valid_rows()) is not None:
             rewards, values, advantages, targets = (
@@ -432,17 +435,20 @@ class Returns:
                 metrics |= dict(zip(names, column, strict=True))
         return columns, metrics
 
-    def _is_flawless(self, rewards: Tensor, terminated: Tensor, valid: Tensor | None) -> Tensor:
-        """Return whether no action is known to do better than those of this rollout.
+    def _has_nothing_to_gain(self, rollout: Rollout, rewards: Tensor) -> Tensor:
+        """Return whether the policy has long been earning the highest return that is known.
 
-        That holds where no episode terminated, and each step paid the highest reward seen so far.
-        Unless that reward is positive, an episode's end or a search for more may be worth as much.
+        For as long as the discount looks ahead, no episode has terminated, and every step has paid
+        the highest reward seen so far. That has to be positive, or an end would be worth as much.
         """
         highest = self._highest_reward.clamp_(min=rewards.amax())
-        falls_short = (rewards < highest) | terminated
-        if valid is not None:
-            falls_short &= valid[..., None]
-        return (highest > 0) & ~falls_short.any()
+        falls_short = (rewards[..., 0] < highest) | rollout.terminated
+        if rollout.durations is not None:
+            falls_short |= rollout.durations != 1
+        if rollout.valid is not None:
+            falls_short &= rollout.valid
+        self._flawless_steps.add_(len(rewards)).mul_(~falls_short.any())
+        return (highest > 0) & (self.streams.gammas[0] ** self._flawless_steps < _NEGLIGIBLE)
 
     def snapshot(self) -> dict[str, Any]:
         """Return what it carries between rollouts, for a checkpoint."""
@@ -452,14 +458,17 @@ class Returns:
             "starting": starting.numpy(force=True).copy(),
             "discounted_sums": self._discounted_sums.numpy(force=True).copy(),
             "highest_reward": float(self._highest_reward),
+            "flawless_steps": float(self._flawless_steps),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Restore a snapshot."""
-        memories = {name: each.to(self._device) for name, each in state["memories"].items()}
-        self._carried = _Carried(torch.tensor(state["starting"]).to(self._device), memories)
-        self._discounted_sums.copy_(torch.tensor(state["discounted_sums"]))
+    def restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+        """Restore a snapshot, with what it holds of the episodes if those were restored too."""
         self._highest_reward.fill_(state["highest_reward"])
+        self._flawless_steps.fill_(state["flawless_steps"])
+        if episodes_continue:
+            memories = {name: each.to(self._device) for name, each in state["memories"].items()}
+            self._carried = _Carried(torch.tensor(state["starting"]).to(self._device), memories)
+            self._discounted_sums.copy_(torch.tensor(state["discounted_sums"]))
 
 
 def next_valid_rows(valid: Tensor) -> Tensor:
