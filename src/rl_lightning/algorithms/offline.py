@@ -139,7 +139,7 @@ class Offline(Algorithm[LoggedBatch]):
         )
 
     def _fit_normalizers(self) -> None:
-        """Once, on the training steps. Statistics that came with loaded weights are kept."""
+        """Fit the normalisers to the training steps, unless they came with loaded weights."""
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
         normalizers = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
         for key, moments in [pair for each in normalizers for pair in each.by_key().items()]:

@@ -188,7 +188,7 @@ class OnPolicy(Algorithm[RolloutBatch]):
             raise SettingError(key, f"{what}cannot be combined with a policy for each team")
 
     def _learners(self) -> Mapping[str, Team | Self]:
-        """By team, or under "": what has a `policy`, a `critic`, `streams` and a `reward_unit`."""
+        """Return what has a policy, a critic and streams: each team, or under "" the algorithm."""
         return self.teams or {"": self}
 
     # An update is of one team's samples, and the other teams rest.

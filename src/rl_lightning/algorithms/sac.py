@@ -157,7 +157,7 @@ class SAC(ContinuousControl):
         value_of: Callable[[Tensor], Tensor],
         inputs: Tensors,
     ) -> Tensor:
-        """For each choice, the mean of α log π − Q over its values, with the rest as sampled.
+        """Sum, over the choices, the mean of α log π − Q over each one's values.
 
         A large choice tries only a few values, drawn without replacement. That has the same
         minimum, where π is proportional to exp(Q / α).

@@ -131,10 +131,9 @@ def _left_out_because(run: Run, metric: str) -> str | None:
         return None
     if metric != MEAN_RETURN:
         return f"without {metric}"
-    is_offline = run.last_measure(MINUS_HELD_OUT_LOSS) is not None
-    return "without a return" + (
-        f" (--metric {MINUS_HELD_OUT_LOSS} ranks them)" if is_offline else ""
-    )
+    if run.last_measure(MINUS_HELD_OUT_LOSS) is None:
+        return "without a return"
+    return f"without a return (--metric {MINUS_HELD_OUT_LOSS} ranks them)"
 
 
 def _some(names: Iterable[str]) -> str:
@@ -171,14 +170,14 @@ def _warnings(
 
 
 def _schedule_was_stretched(run: Run) -> bool:
-    """A schedule without `steps` of its own spans a share of the budget."""
+    """Return whether a resume changed the budget, and with it the length of a schedule."""
     schedules = [key.removesuffix("kind") for key in run.params if key.endswith(".kind")]
     follows_budget = any(run.params.get(f"{key}steps") == "None" for key in schedules)
     return follows_budget and any(each.key == "total_steps" for each in resume_changes(run.tags))
 
 
 def _measured_alike(runs: list[Run], metric: str) -> list[Run]:
-    """If some run has only training episodes, which explore, all are ranked by those."""
+    """Keep only training scores if some run has no others, so that all are ranked alike."""
     names = curve_names(metric)
     has_no_other = any(run.last_measure(metric) == names.training for run in runs)
     if not (has_no_other and all(names.training in run.curves for run in runs)):
@@ -199,8 +198,10 @@ def _compare_on(
     left_out: dict[str, list[Run]] = defaultdict(list)
     finished: list[Run] = []
     for run in runs:
-        reason = _left_out_because(run, metric)
-        (left_out[reason] if reason else finished).append(run)
+        if reason := _left_out_because(run, metric):
+            left_out[reason].append(run)
+        else:
+            finished.append(run)
     finished = _measured_alike(finished, metric)
     seeds: dict[tuple[tuple[str, str], ...], dict[str, Run]] = defaultdict(dict)
     for run, settings in zip(finished, group_settings(finished), strict=True):

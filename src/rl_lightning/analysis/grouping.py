@@ -25,7 +25,7 @@ _LAST_VALUE_COUNTS = ("total_steps", "evaluation.", *_LIMITS)
 
 
 def _fold_schedules(params: dict[str, str]) -> dict[str, str]:
-    """Each schedule as one setting, so that it lines up with a constant."""
+    """Turn each schedule into one setting, so that it lines up with a constant."""
     folded = dict(params)
     for key in (key.removesuffix(".kind") for key in params if key.endswith(".kind")):
         parts = [f"{key}.{part}" for part in ("kind", "start", "end", "steps", "fraction")]

@@ -210,7 +210,7 @@ def _names_of(run: Run) -> set[str]:
 
 
 def _filters(names: Sequence[str], envs: Sequence[str]) -> list[str]:
-    """Between them they pass the runs asked for and few others. MLflow's filters have no OR."""
+    """Return filters that together pass the runs asked for, as MLflow's filters have no OR."""
     matches = []
     for name in names:
         sweeps = {name, name.removesuffix(f"-{FRESH_SEEDS}")}

@@ -78,7 +78,7 @@ def draw_curves(
 
 
 def _draw_baselines(axes: "Axes", comparison: Comparison, curve: str) -> None:
-    """One that lies far below every curve is named, but does not squash them."""
+    """Draw each baseline as a line. One far below every curve is only named in the legend."""
     metric = curve.partition("/")[2].replace("episode_return", MEAN_RETURN)
     styles = itertools.cycle([":", "-.", (0, (5, 5))])
     low, high = axes.get_ylim()

@@ -40,7 +40,7 @@ def _finite(value: float) -> float | None:
 
 
 def _steps_to_threshold(comparison: Comparison, group: Group) -> tuple[float | None, int | None]:
-    """The median, which exists when most runs got there, and the number that did."""
+    """Describe the median steps to the threshold, and how many runs got there."""
     if comparison.threshold is None:
         return None, None
     steps = group.steps_to(comparison.threshold, comparison.metric)
@@ -129,7 +129,7 @@ def _across(comparisons: Sequence[Comparison]) -> Table:
 
 
 def _overall(comparisons: Sequence[Comparison]) -> Callable[[Group], dict[str, float | None]]:
-    """A group's columns, if there is a score across environments."""
+    """Return a function that gives a group's columns for its score across environments."""
     scores = {id(x): each.score for each in across_environments(comparisons) for x in each.groups}
     names = ("normalized_iqm", "normalized_iqm_low", "normalized_iqm_high") if scores else ()
     return lambda group: dict(zip(names, scores.get(id(group), (None,) * 3), strict=False))

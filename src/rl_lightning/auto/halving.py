@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import logging
 import math
@@ -32,7 +31,7 @@ from rl_lightning.config.command_line import read_config, write_config
 from rl_lightning.config.sections import RunConfig
 from rl_lightning.core.atomic import write_file
 from rl_lightning.core.errors import InputError, RunError
-from rl_lightning.core.output import format_return, only_warnings_from
+from rl_lightning.core.output import format_return, numbered, only_warnings_from
 from rl_lightning.core.tables import markdown_paragraphs
 from rl_lightning.core.validation import SettingError, flatten
 from rl_lightning.engine.algorithm import Algorithm
@@ -103,7 +102,7 @@ class _Halving:
         return running[0]
 
     def _describe(self, results: Mapping[str, Result], steps: int) -> str:
-        """Where time ran out, each has a step of its own."""
+        """Put a round's scores into a line, with each one's own step if time ran out."""
         costs = {each.name: each.cost for each in self._plan.candidates}
         reached = {name: int(x.metrics["env_steps"]) for name, x in results.items()}
         texts = {name: f"{name} {format_return(x.score or 0.0)}" for name, x in results.items()}
@@ -120,7 +119,7 @@ class _Halving:
         return result
 
     def spent(self, metric: str, without: Candidate | None = None) -> dict[str, int]:
-        """By name, what each candidate had logged at its last pause."""
+        """Return, by name, what each candidate had logged at its last pause."""
         results = (
             (name, x) for name, x in self._latest.items() if not without or name != without.name
         )
@@ -128,7 +127,7 @@ class _Halving:
 
 
 def _as_begun(candidate: Candidate, runner: Runner) -> Candidate:
-    """With the settings that its run has stored, where defaults have changed since."""
+    """Give a candidate the settings that its run has stored, where defaults have changed since."""
     run = runner.parent.find(runner.candidate_key(candidate.name))
     kept = run and kept_settings((candidate.config, [StoredRun.of(run)], []))
     return replace(candidate, config=merge(candidate.config, kept.stored)) if kept else candidate
@@ -202,14 +201,14 @@ def _publish(parent: ParentRun, outcome: Outcome) -> None:
 
 
 def _folder(env: str, name: str) -> Path:
-    """A name that is too long keeps its number."""
+    """Return a search's folder. A name that is cut short keeps its number."""
     folder = folder_name(name)
     number = match[0] if (match := re.search(r"-\d{1,9}$", name)) else ""
     return ROOT / folder_name(env) / (folder + number if is_cut_short(name) else folder)
 
 
 def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[str, Any]:
-    """With the steps and the time that the search there began with, unless it had more steps."""
+    """Give a config the budget that the search in `folder` began with, unless that is larger."""
     try:
         stored = read_config(folder / _GIVEN)
         began_with = stored["model"]["init_args"]["total_steps"]
@@ -227,12 +226,12 @@ def _with_budget_of(config: dict[str, Any], folder: Path, steps: int) -> dict[st
 def _find(
     config: dict[str, Any], first: str, task: Algorithm, *, resumes: bool
 ) -> tuple[str, dict[str, Any]]:
-    """The name and first config of a search to carry on, or else those of a new one."""
+    """Return the name and first config of a search to carry on, or else those of a new one."""
     client = open_store(create=True)
     env = task.env.name
     found = None
     carried_on = ("RUNNING", "KILLED", "FINISHED", "FAILED") if resumes else ("RUNNING", "KILLED")
-    for name in itertools.chain([first], (f"{first:.240}-{n}" for n in itertools.count(2))):
+    for name in numbered(first, "{:.240}-{}"):
         folder, begun = _folder(env, name), config
         status = status_of_parent(client, Sweep(config=config), name, env)
         if resumes and status == "":

@@ -110,7 +110,7 @@ def seconds_allowed(config: Mapping[str, Any]) -> float:
 
 
 def _probed(task: Algorithm, folder: Path, seconds: float) -> Probe:
-    """It is kept, so that a run which carries on has the same candidates."""
+    """Probe the env, or read the saved probe, so that a resumed search has the same candidates."""
     if not (path := folder / "survey.json").is_file():
         choose_from = task.policy.config.choose_from
         seen = probe(task.env, task.evaluation, task.total_steps, choose_from, seconds)
@@ -135,7 +135,7 @@ def _demonstrate(task: Algorithm, episodes: int, length: int, path: Path) -> Pat
 
 
 def _capacity(budget: int, seen: Probe) -> int:
-    """For how many candidates a first round is long enough to tell anything."""
+    """Return how many candidates can have a first round that is long enough to tell anything."""
     return min(max(int(budget / _budget_for_each(seen)), 1), _MOST_CANDIDATES)
 
 

@@ -80,7 +80,7 @@ def _ppo(info: EnvInfo, seen: Probe, samples: int = 1024) -> Recipe:
 
 
 def _is_many_robots(info: EnvInfo) -> bool:
-    """Whether it is a batch of many envs with Box actions, and neither images nor goals."""
+    """Return whether it is a batch of many envs with Box actions, and neither images nor goals."""
     is_plain = not info.goal_methods and all(each.kind != "image" for each in info.fields)
     is_batch = isinstance(info.source, BatchedSource) and info.rows >= _MOST_ROWS_WITH_REPLAY
     return is_batch and is_plain and not info.actions.sizes
@@ -91,7 +91,7 @@ def _warm_up(total_steps: int, most: int) -> Settings:
 
 
 def _locomotion(seen: Probe) -> tuple[Recipe, Recipe]:
-    """The two configs for many envs. Their own settings size them."""
+    """Return the two configs for many envs. Their own settings size them."""
     horizon = min(seen.length, _USUAL_HORIZON)
     ppo = Recipe(
         "ppo",
@@ -111,7 +111,10 @@ def _locomotion(seen: Probe) -> tuple[Recipe, Recipe]:
 
 
 def _lasting_noise(seen: Probe) -> Settings:
-    """It reaches further than white noise, but can settle on a clumsy way of doing the task."""
+    """Return settings for correlated noise.
+
+    It reaches further than white noise, but can settle on a clumsy way of doing the task.
+    """
     return {"replay.noise_steps": min(max(seen.length, 2), 200)}
 
 
@@ -123,7 +126,7 @@ def _with_replay(info: EnvInfo, seen: Probe) -> Recipe | None:
     name, steps = algorithm.__name__.lower(), max(64 // info.rows, 1)
 
     def sized(total_steps: int) -> Settings:
-        """An update for every step where steps are few or slow, and fewer as the budget grows."""
+        """Plan an update a step where steps are few or slow, and fewer as the budget grows."""
         updates = total_steps if seen.is_slow else min(total_steps, 20_000 + total_steps / 12)
         return {
             "replay.updates": math.ceil(steps * info.rows * updates / total_steps),
@@ -168,7 +171,10 @@ def _far_sighted(recipe: Recipe, info: EnvInfo, seen: Probe) -> Recipe:
 
 
 def _cautious(ppo: Recipe, info: EnvInfo, seen: Probe, std: float) -> Recipe:
-    """Where even the least deviation is too much, the bounds close in around the action."""
+    """Start PPO near the best fixed action, with little noise.
+
+    Where even the least deviation is too much, the bounds close in around the action.
+    """
     boxes = slice(len(info.actions.sizes), None)
     scale = info.actions.transform[0, boxes]
     start = info.actions.values(np.array([seen.constant]))[0, boxes]

@@ -108,14 +108,17 @@ def _last_of_each(steps: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _ends_early(random: Score, length: int) -> bool:
-    """Whether most episodes end before the time limit, and not with a reported success."""
+    """Return whether most episodes end before the time limit, and not with a reported success."""
     if random.has_success or SUCCESS_RATE in random.metrics:
         return False
     return bool(np.median(random.lengths) < length and random.capped <= len(random.lengths) / 2)
 
 
 def _cost_of_lasting(random: Score, steps: _Steps, length: int) -> float | None:
-    """A goal ends episodes too, but chance seldom finds it, or the steps near it are cheap."""
+    """Return the most that a step usually costs, if it pays to fail early.
+
+    A goal ends episodes too, but chance seldom finds it, or the steps near it are cheap.
+    """
     rewards = steps.rewards
     if not (_ends_early(random, length) and rewards.max() <= 0):
         return None

@@ -34,7 +34,10 @@ def _describe_head(kind: type[Head]) -> str | dict[str, str]:
 
 
 def _describe(entry: Field | Part, encoder: SettingsEncoder) -> dict[str, Any]:
-    """A Dict space's keys, which make up the path, may be of any type."""
+    """Return a field or an action part as plain data.
+
+    A Dict space's keys, which make up the path, may be of any type.
+    """
     described = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
     if described.pop("controller", None):
         described["controller"] = encoder.setting(entry.controller, ControllerConfig)  # type: ignore[union-attr]

@@ -53,7 +53,7 @@ def overlay(
 def _split(
     saved: Mapping[str, Any], given: Mapping[str, Any], path: tuple[str, ...], as_values: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The saved settings that `given` leaves in force, and `given` as it applies to them."""
+    """Return the saved settings that `given` leaves in force, and `given` as it applies to them."""
     kept, changes = dict(saved), dict(given)
     if path[-1:] == ("env",) and names_an_env(given):
         changes = {key: None for key in ENV_KEYS if key in saved} | changes

@@ -128,7 +128,7 @@ class _WeightTransfer:
         return True
 
     def keep_actions(self) -> None:
-        """Where bounds differ. Raw actions span them, so the same outputs would act otherwise."""
+        """Rescale the output layer to new action bounds, so that actions keep their values."""
         actions = self.policy.actions
         pairs = zip(actions.parts, self.theirs["actions"], strict=True)
         parts = [dataclasses.replace(ours, low=old["low"], high=old["high"]) for ours, old in pairs]

@@ -56,7 +56,7 @@ def is_own(checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _is_installed(package: str) -> bool:
-    """A file that came with a checkpoint could have the name of a package that is missing."""
+    """Return whether importing a package cannot run a file of that name in the working folder."""
     spec = PathFinder.find_spec(package, [str(Path.cwd())])
     return spec is None or spec.origin is None
 
@@ -103,7 +103,7 @@ def _foreign_names(value: object, key: str = "") -> Iterator[str]:
 
 
 def _foreign_values(settings: object, blobs: Mapping[str, bytes]) -> Iterator[str]:
-    """A value in Python's notation may name code itself, or spell out settings that do."""
+    """Yield the code that settings name, also inside values in Python's notation."""
     names = [name for _, kind, name in references_in(settings, blobs) if kind == "imported"]
     yield from names or _foreign_names(decode(settings, blobs))
 

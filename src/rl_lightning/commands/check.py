@@ -81,7 +81,7 @@ def _env(config: Mapping[str, Any]) -> EnvConfig:
 
 
 def _auto_command(config: Mapping[str, Any]) -> str:
-    """With the settings that describe the task."""
+    """Return a command that runs `auto.yaml` on this config's task."""
     arguments = encode_config(decode(config, {}))["model"]["init_args"]
     words = []
     settings = {f"env.{key}": value for key, value in arguments["env"].items()}

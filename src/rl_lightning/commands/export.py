@@ -51,7 +51,10 @@ def _ports(ports: "list[Port]") -> list[str]:
 
 
 def _for_anyone(env: Mapping[str, Any]) -> dict[str, Any]:
-    """What an exported file may say of the env. Only a library's wrappers keep their arguments."""
+    """Return what an exported file may say of the env.
+
+    Only a library's wrappers keep their arguments.
+    """
     wrappers = [
         each if _is_known(each) else {"class_path": _name_in(each["class_path"]), "init_args": {}}
         for each in env.get("wrappers", ())
@@ -64,12 +67,12 @@ def _is_known(wrapper: Mapping[str, Any]) -> bool:
 
 
 def _name_in(saved: str) -> str:
-    """Of a function or class, without any arguments that a `partial` holds."""
+    """Return a saved function's or class's name, without any arguments that a `partial` holds."""
     return saved.split("'")[1] if saved.startswith(PREFIX) else saved
 
 
 def _wrappers(env: Mapping[str, Any]) -> Iterator[str]:
-    """What stands between the environment and the policy, and is not in the file."""
+    """Return what stands between the environment and the policy, and is not in the file."""
     if env.get("factory"):
         yield f"any that {env['factory']} applies"
     for wrapper in env.get("wrappers", ()):

@@ -67,7 +67,7 @@ def _free_port(host: str, wanted: int | None) -> int:
 
 
 def _database_uri() -> str | None:
-    """The user's own database, or None for the local store."""
+    """Return the user's own database, or None for the local store."""
     uri = chosen_uri()
     if uri is not None and not is_server(uri):
         return uri

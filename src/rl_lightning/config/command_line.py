@@ -96,7 +96,7 @@ def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _with_stored_values(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A run's config.yaml leaves its large values to the checkpoint beside it."""
+    """Fill in the large values that a run's config.yaml leaves to the checkpoint beside it."""
     last = path.with_name("last.ckpt")
     if PREFIX not in (text := repr(config)) or "stored" not in text or not last.is_file():
         return config

@@ -61,7 +61,10 @@ class Converted(NamedTuple):
 
 
 def _built(agent: Agent, env: EnvConfig, network: dict[str, Any]) -> Converted:
-    """A setting that is refused here, such as a replay beyond the memory, keeps its default."""
+    """Build our algorithm with the agent's settings.
+
+    A setting that is refused here, such as a replay beyond the memory, keeps its default.
+    """
     cls: Any = algorithm_class(agent.algorithm)
     settings = training_settings(agent, env.num_envs)
     # Its critics are in the env's own units, and its targets of one step.

@@ -95,7 +95,7 @@ def class_name(summary: object) -> str:
 
 
 def _pickled_number(entry: dict[str, Any]) -> float | None:
-    """A NumPy scalar, a constant schedule or a frequency in steps. The pickle is read, not run."""
+    """Read a NumPy scalar, a constant schedule or a frequency from a pickle, without running it."""
     kind = class_name(entry.get(":type:"))
     if found := re.fullmatch(
         r"ConstantSchedule\(val=([\d.e+-]+)\)", str(entry.get("value_schedule"))

@@ -26,7 +26,7 @@ _WRAPPERS = "if it was trained behind wrappers, name them in the env of a --conf
 
 
 def _numbers(summary: object) -> list[float]:
-    """Those of an array as NumPy prints it, where a long one lacks its middle."""
+    """Return the numbers of an array as NumPy prints it, where a long one lacks its middle."""
     return [float(number) for number in _NUMBER.findall(str(summary))]
 
 
@@ -46,7 +46,7 @@ def has_channels_last(field: Field) -> bool:
 
 
 def _as_seen(field: Field) -> Field:
-    """As it would reach the agent's network."""
+    """Return a field in the shape in which it would reach the agent's network."""
     if not is_picture(field):
         return _field(field.key, field.sizes or field.shape, is_discrete=bool(field.sizes))
     *stack, first, middle, last = field.shape
@@ -55,7 +55,7 @@ def _as_seen(field: Field) -> Field:
 
 
 def _field(key: str, extent: tuple[int, ...], *, is_discrete: bool) -> Field:
-    """`extent` is the number of values of each entry, or else the shape."""
+    """Make a field. `extent` is the number of values of each entry, or else the shape."""
     if is_discrete:
         return Field(key, (), "discrete", (len(extent),), "int64", extent)
     return Field(key, (), "vector", extent, "float32")
@@ -71,7 +71,10 @@ def _extent(space: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _agents_fields(space: Mapping[str, Any], key: str) -> Iterator[Field]:
-    """A Dict's entries are known only as they print, such as `Box(-1.0, 1.0, (3,), float32)`."""
+    """Yield the fields of the agent's observation space.
+
+    A Dict's entries are known only as they print, such as `Box(-1.0, 1.0, (3,), float32)`.
+    """
     if kind_of(space) != "Dict":
         yield _field(key, _extent(space), is_discrete="Discrete" in kind_of(space))
         return
@@ -83,7 +86,7 @@ def _agents_fields(space: Mapping[str, Any], key: str) -> Iterator[Field]:
 
 
 def _agents_part(space: Mapping[str, Any], ours: Part) -> Part:
-    """Where its summary says no otherwise, it is taken to be the environment's."""
+    """Return the agent's action part, which is the env's wherever its summary does not differ."""
     kind, extent = kind_of(space), _extent(space)
     if kind != "Box":
         sizes = (2,) * math.prod(extent) if kind == "MultiBinary" else extent

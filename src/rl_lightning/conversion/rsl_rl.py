@@ -162,7 +162,7 @@ def _models(saved: Mapping[str, Any]) -> tuple[Weights, Weights]:
 
 
 def _inputs(run: SavedRun, model: Model, role: str, info: EnvInfo) -> list[Field]:
-    """The fields that a network read, in the order of its columns."""
+    """Return the fields that a network read, in the order of its columns."""
 
     def size(fields: Sequence[Field]) -> int:
         return sum(math.prod(field.shape) for field in fields)

@@ -51,7 +51,7 @@ class Tower(NamedTuple):
 
 
 def _layers(agent: Agent, *prefixes: str) -> list[Layer]:
-    """The layers at or numbered under each prefix, in order."""
+    """Return the layers at or numbered under each prefix, in order."""
     names = [
         key.removesuffix(".weight")
         for prefix in prefixes

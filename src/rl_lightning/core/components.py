@@ -84,7 +84,7 @@ def _as_declared(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find_parameter(cls: type, name: str) -> inspect.Parameter | None:
-    """Also in the parents, which `**kwargs` may reach."""
+    """Find a constructor's parameter, also in the parents, which `**kwargs` may reach."""
     owners = (vars(base).get("__init__") for base in getattr(cls, "__mro__", ()))
     inits = filter(inspect.isfunction, (cls, *owners))
     return next(

@@ -42,7 +42,7 @@ _GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def _cpu_group() -> Any:
-    """Our own, so that it never meets DDP's gradients, and no object goes through a GPU's memory.
+    """Return a process group that never meets DDP's gradients, and uses no GPU memory.
 
     Torch owns it. A strong reference here would keep its sockets open after it is destroyed.
     """

@@ -1,10 +1,11 @@
 """What the user reads: numbers as text, and output that may be lost."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TextIO
 
 
@@ -18,8 +19,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def numbered(name: str, pattern: str = "{}-{}") -> Iterator[str]:
+    """Yield a name and then NAME-2, NAME-3 and so on, for a caller that looks for a free one."""
+    yield name
+    for number in itertools.count(2):
+        yield pattern.format(name, number)
+
+
+def free_name(name: str, taken: Container[str], pattern: str = "{}-{}") -> str:
+    """Return the first of the `numbered` names that is not taken."""
+    return next(each for each in numbered(name, pattern) if each not in taken)
+
+
 def _discard(descriptor: int) -> None:
-    """For libraries that write to it directly, and for the processes that start from now on."""
+    """Point a descriptor at the null device, for libraries and child processes that write to it."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     if nowhere == descriptor:
         os.set_inheritable(descriptor, True)

@@ -1,9 +1,15 @@
 """A thread beside the caller's, and the queue by which its results and its failure come back."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
+
+
+def usable_cores() -> int:
+    """Return the cores that this process may use, which a scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Worker:

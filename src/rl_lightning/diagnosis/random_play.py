@@ -241,7 +241,7 @@ class _LenientLayout(Layout):
 
 
 def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) -> LocalEnvs:
-    """They read only any entities to choose among, so no other wrong value stops them."""
+    """Open envs that read only any entities to choose among, so no other wrong value stops them."""
     layout = _LenientLayout(
         info.layout_for(RandomActor(info.actions)).fields,
         info.actions,
@@ -254,7 +254,7 @@ def _lenient_envs(make: EnvMaker, info: EnvInfo, config: EnvConfig, count: int) 
 
 
 def _read_leniently(fields: Sequence[Field], observation: object) -> tuple[Arrays, dict[str, str]]:
-    """The fields that hold numbers, and by key what is wrong other than NaN and infinity."""
+    """Return the fields that hold numbers, and by key what is wrong other than NaN and infinity."""
     arrays, faults = {}, {}
     for field in given_fields(fields):
         try:

@@ -28,7 +28,10 @@ _EPISODES_TO_FIND_A_COST, _STEPS_TO_FIND_A_COST = 20, 2_000
 
 @contextmanager
 def _seeded_by_rank() -> Iterator[None]:
-    """A simulator that is kept draws its masses and frictions now, and each rank needs its own."""
+    """Seed the global generators by rank.
+
+    A simulator that is kept draws its masses and frictions now, and each rank needs its own.
+    """
     with globals_preserved():
         if rank := int(os.environ.get("RANK") or local_rank() or 0):
             seed_globals((torch.initial_seed() + rank) % 2**32)

@@ -66,7 +66,7 @@ class EpochMetrics:
 
 
 def _as_array(values: list[Any]) -> np.ndarray:
-    """In any order: an epoch may have both a graph's numbers and an eager update's tensors."""
+    """Join a graph's numbers and an eager update's tensors into one array, in any order."""
     numbers = np.array([each for each in values if not torch.is_tensor(each)], np.float32)
     if len(numbers) == len(values):
         return numbers
@@ -110,12 +110,15 @@ class Publisher:
                 callback.on_report(trainer, module, metrics)
 
     def _may_come(self, name: str) -> bool:
-        """A name that is missing from a family which has been reported is a mistake."""
+        """Return whether a missing metric may be logged later.
+
+        A name that is missing from a family which has been reported is a mistake.
+        """
         reported = set(map(_family, self._latest))
         return name in self._latest or _family(name) in self._occasional - reported
 
     def _let_monitors_wait(self, trainer: Trainer) -> None:
-        """They skip an epoch that lacks their metric, so patience counts evaluations."""
+        """Make monitors skip an epoch without their metric, so patience counts evaluations."""
         stoppers = [each for each in callbacks_of(trainer) if isinstance(each, EarlyStopping)]
         plateaus = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
         monitors: list[Any] = [*stoppers, *plateaus]

@@ -109,7 +109,10 @@ def _kind(role: str) -> str:
 
 
 def _trained_by_role(module: nn.Module, roles: Roles) -> dict[str, list[nn.Parameter]]:
-    """A weight that has no role counts as "other", and comes after those that have one."""
+    """Return the trained weights by role.
+
+    A weight that has no role counts as "other", and comes after those that have one.
+    """
     trained: dict[str, list[nn.Parameter]] = {}
     seen = set()
     for role, weights in [*roles.items(), ("other", module.parameters())]:

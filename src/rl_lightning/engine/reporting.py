@@ -41,7 +41,7 @@ _OF_VALUES = ("value/mean_q", "value/mean_v", "policy/temperature")  # logged in
 def _evaluator_beside(
     training: EnvInfo, env: EnvConfig, config: EvaluationConfig, copies: int | None
 ) -> Evaluator:
-    """A tensor simulator for training is open already, and this is the first copy beside it."""
+    """Open the evaluator, and explain a failure if it is a simulator's second copy."""
     rows = ROWS_TO_SEARCH if training.is_wide else 0
     source = training.source
     if source is None or source.kept is None:
@@ -95,7 +95,7 @@ class TrainingEvaluator:
         return episode_length * (1 if plays_one else len(self._seeds))
 
     def _actor(self) -> Actor:
-        """With the weights as they are now."""
+        """Return an actor with the weights as they are now."""
         return self.evaluator.quickest_actor(self._policy, sample=self._samples)
 
     def _own_seeds(self, episodes: int) -> range:
@@ -229,7 +229,10 @@ class Reporter:
     def _episodes_due(
         self, clock: Clock, evaluations: TrainingEvaluator, metrics: dict[str, float]
     ) -> int:
-        """An evaluation waits if it would cut every episode short, or cannot be afforded yet."""
+        """Return how many episodes to evaluate now.
+
+        An evaluation waits if it would cut every episode short, or cannot be afforded yet.
+        """
         config, cap = self._config, evaluations.evaluator.cap
         is_last = clock.env_steps >= self._total_steps
         if clock.is_halted or not (is_last or (self._is_due and clock.can_make_room(cap))):
@@ -285,7 +288,7 @@ class Reporter:
         )
 
     def _warn_of_missing(self, metrics: dict[str, float]) -> None:
-        """Once, for a metric that a setting names and that should have come by now."""
+        """Warn once of a metric that a setting names, and that should have come by now."""
         for name, key in list(self._awaited.items()):
             family = name.partition("/")[0]
             is_due = any(other.startswith(f"{family}/") for other in metrics)
@@ -297,14 +300,17 @@ class Reporter:
 
 
 def _awaited_metrics(env: EnvConfig) -> dict[str, str]:
-    """By metric, the setting that names it."""
+    """Return the metrics that settings name, each with the key of its setting."""
     awaited = {f"rollout/{key}": "env.info_metrics" for key in env.info_metrics}
     return awaited | {each.metric: f"env.lessons.{name}" for name, each in env.lessons.items()}
 
 
 @torch.no_grad()
 def _check_finite(module: LightningModule, metrics: dict[str, float], steps: int) -> None:
-    """Before any callback can save. Losses and weights agree across ranks, so all stop together."""
+    """Stop the run if the loss or a weight is not finite, before any callback can save.
+
+    Losses and weights agree across ranks, so all stop together.
+    """
     total = torch.stack([weight.sum() for weight in module.parameters()]).sum()
     for name, value in [("loss is", metrics.get("loss/total", 0.0)), ("weights are", float(total))]:
         if not math.isfinite(value):

@@ -49,7 +49,7 @@ UPDATES_TO_REPAY_A_BUILD, _UPDATES_TO_REPAY_ON_A_GPU = 30_000, 100
 
 
 def _overridden(instance: object, base: type, hooks: Iterable[str]) -> str | None:
-    """The first of these hooks that is not the base's own, as `Class.hook`."""
+    """Return the first of these hooks that is not the base's own, as `Class.hook`."""
     for hook in hooks:
         method = getattr(instance, hook)
         if method is not None and getattr(method, "__func__", method) is not getattr(base, hook):
@@ -82,7 +82,7 @@ def why_lightning_must_step(algorithm: LightningModule, base: type) -> str | Non
 
 
 def _ignores_batches(callback: Callback) -> bool:
-    """Lightning's default callbacks have batch hooks, but only some settings put them to use."""
+    """Return whether it is one of Lightning's default callbacks, with its batch hooks unused."""
     if type(callback) in (callbacks.ModelCheckpoint, callbacks.Timer):
         return not acts_within_epochs(callback)
     return type(callback) in (callbacks.TQDMProgressBar, callbacks.RichProgressBar)
@@ -119,7 +119,7 @@ def _why_no_graph(learner: Stepping[Any]) -> str | None:
 
 
 def _why_not_by_itself(learner: Stepping[Any], updates: int, is_small: bool) -> str | None:
-    """Why `auto` leaves the updates of a new run eager."""
+    """Return why `auto` leaves the updates of a new run eager."""
     is_on_cpu = learner.trainer.strategy.root_device.type == "cpu"
     enough = UPDATES_TO_REPAY_A_BUILD if is_on_cpu else _UPDATES_TO_REPAY_ON_A_GPU
     if not learner.is_built_in:

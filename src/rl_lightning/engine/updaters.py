@@ -171,7 +171,7 @@ class DirectUpdater(Updater):
         self._counter.completed += updates
 
     def _done_already(self, *args: Any, **kwargs: Any) -> None:
-        """`training_step` does this for each update."""
+        """Do nothing, as `training_step` does this for each update."""
 
     before_batch = zero_gradients = backward = after_batch = _done_already
 

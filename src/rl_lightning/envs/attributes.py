@@ -114,7 +114,7 @@ def _set_and_hold(env: Any, values: Mapping[str, Any], key: str) -> Any:
     inner, reset = env.unwrapped, env.unwrapped.reset
 
     def reset_and_set(**arguments: object) -> Any:
-        """As in `Randomized`, on both sides of the reset."""
+        """Reset, and set the attributes both before and after, as `Randomized` does."""
         vars(inner).update(own := {k: v for k, v in values.items() if k in vars(inner)})
         result = reset(**arguments)
         vars(inner).update(own)

@@ -291,7 +291,7 @@ class EnvConfig:
                 raise SettingError("info_metrics", f"{key!r} cannot be the name of a metric")
 
     def _as_one_machine(self) -> None:
-        """Two copies that ran at once would both command the same plant."""
+        """Hold a real-time env to one copy, as two would both command the same plant."""
         for key, wanted in {"num_envs": 1, "workers": 0}.items():
             if getattr(self, key) != wanted:
                 raise SettingError(key, f"should be {wanted}, as step_seconds runs one plant")

@@ -82,7 +82,7 @@ class _Model:
                 raise SettingError(f"env.fmu.{key}", f"{name} is not one number")
 
     def bounds(self, name: str) -> tuple[float, float]:
-        """As the variable, or else its type, declares them."""
+        """Return a variable's bounds, as it or else its type declares them."""
         variable = self.variables[name]
         low, high = (
             next(
@@ -242,7 +242,7 @@ class FmuEnv(gymnasium.Env):
         return reward
 
     def _cost_of_failing(self) -> float:
-        """The worst reward, or 0, for each step that is left, so that ending early never pays.
+        """Return the worst reward, or 0, for each step left, so that ending early never pays.
 
         That is the worst of this episode, and of the same with the inputs held at each bound.
         """

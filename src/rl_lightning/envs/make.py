@@ -119,7 +119,7 @@ def takes_a_device(config: EnvConfig) -> bool:
 
 
 def _constructor(config: EnvConfig) -> Callable[..., Any] | None:
-    """Of a factory's env, or of a registered batch."""
+    """Return the function that makes a factory's env or a registered batch, if there is one."""
     if isinstance(named := config.factory, str):
         return import_object(named)
     if config.id is None or config.backend == "envpool" or not takes_a_size(config):
@@ -211,7 +211,7 @@ def wrapped(env: object, wrappers: tuple[Component, ...]) -> Any:
 
 
 def _refuse_normalizers(env: object) -> None:
-    """They learn statistics that a checkpoint's policy would not carry."""
+    """Refuse normalising wrappers, whose statistics a checkpoint's policy would not carry."""
     *outer, inner = layers(env)
     names = [
         type(layer).__name__ for layer in outer if type(layer).__module__.startswith("gymnasium.")
@@ -284,7 +284,7 @@ def find_spec(env_id: str) -> EnvSpec:
 
 
 def _versions(name: str) -> list[EnvSpec]:
-    """The ids that a name without a version may mean, the likeliest last."""
+    """Return the ids that a name without a version may mean, the likeliest last."""
     specs = [
         spec
         for spec in gymnasium.registry.values()

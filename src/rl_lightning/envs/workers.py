@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -24,6 +24,7 @@ import numpy as np
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.output import tolerating_lost_output
 from rl_lightning.core.signals import STOP_SIGNALS
+from rl_lightning.core.threads import usable_cores
 from rl_lightning.core.validation import SettingError
 from rl_lightning.envs.env_batch import EnvBatch, Step
 from rl_lightning.envs.episode_metrics import Report
@@ -104,7 +105,7 @@ class SharedSteps:
 
 
 def _mask_signals(how: str, signals: Any) -> Any:
-    """Returns those that were blocked before. Windows blocks none."""
+    """Change the signal mask, and return the one before. Windows has none."""
     if hasattr(signal, "pthread_sigmask"):
         return signal.pthread_sigmask(getattr(signal, how), signals)
     return None
@@ -170,19 +171,16 @@ def serve(pipe: Connection, job: bytes, shared: SharedSteps, number: int, rows: 
             except (InputError, RunError) as error:
                 channel.send(("refused", error))
             except Exception as error:
-                is_lookup = request is not None and type(error) is AttributeError
-                lacks = is_lookup and request[0] == "call"
-                channel.send(
-                    ("refused", AttributeError(str(error)))
-                    if lacks
-                    else ("raised", traceback.format_exc())
-                )
+                if request is not None and request[0] == "call" and type(error) is AttributeError:
+                    channel.send(("refused", AttributeError(str(error))))
+                else:
+                    channel.send(("raised", traceback.format_exc()))
     if envs is not None:
         envs.close()
 
 
 def _run(envs: EnvBatch, method: str, arguments: tuple[Any, ...]) -> Any:
-    """Also seeds and saves the worker's global generators, which an environment may draw from."""
+    """Call a method of the envs, and seed or save the global generators that they draw from."""
     if method == "reset":
         random.seed(arguments[0][0])
         np.random.seed(arguments[0][0])
@@ -196,7 +194,7 @@ def _run(envs: EnvBatch, method: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def _exit_with_parent() -> None:
-    """Even when the environment is stuck in a step and never reads the closed pipe."""
+    """Exit when the parent does, even if the env is stuck in a step and never reads the pipe."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     wait([parent.sentinel])
@@ -222,8 +220,8 @@ class SubprocessEnvs(EnvBatch):
     def __init__(
         self, make: BatchMaker, layout: Layout, copies: range, workers: int, rows_per_copy: int = 1
     ) -> None:
-        takes_share = workers < min(len(copies), _cores())
-        shares = np.array_split(np.arange(len(copies)), workers + takes_share)
+        takes_share = workers < min(len(copies), usable_cores())
+        shares = np.array_split(np.arange(len(copies)), workers + 1 if takes_share else workers)
         self._copies = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
         self._rows = [slice(s.start * rows_per_copy, s.stop * rows_per_copy) for s in self._copies]
         self._shared = SharedSteps(layout, len(copies) * rows_per_copy, workers)
@@ -305,7 +303,10 @@ class SubprocessEnvs(EnvBatch):
         return [item for share in shares for item in share]
 
     def _ask(self, method: str, arguments: list[Any]) -> list[Any]:
-        """Every reply is read before an error is raised, so that the workers stay usable."""
+        """Call a method on every share of the envs.
+
+        Every reply is read before an error is raised, so that the workers stay usable.
+        """
         for worker, its_arguments in zip(self._workers, arguments, strict=False):
             _send(worker, (method, its_arguments))
         calls = [functools.partial(_receive, worker) for worker in self._workers]
@@ -321,16 +322,12 @@ class SubprocessEnvs(EnvBatch):
         return results
 
     @contextlib.contextmanager
-    def _closed_on_failure(self) -> Any:
+    def _closed_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
             self.close()
             raise
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _send(worker: _Worker, request: object) -> None:

@@ -42,7 +42,7 @@ _OFFSCREEN = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL
 
 @contextmanager
 def _offscreen() -> Iterator[None]:
-    """Without a display, keep pygame and MuJoCo from looking for one."""
+    """Keep pygame and MuJoCo from looking for a display where there is none."""
     has_display = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
     added = set() if has_display else _OFFSCREEN.keys() - os.environ.keys()
     os.environ.update({name: _OFFSCREEN[name] for name in added})

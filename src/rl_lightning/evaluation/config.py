@@ -17,7 +17,7 @@ NAMED_PLAYERS = (*DEFAULT_BASELINES, "controller")
 
 
 def _as_players(given: object) -> object:
-    """One alone will do for a list."""
+    """Read one player or several as a list, and refuse an unknown word."""
     players = given if isinstance(given, list | tuple | None) else [given]
     for each in players or ():
         if isinstance(each, str) and each.isidentifier() and each not in NAMED_PLAYERS:

@@ -105,7 +105,7 @@ class _Search:
         return max(finalists, key=lambda raw: self._value_on(raw, self._fresh_seeds))
 
     def _candidates(self) -> Iterator[np.ndarray]:
-        """From coarse to fine, each from the best so far."""
+        """Yield actions to try, from coarse to fine, each starting from the best so far."""
         sizes = np.array(self._actions.sizes, int)
         width = self._actions.width
         yield from _extremes(self._actions)
@@ -126,7 +126,7 @@ class _Search:
 def _search_side_by_side(
     evaluator: Evaluator, actions: Actions, metric: str, rounds: int
 ) -> np.ndarray:
-    """Each round tries a batchful of actions, ever nearer to the best so far."""
+    """Search in rounds, each of which tries a batchful of actions nearer to the best so far."""
     rows = min(evaluator.info.rows, ROWS_TO_SEARCH)
     episodes = int(np.clip(rows // 32, 2, 8))
     rng = np.random.default_rng(0)

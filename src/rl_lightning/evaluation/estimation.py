@@ -82,7 +82,7 @@ def _states(observations: Arrays, fields: Sequence[Field]) -> Tensor:
 
 
 def _episodes(policy: Policy, steps: LoggedSteps, chosen: np.ndarray, most: int) -> Episodes:
-    """Of the chosen episodes, each cut after `most` steps."""
+    """Gather the chosen episodes, each cut after `most` steps."""
     firsts = steps.first_rows(chosen)
     lengths = np.minimum(steps.ends[chosen] - firsts + 1, most)
     rows = np.concatenate([*map(np.arange, firsts, firsts + lengths)])
@@ -199,7 +199,10 @@ def estimate(
 
 
 def _discount_of(settings: Mapping[str, Any]) -> float:
-    """A clone's settings have a gamma of 1, which it never uses."""
+    """Return the discount to estimate with.
+
+    A clone's settings have a gamma of 1, which it never uses.
+    """
     data, gamma = settings.get("data"), settings.get("gamma")
     is_clone = isinstance(data, Mapping) and "held_out" in data and "expectile" not in settings
     return gamma if isinstance(gamma, int | float) and not is_clone else GAMMA

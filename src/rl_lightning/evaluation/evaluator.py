@@ -66,7 +66,7 @@ class _InEnvSpaces(PolicyActor):
 
 
 def _is_same(one: ControllerConfig | None, other: ControllerConfig | None) -> bool:
-    """By their names, as one may have been read from a checkpoint."""
+    """Compare two controllers by their names, as one may have been read from a checkpoint."""
     return one is other or as_plain(one) == as_plain(other)
 
 
@@ -296,7 +296,10 @@ class Evaluator:
         seeds: Sequence[int],
         observers: Sequence[Observer[EpisodeBatch]] = (),
     ) -> list[Score]:
-        """As many at a time as fit, each in envs of its own. The first one's rows come first."""
+        """Play as many actors at a time as fit, each in envs of its own.
+
+        The first one's rows come first.
+        """
         count = len(seeds)
         together = list(
             itertools.takewhile(
@@ -313,7 +316,10 @@ class Evaluator:
         return scores + (self._side_by_side(rest, seeds) if rest else [])
 
     def _opened(self, layout: Layout, render_mode: str | None, seed: int) -> EpisodeBatch:
-        """Those that are open serve an actor that reads no more than they give."""
+        """Return open envs for a layout.
+
+        Those that are open serve an actor that reads no more than they give.
+        """
         use = layout.actions.parts, layout.keeps_original, layout.keeps_tensors, render_mode
         if self._envs is not None and use == self._use and set(layout.fields) <= self._fields:
             return self._envs

@@ -81,7 +81,7 @@ def horizons(lengths: np.ndarray, terminated: np.ndarray) -> dict[int, float]:
 
 
 def _features(logs: Episodes, count: int) -> tuple[Tensor, Tensor]:
-    """Of the logged actions and of the proposed ones."""
+    """Return random features of the states with the logged actions, and with the proposed ones."""
     generator = torch.Generator().manual_seed(0)
     logged, proposed = (torch.hstack([logs.states, x]) for x in (logs.actions, logs.proposed))
     widths = [logs.states.shape[1], logs.actions.shape[1]]
@@ -97,7 +97,7 @@ def _features(logs: Episodes, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _ridge(features: Tensor) -> Tensor:
-    """The matrix that turns targets into weights."""
+    """Return the matrix that turns targets into weights."""
     wide = features.double()
     gram = wide.T @ wide
     penalty = _RIDGE * max(len(features), 1) ** 0.5 * torch.eye(len(gram))
@@ -117,7 +117,10 @@ def _bounds(logs: Episodes, gamma: float, steps: int) -> np.ndarray:
 
 
 def _at_horizon(values: list[Tensor], horizon: int, gamma: float) -> Tensor:
-    """From the values of 1, 2, ... steps. Beyond them, gains fade as those of the last blocks."""
+    """Return the value at the horizon, given those of 1, 2, ... steps.
+
+    Beyond them, gains fade as those of the last blocks.
+    """
     if horizon <= len(values):
         return values[horizon - 1]
     first, second, third = (values[-1 - blocks * _BLOCK] for blocks in (2, 1, 0))
@@ -131,7 +134,7 @@ def _at_horizon(values: list[Tensor], horizon: int, gamma: float) -> Tensor:
 def _values_at_starts(
     logs: Episodes, gamma: float, bounds: np.ndarray, features: int, pulls: Tensor
 ) -> list[Tensor]:
-    """Of 1, 2, ... steps.
+    """Return the values of the episodes' first states, over 1, 2, ... steps.
 
     Each row's target moves by its residual times its entry of `pulls`. The one further entry gives
     back that share of what the bounds cut off.

@@ -28,7 +28,10 @@ Scored = Sequence[tuple[Point, Evaluation]]
 
 
 def _attributes_among(keys: Collection[str], env: EnvConfig) -> set[str]:
-    """A kwarg comes first, as a constructor may derive other attributes from it."""
+    """Return the keys that name attributes of the env.
+
+    A kwarg comes first, as a constructor may derive other attributes from it.
+    """
     factory = import_object(env.factory) if isinstance(env.factory, str) else env.factory
     with globals_preserved(), first_copy(env) as (source, copy):
         made = type(getattr(copy, "unwrapped", copy))

@@ -1,6 +1,5 @@
 """A player is a policy, a checkpoint, a function, `random`, `constant` or `controller`."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,7 @@ from rl_lightning.checkpoints.loading import load_policy
 from rl_lightning.core.components import check_call, import_object
 from rl_lightning.core.distributed import notify
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.output import free_name
 from rl_lightning.core.randomness import (
     global_states,
     globals_preserved,
@@ -69,7 +69,7 @@ class Rule(FunctionActor):
         return np.array([self._packed(action) for action in chosen])
 
     def _packed(self, action: object) -> np.ndarray:
-        """A policy's continuous actions are clipped to their bounds, and so are a rule's."""
+        """Pack a rule's action, clipped to the bounds as a policy's would be."""
         with suppress(ActionOutsideSpace):
             return self.actions.pack(action)
         try:
@@ -123,9 +123,7 @@ def with_names(players: Sequence[Baseline]) -> dict[str, Baseline]:
     """Return the players by name. Two of one name, such as lambdas, are numbered."""
     named: dict[str, Baseline] = {}
     for player in players:
-        numbered = (f"{player_name(player)} {number}" for number in itertools.count(2))
-        names = itertools.chain([player_name(player)], numbered)
-        named[next(name for name in names if name not in named)] = player
+        named[free_name(player_name(player), named, "{} {}")] = player
     return named
 
 

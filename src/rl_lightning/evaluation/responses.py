@@ -59,7 +59,10 @@ def step_metrics(times: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> d
 
 
 def _of_step(times: np.ndarray, errors: np.ndarray) -> tuple[float, float, float]:
-    """From errors as shares of the step. One that never settles takes all the time that it had."""
+    """Return a step's overshoot, settling time and steady error, from errors as shares of it.
+
+    One that never settles takes all the time that it had.
+    """
     outside = np.flatnonzero(np.abs(errors) > _BAND)
     settled = min(outside[-1] + 1, len(times) - 1) if len(outside) else 0
     return max(errors.max(), 0.0), times[settled], _steady(errors)
@@ -70,7 +73,7 @@ def _steady(errors: np.ndarray) -> float:
 
 
 def _entry(seen: Original, name: str | float) -> float:
-    """A number, an entry of `info`, or one of the observation, as in `observation.2`. Or NaN."""
+    """Read a number, an entry of `info`, or one such as `observation.2`. A missing one is NaN."""
     if not isinstance(name, str):
         return name
     value = find_entry(seen.info, name)

@@ -51,7 +51,7 @@ def worst_tenth(returns: np.ndarray) -> float:
 
 
 def _shares_of_worst_tenth(returns: np.ndarray) -> np.ndarray:
-    """A value for each episode, whose mean is `worst_tenth` and whose variance gives its interval.
+    """Return a value for each episode, whose mean is `worst_tenth`, to take an interval from.
 
     They are the shortfalls below a quantile (Rockafellar and Uryasev, 2000). That is the next
     return above the tenth, as a tail of one episode would otherwise show no variance.

@@ -253,7 +253,10 @@ def prepare(
 
 
 def _is_path(subject: object) -> bool:
-    """Any file will do for a checkpoint, so only a dotted name that is none names a function."""
+    """Return whether a player is a checkpoint.
+
+    Any file will do for a checkpoint, so only a dotted name that is none names a function.
+    """
     if not isinstance(subject, str):
         return isinstance(subject, os.PathLike)
     is_dotted = "." in subject and all(part.isidentifier() for part in subject.split("."))

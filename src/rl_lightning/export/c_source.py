@@ -165,7 +165,7 @@ def _layout(array: str, ports: Sequence[Port]) -> Iterator[str]:
 
 
 def _as_comment(line: str) -> str:
-    """Without whatever could end a comment, join two lines or make a trigraph."""
+    """Strip a text of whatever could end a comment, join two lines or make a trigraph."""
     return " * " + re.sub(r"[^ -~]|[*?\\]", "_", line)
 
 

@@ -41,7 +41,10 @@ def _name(root: str, path: KeyPath) -> str:
 
 
 def _input_fields(policy: Policy) -> tuple[Field, ...]:
-    """An export cannot run a controller, so it is given that one's action."""
+    """Return an export's inputs.
+
+    An export cannot run a controller, so it is given that one's action.
+    """
     added = (x for x in policy.fields if x.origin == "action" and x.key == CONTROLLER)
     return *given_fields(policy.fields), *added
 
@@ -156,7 +159,7 @@ class Raising(Greedy):
 
 
 def _is_readable(field: Field, values: Tensor) -> Tensor:
-    """For each entry, whether `Field.read` takes it. NaN fails every comparison."""
+    """Flag the entries that `Field.read` takes. NaN fails every comparison."""
     if field.kind == "discrete":
         first = torch.tensor(field.starts, dtype=torch.float32).reshape(field.shape)
         last = first + torch.tensor(field.sizes, dtype=torch.float32).reshape(field.shape) - 1
@@ -171,7 +174,7 @@ def _is_readable(field: Field, values: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of torchvision being absent."""
+    """Silence the exporter, which warns of its own internals and of torchvision being absent."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -183,7 +186,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _entity_axes(policy: Policy) -> dict[str, dict[int, Any]]:
-    """By key, the axes whose size follows the number of entities."""
+    """Return, by key, the axes whose size follows the number of entities."""
     axes: dict[str, dict[int, Any]] = {}
     for index, field in enumerate(policy.fields):
         if isinstance(field, EntityField) and field.capacity > 1:

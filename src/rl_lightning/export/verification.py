@@ -81,7 +81,7 @@ def _relative(got: np.ndarray, expected: np.ndarray, scale: Any = 1.0, slack: An
 def _choice_errors(
     actions: Actions, chosen: np.ndarray, expected: np.ndarray, scores: np.ndarray
 ) -> list[float]:
-    """How far apart two choices' scores are. Rounding may settle a near tie either way."""
+    """Return how far apart two choices' scores are. Rounding may settle a near tie either way."""
     errors = []
     for column, of_choice in enumerate(actions.by_choice(scores[:, : actions.mask_size])):
         rows = np.flatnonzero(chosen[:, column] != expected[:, column])
@@ -99,7 +99,7 @@ def _scores_of(choices: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def _errors(policy: Policy, batch: Arrays, memory: Any, got: Arrays) -> tuple[list[float], Any]:
-    """The differences at one step, and the policy's next memory."""
+    """Return the differences at one step, and the policy's next memory."""
     actions = policy.actions
     observations = to_tensors(batch, policy.device)
     raw, next_memory = policy(observations, memory)

@@ -105,7 +105,7 @@ class CompiledActor(PolicyActor):
         self.refresh()
 
     def _weight_arrays(self) -> list[np.ndarray]:
-        """On the CPU, these share the weights' memory."""
+        """Return the weights as arrays, which on the CPU share their memory."""
         weights = [weight.detach() for weight in self._weights]
         weights[-2:] = map(self.policy.head.kernel_output, weights[-2:])
         return [weight.view(-1).numpy(force=True) for weight in weights]

@@ -149,7 +149,7 @@ def _outputs(policy: PackedPolicy, observations: ndarray) -> ndarray:
 
 @vector_kernel
 def _continuous(policy: PackedPolicy, outputs: ndarray, i: int, noise: float32) -> float:
-    """`outputs` start with the means."""
+    """Sample entry `i` of a continuous action. `outputs` start with the means."""
     if policy.head == _STOCHASTIC:
         return outputs[i] + policy.action_std[i] * noise
     if policy.head == _DETERMINISTIC:

@@ -135,7 +135,7 @@ class _Node(torch.autograd.Function):
 
 
 def _differentiable_gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """For `create_graph=True`: the same layers again, through operations that torch can follow."""
+    """Compute gradients for `create_graph=True`, through operations that torch can follow."""
     # Views, so that a weight which also shaped the inputs is credited for this use alone.
     inputs, *weights = sources = [each.view_as(each) for each in ctx.saved_tensors]
     if len(weights) == 1:

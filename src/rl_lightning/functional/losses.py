@@ -94,7 +94,7 @@ def truncated_quantiles(quantiles: Tensor, dropped: int) -> Tensor:
 
 
 def _random_pair(q: Tensor) -> Tensor:
-    """A random pair (Chen et al., 2021), as the minimum of all would fall with their number."""
+    """Pick a random pair (Chen et al., 2021), as the minimum of all falls with their number."""
     if len(q) <= 2:
         return q
     return q.index_select(0, torch.rand(len(q), device=q.device).topk(2).indices)

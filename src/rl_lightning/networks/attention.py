@@ -185,7 +185,7 @@ class AttentionMemory(nn.Module):
         return outputs, Windows(slots.detach().transpose(0, 1), self.window)
 
     def _attend(self, slots: Tensor) -> Tensor:
-        """For each slot after the first `window`."""
+        """Attend from each slot after the first `window`."""
         places = torch.arange(slots.shape[1], device=slots.device)
         distances = places[self.window :, None] - places
         is_hidden = (distances < 0) | (distances >= slots[:, self.window :, -1:])

@@ -255,7 +255,7 @@ HeadType = TypeVar("HeadType", bound=Head, default=Head, covariant=True)
 
 
 def make_head(kind: type[HeadType], actions: Actions, config: NetworkConfig) -> HeadType:
-    """Of the kind that the algorithm's loss needs, or of the subclass that `network.head` names."""
+    """Build the kind of head that the loss needs, or the subclass that `network.head` names."""
     if not (isinstance(kind, type) and issubclass(kind, Head)):
         raise InputError(f"a head should be a subclass of Head, not {kind!r:.60}")
     if isinstance(config.head, Component):

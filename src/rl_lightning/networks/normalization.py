@@ -29,7 +29,7 @@ _SMALL_SHARE = 2.0**-12  # rounding to float32 starts to swallow a batch that we
 def _merged(
     mean: Array, variance: Array, added_mean: Array, added_variance: Array, share: Array
 ) -> Array:
-    """The moments of two sets, the second `share` of both (Chan et al., 1979)."""
+    """Return the moments of two sets, the second `share` of both (Chan et al., 1979)."""
     shift = added_mean - mean
     variance = (1 - share) * (variance + share * shift**2) + share * added_variance
     return mean + share * shift, variance
@@ -127,7 +127,7 @@ class RunningMoments(nn.Module):
 
 
 def _moments_of(samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of the rows that are marked, with no size that depends on it."""
+    """Return the count, mean and variance of the marked rows, in fixed shapes."""
     samples = samples.float()
     if mask is None and len(samples):
         variance, mean = torch.var_mean(samples, 0, correction=0)
@@ -166,7 +166,7 @@ class SensorMoments(RunningMoments):
 
 
 def _trimmed(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean and deviation without a hundredth at each end, and the number of samples."""
+    """Return the mean and deviation without a hundredth at each end, and the number of samples."""
     count = samples.new_tensor(len(samples), dtype=torch.int64)
     cut = len(samples) // 100
     if not cut:  # none of so few can be 10 deviations out

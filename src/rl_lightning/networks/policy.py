@@ -47,7 +47,7 @@ class _Arguments:
     takes_mask: bool
 
     def sized_for(self, observation: Any, mask: Any, is_batch: bool) -> "_Arguments":
-        """With capacity for the entities that are given, however many there were in training."""
+        """Return a copy with capacity for the given entities, however many training had."""
         if not (tables := [field for field in self.fields if isinstance(field, EntityField)]):
             return self
         try:
@@ -291,7 +291,7 @@ class Policy(nn.Module, Generic[HeadType]):
     def _act(
         self, arrays: Arrays, actions: Actions, deterministic: bool, owner: Hashable
     ) -> np.ndarray:
-        """The environment's values for a checked batch, with the memory of `owner`."""
+        """Return the environment's values for a checked batch, with the memory of `owner`."""
         actor = PolicyActor(self, sample=not deterministic)
         rows = len(next(iter(arrays.values())))
         actor.actions = actions

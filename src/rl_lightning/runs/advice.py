@@ -46,7 +46,7 @@ _TRAINING_RETURN, _ENTROPY = "rollout/episode_return", "policy/entropy"
 
 
 def _merge_a_pair(points: list[list[float]]) -> None:
-    """The pair that stands for the fewest reports, so that points stay spread over the run.
+    """Merge the two points that stand for the fewest reports, so that points cover the run evenly.
 
     The first point stays, as what the run began with.
     """

@@ -31,7 +31,7 @@ _ONE_SIMULATOR = {"num_envs": 1, "workers": 0, "max_open": 1, "backend": "gymnas
 
 
 def _attached_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, with the simulator in place of its env, and with no evaluations."""
+    """Return the config, with the simulator in place of its env, and with no evaluations."""
     settings = flatten(merged := merge({}, config))
     if is_auto(merged):
         raise InputError("attach cannot try auto.yaml's candidates; give one, as efficient.yaml")
@@ -50,7 +50,7 @@ def _attached_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _simulators_draws_kept() -> Iterator[None]:
-    """A run seeds the global generators as it starts, but the simulator may be using them."""
+    """Restore the global generators, which a run seeds but the simulator may be using."""
     states = random.getstate(), np.random.get_state()
     try:
         yield

@@ -1,7 +1,6 @@
 """A run's folder, mlruns/ENV/NAME, which one process holds at a time."""
 
 import contextlib
-import itertools
 import re
 import shutil
 import traceback
@@ -12,6 +11,7 @@ import filelock
 
 from rl_lightning.core.atomic import write_failure, write_file
 from rl_lightning.core.errors import InputError, RunError
+from rl_lightning.core.output import numbered
 from rl_lightning.core.secrets import redacted
 
 ROOT = Path("mlruns")
@@ -70,10 +70,9 @@ class RunFolder:
     def create(cls, env: str, name: str) -> Self:
         """Create a folder, called NAME-2, NAME-3 and so on where NAME is taken."""
         first = ROOT / folder_name(env) / folder_name(name)
-        others = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
         try:
             first.parent.mkdir(parents=True, exist_ok=True)
-            path = next(filter(_claim, itertools.chain([first], others)))
+            path = next(filter(_claim, map(first.with_name, numbered(first.name))))
         except OSError as error:
             raise write_failure(first, error) from error
         return cls(path, is_new=True)

@@ -29,7 +29,7 @@ def _gpus() -> tuple[str, int]:
 
 
 def _why_unusable(device: torch.device) -> str | None:
-    """A card that is counted may still have too old a driver, no kernels or no free memory."""
+    """Return why a GPU fails, as with too old a driver, no kernels or no free memory, or None."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -49,7 +49,7 @@ def _suits_the_cpu(algorithm: Algorithm) -> bool:
 
 
 def _indices(devices: object) -> list[int] | None:
-    """The GPUs that `trainer.devices` names, if it names them rather than counting them."""
+    """Return the GPUs that `trainer.devices` names, if it names them rather than counting them."""
     if isinstance(devices, str) and "," in devices:
         with contextlib.suppress(ValueError):  # Lightning has a message for that
             return [int(each) for each in devices.split(",") if each.strip()]

@@ -124,7 +124,7 @@ class Parent:
 
 
 def _units_of_value(settings: Mapping[str, Any]) -> tuple[bool, list[str]]:
-    """A critic of scaled rewards, or of other streams, predicts something else."""
+    """Return what a critic's units depend on: whether rewards are scaled, and the streams."""
     return bool(flatten(settings).get("rollout.scale_rewards")), list(settings.get("streams") or [])
 
 

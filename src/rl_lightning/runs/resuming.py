@@ -116,7 +116,7 @@ def is_same_source(given: set[str], checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _configs_of(last: Path) -> Iterator[dict[str, Any]]:
-    """From config.yaml and from the checkpoint, as either may be missing or spoilt."""
+    """Yield a run's config from config.yaml and from the checkpoint, as either may be spoilt."""
     with contextlib.suppress(InputError):
         yield read_config(last.with_name(CONFIG))
     with contextlib.suppress(InputError):
@@ -157,7 +157,7 @@ def latest_like(config: Mapping[str, Any], algorithm: Algorithm, *, any_seed: bo
     ours = [identity(config, each) for each in (algorithm.init_args, as_plain(arguments.init_args))]
 
     def differences(theirs: dict[str, Any]) -> dict[str, Any] | None:
-        """Their values where they differ from ours, or None for a run that cannot be meant."""
+        """Return their values that differ from ours, or None for a run that cannot be meant."""
         init_args = theirs.get("model", {}).get("init_args")
         if init_args is None or theirs.get("run", {}).get("name"):
             return None
@@ -177,7 +177,7 @@ def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, 
 def _begun_under_other_defaults(
     differences: Callable[[dict[str, Any]], dict[str, Any] | None], given: set[str]
 ) -> Path | None:
-    """The run that differs only in settings which the user chose neither then nor now."""
+    """Return the run that differs only in settings which the user chose neither then nor now."""
     found: dict[str, Path] = {}
     for path in last_checkpoints():
         with contextlib.suppress(InputError, AttributeError, TypeError):

@@ -96,7 +96,7 @@ def _without_tips() -> Iterator[None]:
 def _assemble(
     plan: Plan, stop: StopOnSignal, extra: Sequence[Callback], *, quiet: bool
 ) -> tuple[Trainer, RunRecord, RunCheckpoints, Judge]:
-    """The user's Trainer, with our logger, callbacks and way of saving beside their own."""
+    """Return the user's Trainer, with our logger, callbacks and way of saving beside their own."""
     given = trainer_arguments(plan.trainer)
     is_bare = given.get("barebones", False)
     is_tracked = given.get("logger") is not False and not (is_bare or given.get("fast_dev_run"))

@@ -55,7 +55,7 @@ class Arguments:
         self._forwards_keywords &= _takes_keywords(parameters)
 
     def _is_the_users(self, name: str, given: Mapping[str, Any]) -> bool:
-        """Whether the user gave this argument, or could have and left it at its default."""
+        """Return whether the user gave this argument, or could have and left it at its default."""
         if self._is_first:
             return True
         if name in given:  # by the constructor before, which may be passing on what it got
@@ -69,7 +69,10 @@ class Arguments:
             self.init_args[name] = value
 
     def _declare(self, parameter: Parameter) -> None:
-        """A subclass that passes an argument on keeps its own default and its parent's rules."""
+        """Record a parameter.
+
+        A subclass that passes an argument on keeps its own default and its parent's rules.
+        """
         outer = self.parameters.get(parameter.name)
         if outer is None or not _is_ours(outer.annotation):
             default = (outer or parameter).default
@@ -122,14 +125,17 @@ def parameters_of(cls: type) -> Parameters:
 
 
 def _is_ours(annotation: object) -> bool:
-    """Whether it asks for a check: it holds a group, or a type with limits such as `Positive`."""
+    """Return whether it asks for a check, as a group or a type such as `Positive` does."""
     if marks(annotation) or dataclasses.is_dataclass(annotation):
         return True
     return any(map(_is_ours, typing.get_args(annotation)))
 
 
 def _check_gently(parameter: Parameter, value: object) -> object:
-    """A plain annotation is a hint, so it converts only what a config file spells differently."""
+    """Check an argument whose plain annotation is only a hint.
+
+    It converts only what a config file spells differently.
+    """
     if value is parameter.default:
         return value
     kinds = {typing.get_origin(each) or each for each in alternatives(parameter.annotation)}

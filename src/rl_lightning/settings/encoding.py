@@ -49,7 +49,7 @@ def _has_plain_keys(mapping: dict[Any, Any]) -> bool:
 
 
 def _is_small(value: Any) -> bool:
-    """Whether its lists and dicts are few and shallow enough for a config file."""
+    """Return whether its lists and dicts are few and shallow enough for a config file."""
     level, count = [value], 0
     for _ in range(_MAX_PLAIN_DEPTH):
         nests = [each for each in level if type(each) in (list, dict)]
@@ -163,7 +163,10 @@ class SettingsEncoder:
         return saved
 
     def _reads_back(self, text: str) -> bool:
-        """A class of the user's may change its arguments, or need others than its fields."""
+        """Return whether a text reads back as the same value.
+
+        A class of the user's may change its arguments, or need others than its fields.
+        """
         try:
             calls_code = any(kind == "imported" for kind, _ in references(text, self.blobs))
             return not calls_code or Writer().write(read(text, self.blobs)) == text
@@ -237,7 +240,10 @@ def _strings(value: object, key: str, within: tuple[int, ...] = ()) -> Iterator[
 
 
 def _children(value: Any, key: str, within: tuple[int, ...]) -> dict[Any, tuple[str, Any]]:
-    """Those that may hold text, each with its dotted key. A user's list may hold itself."""
+    """Return the items that may hold text, each with its dotted key.
+
+    A user's list may hold itself.
+    """
     if type(value) not in (dict, list) or id(value) in within:
         return {}
     is_dict = type(value) is dict
@@ -301,7 +307,7 @@ def refuse_missing(saved: object, blobs: Mapping[str, bytes], holder: object, fi
 def _with_texts_changed(
     saved: Any, key: str, change: Callable[[str, str], Any], within: tuple[int, ...] = ()
 ) -> Any:
-    """With each text in the notation changed. A list or dict that holds none is not copied."""
+    """Change each text in the notation. A list or dict that holds none is not copied."""
     if type(saved) is str and saved.startswith(PREFIX):
         return change(key, saved)
     result = saved

@@ -46,7 +46,7 @@ def _former(parameter: Parameter) -> Formerly | None:
 
 
 def _inner_parameters(parameter: Parameter, names: Mapping[str, Any]) -> Parameters:
-    """What a mapping under this setting holds: a group's fields, or a group for each name."""
+    """Return what a mapping under this setting holds: a group's fields, or named groups."""
     if cls := group_of(parameter.annotation):
         defaults = vars(parameter.default) if isinstance(parameter.default, cls) else {}
         fields = fields_of(cls).items()

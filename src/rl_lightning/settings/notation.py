@@ -175,7 +175,7 @@ class Writer:
         return self._store("stored_array", file.getvalue())
 
     def _library(self, value: Any) -> str | None:
-        """Gymnasium's spaces and torch's tensors, without importing either."""
+        """Write Gymnasium's spaces and torch's tensors, without importing either."""
         kind = type(value)
         if kind.__module__.startswith("gymnasium.spaces."):
             match kind.__name__:
@@ -227,7 +227,7 @@ def _is_exact_as_text(dtype: np.dtype[Any]) -> bool:
 
 
 def _or_infinite(bound: np.ndarray, is_bounded: np.ndarray, infinity: float) -> np.ndarray:
-    """An integer Box holds "no bound" as its type's limit, and remembers which it was given."""
+    """Put infinity where an integer Box has no bound, which it holds as its type's limit."""
     return bound if is_bounded.all() else np.where(is_bounded, bound, infinity)
 
 
@@ -245,7 +245,10 @@ def _torch() -> types.ModuleType:
 
 
 def _of_type(kind: type[T], value: object) -> T:
-    """Without this, a few characters such as `set(range(10000000000))` could fill the memory."""
+    """Refuse a value of another type.
+
+    Without this, a few characters such as `set(range(10000000000))` could fill the memory.
+    """
     if not isinstance(value, kind):
         raise TypeError(f"expected a {kind.__name__}, not {value!r:.40}")
     return value
@@ -360,7 +363,7 @@ def with_present_names(text: str) -> str:
 
 
 def _imported(name: str) -> Any:
-    """Only a definition under its own name, so not `my_module.os.system`."""
+    """Import a definition, but only under its own name, so not `my_module.os.system`."""
     name = with_present_names(name)
     parts = name.split(".")
     for length in range(len(parts) - 1, 0, -1):

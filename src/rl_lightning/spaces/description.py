@@ -134,14 +134,17 @@ def _by_key(entries: Iterable[_Keyed]) -> dict[str, _Keyed]:
 
 
 def _ordered_like(entries: Sequence[_Keyed], model: Sequence[_Keyed]) -> tuple[_Keyed, ...]:
-    """The keys that both have trade places. The others stay where they are."""
+    """Put the keys that both have in the model's order. The others stay where they are."""
     ours, theirs = _by_key(entries), _by_key(model)
     shared = (ours[key] for key in theirs if key in ours)
     return tuple(next(shared) if entry.key in theirs else entry for entry in entries)
 
 
 def _numbered_like(agents: Sequence[str], model: Sequence[str]) -> tuple[str, ...]:
-    """An agent that both have keeps its number. New agents take the numbers that are left."""
+    """Order agents so that one which the model has keeps its number.
+
+    New agents take the numbers that are left.
+    """
     present, known = set(agents), set(model)
     new = (agent for agent in agents if agent not in known)
     return tuple(agent if agent in present else next(new) for agent in model)

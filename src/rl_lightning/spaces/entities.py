@@ -166,7 +166,7 @@ class EntityField(Field):
 
 
 def _features(space: spaces.Space[Any] | None) -> Features | None:
-    """None if a part of it cannot be read."""
+    """Describe an entity's features, or return None if a part of it cannot be read."""
     found = []
     parts = [] if space is None else leaves(space)
     for path, leaf in parts:

@@ -100,7 +100,7 @@ class Field:
         return batch.astype(self._dtype)
 
     def _is_plain(self, array: np.ndarray) -> bool:
-        """A quick test that most sound values pass. The rest get the thorough one."""
+        """Make a quick test that most sound values pass. The rest get the thorough one."""
         if array.dtype not in self._trusted_dtypes:
             return False
         if self._ranges:

@@ -27,7 +27,7 @@ def leaves(
 
 
 def _plain_key(name: Hashable) -> Hashable:
-    """An equal key of a built-in type, which a checkpoint can hold."""
+    """Return an equal key of a built-in type, which a checkpoint can hold."""
     key = name.item() if isinstance(name, np.generic) else name
     if isinstance(key, tuple):
         key = tuple(map(_plain_key, key))

@@ -94,7 +94,7 @@ def _guess(box: spaces.Box) -> Reading:
 
 
 def _image_axes(shape: tuple[int, ...], reading: Reading) -> tuple[int, ...]:
-    """The order that puts height and width last. A fourth axis, in front, stacks frames."""
+    """Return the order that puts height and width last. A fourth axis, in front, stacks frames."""
     if len(shape) == 2:
         return 0, 1
     *stack, first, middle, last = range(len(shape))
@@ -103,7 +103,10 @@ def _image_axes(shape: tuple[int, ...], reading: Reading) -> tuple[int, ...]:
 
 
 def _has_channels_last(first: int, middle: int, last: int) -> bool:
-    """A board may have more planes than rows, so a square counts before the shorter axis."""
+    """Guess whether channels come last.
+
+    A board may have more planes than rows, so a square counts before the shorter axis.
+    """
     leading, trailing = _skew(first, middle), _skew(middle, last)
     return last <= first if leading == trailing else leading < trailing
 

@@ -53,7 +53,7 @@ def _is_within(key: str, group: str) -> bool:
 
 
 def _chosen(config: Mapping[str, Any]) -> list[str]:
-    """The keys whose values are from no packaged config."""
+    """Return the keys whose values are from no packaged config."""
     packaged = [flatten(merge({}, read_config(path))) for path in packaged_configs().values()]
     given = flatten(as_plain(config)).items()
     return [key for key, x in given if not any(key in one and one[key] == x for one in packaged)]

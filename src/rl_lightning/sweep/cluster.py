@@ -127,7 +127,7 @@ def _stamps() -> dict[Path, tuple[int, int]]:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[None]:
-    """Ray's copy of the working folder is shared by a node's runs, so each gets links to it."""
+    """Work in a folder of links to Ray's copy of the working folder, which a node's runs share."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for entry in Path.cwd().iterdir():
             Path(folder, entry.name).symlink_to(entry)
@@ -136,7 +136,7 @@ def _scratch_folder() -> Iterator[None]:
 
 
 def _files_for(job: Job) -> Files:
-    """What the config names among the runs here, and the folder of any run that it carries on."""
+    """Return the runs' files that a config names, and the folder of any run that it resumes."""
     name = folder_name(job.config["run"]["name"])
     files: Files = {path.as_posix(): None for path in ROOT.glob(f"*/{name}*") if path.is_dir()}
     named = [Path(x) for x in flatten(job.config).values() if isinstance(x, str | Path)]
@@ -147,7 +147,10 @@ def _files_for(job: Job) -> Files:
 
 
 def _reach(address: str) -> str:
-    """This machine's IP as the cluster sees it. Ray would try a dead address for minutes."""
+    """Connect to the cluster, and return this machine's IP as it sees it.
+
+    Ray would try a dead address for minutes.
+    """
     try:
         url = urlsplit(address if "://" in address else f"//{address}")
         if url.port is None:
@@ -238,7 +241,7 @@ class Cluster(Executor):
         return content
 
     def _await(self, answer: object) -> Any:
-        """A stop loses only the steps since the last save."""
+        """Wait for a node's answer, or a stop, which loses the steps since the last save."""
         while not self.stopping.is_set():
             if self._ray.wait([answer], timeout=0.5)[0]:
                 return self._ray.get(answer)

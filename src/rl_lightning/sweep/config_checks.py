@@ -37,7 +37,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 def _code_of(path: Path) -> str:
-    """Without comments, layout, and the part of a script that starts the sweep."""
+    """Return a file's code without comments, layout, or the lines that start the sweep."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # a compiled extension
@@ -95,7 +95,7 @@ def check_trainer_for_sweep(trainer: Mapping[str, Any], who: str = "a sweep") ->
 
 
 def _gpus_to_share(trainers: Sequence[Mapping[str, Any]], workers: int) -> list[str]:
-    """There are none where there is nothing to spread, or where the user named a device."""
+    """Return the GPUs to share out: none for one worker, or where the user named a device."""
     is_named = any(isinstance(trainer["devices"], list) for trainer in trainers)
     may_use_gpu = any(trainer["accelerator"] in ("auto", "gpu", "cuda") for trainer in trainers)
     is_spread = workers > 1 and may_use_gpu and not is_named
@@ -103,7 +103,7 @@ def _gpus_to_share(trainers: Sequence[Mapping[str, Any]], workers: int) -> list[
 
 
 def _objective(algorithm: Algorithm, is_tuning: bool) -> str:
-    """The metric that scores a run. An offline algorithm may have no environment to play."""
+    """Return the metric that scores a run. An offline algorithm may have no environment to play."""
     if not isinstance(algorithm, Offline) or algorithm.has_env:
         return algorithm.evaluation.metric
     if not algorithm.data.held_out:

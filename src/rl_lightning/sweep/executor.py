@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError, RunError
 from rl_lightning.core.signals import announce_stop, handling
+from rl_lightning.core.threads import usable_cores
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 Ask = Callable[[Any], Any]
@@ -150,12 +151,8 @@ class Executor(ABC):
         """Call `task(argument, ask)`. Only the process that runs it imports the task."""
 
     def threads(self, workers: int) -> int:
-        """Return the threads for each run.
-
-        A scheduler may allow fewer cores than the machine has.
-        """
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return max((cores or 1) // workers, 1)
+        """Return the threads for each run."""
+        return max(usable_cores() // workers, 1)
 
     def stop(self, *, kill: bool = False) -> None:
         """Ask the running tasks to save their work and end, or kill them."""

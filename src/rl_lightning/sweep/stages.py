@@ -126,7 +126,7 @@ def _check(sweep: Sweep, processes: Processes) -> tuple[Point, Overview]:
 
 
 def _rescored(runner: Runner, tuner: Tuner, best: Scored, path: Path | None, env: str) -> Summary:
-    """With a `path` for its config, it has won against others."""
+    """Sum up a point. With a `path`, it has won: write its config, and train it on fresh seeds."""
     parent, fresh_scores = runner.parent, []
     logged_as = "return" if runner.metric == MEAN_RETURN else runner.metric
     logged_as = valid_name(logged_as + (f"/{env}" if env else ""))
@@ -150,7 +150,10 @@ def _rescored(runner: Runner, tuner: Tuner, best: Scored, path: Path | None, env
 
 
 def _tune_and_rescore(runner: Runner, folder: Path, envs: Sequence[str]) -> Summary:
-    """`envs` are those of a grid's points. Scores are ranked only within each."""
+    """Tune, and rescore the winner on each environment.
+
+    `envs` are those of a grid's points. Scores are ranked only within each.
+    """
     tuner: Tuner = Grid(runner)
     if runner.sweep.search:
         from rl_lightning.sweep.search import Search
@@ -189,7 +192,7 @@ def _is_scored_alike(sweep: Sweep, children: Sequence["Run"]) -> bool:
 def _as_begun(
     sweep: Sweep, place: SweepLocation, point: Point, processes: Processes
 ) -> tuple["Run", Point] | None:
-    """The parent that this command began under other defaults, and the settings to keep."""
+    """Return the parent that this command began under other defaults, and the settings to keep."""
     parents = [named] if (named := place.parent()) else []
     if not (named or sweep.name):  # its name was made from the packaged config of that time
         parents = place.parents_named_like(like_pattern(re.sub(r"\w+$", "______", place.name)))
@@ -212,7 +215,7 @@ def _as_begun(
 def _placed(
     client: "MlflowClient", sweep: Sweep, point: Point, seen: Overview, processes: Processes
 ) -> tuple[Sweep, str, str, Point]:
-    """The sweep as it began, its name and fingerprint, and the settings that it keeps."""
+    """Return the sweep as it began, its name and fingerprint, and the settings that it keeps."""
     name = sweep.name or f"{seen.algorithm.lower()}-{sweep.fingerprint[:6]}"
     fingerprint, kept = sweep.fingerprint, Point()
     if begun := _as_begun(sweep, SweepLocation(client, sweep, name), point, processes):

@@ -19,7 +19,7 @@ from rl_lightning.evaluation.standalone import assess
 from rl_lightning.runs.tracking.logger import RunLogger
 from rl_lightning.runs.tracking.outages import waiting_out_outages
 from rl_lightning.runs.tracking.store import open_store, store_errors
-from rl_lightning.runs.tracking.tags import valid_name
+from rl_lightning.runs.tracking.tags import timestamp, valid_name
 from rl_lightning.runs.training import Outcome, train
 from rl_lightning.sweep.executor import Ask, EpochReport, Job, Stopped, metrics_prefix
 
@@ -103,7 +103,7 @@ def _score(job: Job, algorithm: Algorithm, outcome: Outcome) -> dict[str, float]
 
     assert outcome.run_id is not None
     values = {valid_name(k): x for k, x in _final_metrics(job, algorithm, outcome).items()}
-    now, step = time.time_ns() // 10**6, outcome.env_steps
+    now, step = timestamp(), outcome.env_steps
     metrics = [Metric(metrics_prefix(job.until) + k, x, now, step) for k, x in values.items()]
     with store_errors():
         open_store().log_batch(outcome.run_id, metrics, synchronous=True)

@@ -64,7 +64,7 @@ def why_cannot_build() -> str | None:
 
 
 def _machine() -> list[object]:
-    """A build may use every instruction of the CPU that made it."""
+    """Return what a build depends on: the libraries, and every instruction set of this CPU."""
     features = platform.processor()
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         features = next((x for x in lines if x.startswith(("flags", "Features"))), features)
@@ -83,7 +83,7 @@ def _machine() -> list[object]:
 
 
 def _checksum_file(path: Path) -> Path:
-    """A zip's own checksums leave out its directory."""
+    """Return where a build's checksum lies. A zip's own checksums leave out its directory."""
     return path.with_suffix(".sha256")
 
 

@@ -85,7 +85,7 @@ class CudaGraphs:
         return replay
 
     def _recover_from(self, error: Exception) -> None:
-        """CUDA's generator stays unusable until a capture has ended well."""
+        """Make CUDA's generator usable again after a failed capture, or else raise."""
         try:
             self._pool = _Pool()
             torch.rand(1, device="cuda").item()
@@ -151,7 +151,7 @@ class _Trial:
                 tensor.copy_(before)
 
     def of(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Its results, and how it changes each part of the state."""
+        """Run a function, and return its results and how it changes each part of the state."""
         try:
             results = [_finite(each) for each in work()]
             pairs = zip(self._state, self._before, strict=True)

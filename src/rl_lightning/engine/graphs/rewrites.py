@@ -48,7 +48,10 @@ def _fits_registers(a: Tensor, b: Tensor) -> bool:
 
 
 def _in_registers(a: Tensor, b: Tensor) -> Tensor:
-    """A sum for each of several rows. The compiler joins them in one loop, which loads `b` once."""
+    """Multiply two matrices as a sum for each of several rows.
+
+    The compiler joins them in one loop, which loads `b` once.
+    """
     (height, depth), width = a.shape, b.shape[1]
     rows = next(rows for rows in _ROWS_AT_ONCE if height % rows == 0)
     chunk = depth if depth <= _WIDEST else _CHUNK  # that stays in the first cache

@@ -278,7 +278,7 @@ def trace_call(
 def _finished(
     graph: fx.GraphModule, batch_size: int, state: list[Tensor], device: torch.device
 ) -> tuple[fx.GraphModule, list[int], list[Tensor], list[Callable[[], Any]]]:
-    """The fields of `Traced`. `batch_size` counts the tensors of the batch."""
+    """Return the fields of `Traced`. `batch_size` counts the tensors of the batch."""
     lifted = Lifted(graph, device)
     used, state = _drop_unused_inputs(graph), state + lifted.inputs
     return (

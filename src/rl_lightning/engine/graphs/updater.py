@@ -63,7 +63,7 @@ class _Assumptions:
         ]
 
     def allow_counting(self) -> None:
-        """The learner's own hooks may count updates and set flags. A callback's changes tell."""
+        """Accept the counters and flags that the learner's own hooks have just changed."""
         self._switches = _attributes(self._learner, int, bool)
 
     def hold(self) -> bool:

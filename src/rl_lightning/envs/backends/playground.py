@@ -109,7 +109,10 @@ class PlaygroundBatch:
 
 
 def _tasks(registry: Any) -> list[str]:
-    """`registry.ALL_ENVS` lacks those that were registered after its import."""
+    """List Playground's tasks.
+
+    `registry.ALL_ENVS` lacks those that were registered after its import.
+    """
     suites = registry.dm_control_suite, registry.locomotion, registry.manipulation
     return [name for suite in suites for name in suite.ALL_ENVS]
 

@@ -102,7 +102,7 @@ def batch_state(env: object) -> list[Any]:
 
 
 def _placed_like(saved: Any, live: Any) -> Any:
-    """A checkpoint's tensors are read to the CPU. Each goes back to where the env keeps its own."""
+    """Move a checkpoint's tensors, which are read to the CPU, to where the env keeps its own."""
     if isinstance(saved, dict) and isinstance(live, Mapping):
         return {key: _placed_like(each, live.get(key)) for key, each in saved.items()}
     if type(saved) in (list, tuple) and isinstance(live, Sequence) and len(saved) == len(live):

@@ -236,7 +236,7 @@ class BatchedEnvs(EnvBatch):
     def _finals(
         self, given: SimulatorStep, read: ArrayReader, rows: Rows, terminated: Array, ended: Array
     ) -> dict[str, Array]:
-        """Of envs that were reset within the step."""
+        """Read the final observations of the envs that were reset within the step."""
         layout, held, last_seen = self.layout, given.final_observations, self.observations
         if held is None:
             return select(last_seen, rows)
@@ -256,7 +256,7 @@ class BatchedEnvs(EnvBatch):
         return finals
 
     def _final_masks(self, given: SimulatorStep) -> Any:
-        """For all envs, or None if the simulator keeps none from before the reset."""
+        """Return every env's mask from before the reset, or None if the simulator keeps none."""
         held = given.final_observations
         if self.layout.mask_source == "observation":
             return [each and each[MASK] for each in held] if is_per_env(held) else held[MASK]
@@ -354,6 +354,6 @@ class BatchedEnvs(EnvBatch):
 
 
 def _one_by_one(field: Field, observations: Sequence[Any]) -> np.ndarray:
-    """From an object for each env, which is None where the episode goes on."""
+    """Read a field from an object for each env, which is None where the episode goes on."""
     blank = np.zeros(field.shape, field.dtype)
     return np.array([blank if each is None else field.read(each) for each in observations])

@@ -180,7 +180,7 @@ class TensorReader(ArrayReader):
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
-    """Whether a copy in this type needs no check."""
+    """Return whether a copy in this type needs no check."""
     return dtype in (torch.float32, value.dtype) or (
         dtype == torch.int64 and not value.is_floating_point()
     )

@@ -47,7 +47,7 @@ def sized_to_play(config: EnvConfig, episodes: int) -> EnvConfig:
 
 
 def _groups(simulator: Simulator) -> ObservationGroups | None:
-    """As the task's own config says, or else by their names."""
+    """Return what the actor and the critic read, by the task's config or else the groups' names."""
     if simulator.device is None or not isinstance(simulator.observation_space, spaces.Dict):
         return None
     keys = tuple(map(str, simulator.observation_space))

@@ -107,7 +107,10 @@ class VecEnvBatch(Proxy):
 
 
 def _grouped(observations: object, beside: object) -> Any:
-    """`beside` is the extras, privileged observations or None."""
+    """Group observations with any privileged ones.
+
+    `beside` is the extras, privileged observations or None.
+    """
     if isinstance(observations, Mapping):
         return {key: _grouped(each, None) for key, each in observations.items()}
     if isinstance(beside, Mapping):

@@ -34,7 +34,7 @@ def _cartpole_reset(state: np.ndarray, rng: Generator) -> None:
 
 @kernel
 def _cartpole_step(state: np.ndarray, action: np.ndarray, rng: Generator) -> tuple[float, bool]:
-    """One Euler step of a uniform rod hinged on a frictionless cart."""
+    """Take one Euler step of a uniform rod hinged on a frictionless cart."""
     gravity, total_mass, rod_mass, half_length, dt = 9.8, 1.1, 0.1, 0.5, 0.02
     speed = state[1]
     angle = state[2]
@@ -61,7 +61,7 @@ def _pendulum_reset(state: np.ndarray, rng: Generator) -> None:
 
 @kernel
 def _pendulum_step(state: np.ndarray, action: np.ndarray, rng: Generator) -> tuple[float, bool]:
-    """One semi-implicit Euler step of a rod of unit mass and length, upright at angle 0."""
+    """Take one semi-implicit Euler step of a rod of unit mass and length, upright at angle 0."""
     gravity = 10.0
     inertia = 1 / 3
     dt = 0.05
@@ -90,7 +90,7 @@ def _acrobot_reset(state: np.ndarray, rng: Generator) -> None:
 def _acrobot_rates(
     start: np.ndarray, rates: tuple[float, float, float, float], dt: float, torque: float
 ) -> tuple[float, float, float, float]:
-    """The state's time derivative at `start + dt * rates`.
+    """Return the state's time derivative at `start + dt * rates`.
 
     Both links have unit mass, length and inertia, and their centre of mass halfway along.
     """
@@ -118,7 +118,7 @@ def _acrobot_rates(
 
 @kernel
 def _acrobot_step(state: np.ndarray, action: np.ndarray, rng: Generator) -> tuple[float, bool]:
-    """One fourth-order Runge-Kutta step of a double pendulum driven at the elbow."""
+    """Take one fourth-order Runge-Kutta step of a double pendulum driven at the elbow."""
     dt, torque = 0.2, action[0] - 1.0
     k1 = _acrobot_rates(state, (0.0, 0.0, 0.0, 0.0), 0.0, torque)
     k2 = _acrobot_rates(state, k1, dt / 2, torque)

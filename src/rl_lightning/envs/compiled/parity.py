@@ -112,7 +112,7 @@ def _check_resets(env: gymnasium.Env, compiled: CompiledEnv, seed: int) -> None:
 
 
 def _largest_cdf_gap(sample: np.ndarray, other: np.ndarray) -> float:
-    """How far the distribution function of `sample` rises above that of `other`."""
+    """Return how far the distribution function of `sample` rises above that of `other`."""
     points = np.sort(sample)
     # The slack keeps a constant from differing from its own float32 rounding.
     behind = np.searchsorted(np.sort(other), points + _TOLERANCE * (1 + abs(points)), side="right")

@@ -1,7 +1,6 @@
 """Copies of a game as a batch with a row for each seat, and the numbers that are logged for it."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
@@ -11,6 +10,7 @@ import numpy as np
 
 from rl_lightning.actors import LearningActor
 from rl_lightning.core.errors import RunError
+from rl_lightning.core.output import free_name
 from rl_lightning.envs.config import SelfPlayConfig
 from rl_lightning.envs.env_batch import EnvBatch, EpisodeBatch, EpisodeResult, Step, called
 from rl_lightning.envs.episode_metrics import Report, by_name, read_report, team_return
@@ -33,12 +33,13 @@ def _legal_name(name: object) -> str:
 
 @functools.cache
 def _return_names(agents: tuple[Agent, ...]) -> dict[Agent, str]:
-    """A name that is legal as it stands is kept. Others that would be alike get a number."""
+    """Return the metric name of each agent's return.
+
+    A name that is legal as it stands is kept. Others that would be alike get a number.
+    """
     names: dict[Agent, str] = {}
     for agent in sorted(agents, key=lambda agent: _legal_name(agent) != str(agent)):
-        stem = f"return/{_legal_name(agent)}"
-        numbered = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-        names[agent] = next(name for name in numbered if name not in names.values())
+        names[agent] = free_name(f"return/{_legal_name(agent)}", names.values())
     return names
 
 
@@ -98,7 +99,7 @@ def _open_matches(make: Callable[[], Any], view: View, names: Sequence[str]) -> 
 
 
 def _observations(places: Sequence[tuple[Match, Agent]], blank: Arrays) -> Arrays:
-    """`blank` is for an agent that has not appeared yet."""
+    """Stack these seats' observations. `blank` is for an agent that has not appeared yet."""
     return stack([match.observations.get(seat, blank) for match, seat in places])
 
 
@@ -202,8 +203,9 @@ class GameBatch(EnvBatch):
             rewards[row], terminated[row], truncated[row], observation = match.transitions.pop(seat)
             if terminated[row] or truncated[row]:
                 finals.append(observation)
-        for agent in {match.paid_too_late for match in self._matches} - {None}:
+        if late := {match.paid_too_late for match in self._matches} - {None}:
             if self._is_in_worker:
+                agent = late.pop()
                 raise RunError(f"{agent} is paid after it has finished, which needs env.workers 0")
             self._pays_late = True
         if self._pool is not None:
@@ -274,9 +276,8 @@ class GameEpisodes(EpisodeBatch):
         super().__init__(size, render_mode)
         self._layout, self._seating, self._info_metrics = layout, seating, info_metrics
         self._view = seating.view(layout)
-        self._matches = _open_matches(
-            make, self._view, [f"evaluation env {n}" for n in range(size)]
-        )
+        names = [f"evaluation env {index}" for index in range(size)]
+        self._matches = _open_matches(make, self._view, names)
         self._matches[0].before_step = self.draw
         self._blank = self._view.blank()
         self._seats = max(map(len, seating.sides)) if seating.opponents else len(seating.learners)

@@ -102,7 +102,10 @@ class Game(ABC):
 
 
 def _respawn_fault(agent: Agent) -> UnfitValue:
-    """It looks the same as an agent that is only still listed, until its action is missed."""
+    """Return the error for an instant respawn.
+
+    It looks the same as an agent that is only still listed, until its action is missed.
+    """
     return UnfitValue(
         f"{agent} as finished, but played on with it (to respawn, leave it out of agents for a "
         "step, or do not end its episode)"
@@ -193,7 +196,7 @@ class TurnByTurnGame(Game):
         return self._turns()
 
     def _turns(self) -> list[Turn]:
-        """Those of the agents that have just finished, and then of the one that is due."""
+        """Return the turns of the agents that have just finished, then of the one due."""
         env, turns = self.env, list[Turn]()
         while env.agents:
             observation, reward, terminated, truncated, info = env.last()
@@ -258,7 +261,10 @@ def describe_view(
 
 
 def _state_space(env: Any) -> spaces.Space[Any] | None:
-    """For an environment that has been reset. Many have `state()` and declare no space for it."""
+    """Return the space of the global state, for an env that has been reset.
+
+    Many have `state()` and declare no space for it.
+    """
     try:
         state = env.state()
     except Exception:  # it is optional, and some environments use the name for something else
@@ -327,7 +333,7 @@ class View:
         return arrays
 
     def _has_moves(self, turn: Turn) -> bool:
-        """A time limit bootstraps from the legal actions, if the game still says which they are."""
+        """Return whether the game still names legal actions, for a time limit to bootstrap."""
         holder = turn.info if self.layout.mask_source == "info" else turn.observation
         if self.layout.mask_source is None or holder.get(MASK) is None:
             return False

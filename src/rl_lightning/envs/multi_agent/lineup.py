@@ -13,6 +13,7 @@ import numpy as np
 from rl_lightning.actors import Actor, FunctionActor, LearningActor, RandomActor
 from rl_lightning.core.components import import_object
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.output import free_name
 from rl_lightning.core.validation import SettingError, suggestion
 from rl_lightning.envs.config import AgentsConfig, PlayerConfig, SelfPlayConfig
 from rl_lightning.envs.multi_agent.games import (
@@ -256,7 +257,10 @@ def seat_agents(game: Game, config: AgentsConfig, load_actor: ActorLoader) -> Se
 def _matching(
     key: str, pattern: str, free: Sequence[Agent], patterns: Container[str]
 ) -> list[Agent]:
-    """An exact name wins, as a pattern and over other patterns."""
+    """Return the free agents that a pattern matches.
+
+    An exact name wins, as a pattern and over other patterns.
+    """
     others = (agent for agent in free if str(agent) not in patterns)
     named = [agent for agent in free if str(agent) == pattern]
     if named := named or [agent for agent in others if fnmatch.fnmatchcase(str(agent), pattern)]:
@@ -266,7 +270,7 @@ def _matching(
 
 
 def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) -> dict[str, Side]:
-    """Those that are given, and one for each kind of spaces among the other agents."""
+    """Return the teams that are given, and one for each kind of spaces among the other agents."""
 
     def alike(agents: Sequence[Agent]) -> list[list[Agent]]:
         kinds: dict[Any, list[Agent]] = {}
@@ -289,6 +293,5 @@ def _teams(env: Any, free: Sequence[Agent], given: Mapping[str, Sequence[Any]]) 
         free = [agent for agent in free if agent not in named]
     for agents in alike(free):
         stem = re.sub(r"[^\w-]", "_", re.sub(r"(?<=.)[_-]\d+$", "", str(agents[0])), flags=re.ASCII)
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        teams[next(name for name in names if name not in teams)] = Side(tuple(agents))
+        teams[free_name(stem, teams)] = Side(tuple(agents))
     return dict(sorted(teams.items())) if len(teams) > 1 else {}

@@ -130,7 +130,7 @@ class Match:
                 self._credit(agent, turn.reward, is_late=False)
 
     def _credit(self, agent: Agent, reward: object, *, is_late: bool) -> None:
-        """A reward that follows none of the agent's moves goes to its last one, or its first."""
+        """Add a reward that follows none of the agent's moves to its last one, or to its first."""
         rewards = np.array(self._view.rewards(Turn(agent, None, reward, False, False, {})))
         if not is_late:
             self._advances[agent] = rewards + self._advances.get(agent, 0.0)

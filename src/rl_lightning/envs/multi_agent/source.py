@@ -77,16 +77,14 @@ class MultiAgentSource(Source):
         may_be_rivals = config.agents.opponents is None and not seating.opponents
         teams = seating.teams or {"": Side(seating.learners)}
         try:
+            may_be_zero_sum = may_be_rivals and not seating.teams and len(seating.learners) == 2
             trials = {
-                name: _try_out(
-                    game, seating, team.agents, may_be_rivals and not name and len(team.agents) == 2
-                )
+                name: _try_out(game, seating, team.agents, may_be_zero_sum)
                 for name, team in teams.items()
             }
             are_rivals = any(trial.is_zero_sum for trial in trials.values())
-            are_rivals |= (
-                may_be_rivals and bool(seating.teams) and _have_opposite_rewards(game, seating)
-            )
+            if may_be_rivals and seating.teams:
+                are_rivals = _have_opposite_rewards(game, seating)
             game.reset(0)
             about = {
                 name: self._describe_team(copy, teams[name].agents, trials[name].turns)
@@ -104,10 +102,9 @@ class MultiAgentSource(Source):
                 for k, x in seating.teams.items()
             },
         )
+        by_team = {name: TeamInfo(teams[name].agents, info) for name, info in about.items()}
         return replace(
-            _joined({k: TeamInfo(teams[k].agents, x) for k, x in about.items()})
-            if seating.teams
-            else about[""],
+            _joined(by_team) if seating.teams else about[""],
             rows=config.num_envs * seating.rows_per_game,
             has_invalid_rows=seating.rows_per_game > 1,
         )
@@ -224,7 +221,7 @@ def _random_moves(game: Game, seating: Seating, rng: np.random.Generator) -> lis
 
 
 def _have_opposite_rewards(game: Game, seating: Seating) -> bool:
-    """Whether, in random play, one team gains at a step where another loses."""
+    """Return whether, in random play, one team gains at a step where another loses."""
     rng, moves = np.random.default_rng(0), 0
     while moves < _MOVES_TO_FIND_RIVALS:
         game.reset(moves := moves + 1)
@@ -235,9 +232,8 @@ def _have_opposite_rewards(game: Game, seating: Seating) -> bool:
             totals = [sum(rewards.get(agent, 0.0) for agent in side) for side in seating.sides]
             if min(totals) < 0 < max(totals):
                 return True
-        if len(returns := {game.returns.get(agent) for agent in seating.learners}) == 1 and any(
-            returns
-        ):
+        returns = {game.returns.get(agent) for agent in seating.learners}
+        if len(returns) == 1 and any(returns):
             break  # they share their reward
     return False
 

@@ -45,7 +45,7 @@ class TupleAgents:
         return self.env.action_space[self.possible_agents.index(agent)]
 
     def _by_agent(self, values: Any, what: str) -> dict[str, Any]:
-        """One number, or one `info`, is for all."""
+        """Share a result out by agent. One number, or one `info`, is for all."""
         if isinstance(values, Mapping) or np.isscalar(values) or getattr(values, "ndim", 1) == 0:
             return dict.fromkeys(self.agents, values)
         if len(values) != len(self.agents):

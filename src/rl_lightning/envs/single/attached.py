@@ -79,7 +79,7 @@ class AttachedEnv(gymnasium.Env):
         return message
 
     def _check_keys(self, info: Mapping[str, Any]) -> None:
-        """A misspelt cost would count as 0 for ever."""
+        """Refuse a first `info` without a wanted key, as a misspelt cost would count as 0."""
         wanted, self.wanted_keys = self.wanted_keys, ()
         if missing := [key for key in wanted if key not in info]:
             hint = suggestion(missing[0], map(str, info)) if info else "give it, even as 0"

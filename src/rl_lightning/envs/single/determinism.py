@@ -37,7 +37,7 @@ def _state_bytes(env: gymnasium.Env) -> bytes:
 
 
 def _shares_a_generator(env: gymnasium.Env) -> bool:
-    """Whether the class of one of its layers, or that class's module, holds one."""
+    """Return whether the class of one of its layers, or that class's module, holds one."""
     classes = [type(layer) for layer in layers(env)]
     owners = [*classes, *(sys.modules.get(each.__module__, each) for each in classes)]
     return any(isinstance(x, _GENERATORS) for owner in owners for x in vars(owner).values())
@@ -56,7 +56,10 @@ def are_in_one_state(envs: Sequence[gymnasium.Env]) -> bool:
 
 
 def _has_one_outcome_for_each_action(env: gymnasium.Env) -> bool:
-    """Gymnasium's tabular envs draw a number at each step, even if there is no choice to make."""
+    """Return whether it is a tabular env without chance.
+
+    Gymnasium's tabular envs draw a number at each step, even if there is no choice to make.
+    """
     inner: Any = env.unwrapped
     return (
         all(type(layer).__module__.startswith("gymnasium.") for layer in layers(env))

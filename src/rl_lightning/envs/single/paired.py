@@ -74,7 +74,7 @@ class PairedReward(gymnasium.Wrapper):
         return self.env.step(action)
 
     def _seed_globals(self) -> None:
-        """At each step, as other copies of the environment draw from them in between."""
+        """Seed the global generators for this step, as other copies draw from them in between."""
         seed = (self._seed + _STRIDE * self._time) % _SEEDS
         random.seed(seed)
         np.random.seed(seed)

@@ -139,7 +139,7 @@ _PASSING_WRAPPERS = (
 
 
 def _frame_stack(env: gymnasium.Env) -> int:
-    """Of a stack that no wrapper changes afterwards."""
+    """Return how many frames are stacked, if no wrapper changes the stack afterwards."""
     env = next(layer for layer in layers(env) if type(layer) not in _PASSING_WRAPPERS)
     is_stack = isinstance(env, FrameStackObservation) and env.padding_type == "reset"
     return env.stack_size if is_stack else 1

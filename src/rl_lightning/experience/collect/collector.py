@@ -285,7 +285,7 @@ class Collector(Clock):
         return rollout
 
     def _noise(self, steps: int, random_share: np.ndarray | None, batch: EnvBatch) -> Noise:
-        """For each step and env, as the kind that the batch steps with."""
+        """Draw noise for each step and env, as the kind of array that the batch steps with."""
         shape, rng = (steps, self.num_envs), self.device_rng
         if self.draw_noise is None:
             draws = draw_noise(shape, self.layout.actions, rng)

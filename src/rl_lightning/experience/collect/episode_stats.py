@@ -94,7 +94,7 @@ class EpisodeStats:
         self._sums = self._sums + self._latest
 
     def _are_parts(self, lengths: Tensor, terminated: Tensor, ended: Tensor) -> Tensor:
-        """A first episode is cut early where a simulator starts each env's clock at random."""
+        """Flag the partial first episodes of a simulator that starts each env's clock at random."""
         if self._is_first is None:
             return ended & False
         ends_so_far = ended.cumsum(0)

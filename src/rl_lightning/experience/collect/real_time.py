@@ -55,7 +55,10 @@ class _Follower(PolicyActor):
 
 @contextmanager
 def _responsive_interpreter() -> Iterator[None]:
-    """Both threads share Python's lock, which a full garbage collection holds for 100 ms."""
+    """Let the acting thread run on time.
+
+    Both threads share Python's lock, which a full garbage collection holds for 100 ms.
+    """
     interval = sys.getswitchinterval()
     was_frozen = gc.get_freeze_count() > 0
     sys.setswitchinterval(min(interval, _SECONDS_BETWEEN_SWITCHES))

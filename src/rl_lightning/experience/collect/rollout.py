@@ -151,7 +151,7 @@ def _starts_anew(step: Step) -> Array:
 
 
 def _through(gate: Gate, step: Step) -> Step:
-    """The policy's own action is what it learns from, and the gate is part of its environment."""
+    """Return a step as the policy sees it, to which the gate is part of the environment."""
     if (finals := step.final_observations) is not None:
         ended = step.terminated | step.truncated
         rows = ended if isinstance(ended, np.ndarray) else slice(None)
@@ -240,7 +240,7 @@ def _rollout(
 
 
 def _came_first(actions: ndarray, observations: ndarray) -> bool:
-    """Whether the first actions that are not finite were chosen on finite observations."""
+    """Return whether the first actions that are not finite were chosen on finite observations."""
     step = np.isfinite(actions).all((1, 2)).argmin()
     return is_finite(observations[: step + 1])
 

@@ -98,7 +98,7 @@ class ArrayLog(Log):
 
     @abstractmethod
     def _pieces(self, array: str, size: int) -> Iterator[np.ndarray]:
-        """`size` rows at a time."""
+        """Yield an array, `size` rows at a time."""
 
     def chunks(self, columns: list[str] | None = None) -> Iterator[Chunk]:
         columns = columns or self.columns

@@ -11,7 +11,7 @@ from rl_lightning.core.validation import Count, Fixed, Fraction, NonNegative, Se
 
 
 def _as_names(given: object) -> Any:
-    """One alone will do, and YAML reads a header such as 1 as a number."""
+    """Read one column name or several as a list of text, as YAML reads 1 as a number."""
     return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
 
 

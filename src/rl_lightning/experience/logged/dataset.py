@@ -74,7 +74,7 @@ class LoggedDataset(IterationDataset[LoggedBatch]):
         return self.iteration_steps
 
     def size_epochs(self, steps: int, accumulate: int) -> None:
-        """Also keep an iteration to a hundredth of the run, as schedules move once in each."""
+        """Size the epochs, with at least 100 iterations in a run for schedules to move in."""
         most = max(1, min(_MOST_UPDATES_AN_ITERATION, self.total_steps // 100))
         self.iteration_steps = max(count for count in range(1, most + 1) if steps % count == 0)
         super().size_epochs(steps, accumulate)

@@ -33,7 +33,7 @@ class _Column:
         self.shape = tuple(shape[:-1] if shape[-1:] == [1] and len(shape) < 3 else shape)
 
     def ranges(self, also: str = "") -> tuple[np.ndarray, np.ndarray, bool]:
-        """The least and greatest of each entry, and whether all are whole numbers."""
+        """Return the least and greatest of each entry, and whether all are whole numbers."""
         low = np.full(self.shape, np.inf)
         high = np.full(self.shape, -np.inf)
         is_whole = True

@@ -38,7 +38,7 @@ def _refuse(values: np.ndarray, is_wrong: np.ndarray, why: str) -> None:
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
-    """As float32, so that a copy of the data in float64 gives the same run."""
+    """Return finite values as float32, so that a copy of the data in float64 gives the same run."""
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     if not (is_finite := np.isfinite(narrow)).all():
@@ -58,7 +58,10 @@ class CheckedChunk:
 
     @contextmanager
     def _column(self, name: str, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
-        """With the `shape` of a row, as [rows, entries]."""
+        """Yield a column, and name the row of any fault in it.
+
+        With a `shape`, it is [rows, entries].
+        """
         if name not in self._columns:
             raise self._log.error(f"it has no array {name}, only {', '.join(self._columns):.200}")
         values = np.asarray(self._columns[name])
@@ -230,7 +233,10 @@ def _check_no_ends_are_missed(log: Log) -> None:
 
 
 def _check_dones_are_terminations(log: Log) -> None:
-    """They may be time limits if many come at one length, or if rows show no lengths."""
+    """Refuse `dones` that may hide a time limit.
+
+    They may be time limits if many come at one length, or if rows show no lengths.
+    """
     done = _end_flags(log)[0]
     lengths = np.diff(np.flatnonzero(done), prepend=-1)
     if done.all() or not done.any():
@@ -330,7 +336,10 @@ class _Reader:
         self._rows = self._episodes = 0
 
     def read(self, log: Log) -> None:
-        """A chunk's last row counts as an end until the next chunk is seen to carry on from it."""
+        """Read a log.
+
+        A chunk's last row counts as an end until the next chunk is seen to carry on from it.
+        """
         expected: Arrays | None = None
         first = self._rows
         for chunk in (CheckedChunk(log, each) for each in log.chunks()):

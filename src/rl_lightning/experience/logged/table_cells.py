@@ -49,7 +49,7 @@ def _plain(cells: pd.Series) -> pd.Series:
 
 
 def _uses(text: pd.Series, mark: str) -> tuple[pd.Series, pd.Series, pd.Series]:
-    """The cells where a point or comma is a decimal mark, where it groups, and where it may."""
+    """Flag where a point or comma is a decimal mark, where it groups, and where it may."""
     this, other = ("[.]", ",") if mark == "." else (",", "[.]")
     unclear, groups, decimal = (
         text.str.fullmatch(pattern, na=False)
@@ -63,13 +63,16 @@ def _uses(text: pd.Series, mark: str) -> tuple[pd.Series, pd.Series, pd.Series]:
 
 
 def _decimal_marks(columns: Iterable[pd.Series]) -> set[str]:
-    """Those that some cell shows beyond doubt."""
+    """Return the decimal marks that some cell shows beyond doubt."""
     texts = [_plain(cells) for cells in columns]
     return {mark for mark in ".," if any(_uses(text, mark)[0].any() for text in texts)}
 
 
 def _numbers_or_nan(cells: pd.Series, table: pd.DataFrame, delimiter: str) -> np.ndarray:
-    """A cell such as 1.050 is read as the rest of its column shows, or else of the table."""
+    """Read a column as numbers, with NaN for any other cell.
+
+    A cell such as 1.050 is read as the rest of its column shows, or else of the table.
+    """
     if pd.api.types.is_numeric_dtype(cells):
         return cells.to_numpy(float, na_value=np.nan)
     text = bare = _plain(cells)
@@ -120,7 +123,7 @@ def _seconds(dates: pd.Series, form: str | None) -> np.ndarray:
 
 
 def _date_readings(text: pd.Series) -> list[np.ndarray]:
-    """In seconds, for each order of day, month and year that suits every cell."""
+    """Return the dates in seconds, for each order of day, month and year that suits every cell."""
     parts = text.str.extract(_DATE)
     if parts[0].isna().all():
         readings = [_seconds(text, "mixed")]

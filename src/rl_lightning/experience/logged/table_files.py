@@ -32,12 +32,12 @@ _TOTAL = re.compile("(totals?|sum|summe|average|mean):?", re.IGNORECASE)
 
 
 def _folded(name: str) -> str:
-    """Without what differs between exports: case, spacing, and the # that NumPy puts first."""
+    """Strip a name of what differs between exports: case, spacing, and NumPy's leading #."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().removeprefix("# ").split())
 
 
 def _rows(lines: list[str], delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with its number. Quotes are as in RFC 4180."""
+    """Yield the rows that are not empty, each with its number. Quotes are as in RFC 4180."""
     number = 0
     try:
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -100,7 +100,10 @@ class TableLog(LoadedLog):
         return pd.DataFrame(list(cells.values()), list(cells), header, dtype=object)
 
     def _find_header(self, lines: list[str]) -> tuple[str, int, list[str]]:
-        """The delimiter, number and cells of the first row with the names. A title may precede."""
+        """Return the delimiter, number and cells of the first row with the names.
+
+        A title may precede.
+        """
         wanted = set(map(_folded, self._wanted))
         rows = [
             (delimiter, *row)
@@ -167,7 +170,7 @@ class TableLog(LoadedLog):
         } | {array: self._numbers(name) for array, name in optional.items() if name}
 
     def _episodes(self) -> np.ndarray:
-        """The number of each row's episode."""
+        """Return the number of each row's episode."""
         if not self._meaning.episode:
             return np.zeros(len(self._table), int)
         labels = self._column(self._meaning.episode)

@@ -63,7 +63,7 @@ class Outputs:
 
 
 def _unroll(batch: ReplayBatch, network: Network) -> Tensor:
-    """From the stored state, with no gradient through the burn-in (Kapturowski et al., 2019).
+    """Run a network from the stored state, with no gradient in the burn-in (Kapturowski, 2019).
 
     From blank states, a network would never be trained on those that a long episode leads to.
     """

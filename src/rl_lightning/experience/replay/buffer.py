@@ -65,7 +65,7 @@ class ReplayBuffer:
         self._episodes_were_cut = self._has_transitions = False
 
     def _column(self, dtype: str, *shape: int) -> Tensor:
-        """With one spare entry at its end, which takes masked-out writes."""
+        """Allocate a column, with one spare entry at its end that takes masked-out writes."""
         if self.device.type == "cpu":  # NumPy's zeros take memory only as they are written
             return torch.from_numpy(np.zeros((self.size + 1, *shape), dtype))
         return torch.zeros(self.size + 1, *shape, dtype=getattr(torch, dtype), device=self.device)

@@ -89,7 +89,7 @@ def stored_state_size(policy: Policy) -> int:
 
 
 def _device_for_buffer(inputs: Inputs, size: int, is_relabelled: bool) -> torch.device:
-    """The policy's, if half of its free memory holds `size` bytes. The rest is for the networks."""
+    """Return the policy's device if half of its free memory holds `size` bytes, or else the CPU."""
     device = inputs.policy.device
     has_room = device.type != "cuda" or size <= torch.cuda.mem_get_info(device)[0] / 2
     if device.type == "cpu" or (has_room and not is_relabelled):

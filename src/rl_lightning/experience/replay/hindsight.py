@@ -105,7 +105,7 @@ class _Stored:
         self.is_transition = buffer.is_transition.numpy()
 
     def steps_left_in_episode(self, indices: ndarray) -> ndarray:
-        """To its last stored observation."""
+        """Return the steps from each index to its episode's last stored observation."""
         buffer = self._buffer
         newer = buffer.steps_to_newest(torch.from_numpy(indices)).numpy()
         return _steps_left_in_episode(indices, newer, buffer.ages.numpy()[:-1], buffer.envs)
@@ -113,7 +113,7 @@ class _Stored:
 
 @kernel
 def _steps_left_in_episode(indices: ndarray, newer: ndarray, ages: ndarray, envs: int) -> ndarray:
-    """How many of the `newer` steps after each are of its episode: there, age keeps step."""
+    """Count how many of the `newer` steps after each are of its episode, in which ages count up."""
     steps = np.empty_like(indices)
     for i in range(len(indices)):
         low, high = 0, newer[i]
@@ -214,7 +214,7 @@ class Hindsight:
     def _outcomes(
         self, stored: _Stored, indices: ndarray, goals: ndarray
     ) -> tuple[ndarray, ndarray]:
-        """The reward and termination of each step, had its goal been the given one."""
+        """Return the reward and termination of each step, had its goal been the given one."""
         following = stored.later(indices, 1)
         achieved = stored.frames[ACHIEVED][following]
         rewards = self._reward(achieved, goals)

@@ -79,7 +79,10 @@ class BlockSums:
 
 
 def _at_quantiles(weights: Tensor, quantiles: Tensor) -> Tensor:
-    """For each row, the columns at these shares of its sum. A weight of 0 is never found."""
+    """Return, for each row, the columns at these shares of its sum.
+
+    A weight of 0 is never found.
+    """
     sums = weights.cumsum(1)
     found = torch.searchsorted(sums, quantiles * sums[:, -1:]).clamp(max=weights.shape[1] - 1)
     # A device adds in any order, so rounding may lead to a neighbour that has no weight.

@@ -143,7 +143,7 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         return np.array([value_at(self.epsilon, step, self.total_steps) for step in due])
 
     def _compute_returns(self, rollout: Rollout) -> dict[str, Samples]:
-        """By team. In a game of turns, one may have sat out."""
+        """Compute each team's samples. In a game of turns, one may have sat out."""
         by_team = {}
         self._has_invalid_rows = rollout.valid is not None or bool(self._places)
         for index, (team, returns) in enumerate(self._returns.items()):
@@ -169,7 +169,7 @@ class RolloutDataset(IterationDataset[RolloutBatch]):
         return [replace(batch, inputs=self._shifts(batch.inputs)) for batch in batches]
 
     def _shares(self, order: Tensor, most: int) -> tuple[Tensor, list[int]]:
-        """The sequences of a pass, and how many of them each minibatch takes."""
+        """Return the sequences of a pass, and how many of them each minibatch takes."""
         if self._has_invalid_rows:
             # Minibatches keep their size, so the last one is filled with sequences drawn again.
             size = self._usual_sizes[1]

@@ -353,7 +353,10 @@ class Returns:
         return self.critic.unnormalize(values)
 
     def _next_values(self, rollout: Rollout, seen: _Pass) -> Tensor:
-        """At a time limit: the last observation's value, with the memory from before the reset."""
+        """Return the value of each row's next observation.
+
+        At a time limit that is the last observation, with the memory from before the reset.
+        """
         valid, rows, finals = rollout.valid, rollout.final_rows, rollout.final_observations
         envs = rollout.ended.shape[1]
         next_values = seen.values[envs:] if valid is None else seen.values[next_valid_rows(valid)]
@@ -369,7 +372,7 @@ class Returns:
         return next_values.index_copy(0, rows, last.where(is_cut[:, None], next_values[rows]))
 
     def _intrinsic_rewards(self, rollout: Rollout, seen: _Pass) -> Tensors:
-        """By source, the rewards that objectives give each valid row."""
+        """Return, by source, the rewards that objectives give each valid row."""
         if self._curiosity is None and self._imitation is None:
             return {}
         intrinsic = {}
@@ -392,7 +395,7 @@ class Returns:
     def _estimate(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
     ) -> tuple[Tensors, Tensors]:
-        """The advantages and targets of each row, and metrics. The values are flat."""
+        """Return the advantages and targets of each row, and metrics. The values are flat."""
         streams, valid = self.streams, rollout.valid
         terminated, ended = streams.ends(rollout)
         units = streams.units(rewards, self._unit)

@@ -134,7 +134,7 @@ class Judge(Callback):
             self._checkpoints.save_as_best(trainer)
 
     def _lacks_last_evaluation(self) -> bool:
-        """As after a resume from an error in it."""
+        """Return whether the budget is spent with no evaluation, as after an error in it."""
         algorithm = self._algorithm
         return algorithm.env_steps >= algorithm.total_steps and not self._checkpoints.ranking.latest
 
@@ -147,7 +147,7 @@ class Judge(Callback):
             self.findings, self.advice = self.estimation.findings(), self.estimation.warnings
 
     def _judge(self, evaluations: TrainingEvaluator) -> bool:
-        """Whether the last policy has beaten another that best.ckpt holds."""
+        """Play the verdict, and return whether the last policy beat that of best.ckpt."""
         algorithm, evaluator = self._algorithm, evaluations.evaluator
         evaluator.before_episodes = self._stop_if_asked
         if (plan := self._plan(evaluations)) is None:
@@ -215,7 +215,7 @@ class Judge(Callback):
             raise Halted
 
     def _picked(self) -> Policy | None:
-        """The policy in best.ckpt, unless it is the last one."""
+        """Return the policy in best.ckpt, unless it is the last one."""
         policy, path = self._algorithm.policy, self._record.path / BEST
         if not (self._saves and path.is_file()):
             return None

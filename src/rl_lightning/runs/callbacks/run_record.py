@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -45,6 +44,7 @@ from rl_lightning.runs.tracking.tags import (
     fine_tuning_tags,
     own_tags,
     provenance,
+    timestamp,
 )
 from rl_lightning.runs.tracking.uploader import Spool
 from rl_lightning.settings.encoding import concealed
@@ -62,7 +62,7 @@ _WAITS_IN_A_HURRY = (0.0, 1.0)
 
 @contextlib.contextmanager
 def _as_warning() -> Iterator[None]:
-    """For a file that training can do without."""
+    """Turn a failed write into a warning, for a file that training can do without."""
     try:
         yield
     except RunError as error:
@@ -170,7 +170,7 @@ class RunRecord(Callback):
             tag = f"{RESUMED_PREFIX}{origin.env_steps}"
             if changes or tag not in self._resumes:
                 self._resumes[tag] = describe_resume(origin.path, changes)
-            self._resumes[RESUME_TIME_TAG] = str(time.time_ns() // 10**6)
+            self._resumes[RESUME_TIME_TAG] = str(timestamp())
         if changes == self.plan.changes or not (self.path / CONFIG).exists():
             with _as_warning():
                 write_file(self.path / CONFIG, self.plan.yaml)

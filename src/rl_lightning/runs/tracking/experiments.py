@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.output import numbered
 from rl_lightning.core.secrets import redacted
 from rl_lightning.runs.folder import ROOT, folder_name
 from rl_lightning.runs.tracking.mlflow_internals import (
@@ -50,7 +51,7 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
     from mlflow.exceptions import MlflowException
 
     location = None if is_server(chosen_uri()) else (ROOT / folder_name(name)).resolve().as_uri()
-    names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    names = numbered(name, "{} ({})")
     while True:
         candidate = next(names)
         experiment = client.get_experiment_by_name(candidate)
@@ -130,9 +131,8 @@ def last_active_run(client: "MlflowClient") -> "Run | None":
 
     def last_active(run: "Run") -> int:
         resumed = run.data.tags.get(RESUME_TIME_TAG, "")
-        return max(
-            start_time(run), run.info.end_time or 0, int(resumed) if resumed.isdecimal() else 0
-        )
+        resumed_at = int(resumed) if resumed.isdecimal() else 0
+        return max(start_time(run), run.info.end_time or 0, resumed_at)
 
     pages = (
         client.search_runs(ids, IS_TRAINING_RUN, max_results=1, order_by=[f"{time} DESC"])
@@ -154,7 +154,10 @@ def upload_file(client: "MlflowClient", run_id: str, path: Path) -> None:
 
 
 def _is_run_folder(folder: Path) -> bool:
-    """`mlflow gc` deletes a run's artifact folder, so no other folder may become one."""
+    """Return whether it is a run's own folder.
+
+    `mlflow gc` deletes a run's artifact folder, so no other folder may become one.
+    """
     return folder.resolve().parent.parent == ROOT.resolve()
 
 

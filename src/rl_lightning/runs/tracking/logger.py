@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -33,6 +32,7 @@ from rl_lightning.runs.tracking.tags import (
     NAME_TAG,
     REPLACES_TAG,
     VERDICT_TAG,
+    timestamp,
     valid_name,
 )
 from rl_lightning.runs.tracking.uploader import MetricsLine, Spool, Uploader
@@ -64,7 +64,7 @@ class RunLogger(Logger):
         """Of this run in the stores that it was logged to before."""
         self.sweep_tags: Mapping[str, str] = {}
         """Those that make it a sweep's run. In its config, they would pass to every copy."""
-        self._client: MlflowClient | None = None
+        self._connected: MlflowClient | None = None
         self._env_steps = env_steps
         self._params: dict[str, str] = {}
         self._logged_params: set[str] = set()
@@ -88,21 +88,24 @@ class RunLogger(Logger):
     @property
     def experiment(self) -> "MlflowClient | None":
         """The `MlflowClient`, under the name that Lightning's loggers use."""
-        return self._client
+        return self._connected
+
+    @property
+    def _client(self) -> "MlflowClient":
+        assert self._connected is not None, "connect comes first"
+        return self._connected
 
     def connect(self) -> None:
         """Open the store, and create the local one if it is missing."""
-        self._client = open_store(create=True)
+        self._connected = open_store(create=True)
 
     def _newest_report(self, run_id: str) -> "Metric | None":
-        """How far the store's curves of a run reach."""
-        assert self._client is not None
+        """Return how far the store's curves of a run reach."""
         history = self._client.get_metric_history(run_id, _IN_EVERY_REPORT)
         return max(history, key=lambda metric: metric.timestamp, default=None)
 
     def _candidates(self, origin: Origin) -> Iterator["Run"]:
-        """The origin's run in this store, then those that earlier resumes made in its place."""
-        assert self._client is not None
+        """Yield the origin's run in this store, then those that resumes made in its place."""
         for run_id in origin.ids:
             if run := active_run(self._client, run_id):
                 yield run
@@ -111,21 +114,18 @@ class RunLogger(Logger):
             yield from reversed(search_runs(self._client, where))
 
     def _is_this_folders(self, run: "Run", origin: Origin, spool: Spool) -> bool:
-        """Whether no other folder, here or on another machine, carries the run on."""
+        """Return whether no other folder, here or on another machine, carries the run on."""
         if origin.is_also_in(run.data.tags.get(FOLDER_TAG), self.folder):
             return False
         if (newest := self._newest_report(run.info.run_id)) is None:
             return True
         times = [report.milliseconds for report, _ in spool.read()]
-        is_before_ours = newest.step <= origin.env_steps and all(
-            newest.timestamp < x for x in times
-        )
-        return is_before_ours or newest.timestamp in times
+        is_older = all(newest.timestamp < each for each in times)
+        return (is_older and newest.step <= origin.env_steps) or newest.timestamp in times
 
     def _run_to_continue(
         self, origin: Origin, experiment: str | None, spool: Spool
     ) -> "Run | None":
-        assert self._client is not None
         wanted = experiment and experiment_id(self._client, experiment)
         self.other_ids = origin.ids
         for run in self._candidates(origin):
@@ -151,7 +151,6 @@ class RunLogger(Logger):
         MLflow cannot move a run, so one that `moves` to another `experiment` is created there.
         If training `repeats` steps that were logged before a crash, they are not logged twice.
         """
-        assert self._client is not None
         client, spool = self._client, Spool(self.folder / METRICS)
         texts = _as_texts({**tags, **self.sweep_tags, FOLDER_TAG: self.folder.as_posix()})
         newest = None
@@ -189,7 +188,6 @@ class RunLogger(Logger):
     def _reopen(self, run: "Run", tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
 
-        assert self._client is not None
         # An earlier resume may have changed a setting, and died before it saved a checkpoint.
         for key, value in self._params.items():
             if (tag := f"{CHANGED_PREFIX}{key}") in run.data.tags and tag not in tags:
@@ -206,10 +204,9 @@ class RunLogger(Logger):
         )
 
     def _take_new_params(self) -> Callable[[], object]:
-        """The call that logs them. MLflow refuses to change a parameter that a run has."""
+        """Return the call that logs them. MLflow refuses to change a parameter that a run has."""
         from mlflow.entities import Param
 
-        assert self._client is not None
         assert self.run_id is not None
         new = [Param(*item) for item in self._params.items() if item[0] not in self._logged_params]
         self._logged_params.update(self._params)
@@ -228,7 +225,7 @@ class RunLogger(Logger):
         step = self._env_steps()
         if self._uploader and step > self._logged_until:
             numbers = {valid_name(name): float(value) for name, value in metrics.items()}
-            report = MetricsLine(step, time.time_ns() // 10**6, numbers)
+            report = MetricsLine(step, timestamp(), numbers)
             try:
                 Spool(self.folder / METRICS).append(report)
             except RunError as error:
@@ -246,21 +243,19 @@ class RunLogger(Logger):
         self, description: str, verdict: str | None = None, scores: Mapping[str, float] = {}
     ) -> None:
         """Log how the run ended. It stays out of the spool, which a branch would inherit."""
-        if not (self._uploader and self._client and self.run_id):
+        if not (self._uploader and self.run_id):
             return
         submit, client = self._uploader.submit, self._client
         submit(functools.partial(describe_run, client, self.run_id, description))
         if verdict:
             submit(functools.partial(client.set_tag, self.run_id, VERDICT_TAG, verdict))
         if numbers := {valid_name(name): value for name, value in scores.items()}:
-            now = time.time_ns() // 10**6
-            self._uploader.submit_report(MetricsLine(self._env_steps(), now, numbers))
+            self._uploader.submit_report(MetricsLine(self._env_steps(), timestamp(), numbers))
 
     def set_status(self, status: str) -> None:
         """Mark the MLflow run FINISHED, FAILED or KILLED."""
-        if self._uploader and self._client and self.run_id:
-            now = time.time_ns() // 10**6
-            call = functools.partial(self._client.set_terminated, self.run_id, status, now)
+        if self._uploader and self.run_id:
+            call = functools.partial(self._client.set_terminated, self.run_id, status, timestamp())
             self._uploader.submit(call)
 
     def close(self, patience: float, limit: float) -> bool:

@@ -75,7 +75,7 @@ def chosen_uri() -> str | None:
 
 
 def _restore_login() -> None:
-    """One server's login must not go to the next."""
+    """Put the user's own login back, as one server's must not go to the next."""
     while _own_login:
         name, value = _own_login.popitem()
         os.environ.pop(name, None)
@@ -205,7 +205,7 @@ def connect(uri: str | None) -> "MlflowClient":
 
 
 def _create_database() -> None:
-    """One process builds it elsewhere, so that no one ever opens half a store."""
+    """Build the database elsewhere and copy it into place, so that no one opens half a store."""
     from mlflow import MlflowClient
 
     prefix = f".{DATABASE.name}.new-"

@@ -6,9 +6,10 @@ import importlib.metadata
 import platform
 import re
 import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rl_lightning.runs.tracking.mlflow_internals import FOLDER_TAG as FOLDER_TAG
 from rl_lightning.runs.tracking.mlflow_internals import RUN_PAGE
@@ -47,6 +48,11 @@ class ResumeChange(NamedTuple):
     new: str
 
 
+def timestamp() -> int:
+    """Return the time as MLflow counts it, in milliseconds since 1970."""
+    return time.time_ns() // 10**6
+
+
 def valid_name(name: str) -> str:
     """Return a name that MLflow accepts. One that it refuses would hold up its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
@@ -69,7 +75,7 @@ def fine_tuning_tags(checkpoint: Path, step: int, run_id: str | None) -> dict[st
     return tags
 
 
-def describe_resume(checkpoint: Path, changes: Mapping[str, tuple[Any, Any]]) -> str:
+def describe_resume(checkpoint: Path, changes: Mapping[str, tuple[object, object]]) -> str:
     """Return the value of a tag `resumed.at_step_N`."""
     listed = (f"{key}: {old!s:.500} -> {new!s:.500}" for key, (old, new) in changes.items())
     return "; ".join([f"from {checkpoint}", *listed])
