@@ -64,11 +64,9 @@ class A2C(OnPolicy):
         evaluation: EvaluationConfig = EvaluationConfig(),
         runtime: RuntimeConfig = RuntimeConfig(),
     ) -> None:
-        reuse = {"epochs": rollout.epochs > 1, "window": rollout.window, "updates": rollout.updates}
-        for key, reuses in reuse.items():
-            if reuses:
-                problem = "reuses samples, which A2C cannot correct; PPO can"
-                raise SettingError(f"rollout.{key}", problem)
+        if key := rollout.reusing_key:
+            problem = "reuses samples, which A2C cannot correct; PPO can"
+            raise SettingError(f"rollout.{key}", problem)
         super().__init__(
             env, total_steps, gamma, optimizer, evaluation, runtime, limits, controller
         )

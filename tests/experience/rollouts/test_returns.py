@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl_lightning import A2C
+from rl_lightning import A2C, PPO
 from rl_lightning.networks.network import Context
 from tests import toys
 from tests.algorithms.running import fit, small, toy
@@ -111,10 +111,12 @@ class Costly(toys.Counter):
         self.reward = -1.0
 
 
-def moves_the_policy(env, **options):
+def moves_the_policy(env, algorithm=PPO, **options):
     """For each of eight rollouts of 8 steps. The discount falls below 0.01 at the 17th step."""
-    batches = fit(small(A2C, env=env, gamma=0.75), keep_batches=True, **options).batches
-    return [bool(batch.advantages.any()) for batch in batches]
+    model = small(algorithm, env=env, gamma=0.75)
+    batches = fit(model, keep_batches=True, **options).batches
+    updates_per_rollout = 4 if algorithm is PPO else 1
+    return [bool(batch.advantages.any()) for batch in batches[::updates_per_rollout]]
 
 
 def test_advantages_end_once_the_highest_reward_has_been_paid_for_a_whole_horizon():
@@ -147,8 +149,12 @@ def test_any_other_rollout_keeps_its_advantages(env):
     assert all(moves_the_policy(env))
 
 
+def test_a_single_step_on_each_rollout_keeps_its_advantages():
+    assert moves_the_policy(toy(toys.Counter), A2C) == [True] * 8
+
+
 def test_a_resume_remembers_the_highest_reward(tmp_path, monkeypatch):
-    first_half = small(A2C, env=toy(PaysMoreAtFirst), gamma=0.75)
+    first_half = small(PPO, env=toy(PaysMoreAtFirst), gamma=0.75)
     fit(first_half, save_to=tmp_path / "half.ckpt", max_epochs=2)
     monkeypatch.setattr(PaysMoreAtFirst, "steps", 1)  # no new copy pays it again
     assert moves_the_policy(toy(PaysMoreAtFirst), ckpt_path=tmp_path / "half.ckpt") == [True] * 4

@@ -45,6 +45,12 @@ class RolloutConfig:
     sequence_length: Fixed[Count] = 16
     """With memory: steps that gradients flow back through. It should divide `steps`."""
 
+    @property
+    def reusing_key(self) -> str | None:
+        """The setting by which a sample is learned from more than once, if there is one."""
+        reuse = {"epochs": self.epochs > 1, "window": self.window, "updates": self.updates}
+        return next((key for key, reuses in reuse.items() if reuses), None)
+
     def for_envs(self, envs: int) -> Self:
         """Return these settings with the minibatch size that so many envs give."""
         if self.minibatch_size is None or self.minibatch_per_env is None:

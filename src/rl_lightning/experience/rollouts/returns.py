@@ -277,7 +277,7 @@ class Returns:
         return samples
 
     def _compute(self, rollout: Rollout, carried: _Carried) -> tuple[Samples, Tensors, _Carried]:
-        (_, envs) = rollout.ended.shape
+        envs = rollout.ended.shape[1]
         count = rollout.ended.numel()
         valid = rollout.valid
         observations = {key: rows.flatten(0, 1) for key, rows in rollout.observations.items()}
@@ -416,8 +416,8 @@ class Returns:
         ).view_as(values)
         targets = advantages + values
         columns = {"advantages": streams.join(advantages), "targets": targets}
-        if not streams.are_named:
-            # Standardised, the critic's errors would move the policy as far as real advantages do.
+        if self._config.reusing_key and not streams.are_named:
+            # All that is left is the critic's error, and many steps along it lose a solved task.
             columns["advantages"] *= ~self._has_nothing_to_gain(rollout, rewards)
         rewards = rewards.view_as(values)
         if (rows := rollout.valid_rows()) is not None:
