@@ -242,6 +242,12 @@ def test_the_learning_rate_follows_the_kl_from_either_side(lr):
     assert 3e-4 < watch.curve("schedule/learning_rate")[-1] < 1e-1
 
 
+def test_the_kl_adapts_nothing_while_there_is_nothing_to_gain():
+    kl = {"lr_target": 0.01, "weight": 1.0, "target": 0.01}
+    model = trained(PPO, env=toy(toys.Counter), gamma=0.1, kl=kl)
+    assert (model.objectives["kl"].lr_factor, model.objectives["kl"].weight) == (1.0, 1.0)
+
+
 def test_a_ratio_that_would_overflow_leaves_the_gradients_finite():
     model = small(PPO, env={"id": "Pendulum-v1"})
     batch = fit(model, keep_batches=True).batches[-1]

@@ -9,7 +9,7 @@ from rl_lightning.algorithms.building import DECAYING_LR, UNIT_FREE_NETWORK
 from rl_lightning.algorithms.objectives.distillation import Distillation, TeacherConfig
 from rl_lightning.algorithms.objectives.kl import KLConfig, KLPenalty
 from rl_lightning.algorithms.on_policy import OnPolicy
-from rl_lightning.core.distributed import mean_over_ranks
+from rl_lightning.core.distributed import gather, mean_over_ranks
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.validation import (
     Count,
@@ -141,7 +141,8 @@ class PPO(OnPolicy):
         kl = self._kl_from_old_policy()
         if batch.ends_iteration or kl > (self.kl.stop_at or torch.inf):
             self.dataset.skip_remaining_passes()
-            self._kl_penalty.adapt(kl)
+            if any(gather(bool(batch.advantages.any()))):  # with none, no step size moves it
+                self._kl_penalty.adapt(kl)
             self.reporter.metrics.record({"policy/exact_kl": kl})
 
     def _kl_from_old_policy(self) -> float:
