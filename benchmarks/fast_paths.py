@@ -33,7 +33,7 @@ def _unflattened(algorithm: Any) -> Any:
     return algorithm.optimization.optimizer
 
 
-_TORCH_ACTOR = "experience.collect.paths.why_not_compiled", lambda policy: "the benchmark"
+_TORCH_ACTOR = "experience.collect.rollout.why_not_compiled", lambda policy: "the benchmark"
 _TORCH_MLP = "fast.mlp.is_plain_mlp", lambda network: False
 _SEPARATE_WEIGHTS = "engine.stepping.Stepping.configure_optimizers", _unflattened
 
@@ -57,7 +57,7 @@ PATHS = [
         "a2c.yaml",
         100_000,
         (COMPILED,),
-        patch=("experience.collect.paths._has_plain_actions", lambda actions: False),
+        patch=("experience.collect.rollout._has_plain_actions", lambda actions: False),
     ),
     FastPath("Compiled actor", "ppo/hopper.yaml", 20_000, (COMPILED,), patch=_TORCH_ACTOR),
     FastPath("Compiled actor", "ppo/lunar_lander.yaml", 40_000, patch=_TORCH_ACTOR),

@@ -1,10 +1,15 @@
 import collections
 import importlib
 import inspect
+import pkgutil
 import re
 import tomllib
 from pathlib import Path
 from types import FunctionType
+
+import pytest
+
+from benchmarks.fast_paths import PATHS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/rl_lightning"
@@ -36,6 +41,11 @@ def test_private_parts_of_libraries_are_used_in_one_place_each():
     )
     users = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))}
     assert {name for name in users if not name.endswith("_internals.py")} == set()
+
+
+@pytest.mark.parametrize("target", sorted({path.patch[0] for path in PATHS if path.patch}))
+def test_what_the_benchmark_switches_off_exists(target):
+    assert callable(pkgutil.resolve_name(f"rl_lightning.{target}"))
 
 
 def test_no_two_classes_share_a_name():

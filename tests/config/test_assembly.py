@@ -1,5 +1,6 @@
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities import GradClipAlgorithmType
 
 from rl_lightning.config.assembly import build_trainer, trainer_arguments
 from rl_lightning.core.errors import InputError
@@ -59,3 +60,8 @@ def test_mistakes_are_refused_in_one_line(section, message):
 def test_a_count_of_batches_stays_a_count_and_a_share_a_share(limit):
     parsed = trainer_arguments({"limit_train_batches": limit})["limit_train_batches"]
     assert (parsed, type(parsed)) == (limit, type(limit))
+
+
+def test_a_string_enum_reaches_the_trainer_as_it_is():
+    section = {"gradient_clip_algorithm": GradClipAlgorithmType.NORM}
+    assert trainer_arguments(section) == section

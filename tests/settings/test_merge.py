@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import threading
 
 import numpy as np
@@ -67,6 +68,22 @@ def test_a_dotted_key_changes_one_value_of_a_group_from_python():
 def test_a_dotted_key_keeps_an_env_that_was_given_in_short(env, key):
     merged = merge({"model": {"init_args": {"env": env}}}, {"model.env.num_envs": 3})
     assert merged["model"]["init_args"]["env"] == {key: env, "num_envs": 3}
+
+
+@dataclasses.dataclass(slots=True)
+class Proportional:
+    gain: float = 1.0
+
+
+def test_a_mapping_replaces_a_dataclass_of_the_users_whole():
+    config = {"model": {"init_args": {"controller": Proportional()}}}
+    merged = merge(config, {"model.controller": {"class_path": "pid.PID"}})
+    assert merged["model"]["init_args"]["controller"] == {"class_path": "pid.PID"}
+
+
+def test_an_object_in_place_of_an_env_is_kept_to_be_refused_by_name():
+    merged = merge({"model": {"init_args": {"env": (env := object())}}}, {"model.env": {}})
+    assert merged["model"]["init_args"]["env"] == {"factory": env}
 
 
 def test_a_setting_that_holds_itself_is_refused():

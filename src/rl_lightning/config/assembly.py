@@ -143,7 +143,7 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
 
 def _is_object(value: object) -> bool:
     """Return whether a config cannot hold it, as with a callback or a profiler."""
-    is_named = isinstance(value, str | PurePath) or hasattr(value, "__qualname__")
+    is_named = type(value) is str or isinstance(value, PurePath) or hasattr(value, "__qualname__")
     return not is_named and isinstance(as_plain(value), str)
 
 

@@ -496,7 +496,9 @@ class Algorithm(Stepping[Batch]):
         self.close()
         other = type(self).__new__(type(self))
         other._trained_spaces = trained
-        other.__init__(**merge(arguments.init_args, inherited))  # type: ignore[misc]
+        changes = {f"model.init_args.{key}": value for key, value in inherited.items()}
+        config = merge({"model": {"init_args": arguments.init_args}}, changes)
+        other.__init__(**config["model"]["init_args"])  # type: ignore[misc]
         arguments_of(other).given = arguments.given
         return other
 

@@ -1,10 +1,10 @@
 """Laying settings over a config, by the rules of LightningCLI."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_lightning.core.errors import InputError
+from rl_lightning.core.validation import is_group
 from rl_lightning.settings.syntax import MAX_DEPTH, TOO_DEEP
 
 CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
@@ -27,10 +27,10 @@ def as_list(value: object) -> list[Any]:
 
 
 def as_env_keys(env: object) -> Any:
-    """Return the `env` group that an id or a factory stands for, and anything else as it is."""
+    """Return the `env` group that an id or a factory stands for, and a group as it is."""
     if isinstance(env, str):
         return {"id": env}
-    return {"factory": env} if callable(env) else env
+    return env if env is None or isinstance(env, Mapping) or is_group(env) else {"factory": env}
 
 
 def _check_depth(path: tuple[str, ...]) -> None:
@@ -86,7 +86,7 @@ def _merge(old: object, new: object, path: tuple[str, ...]) -> Any:
         return dict(new)
     if path == _ENV:
         old = as_env_keys(old)
-    if dataclasses.is_dataclass(old) and not isinstance(old, type) and not is_kwarg:
+    if is_group(old) and not is_kwarg:
         old = vars(old)  # a group from Python, such as a `NetworkConfig`
     merged = dict(old) if isinstance(old, Mapping) else {}
     if path == _ENV and names_an_env(new):
