@@ -50,6 +50,8 @@ class Offline(Algorithm[LoggedBatch]):
     policy: Policy[StochasticHead]
     dataset: LoggedDataset
     head_class = StochasticHead
+    held_out_loss_is_comparable = True
+    """Whether a sweep may choose settings by it."""
 
     def __init__(
         self,
