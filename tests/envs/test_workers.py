@@ -20,7 +20,7 @@ def opened(**env):
 
 
 def test_this_process_takes_a_share_and_workers_outlast_the_groups_signals(monkeypatch):
-    monkeypatch.setattr(workers_module, "_cores", lambda: 2)
+    monkeypatch.setattr(workers_module, "usable_cores", lambda: 2)
     with opened(workers=1) as envs:
         os.kill(envs._workers[0].process.pid, signal.SIGUSR1)  # while it is starting
         envs.reset([0, 1, 2])
