@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-CONFIDENCE = 0.95
+from rl_lightning.evaluation.score import CONFIDENCE
 
 
 class Estimate(NamedTuple):
