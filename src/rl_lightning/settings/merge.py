@@ -54,7 +54,7 @@ def _copied(value: object, path: tuple[str, ...]) -> Any:
 def _from_shorthand(value: object, path: tuple[str, ...]) -> object:
     """Return the mapping that a name stands for, and any other value as it is."""
     if isinstance(value, str) and path == _ENV:
-        return {"id": value}
+        return as_env_keys(value)
     if isinstance(value, str) and (path == ("model",) or path[-1:] == ("wrappers",)):
         return {"class_path": value}
     return value
